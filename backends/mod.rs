@@ -1,0 +1,4 @@
+#[cfg(feature = "shm")]
+pub(crate) mod shm;
+#[cfg(feature = "tcp")]
+pub(crate) mod tcp;

@@ -1,0 +1,132 @@
+//! The layout of the shared segment: one [`Region`] for each rank, all zero at first.
+
+use std::cell::UnsafeCell;
+use std::io;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use memmap2::MmapRaw;
+
+use super::bell::Bell;
+use super::inbox::InboxWords;
+use super::ring::RingWords;
+use crate::os::segment::Segment;
+
+const SLOTS: usize = 8;
+const CELLS: usize = 16;
+/// Bytes of data in a slot and in a cell, when it starts on a cache line of its own.
+pub(super) const SLOT_BYTES: usize = 256 << 10;
+pub(super) const CELL_BYTES: usize = 64 << 10;
+
+/// Two cache lines, since processors fetch them in pairs.
+#[repr(C, align(128))]
+pub(super) struct Apart<T>(pub T);
+
+/// Small data follows the header in the same cache line, so that one transfer between cores brings both.
+#[repr(C, align(128))]
+pub(super) struct Slot {
+    stamp: AtomicU64,
+    pub signature: [AtomicU64; 3],
+    data: UnsafeCell<[u8; 32 + SLOT_BYTES]>,
+}
+
+impl Slot {
+    /// Where `bytes` bytes of data go.
+    #[inline]
+    pub fn data(&self, bytes: usize) -> *mut u8 {
+        self.data.get().cast::<u8>().wrapping_add(if bytes <= 96 { 0 } else { 32 })
+    }
+}
+
+#[repr(C, align(128))]
+pub(super) struct Cell {
+    stamp: AtomicU64,
+    pub sender: AtomicU32,
+    pub len: AtomicU32,
+    data: UnsafeCell<[u8; Cell::CAPACITY]>,
+}
+
+impl Cell {
+    /// With room for a frame's head.
+    pub const CAPACITY: usize = 48 + CELL_BYTES;
+
+    #[inline]
+    pub fn data(&self) -> *mut u8 {
+        self.data.get().cast()
+    }
+}
+
+#[repr(C)]
+pub(super) struct Inbox {
+    claimed: Apart<AtomicU64>,
+    released: Apart<AtomicU64>,
+    pub filled: Apart<Bell>,
+    pub emptied: Apart<Bell>,
+    pub cells: [Cell; CELLS],
+}
+
+#[repr(C, align(4096))]
+pub(super) struct Region {
+    finished: Apart<AtomicU64>,
+    /// Rung when the rank publishes a slot or finishes a round.
+    pub bell: Apart<Bell>,
+    /// Set once the rank has failed, and so no longer answers for the buffers that it lent.
+    pub withdrawn: Apart<AtomicU32>,
+    pub slots: [Slot; SLOTS],
+    pub inbox: Inbox,
+}
+
+pub(super) struct Map {
+    memory: MmapRaw,
+    ranks: usize,
+}
+
+impl Map {
+    pub fn bytes(ranks: usize) -> usize {
+        ranks * size_of::<Region>()
+    }
+
+    pub fn new(segment: &Segment, ranks: usize) -> io::Result<Self> {
+        Ok(Self { memory: segment.map(Self::bytes(ranks))?, ranks })
+    }
+
+    #[inline]
+    pub fn of(&self, rank: usize) -> &Region {
+        // SAFETY: the mapping is page-aligned and holds this many regions. Any bits are a valid region, and all of it
+        // is atomic or in an `UnsafeCell`, so other processes may change it under a shared reference.
+        let regions: &[Region] = unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), self.ranks) };
+        &regions[rank]
+    }
+}
+
+impl RingWords for Map {
+    const SLOTS: u64 = SLOTS as u64;
+
+    #[inline]
+    fn stamp(&self, rank: usize, slot: usize) -> &AtomicU64 {
+        &self.of(rank).slots[slot].stamp
+    }
+
+    #[inline]
+    fn finished(&self, rank: usize) -> &AtomicU64 {
+        &self.of(rank).finished.0
+    }
+}
+
+impl InboxWords for Inbox {
+    const CELLS: u64 = CELLS as u64;
+
+    #[inline]
+    fn claimed(&self) -> &AtomicU64 {
+        &self.claimed.0
+    }
+
+    #[inline]
+    fn released(&self) -> &AtomicU64 {
+        &self.released.0
+    }
+
+    #[inline]
+    fn stamp(&self, cell: usize) -> &AtomicU64 {
+        &self.cells[cell].stamp
+    }
+}

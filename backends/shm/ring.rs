@@ -1,0 +1,90 @@
+//! The protocol of collectives. All ranks go through the same numbered rounds. In each, a rank may publish its slot
+//! for that round and read any others', and then finishes the round. A slot is written again only when every rank has
+//! finished the round that last used it, so data is never torn, even when the ranks disagree on the call.
+
+use super::atomic::{AtomicU64, Ordering};
+
+/// The shared words, which all start at 0.
+pub trait RingWords {
+    const SLOTS: u64;
+
+    /// One more than the round that this slot was last published for.
+    fn stamp(&self, rank: usize, slot: usize) -> &AtomicU64;
+
+    /// The number of rounds that a rank has finished.
+    fn finished(&self, rank: usize) -> &AtomicU64;
+}
+
+/// One rank's position.
+pub struct Ring {
+    rank: usize,
+    round: u64,
+    /// Rounds that each rank is known to have finished, and that all are. They save most reads of shared lines.
+    known: Vec<u64>,
+    known_of_all: u64,
+}
+
+impl Ring {
+    pub fn new(rank: usize, ranks: usize) -> Self {
+        Self { rank, round: 0, known: vec![0; ranks], known_of_all: 0 }
+    }
+
+    /// The slot for the round `ahead` after the current one.
+    #[inline]
+    pub fn slot<W: RingWords>(&self, ahead: u64) -> usize {
+        ((self.round + ahead) % W::SLOTS) as usize
+    }
+
+    /// A rank that may still be reading our slot for the round `ahead`. With none, that slot may be written.
+    #[inline]
+    pub fn reader_in_the_way<W: RingWords>(&mut self, words: &W, ahead: u64) -> Option<usize> {
+        self.behind(words, (self.round + ahead + 1).saturating_sub(W::SLOTS))
+    }
+
+    /// A rank that has not finished all the rounds that we have.
+    #[inline]
+    pub fn straggler<W: RingWords>(&mut self, words: &W) -> Option<usize> {
+        self.behind(words, self.round)
+    }
+
+    #[inline]
+    fn behind<W: RingWords>(&mut self, words: &W, rounds: u64) -> Option<usize> {
+        if self.known_of_all >= rounds {
+            return None;
+        }
+        self.known[self.rank] = self.round;
+        let mut least = u64::MAX;
+        for (rank, known) in self.known.iter_mut().enumerate() {
+            if *known < rounds {
+                *known = words.finished(rank).load(Ordering::Acquire);
+                if *known < rounds {
+                    return Some(rank);
+                }
+            }
+            least = least.min(*known);
+        }
+        self.known_of_all = least;
+        None
+    }
+
+    #[inline]
+    pub fn publish<W: RingWords>(&self, words: &W) {
+        words.stamp(self.rank, self.slot::<W>(0)).store(self.round + 1, Ordering::Release);
+    }
+
+    /// Whether `peer` has published this round's slot, which may then be read until we finish the round.
+    #[inline]
+    pub fn has_arrived<W: RingWords>(&mut self, words: &W, peer: usize) -> bool {
+        let arrived = words.stamp(peer, self.slot::<W>(0)).load(Ordering::Acquire) == self.round + 1;
+        if arrived {
+            self.known[peer] = self.known[peer].max(self.round);
+        }
+        arrived
+    }
+
+    #[inline]
+    pub fn finish<W: RingWords>(&mut self, words: &W) {
+        self.round += 1;
+        words.finished(self.rank).store(self.round, Ordering::Release);
+    }
+}

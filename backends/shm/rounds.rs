@@ -1,0 +1,100 @@
+//! The ring protocol with what a real call adds to it: waiting, waking, and a signature on every slot.
+
+use std::sync::atomic::Ordering;
+
+use super::map::{Map, SLOT_BYTES, Slot};
+use super::ring::Ring;
+use crate::control::Awaited;
+use crate::error::Result;
+use crate::group::{Group, Waiter};
+use crate::signature::Signature;
+
+const WORDS: usize = SLOT_BYTES / size_of::<u64>();
+
+pub(super) struct Rounds<'a> {
+    ring: &'a mut Ring,
+    map: &'a Map,
+    rank: usize,
+    signature: Signature,
+    waiter: Waiter<'a>,
+}
+
+impl<'a> Rounds<'a> {
+    #[inline]
+    pub fn new(ring: &'a mut Ring, map: &'a Map, group: &'a Group) -> Self {
+        Self { ring, map, rank: group.rank(), signature: group.signature(), waiter: group.waiter() }
+    }
+
+    /// Waits for as long as `holdup` names a rank.
+    #[inline(always)]
+    fn wait(&mut self, mut holdup: impl FnMut(&mut Ring, &Map) -> Option<usize>) -> Result<()> {
+        while let Some(peer) = holdup(self.ring, self.map) {
+            if let Some(limit) = self.waiter.pause(Awaited::Rank(peer), 1)? {
+                self.map.of(peer).bell.0.sleep(limit, || holdup(self.ring, self.map) != Some(peer));
+            }
+        }
+        self.waiter.progressed();
+        Ok(())
+    }
+
+    /// This round's slot of a rank.
+    #[inline]
+    pub fn slot(&self, rank: usize) -> &'a Slot {
+        &self.map.of(rank).slots[self.ring.slot::<Map>(0)]
+    }
+
+    /// Our slot for the round `ahead` after this one, once it may be written.
+    #[inline]
+    pub fn claim(&mut self, ahead: u64) -> Result<&'a Slot> {
+        self.wait(|ring, map| ring.reader_in_the_way(map, ahead))?;
+        Ok(&self.map.of(self.rank).slots[self.ring.slot::<Map>(ahead)])
+    }
+
+    /// Publishes our slot, which must have been claimed.
+    #[inline]
+    pub fn publish(&mut self) {
+        for (word, value) in self.slot(self.rank).signature.iter().zip(self.signature.0) {
+            word.store(value, Ordering::Relaxed);
+        }
+        self.ring.publish(self.map);
+        self.map.of(self.rank).bell.0.ring();
+    }
+
+    /// The slot of `peer`, once it has published one for the same call as ours.
+    #[inline]
+    pub fn receive(&mut self, peer: usize) -> Result<&'a Slot> {
+        self.wait(|ring, map| (!ring.has_arrived(map, peer)).then_some(peer))?;
+        let slot = self.slot(peer);
+        let theirs = Signature(slot.signature.each_ref().map(|word| word.load(Ordering::Relaxed)));
+        if theirs != self.signature {
+            return Err(self.waiter.group().blame_header(peer, theirs));
+        }
+        Ok(slot)
+    }
+
+    /// Claims, fills and publishes our slot. It has room for more words than a job has ranks.
+    pub fn publish_words(&mut self, words: impl Iterator<Item = u64>) -> Result<()> {
+        let data = self.claim(0)?.data(0).cast::<u64>();
+        // SAFETY: the slot is ours, its data is aligned, and the words are cut to fit.
+        words.take(WORDS).enumerate().for_each(|(at, word)| unsafe { data.add(at).write(word) });
+        self.publish();
+        Ok(())
+    }
+
+    pub fn receive_word(&mut self, peer: usize, at: usize) -> Result<u64> {
+        let data = self.receive(peer)?.data(0).cast::<u64>();
+        // SAFETY: the slot has arrived, its data is aligned, and the word is inside it.
+        Ok(unsafe { data.add(at.min(WORDS - 1)).read() })
+    }
+
+    #[inline]
+    pub fn finish(&mut self) {
+        self.ring.finish(self.map);
+        self.map.of(self.rank).bell.0.ring();
+    }
+
+    /// Waits until every rank has finished the rounds that we have.
+    pub fn settle(&mut self) -> Result<()> {
+        self.wait(|ring, map| ring.straggler(map))
+    }
+}

@@ -1,0 +1,59 @@
+//! Gets one segment mapped by every rank. Each step is agreed, so it works on all ranks or fails on all.
+
+use std::io;
+
+use super::map::Map;
+use crate::error::{Result, error};
+use crate::group::Group;
+use crate::net;
+use crate::os::segment::{Letterbox, Segment};
+
+fn or_unavailable<T>(result: io::Result<T>, attempt: &str) -> Result<T> {
+    result.map_err(|cause| {
+        error!(Unavailable, "cannot {attempt}: {cause}; allow it in this sandbox, or use the tcp backend")
+    })
+}
+
+fn create(ranks: usize) -> Result<Segment> {
+    or_unavailable(Segment::create(Map::bytes(ranks)), "create shared memory (memfd_create)")
+}
+
+fn open_letterbox() -> Result<(Letterbox, u128, u128)> {
+    let name = net::nonce()?;
+    Ok((or_unavailable(Letterbox::open(name), "open a Unix socket")?, name, net::nonce()?))
+}
+
+const PASS: &str = "pass shared memory over a Unix socket";
+const MAP: &str = "map shared memory";
+
+pub(super) fn share(group: &Group) -> Result<Map> {
+    let ranks = group.size();
+    if let Some(far) = (0..ranks).find(|&rank| group.host_of(rank) != Some(0)) {
+        return Err(
+            error!(Unavailable by far, "shm needs all ranks on one host, but rank {far} is not on rank 0's; use tcp"),
+        );
+    }
+    if ranks == 1 {
+        return or_unavailable(Map::new(&create(1)?, 1), MAP);
+    }
+    let letterbox = open_letterbox();
+    let addresses =
+        group.agree(letterbox.as_ref().map(|&(_, name, password)| (name, password)).map_err(Clone::clone))?;
+    let (letterbox, _, password) = letterbox?;
+    let post_to_all = || {
+        let segment = create(ranks)?;
+        addresses.iter().try_for_each(|&(name, password)| or_unavailable(segment.post(name, password), PASS))
+    };
+    group.agree(if group.rank() == 0 { post_to_all() } else { Ok(()) })?;
+    let segment = or_unavailable(letterbox.collect(password), PASS);
+    let map = segment.and_then(|segment| or_unavailable(Map::new(&segment, ranks), MAP));
+    group.agree(map.as_ref().map(drop).map_err(Clone::clone))?;
+    map
+}
+
+pub(super) fn probe() -> Result<String> {
+    let (letterbox, name, password) = open_letterbox()?;
+    or_unavailable(create(1)?.post(name, password), PASS)?;
+    or_unavailable(Map::new(&or_unavailable(letterbox.collect(password), PASS)?, 1), MAP)?;
+    Ok("can create, pass and map anonymous shared memory".into())
+}

@@ -1,0 +1,114 @@
+//! One connection to each peer, opened by the control thread when either side first has something to send.
+
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use crate::control::Awaited;
+use crate::group::Group;
+use crate::os::poll::PollSet;
+use crate::os::socket;
+
+enum Link {
+    Unopened,
+    Open(TcpStream),
+    Closed(ErrorKind),
+}
+
+pub(super) struct Lane {
+    id: u8,
+    links: Vec<Link>,
+    /// The control thread's count of links when we last took them over.
+    seen: usize,
+    poll: PollSet,
+}
+
+fn nothing_yet(result: io::Result<usize>) -> io::Result<usize> {
+    match result {
+        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(0),
+        other => other,
+    }
+}
+
+impl Lane {
+    pub fn new(id: u8, ranks: usize) -> Self {
+        let mut poll = PollSet::default();
+        poll.reserve(2 * ranks);
+        Self { id, links: (0..ranks).map(|_| Link::Unopened).collect(), seen: 0, poll }
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.links.len()
+    }
+
+    /// Takes over the links that have opened.
+    #[inline]
+    pub fn refresh(&mut self, group: &Group) {
+        let opened = group.control().lanes_opened();
+        if std::mem::replace(&mut self.seen, opened) != opened {
+            group.control().take_lanes(self.id, |peer, stream| {
+                socket::tune_for_data(&stream);
+                self.links[peer] = Link::Open(stream);
+            });
+        }
+    }
+
+    /// Returns the bytes written, which may be none.
+    #[inline]
+    pub fn write(&mut self, group: &Group, peer: usize, pieces: &[IoSlice<'_>]) -> io::Result<usize> {
+        match &self.links[peer] {
+            Link::Open(stream) => nothing_yet(socket::send(stream, pieces)),
+            Link::Closed(kind) => Err((*kind).into()),
+            Link::Unopened => {
+                group.control().open_lane(peer, self.id);
+                Ok(0)
+            }
+        }
+    }
+
+    /// Returns the bytes read, which may be none. `pieces` must have room for some.
+    #[inline]
+    pub fn read(&mut self, peer: usize, pieces: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        let read = match (&self.links[peer], pieces) {
+            (Link::Open(stream), [only]) => (&*stream).read(only),
+            (Link::Open(stream), pieces) => (&*stream).read_vectored(pieces),
+            (Link::Closed(kind), _) => return Err((*kind).into()),
+            (Link::Unopened, _) => return Ok(0),
+        };
+        let read = if matches!(read, Ok(0)) { Err(ErrorKind::UnexpectedEof.into()) } else { nothing_yet(read) };
+        read.inspect_err(|error| self.links[peer] = Link::Closed(error.kind()))
+    }
+
+    pub fn is_open(&self, peer: usize) -> bool {
+        matches!(self.links[peer], Link::Open(_))
+    }
+
+    pub fn awaited(&self, peer: usize) -> Awaited {
+        if self.is_open(peer) { Awaited::Link(peer) } else { Awaited::Rank(peer) }
+    }
+
+    pub fn sleep(
+        &mut self,
+        reading: impl Iterator<Item = usize>,
+        writing: impl Iterator<Item = usize>,
+        limit: Duration,
+    ) {
+        self.poll.clear();
+        for (peer, writes) in reading.map(|peer| (peer, false)).chain(writing.map(|peer| (peer, true))) {
+            if let Link::Open(stream) = &self.links[peer] {
+                self.poll.add(stream, !writes, writes);
+            }
+        }
+        self.poll.wait(Some(limit));
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        for link in &self.links {
+            if let Link::Open(stream) = link {
+                socket::discard_input(stream);
+            }
+        }
+    }
+}

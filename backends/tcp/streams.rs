@@ -1,0 +1,79 @@
+//! The mailbox's wire. Lengths are not known ahead, so small reads go through a buffer to save system calls.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::ops::Range;
+use std::time::Duration;
+
+use super::lane::Lane;
+use crate::control::Awaited;
+use crate::engine::mailbox::Wire;
+use crate::group::Group;
+
+const BUFFER: usize = 2048;
+
+#[derive(Default)]
+struct ReadAhead {
+    bytes: Vec<u8>,
+    unread: Range<usize>,
+}
+
+pub(super) struct Streams {
+    lane: Lane,
+    ahead: Vec<ReadAhead>,
+    joined: Vec<u8>,
+}
+
+impl Streams {
+    pub fn new(lane: Lane) -> Self {
+        let ahead = (0..lane.ranks()).map(|_| ReadAhead::default()).collect();
+        Self { lane, ahead, joined: Vec::with_capacity(BUFFER) }
+    }
+}
+
+impl Wire for Streams {
+    const EAGER_LIMIT: usize = 256 << 10;
+    const POLL_COST: u32 = super::POLL_COST;
+
+    fn write(&mut self, group: &Group, peer: usize, head: &[u8], body: &[u8], _: usize) -> io::Result<usize> {
+        self.lane.refresh(group);
+        if head.len() + body.len() > BUFFER {
+            return self.lane.write(group, peer, &[IoSlice::new(head), IoSlice::new(body)]);
+        }
+        self.joined.clear();
+        self.joined.extend_from_slice(head);
+        self.joined.extend_from_slice(body);
+        self.lane.write(group, peer, &[IoSlice::new(&self.joined)])
+    }
+
+    fn senders(&mut self, group: &Group, expected: impl Iterator<Item = usize>, found: &mut Vec<usize>) {
+        self.lane.refresh(group);
+        found.extend(expected);
+    }
+
+    fn read(&mut self, peer: usize, into: &mut [u8], _: usize) -> io::Result<usize> {
+        let ReadAhead { bytes, unread } = &mut self.ahead[peer];
+        if Range::is_empty(unread) {
+            if into.len() >= BUFFER || !self.lane.is_open(peer) {
+                return self.lane.read(peer, &mut [IoSliceMut::new(into)]);
+            }
+            bytes.resize(BUFFER, 0);
+            *unread = 0..self.lane.read(peer, &mut [IoSliceMut::new(bytes)])?;
+        }
+        let count = into.len().min(unread.len());
+        into[..count].copy_from_slice(&bytes[unread.start..][..count]);
+        unread.start += count;
+        Ok(count)
+    }
+
+    fn awaited(&self, peer: Option<usize>) -> Awaited {
+        match peer {
+            Some(peer) => self.lane.awaited(peer),
+            None if (0..self.lane.ranks()).any(|peer| self.lane.is_open(peer)) => Awaited::AnyLink,
+            None => Awaited::Any,
+        }
+    }
+
+    fn sleep(&mut self, reading: impl Iterator<Item = usize>, writing: impl Iterator<Item = usize>, limit: Duration) {
+        self.lane.sleep(reading, writing, limit);
+    }
+}

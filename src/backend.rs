@@ -1,0 +1,22 @@
+use crate::communicator::Communicator;
+use crate::config::Config;
+use crate::error::Result;
+use crate::group::Group;
+
+/// A way to move data between ranks. Write one in your own crate and [`register`](crate::register) it.
+///
+/// The library forms the job, validates calls, and spreads failures. A backend has to carry out batches of transfers,
+/// and can leave every collective to [`Fallback`](crate::Fallback).
+pub trait Backend: Send + Sync {
+    /// The value of the `backend` setting that selects this one.
+    fn name(&self) -> &str;
+
+    /// Says whether this backend can work on this machine, without other ranks: what it found, or else why not and
+    /// what to do about it.
+    fn probe(&self) -> Result<String> {
+        Ok(String::new())
+    }
+
+    /// Makes this rank's communicator. All ranks call it together, and can swap addresses with [`Group::exchange`].
+    fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>>;
+}

@@ -1,0 +1,261 @@
+//! Typed views of the caller's memory. The type is erased here, so that `Communicator` can be a trait object.
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::{fmt, ptr, slice};
+
+use crate::dtype::{DType, Element};
+
+/// Where a buffer lives and, for device memory, the stream that the call is ordered on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Place {
+    memory: Memory,
+    stream: *mut c_void,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Memory {
+    Host,
+    Cuda,
+    Rocm,
+}
+
+// SAFETY: the stream is an opaque handle, which the vendors allow any thread to use.
+unsafe impl Send for Place {}
+// SAFETY: as above.
+unsafe impl Sync for Place {}
+
+impl Place {
+    /// Ordinary memory.
+    #[inline]
+    pub const fn host() -> Self {
+        Self { memory: Memory::Host, stream: ptr::null_mut() }
+    }
+
+    /// CUDA device memory, used on the `cudaStream_t` given. Null is the default stream.
+    pub const fn cuda(stream: *mut c_void) -> Self {
+        Self { memory: Memory::Cuda, stream }
+    }
+
+    /// ROCm device memory, used on the `hipStream_t` given. Null is the default stream.
+    pub const fn rocm(stream: *mut c_void) -> Self {
+        Self { memory: Memory::Rocm, stream }
+    }
+
+    /// Whether this is ordinary memory.
+    #[inline]
+    pub fn is_host(self) -> bool {
+        self.memory == Memory::Host
+    }
+
+    /// The stream of a device place; null on the host.
+    pub fn stream(self) -> *mut c_void {
+        self.stream
+    }
+}
+
+impl fmt::Debug for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.memory {
+            Memory::Host => f.write_str("host memory"),
+            Memory::Cuda => write!(f, "CUDA memory on stream {:?}", self.stream),
+            Memory::Rocm => write!(f, "ROCm memory on stream {:?}", self.stream),
+        }
+    }
+}
+
+/// A buffer without its borrow. Whatever holds one also carries the lifetime.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Region {
+    pub ptr: *mut u8,
+    pub len: usize,
+    pub dtype: DType,
+    pub place: Place,
+}
+
+// SAFETY: a region stands for a slice of plain numbers, and its holder's lifetime gives the usual borrow rules.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+impl Region {
+    pub const NONE: Self = Self { ptr: ptr::null_mut(), len: 0, dtype: DType::U8, place: Place::host() };
+
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.len.saturating_mul(self.dtype.size())
+    }
+
+    #[inline]
+    pub fn part(&self, elements: Range<usize>) -> Self {
+        Self { ptr: self.ptr.wrapping_add(elements.start * self.dtype.size()), len: elements.len(), ..*self }
+    }
+
+    #[inline]
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let (this, that) = (self.ptr.addr(), other.ptr.addr());
+        this.max(that) < this.saturating_add(self.bytes()).min(that.saturating_add(other.bytes()))
+    }
+
+    /// The bytes as a raw slice, which is never null.
+    #[inline]
+    pub fn raw_bytes(&self) -> *mut [u8] {
+        ptr::slice_from_raw_parts_mut(if self.len == 0 { ptr::dangling_mut() } else { self.ptr }, self.bytes())
+    }
+}
+
+/// A buffer that a call reads.
+#[derive(Clone, Copy, Debug)]
+pub struct Buf<'a> {
+    pub(crate) region: Region,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+/// A buffer that a call writes.
+#[derive(Debug)]
+pub struct BufMut<'a> {
+    pub(crate) region: Region,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+macro_rules! shared_methods {
+    () => {
+        /// # Safety
+        /// The region must stay valid, with this type's kind of access, for the chosen lifetime.
+        #[inline]
+        pub(crate) unsafe fn from_region(region: Region) -> Self {
+            Self { region, borrow: PhantomData }
+        }
+
+        /// The number of elements.
+        #[inline]
+        pub fn len(&self) -> usize {
+            self.region.len
+        }
+
+        /// Whether there are no elements.
+        #[inline]
+        pub fn is_empty(&self) -> bool {
+            self.region.len == 0
+        }
+
+        /// The type of the elements.
+        #[inline]
+        pub fn dtype(&self) -> DType {
+            self.region.dtype
+        }
+
+        /// Where the memory is.
+        #[inline]
+        pub fn place(&self) -> Place {
+            self.region.place
+        }
+    };
+}
+
+impl<'a> Buf<'a> {
+    /// Borrows a slice of host memory.
+    #[inline]
+    pub fn new<T: Element>(elements: &'a [T]) -> Self {
+        // SAFETY: the slice is readable for 'a.
+        unsafe { Self::from_raw(elements.as_ptr().cast(), elements.len(), T::DTYPE, Place::host()) }
+    }
+
+    /// Describes `len` elements at `ptr`.
+    ///
+    /// # Safety
+    /// The memory must be in `place`, initialised, and left unchanged by anything but the call for `'a`. For device
+    /// memory that lasts until the stream has run the call, and the stream must be valid for as long.
+    #[inline]
+    pub unsafe fn from_raw(ptr: *const c_void, len: usize, dtype: DType, place: Place) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::from_region(Region { ptr: ptr.cast_mut().cast(), len, dtype, place }) }
+    }
+
+    /// The address of the first element.
+    pub fn as_ptr(&self) -> *const c_void {
+        self.region.ptr.cast()
+    }
+
+    /// The bytes, or `None` for device memory.
+    pub fn as_bytes(&self) -> Option<&'a [u8]> {
+        // SAFETY: host memory that the constructor's caller made readable for 'a.
+        self.place().is_host().then(|| unsafe { &*self.region.raw_bytes() })
+    }
+
+    shared_methods!();
+}
+
+impl<'a> BufMut<'a> {
+    /// Borrows a slice of host memory.
+    #[inline]
+    pub fn new<T: Element>(elements: &'a mut [T]) -> Self {
+        // SAFETY: the slice is exclusively borrowed for 'a, and any bits are a valid `Element`.
+        unsafe { Self::from_raw(elements.as_mut_ptr().cast(), elements.len(), T::DTYPE, Place::host()) }
+    }
+
+    /// Describes `len` elements at `ptr`.
+    ///
+    /// # Safety
+    /// The memory must be in `place`, initialised, writable, and used by nothing but the call for `'a`. For device
+    /// memory that lasts until the stream has run the call, and the stream must be valid for as long.
+    #[inline]
+    pub unsafe fn from_raw(ptr: *mut c_void, len: usize, dtype: DType, place: Place) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::from_region(Region { ptr: ptr.cast(), len, dtype, place }) }
+    }
+
+    /// The address of the first element.
+    pub fn as_mut_ptr(&mut self) -> *mut c_void {
+        self.region.ptr.cast()
+    }
+
+    /// The bytes, or `None` for device memory.
+    pub fn into_bytes(self) -> Option<&'a mut [u8]> {
+        let bytes = self.region.raw_bytes();
+        // SAFETY: host memory that the constructor's caller lent exclusively for 'a.
+        self.place().is_host().then(|| unsafe { slice::from_raw_parts_mut(bytes.cast(), bytes.len()) })
+    }
+
+    shared_methods!();
+}
+
+/// The input and output of a collective: two buffers, or one that is both.
+#[derive(Debug)]
+pub struct Io<'a> {
+    pub(crate) input: Region,
+    pub(crate) output: Region,
+    pub(crate) in_place: bool,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> Io<'a> {
+    /// Reads `input` and writes `output`.
+    #[inline]
+    pub fn new<T: Element>(input: &'a [T], output: &'a mut [T]) -> Self {
+        Self::from_bufs(Buf::new(input), BufMut::new(output))
+    }
+
+    /// Reads and writes one buffer. The gather and scatter family takes the full buffer, and uses the rank's own
+    /// block of it as the smaller side.
+    #[inline]
+    pub fn in_place<T: Element>(buffer: &'a mut [T]) -> Self {
+        BufMut::new(buffer).into()
+    }
+
+    /// Reads `input` and writes `output`, which must agree in type and place. Raw buffers may overlap only as they
+    /// would in place: they are the same, or the smaller is the rank's own block of the larger.
+    #[inline]
+    pub fn from_bufs(input: Buf<'a>, output: BufMut<'a>) -> Self {
+        Self { input: input.region, output: output.region, in_place: false, borrow: PhantomData }
+    }
+}
+
+/// In place, as [`Io::in_place`].
+impl<'a> From<BufMut<'a>> for Io<'a> {
+    #[inline]
+    fn from(buffer: BufMut<'a>) -> Self {
+        Self { input: buffer.region, output: buffer.region, in_place: true, borrow: PhantomData }
+    }
+}

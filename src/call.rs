@@ -1,0 +1,224 @@
+//! One descriptor for every operation, so that there is one place to validate and one method for a backend to write.
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use crate::buffer::{Buf, BufMut, Io, Place, Region};
+use crate::dtype::ReduceOp;
+use crate::layout::Layout;
+use crate::signature::Operation;
+use crate::transfer::Transfer;
+
+/// An operation with its arguments, for [`Communicator::run`](crate::Communicator::run).
+///
+/// Each constructor takes the arguments of the `Communicator` method of the same name. Build a call yourself to give
+/// it a timeout of its own:
+///
+/// ```
+/// # use anyccl::{Call, Config};
+/// # use std::time::Duration;
+/// # let mut comm = anyccl::connect(&Config::default())?;
+/// comm.run(Call::barrier().timeout(Duration::from_secs(5)))?;
+/// # Ok::<(), anyccl::Error>(())
+/// ```
+#[derive(Debug)]
+#[must_use]
+pub struct Call<'a, 'b> {
+    pub(crate) operation: Operation,
+    pub(crate) input: Region,
+    pub(crate) output: Region,
+    pub(crate) in_place: bool,
+    pub(crate) op: Option<ReduceOp>,
+    pub(crate) root: Option<usize>,
+    pub(crate) input_layout: Option<Layout<'a>>,
+    pub(crate) output_layout: Option<Layout<'a>>,
+    pub(crate) transfers: &'b mut [Transfer<'a>],
+    pub(crate) timeout: Option<Duration>,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+#[allow(missing_docs, reason = "each is the `Communicator` method of the same name")]
+impl<'a, 'b> Call<'a, 'b> {
+    #[inline]
+    fn bare(operation: Operation) -> Self {
+        Self {
+            operation,
+            input: Region::NONE,
+            output: Region::NONE,
+            in_place: false,
+            op: None,
+            root: None,
+            input_layout: None,
+            output_layout: None,
+            transfers: &mut [],
+            timeout: None,
+            borrow: PhantomData,
+        }
+    }
+
+    #[inline]
+    fn on(operation: Operation, io: Io<'a>) -> Self {
+        Self { input: io.input, output: io.output, in_place: io.in_place, ..Self::bare(operation) }
+    }
+
+    #[inline]
+    pub fn batch(transfers: &'b mut [Transfer<'a>]) -> Self {
+        Self { transfers, ..Self::bare(Operation::Batch) }
+    }
+
+    #[inline]
+    pub fn barrier() -> Self {
+        Self::bare(Operation::Barrier)
+    }
+
+    #[inline]
+    pub fn synchronize() -> Self {
+        Self::bare(Operation::Synchronize)
+    }
+
+    #[inline]
+    pub fn broadcast(buf: BufMut<'a>, root: usize) -> Self {
+        Self { root: Some(root), ..Self::on(Operation::Broadcast, buf.into()) }
+    }
+
+    #[inline]
+    pub fn all_reduce(io: Io<'a>, op: ReduceOp) -> Self {
+        Self { op: Some(op), ..Self::on(Operation::AllReduce, io) }
+    }
+
+    #[inline]
+    pub fn reduce(io: Io<'a>, op: ReduceOp, root: usize) -> Self {
+        Self { op: Some(op), root: Some(root), ..Self::on(Operation::Reduce, io) }
+    }
+
+    #[inline]
+    pub fn reduce_scatter(io: Io<'a>, op: ReduceOp) -> Self {
+        Self { op: Some(op), ..Self::on(Operation::ReduceScatter, io) }
+    }
+
+    #[inline]
+    pub fn reduce_scatter_v(io: Io<'a>, layout: Layout<'a>, op: ReduceOp) -> Self {
+        Self { op: Some(op), input_layout: Some(layout), ..Self::on(Operation::ReduceScatterV, io) }
+    }
+
+    #[inline]
+    pub fn all_gather(io: Io<'a>) -> Self {
+        Self::on(Operation::AllGather, io)
+    }
+
+    #[inline]
+    pub fn all_gather_v(io: Io<'a>, layout: Layout<'a>) -> Self {
+        Self { output_layout: Some(layout), ..Self::on(Operation::AllGatherV, io) }
+    }
+
+    #[inline]
+    pub fn gather(io: Io<'a>, root: usize) -> Self {
+        Self { root: Some(root), ..Self::on(Operation::Gather, io) }
+    }
+
+    #[inline]
+    pub fn gather_v(io: Io<'a>, layout: Layout<'a>, root: usize) -> Self {
+        Self { root: Some(root), output_layout: Some(layout), ..Self::on(Operation::GatherV, io) }
+    }
+
+    #[inline]
+    pub fn scatter(io: Io<'a>, root: usize) -> Self {
+        Self { root: Some(root), ..Self::on(Operation::Scatter, io) }
+    }
+
+    #[inline]
+    pub fn scatter_v(io: Io<'a>, layout: Layout<'a>, root: usize) -> Self {
+        Self { root: Some(root), input_layout: Some(layout), ..Self::on(Operation::ScatterV, io) }
+    }
+
+    #[inline]
+    pub fn all_to_all(io: Io<'a>) -> Self {
+        Self::on(Operation::AllToAll, io)
+    }
+
+    #[inline]
+    pub fn all_to_all_v(io: Io<'a>, send: Layout<'a>, recv: Layout<'a>) -> Self {
+        Self { input_layout: Some(send), output_layout: Some(recv), ..Self::on(Operation::AllToAllV, io) }
+    }
+
+    /// Replaces the communicator's timeout for this call.
+    #[inline]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+}
+
+/// For backends. Validation has put the call in one form: in place, the smaller buffer is the rank's own block of the
+/// larger; and a buffer or layout that this rank ignores is empty or `None`.
+impl<'a> Call<'a, '_> {
+    /// Which operation this is.
+    #[inline]
+    pub fn operation(&self) -> Operation {
+        self.operation
+    }
+
+    /// What a collective reads.
+    pub fn input(&self) -> Buf<'_> {
+        // SAFETY: the region is readable for 'a, and `output` cannot be called while this borrow lasts.
+        unsafe { Buf::from_region(self.input) }
+    }
+
+    /// What a collective writes.
+    pub fn output(&mut self) -> BufMut<'_> {
+        // SAFETY: the region is writable for 'a, and `input` cannot be called while this borrow lasts.
+        unsafe { BufMut::from_region(self.output) }
+    }
+
+    /// How a reduction combines elements.
+    pub fn reduce_op(&self) -> Option<ReduceOp> {
+        self.op
+    }
+
+    /// The root of a rooted collective.
+    pub fn root(&self) -> Option<usize> {
+        self.root
+    }
+
+    /// How a `_v` form divides its input.
+    pub fn input_layout(&self) -> Option<Layout<'a>> {
+        self.input_layout
+    }
+
+    /// How a `_v` form divides its output.
+    pub fn output_layout(&self) -> Option<Layout<'a>> {
+        self.output_layout
+    }
+
+    /// The sends and receives of a batch.
+    pub fn transfers(&mut self) -> &mut [Transfer<'a>] {
+        self.transfers
+    }
+
+    /// Where the call's buffers are. All are in the same place.
+    #[inline]
+    pub fn place(&self) -> Place {
+        self.transfers.first().map_or(self.input.place, |transfer| transfer.region.place)
+    }
+
+    /// Whether the peers of this call may have finished it, and gone, before this rank starts.
+    #[inline]
+    pub(crate) fn only_receives(&self, rank: usize) -> bool {
+        use Operation::*;
+        match self.operation {
+            Batch => self.transfers.iter().all(|transfer| !transfer.is_send),
+            Broadcast | Scatter | ScatterV => self.root != Some(rank),
+            Reduce | Gather | GatherV => self.root == Some(rank),
+            _ => false,
+        }
+    }
+
+    /// What to call this in a message.
+    #[inline]
+    pub(crate) fn name(&self) -> &'static str {
+        match &*self.transfers {
+            [only] if only.is_send => "send",
+            [_] => "recv",
+            _ => self.operation.name(),
+        }
+    }
+}

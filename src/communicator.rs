@@ -1,0 +1,167 @@
+use crate::buffer::{Buf, BufMut, Io};
+use crate::call::Call;
+use crate::dtype::ReduceOp;
+use crate::error::Result;
+use crate::group::{AbortHandle, Group};
+use crate::layout::Layout;
+use crate::signature::Signature;
+use crate::transfer::Transfer;
+use crate::validate::validate;
+
+/// One rank's end of a job. Get one from [`connect`](crate::connect).
+///
+/// All ranks must make the same collectives in the same order. Counts are in elements. A call on host memory is
+/// complete when it returns. Where a buffer is needed only on the root, other ranks may pass an empty one.
+///
+/// A backend writes [`group`](Self::group) and [`execute`](Self::execute), and leaves the rest as provided.
+pub trait Communicator: Send {
+    /// The ranks of this communicator.
+    fn group(&self) -> &Group;
+
+    /// Carries out a call. Programs use [`run`](Self::run) or the methods built on it.
+    ///
+    /// It may return `InvalidArgument` or `Unsupported` only before anything is sent.
+    ///
+    /// # Safety
+    /// `call` must come from `run` on this communicator, which validates it and stops after a failure.
+    unsafe fn execute(&mut self, call: Call<'_, '_>) -> Result<()>;
+
+    /// Validates a call, carries it out, and poisons the communicator if it fails.
+    #[inline]
+    fn run(&mut self, mut call: Call<'_, '_>) -> Result<()> {
+        admit(self.group(), &mut call)?;
+        // SAFETY: the call was validated just now, and the communicator is not poisoned.
+        unsafe { self.execute(call) }.map_err(|error| self.group().fail(error))
+    }
+
+    /// This rank, from 0.
+    fn rank(&self) -> usize {
+        self.group().rank()
+    }
+
+    /// The number of ranks.
+    fn size(&self) -> usize {
+        self.group().size()
+    }
+
+    /// Sends `buf` to rank `to`. It may block until that rank receives it.
+    fn send(&mut self, buf: Buf<'_>, to: usize) -> Result<()> {
+        self.batch(&mut [Transfer::send(buf, to)])
+    }
+
+    /// Fills `buf` from rank `from`, which must send just as many elements of the same type.
+    fn recv(&mut self, buf: BufMut<'_>, from: usize) -> Result<()> {
+        self.batch(&mut [Transfer::recv(buf, from)])
+    }
+
+    /// Makes up to 65,536 sends and receives progress together, so their order cannot cause a deadlock.
+    fn batch(&mut self, transfers: &mut [Transfer<'_>]) -> Result<()> {
+        self.run(Call::batch(transfers))
+    }
+
+    /// Copies the root's `buf` to every other rank's.
+    fn broadcast(&mut self, buf: BufMut<'_>, root: usize) -> Result<()> {
+        self.run(Call::broadcast(buf, root))
+    }
+
+    /// Combines all ranks' inputs, element by element, and gives every rank the same result.
+    fn all_reduce(&mut self, io: Io<'_>, op: ReduceOp) -> Result<()> {
+        self.run(Call::all_reduce(io, op))
+    }
+
+    /// As [`all_reduce`](Self::all_reduce), but only the root gets the result.
+    fn reduce(&mut self, io: Io<'_>, op: ReduceOp, root: usize) -> Result<()> {
+        self.run(Call::reduce(io, op, root))
+    }
+
+    /// Combines all ranks' inputs and gives rank `r` block `r` of the result. The input is `size()` times the output.
+    fn reduce_scatter(&mut self, io: Io<'_>, op: ReduceOp) -> Result<()> {
+        self.run(Call::reduce_scatter(io, op))
+    }
+
+    /// As [`reduce_scatter`](Self::reduce_scatter), with the input cut by `layout`. All ranks give the same counts.
+    fn reduce_scatter_v(&mut self, io: Io<'_>, layout: Layout<'_>, op: ReduceOp) -> Result<()> {
+        self.run(Call::reduce_scatter_v(io, layout, op))
+    }
+
+    /// Puts rank `r`'s input in block `r` of every rank's output. The output is `size()` times the input.
+    fn all_gather(&mut self, io: Io<'_>) -> Result<()> {
+        self.run(Call::all_gather(io))
+    }
+
+    /// As [`all_gather`](Self::all_gather), with the output cut by `layout`. All ranks give the same counts.
+    fn all_gather_v(&mut self, io: Io<'_>, layout: Layout<'_>) -> Result<()> {
+        self.run(Call::all_gather_v(io, layout))
+    }
+
+    /// Puts rank `r`'s input in block `r` of the root's output.
+    fn gather(&mut self, io: Io<'_>, root: usize) -> Result<()> {
+        self.run(Call::gather(io, root))
+    }
+
+    /// As [`gather`](Self::gather), with the output cut by `layout`. Out of place, other ranks may give no counts.
+    fn gather_v(&mut self, io: Io<'_>, layout: Layout<'_>, root: usize) -> Result<()> {
+        self.run(Call::gather_v(io, layout, root))
+    }
+
+    /// Gives rank `r` block `r` of the root's input.
+    fn scatter(&mut self, io: Io<'_>, root: usize) -> Result<()> {
+        self.run(Call::scatter(io, root))
+    }
+
+    /// As [`scatter`](Self::scatter), with the input cut by `layout`. Out of place, other ranks may give no counts.
+    fn scatter_v(&mut self, io: Io<'_>, layout: Layout<'_>, root: usize) -> Result<()> {
+        self.run(Call::scatter_v(io, layout, root))
+    }
+
+    /// Puts block `j` of rank `i`'s input in block `i` of rank `j`'s output.
+    fn all_to_all(&mut self, io: Io<'_>) -> Result<()> {
+        self.run(Call::all_to_all(io))
+    }
+
+    /// As [`all_to_all`](Self::all_to_all), with the input cut by `send` and the output by `recv`. In place, the two
+    /// must be equal.
+    fn all_to_all_v(&mut self, io: Io<'_>, send: Layout<'_>, recv: Layout<'_>) -> Result<()> {
+        self.run(Call::all_to_all_v(io, send, recv))
+    }
+
+    /// Returns once every rank has called it.
+    fn barrier(&mut self) -> Result<()> {
+        self.run(Call::barrier())
+    }
+
+    /// Waits for this communicator's device work, and reports any failure of the job that is known by then.
+    fn synchronize(&mut self) -> Result<()> {
+        self.run(Call::synchronize())
+    }
+
+    /// A handle with which another thread can end this communicator's calls.
+    fn abort_handle(&self) -> AbortHandle {
+        self.group().abort_handle()
+    }
+}
+
+impl std::fmt::Debug for dyn Communicator + '_ {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Communicator({:?})", self.group())
+    }
+}
+
+/// Everything that happens before a backend sees a call.
+fn admit(group: &Group, call: &mut Call<'_, '_>) -> Result<()> {
+    group.check_usable()?;
+    let (rank, name) = (group.rank(), call.name());
+    match validate(call, rank, group.size()) {
+        Ok(signature) => group.begin(name, signature, call.timeout),
+        Err(refusal) => {
+            group.begin(name, call.operation.is_collective().then(|| Signature::default().refused()), call.timeout);
+            return Err(group.fail(refusal));
+        }
+    }
+    tracing::trace!(rank, sequence = group.signature().sequence(), "{name}");
+    if !call.only_receives(rank) {
+        let receivers = call.transfers.iter().filter(|transfer| transfer.is_send).filter_map(Transfer::peer);
+        group.check_can_send(receivers).map_err(|error| group.fail(error))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,199 @@
+//! Gathers settings from their sources and applies them in order of precedence.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, fmt};
+
+use super::{Config, MAX_RANKS, file, values};
+use crate::error::{Result, error, require};
+use crate::named::named_enum;
+use crate::store::Store;
+
+named_enum! {
+    enum Key {
+        Rank = "rank",
+        WorldSize = "world_size",
+        LocalRank = "local_rank",
+        MasterAddr = "master_addr",
+        MasterPort = "master_port",
+        Backend = "backend",
+        Device = "device",
+        HostId = "host_id",
+        Timeout = "timeout",
+        ExactOrder = "exact_order",
+        Tune = "tune",
+        Algorithm = "algorithm",
+        ShmMethod = "shm_method",
+    }
+}
+
+/// The keys that launchers set without the `ANYCCL_` prefix.
+const LAUNCHER_KEYS: [Key; 5] = [Key::Rank, Key::WorldSize, Key::LocalRank, Key::MasterAddr, Key::MasterPort];
+const FILE_VARIABLE: &str = "ANYCCL_CONFIG";
+
+impl Key {
+    fn apply(self, text: &str, config: &mut Config) -> Result<()> {
+        match self {
+            Self::Rank => config.rank = values::number(text, 0..=MAX_RANKS - 1)?,
+            Self::WorldSize => config.world_size = values::number(text, 1..=MAX_RANKS)?,
+            Self::LocalRank => config.local_rank = Some(values::number(text, 0..=MAX_RANKS - 1)?),
+            Self::MasterAddr => config.master_addr = values::name(text.trim_matches(['[', ']']))?,
+            Self::MasterPort => config.master_port = Some(values::number(text, 1..=u16::MAX.into())? as u16),
+            Self::Backend => config.backend = values::name(text)?.to_ascii_lowercase(),
+            Self::Device => config.device = text.parse()?,
+            Self::HostId => config.host_id = Some(values::name(text)?),
+            Self::Timeout => config.timeout = values::duration(text)?,
+            Self::ExactOrder => config.exact_order = values::switch(text)?,
+            Self::Tune => config.tune = text.parse()?,
+            Self::Algorithm => config.algorithm = text.parse()?,
+            Self::ShmMethod => config.shm_method = text.parse()?,
+        }
+        Ok(())
+    }
+
+    fn named(name: &str) -> Result<Self> {
+        clean(name).parse::<Self>().map_err(|expected| expected.during(format_args!("unknown setting {name:?}")))
+    }
+}
+
+fn clean(text: &str) -> &str {
+    text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
+}
+
+/// A value, and the name to show if it is wrong.
+struct Found {
+    text: String,
+    origin: String,
+}
+
+/// Builds a [`Config`]. Values are checked by [`build`](Self::build).
+///
+/// ```
+/// # use std::time::Duration;
+/// let config = anyccl::Config::builder().backend("tcp").timeout(Duration::from_secs(30)).build()?;
+/// # Ok::<(), anyccl::Error>(())
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct ConfigBuilder {
+    settings: Vec<(String, String)>,
+    file: Option<PathBuf>,
+    store: Option<Arc<dyn Store>>,
+}
+
+impl ConfigBuilder {
+    /// Sets any setting by its key, in the form that it has in the environment.
+    pub fn set(mut self, key: &str, value: impl fmt::Display) -> Self {
+        self.settings.push((key.into(), value.to_string()));
+        self
+    }
+
+    /// This process's rank in the job.
+    pub fn rank(self, rank: usize) -> Self {
+        self.set(Key::Rank.name(), rank)
+    }
+
+    /// The number of ranks in the job.
+    pub fn world_size(self, ranks: usize) -> Self {
+        self.set(Key::WorldSize.name(), ranks)
+    }
+
+    /// Where rank 0 listens and the other ranks find it.
+    pub fn master(self, host: &str, port: u16) -> Self {
+        self.set(Key::MasterAddr.name(), host).set(Key::MasterPort.name(), port)
+    }
+
+    /// The name of a backend, or `auto`.
+    pub fn backend(self, name: &str) -> Self {
+        self.set(Key::Backend.name(), name)
+    }
+
+    /// The limit for connecting and for each call.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        self.set(Key::Timeout.name(), humantime::format_duration(timeout))
+    }
+
+    /// Makes every host backend fold ranks in order, so that a result does not depend on the size of the message.
+    pub fn exact_order(self, exact: bool) -> Self {
+        self.set(Key::ExactOrder.name(), exact)
+    }
+
+    /// Reads this TOML file, instead of the one that `ANYCCL_CONFIG` names.
+    pub fn file(self, path: impl Into<PathBuf>) -> Self {
+        Self { file: Some(path.into()), ..self }
+    }
+
+    /// Meets the other ranks through this store, instead of the built-in one on the master port.
+    pub fn store(self, store: Arc<dyn Store>) -> Self {
+        Self { store: Some(store), ..self }
+    }
+
+    /// Fills in what was not set from the environment, the file and the defaults, and checks every value.
+    pub fn build(self) -> Result<Config> {
+        self.build_with(&env::vars_os().collect())
+    }
+
+    fn build_with(self, environment: &HashMap<OsString, OsString>) -> Result<Config> {
+        // An empty variable counts as unset, as job scripts expect.
+        let variable = |name: &str| {
+            let text = environment.get(&OsString::from(name))?.to_string_lossy();
+            Some(clean(&text).to_owned()).filter(|text| !text.is_empty())
+        };
+        let mut found = HashMap::new();
+        if let Some(path) = self.file.or_else(|| variable(FILE_VARIABLE).map(PathBuf::from)) {
+            let source = format!("config file {}", path.display());
+            for (name, text) in file::read(&path).map_err(|error| error.during(&source))? {
+                let key = Key::named(&name).map_err(|error| error.during(&source))?;
+                let earlier = found.insert(key, Found { text, origin: format!("{source}: {name}") });
+                require!(earlier.is_none(), "{source}: {key} is set twice");
+            }
+        }
+        let launcher_names = LAUNCHER_KEYS.iter().map(|&key| (key, key.name().to_ascii_uppercase()));
+        let own_names = Key::ALL.iter().map(|&key| (key, format!("ANYCCL_{}", key.name().to_ascii_uppercase())));
+        for (key, origin) in launcher_names.chain(own_names) {
+            if let Some(text) = variable(&origin) {
+                found.insert(key, Found { text, origin });
+            }
+        }
+        warn_of_unknown_variables(environment);
+        for (origin, text) in self.settings {
+            found.insert(Key::named(&origin)?, Found { text, origin });
+        }
+
+        let mut config = Config { store: self.store, ..Config::default() };
+        for key in Key::ALL {
+            if let Some(Found { text, origin }) = found.get(key) {
+                key.apply(clean(text), &mut config).map_err(|error| error.during(format!("{origin} = {text:?}")))?;
+            }
+        }
+        let Config { rank, world_size, .. } = config;
+        require!(rank < world_size, "RANK is {rank}; expected a number below WORLD_SIZE, which is {world_size}");
+        if world_size > 1 && !found.contains_key(&Key::Rank) {
+            return Err(error!(InvalidArgument, "WORLD_SIZE is {world_size}, but RANK is not set"));
+        }
+        Ok(config)
+    }
+}
+
+fn warn_of_unknown_variables(environment: &HashMap<OsString, OsString>) {
+    for name in environment.keys().filter_map(|name| name.to_str()).filter(|&name| name != FILE_VARIABLE) {
+        if let Some(Err(unknown)) = name.strip_prefix("ANYCCL_").map(Key::named) {
+            tracing::warn!("{name} is ignored: {unknown}");
+        }
+    }
+}
+
+impl fmt::Debug for ConfigBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ConfigBuilder")
+            .field("settings", &self.settings)
+            .field("file", &self.file)
+            .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests;

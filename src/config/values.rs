@@ -1,0 +1,104 @@
+//! The values that settings take, and how each is read from text. An error here says only what was expected.
+
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::error::{Error, Result, error, require};
+use crate::named::named_enum;
+
+named_enum! {
+    pub(crate) enum Tune {
+        Off = "off",
+        Safe = "safe",
+        Full = "full",
+    }
+}
+
+named_enum! {
+    /// A family of schedules. An operation that lacks the one asked for picks as under `Auto`.
+    pub(crate) enum Algorithm {
+        Auto = "auto",
+        Direct = "direct",
+        TwoStep = "two_step",
+        RecursiveDoubling = "recursive_doubling",
+        Ring = "ring",
+        Tree = "tree",
+        Chain = "chain",
+        Bruck = "bruck",
+        Pairwise = "pairwise",
+    }
+}
+
+named_enum! {
+    /// How `shm` moves large messages.
+    pub(crate) enum ShmMethod {
+        Auto = "auto",
+        /// Through shared slots, with ordinary stores.
+        Copy = "copy",
+        /// Through shared slots, with stores that bypass the cache.
+        Stream = "stream",
+        /// The receiver reads the sender's own buffer through the kernel.
+        Read = "read",
+    }
+}
+
+/// The accelerator that a rank uses, with its index if one was given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Device {
+    None,
+    Cuda(Option<usize>),
+    Rocm(Option<usize>),
+}
+
+impl Device {
+    pub fn vendor(self) -> &'static str {
+        match self {
+            Self::None => "none",
+            Self::Cuda(_) => "cuda",
+            Self::Rocm(_) => "rocm",
+        }
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (vendor, index) = text.split_once(':').map_or((text, None), |(vendor, index)| (vendor, Some(index)));
+        match (vendor.trim().to_ascii_lowercase().as_str(), index.map(|index| index.trim().parse()).transpose()) {
+            ("none", Ok(None)) => Ok(Self::None),
+            ("cuda", Ok(index)) => Ok(Self::Cuda(index)),
+            ("rocm", Ok(index)) => Ok(Self::Rocm(index)),
+            _ => Err(error!(InvalidArgument, "expected one of none, cuda, cuda:N, rocm, rocm:N")),
+        }
+    }
+}
+
+pub(super) fn number(text: &str, range: RangeInclusive<usize>) -> Result<usize> {
+    let found = text.parse().ok().filter(|number| range.contains(number));
+    found.ok_or_else(|| error!(InvalidArgument, "expected a whole number from {} to {}", range.start(), range.end()))
+}
+
+pub(super) fn switch(text: &str) -> Result<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "true" | "1" | "on" | "yes" => Ok(true),
+        "false" | "0" | "off" | "no" => Ok(false),
+        _ => Err(error!(InvalidArgument, "expected one of true, false, 1, 0, on, off, yes, no")),
+    }
+}
+
+pub(super) fn duration(text: &str) -> Result<Duration> {
+    let found = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        // In lower case, since to humantime `10M` is ten months.
+        Err(_) => humantime::parse_duration(&text.to_ascii_lowercase()).ok(),
+    };
+    let found = found.filter(|duration| !duration.is_zero());
+    found.ok_or_else(|| error!(InvalidArgument, "expected a time above zero, such as 30 (seconds), 2.5s, 500ms or 10m"))
+}
+
+pub(super) fn name(text: &str) -> Result<String> {
+    require!((1..=255).contains(&text.len()), "expected a name of 1 to 255 bytes");
+    Ok(text.into())
+}

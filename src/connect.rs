@@ -1,0 +1,66 @@
+use std::sync::Arc;
+use std::thread;
+use std::time::Instant;
+
+use crate::communicator::Communicator;
+use crate::config::{Config, MAX_RANKS};
+use crate::control::Membership;
+use crate::error::{ErrorKind, OrFail, Result, error, require};
+use crate::group::Group;
+use crate::join::{self, Roster};
+use crate::registry;
+use crate::store::MemoryStore;
+
+/// Joins the job that `config` describes. Returns once all its ranks have, or fails at the timeout.
+pub fn connect(config: &Config) -> Result<Box<dyn Communicator>> {
+    let (start, candidates) = (Instant::now(), registry::candidates(config)?);
+    let (roster, door) = match config.world_size {
+        1 => (Roster::alone(), None),
+        _ => join::join(config, start).map(|(roster, door)| (roster, Some(door)))?,
+    };
+    let membership = Arc::new(Membership::start(config.rank, roster, door)?);
+    let group = |backend: &str| Group::new(Arc::clone(&membership), backend, config.timeout, start);
+    let fail = |error| {
+        let group = group("");
+        group.control().fail(Clone::clone(&error), None);
+        group.fail(error)
+    };
+
+    // This also opens the control links, so from here on a rank's death is noticed.
+    group("").exchange(&[]).map_err(fail)?;
+    let mut outcome = Err(error!(Unavailable, "there is no backend"));
+    for backend in candidates {
+        // A built-in backend is `Unavailable` on all ranks or on none, so all go on to the same one.
+        outcome = backend.connect(group(backend.name()), config);
+        match &outcome {
+            Err(error) if error.kind() == ErrorKind::Unavailable => tracing::debug!("no {}: {error}", backend.name()),
+            _ => break,
+        }
+    }
+    let communicator = outcome.map_err(fail)?;
+    communicator.group().exchange(&[]).map_err(fail)?;
+    tracing::debug!("connected as {:?}", communicator.group());
+    Ok(communicator)
+}
+
+/// Makes a whole job inside this process: one communicator for each of `ranks` threads, in rank order.
+///
+/// The rank, size, address and store in `config` are ignored.
+pub fn connect_local(config: &Config, ranks: usize) -> Result<Vec<Box<dyn Communicator>>> {
+    require!((1..=MAX_RANKS).contains(&ranks), "there are {ranks} ranks; expected 1 to {MAX_RANKS}");
+    let Config { master_addr, .. } = Config::default();
+    let job =
+        Config { world_size: ranks, master_addr, store: Some(Arc::new(MemoryStore::default())), ..config.clone() };
+    thread::scope(|scope| {
+        let start = |rank| {
+            let config = Config { rank, local_rank: Some(rank), ..job.clone() };
+            thread::Builder::new().spawn_scoped(scope, move || connect(&config)).or_fail("start a thread")
+        };
+        let threads = (0..ranks).map(start).collect::<Result<Vec<_>>>()?;
+        let outcomes: Vec<_> = threads.into_iter().map(|thread| thread.join()).collect();
+        outcomes
+            .into_iter()
+            .map(|outcome| outcome.unwrap_or_else(|_| Err(error!(Backend, "a backend panicked"))))
+            .collect()
+    })
+}

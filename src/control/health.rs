@@ -1,0 +1,187 @@
+//! What a rank knows about failures, its own and the others'.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use serde::{Deserialize, Serialize};
+
+use super::history::History;
+use crate::error::{Error, ErrorKind, error};
+use crate::signature::Signature;
+use crate::sync::lock;
+
+/// A failure, as it spreads from rank to rank.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Notice {
+    pub origin: usize,
+    pub error: Error,
+    pub reach: Reach,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Reach {
+    Everyone,
+    /// The origin needed a rank that had left in good order. That fails only the calls which in turn need the origin,
+    /// and the collective that it was in, if any.
+    Dependants {
+        collective: Option<u64>,
+    },
+}
+
+#[derive(Default)]
+struct State {
+    /// Why this rank's communicator is poisoned.
+    own: Option<Error>,
+    /// What the others have to be told about that, if it is not `fatal`.
+    own_notice: Option<Notice>,
+    fatal: Option<Notice>,
+    /// The first collective that cannot complete.
+    doomed: Option<(u64, Error)>,
+    /// Ranks that are gone, with their last calls if they had the chance to tell them.
+    left: HashMap<usize, Vec<Signature>>,
+    /// Ranks that failed because they needed one of those.
+    stranded: HashMap<usize, Error>,
+}
+
+pub(crate) struct Health {
+    pub rank: usize,
+    size: usize,
+    pub history: History,
+    /// Whether `state` holds anything. The data path reads only this.
+    troubled: AtomicBool,
+    state: Mutex<State>,
+}
+
+/// The rank that a waiting call needs.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Awaited {
+    Any,
+    Rank(usize),
+    /// Over a link that will itself tell when the rank has no more to send, which may be well after it has left.
+    Link(usize),
+    /// Any rank, while some such link is open.
+    AnyLink,
+}
+
+impl Awaited {
+    pub fn rank(self) -> Option<usize> {
+        match self {
+            Self::Any | Self::AnyLink => None,
+            Self::Rank(rank) | Self::Link(rank) => Some(rank),
+        }
+    }
+}
+
+impl Health {
+    pub fn new(rank: usize, size: usize) -> Self {
+        Self { rank, size, history: History::default(), troubled: AtomicBool::new(false), state: Mutex::default() }
+    }
+
+    #[inline]
+    pub fn is_troubled(&self) -> bool {
+        self.troubled.load(Ordering::Acquire)
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = lock(&self.state);
+        self.troubled.store(true, Ordering::Release);
+        change(&mut state)
+    }
+
+    pub fn own_failure(&self) -> Option<Error> {
+        lock(&self.state).own.clone()
+    }
+
+    /// The failure that ends the job for everyone, as this rank should report it.
+    pub fn fatal(&self) -> Option<Error> {
+        let Notice { origin, error, .. } = lock(&self.state).fatal.clone()?;
+        Some(match error.kind() {
+            _ if origin == self.rank => error,
+            ErrorKind::Mismatch if error.peer() == Some(self.rank) => error.with_peer(origin),
+            ErrorKind::Backend | ErrorKind::Unavailable => error.with_peer(origin).during(format!("on rank {origin}")),
+            _ => error,
+        })
+    }
+
+    /// Why a call that waits for `awaited`, in the given collective if any, cannot expect to finish.
+    pub fn obstacle(&self, awaited: Awaited, collective: Option<u64>) -> Option<Error> {
+        if let Some(fatal) = self.fatal() {
+            return Some(fatal);
+        }
+        let state = lock(&self.state);
+        let stranded = |peer: usize| state.stranded.get(&peer).cloned();
+        let absent = |peer: usize| {
+            stranded(peer).or_else(|| {
+                let mismatch = self.history.compare(self.rank, peer, state.left.get(&peer)?);
+                mismatch
+                    .or_else(|| Some(error!(PeerLost by peer, "rank {peer} has left the job, but this call needs it")))
+            })
+        };
+        let absence = match awaited {
+            Awaited::Rank(peer) => absent(peer),
+            Awaited::Link(peer) => stranded(peer),
+            Awaited::AnyLink => None,
+            Awaited::Any => {
+                let mut others = (0..self.size).filter(|&peer| peer != self.rank);
+                let is_absent = |peer| state.left.contains_key(&peer) || state.stranded.contains_key(&peer);
+                if others.clone().all(is_absent) { others.next().and_then(absent) } else { None }
+            }
+        };
+        let doomed = state.doomed.as_ref().filter(|(first, _)| collective >= Some(*first));
+        absence.or(doomed.map(|(_, error)| error.clone()))
+    }
+
+    pub fn has_left(&self, peer: usize) -> bool {
+        lock(&self.state).left.contains_key(&peer)
+    }
+
+    pub fn mark_left(&self, peer: usize, calls: Vec<Signature>) {
+        self.change(|state| state.left.entry(peer).or_default().extend(calls));
+    }
+
+    /// Poisons this rank. Returns what the others have to be told, if they do not know already.
+    pub fn fail(&self, error: Error, collective: Option<u64>) -> Option<Notice> {
+        self.change(|state| {
+            if state.own.is_some() {
+                return None;
+            }
+            state.own = Some(error.clone());
+            if state.fatal.is_some() {
+                return None;
+            }
+            // A rank that died is always `fatal`, so a `PeerLost` from these sources goes back to one that left.
+            let stems_from_leaving = error.kind() == ErrorKind::PeerLost
+                && (error.peer().is_some_and(|peer| state.left.contains_key(&peer))
+                    || state.stranded.values().any(|theirs| theirs.peer() == error.peer()));
+            let (slot, reach) = match stems_from_leaving {
+                true => (&mut state.own_notice, Reach::Dependants { collective }),
+                false => (&mut state.fatal, Reach::Everyone),
+            };
+            Some(slot.insert(Notice { origin: self.rank, error, reach }).clone())
+        })
+    }
+
+    /// Takes in a notice. Returns whether it was news, and so has to be passed on.
+    pub fn learn(&self, notice: &Notice) -> bool {
+        self.change(|state| match notice.reach {
+            Reach::Everyone if state.fatal.is_some() => false,
+            Reach::Everyone => state.fatal.replace(notice.clone()).is_none(),
+            Reach::Dependants { .. } if notice.origin == self.rank => false,
+            Reach::Dependants { collective } => {
+                if let Some(sequence) = collective
+                    && state.doomed.as_ref().is_none_or(|(first, _)| sequence < *first)
+                {
+                    state.doomed = Some((sequence, notice.error.clone()));
+                }
+                state.stranded.insert(notice.origin, notice.error.clone()).is_none()
+            }
+        })
+    }
+
+    /// What a rank that we have only just met must hear before anything else.
+    pub fn standing_notices(&self) -> Vec<Notice> {
+        let state = lock(&self.state);
+        state.fatal.iter().chain(&state.own_notice).cloned().collect()
+    }
+}

@@ -1,0 +1,106 @@
+use half::{bf16, f16};
+
+use crate::named::named_enum;
+
+named_enum! {
+    /// The type of a buffer's elements.
+    pub enum DType {
+        /// `i8`
+        I8 = "i8",
+        /// `u8`
+        U8 = "u8",
+        /// `i16`
+        I16 = "i16",
+        /// `u16`
+        U16 = "u16",
+        /// `i32`
+        I32 = "i32",
+        /// `u32`
+        U32 = "u32",
+        /// `i64`
+        I64 = "i64",
+        /// `u64`
+        U64 = "u64",
+        /// IEEE half precision, [`f16`](struct@f16)
+        F16 = "f16",
+        /// Brain floating point, [`bf16`]
+        BF16 = "bf16",
+        /// `f32`
+        F32 = "f32",
+        /// `f64`
+        F64 = "f64",
+    }
+}
+
+impl DType {
+    /// Bytes in one element.
+    #[inline]
+    pub const fn size(self) -> usize {
+        match self {
+            Self::I8 | Self::U8 => 1,
+            Self::I16 | Self::U16 | Self::F16 | Self::BF16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 => 8,
+        }
+    }
+
+    /// Whether this is a floating-point type.
+    #[inline]
+    pub const fn is_float(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+    }
+}
+
+named_enum! {
+    /// How a reduction combines the ranks' elements. Integers wrap.
+    pub enum ReduceOp {
+        /// The sum.
+        Sum = "sum",
+        /// The product.
+        Prod = "prod",
+        /// The least value. On host backends NaN wins, and -0 is less than +0.
+        Min = "min",
+        /// The greatest value. On host backends NaN wins, and +0 is greater than -0.
+        Max = "max",
+        /// The sum divided by the number of ranks. Integers truncate.
+        Avg = "avg",
+        /// Bitwise and, for integers.
+        BitAnd = "bit_and",
+        /// Bitwise or, for integers.
+        BitOr = "bit_or",
+        /// Bitwise exclusive or, for integers.
+        BitXor = "bit_xor",
+    }
+}
+
+impl ReduceOp {
+    /// Whether elements of `dtype` can be reduced this way.
+    #[inline]
+    pub const fn accepts(self, dtype: DType) -> bool {
+        !(dtype.is_float() && matches!(self, Self::BitAnd | Self::BitOr | Self::BitXor))
+    }
+}
+
+/// A Rust type that buffers can hold. This trait is sealed.
+pub trait Element: sealed::Sealed + Copy + Default + Send + Sync + 'static {
+    /// The matching [`DType`].
+    const DTYPE: DType;
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+macro_rules! elements {
+    ($($type:ty => $dtype:ident),+) => {$(
+        impl sealed::Sealed for $type {}
+        impl Element for $type {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )+};
+}
+
+elements!(
+    i8 => I8, u8 => U8, i16 => I16, u16 => U16, i32 => I32, u32 => U32, i64 => I64, u64 => U64,
+    f16 => F16, bf16 => BF16, f32 => F32, f64 => F64
+);

@@ -1,0 +1,107 @@
+//! What the mailbox asks of a backend, and what it says over it.
+
+use std::io;
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::control::Awaited;
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::group::Group;
+use crate::transfer::Transfer;
+
+/// An ordered stream of bytes to and from each peer. Nothing here blocks, except `sleep`.
+pub(crate) trait Wire {
+    /// The longest message that is sent before its receiver has asked for it.
+    const EAGER_LIMIT: usize;
+    /// See [`Waiter::pause`](crate::group::Waiter::pause).
+    const POLL_COST: u32;
+
+    /// Writes the start of `head` followed by `body`, and returns how many bytes that was. `whole` is the length of
+    /// the message that `body` is the rest of.
+    fn write(&mut self, group: &Group, peer: usize, head: &[u8], body: &[u8], whole: usize) -> io::Result<usize>;
+
+    /// Lists the peers that are worth reading from: of `expected`, or any others whose bytes are in the way.
+    fn senders(&mut self, group: &Group, expected: impl Iterator<Item = usize>, found: &mut Vec<usize>);
+
+    /// Returns 0 if nothing has arrived, and an error if nothing ever will.
+    fn read(&mut self, peer: usize, into: &mut [u8], whole: usize) -> io::Result<usize>;
+
+    fn awaited(&self, peer: Option<usize>) -> Awaited {
+        peer.map_or(Awaited::Any, Awaited::Rank)
+    }
+
+    /// Sleeps for at most `limit`, or until one of `reading` has sent something or one of `writing` has room.
+    fn sleep(&mut self, reading: impl Iterator<Item = usize>, writing: impl Iterator<Item = usize>, limit: Duration);
+
+    /// Whether the receiver of a message this long should [`fetch`](Self::fetch) it.
+    fn lends(&self, _bytes: usize) -> bool {
+        false
+    }
+
+    /// Copies straight from `address` in the peer's memory.
+    fn fetch(&mut self, _group: &Group, peer: usize, _address: u64, _into: &mut [u8]) -> Result<()> {
+        Err(super::malformed(peer))
+    }
+}
+
+pub(super) mod kind {
+    /// A whole message, with its bytes.
+    pub const EAGER: u8 = 1;
+    /// Announces a message that stays with its sender until it is matched.
+    pub const OFFER: u8 = 2;
+    /// The receiver wants the bytes of an offer.
+    pub const ASK: u8 = 3;
+    /// The bytes that were asked for.
+    pub const DATA: u8 = 4;
+    /// The receiver has fetched the bytes of an offer itself.
+    pub const TAKEN: u8 = 5;
+}
+
+/// An eager frame ends after `bytes`, so that a small message fits one cache line.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Frame {
+    pub kind: u8,
+    /// The type, and above it the top of the key.
+    dtype: u8,
+    /// Eager allowance given back to the frame's receiver.
+    pub credit: u16,
+    tag: u32,
+    pub bytes: u64,
+    /// Positions in the batches of the message's sender and of its receiver.
+    pub send: u32,
+    pub recv: u32,
+    /// Where an offer can be fetched, or 0.
+    pub address: u64,
+}
+
+impl Frame {
+    #[inline]
+    pub fn describing(kind: u8, transfer: &Transfer<'_>) -> Self {
+        let dtype = transfer.region.dtype as u8 | ((transfer.key >> 32) as u8) << 4;
+        Self { kind, dtype, tag: transfer.key as u32, bytes: transfer.region.bytes() as u64, ..Self::default() }
+    }
+
+    /// The length on the wire. Until the kind has arrived, it is the least possible.
+    #[inline]
+    pub fn len(&self) -> usize {
+        if self.kind <= kind::EAGER { std::mem::offset_of!(Self, send) } else { size_of::<Self>() }
+    }
+
+    #[inline]
+    pub fn body_len(&self) -> usize {
+        if matches!(self.kind, kind::EAGER | kind::DATA) { self.bytes as usize } else { 0 }
+    }
+
+    #[inline]
+    pub fn key(&self) -> u64 {
+        u64::from(self.dtype >> 4) << 32 | u64::from(self.tag)
+    }
+
+    #[inline]
+    pub fn dtype(&self) -> Option<DType> {
+        DType::ALL.get(usize::from(self.dtype & 0xf)).copied()
+    }
+}

@@ -1,0 +1,51 @@
+//! The little that the executor asks of a network.
+
+use crate::blocks::Span;
+use crate::error::Result;
+use crate::group::{Group, Waiter};
+use crate::signature::Signature;
+
+/// Goes before every piece, so that a mismatch is an error and not a wrong result. It is the call's signature, and
+/// the elements in the whole block that the piece is a segment of.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Header(pub [u64; 4]);
+
+impl Header {
+    #[inline]
+    pub fn new(Signature([a, b, c]): Signature, elements: usize) -> Self {
+        Self([a, b, c, elements as u64])
+    }
+
+    /// Compares the header that came from `peer` with this one, which was expected.
+    #[inline]
+    pub fn check(&self, received: &Self, peer: usize, group: &Group) -> Result<()> {
+        let [a, b, c, sent] = received.0;
+        if self.0[..3] != [a, b, c] {
+            return Err(group.blame_header(peer, Signature([a, b, c])));
+        }
+        if self.0[3] != sent {
+            return Err(group.blame_length(peer, sent, self.0[3] as usize));
+        }
+        Ok(())
+    }
+}
+
+/// One message of a round.
+#[derive(Clone, Copy)]
+pub(crate) struct Piece {
+    pub peer: usize,
+    pub header: Header,
+    pub span: Span,
+}
+
+pub(crate) trait Transport {
+    /// The most bytes in one piece. Larger blocks are cut into segments, and the schedule runs once for each.
+    const SEGMENT: usize;
+
+    /// Progresses all of the pieces together until each is done, and checks every header that it receives. Pieces
+    /// for one peer are next to each other, and keep their order.
+    ///
+    /// # Safety
+    /// The spans must be valid, and those of `recvs` must overlap no other. None is touched after this returns.
+    unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()>;
+}

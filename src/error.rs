@@ -1,0 +1,146 @@
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// The result of every fallible call in this crate.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// What went wrong, for programs to act on.
+///
+/// `InvalidArgument` and `Unsupported` are found before anything is sent and leave the communicator usable. After any
+/// other kind, every later call on that communicator fails at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A length, rank, layout, type or setting is wrong.
+    InvalidArgument,
+    /// The request is valid, but this backend cannot carry it out.
+    Unsupported,
+    /// Something that the backend needs is missing here: a library, a device, a port or a permission.
+    Unavailable,
+    /// Ranks disagree on a call or on a setting.
+    Mismatch,
+    /// The deadline passed.
+    Timeout,
+    /// A rank died, left while it was needed, or can no longer be reached.
+    PeerLost,
+    /// A rank called [`AbortHandle::abort`](crate::AbortHandle::abort).
+    Aborted,
+    /// The operating system or a vendor library failed.
+    Backend,
+}
+
+/// A failure, with the rank at fault where there is one.
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    peer: Option<usize>,
+    message: String,
+}
+
+impl Error {
+    /// Makes an error, for backends and stores written outside this crate.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new(Details { kind, peer: None, message: message.into() }))
+    }
+
+    /// Names the rank at fault.
+    #[must_use]
+    pub fn with_peer(mut self, rank: usize) -> Self {
+        Arc::make_mut(&mut self.0).peer = Some(rank);
+        self
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The rank at fault. For a mismatch, a rank on the other side of it.
+    pub fn peer(&self) -> Option<usize> {
+        self.0.peer
+    }
+
+    /// Puts what was being done in front of the message.
+    pub(crate) fn during(mut self, activity: impl fmt::Display) -> Self {
+        Arc::make_mut(&mut self.0).message.insert_str(0, &format!("{activity}: "));
+        self
+    }
+
+    /// Cuts the message to at most `bytes` bytes.
+    pub(crate) fn shortened(mut self, bytes: usize) -> Self {
+        let message = &mut Arc::make_mut(&mut self.0).message;
+        message.truncate(message.floor_char_boundary(bytes));
+        self
+    }
+
+    /// Whether the call was turned down before anything was sent.
+    pub(crate) fn is_refusal(&self) -> bool {
+        matches!(self.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+// One readable line, because this is what a `main` that returns the error prints.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl Serialize for Error {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        (self.0.kind, self.0.peer, &self.0.message).serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Error {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        let (kind, peer, message) = Deserialize::deserialize(deserializer)?;
+        Ok(Self(Arc::new(Details { kind, peer, message })))
+    }
+}
+
+/// `error!(Kind, "format", ..)`, or `error!(Kind by rank, "format", ..)` to name the rank at fault.
+macro_rules! error {
+    ($kind:ident by $peer:expr, $($message:tt)+) => {
+        $crate::error::error!($kind, $($message)+).with_peer($peer)
+    };
+    ($kind:ident, $($message:tt)+) => {
+        $crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($message)+))
+    };
+}
+pub(crate) use error;
+
+/// Returns `InvalidArgument` with the message unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err($crate::error::error!(InvalidArgument, $($message)+));
+        }
+    };
+}
+pub(crate) use require;
+
+/// Turns a failure of the operating system into an [`Error`] that says what was attempted.
+pub(crate) trait OrFail<T> {
+    fn or_fail(self, attempt: impl fmt::Display) -> Result<T>;
+}
+
+impl<T, E: fmt::Display> OrFail<T> for std::result::Result<T, E> {
+    fn or_fail(self, attempt: impl fmt::Display) -> Result<T> {
+        self.map_err(|cause| error!(Backend, "cannot {attempt}: {cause}"))
+    }
+}

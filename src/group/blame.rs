@@ -1,0 +1,115 @@
+//! Works out which rank is at fault. The one that a call was waiting for is often only waiting too.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::Group;
+use crate::control::{self, Awaited, Status};
+use crate::error::{Error, ErrorKind, error};
+use crate::signature::Signature;
+
+/// A control thread that takes longer than this belongs to a stopped process or a silent host.
+const ANSWER_WITHIN: Duration = Duration::from_millis(400);
+
+impl Group {
+    /// Asks `peer` for its status. Gives up early once the answer can no longer matter.
+    fn interview(&self, peer: usize) -> Option<Status> {
+        let (control, start) = (self.control(), Instant::now());
+        control.ask(peer);
+        loop {
+            let answer = control.answer_of(peer);
+            if answer.is_some() || self.known_cause(peer).is_some() || start.elapsed() >= ANSWER_WITHIN {
+                return answer;
+            }
+            thread::sleep(Duration::from_micros(500));
+        }
+    }
+
+    fn known_cause(&self, peer: usize) -> Option<Error> {
+        let health = &self.control().health;
+        health.own_failure().or_else(|| health.obstacle(Awaited::Rank(peer), self.sequence()))
+    }
+
+    /// Follows the chain of who waits for whom, to its end.
+    #[cold]
+    pub(super) fn blame_timeout(&self, awaited: Awaited) -> Error {
+        let limit = self.activity.get().timeout;
+        let what = format!("{} timed out on rank {} after {limit:?}", self.describe_call(), self.rank);
+        let Some(first) = awaited.rank() else {
+            return self
+                .control()
+                .health
+                .fatal()
+                .unwrap_or_else(|| error!(Timeout, "{what}: no rank sent a matching message"));
+        };
+        let (mut chain, mut suspect) = (vec![self.rank], first);
+        loop {
+            let status = self.interview(suspect);
+            if let Some(cause) = self.known_cause(suspect) {
+                return cause;
+            }
+            chain.push(suspect);
+            let finding = match status {
+                None => "does not answer; it is stopped, or its host cannot be reached".into(),
+                Some(Status { awaited: Some(Awaited::Rank(next)), .. }) if chain.contains(&next) => {
+                    let cycle: Vec<_> = chain.iter().chain([&next]).map(|rank| format!("rank {rank}")).collect();
+                    return error!(Timeout by first, "{what}: deadlock: {}", cycle.join(" waits for "));
+                }
+                Some(Status { awaited: Some(Awaited::Rank(next)), .. }) if next < self.size => {
+                    suspect = next;
+                    continue;
+                }
+                Some(Status { awaited: Some(_), .. }) => "is waiting to receive from any rank".into(),
+                Some(Status { last_collective: Some(last), .. }) if self.sequence() == Some(last.sequence()) => {
+                    "has made this call too, but is slow".into()
+                }
+                Some(Status { last_collective: Some(last), .. }) => {
+                    format!("has not made the matching call; its last collective was {last}")
+                }
+                Some(_) => "has not made the matching call, nor any collective yet".into(),
+            };
+            return error!(Timeout by suspect, "{what}: rank {suspect} {finding}");
+        }
+    }
+
+    /// The error for a header from `peer` that is not that of the current collective.
+    #[cold]
+    pub(crate) fn blame_header(&self, peer: usize, theirs: Signature) -> Error {
+        let ours = self.signature();
+        let health = &self.control().health;
+        if let Some(mismatch) = health.history.compare(self.rank, peer, &[theirs])
+            && !ours.same_arguments(theirs)
+        {
+            return mismatch;
+        }
+        // The two went apart at some other call, which the peer's history will show.
+        self.interview(peer);
+        let found = self.known_cause(peer).filter(|cause| cause.kind() == ErrorKind::Mismatch);
+        found.unwrap_or_else(|| control::mismatch(self.rank, ours, peer, theirs))
+    }
+
+    /// The error for a block of the current collective whose sender and receiver disagree on its length.
+    #[cold]
+    pub(crate) fn blame_length(&self, peer: usize, sent: u64, expected: usize) -> Error {
+        let (call, rank) = (self.describe_call(), self.rank);
+        error!(Mismatch by peer, "ranks disagree in {call}: rank {peer} sends {sent} elements, but rank {rank} expects {expected}")
+    }
+
+    /// The error for a data link to `peer` that broke. The peer may have closed it over another rank's failure.
+    #[cold]
+    #[cfg_attr(not(any(feature = "shm", feature = "tcp")), allow(dead_code))]
+    pub(crate) fn blame_link(&self, peer: usize, cause: impl std::fmt::Display) -> Error {
+        let start = Instant::now();
+        self.control().ask(peer);
+        while start.elapsed() < ANSWER_WITHIN && self.known_cause(peer).is_none() {
+            thread::sleep(Duration::from_micros(500));
+        }
+        // If all we know is that it is gone, the reason may be one hop behind.
+        if self.control().health.fatal().is_none() {
+            thread::sleep(Duration::from_millis(15));
+        }
+        let rank = self.rank;
+        self.known_cause(peer)
+            .unwrap_or_else(|| error!(PeerLost by peer, "the link from rank {rank} to rank {peer} broke: {cause}"))
+    }
+}

@@ -1,0 +1,220 @@
+//! The ranks of a communicator, and the state that all its calls share.
+
+mod blame;
+mod wait;
+
+use std::cell::Cell;
+use std::fmt;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use self::wait::Pace;
+pub use self::wait::Waiter;
+use crate::control::{Awaited, Control, Membership};
+use crate::error::{Error, ErrorKind, Result, error, require};
+use crate::signature::Signature;
+
+/// The most that a rank may contribute to [`Group::exchange`].
+const MAX_EXCHANGE_BYTES: usize = 2048;
+
+/// The ranks of a communicator. A backend gets one at connect, and keeps it for as long as it lives.
+pub struct Group {
+    membership: Arc<Membership>,
+    backend: String,
+    rank: usize,
+    size: usize,
+    timeout: Duration,
+    activity: Cell<Activity>,
+    last_collective: Cell<Signature>,
+    pace: Cell<Pace>,
+}
+
+/// The call in progress.
+#[derive(Clone, Copy)]
+struct Activity {
+    name: &'static str,
+    is_collective: bool,
+    timeout: Duration,
+    /// When the clock started, if it did before the call first had to wait.
+    start: Option<Instant>,
+}
+
+impl Group {
+    /// A group that is still connecting, and has been since `start`.
+    pub(crate) fn new(membership: Arc<Membership>, backend: &str, timeout: Duration, start: Instant) -> Self {
+        Self {
+            rank: membership.0.health.rank,
+            size: membership.0.roster.hosts.len(),
+            membership,
+            backend: backend.into(),
+            timeout,
+            activity: Cell::new(Activity { name: "connect", is_collective: false, timeout, start: Some(start) }),
+            last_collective: Cell::default(),
+            pace: Cell::default(),
+        }
+    }
+
+    /// This rank.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// The name of the backend in use, which is never `auto`.
+    pub fn backend(&self) -> &str {
+        &self.backend
+    }
+
+    /// The lowest rank on the same host as `rank`, or `None` if there is no such rank.
+    pub fn host_of(&self, rank: usize) -> Option<usize> {
+        self.control().roster.hosts.get(rank).copied()
+    }
+
+    /// For backends: the way to wait during the current call. Make one for each call, as it holds the deadline.
+    #[inline]
+    pub fn waiter(&self) -> Waiter<'_> {
+        Waiter::new(self)
+    }
+
+    /// For backends, while connecting: gives every rank the `bytes` of every rank, in rank order. The limit is 2 KiB.
+    pub fn exchange(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        require!(bytes.len() <= MAX_EXCHANGE_BYTES, "exchange takes at most {MAX_EXCHANGE_BYTES} bytes a rank");
+        let (control, mut waiter) = (self.control(), self.waiter());
+        // Bruck's all-gather: item i is from the rank i places above us.
+        let mut items = vec![bytes.to_vec()];
+        while items.len() < self.size {
+            let (distance, serial) = (items.len(), control.next_serial());
+            let count = distance.min(self.size - distance);
+            let (below, above) = ((self.rank + self.size - distance) % self.size, (self.rank + distance) % self.size);
+            control.post(below, serial, items[..count].to_vec());
+            let more = waiter.until(Some(above), || control.collect(above, serial))?;
+            if more.len() != count {
+                return Err(error!(Backend by above, "rank {above} sent a malformed control message"));
+            }
+            items.extend(more);
+        }
+        items.rotate_right(self.rank);
+        Ok(items)
+    }
+
+    /// Gives every rank all the values, or else the same error: that of the lowest rank that failed.
+    pub(crate) fn agree<T>(&self, own: Result<T>) -> Result<Vec<T>>
+    where
+        T: serde::Serialize + serde::de::DeserializeOwned,
+    {
+        let own = own.map_err(|error| error.shortened(MAX_EXCHANGE_BYTES - 64));
+        let all = self.exchange(&crate::net::encode(&own))?;
+        let read = |(rank, bytes): (usize, Vec<u8>)| match crate::net::decode::<Result<T>>(&bytes) {
+            Some(Ok(value)) => Ok(value),
+            Some(Err(error)) if self.size == 1 => Err(error),
+            Some(Err(error)) => Err(error.with_peer(rank).during(format_args!("on rank {rank}"))),
+            None => Err(error!(Backend by rank, "rank {rank} sent a malformed control message")),
+        };
+        all.into_iter().enumerate().map(read).collect()
+    }
+
+    #[inline]
+    pub(crate) fn control(&self) -> &Arc<Control> {
+        &self.membership.0
+    }
+
+    pub(crate) fn abort_handle(&self) -> AbortHandle {
+        AbortHandle(Arc::downgrade(self.control()))
+    }
+
+    /// The signature of the current collective.
+    #[inline]
+    pub(crate) fn signature(&self) -> Signature {
+        self.last_collective.get()
+    }
+
+    /// Starts a call. A collective, refused or not, takes the next sequence number.
+    #[inline]
+    pub(crate) fn begin(&self, name: &'static str, collective: Option<Signature>, timeout: Option<Duration>) {
+        let timeout = timeout.unwrap_or(self.timeout);
+        self.activity.set(Activity { name, is_collective: collective.is_some(), timeout, start: None });
+        if let Some(signature) = collective {
+            self.record(signature.after(self.signature()));
+        }
+    }
+
+    #[inline]
+    fn record(&self, signature: Signature) {
+        self.last_collective.set(signature);
+        self.control().health.history.record(signature);
+    }
+
+    /// Fails if the communicator is poisoned.
+    #[inline]
+    pub(crate) fn check_usable(&self) -> Result<()> {
+        match self.control().health.is_troubled().then(|| self.control().health.own_failure()).flatten() {
+            Some(error) => Err(error.during("the communicator has failed")),
+            None => Ok(()),
+        }
+    }
+
+    /// Fails a call before it sends anything, if the job has failed or one of `receivers` is gone.
+    #[inline]
+    pub(crate) fn check_can_send(&self, mut receivers: impl Iterator<Item = usize>) -> Result<()> {
+        let health = &self.control().health;
+        if !health.is_troubled() {
+            return Ok(());
+        }
+        let obstacle = health.fatal().or_else(|| receivers.find_map(|peer| health.obstacle(Awaited::Rank(peer), None)));
+        obstacle.map_or(Ok(()), Err)
+    }
+
+    fn sequence(&self) -> Option<u64> {
+        self.activity.get().is_collective.then(|| self.signature().sequence())
+    }
+
+    fn describe_call(&self) -> String {
+        let activity = self.activity.get();
+        if activity.is_collective { self.signature().to_string() } else { activity.name.into() }
+    }
+
+    /// Ends the current call with `error`. Unless that is a refusal, it poisons this rank and tells the others.
+    #[cold]
+    pub(crate) fn fail(&self, error: Error) -> Error {
+        if error.is_refusal() {
+            if self.activity.get().is_collective {
+                self.record(self.signature().refused());
+            }
+            return error.during(self.activity.get().name);
+        }
+        tracing::warn!(rank = self.rank, kind = ?error.kind(), "{} failed: {error}", self.describe_call());
+        self.control().fail(error.clone(), self.sequence());
+        match error.kind() {
+            // These name their calls themselves, because other ranks pass them on.
+            ErrorKind::Timeout | ErrorKind::Mismatch => error,
+            _ => error.during(self.describe_call()),
+        }
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} of {} on {}", self.rank, self.size, self.backend)
+    }
+}
+
+/// Ends a communicator's calls from any thread. It does not keep the communicator alive.
+#[derive(Clone, Debug)]
+pub struct AbortHandle(Weak<Control>);
+
+impl AbortHandle {
+    /// Makes the blocked call, if any, and all later ones fail with [`ErrorKind::Aborted`], on the other ranks too.
+    /// It needs no peer and returns at once.
+    pub fn abort(&self) {
+        if let Some(control) = self.0.upgrade() {
+            let rank = control.health.rank;
+            control.fail(error!(Aborted by rank, "rank {rank} aborted the communicator"), None);
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! The one way to wait: spin, yield, then sleep. This is where deadline, abort and peer death are noticed.
+
+use std::time::{Duration, Instant};
+use std::{hint, thread};
+
+use super::Group;
+use crate::control::Awaited;
+use crate::error::Result;
+use crate::sync;
+
+/// Polls before the clock is first read. A few microseconds when a poll is a load from memory.
+const SPINS: u32 = 128;
+const YIELD_FOR: Duration = Duration::from_millis(1);
+/// Every sleep is this short, so nothing has to wake the sleeper for an abort or a death.
+const LONGEST_SLEEP: Duration = Duration::from_millis(10);
+const SHORTEST_SLEEP: Duration = Duration::from_micros(200);
+/// How long a call goes on after hearing of a failure elsewhere. What it needs may already be on its way.
+const GRACE: Duration = Duration::from_millis(15);
+const FIRST_ASK_AFTER: Duration = Duration::from_millis(50);
+const ASK_AT_LEAST_EVERY: Duration = Duration::from_secs(1);
+
+/// A yield that takes this long ran another thread, so spinning would only keep that thread waiting.
+const SHARED_CORE: Duration = Duration::from_micros(2);
+/// A yield that takes this long gave a whole time slice away. A sleeper would have been woken sooner.
+const LOST_SLICE: Duration = Duration::from_millis(1);
+const SHUN_YIELD_FOR: Duration = Duration::from_millis(200);
+
+/// What earlier waits showed about this rank's core.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Pace {
+    shares_core: bool,
+    lost_slice_at: Option<Instant>,
+    no_yield_until: Option<Instant>,
+}
+
+/// A stretch of waiting with no progress.
+struct Stall {
+    since: Instant,
+    ask_after: Duration,
+    doomed_since: Option<Instant>,
+}
+
+/// Waits on behalf of one call. See [`Group::waiter`].
+pub struct Waiter<'g> {
+    group: &'g Group,
+    spins: u32,
+    deadline: Option<Instant>,
+    stall: Option<Stall>,
+}
+
+impl<'g> Waiter<'g> {
+    #[inline]
+    pub(super) fn new(group: &'g Group) -> Self {
+        Self { group, spins: 0, deadline: None, stall: None }
+    }
+
+    #[inline]
+    pub(crate) fn group(&self) -> &'g Group {
+        self.group
+    }
+
+    /// Calls `poll` until it gives a value. Fails on the call's deadline, on abort, on a mismatch, or when a rank dies.
+    /// `peer` is the rank being waited for, or `None` if any will do.
+    pub fn until<T>(&mut self, peer: Option<usize>, mut poll: impl FnMut() -> Option<T>) -> Result<T> {
+        loop {
+            if let Some(value) = poll() {
+                self.progressed();
+                return Ok(value);
+            }
+            if let Some(limit) = self.pause(peer.map_or(Awaited::Any, Awaited::Rank), 1)? {
+                thread::sleep(limit);
+            }
+        }
+    }
+
+    /// To be called whenever a poll succeeds.
+    #[inline]
+    pub(crate) fn progressed(&mut self) {
+        self.spins = 0;
+        if self.stall.take().is_some() {
+            self.group.control().set_awaited(None);
+        }
+    }
+
+    /// To be called whenever a poll fails; `cost` is about how many loads from memory that poll was worth. If it
+    /// returns a time, the caller should sleep for at most that long, in whatever way its peer can end early.
+    #[inline]
+    pub(crate) fn pause(&mut self, awaited: Awaited, cost: u32) -> Result<Option<Duration>> {
+        if self.spins < SPINS && !self.group.pace.get().shares_core {
+            self.spins += cost;
+            hint::spin_loop();
+            return Ok(None);
+        }
+        self.pause_long(awaited)
+    }
+
+    #[inline(never)]
+    fn pause_long(&mut self, awaited: Awaited) -> Result<Option<Duration>> {
+        let (group, now) = (self.group, Instant::now());
+        let (control, activity) = (group.control(), group.activity.get());
+        let deadline =
+            *self.deadline.get_or_insert_with(|| sync::deadline(activity.start.unwrap_or(now), activity.timeout));
+        let stall = self.stall.get_or_insert(Stall { since: now, ask_after: FIRST_ASK_AFTER, doomed_since: None });
+        control.set_awaited(Some(awaited));
+
+        if control.health.is_troubled() {
+            if let Some(error) = control.health.own_failure() {
+                return Err(error);
+            }
+            // Never on first sight: the caller has to poll once more, for what the peer sent before it went.
+            if let Some(error) = control.health.obstacle(awaited, group.sequence())
+                && now - *stall.doomed_since.get_or_insert(now) >= GRACE
+            {
+                return Err(error);
+            }
+        }
+        if now >= deadline {
+            return Err(group.blame_timeout(awaited));
+        }
+        let stalled = now - stall.since;
+        if stalled < YIELD_FOR && group.try_yield(now) {
+            return Ok(None);
+        }
+        if stalled >= stall.ask_after {
+            stall.ask_after = stalled + stalled.min(ASK_AT_LEAST_EVERY);
+            awaited.rank().inspect(|&peer| control.ask(peer));
+        }
+        let longest = if stall.doomed_since.is_some() { GRACE / 3 } else { LONGEST_SLEEP };
+        Ok(Some((stalled / 4).clamp(SHORTEST_SLEEP, longest).min(deadline - now)))
+    }
+}
+
+impl Group {
+    /// Yields, unless that has lately been handing whole time slices to some busy thread.
+    fn try_yield(&self, now: Instant) -> bool {
+        let mut pace = self.pace.get();
+        if pace.no_yield_until.is_some_and(|until| now < until) {
+            return false;
+        }
+        thread::yield_now();
+        let after = Instant::now();
+        pace.shares_core = after - now >= SHARED_CORE;
+        // Once may be the hypervisor. Twice in a row is a neighbour.
+        if after - now >= LOST_SLICE
+            && pace.lost_slice_at.replace(after).is_some_and(|last| now - last < 4 * LOST_SLICE)
+        {
+            pace.no_yield_until = Some(after + SHUN_YIELD_FOR);
+        }
+        self.pace.set(pace);
+        true
+    }
+}

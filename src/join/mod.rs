@@ -1,0 +1,103 @@
+//! Forming a job. Rank 0 posts an invitation in the store; the others bring it their cards and get the roster back.
+//!
+//! The invitation carries a fresh job id, so whatever an earlier job left in the store leads nowhere.
+
+mod guest;
+mod host;
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::Config;
+use crate::error::{Error, OrFail, Result, error};
+use crate::net::Door;
+use crate::os::process;
+use crate::sync;
+
+const INVITATION_KEY: &str = "anyccl/invitation";
+/// Raised with every change to what ranks send each other, over any backend.
+const PROTOCOL_VERSION: u32 = 1;
+
+/// Who is in the job, as every rank knows it.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Roster {
+    pub job: u128,
+    /// Where each rank's control thread listens.
+    pub addresses: Vec<SocketAddr>,
+    /// For each rank, the lowest rank on its host.
+    pub hosts: Vec<usize>,
+}
+
+impl Roster {
+    pub fn alone() -> Self {
+        Self { job: 0, addresses: Vec::new(), hosts: vec![0] }
+    }
+}
+
+// These messages must stay readable across protocol versions, so that a difference in version can be reported.
+
+#[derive(Serialize, Deserialize, PartialEq)]
+struct Invitation {
+    job: u128,
+    address: SocketAddr,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Card {
+    job: u128,
+    rank: usize,
+    settings: Vec<(String, String)>,
+    time_left: Duration,
+    fingerprint: String,
+    host_id: Option<String>,
+    /// The first address serves a job that spans hosts, the last one a job that does not.
+    addresses: Vec<SocketAddr>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Answer {
+    Seated,
+    Complete(Roster),
+    Failed(Error),
+}
+
+/// Meets the other ranks. Returns the roster, and the door that it lists for this rank.
+pub(crate) fn join(config: &Config, start: Instant) -> Result<(Roster, Door)> {
+    let deadline = sync::deadline(start, config.timeout);
+    let (roster, doors) = if config.rank == 0 { host::host(config, deadline) } else { guest::visit(config, deadline) }?;
+    let listed = doors.into_iter().find(|door| roster.addresses.get(config.rank) == Some(&door.address()));
+    match listed {
+        Some(door) if roster.addresses.len() == config.world_size && roster.hosts.len() == config.world_size => {
+            Ok((roster, door))
+        }
+        _ => Err(error!(Backend by 0, "rank 0 sent a roster that does not fit this job")),
+    }
+}
+
+fn master_port(config: &Config) -> Result<u16> {
+    let ranks = config.world_size;
+    config.master_port.ok_or_else(|| {
+        error!(InvalidArgument, "WORLD_SIZE is {ranks}, but MASTER_PORT is not set; set it, or start with `anyccl run`")
+    })
+}
+
+/// Opens this rank's doors. Whether the job spans hosts is not known yet, so there may be two; one is closed later.
+fn make_card(config: &Config, job: u128, ip: IpAddr, deadline: Instant) -> Result<(Card, Vec<Door>)> {
+    let ips = [Some(ip), (!ip.is_loopback()).then_some(Ipv4Addr::LOCALHOST.into())];
+    let open = |ip: IpAddr| Door::open(SocketAddr::new(ip, 0)).or_fail(format_args!("listen on {ip}"));
+    let doors = ips.into_iter().flatten().map(open).collect::<Result<Vec<_>>>()?;
+    let mut settings = vec![("protocol version".into(), PROTOCOL_VERSION.to_string())];
+    settings.extend(config.shared_settings());
+    let card = Card {
+        job,
+        rank: config.rank,
+        settings,
+        time_left: deadline.saturating_duration_since(Instant::now()),
+        fingerprint: process::host_fingerprint(),
+        host_id: config.host_id.clone(),
+        addresses: doors.iter().map(Door::address).collect(),
+    };
+    Ok((card, doors))
+}

@@ -1,0 +1,73 @@
+use super::isa::{self, Isa, LINE, Level};
+
+/// How a kernel writes its result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stores {
+    Cached,
+    /// Past the cache: faster when the result is too large to stay there, or its reader shares no cache with us.
+    Streaming,
+}
+
+impl Stores {
+    /// A result this large would push itself out of a core's share of the cache before anyone reads it.
+    const BEYOND_CACHE: usize = 16 << 20;
+
+    /// How to write part of a result that has `bytes` bytes in all.
+    #[inline]
+    pub fn for_result(bytes: usize) -> Self {
+        if bytes >= Self::BEYOND_CACHE { Self::Streaming } else { Self::Cached }
+    }
+}
+
+/// From here up, the C library's copy may use `rep movsb`, which on AMD's Zen 3 and 4 is ten times slower whenever the
+/// two addresses are nearly the same within a page, as those of large buffers usually are.
+const OWN_LOOP_FROM: usize = 2048;
+
+/// Copies `bytes` bytes, unless the two pointers are equal.
+///
+/// # Safety
+/// Both ranges must be valid, and either the same or disjoint.
+#[inline]
+pub(crate) unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, stores: Stores) {
+    if bytes == 0 || std::ptr::eq(to, from) {
+        return;
+    }
+    // SAFETY: the caller's promise, and each instruction set is used only once detected.
+    unsafe {
+        if stores == Stores::Cached && bytes < OWN_LOOP_FROM {
+            return to.copy_from_nonoverlapping(from, bytes);
+        }
+        match Level::best() {
+            Level::Baseline => by_lines::<isa::Baseline>(to, from, bytes, stores),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 | Level::Avx512 => by_lines_avx2(to, from, bytes, stores),
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+unsafe fn by_lines_avx2(to: *mut u8, from: *const u8, bytes: usize, stores: Stores) {
+    // SAFETY: passed on from `copy`.
+    unsafe { by_lines::<isa::Avx>(to, from, bytes, stores) }
+}
+
+#[inline(always)]
+unsafe fn by_lines<I: Isa>(to: *mut u8, from: *const u8, bytes: usize, stores: Stores) {
+    let head = (to.addr().wrapping_neg() % LINE).min(bytes);
+    let tail = head + (bytes - head) / LINE * LINE;
+    // SAFETY: the three parts tile the ranges that `copy` was given, and the middle one starts on a line of `to`.
+    unsafe {
+        to.add(tail).copy_from_nonoverlapping(from.add(tail), bytes - tail);
+        match stores {
+            Stores::Cached => I::copy_lines(to.add(head), from.add(head), tail - head),
+            Stores::Streaming => {
+                for at in (head..tail).step_by(LINE) {
+                    I::stream_line(to.add(at), from.add(at));
+                }
+                isa::finish_streaming();
+            }
+        }
+        to.copy_from_nonoverlapping(from, head);
+    }
+}

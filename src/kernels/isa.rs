@@ -1,0 +1,149 @@
+//! What differs between instruction sets. The compiler vectorises all the rest from one source.
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+/// Bytes in a cache line, and the unit of streaming stores.
+pub(super) const LINE: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Level {
+    /// SSE2 on x86-64, NEON on AArch64.
+    Baseline,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+impl Level {
+    #[inline]
+    pub fn best() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
+            let wide = is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512dq");
+            return if wide && is_x86_feature_detected!("avx512vl") { Self::Avx512 } else { Self::Avx2 };
+        }
+        Self::Baseline
+    }
+}
+
+/// Every method is unsafe because it may use instructions that the caller has to have detected.
+pub(super) trait Isa {
+    unsafe fn widen<const N: usize>(halves: [f16; N]) -> [f32; N];
+    unsafe fn narrow<const N: usize>(floats: [f32; N]) -> [f16; N];
+    /// Copies one line past the cache. `to` must be aligned to a line.
+    unsafe fn stream_line(to: *mut u8, from: *const u8);
+
+    /// Copies whole lines. `to` must be aligned to a line.
+    #[inline(always)]
+    unsafe fn copy_lines(to: *mut u8, from: *const u8, bytes: usize) {
+        // SAFETY: both ranges are valid.
+        unsafe { to.copy_from_nonoverlapping(from, bytes) }
+    }
+}
+
+pub(super) struct Baseline;
+
+impl Isa for Baseline {
+    #[inline(always)]
+    unsafe fn widen<const N: usize>(halves: [f16; N]) -> [f32; N] {
+        let mut floats = [0.0; N];
+        halves.convert_to_f32_slice(&mut floats);
+        floats
+    }
+
+    #[inline(always)]
+    unsafe fn narrow<const N: usize>(floats: [f32; N]) -> [f16; N] {
+        let mut halves = [f16::ZERO; N];
+        halves.convert_from_f32_slice(&floats);
+        halves
+    }
+
+    #[inline(always)]
+    unsafe fn stream_line(to: *mut u8, from: *const u8) {
+        #[cfg(target_arch = "x86_64")]
+        for at in (0..LINE).step_by(16) {
+            use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
+            // SAFETY: both lines are valid, `to` is aligned, and every x86-64 has SSE2.
+            unsafe { _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast())) };
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        // SAFETY: both lines are valid. Arm cores bypass the cache by themselves when they see whole lines written.
+        unsafe {
+            to.copy_from_nonoverlapping(from, LINE)
+        };
+    }
+}
+
+/// Orders streaming stores before whatever follows, which a release store alone does not.
+#[inline(always)]
+pub(super) fn finish_streaming() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_sfence()
+    };
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(super) use x86::Avx;
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    use super::*;
+
+    /// AVX2 with F16C, and anything above.
+    pub(in crate::kernels) struct Avx;
+
+    impl Isa for Avx {
+        #[inline(always)]
+        unsafe fn widen<const N: usize>(halves: [f16; N]) -> [f32; N] {
+            let mut floats = [0.0; N];
+            for (to, from) in floats.chunks_mut(8).zip(halves.chunks(8)) {
+                let mut lanes = [f16::ZERO; 8];
+                lanes[..from.len()].copy_from_slice(from);
+                // SAFETY: the caller detected F16C.
+                let wide: [f32; 8] = bytemuck::cast(unsafe { _mm256_cvtph_ps(bytemuck::cast(lanes)) });
+                to.copy_from_slice(&wide[..from.len()]);
+            }
+            floats
+        }
+
+        #[inline(always)]
+        unsafe fn narrow<const N: usize>(floats: [f32; N]) -> [f16; N] {
+            let mut halves = [f16::ZERO; N];
+            for (to, from) in halves.chunks_mut(8).zip(floats.chunks(8)) {
+                let mut lanes = [0.0; 8];
+                lanes[..from.len()].copy_from_slice(from);
+                // SAFETY: the caller detected F16C.
+                let narrow = unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(lanes)) };
+                to.copy_from_slice(&bytemuck::cast::<_, [f16; 8]>(narrow)[..from.len()]);
+            }
+            halves
+        }
+
+        #[inline(always)]
+        unsafe fn stream_line(to: *mut u8, from: *const u8) {
+            for at in [0, 32] {
+                // SAFETY: both lines are valid, `to` is aligned, and the caller detected AVX2.
+                unsafe { _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast())) };
+            }
+        }
+
+        #[inline(always)]
+        unsafe fn copy_lines(to: *mut u8, from: *const u8, bytes: usize) {
+            for at in (0..bytes).step_by(LINE) {
+                // SAFETY: as above. Volatile only so that the compiler does not turn the loop back into `memcpy`.
+                unsafe {
+                    let halves =
+                        [_mm256_loadu_si256(from.add(at).cast()), _mm256_loadu_si256(from.add(at + 32).cast())];
+                    to.add(at).cast::<__m256i>().write_volatile(halves[0]);
+                    to.add(at + 32).cast::<__m256i>().write_volatile(halves[1]);
+                }
+            }
+        }
+    }
+}

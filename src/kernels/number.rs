@@ -1,0 +1,171 @@
+//! The arithmetic of reductions, one element at a time.
+
+use half::{bf16, f16};
+
+use super::isa::Isa;
+
+/// A type that partial results are kept in.
+pub(super) trait Accumulator: Copy {
+    fn sum(self, other: Self) -> Self;
+    fn product(self, other: Self) -> Self;
+    fn least(self, other: Self) -> Self;
+    fn greatest(self, other: Self) -> Self;
+    fn divided(self, by: u32) -> Self;
+}
+
+/// A type that buffers hold.
+pub(super) trait Stored: Copy {
+    type Wide: Accumulator;
+
+    /// What an average multiplies each term by, and later undoes, to keep the sum finite.
+    const HEADROOM: Option<(Self::Wide, Self::Wide)> = None;
+
+    /// # Safety
+    /// `I` must have been detected.
+    unsafe fn widen<I: Isa, const N: usize>(values: [Self; N]) -> [Self::Wide; N];
+
+    /// Rounds, and turns every NaN into the same one, so that its bits do not depend on the order of operands.
+    ///
+    /// # Safety
+    /// `I` must have been detected.
+    unsafe fn narrow<I: Isa, const N: usize>(values: [Self::Wide; N]) -> [Self; N];
+}
+
+/// `array::map` that is sure to be inlined, and so compiled for the caller's instruction set.
+#[inline(always)]
+pub(super) fn each<T: Copy, U: Copy, const N: usize>(values: [T; N], change: impl Fn(T) -> U) -> [U; N] {
+    let mut changed = [change(values[0]); N];
+    for lane in 0..N {
+        changed[lane] = change(values[lane]);
+    }
+    changed
+}
+
+macro_rules! stored_as_itself {
+    ($type:ty, $tidy:expr) => {
+        impl Stored for $type {
+            type Wide = Self;
+
+            #[inline(always)]
+            unsafe fn widen<I: Isa, const N: usize>(values: [Self; N]) -> [Self; N] {
+                values
+            }
+
+            #[inline(always)]
+            unsafe fn narrow<I: Isa, const N: usize>(values: [Self; N]) -> [Self; N] {
+                each(values, $tidy)
+            }
+        }
+    };
+}
+
+macro_rules! integers {
+    ($($type:ty => $quotient:ty),+) => {$(
+        stored_as_itself!($type, |value| value);
+
+        impl Accumulator for $type {
+            #[inline(always)]
+            fn sum(self, other: Self) -> Self {
+                self.wrapping_add(other)
+            }
+
+            #[inline(always)]
+            fn product(self, other: Self) -> Self {
+                self.wrapping_mul(other)
+            }
+
+            #[inline(always)]
+            fn least(self, other: Self) -> Self {
+                self.min(other)
+            }
+
+            #[inline(always)]
+            fn greatest(self, other: Self) -> Self {
+                self.max(other)
+            }
+
+            #[inline(always)]
+            fn divided(self, by: u32) -> Self {
+                (self as $quotient / by as $quotient) as Self
+            }
+        }
+    )+};
+}
+
+// A float with twice the bits divides exactly enough to truncate, and unlike an integer it has a vector instruction.
+integers!(i8 => f32, u8 => f32, i16 => f64, u16 => f64, i32 => f64, u32 => f64, i64 => i64, u64 => u64);
+
+macro_rules! floats {
+    ($($type:ty => $nan:literal),+) => {$(
+        stored_as_itself!($type, |value: Self| if value.is_nan() { Self::from_bits($nan) } else { value });
+
+        impl Accumulator for $type {
+            #[inline(always)]
+            fn sum(self, other: Self) -> Self {
+                self + other
+            }
+
+            #[inline(always)]
+            fn product(self, other: Self) -> Self {
+                self * other
+            }
+
+            // The two picks differ only for a NaN or for zeros of both signs. Or-ing their bits then gives NaN, or -0.
+            #[inline(always)]
+            fn least(self, other: Self) -> Self {
+                let pick = |a: Self, b: Self| if a < b { a } else { b };
+                Self::from_bits(pick(self, other).to_bits() | pick(other, self).to_bits())
+            }
+
+            #[inline(always)]
+            fn greatest(self, other: Self) -> Self {
+                -(-self).least(-other)
+            }
+
+            #[inline(always)]
+            fn divided(self, by: u32) -> Self {
+                self / by as Self
+            }
+        }
+    )+};
+}
+
+floats!(f32 => 0x7fc0_0000, f64 => 0x7ff8_0000_0000_0000);
+
+impl Stored for f16 {
+    type Wide = f32;
+
+    #[inline(always)]
+    unsafe fn widen<I: Isa, const N: usize>(values: [Self; N]) -> [f32; N] {
+        // SAFETY: the caller's promise.
+        unsafe { I::widen(values) }
+    }
+
+    #[inline(always)]
+    unsafe fn narrow<I: Isa, const N: usize>(values: [f32; N]) -> [Self; N] {
+        // SAFETY: the caller's promise.
+        unsafe { I::narrow(f32::narrow::<I, N>(values)) }
+    }
+}
+
+impl Stored for bf16 {
+    type Wide = f32;
+
+    // bf16 has all of f32's range, so even a sum in f32 can overflow. f32's 16 further bits make this scaling exact.
+    const HEADROOM: Option<(f32, f32)> = Some((1.0 / 16384.0, 16384.0));
+
+    #[inline(always)]
+    unsafe fn widen<I: Isa, const N: usize>(values: [Self; N]) -> [f32; N] {
+        each(values, |value| f32::from_bits(u32::from(value.to_bits()) << 16))
+    }
+
+    #[inline(always)]
+    unsafe fn narrow<I: Isa, const N: usize>(values: [f32; N]) -> [Self; N] {
+        // SAFETY: the caller's promise.
+        each(unsafe { f32::narrow::<I, N>(values) }, |value| {
+            let bits = value.to_bits();
+            let to_nearest_even = 0x7fff + (bits >> 16 & 1);
+            Self::from_bits((bits.wrapping_add(to_nearest_even) >> 16) as u16)
+        })
+    }
+}

@@ -1,0 +1,87 @@
+//! Collective communication behind one trait, with the backend chosen by configuration.
+//!
+//! ```
+//! use anyccl::{Config, Io, ReduceOp};
+//!
+//! let mut comm = anyccl::connect(&Config::from_env()?)?;
+//! let mut gradients = vec![1.0f32; 1024];
+//! comm.all_reduce(Io::in_place(&mut gradients), ReduceOp::Avg)?;
+//! # Ok::<(), anyccl::Error>(())
+//! ```
+//!
+//! Start the ranks with `anyccl run -n 4 -- PROGRAM`, or as threads with [`connect_local`]. [`Communicator`] lists the
+//! operations. A call that cannot finish returns an [`Error`] that names the rank at fault.
+
+#![warn(missing_docs)]
+// The library is a guest in someone's process.
+#![deny(clippy::panic, clippy::unwrap_used, clippy::expect_used, clippy::exit)]
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
+// In layers: each module imports only from the ones above it.
+mod error;
+
+mod named;
+mod sync;
+
+mod dtype;
+
+mod buffer;
+mod layout;
+mod signature;
+
+mod transfer;
+
+mod kernels;
+mod os;
+
+mod net;
+
+mod store;
+
+mod config;
+
+mod join;
+
+mod control;
+
+mod group;
+
+mod call;
+
+mod blocks;
+mod schedule;
+mod validate;
+
+mod communicator;
+
+mod backend;
+mod engine;
+#[cfg(feature = "shm")]
+mod tune;
+
+mod fallback;
+
+#[path = "../backends/mod.rs"]
+mod backends;
+
+mod registry;
+
+mod connect;
+
+pub use half::{bf16, f16};
+
+pub use crate::backend::Backend;
+pub use crate::buffer::{Buf, BufMut, Io, Place};
+pub use crate::call::Call;
+pub use crate::communicator::Communicator;
+pub use crate::config::{Config, ConfigBuilder};
+pub use crate::connect::{connect, connect_local};
+pub use crate::dtype::{DType, Element, ReduceOp};
+pub use crate::error::{Error, ErrorKind, Result};
+pub use crate::fallback::Fallback;
+pub use crate::group::{AbortHandle, Group, Waiter};
+pub use crate::layout::Layout;
+pub use crate::registry::{backends, register};
+pub use crate::signature::Operation;
+pub use crate::store::Store;
+pub use crate::transfer::Transfer;

@@ -1,0 +1,79 @@
+use std::collections::VecDeque;
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::time::{Duration, Instant};
+
+use serde::de::DeserializeOwned;
+
+use super::Channel;
+use crate::os::poll::PollSet;
+use crate::os::socket;
+
+/// Callers that have not yet introduced themselves. Past this the oldest is dropped; a rank would call again.
+const MAX_WAITING: usize = 64;
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// A listener that lets a connection in once its first frame has arrived. Junk and silence hold up nobody else.
+pub(crate) struct Door {
+    listener: TcpListener,
+    address: SocketAddr,
+    waiting: VecDeque<(Channel, Instant)>,
+}
+
+impl Door {
+    pub fn open(address: SocketAddr) -> io::Result<Self> {
+        let listener = socket::listen(address)?;
+        Ok(Self { address: listener.local_addr()?, listener, waiting: VecDeque::new() })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Adds the door's sockets, and returns how soon [`admit`](Self::admit) is due even if none becomes ready.
+    pub fn watch(&self, poll: &mut PollSet) -> Option<Duration> {
+        poll.add(&self.listener, true, false);
+        for (channel, _) in &self.waiting {
+            channel.watch(poll);
+        }
+        self.waiting.front().map(|(_, since)| PATIENCE.saturating_sub(since.elapsed()))
+    }
+
+    /// The callers whose first frame is complete. Fails only when this process cannot take another connection.
+    pub fn admit<T: DeserializeOwned>(&mut self) -> io::Result<Vec<(T, Channel)>> {
+        let mut admitted = Vec::new();
+        for (channel, since) in std::mem::take(&mut self.waiting) {
+            self.listen_to(channel, since, &mut admitted);
+        }
+        // Bounded, so that a flood of callers cannot starve the owner's other work.
+        for _ in 0..MAX_WAITING {
+            match self.listener.accept() {
+                Ok((stream, _)) => {
+                    if stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true)).is_ok() {
+                        self.listen_to(Channel::new(stream), Instant::now(), &mut admitted);
+                    }
+                }
+                Err(error) if socket::is_exhaustion(&error) => {
+                    if self.waiting.pop_front().is_none() && admitted.is_empty() {
+                        return Err(error);
+                    }
+                }
+                Err(_) => break,
+            }
+        }
+        Ok(admitted)
+    }
+
+    fn listen_to<T: DeserializeOwned>(&mut self, mut channel: Channel, since: Instant, to: &mut Vec<(T, Channel)>) {
+        match channel.receive(Channel::STRANGER_LIMIT) {
+            Ok(Some(greeting)) => to.push((greeting, channel)),
+            Ok(None) if since.elapsed() < PATIENCE => {
+                if self.waiting.len() == MAX_WAITING {
+                    self.waiting.pop_front();
+                }
+                self.waiting.push_back((channel, since));
+            }
+            _ => tracing::debug!(door = %self.address, "dropped a connection that did not introduce itself"),
+        }
+    }
+}

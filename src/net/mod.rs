@@ -1,0 +1,24 @@
+//! Small framed messages over TCP, for everything off the data path.
+
+mod channel;
+mod door;
+
+pub(crate) use self::channel::Channel;
+pub(crate) use self::door::Door;
+use crate::error::{OrFail, Result};
+
+/// A number that nobody else has and nobody can guess.
+pub(crate) fn nonce() -> Result<u128> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).or_fail("get random numbers")?;
+    Ok(u128::from_le_bytes(bytes))
+}
+
+pub(crate) fn encode(value: &impl serde::Serialize) -> Vec<u8> {
+    // Only a sequence of unknown length fails to serialise, and no message has one.
+    postcard::to_allocvec(value).unwrap_or_default()
+}
+
+pub(crate) fn decode<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    postcard::from_bytes(bytes).ok()
+}

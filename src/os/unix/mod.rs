@@ -1,0 +1,9 @@
+#[cfg(feature = "shm")]
+pub(crate) mod futex;
+#[cfg(feature = "shm")]
+pub(crate) mod peer_memory;
+pub(crate) mod poll;
+pub(crate) mod process;
+#[cfg(feature = "shm")]
+pub(crate) mod segment;
+pub(crate) mod socket;

@@ -1,0 +1,34 @@
+//! The process that the library is a guest in.
+
+use std::mem::MaybeUninit;
+use std::thread::{Builder, JoinHandle};
+use std::{fs, io, ptr};
+
+/// Starts a thread that takes none of the program's signals.
+pub(crate) fn spawn_quiet(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: `sigfillset` initialises `all`, and `pthread_sigmask` initialises `before`.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    // A new thread inherits the mask, so there is no moment at which it could take a signal.
+    let thread = Builder::new().name(name.into()).spawn(body);
+    // SAFETY: `before` was filled above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    thread
+}
+
+/// Runs `hook` when the program calls `exit`.
+pub(crate) fn at_exit(hook: extern "C" fn()) {
+    // SAFETY: the C library also runs the hook if this library is unloaded first, so it never dangles.
+    unsafe { libc::atexit(hook) };
+}
+
+/// Equal for processes that share a kernel and a network namespace, and so a loopback and local sockets.
+pub(crate) fn host_fingerprint() -> String {
+    let kernel = fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().into_owned());
+    let network = fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
+    format!("{} {}", kernel.trim(), network.display())
+}

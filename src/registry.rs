@@ -1,0 +1,59 @@
+//! The backends that there are, by name. Only this module knows the built-in ones.
+
+use std::sync::{Arc, Mutex};
+
+use crate::backend::Backend;
+use crate::config::Config;
+use crate::error::{Result, error, require};
+use crate::sync::lock;
+
+/// Each is also the name of its Cargo feature.
+const BUILT_IN_NAMES: [&str; 2] = ["shm", "tcp"];
+/// Kept for built-in backends to come, so that none of them can break a program that registered its own.
+const RESERVED_NAMES: [&str; 5] = ["auto", "hybrid", "ucx", "nccl", "rccl"];
+
+static REGISTERED: Mutex<Vec<Arc<dyn Backend>>> = Mutex::new(Vec::new());
+
+/// Every backend that this program can use: those compiled in, then those registered.
+pub fn backends() -> Vec<Arc<dyn Backend>> {
+    let built_in: Vec<Arc<dyn Backend>> = vec![
+        #[cfg(feature = "shm")]
+        Arc::new(crate::backends::shm::ShmBackend),
+        #[cfg(feature = "tcp")]
+        Arc::new(crate::backends::tcp::TcpBackend),
+    ];
+    built_in.into_iter().chain(lock(&REGISTERED).iter().cloned()).collect()
+}
+
+/// Makes a backend available to the `backend` setting, for the rest of the process. Its name must be new, and made of
+/// lower-case letters, digits, `_` and `-`.
+pub fn register(backend: impl Backend + 'static) -> Result<()> {
+    let name = backend.name();
+    let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-'));
+    require!(is_plain && !name.is_empty(), "a backend is named {name:?}; expected lower-case letters, digits, _ and -");
+    let mut registered = lock(&REGISTERED);
+    let is_taken = BUILT_IN_NAMES.iter().chain(&RESERVED_NAMES).any(|&other| other == name)
+        || registered.iter().any(|other| other.name() == name);
+    require!(!is_taken, "the backend name {name:?} is taken");
+    registered.push(Arc::new(backend));
+    Ok(())
+}
+
+/// The backends that the setting allows, best first.
+pub(crate) fn candidates(config: &Config) -> Result<Vec<Arc<dyn Backend>>> {
+    let (all, name) = (backends(), config.backend.as_str());
+    let wanted: &[&str] = if name == "auto" { &BUILT_IN_NAMES } else { &[name] };
+    let found: Vec<_> = all.iter().filter(|backend| wanted.contains(&backend.name())).cloned().collect();
+    if !found.is_empty() {
+        return Ok(found);
+    }
+    if BUILT_IN_NAMES.contains(&wanted[0]) {
+        let feature = wanted.join("` or `");
+        return Err(error!(
+            Unavailable,
+            "backend = {name:?} is not compiled in; build anyccl with the Cargo feature `{feature}`"
+        ));
+    }
+    let choices: Vec<_> = all.iter().map(|backend| backend.name()).collect();
+    Err(error!(InvalidArgument, "backend (ANYCCL_BACKEND) = {name:?}: expected one of auto, {}", choices.join(", ")))
+}

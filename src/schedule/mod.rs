@@ -1,0 +1,160 @@
+//! Collective algorithms, as pure functions from a round to its steps. Nothing here does I/O or knows a length.
+//!
+//! In a round, all sends and receives progress together; then its local steps run, in order. Rounds are each rank's
+//! own and need not line up with its peers'. Between two ranks, messages arrive in the order they were listed.
+
+mod bruck;
+mod direct;
+mod doubling;
+mod ring;
+mod tree;
+
+use self::tree::Tree;
+use crate::config::Algorithm;
+use crate::signature::Operation;
+
+/// A block of one of the call's buffers. A buffer that is not cut into blocks is the same for every index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Block {
+    Input(usize),
+    Output(usize),
+    /// A slot of scratch memory, as long as the block with index `like`.
+    Scratch {
+        slot: usize,
+        like: usize,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Step {
+    Send {
+        to: usize,
+        block: Block,
+    },
+    Recv {
+        from: usize,
+        block: Block,
+    },
+    Copy {
+        to: Block,
+        from: Block,
+    },
+    /// `last` marks the step after which every rank has been counted, where an average divides.
+    Reduce {
+        to: Block,
+        left: Block,
+        right: Block,
+        last: bool,
+    },
+    /// Folds block `index` of all ranks in rank order: our own from the input, rank `r`'s from scratch slot `r`.
+    FoldRanks {
+        to: Block,
+        index: usize,
+    },
+}
+
+/// One rank's part in one collective.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Schedule {
+    pub operation: Operation,
+    pub algorithm: Algorithm,
+    pub rank: usize,
+    pub ranks: usize,
+    pub root: usize,
+    /// May differ between ranks, so it never changes what is sent.
+    pub in_place: bool,
+}
+
+impl Algorithm {
+    /// The algorithms that an operation has.
+    pub(crate) fn of(operation: Operation) -> &'static [Self] {
+        use Operation::*;
+        match operation {
+            Barrier => &[Self::Bruck],
+            Broadcast => &[Self::Tree, Self::Chain, Self::Direct],
+            Reduce => &[Self::Tree, Self::Chain, Self::Direct, Self::TwoStep],
+            AllReduce => &[Self::RecursiveDoubling, Self::Ring, Self::Direct, Self::TwoStep],
+            ReduceScatter | ReduceScatterV | AllGather | AllGatherV => &[Self::Bruck, Self::Ring, Self::Direct],
+            Gather | Scatter => &[Self::Tree, Self::Direct],
+            GatherV | ScatterV => &[Self::Direct],
+            AllToAll => &[Self::Bruck, Self::Pairwise],
+            AllToAllV => &[Self::Pairwise],
+            Batch | Synchronize => &[],
+        }
+    }
+
+    /// Whether a reduction folds ranks 0, 1, 2, ... in one step.
+    pub(crate) fn keeps_rank_order(self) -> bool {
+        matches!(self, Self::Direct | Self::TwoStep)
+    }
+}
+
+impl Schedule {
+    /// Whether the buffers of an `all_reduce` or `reduce` are cut into a block for each rank.
+    pub fn cuts_buffers(&self) -> bool {
+        let whole = matches!(self.operation, Operation::AllReduce | Operation::Reduce);
+        whole && matches!(self.algorithm, Algorithm::Ring | Algorithm::TwoStep)
+    }
+
+    /// The scratch slots needed. It is the same on every rank, since the segment size follows from it.
+    pub fn scratch_slots(&self) -> usize {
+        use Operation::*;
+        let reduces = matches!(self.operation, AllReduce | Reduce | ReduceScatter | ReduceScatterV);
+        match (self.algorithm, self.operation) {
+            (Algorithm::Direct | Algorithm::TwoStep, _) if reduces => self.ranks,
+            (Algorithm::Ring, _) if reduces => 2,
+            (Algorithm::Bruck, ReduceScatter | ReduceScatterV | AllToAll) => 2 * self.ranks,
+            (Algorithm::Tree, Reduce) => self.ranks.ilog2() as usize + 1,
+            (Algorithm::Tree, Gather | Scatter) => self.ranks,
+            _ => 1,
+        }
+    }
+
+    /// Appends the steps of `round`. Returns false when that is past the last.
+    pub fn round(&self, round: usize, steps: &mut Vec<Step>) -> bool {
+        use Operation::*;
+        if self.ranks == 1 {
+            steps.extend((round == 0).then_some(Step::Copy { to: Block::Output(0), from: Block::Input(0) }));
+            return round == 0;
+        }
+        match (self.operation, self.algorithm) {
+            (Barrier, _) => bruck::barrier(self, round, steps),
+            (Broadcast, _) => Tree::new(self).broadcast(round, steps),
+            (Gather | GatherV, _) => Tree::new(self).gather(round, steps),
+            (Scatter | ScatterV, _) => Tree::new(self).scatter(round, steps),
+            (Reduce | AllReduce, Algorithm::TwoStep) => direct::reduce_in_two_steps(self, round, steps),
+            (Reduce | AllReduce | ReduceScatter | ReduceScatterV, Algorithm::Direct) => {
+                direct::reduce(self, round, steps)
+            }
+            (Reduce, _) => Tree::new(self).reduce(round, steps),
+            (AllReduce, Algorithm::Ring) => ring::all_reduce(self, round, steps),
+            (AllReduce, _) => doubling::all_reduce(self, round, steps),
+            (ReduceScatter | ReduceScatterV, Algorithm::Ring) => ring::reduce_scatter(self, round, steps),
+            (ReduceScatter | ReduceScatterV, _) => bruck::reduce_scatter(self, round, steps),
+            (AllGather | AllGatherV, Algorithm::Ring) => ring::all_gather(self, round, Block::Input(0), steps),
+            (AllGather | AllGatherV, Algorithm::Direct) => direct::all_gather(self, round, steps),
+            (AllGather | AllGatherV, _) => bruck::all_gather(self, round, steps),
+            (AllToAll, Algorithm::Bruck) => bruck::all_to_all(self, round, steps),
+            (AllToAll | AllToAllV, _) => direct::all_to_all_pairwise(self, round, steps),
+            (Batch | Synchronize, _) => false,
+        }
+    }
+
+    /// The rank `distance` places up the ring.
+    fn above(&self, distance: usize) -> usize {
+        (self.rank + distance) % self.ranks
+    }
+
+    /// The rank `distance` places down the ring, for a distance of at most one lap.
+    fn below(&self, distance: usize) -> usize {
+        self.above(self.ranks - distance)
+    }
+
+    /// All other ranks, starting with the next, so that they do not all turn to the same one first.
+    fn others(&self) -> impl Iterator<Item = usize> + Clone {
+        (1..self.ranks).map(|distance| self.above(distance))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,129 @@
+//! What ranks must agree on about a collective, packed small enough to ride in every message header.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::dtype::{DType, ReduceOp};
+use crate::named::named_enum;
+
+named_enum! {
+    /// Which method of [`Communicator`](crate::Communicator) a [`Call`](crate::Call) stands for.
+    #[allow(missing_docs, reason = "each variant is the method of the same name")]
+    pub enum Operation {
+        /// Also `send` and `recv`, which are batches of one.
+        Batch = "batch",
+        Barrier = "barrier",
+        Broadcast = "broadcast",
+        AllReduce = "all_reduce",
+        Reduce = "reduce",
+        ReduceScatter = "reduce_scatter",
+        ReduceScatterV = "reduce_scatter_v",
+        AllGather = "all_gather",
+        AllGatherV = "all_gather_v",
+        Gather = "gather",
+        GatherV = "gather_v",
+        Scatter = "scatter",
+        ScatterV = "scatter_v",
+        AllToAll = "all_to_all",
+        AllToAllV = "all_to_all_v",
+        Synchronize = "synchronize",
+    }
+}
+
+impl Operation {
+    /// Whether every rank takes part, which gives the call a sequence number.
+    #[inline]
+    pub(crate) fn is_collective(self) -> bool {
+        !matches!(self, Self::Batch | Self::Synchronize)
+    }
+
+    /// Whether each rank knows only the lengths of its own messages, so that no signature can cover them.
+    #[inline]
+    pub(crate) fn is_irregular(self) -> bool {
+        matches!(self, Self::GatherV | Self::ScatterV | Self::AllToAllV)
+    }
+}
+
+/// Three words: sequence number, operation, type and reduce op; the count; root and lineage.
+///
+/// The lineage is a running hash of all earlier signatures. It exposes a mismatch in which every rank only sent, such
+/// as two roots of one broadcast, at the next call.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Signature(pub [u64; 3]);
+
+const SEQUENCE_BITS: u32 = 48;
+const REFUSED: u64 = 1 << 63;
+
+impl Signature {
+    /// `detail` is the root, or a checksum of the counts where all ranks have the same ones.
+    #[inline]
+    pub fn new(operation: Operation, dtype: DType, op: Option<ReduceOp>, count: usize, detail: u32) -> Self {
+        let kinds = operation as u64 | (dtype as u64) << 5 | op.map_or(0, |op| op as u64 + 1) << 9;
+        Self([kinds << SEQUENCE_BITS, count as u64, detail.into()])
+    }
+
+    /// What takes this call's place once it has been turned down. All refusals are alike.
+    pub fn refused(self) -> Self {
+        Self([REFUSED | self.sequence(), 0, self.0[2] >> 32 << 32])
+    }
+
+    /// Places this call right after `previous`. The first call follows the default signature and is number 1.
+    #[inline]
+    pub fn after(self, previous: Self) -> Self {
+        let [kinds, count, detail] = self.0;
+        let [a, b, c] = previous.0;
+        let sequence = (previous.sequence() + 1) % (1 << SEQUENCE_BITS);
+        Self([kinds | sequence, count, detail | u64::from(checksum([a, b, c])) << 32])
+    }
+
+    #[inline]
+    pub fn sequence(self) -> u64 {
+        self.0[0] % (1 << SEQUENCE_BITS)
+    }
+
+    /// Whether the two describe the same call, whatever came before it.
+    pub fn same_arguments(self, other: Self) -> bool {
+        self.0[..2] == other.0[..2] && self.0[2] as u32 == other.0[2] as u32
+    }
+
+    fn field(self, shift: u32, bits: u32) -> usize {
+        (self.0[0] >> (SEQUENCE_BITS + shift)) as usize % (1 << bits)
+    }
+}
+
+#[inline]
+pub(crate) fn checksum(words: impl IntoIterator<Item = u64>) -> u32 {
+    let mix = |hash: u64, word: u64| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (words.into_iter().fold(1, mix) >> 32) as u32
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        use Operation::*;
+        let (sequence, count, detail) = (self.sequence(), self.0[1], self.0[2] as u32);
+        if self.0[0] & REFUSED != 0 {
+            return write!(f, "a call #{sequence} that was refused for its arguments");
+        }
+        let (Some(&operation), Some(dtype)) = (Operation::ALL.get(self.field(0, 5)), DType::ALL.get(self.field(5, 4)))
+        else {
+            return write!(f, "an unknown call #{sequence}");
+        };
+        write!(f, "{operation} #{sequence}")?;
+        if operation == Barrier {
+            return Ok(());
+        }
+        write!(f, " ({dtype}")?;
+        if !operation.is_irregular() {
+            write!(f, ", count {count}")?;
+        }
+        if let Some(op) = self.field(9, 4).checked_sub(1).and_then(|index| ReduceOp::ALL.get(index)) {
+            write!(f, ", {op}")?;
+        }
+        match operation {
+            Broadcast | Reduce | Gather | GatherV | Scatter | ScatterV => write!(f, ", root {detail})"),
+            AllGatherV | ReduceScatterV => write!(f, ", counts with checksum {detail:08x})"),
+            _ => f.write_str(")"),
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! Where the ranks of a new job find rank 0.
+
+mod tcp;
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+pub(crate) use self::tcp::{TcpStore, resolve};
+use crate::error::Result;
+use crate::sync::lock;
+
+/// A key-value store that all ranks of a job can reach. Implement it to meet through a service that you already have.
+///
+/// It is used only while connecting. Rank 0 sets one small value and the others poll for it. A value left by an
+/// earlier job does no harm, but two jobs that connect at the same time need separate stores or key prefixes.
+pub trait Store: Send + Sync {
+    /// Stores `value` under `key`, replacing what was there.
+    fn set(&self, key: &str, value: &[u8]) -> Result<()>;
+
+    /// The value under `key`, or `None` if there is none yet. It must not wait for one.
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>>;
+}
+
+/// For ranks that are threads of one process.
+#[derive(Default)]
+pub(crate) struct MemoryStore(Mutex<HashMap<String, Vec<u8>>>);
+
+impl Store for MemoryStore {
+    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        lock(&self.0).insert(key.into(), value.into());
+        Ok(())
+    }
+
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        Ok(lock(&self.0).get(key).cloned())
+    }
+}

@@ -1,0 +1,267 @@
+//! The one place that checks a call's arguments. Backends trust what it passes.
+
+use std::ops::Range;
+
+use crate::buffer::Region;
+use crate::call::Call;
+use crate::error::{Result, error, require};
+use crate::layout::Layout;
+use crate::signature::{self, Operation, Signature};
+use crate::transfer::{self, Transfer};
+
+pub(crate) const MAX_BATCH: usize = 65_536;
+
+/// Checks a call and puts it in the form that backends expect. Returns a collective's signature.
+#[inline]
+pub(crate) fn validate(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result<Option<Signature>> {
+    match call.operation {
+        Operation::Synchronize => Ok(None),
+        Operation::Batch => check_batch(call.transfers, rank, size).map(|()| None),
+        _ => check_collective(call, rank, size).map(Some),
+    }
+}
+
+fn check_collective(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result<Signature> {
+    use Operation::*;
+    if let Some(root) = call.root {
+        require!(root < size, "root is {root}; expected a rank below {size}");
+    }
+    let is_root = call.root.is_none_or(|root| root == rank);
+    let Call { operation, input, output, input_layout, output_layout, in_place, .. } = call;
+    let nothing_like = |region: &Region| Region { len: 0, ..*region };
+    if !is_root && !*in_place {
+        match operation {
+            Reduce | Gather | GatherV => *output = nothing_like(input),
+            Scatter | ScatterV => *input = nothing_like(output),
+            _ => {}
+        }
+    }
+    check_region(input, "the input")?;
+    check_region(output, "the output")?;
+    let (dtype, place) = (input.dtype, input.place);
+    require!(output.dtype == dtype, "the output is {}; expected {dtype}, like the input", output.dtype);
+    require!(output.place == place, "the output is in {:?}; expected {place:?}, like the input", output.place);
+    if let Some(op) = call.op {
+        require!(op.accepts(dtype), "{op} cannot reduce {dtype}; expected an integer type");
+    }
+
+    let seat = Seat { rank, size, is_root, in_place: *in_place };
+    let count = match operation {
+        AllGather | AllGatherV | Gather | GatherV => {
+            seat.check_family(("output", output, output_layout), ("input", input))?
+        }
+        ReduceScatter | ReduceScatterV | Scatter | ScatterV => {
+            seat.check_family(("input", input, input_layout), ("output", output))?
+        }
+        AllToAllV => {
+            check_all_to_all_v((input, *input_layout), (output, *output_layout), rank, size)?;
+            0
+        }
+        Reduce if !is_root => {
+            *output = nothing_like(input);
+            input.len
+        }
+        _ => {
+            let len = input.len;
+            require!(output.len == len, "the output has {} elements; expected {len}, like the input", output.len);
+            if *operation == AllToAll {
+                require!(len % size == 0, "the input has {len} elements; expected a multiple of the {size} ranks");
+            }
+            check_apart(input, output, input.ptr == output.ptr)?;
+            len
+        }
+    };
+    *in_place = input.overlaps(output);
+
+    let (count, detail) = match input_layout.or(*output_layout) {
+        _ if operation.is_irregular() => (0, call.root.unwrap_or(0) as u32),
+        Some(Layout { counts, .. }) => (count, signature::checksum(counts.iter().map(|&count| count as u64))),
+        None => (count, call.root.unwrap_or(0) as u32),
+    };
+    Ok(Signature::new(*operation, dtype, call.op, count, detail))
+}
+
+#[inline]
+fn check_region(region: &Region, name: &str) -> Result<()> {
+    let Region { ptr, len, dtype, .. } = *region;
+    if len > 0 {
+        require!(!ptr.is_null(), "{name} is a null pointer with {len} elements");
+        require!(ptr.addr() & (dtype.size() - 1) == 0, "{name} is at {ptr:?}; expected an address aligned for {dtype}");
+        require!(
+            region.bytes() <= isize::MAX as usize,
+            "{name} has {len} elements, which is more than memory can hold"
+        );
+    }
+    Ok(())
+}
+
+#[inline]
+fn check_apart(input: &Region, output: &Region, as_if_in_place: bool) -> Result<()> {
+    require!(
+        as_if_in_place || !input.overlaps(output),
+        "the input and the output overlap; expected them apart, or in place"
+    );
+    Ok(())
+}
+
+#[derive(Clone, Copy)]
+struct Seat {
+    rank: usize,
+    size: usize,
+    is_root: bool,
+    in_place: bool,
+}
+
+impl Seat {
+    /// The gather and scatter family: one buffer has a block for every rank, and the other is this rank's block.
+    /// Returns the count that all ranks share: that of one block, or with a layout, of all.
+    #[inline]
+    fn check_family(
+        self,
+        (full_name, full, layout): (&str, &mut Region, &mut Option<Layout<'_>>),
+        (part_name, part): (&str, &mut Region),
+    ) -> Result<usize> {
+        let Self { rank, size, is_root, in_place } = self;
+        let has_full = is_root || in_place;
+        let (own, count) = match *layout {
+            Some(layout) if !has_full && layout.counts.is_empty() => (0..part.len, 0),
+            Some(layout) => {
+                let total = check_layout(layout, has_full.then_some(full.len), full_name, size)?;
+                (block_of(layout, rank), total)
+            }
+            None if in_place => {
+                let (len, count) = (full.len, full.len / size);
+                require!(len % size == 0, "the buffer has {len} elements; expected a multiple of the {size} ranks");
+                (rank * count..(rank + 1) * count, count)
+            }
+            None => {
+                let (len, count) = (full.len, part.len);
+                require!(
+                    !has_full || count.checked_mul(size) == Some(len),
+                    "the {full_name} has {len} elements; expected {}, which is the {part_name}'s {count} for each of {size} ranks",
+                    count as u128 * size as u128
+                );
+                (if has_full { rank * count..(rank + 1) * count } else { 0..count }, count)
+            }
+        };
+        if in_place {
+            *part = full.part(own.clone());
+        }
+        require!(
+            part.len == own.len(),
+            "the {part_name} has {} elements; expected {}, this rank's count",
+            part.len,
+            own.len()
+        );
+        if is_root {
+            check_apart(full, part, part.ptr == full.part(own).ptr)?;
+        } else {
+            (full.len, *layout) = (0, None);
+        }
+        Ok(count)
+    }
+}
+
+fn block_of(layout: Layout<'_>, rank: usize) -> Range<usize> {
+    layout.blocks().nth(rank).unwrap_or_default()
+}
+
+/// Checks a layout, against its buffer's length if that is given. Returns the sum of the counts.
+fn check_layout(layout: Layout<'_>, len: Option<usize>, name: &str, size: usize) -> Result<usize> {
+    let Layout { counts, offsets } = layout;
+    require!(counts.len() == size, "the {name} layout has {} counts; expected {size}, one for each rank", counts.len());
+    let total = counts.iter().try_fold(0usize, |total, &count| total.checked_add(count));
+    let total = total.ok_or_else(|| error!(InvalidArgument, "the counts of the {name} layout overflow when added"))?;
+    let Some(offsets) = offsets else {
+        let len = len.unwrap_or(total);
+        require!(len == total, "the {name} has {len} elements; expected {total}, the sum of its layout's counts");
+        return Ok(total);
+    };
+    require!(
+        offsets.len() == size,
+        "the {name} layout has {} offsets; expected {size}, one for each rank",
+        offsets.len()
+    );
+    let len = len.unwrap_or(usize::MAX - 1);
+    let blocks = layout.blocks().enumerate().filter(|(rank, _)| counts[*rank] > 0);
+    let (mut end, mut ascending) = (0, true);
+    for (rank, block) in blocks.clone() {
+        require!(
+            block.end <= len,
+            "block {rank} of the {name} is elements {block:?}; expected it within the {len} there are"
+        );
+        ascending &= block.start >= std::mem::replace(&mut end, block.end);
+    }
+    if name == "output" && !ascending {
+        for (rank, block) in blocks.clone() {
+            let mut earlier = blocks.clone().take_while(|(other, _)| *other < rank);
+            if let Some((other, _)) = earlier.find(|(_, other)| other.start < block.end && block.start < other.end) {
+                return Err(error!(
+                    InvalidArgument,
+                    "blocks {other} and {rank} of the output overlap; expected them apart"
+                ));
+            }
+        }
+    }
+    Ok(total)
+}
+
+fn check_all_to_all_v(
+    (input, send): (&Region, Option<Layout<'_>>),
+    (output, recv): (&Region, Option<Layout<'_>>),
+    rank: usize,
+    size: usize,
+) -> Result<()> {
+    let (send, recv) = (send.unwrap_or(Layout::counts(&[])), recv.unwrap_or(Layout::counts(&[])));
+    check_layout(send, Some(input.len), "input", size)?;
+    check_layout(recv, Some(output.len), "output", size)?;
+    let (sent, expected) = (send.counts[rank], recv.counts[rank]);
+    require!(sent == expected, "this rank receives {expected} elements from itself; expected {sent}, as it sends");
+    check_apart(input, output, input.ptr == output.ptr)?;
+    let same = |(a, b): (Range<usize>, Range<usize>)| a == b || (a.is_empty() && b.is_empty());
+    require!(
+        !input.overlaps(output) || send.blocks().zip(recv.blocks()).all(same),
+        "the send and receive layouts differ; expected them to be equal in place"
+    );
+    Ok(())
+}
+
+fn check_batch(transfers: &mut [Transfer<'_>], rank: usize, size: usize) -> Result<()> {
+    require!(transfers.len() <= MAX_BATCH, "there are {} transfers; expected at most {MAX_BATCH}", transfers.len());
+    transfers.iter_mut().for_each(|transfer| transfer.source = None);
+    for (index, Transfer { region, peer, is_send, key, .. }) in transfers.iter().enumerate() {
+        check_region(region, "a buffer")?;
+        let place = transfers[0].region.place;
+        require!(
+            region.place == place,
+            "transfer {index} is in {:?}; expected {place:?}, like the first",
+            region.place
+        );
+        let &Some(peer) = peer else {
+            require!(size > 1, "recv_any takes from another rank; expected a job of more than one");
+            continue;
+        };
+        require!(peer < size, "the peer is {peer}; expected a rank below {size}");
+        if peer == rank {
+            let (this, other) = if *is_send { ("send to", "receive") } else { ("receive from", "send") };
+            let partner = transfer::partner_on_self(transfers, index).map(|partner| transfers[partner].region);
+            let Some(partner) = partner else {
+                return Err(error!(
+                    InvalidArgument,
+                    "a {this} self with tag {key}; expected its {other} in the same batch"
+                ));
+            };
+            let (ours, theirs) = ((region.len, region.dtype), (partner.len, partner.dtype));
+            require!(
+                ours == theirs,
+                "a {this} self has {} x {}; expected {} x {}, like its {other}",
+                ours.0,
+                ours.1,
+                theirs.0,
+                theirs.1
+            );
+            check_apart(region, &partner, region.ptr == partner.ptr)?;
+        }
+    }
+    Ok(())
+}
