@@ -128,11 +128,18 @@ pub(crate) use error;
 macro_rules! require {
     ($condition:expr, $($message:tt)+) => {
         if !$condition {
-            return Err($crate::error::error!(InvalidArgument, $($message)+));
+            return Err($crate::error::out_of_line(move || $crate::error::error!(InvalidArgument, $($message)+)));
         }
     };
 }
 pub(crate) use require;
+
+/// Keeps the formatting of a message out of the path that passes its check.
+#[cold]
+#[inline(never)]
+pub(crate) fn out_of_line(make: impl FnOnce() -> Error) -> Error {
+    make()
+}
 
 /// Turns a failure of the operating system into an [`Error`] that says what was attempted.
 pub(crate) trait OrFail<T> {

@@ -81,7 +81,7 @@ fn check_collective(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result
     Ok(Signature::new(*operation, dtype, call.op, count, detail))
 }
 
-#[inline]
+#[inline(always)]
 fn check_region(region: &Region, name: &str) -> Result<()> {
     let Region { ptr, len, dtype, .. } = *region;
     if len > 0 {
@@ -95,7 +95,7 @@ fn check_region(region: &Region, name: &str) -> Result<()> {
     Ok(())
 }
 
-#[inline]
+#[inline(always)]
 fn check_apart(input: &Region, output: &Region, as_if_in_place: bool) -> Result<()> {
     require!(
         as_if_in_place || !input.overlaps(output),
@@ -115,7 +115,7 @@ struct Seat {
 impl Seat {
     /// The gather and scatter family: one buffer has a block for every rank, and the other is this rank's block.
     /// Returns the count that all ranks share: that of one block, or with a layout, of all.
-    #[inline]
+    #[inline(always)]
     fn check_family(
         self,
         (full_name, full, layout): (&str, &mut Region, &mut Option<Layout<'_>>),

@@ -12,7 +12,7 @@ use crate::signature::Operation;
 use crate::tune::{Costs, Search};
 
 /// Below this, a call is mostly latency, and ordinary stores have the least.
-const CHOICE_FROM: usize = 4 << 10;
+pub(super) const SMALL_BELOW: usize = 4 << 10;
 /// Below this, a system call costs more than the copy that it saves.
 const LEND_FROM: usize = 32 << 10;
 /// A reduction over fewer bytes than this, on all ranks together, is not worth a second round.
@@ -32,7 +32,7 @@ impl Method {
     /// How to write `bytes` bytes into shared memory.
     #[inline]
     pub fn stores(self, bytes: usize) -> Stores {
-        if self == Self::Stream && bytes >= CHOICE_FROM { Stores::Streaming } else { Stores::Cached }
+        if self == Self::Stream && bytes >= SMALL_BELOW { Stores::Streaming } else { Stores::Cached }
     }
 
     #[inline]
@@ -84,7 +84,7 @@ impl Methods {
     #[inline]
     pub fn choose(&mut self, operation: Operation, reduces: bool, bytes: usize) -> Choice {
         let fixed = |method| Choice { method, search: None, start: None };
-        if bytes < CHOICE_FROM {
+        if bytes < SMALL_BELOW {
             return fixed(Method::Copy);
         }
         let beyond_cache = Stores::for_result(bytes) == Stores::Streaming;

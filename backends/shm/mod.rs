@@ -4,12 +4,15 @@
 mod bell;
 mod collective;
 mod inbox;
+mod large;
 mod lending;
 mod map;
 mod method;
+mod pattern;
 mod ring;
 mod rounds;
 mod setup;
+mod small;
 mod wire;
 
 // The loom tests compile `ring` and `inbox` against their own.

@@ -7,6 +7,7 @@ use super::ring::Ring;
 use crate::control::Awaited;
 use crate::error::Result;
 use crate::group::{Group, Waiter};
+use crate::kernels;
 use crate::signature::Signature;
 
 const WORDS: usize = SLOT_BYTES / size_of::<u64>();
@@ -25,6 +26,21 @@ impl<'a> Rounds<'a> {
         Self { ring, map, rank: group.rank(), signature: group.signature(), waiter: group.waiter() }
     }
 
+    pub fn map(&self) -> &'a Map {
+        self.map
+    }
+
+    pub fn group(&self) -> &'a Group {
+        self.waiter.group()
+    }
+
+    /// Takes back from its last readers' caches the start of a slot that we will soon write, while we wait anyway.
+    #[inline]
+    pub fn prepare(&self, bytes: usize) {
+        let slot = &self.map.of(self.rank).slots[self.ring.slot::<Map>(2)];
+        kernels::prefetch_for_write(std::ptr::from_ref(slot).cast(), slot.data(bytes).wrapping_add(bytes));
+    }
+
     /// Waits for as long as `holdup` names a rank.
     #[inline(always)]
     fn wait(&mut self, mut holdup: impl FnMut(&mut Ring, &Map) -> Option<usize>) -> Result<()> {
@@ -39,7 +55,7 @@ impl<'a> Rounds<'a> {
 
     /// This round's slot of a rank.
     #[inline]
-    pub fn slot(&self, rank: usize) -> &'a Slot {
+    fn slot(&self, rank: usize) -> &'a Slot {
         &self.map.of(rank).slots[self.ring.slot::<Map>(0)]
     }
 
@@ -61,7 +77,7 @@ impl<'a> Rounds<'a> {
     }
 
     /// The slot of `peer`, once it has published one for the same call as ours.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, peer: usize) -> Result<&'a Slot> {
         self.wait(|ring, map| (!ring.has_arrived(map, peer)).then_some(peer))?;
         let slot = self.slot(peer);

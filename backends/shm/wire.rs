@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::Host;
 use super::inbox::{Reader, Writer};
 use super::map::{CELL_BYTES, Cell, Inbox};
-use super::method::Method;
+use super::method::{Method, SMALL_BELOW};
 use crate::engine::mailbox::Wire;
 use crate::error::{Result, error};
 use crate::group::Group;
@@ -68,6 +68,14 @@ impl Wire for Inboxes<'_> {
         cell.len.store((head.len() + body.len()) as u32, Ordering::Relaxed);
         Writer::post(inbox, ticket);
         inbox.filled.0.ring();
+        if whole < SMALL_BELOW {
+            // The next message is likely to be like this one. The very next cell is the one being polled.
+            let later = &inbox.cells[(ticket.cell::<Inbox>() + 2) % inbox.cells.len()];
+            kernels::prefetch_for_write(
+                std::ptr::from_ref(later).cast(),
+                later.data().wrapping_add(head.len() + whole),
+            );
+        }
         Ok(head.len() + body.len())
     }
 

@@ -66,7 +66,7 @@ impl Executor {
             steps: Vec::with_capacity(3 * ranks),
             sends: Vec::with_capacity(ranks),
             recvs: Vec::with_capacity(ranks),
-            sources: kernels::Sources::with_capacity(ranks),
+            sources: kernels::Sources::new(ranks),
         }
     }
 
@@ -145,7 +145,8 @@ impl Executor {
                                         Block::Scratch { slot, like: index }
                                     }
                                 };
-                                let sources = self.sources.fill((0..ranks).map(|slot| source(of(slot))));
+                                let sources = self.sources.list(ranks);
+                                sources.iter_mut().enumerate().for_each(|(slot, entry)| *entry = source(of(slot)));
                                 let Span { ptr, len } = segment.span(to);
                                 reduction.fold(ptr, sources, len, ranks, stores(to));
                             }

@@ -1,5 +1,7 @@
 //! What differs between instruction sets. The compiler vectorises all the rest from one source.
 
+use std::sync::LazyLock;
+
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
@@ -19,6 +21,11 @@ pub(super) enum Level {
 impl Level {
     #[inline]
     pub fn best() -> Self {
+        static BEST: LazyLock<Level> = LazyLock::new(Level::detect);
+        *BEST
+    }
+
+    fn detect() -> Self {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
             let wide = is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512dq");
@@ -84,6 +91,26 @@ pub(super) fn finish_streaming() {
     unsafe {
         std::arch::x86_64::_mm_sfence()
     };
+}
+
+/// Hints that the lines from `start` up to `end` are about to be written.
+#[cfg(feature = "shm")]
+#[inline(always)]
+pub(crate) fn prefetch_for_write(start: *const u8, end: *const u8) {
+    let mut line = start;
+    while line < end {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a hint, which cannot fault and changes no state.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
+        };
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: as above.
+        unsafe {
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
+        };
+        line = line.wrapping_add(LINE);
+    }
 }
 
 #[cfg(target_arch = "x86_64")]

@@ -6,6 +6,8 @@ mod number;
 mod reduce;
 
 pub(crate) use self::copy::{Stores, copy};
+#[cfg(feature = "shm")]
+pub(crate) use self::isa::prefetch_for_write;
 pub(crate) use self::reduce::{Reduction, Sources};
 
 #[cfg(test)]

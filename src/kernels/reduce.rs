@@ -21,15 +21,14 @@ pub(crate) struct Sources(Vec<*const u8>);
 unsafe impl Send for Sources {}
 
 impl Sources {
-    pub fn with_capacity(ranks: usize) -> Self {
-        Self(Vec::with_capacity(ranks))
+    pub fn new(ranks: usize) -> Self {
+        Self(vec![std::ptr::null(); ranks])
     }
 
+    /// An entry for each of `ranks`, all to be filled in.
     #[inline]
-    pub fn fill(&mut self, sources: impl Iterator<Item = *const u8>) -> &[*const u8] {
-        self.0.clear();
-        self.0.extend(sources);
-        &self.0
+    pub fn list(&mut self, ranks: usize) -> &mut [*const u8] {
+        &mut self.0[..ranks]
     }
 }
 
@@ -149,7 +148,9 @@ fn kernel<T: Stored, R: Rule<T::Wide>, const N: usize>(level: Level) -> Kernel {
     }
 }
 
-/// Whole tiles of `N` elements, with single elements before and after them.
+const SHORT_TILE: usize = 8;
+
+/// Whole tiles of `N` elements, then short tiles, with single elements at both ends.
 #[inline(always)]
 unsafe fn run<I: Isa, T: Stored, R: Rule<T::Wide>, const N: usize>(job: &Job<'_>) {
     let &Job { to, sources, count, divisor, stores } = job;
@@ -170,10 +171,12 @@ unsafe fn run<I: Isa, T: Stored, R: Rule<T::Wide>, const N: usize>(job: &Job<'_>
                 to.add(at).cast::<[T; N]>().write(tile);
             }
         }
-        for edge in [0..head, tail..count] {
-            for at in edge {
-                to.add(at).write(fold_tile::<I, T, R, 1>(first, rest, at, divisor)[0]);
-            }
+        let singles = tail + (count - tail) / SHORT_TILE * SHORT_TILE;
+        for at in (tail..singles).step_by(SHORT_TILE) {
+            to.add(at).cast::<[T; SHORT_TILE]>().write(fold_tile::<I, T, R, SHORT_TILE>(first, rest, at, divisor));
+        }
+        for at in (0..head).chain(singles..count) {
+            to.add(at).write(fold_tile::<I, T, R, 1>(first, rest, at, divisor)[0]);
         }
     }
     if streaming {

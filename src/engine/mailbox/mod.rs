@@ -114,7 +114,8 @@ impl<W: Wire> Batch<'_, '_, W> {
         while self.mailbox.unfinished > 0 {
             let mut progressed = false;
             for position in 0..self.mailbox.active.len() {
-                progressed |= self.push(self.mailbox.active[position])?;
+                let peer = self.mailbox.active[position];
+                progressed |= !self.mailbox.peers[peer].outgoing.is_empty() && self.push(peer)?;
             }
             let mut senders = std::mem::take(&mut self.mailbox.senders);
             senders.clear();
@@ -177,9 +178,10 @@ impl<W: Wire> Batch<'_, '_, W> {
             self.finish_recv(index, rank);
             return Ok(());
         }
-        let (first, count) = peer.map_or((self.mailbox.next_any, ranks), |peer| (peer, 1));
-        let mut candidates = (first..ranks).chain(0..first).take(count);
-        match (candidates.find_map(|from| Some((from, self.mailbox.peers[from].early.find(key)?))), peer) {
+        let early_from = |from: usize| Some((from, self.mailbox.peers[from].early.find(key)?));
+        let first = self.mailbox.next_any;
+        let early = peer.map_or_else(|| (first..ranks).chain(0..first).find_map(early_from), early_from);
+        match (early, peer) {
             (Some((from, (position, frame))), _) => {
                 self.mailbox.next_any = if peer.is_none() { (from + 1) % ranks } else { self.mailbox.next_any };
                 self.check_fit(index, from, &frame)?;
@@ -205,7 +207,12 @@ impl<W: Wire> Batch<'_, '_, W> {
         };
         let index = match (earliest(&peers[peer].posted), earliest(posted_any)) {
             (Some((position, index)), any) if any.is_none_or(|(_, other)| index < other) => {
-                peers[peer].posted.remove(position);
+                let posted = &mut peers[peer].posted;
+                if position == 0 {
+                    posted.pop_front()
+                } else {
+                    posted.remove(position)
+                };
                 peers[peer].expecting -= 1;
                 index
             }
@@ -219,6 +226,7 @@ impl<W: Wire> Batch<'_, '_, W> {
         Ok(Some(index))
     }
 
+    #[inline]
     fn check_fit(&self, index: usize, peer: usize, frame: &Frame) -> Result<()> {
         let (ours, sent) = (self.transfers[index].region, frame.dtype().ok_or_else(|| malformed(peer))?);
         if (frame.bytes, sent) == (ours.bytes() as u64, ours.dtype) {

@@ -1,0 +1,294 @@
+//! The paths for a collective that is large or irregular: through slots a stretch at a time, or by lending buffers.
+
+use std::ops::Range;
+
+use super::lending::Lending;
+use super::map::{SLOT_BYTES, Slot};
+use super::method::{self, Method, Methods};
+use super::pattern::Pattern;
+use super::rounds::Rounds;
+use crate::blocks::{Blocks, Span};
+use crate::call::Call;
+use crate::error::Result;
+use crate::kernels::{self, Reduction, Sources, Stores};
+use crate::signature::Operation;
+use crate::tune::Costs;
+
+/// One rank's part in one collective.
+///
+/// Its unsafe methods all need the same: that it was made from a validated call on host memory.
+pub(super) struct Exchange<'a> {
+    rounds: Rounds<'a>,
+    sources: &'a mut Sources,
+    rank: usize,
+    ranks: usize,
+    pattern: Pattern,
+    input: Blocks<'a>,
+    output: Blocks<'a>,
+    reduction: Option<Reduction>,
+    result_stores: Stores,
+}
+
+/// How one round's data lies in a slot: a lane for each other rank, or one for all.
+#[derive(Clone, Copy)]
+struct Lanes {
+    count: usize,
+    width: usize,
+}
+
+impl Lanes {
+    /// As wide as `longest` needs and a slot allows. A width is a whole number of elements of any type.
+    #[inline]
+    fn new(count: usize, longest: usize) -> Self {
+        let width = longest.max(1).next_multiple_of(if longest < 64 { 8 } else { 64 }).min(method::chunk(longest));
+        if width * count <= SLOT_BYTES {
+            return Self { count, width };
+        }
+        let most = SLOT_BYTES / count;
+        Self { count, width: most - most % if most < 64 { 8 } else { 64 } }
+    }
+
+    /// Where `writer` puts what is for `reader`.
+    #[inline]
+    fn locate(self, slot: &Slot, writer: usize, reader: usize) -> *mut u8 {
+        let lane = if self.count == 1 { 0 } else { reader - usize::from(reader > writer) };
+        slot.data(self.count * self.width).wrapping_add(lane * self.width)
+    }
+}
+
+impl<'a> Exchange<'a> {
+    pub fn new(
+        rounds: Rounds<'a>,
+        sources: &'a mut Sources,
+        call: &Call<'_, '_>,
+        pattern: Pattern,
+        (input, output): (Blocks<'a>, Blocks<'a>),
+    ) -> Self {
+        let reduction = call.op.map(|op| Reduction::new(call.input.dtype, op));
+        let (Pattern { rank, ranks, .. }, result_stores) = (&pattern, Stores::for_result(output.bytes()));
+        Self { rounds, sources, rank: *rank, ranks: *ranks, pattern, input, output, reduction, result_stores }
+    }
+
+    #[inline(never)]
+    pub unsafe fn run(&mut self, call: &Call<'_, '_>, methods: &mut Methods, lending: &Option<Lending>) -> Result<()> {
+        use Operation::*;
+        let (operation, mut longest) = (call.operation, self.input.longest().max(self.output.longest()));
+        if self.ranks == 1 {
+            // SAFETY: the caller's promise.
+            unsafe { self.keep_own(0, usize::MAX) };
+            return Ok(());
+        }
+        if operation.is_irregular() {
+            longest = self.agree_on_lengths(call.input.dtype.size())?;
+        }
+        let choice = methods.choose(operation, call.op.is_some(), longest);
+        let (method, overwrites) = (choice.method, call.in_place && matches!(operation, AllToAll | AllToAllV));
+        // SAFETY: the caller's promise. All ranks that pass the check of signatures take the same path.
+        unsafe {
+            match lending {
+                Some(lending) if call.op.is_none() && method.lends(longest) && self.lend(lending, overwrites)? => {}
+                _ if matches!(operation, AllReduce | Reduce) && method::splits(longest, self.ranks) => {
+                    self.split_reduction(call.root, method)?;
+                }
+                _ => self.through_slots(longest, method)?,
+            }
+        }
+        methods.record(choice, |costs| self.sum_costs(costs))
+    }
+
+    /// The other ranks of a range, starting after this one, so that not all turn to the same peer first.
+    #[inline]
+    fn others(&self, range: Range<usize>) -> impl Iterator<Item = usize> + use<> {
+        (range.start.max(self.rank + 1)..range.end).chain(range.start..range.end.min(self.rank))
+    }
+
+    /// Fills our slot with the stretch of each block that starts at `offset`, and publishes it.
+    #[inline]
+    unsafe fn give(&mut self, lanes: Lanes, offset: usize, stores: Stores) -> Result<()> {
+        let slot = self.rounds.claim(0)?;
+        for reader in self.others(0..self.ranks).take(lanes.count) {
+            let Span { ptr, len } = self.input.get(reader).window(offset, lanes.width);
+            // SAFETY: the slot is ours, and a window is no wider than its lane.
+            unsafe { kernels::copy(lanes.locate(slot, self.rank, reader), ptr, len, stores) };
+        }
+        self.rounds.publish();
+        Ok(())
+    }
+
+    /// Folds what every rank gave us in this round, in rank order.
+    #[inline]
+    unsafe fn fold(
+        &mut self,
+        reduction: Reduction,
+        lanes: Lanes,
+        offset: usize,
+        to: *mut u8,
+        stores: Stores,
+    ) -> Result<()> {
+        let (rank, own) = (self.rank, self.input.get(self.rank).window(offset, lanes.width));
+        let sources = self.sources.list(self.ranks);
+        for (peer, source) in sources.iter_mut().enumerate() {
+            *source = if peer == rank { own.ptr } else { lanes.locate(self.rounds.receive(peer)?, peer, rank) };
+        }
+        // SAFETY: every slot has arrived and stays until we finish the round. `to` is the caller's to write.
+        unsafe { reduction.fold(to, sources, own.len, self.ranks, stores) };
+        Ok(())
+    }
+
+    /// Copies what the ranks that we take from gave us in this round.
+    #[inline]
+    unsafe fn take(&mut self, lanes: Lanes, offset: usize) -> Result<()> {
+        for peer in self.others(self.pattern.takes.clone()) {
+            let from = lanes.locate(self.rounds.receive(peer)?, peer, self.rank);
+            let Span { ptr, len } = self.output.get(peer).window(offset, lanes.width);
+            // SAFETY: the slot stays until we finish the round, and the window is inside the output.
+            unsafe { kernels::copy(ptr, from, len, self.result_stores) };
+        }
+        Ok(())
+    }
+
+    #[inline]
+    unsafe fn keep_own(&self, offset: usize, limit: usize) {
+        if self.pattern.takes.contains(&self.rank) {
+            let Span { ptr, len } = self.output.get(self.rank).window(offset, limit);
+            // SAFETY: validation found our two blocks equally long, and the same or apart.
+            unsafe { kernels::copy(ptr, self.input.get(self.rank).window(offset, limit).ptr, len, self.result_stores) };
+        }
+    }
+
+    /// Any collective, a stretch of every block in each round. A stretch is given before it is overwritten, so this
+    /// works in place.
+    #[inline]
+    unsafe fn through_slots(&mut self, longest: usize, method: Method) -> Result<()> {
+        let stores = method.stores(longest);
+        let lanes = Lanes::new(if self.pattern.personal { self.ranks - 1 } else { 1 }, longest);
+        let mut offset = 0;
+        loop {
+            // SAFETY: passed on from `run`.
+            unsafe {
+                if self.pattern.gives {
+                    self.give(lanes, offset, stores)?;
+                }
+                match self.reduction {
+                    Some(_) if self.pattern.takes.is_empty() => {}
+                    Some(reduction) => {
+                        let to = self.output.get(self.rank).window(offset, lanes.width).ptr;
+                        self.fold(reduction, lanes, offset, to, self.result_stores)?;
+                    }
+                    None => {
+                        self.keep_own(offset, lanes.width);
+                        self.take(lanes, offset)?;
+                    }
+                }
+            }
+            self.rounds.finish();
+            offset += lanes.width;
+            if offset >= longest {
+                return Ok(());
+            }
+        }
+    }
+
+    /// `all_reduce` or `reduce` with the work split: each rank folds one block, and the next round spreads the results.
+    unsafe fn split_reduction(&mut self, root: Option<usize>, method: Method) -> Result<()> {
+        let Some(reduction) = self.reduction else { return Ok(()) };
+        let stores = method.stores(self.input.bytes());
+        (self.input, self.output) = (self.input.cut_evenly(self.ranks), self.output.cut_evenly(self.ranks));
+        let longest = self.input.longest();
+        let parts = Lanes::new(self.ranks - 1, longest);
+        let results = Lanes { count: 1, ..parts };
+        for offset in (0..longest.max(1)).step_by(parts.width) {
+            let kept = self.output.get(self.rank).window(offset, parts.width);
+            // SAFETY: passed on from `run`. The next round's slot is claimed before it is written.
+            unsafe {
+                self.give(parts, offset, stores)?;
+                if root == Some(self.rank) {
+                    self.fold(reduction, parts, offset, kept.ptr, self.result_stores)?;
+                    self.rounds.finish();
+                } else {
+                    let shared = results.locate(self.rounds.claim(1)?, 0, 0);
+                    // What was streamed out of the cache is slow to read back, so that goes through the output.
+                    let via_output = root.is_none() && stores == Stores::Streaming;
+                    if via_output {
+                        self.fold(reduction, parts, offset, kept.ptr, Stores::Cached)?;
+                        kernels::copy(shared, kept.ptr, kept.len, stores);
+                    } else {
+                        self.fold(reduction, parts, offset, shared, stores)?;
+                    }
+                    self.rounds.finish();
+                    self.rounds.publish();
+                    kernels::copy(kept.ptr, shared, if via_output { 0 } else { kept.len }, self.result_stores);
+                }
+                self.take(results, offset)?;
+            }
+            self.rounds.finish();
+        }
+        Ok(())
+    }
+
+    /// Publishes a word for all ranks, and one about each rank's block.
+    fn give_words(&mut self, word: impl Fn(Span) -> u64, common: u64) -> Result<()> {
+        let input = self.input;
+        self.rounds.publish_words([common].into_iter().chain((0..self.ranks).map(|reader| word(input.get(reader)))))
+    }
+
+    /// The word that `peer` published about our block, and the one for all.
+    fn take_words(&mut self, peer: usize) -> Result<(u64, u64)> {
+        Ok((self.rounds.receive_word(peer, 1 + self.rank)?, self.rounds.receive_word(peer, 0)?))
+    }
+
+    /// A round in which all ranks learn the sum of their timings.
+    fn sum_costs(&mut self, mut costs: Costs) -> Result<Costs> {
+        self.rounds.publish_words(costs.into_iter())?;
+        for peer in self.others(0..self.ranks) {
+            for (method, sum) in costs.iter_mut().enumerate() {
+                *sum = sum.wrapping_add(self.rounds.receive_word(peer, method)?);
+            }
+        }
+        self.rounds.finish();
+        Ok(costs)
+    }
+
+    /// A round in which ranks that know only their own lengths compare them, and all learn the longest.
+    fn agree_on_lengths(&mut self, element: usize) -> Result<usize> {
+        let mut longest = self.input.longest();
+        self.give_words(|block| block.len as u64, longest as u64)?;
+        for peer in self.others(0..self.ranks) {
+            let ((sent, their_longest), expected) = (self.take_words(peer)?, self.output.get(peer).len);
+            if self.pattern.takes.contains(&peer) && sent != expected as u64 {
+                return Err(self.rounds.group().blame_length(peer, sent / element as u64, expected / element));
+            }
+            longest = longest.max(their_longest as usize);
+        }
+        self.rounds.finish();
+        Ok(longest)
+    }
+
+    /// A round in which ranks read each other's own buffers. `overwrites` is for an all-to-all in place, which would
+    /// change what others are reading. If any rank has one, all of them return false and nothing is moved.
+    unsafe fn lend(&mut self, lending: &Lending, overwrites: bool) -> Result<bool> {
+        if self.pattern.gives {
+            self.give_words(|block| block.ptr.expose_provenance() as u64, overwrites.into())?;
+        }
+        let mut possible = !overwrites;
+        if possible {
+            // SAFETY: passed on from `run`. In place, which only the ranks that take all can be, this copies nothing.
+            unsafe { self.keep_own(0, usize::MAX) };
+        }
+        for peer in self.others(self.pattern.takes.clone()) {
+            possible &= self.take_words(peer)?.1 == 0;
+        }
+        for peer in self.others(if possible { self.pattern.takes.clone() } else { 0..0 }) {
+            let (address, _) = self.take_words(peer)?;
+            // SAFETY: a block of the validated output.
+            lending.fetch(self.rounds.map(), self.rounds.group(), peer, address, unsafe {
+                &mut *self.output.get(peer).raw_bytes()
+            })?;
+        }
+        self.rounds.finish();
+        if self.pattern.gives && possible {
+            self.rounds.settle()?;
+        }
+        Ok(possible)
+    }
+}

@@ -1,0 +1,71 @@
+//! The path for a small, regular collective, where every instruction shows. A rank puts its whole input in its slot,
+//! and the others take their part of it.
+
+use super::method::SMALL_BELOW;
+use super::pattern::Pattern;
+use super::rounds::Rounds;
+use crate::call::Call;
+use crate::error::Result;
+use crate::kernels::{self, Reduction, Sources, Stores};
+use crate::signature::Operation;
+
+/// The bytes in one block, if the call is for this path. All ranks that agree on the call get the same answer.
+#[inline]
+pub(super) fn block_bytes(call: &Call<'_, '_>, pattern: &Pattern) -> Option<usize> {
+    use Operation::*;
+    let block = match call.operation {
+        Barrier | Broadcast | AllReduce | Reduce | AllGather | Gather => call.input.bytes(),
+        ReduceScatter | Scatter => call.output.bytes(),
+        AllToAll => call.input.bytes() / pattern.ranks,
+        _ => return None,
+    };
+    (block.saturating_mul(pattern.ranks) < 2 * SMALL_BELOW).then_some(block)
+}
+
+/// # Safety
+/// `call` must be validated and in host memory, and `block` must come from [`block_bytes`].
+#[inline]
+pub(super) unsafe fn run(
+    rounds: &mut Rounds<'_>,
+    sources: &mut Sources,
+    call: &Call<'_, '_>,
+    pattern: &Pattern,
+    block: usize,
+) -> Result<()> {
+    let &Pattern { rank, ranks, gives, personal, ref takes } = pattern;
+    let (input, output) = (call.input.ptr, call.output.ptr);
+    let (given, our_part) = if personal { (block * ranks, block * rank) } else { (block, 0) };
+    // SAFETY: whoever gives has an input of `given` bytes, which fits a slot, and whoever takes has an output with a
+    // block for each rank that it copies from. A slot stays until the round is finished. In place, our own block is
+    // both its source and its destination, and all others were given before they are overwritten.
+    unsafe {
+        if gives {
+            kernels::copy(rounds.claim(0)?.data(given), input, given, Stores::Cached);
+            rounds.publish();
+        }
+        rounds.prepare(given);
+        let own = input.wrapping_add(our_part);
+        match call.op {
+            Some(_) if takes.is_empty() => {}
+            Some(op) => {
+                let reduction = Reduction::new(call.input.dtype, op);
+                let sources = sources.list(ranks);
+                for (peer, source) in sources.iter_mut().enumerate() {
+                    *source = if peer == rank { own } else { rounds.receive(peer)?.data(given).add(our_part) };
+                }
+                reduction.fold(output, sources, block, ranks, Stores::Cached);
+            }
+            None => {
+                let to = |peer: usize| output.wrapping_add((peer - takes.start) * block);
+                if takes.contains(&rank) {
+                    kernels::copy(to(rank), own, block, Stores::Cached);
+                }
+                for peer in takes.clone().filter(|&peer| peer != rank) {
+                    kernels::copy(to(peer), rounds.receive(peer)?.data(given).add(our_part), block, Stores::Cached);
+                }
+            }
+        }
+    }
+    rounds.finish();
+    Ok(())
+}
