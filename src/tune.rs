@@ -14,6 +14,8 @@ pub(crate) type Costs = [u64; MAX_METHODS];
 const GROUPS: u32 = 3;
 /// The method in use is timed again after about this many bytes, to see whether conditions have changed.
 const CHECK_AFTER_BYTES: usize = 8 << 20;
+/// A call this long washes out the caches and evens out noise by itself, so one group is enough.
+const LONG_CALL_BYTES: usize = 16 << 20;
 /// Some changes help only the other methods, so all are timed again after this many checks.
 const CHECKS_BETWEEN_TRIALS: u32 = 16;
 
@@ -36,26 +38,29 @@ pub(crate) struct Search {
     /// Calls so far in this phase.
     calls: u32,
     checks: u32,
-    /// Calls in a timed group, and between checks.
+    /// Calls in a timed group, groups in a timing, and calls between checks.
     group: u32,
+    groups: u32,
     rest: u32,
     in_group: u64,
     costs: Costs,
 }
 
 impl Search {
-    /// Starts on method `first`. With `trusted`, the others are not tried until a few hundred calls have been made.
-    pub fn new(methods: usize, first: usize, trusted: bool, bytes: usize) -> Self {
-        let rest = (CHECK_AFTER_BYTES / bytes.max(1)).clamp(24, 1024) as u32;
+    /// Method `first` wins a tie. `bytes` is the size of a call.
+    pub fn new(methods: usize, first: usize, bytes: usize) -> Self {
+        let (rest, is_long) = ((CHECK_AFTER_BYTES / bytes.max(1)).clamp(16, 1024) as u32, bytes >= LONG_CALL_BYTES);
         Self {
             methods,
             chosen: first,
             expected: 0,
-            phase: if trusted { Phase::Settled } else { Phase::Trial(0) },
-            calls: 0,
-            checks: 0,
+            // The first calls also pay for page faults, so they are not timed.
+            phase: Phase::Settled,
+            calls: rest - 2,
+            checks: CHECKS_BETWEEN_TRIALS,
             // Even, because the two ends of a rooted call often take turns.
             group: (rest / 64).clamp(2, 8) & !1,
+            groups: if is_long { 1 } else { GROUPS },
             rest,
             in_group: 0,
             costs: Costs::default(),
@@ -99,14 +104,14 @@ impl Search {
             return None;
         }
         // After a switch, the first group only moves the caches to their new state.
-        let warm_up = u32::from(self.phase != Phase::Check);
+        let warm_up = u32::from(self.phase != Phase::Check && self.groups > 1);
         let (groups, cost) = (self.calls / self.group, std::mem::take(&mut self.in_group).max(1));
         if groups > warm_up {
             let least = &mut self.costs[self.method()];
             *least = if *least == 0 { cost } else { cost.min(*least) };
         }
         match self.phase {
-            _ if groups < warm_up + GROUPS => None,
+            _ if groups < warm_up + self.groups => None,
             Phase::Trial(method) if method + 1 < self.methods => {
                 self.enter(Phase::Trial(method + 1));
                 None
@@ -149,28 +154,28 @@ mod tests {
 
     #[test]
     fn settles_on_the_fastest_and_rarely_tries_the_rest() {
-        let used = drive(&mut Search::new(3, 0, false, 1 << 20), [900, 300, 600], 10_000);
-        assert!(used[1] > 9_600, "{used:?}");
+        let used = drive(&mut Search::new(3, 0, 1 << 20), [900, 300, 600], 10_000);
+        assert!(used[1] > 9_400, "{used:?}");
     }
 
     #[test]
     fn leaves_a_method_soon_after_it_slows_down() {
-        let mut search = Search::new(2, 0, false, 1 << 20);
+        let mut search = Search::new(2, 0, 1 << 20);
         drive(&mut search, [100, 200, 0], 100);
         assert!(drive(&mut search, [400, 200, 0], 100)[1] > 50);
     }
 
     #[test]
     fn finds_a_method_that_became_faster_while_unused() {
-        let mut search = Search::new(2, 0, false, 1 << 20);
+        let mut search = Search::new(2, 0, 1 << 20);
         drive(&mut search, [400, 200, 0], 100);
         assert!(drive(&mut search, [100, 200, 0], 1_000)[0] > 500);
     }
 
     #[test]
     fn one_late_call_does_not_decide() {
-        let mut search = Search::new(2, 1, false, 1 << 20);
-        drive(&mut search, [100, 200, 0], 3);
+        let mut search = Search::new(2, 1, 1 << 20);
+        drive(&mut search, [100, 200, 0], 5);
         drive(&mut search, [1_000_000, 200, 0], 1);
         drive(&mut search, [100, 200, 0], 20);
         assert_eq!(search.method(), 0);

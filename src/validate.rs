@@ -123,10 +123,11 @@ impl Seat {
     ) -> Result<usize> {
         let Self { rank, size, is_root, in_place } = self;
         let has_full = is_root || in_place;
+        let is_written = full_name == "output" || in_place || full.overlaps(part);
         let (own, count) = match *layout {
             Some(layout) if !has_full && layout.counts.is_empty() => (0..part.len, 0),
             Some(layout) => {
-                let total = check_layout(layout, has_full.then_some(full.len), full_name, size)?;
+                let total = check_layout(layout, has_full.then_some(full.len), full_name, is_written, size)?;
                 (block_of(layout, rank), total)
             }
             None if in_place => {
@@ -167,7 +168,7 @@ fn block_of(layout: Layout<'_>, rank: usize) -> Range<usize> {
 }
 
 /// Checks a layout, against its buffer's length if that is given. Returns the sum of the counts.
-fn check_layout(layout: Layout<'_>, len: Option<usize>, name: &str, size: usize) -> Result<usize> {
+fn check_layout(layout: Layout<'_>, len: Option<usize>, name: &str, is_written: bool, size: usize) -> Result<usize> {
     let Layout { counts, offsets } = layout;
     require!(counts.len() == size, "the {name} layout has {} counts; expected {size}, one for each rank", counts.len());
     let total = counts.iter().try_fold(0usize, |total, &count| total.checked_add(count));
@@ -192,13 +193,13 @@ fn check_layout(layout: Layout<'_>, len: Option<usize>, name: &str, size: usize)
         );
         ascending &= block.start >= std::mem::replace(&mut end, block.end);
     }
-    if name == "output" && !ascending {
+    if is_written && !ascending {
         for (rank, block) in blocks.clone() {
             let mut earlier = blocks.clone().take_while(|(other, _)| *other < rank);
             if let Some((other, _)) = earlier.find(|(_, other)| other.start < block.end && block.start < other.end) {
                 return Err(error!(
                     InvalidArgument,
-                    "blocks {other} and {rank} of the output overlap; expected them apart"
+                    "blocks {other} and {rank} of the {name} overlap; expected them apart"
                 ));
             }
         }
@@ -213,8 +214,8 @@ fn check_all_to_all_v(
     size: usize,
 ) -> Result<()> {
     let (send, recv) = (send.unwrap_or(Layout::counts(&[])), recv.unwrap_or(Layout::counts(&[])));
-    check_layout(send, Some(input.len), "input", size)?;
-    check_layout(recv, Some(output.len), "output", size)?;
+    check_layout(send, Some(input.len), "input", false, size)?;
+    check_layout(recv, Some(output.len), "output", true, size)?;
     let (sent, expected) = (send.counts[rank], recv.counts[rank]);
     require!(sent == expected, "this rank receives {expected} elements from itself; expected {sent}, as it sends");
     check_apart(input, output, input.ptr == output.ptr)?;

@@ -47,7 +47,7 @@ pub(super) struct Cell {
 
 impl Cell {
     /// With room for a frame's head.
-    pub const CAPACITY: usize = 48 + CELL_BYTES;
+    pub const CAPACITY: usize = 112 + CELL_BYTES;
 
     #[inline]
     pub fn data(&self) -> *mut u8 {

@@ -92,8 +92,7 @@ impl Methods {
         let index = operation as usize * SIZE_CLASSES + bytes.ilog2() as usize;
         let Some(search) = self.searches.get_mut(index) else { return fixed(self.forced.unwrap_or(usual)) };
         let methods = if self.can_lend && !reduces && Method::Lend.lends(bytes) { 3 } else { 2 };
-        // Beyond the cache, placement matters little and a trial is dear.
-        let search = search.get_or_insert_with(|| Search::new(methods, usual as usize, beyond_cache, bytes));
+        let search = search.get_or_insert_with(|| Search::new(methods, usual as usize, bytes));
         Choice {
             method: Method::ALL[search.method()],
             search: Some(index),

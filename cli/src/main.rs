@@ -1,1 +1,76 @@
-fn main() {}
+//! The `anyccl` command.
+
+mod bench;
+mod doctor;
+mod launch;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+use crate::launch::{Job, Output};
+
+/// Launches, benchmarks and checks anyccl jobs.
+#[derive(Parser)]
+#[command(name = "anyccl", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start the ranks of a program on this machine
+    Run {
+        /// Number of ranks
+        #[arg(short = 'n', long, value_parser = launch::rank_count())]
+        ranks: u16,
+        /// Give each rank a core of its own, if there are enough
+        #[arg(long)]
+        pin: bool,
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true)]
+        program: Vec<OsString>,
+    },
+    /// Time collectives and check their results
+    Bench(bench::Options),
+    /// Say which backends work here, and test each on two ranks
+    Doctor,
+    #[command(hide = true)]
+    SelfTest,
+    #[command(hide = true)]
+    Guard,
+}
+
+fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    let wanted = std::env::var("RUST_LOG").ok().and_then(|filter| filter.parse().ok());
+    let filter = wanted.unwrap_or_else(|| Targets::new().with_default(LevelFilter::WARN));
+    tracing_subscriber::registry()
+        .with(tracing_subscriber::fmt::layer().with_writer(std::io::stderr))
+        .with(filter)
+        .init();
+
+    let outcome = match command {
+        Command::Run { ranks, pin, program } => {
+            Job { ranks: ranks.into(), command: program, settings: Vec::new(), pin, output: Output::Labelled }
+                .run()
+                .map(launch::Outcome::report)
+        }
+        Command::Bench(options) => bench::main(&options),
+        Command::Doctor => doctor::main(),
+        Command::SelfTest => doctor::self_test().map(|()| ExitCode::SUCCESS),
+        Command::Guard => launch::guard(),
+    };
+    outcome.unwrap_or_else(|error| {
+        let reader_left =
+            error.downcast_ref::<std::io::Error>().is_some_and(|io| io.kind() == std::io::ErrorKind::BrokenPipe);
+        if !reader_left {
+            eprintln!("anyccl: {error:#}");
+        }
+        ExitCode::FAILURE
+    })
+}

@@ -7,19 +7,22 @@ use crate::signature::Signature;
 
 /// Goes before every piece, so that a mismatch is an error and not a wrong result. It is the call's signature, and
 /// the elements in the whole block that the piece is a segment of.
+///
+/// It is padded to a cache line. The kernel copies with `rep movsb`, which on AMD's Zen 3 is ten times slower when the
+/// target is 1 to 31 bytes past the source within a page, as it would be for every large `malloc` after 32 bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Header(pub [u64; 4]);
+pub(crate) struct Header(pub [u64; 8]);
 
 impl Header {
     #[inline]
     pub fn new(Signature([a, b, c]): Signature, elements: usize) -> Self {
-        Self([a, b, c, elements as u64])
+        Self([a, b, c, elements as u64, 0, 0, 0, 0])
     }
 
     /// Compares the header that came from `peer` with this one, which was expected.
     #[inline]
     pub fn check(&self, received: &Self, peer: usize, group: &Group) -> Result<()> {
-        let [a, b, c, sent] = received.0;
+        let [a, b, c, sent, ..] = received.0;
         if self.0[..3] != [a, b, c] {
             return Err(group.blame_header(peer, Signature([a, b, c])));
         }

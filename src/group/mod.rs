@@ -188,7 +188,7 @@ impl Group {
             }
             return error.during(self.activity.get().name);
         }
-        tracing::warn!(rank = self.rank, kind = ?error.kind(), "{} failed: {error}", self.describe_call());
+        tracing::info!(rank = self.rank, kind = ?error.kind(), "{} failed: {error}", self.describe_call());
         self.control().fail(error.clone(), self.sequence());
         match error.kind() {
             // These name their calls themselves, because other ranks pass them on.

@@ -19,8 +19,8 @@ impl Stores {
     }
 }
 
-/// From here up, the C library's copy may use `rep movsb`, which on AMD's Zen 3 and 4 is ten times slower whenever the
-/// two addresses are nearly the same within a page, as those of large buffers usually are.
+/// From here up, the C library's copy may use `rep movsb`, which on AMD's Zen 3 is ten times slower when the target is
+/// 1 to 31 bytes past the source within a page, as it often is between large buffers.
 const OWN_LOOP_FROM: usize = 2048;
 
 /// Copies `bytes` bytes, unless the two pointers are equal.

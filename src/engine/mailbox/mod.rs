@@ -47,7 +47,7 @@ impl Mailbox {
     pub fn new(ranks: usize) -> Self {
         let allowance = (EARLY_BYTES / ranks).min(EARLY_BYTES_EACH) / CREDIT_UNIT;
         Self {
-            peers: (0..ranks).map(|_| Peer { credit: allowance, ..Peer::default() }).collect(),
+            peers: (0..ranks).map(|_| Peer::new(allowance)).collect(),
             allowance,
             active: Vec::with_capacity(ranks),
             posted_any: VecDeque::new(),

@@ -30,7 +30,6 @@ pub(super) struct Incoming {
     pub recv: Option<usize>,
 }
 
-#[derive(Default)]
 pub(super) struct Peer {
     pub outgoing: VecDeque<Outgoing>,
     pub incoming: Incoming,
@@ -47,6 +46,22 @@ pub(super) struct Peer {
 }
 
 impl Peer {
+    /// Whether a message comes early is down to timing, so the room for it is reserved now. It is touched only if used.
+    pub fn new(allowance: usize) -> Self {
+        let bytes = allowance * CREDIT_UNIT;
+        Self {
+            outgoing: VecDeque::with_capacity(4),
+            incoming: Incoming::default(),
+            posted: VecDeque::with_capacity(4),
+            expecting: 0,
+            is_active: false,
+            credit: allowance,
+            owed: 0,
+            spill: Vec::with_capacity(bytes),
+            early: Early { frames: VecDeque::with_capacity(allowance + 1), bodies: VecDeque::with_capacity(bytes) },
+        }
+    }
+
     #[inline]
     pub fn queue(&mut self, frame: Frame, body: Span) {
         let mut outgoing = Outgoing { frame, body, written: 0 };
@@ -56,7 +71,6 @@ impl Peer {
 }
 
 /// Messages and offers that came before their receive, oldest first, and the bytes of those that have any.
-#[derive(Default)]
 pub(super) struct Early {
     frames: VecDeque<Frame>,
     bodies: VecDeque<u8>,

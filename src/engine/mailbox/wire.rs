@@ -59,7 +59,8 @@ pub(super) mod kind {
     pub const TAKEN: u8 = 5;
 }
 
-/// An eager frame ends after `bytes`, so that a small message fits one cache line.
+/// The frame of a short eager message ends after `bytes`, so that both fit one cache line. Any other is a whole line,
+/// for the reason given at [`Header`](crate::engine::Header).
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Frame {
@@ -75,6 +76,7 @@ pub(super) struct Frame {
     pub recv: u32,
     /// Where an offer can be fetched, or 0.
     pub address: u64,
+    padding: [u64; 4],
 }
 
 impl Frame {
@@ -84,10 +86,14 @@ impl Frame {
         Self { kind, dtype, tag: transfer.key as u32, bytes: transfer.region.bytes() as u64, ..Self::default() }
     }
 
-    /// The length on the wire. Until the kind has arrived, it is the least possible.
+    /// The length on the wire. Until `bytes` has arrived, it is no more than the true one.
     #[inline]
     pub fn len(&self) -> usize {
-        if self.kind <= kind::EAGER { std::mem::offset_of!(Self, send) } else { size_of::<Self>() }
+        if self.kind <= kind::EAGER && self.bytes <= 2048 {
+            std::mem::offset_of!(Self, send)
+        } else {
+            size_of::<Self>()
+        }
     }
 
     #[inline]

@@ -1,0 +1,188 @@
+//! One operation at one size and type: its buffers, its call, and what it has to give.
+
+use anyccl::{Buf, BufMut, Communicator, DType, Io, Layout, ReduceOp, Transfer, bf16, f16};
+use anyhow::{Context, Result, bail};
+
+use super::operation::Op;
+use super::pattern::{self, Number, Pattern};
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Spec {
+    pub op: Op,
+    pub dtype: DType,
+    pub reduction: Option<ReduceOp>,
+    /// Elements in the larger buffer.
+    pub count: usize,
+    pub in_place: bool,
+}
+
+impl Spec {
+    pub fn new(op: Op, dtype: DType, reduce_op: ReduceOp, bytes: usize, ranks: usize, in_place: bool) -> Self {
+        let multiple = if op.has_blocks() == (false, false) { 1 } else { ranks };
+        let count = if op == Op::Barrier { 0 } else { bytes / dtype.size() / multiple * multiple };
+        let in_place = (in_place && op != Op::SendRecv) || op == Op::Broadcast;
+        Self { op, dtype, reduction: op.reduces().then_some(reduce_op), count, in_place }
+    }
+}
+
+pub trait Case {
+    /// Writes the input.
+    fn rewrite(&mut self);
+    fn call(&mut self, comm: &mut dyn Communicator, root: usize) -> anyccl::Result<()>;
+    /// Makes one call on fresh data, and counts this rank's wrong elements. Each `round` has other data and root.
+    fn check(&mut self, comm: &mut dyn Communicator, round: usize) -> Result<u64>;
+}
+
+pub fn new(spec: Spec, comm: &dyn Communicator) -> Result<Box<dyn Case>> {
+    macro_rules! by_type {
+        ($($dtype:ident => $type:ty),+) => {
+            match spec.dtype {
+                $(DType::$dtype => Ok(Box::new(Buffers::<$type>::new(spec, comm)?)),)+
+                other => bail!("cannot benchmark {other}"),
+            }
+        };
+    }
+    by_type!(
+        I8 => i8, U8 => u8, I16 => i16, U16 => u16, I32 => i32, U32 => u32, I64 => i64, U64 => u64,
+        F16 => f16, BF16 => bf16, F32 => f32, F64 => f64
+    )
+}
+
+struct Buffers<T> {
+    spec: Spec,
+    rank: usize,
+    ranks: usize,
+    /// Empty in place.
+    input: Vec<T>,
+    output: Vec<T>,
+    counts: Vec<usize>,
+    period: Vec<T>,
+}
+
+impl<T: Number> Buffers<T> {
+    fn new(spec: Spec, comm: &dyn Communicator) -> Result<Self> {
+        let (rank, ranks) = (comm.rank(), comm.size());
+        let (count, block) = (spec.count, spec.count / ranks);
+        let lengths = match spec.op.has_blocks() {
+            _ if spec.in_place => (0, count),
+            (true, false) => (count, block),
+            (false, true) => (block, count),
+            _ => (count, count),
+        };
+        let allocate = |len: usize| -> Result<Vec<T>> {
+            let mut buffer = Vec::new();
+            buffer.try_reserve_exact(len).with_context(|| format!("cannot allocate {len} x {}", spec.dtype))?;
+            buffer.resize(len, T::from_f64(pattern::POISON));
+            Ok(buffer)
+        };
+        let (input, output) = (allocate(lengths.0)?, allocate(lengths.1)?);
+        Ok(Self { spec, rank, ranks, input, output, counts: vec![block; ranks], period: Vec::new() })
+    }
+
+    fn block(&self, rank: usize) -> std::ops::Range<usize> {
+        rank * self.counts[0]..(rank + 1) * self.counts[0]
+    }
+}
+
+impl<T: Number> Case for Buffers<T> {
+    fn rewrite(&mut self) {
+        let own = self.block(self.rank);
+        let input = match (self.spec.in_place, self.spec.op.has_blocks()) {
+            (false, _) => &mut self.input[..],
+            (true, (false, true)) => &mut self.output[own],
+            (true, _) => &mut self.output[..],
+        };
+        pattern::fill(input, &self.period);
+    }
+
+    fn call(&mut self, comm: &mut dyn Communicator, root: usize) -> anyccl::Result<()> {
+        let Self { spec, rank, ranks, ref input, ref mut output, ref counts, .. } = *self;
+        match spec.op {
+            Op::Broadcast => return comm.broadcast(BufMut::new(output), root),
+            Op::SendRecv => {
+                let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
+                return comm.batch(&mut [
+                    Transfer::send(Buf::new(input), next),
+                    Transfer::recv(BufMut::new(output), previous),
+                ]);
+            }
+            _ => {}
+        }
+        let io = if spec.in_place { Io::in_place(output) } else { Io::new(input, output) };
+        let (op, layout) = (spec.reduction.unwrap_or(ReduceOp::Sum), Layout::counts(counts));
+        match spec.op {
+            Op::AllReduce => comm.all_reduce(io, op),
+            Op::Reduce => comm.reduce(io, op, root),
+            Op::AllGather => comm.all_gather(io),
+            Op::ReduceScatter => comm.reduce_scatter(io, op),
+            Op::Gather => comm.gather(io, root),
+            Op::Scatter => comm.scatter(io, root),
+            Op::AllToAll => comm.all_to_all(io),
+            Op::AllGatherV => comm.all_gather_v(io, layout),
+            Op::ReduceScatterV => comm.reduce_scatter_v(io, layout, op),
+            Op::GatherV => comm.gather_v(io, layout, root),
+            Op::ScatterV => comm.scatter_v(io, layout, root),
+            Op::AllToAllV => comm.all_to_all_v(io, layout, layout),
+            Op::Barrier | Op::All | Op::Broadcast | Op::SendRecv => comm.barrier(),
+        }
+    }
+
+    fn check(&mut self, comm: &mut dyn Communicator, round: usize) -> Result<u64> {
+        let Self { spec, rank, ranks, .. } = *self;
+        let (data, root) = (Pattern { ranks, reduction: spec.reduction, salt: round }, round % ranks);
+        self.period = data.input(rank);
+        self.output.fill(T::from_f64(pattern::POISON));
+        self.rewrite();
+        self.call(comm, root)?;
+
+        let (op, own) = (spec.op.regular(), self.block(rank));
+        let (scatters, gathers) = op.has_blocks();
+        let start = if scatters { own.start } else { 0 };
+        if matches!(op, Op::Reduce | Op::Gather) && rank != root {
+            return Ok(0);
+        }
+        if gathers {
+            let wrong = |peer| pattern::count_wrong(&self.output[self.block(peer)], data.input(peer), start);
+            return Ok((0..ranks).map(wrong).sum());
+        }
+        let expected = match spec.reduction {
+            Some(reduction) => data.reduced(reduction),
+            None => data.input(if op == Op::SendRecv { (rank + ranks - 1) % ranks } else { root }),
+        };
+        let result = if scatters && spec.in_place { &self.output[own] } else { &self.output };
+        Ok(pattern::count_wrong(result, expected, start))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anyccl::{Call, Config, Group};
+    use clap::ValueEnum;
+
+    use super::*;
+
+    /// Reports success and moves nothing.
+    struct Idle(Box<dyn Communicator>);
+
+    impl Communicator for Idle {
+        fn group(&self) -> &Group {
+            self.0.group()
+        }
+
+        unsafe fn execute(&mut self, _: Call<'_, '_>) -> anyccl::Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_backend_that_does_nothing_is_caught() {
+        let mut comms: Vec<_> = anyccl::connect_local(&Config::default(), 2).unwrap().into_iter().map(Idle).collect();
+        for &op in Op::value_variants().iter().filter(|op| !matches!(op, Op::All | Op::Barrier)) {
+            for in_place in [false, true] {
+                let spec = Spec::new(op, DType::BF16, ReduceOp::Sum, 4000, 2, in_place);
+                let wrong: u64 = comms.iter_mut().map(|comm| new(spec, comm).unwrap().check(comm, 0).unwrap()).sum();
+                assert!(wrong > 900, "{op:?} has {wrong} wrong elements");
+            }
+        }
+    }
+}

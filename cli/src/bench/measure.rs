@@ -1,0 +1,115 @@
+//! The timing method. The root moves on with every call, so that a rooted operation cannot run ahead of its receivers.
+
+use std::time::Instant;
+
+use anyccl::{Communicator, Io, ReduceOp};
+use anyhow::Result;
+use serde::Serialize;
+
+use super::case::{self, Case, Spec};
+use super::options::Options;
+
+const TARGET_MICROS: f64 = 40_000.0;
+
+/// One line of results. Times are on the slowest rank.
+#[derive(Serialize)]
+pub struct Row {
+    pub backend: String,
+    pub op: String,
+    pub dtype: &'static str,
+    pub reduce_op: Option<&'static str>,
+    pub ranks: usize,
+    pub in_place: bool,
+    pub bytes: usize,
+    pub count: usize,
+    pub iters: usize,
+    pub time_us: f64,
+    pub algbw_gbs: f64,
+    pub busbw_gbs: f64,
+    pub wrong: u64,
+    pub min_us: f64,
+    pub p50_us: f64,
+    pub p99_us: f64,
+    pub max_us: f64,
+}
+
+fn micros_since(start: Instant) -> f64 {
+    start.elapsed().as_nanos() as f64 / 1e3
+}
+
+/// The mean of back-to-back calls, with no clock between them.
+fn mean_time(comm: &mut dyn Communicator, case: &mut dyn Case, calls: usize) -> Result<f64> {
+    comm.barrier()?;
+    let (ranks, start) = (comm.size(), Instant::now());
+    (0..calls).try_for_each(|call| case.call(comm, call % ranks))?;
+    let mut mean = [micros_since(start) / calls.max(1) as f64];
+    comm.all_reduce(Io::in_place(&mut mean), ReduceOp::Max)?;
+    Ok(mean[0])
+}
+
+/// The time of each call, and their mean on the rank where that is highest.
+fn each_time(comm: &mut dyn Communicator, case: &mut dyn Case, calls: usize, rewrite: bool) -> Result<(Vec<f64>, f64)> {
+    let mut times = vec![0.0; calls];
+    comm.barrier()?;
+    for (call, time) in times.iter_mut().enumerate() {
+        if rewrite {
+            case.rewrite();
+            // Otherwise one rank's call would include another's writing.
+            comm.barrier()?;
+        }
+        let (root, start) = (call % comm.size(), Instant::now());
+        case.call(comm, root)?;
+        *time = micros_since(start);
+    }
+    times.push(times.iter().sum::<f64>() / calls.max(1) as f64);
+    comm.all_reduce(Io::in_place(&mut times), ReduceOp::Max)?;
+    let mean = times.pop().unwrap_or_default();
+    times.sort_by(f64::total_cmp);
+    Ok((times, mean))
+}
+
+pub fn measure(comm: &mut dyn Communicator, spec: Spec, options: &Options) -> Result<Row> {
+    let (mut case, ranks) = (case::new(spec, comm)?, comm.size());
+    let mut wrong = [case.check(comm, 0)?];
+    let iters = match options.iters {
+        Some(iters) => iters as usize,
+        None => ((TARGET_MICROS / mean_time(comm, &mut *case, 2)?) as usize).clamp(6, 100_000),
+    };
+    each_time(comm, &mut *case, options.warmup.map_or(iters, |calls| calls as usize), options.rewrite)?;
+    let (times, mean) = each_time(comm, &mut *case, iters, options.rewrite)?;
+    let time_us = if options.rewrite { mean } else { mean_time(comm, &mut *case, iters)? };
+    // Again, since by now the library may have settled on another method.
+    wrong[0] += case.check(comm, 1)?;
+    comm.all_reduce(Io::in_place(&mut wrong), ReduceOp::Sum)?;
+
+    let (bytes, rounded) = (spec.count * spec.dtype.size(), |value: f64| (value * 1e4).round() / 1e4);
+    let algbw = bytes as f64 / time_us.max(1e-3) / 1e3;
+    let percentile = |percent: usize| times[(iters * percent).div_ceil(100).max(1) - 1];
+    Ok(Row {
+        backend: comm.group().backend().into(),
+        op: spec.op.name(),
+        dtype: spec.dtype.name(),
+        reduce_op: spec.reduction.map(ReduceOp::name),
+        ranks,
+        in_place: spec.in_place,
+        bytes,
+        count: spec.count,
+        iters,
+        time_us: rounded(time_us),
+        algbw_gbs: rounded(algbw),
+        busbw_gbs: rounded(algbw * spec.op.bus_factor(ranks)),
+        wrong: wrong[0],
+        min_us: percentile(0),
+        p50_us: percentile(50),
+        p99_us: percentile(99),
+        max_us: percentile(100),
+    })
+}
+
+impl Row {
+    /// What the rows of one table, or one line of the plot, have in common.
+    pub fn series(&self) -> String {
+        let reduction = self.reduce_op.map(|op| format!(" {op}")).unwrap_or_default();
+        format!("{} {}{reduction} on {}", self.op, self.dtype, self.backend)
+    }
+}

@@ -1,0 +1,87 @@
+//! `anyccl bench`: times operations and checks their results, in the manner of nccl-tests.
+
+mod case;
+mod measure;
+mod operation;
+mod options;
+mod pattern;
+mod plot;
+mod report;
+
+use std::process::ExitCode;
+
+use anyccl::{Communicator, Config, DType, ReduceOp};
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+
+use self::case::Spec;
+use self::operation::Op;
+pub use self::options::Options;
+use self::report::Report;
+use crate::launch::{self, Job, Output};
+
+pub fn main(options: &Options) -> Result<ExitCode> {
+    options.check()?;
+    let config = Config::from_env()?;
+    let is_rank =
+        ["RANK", "ANYCCL_RANK"].iter().any(|name| std::env::var_os(name).is_some_and(|rank| !rank.is_empty()));
+    if is_rank || config.world_size() > 1 {
+        let size = config.world_size();
+        ensure!(
+            options.ranks.is_none_or(|ranks| usize::from(ranks) == size),
+            "-n disagrees with the launcher's {size} ranks"
+        );
+        return run_rank(options, config.rank());
+    }
+
+    let ranks = options.ranks.unwrap_or(2).into();
+    let (needed, present) = (2 * options.max_bytes as u64 * ranks as u64, launch::memory_bytes());
+    ensure!(
+        needed <= present,
+        "the buffers need {} MiB, but this machine has {} MiB; lower -e or -n",
+        needed >> 20,
+        present >> 20
+    );
+    // Here a wrong name is one message, rather than one from every rank.
+    for config in options.configs(Config::builder().rank(0).world_size(1))? {
+        anyccl::connect(&config)?;
+    }
+    let command = launch::own_command(std::env::args_os().skip(1))?;
+    Ok(Job { ranks, command, settings: Vec::new(), pin: !options.no_pin, output: Output::RankZeroPlain }
+        .run()?
+        .report())
+}
+
+fn run_rank(options: &Options, rank: usize) -> Result<ExitCode> {
+    let (configs, mut report) = (options.configs(Config::builder())?, None);
+    let mut wrong = 0;
+    for config in &configs {
+        let mut comm = anyccl::connect(config)?;
+        let specs = options.specs(comm.size());
+        if rank == 0 && report.is_none() {
+            report = Some(Report::start(options, specs.len() * configs.len())?);
+        }
+        for spec in specs {
+            let row = measure::measure(&mut *comm, spec, options)?;
+            wrong += row.wrong;
+            report.as_mut().map_or(Ok(()), |report| report.add(row))?;
+        }
+    }
+    if let Some(report) = report {
+        report.finish()?;
+        ensure!(wrong == 0, "{wrong} elements were wrong");
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Runs every operation at a small and a large size, and returns how many of this rank's elements were wrong.
+pub fn check_every_operation(comm: &mut dyn Communicator) -> Result<u64> {
+    let mut wrong = 0;
+    for (&op, bytes) in
+        Op::value_variants().iter().filter(|&&op| op != Op::All).flat_map(|op| [(op, 64), (op, 1 << 20)])
+    {
+        let spec = Spec::new(op, DType::F32, ReduceOp::Sum, bytes, comm.size(), false);
+        wrong += case::new(spec, comm)?.check(comm, 0)?;
+    }
+    Ok(wrong)
+}

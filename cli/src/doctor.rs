@@ -1,0 +1,80 @@
+//! `anyccl doctor`: what works here, why the rest does not, and a real job to prove it.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyccl::{Config, ErrorKind};
+use anyhow::{Result, ensure};
+
+use crate::bench;
+use crate::launch::{self, Job, Output};
+
+pub fn main() -> Result<ExitCode> {
+    let mut out = io::stdout();
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    writeln!(
+        out,
+        "anyccl {} on {} {}, {cores} cores",
+        env!("CARGO_PKG_VERSION"),
+        std::env::consts::OS,
+        std::env::consts::ARCH
+    )?;
+
+    // A job of one rank checks the settings without waiting for anyone.
+    let alone = Config::from_env().and_then(|_| anyccl::connect(&Config::builder().rank(0).world_size(1).build()?));
+    match &alone {
+        Ok(_) => writeln!(out, "\nSettings\n  ok")?,
+        Err(error) if error.kind() == ErrorKind::InvalidArgument => {
+            writeln!(out, "\nSettings\n  FAILED  {error}")?;
+            return Ok(ExitCode::FAILURE);
+        }
+        Err(error) => writeln!(out, "\nSettings\n  FAILED  {error}")?,
+    }
+
+    writeln!(out, "\nBackends")?;
+    let mut usable = Vec::new();
+    for backend in anyccl::backends() {
+        match backend.probe() {
+            Ok(found) => {
+                writeln!(out, "  {:6} ok  {found}", backend.name())?;
+                usable.push(backend.name().to_owned());
+            }
+            Err(error) => writeln!(out, "  {:6} no  {error}", backend.name())?,
+        }
+    }
+
+    writeln!(out, "\nSelf-test on two processes")?;
+    let mut passed = alone.is_ok() && !usable.is_empty();
+    for backend in usable {
+        let settings = vec![("ANYCCL_BACKEND", backend.clone()), ("ANYCCL_TIMEOUT", "20s".into())];
+        let start = Instant::now();
+        let outcome = Job {
+            ranks: 2,
+            command: launch::own_command(["self-test"])?,
+            settings,
+            pin: false,
+            output: Output::Captured,
+        }
+        .run()?;
+        match outcome.failure {
+            None => {
+                writeln!(out, "  {backend:6} ok  every operation gave the right result, in {:.2?}", start.elapsed())?
+            }
+            Some((what, _)) => {
+                passed = false;
+                writeln!(out, "  {backend:6} FAILED  {what}")?;
+            }
+        }
+        outcome.captured.lines().try_for_each(|line| writeln!(out, "         {line}"))?;
+    }
+    Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// One rank of the self-test.
+pub fn self_test() -> Result<()> {
+    let mut comm = anyccl::connect(&Config::from_env()?)?;
+    let wrong = bench::check_every_operation(&mut *comm)?;
+    ensure!(wrong == 0, "{wrong} elements were wrong");
+    Ok(())
+}

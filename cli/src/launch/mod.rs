@@ -1,0 +1,166 @@
+//! Starts the ranks of a job on this machine, and sees to it that none outlives the launcher.
+
+mod relay;
+mod unix;
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::net::SocketAddr;
+use std::process::{Command, ExitCode, ExitStatus, Stdio};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, Result};
+use clap::builder::RangedI64ValueParser;
+use socket2::{Domain, Socket, Type};
+
+use self::relay::Relay;
+use self::unix::{Family, Signal};
+pub use self::unix::{guard, memory_bytes};
+
+/// After a failure, the other ranks get this long to report it themselves.
+const TIME_TO_REPORT: Duration = Duration::from_millis(500);
+/// After a signal, ranks get this long to end before they are killed.
+const TIME_TO_END: Duration = Duration::from_secs(3);
+
+pub fn rank_count() -> RangedI64ValueParser<u16> {
+    clap::value_parser!(u16).range(1..=1024)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Output {
+    /// Each line goes to our own stream of the same kind, after its rank.
+    Labelled,
+    /// As `Labelled`, but rank 0 has our streams to itself.
+    RankZeroPlain,
+    /// Kept for [`Outcome::captured`].
+    Captured,
+}
+
+pub struct Job {
+    pub ranks: usize,
+    pub command: Vec<OsString>,
+    pub settings: Vec<(&'static str, String)>,
+    pub pin: bool,
+    pub output: Output,
+}
+
+pub struct Outcome {
+    /// What went wrong first, and the exit code that stands for it.
+    pub failure: Option<(String, u8)>,
+    pub captured: String,
+}
+
+impl Outcome {
+    pub fn report(self) -> ExitCode {
+        let Some((what, code)) = self.failure else { return ExitCode::SUCCESS };
+        eprintln!("anyccl: {what}");
+        code.into()
+    }
+}
+
+enum Event {
+    Exited(usize, io::Result<ExitStatus>),
+    Signalled(Signal),
+}
+
+/// This program with other arguments.
+pub fn own_command(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Vec<OsString>> {
+    let program = env::current_exe().context("cannot find this program's own file")?;
+    Ok([program.into()].into_iter().chain(arguments.into_iter().map(Into::into)).collect())
+}
+
+/// Holds a free port without listening on it. The kernel gives it to nobody else, but rank 0 can still bind it.
+fn reserve_port() -> io::Result<(Socket, u16)> {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+    socket.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into())?;
+    socket.set_reuse_address(true)?;
+    let port = socket.local_addr()?.as_socket().map_or(0, |address| address.port());
+    Ok((socket, port))
+}
+
+impl Job {
+    pub fn run(&self) -> Result<Outcome> {
+        let (_reservation, port) = reserve_port().context("cannot reserve a port on 127.0.0.1")?;
+        let (events, inbox) = mpsc::channel();
+        let _signals = unix::watch_signals(events.clone())?;
+        let family = Family::new()?;
+        let mut relay = Relay::new(self.output == Output::Captured);
+        let started = (0..self.ranks).try_for_each(|rank| self.start(rank, port, &family, &mut relay, &events));
+        let failure = started.map(|()| self.supervise(&family, &inbox));
+        drop(family);
+        let captured = relay.finish();
+        Ok(Outcome { failure: failure?, captured })
+    }
+
+    fn start(&self, rank: usize, port: u16, family: &Family, relay: &mut Relay, events: &Sender<Event>) -> Result<()> {
+        let (program, arguments) = self.command.split_first().context("there is no program to run")?;
+        let mut command = Command::new(program);
+        command.args(arguments).envs(self.settings.iter().cloned());
+        let identity = [
+            ("RANK", rank.to_string()),
+            ("LOCAL_RANK", rank.to_string()),
+            ("WORLD_SIZE", self.ranks.to_string()),
+            ("LOCAL_WORLD_SIZE", self.ranks.to_string()),
+            ("MASTER_ADDR", "127.0.0.1".into()),
+            ("MASTER_PORT", port.to_string()),
+        ];
+        for (name, value) in identity {
+            command.env(name, value).env_remove(format!("ANYCCL_{name}"));
+        }
+        if env::var_os("PYTHONUNBUFFERED").is_none() {
+            command.env("PYTHONUNBUFFERED", "1");
+        }
+        // Ranks are not in the terminal's foreground, so reading from it would stop them.
+        if rank != 0 || io::stdin().is_terminal() {
+            command.stdin(Stdio::null());
+        }
+        if rank != 0 || self.output != Output::RankZeroPlain {
+            command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        }
+        family.adopt(&mut command, self.pin.then(|| unix::core_for(rank, self.ranks)).flatten());
+
+        let mut child = command.spawn().with_context(|| format!("cannot start {}", program.display()))?;
+        relay.attach(rank, &mut child)?;
+        let events = events.clone();
+        thread::Builder::new().spawn(move || events.send(Event::Exited(rank, child.wait())).is_ok())?;
+        Ok(())
+    }
+
+    /// Waits until all ranks have ended. After the first failure or signal, it makes them.
+    fn supervise(&self, family: &Family, inbox: &Receiver<Event>) -> Option<(String, u8)> {
+        let mut running: BTreeSet<_> = (0..self.ranks).collect();
+        let (mut failure, mut next_step): (_, Option<(Instant, Signal)>) = (None, None);
+        while !running.is_empty() {
+            let wait = next_step.map_or(Duration::MAX, |(due, _)| due.saturating_duration_since(Instant::now()));
+            let signal = match inbox.recv_timeout(wait) {
+                Ok(Event::Exited(rank, status)) => {
+                    running.remove(&rank);
+                    if failure.is_none()
+                        && let Some((how, code)) = unix::describe_failure(status)
+                    {
+                        failure = Some((format!("rank {rank} {how}"), code));
+                        next_step = Some((Instant::now() + TIME_TO_REPORT, Signal::TERM));
+                    }
+                    continue;
+                }
+                // A second signal means that the user will not wait.
+                Ok(Event::Signalled(_)) if failure.is_some() => Signal::KILL,
+                Ok(Event::Signalled(signal)) => {
+                    failure = Some((format!("ended by {}", unix::name(signal.as_raw())), unix::code(signal.as_raw())));
+                    signal
+                }
+                Err(_) => next_step.map_or(Signal::KILL, |(_, signal)| signal),
+            };
+            if next_step.is_some_and(|(_, last)| last == Signal::KILL) && family.was_killed() {
+                // Only a rank that moved to a process group of its own is left, and it dies with us.
+                break;
+            }
+            family.signal(signal);
+            next_step = Some((Instant::now() + TIME_TO_END, Signal::KILL));
+        }
+        failure
+    }
+}

@@ -1,0 +1,146 @@
+//! Process groups, signals and cores.
+
+use std::cell::Cell;
+use std::io::{self, Read};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
+use std::sync::mpsc::Sender;
+
+use anyhow::{Context, Result};
+pub(super) use rustix::process::Signal;
+use rustix::process::{self, Pid};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use signal_hook::iterator::{Handle, Signals};
+
+use super::Event;
+
+const FORWARDED: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
+
+/// The process group that the ranks and their own children are in.
+///
+/// Its leader is a guard process that waits on a pipe from us. However we end, even by SIGKILL, the pipe closes and
+/// the guard kills the group. Until we reap the guard, the group's id cannot pass to a stranger.
+pub(super) struct Family {
+    guard: Child,
+    killed: Cell<bool>,
+}
+
+impl Family {
+    pub fn new() -> Result<Self> {
+        let own = super::own_command(["guard"])?;
+        let mut command = Command::new(&own[0]);
+        command.args(&own[1..]).stdin(Stdio::piped()).stdout(Stdio::null()).process_group(0);
+        // SAFETY: `signal` is safe to call between fork and exec. What is ignored here stays so after exec.
+        unsafe {
+            command.pre_exec(|| {
+                FORWARDED.iter().for_each(|&signal| _ = libc::signal(signal, libc::SIG_IGN));
+                Ok(())
+            })
+        };
+        Ok(Self { guard: command.spawn().context("cannot start the guard process")?, killed: Cell::new(false) })
+    }
+
+    /// Makes the command's process a member, on the given core if any.
+    pub fn adopt(&self, command: &mut Command, core: Option<CpuSet>) {
+        command.process_group(self.guard.id() as i32);
+        // SAFETY: the closure makes only system calls, which are safe between fork and exec.
+        unsafe {
+            command.pre_exec(move || {
+                process::set_parent_process_death_signal(Some(Signal::KILL))?;
+                Ok(core.as_ref().map_or(Ok(()), |core| sched_setaffinity(None, core))?)
+            })
+        };
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        self.killed.set(self.killed.get() || signal == Signal::KILL);
+        // A stopped rank acts on nothing until it is continued.
+        for signal in [signal, Signal::CONT] {
+            let _ = process::kill_process_group(Pid::from_child(&self.guard), signal);
+        }
+    }
+
+    pub fn was_killed(&self) -> bool {
+        self.killed.get()
+    }
+}
+
+impl Drop for Family {
+    fn drop(&mut self) {
+        self.signal(Signal::KILL);
+        let _ = self.guard.wait();
+    }
+}
+
+/// The guard process. See [`Family`].
+pub fn guard() -> Result<ExitCode> {
+    anyhow::ensure!(
+        process::getpgrp() == process::getpid() && is_ignored(libc::SIGTERM),
+        "`guard` is for `anyccl run` only"
+    );
+    let _ = io::stdin().read(&mut [0]);
+    process::kill_current_process_group(Signal::KILL)?;
+    Ok(ExitCode::FAILURE)
+}
+
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: all zeros are a valid `sigaction`, and with no new action the call only reads the present one.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+pub(super) struct SignalWatch(Handle);
+
+impl Drop for SignalWatch {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+pub(super) fn watch_signals(events: Sender<Event>) -> Result<SignalWatch> {
+    // Under `nohup`, a hang-up is to stay ignored.
+    let wanted = FORWARDED.into_iter().filter(|&signal| signal != libc::SIGHUP || !is_ignored(signal));
+    let mut signals = Signals::new(wanted).context("cannot watch for signals")?;
+    let watch = SignalWatch(signals.handle());
+    std::thread::Builder::new().spawn(move || {
+        signals
+            .forever()
+            .filter_map(Signal::from_named_raw)
+            .try_for_each(|signal| events.send(Event::Signalled(signal)))
+            .is_ok()
+    })?;
+    Ok(watch)
+}
+
+pub(super) fn name(signal: i32) -> String {
+    signal_hook::low_level::signal_name(signal).map_or_else(|| format!("signal {signal}"), String::from)
+}
+
+/// The exit code with which a shell reports a signal.
+pub(super) fn code(signal: i32) -> u8 {
+    (128 + signal) as u8
+}
+
+pub(super) fn describe_failure(status: io::Result<ExitStatus>) -> Option<(String, u8)> {
+    match status.map(|status| (status.code(), status.signal())) {
+        Ok((Some(0), _)) => None,
+        Ok((_, Some(signal))) => Some((format!("was killed by {}", name(signal)), code(signal))),
+        Ok((code, _)) => Some((format!("exited with code {}", code.unwrap_or(1)), code.unwrap_or(1) as u8)),
+        Err(error) => Some((format!("cannot be waited for: {error}"), 1)),
+    }
+}
+
+/// The core for a rank, if every rank can have one.
+pub(super) fn core_for(rank: usize, ranks: usize) -> Option<CpuSet> {
+    let allowed = sched_getaffinity(None).ok().filter(|allowed| allowed.count() as usize >= ranks)?;
+    let mut core = CpuSet::new();
+    core.set((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).nth(rank)?);
+    Some(core)
+}
+
+pub fn memory_bytes() -> u64 {
+    let system = rustix::system::sysinfo();
+    system.totalram * u64::from(system.mem_unit)
+}

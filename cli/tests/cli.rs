@@ -1,0 +1,241 @@
+//! The `anyccl` command, run as a user runs it.
+
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use rstest::rstest;
+use rustix::process::{Pid, Signal, kill_process};
+
+const ANYCCL: &str = env!("CARGO_BIN_EXE_anyccl");
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Killed when dropped, and its ranks with it.
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+struct Finished {
+    code: Option<i32>,
+    out: String,
+    err: String,
+}
+
+fn wait_until(mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "waited too long");
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn start(command: &mut Command) -> Running {
+    Running(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap())
+}
+
+fn finish(mut running: Running) -> Finished {
+    fn drain(pipe: Option<impl Read + Send + 'static>) -> thread::JoinHandle<String> {
+        thread::spawn(|| pipe.map(|pipe| std::io::read_to_string(pipe).unwrap()).unwrap_or_default())
+    }
+    let (out, err) = (drain(running.0.stdout.take()), drain(running.0.stderr.take()));
+    wait_until(|| running.0.try_wait().unwrap().is_some());
+    Finished { code: running.0.wait().unwrap().code(), out: out.join().unwrap(), err: err.join().unwrap() }
+}
+
+fn anyccl(arguments: &str) -> Command {
+    let mut command = Command::new(ANYCCL);
+    command.args(arguments.split_whitespace());
+    command
+}
+
+fn run(command: &mut Command) -> Finished {
+    finish(start(command))
+}
+
+#[track_caller]
+fn succeed(command: &mut Command) -> String {
+    let Finished { code, out, err } = run(command);
+    assert_eq!(code, Some(0), "{out}{err}");
+    out
+}
+
+fn shell(ranks: usize, script: &str) -> Command {
+    let mut command = anyccl(&format!("run -n {ranks} -- sh -c"));
+    command.arg(script);
+    command
+}
+
+/// Starts ranks that each say their own and a child's process id, and then sleep.
+fn sleepers(ranks: usize, before: &str, after: &str) -> (Running, Vec<String>) {
+    let mut running = start(&mut shell(ranks, &format!("{before} sleep 600 & echo $$ $!; {after} wait")));
+    let mut output = BufReader::new(running.0.stdout.take().unwrap());
+    let lines: Vec<_> = output.by_ref().lines().take(ranks).map(Result::unwrap).collect();
+    running.0.stdout = Some(output.into_inner());
+    (running, lines.iter().flat_map(|line| line.split(' ').skip(1).map(String::from)).collect())
+}
+
+fn assert_all_end(pids: &[String]) {
+    let is_running = |pid| fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "));
+    assert!(!pids.is_empty());
+    wait_until(|| !pids.iter().any(is_running));
+}
+
+#[test]
+fn run_labels_output_and_sets_torchruns_variables() {
+    let script = "echo $RANK $LOCAL_RANK $WORLD_SIZE $MASTER_ADDR; printf 'no newline' >&2";
+    let Finished { code, out, err } = run(&mut shell(2, script));
+    let sorted = |text: &str| {
+        let mut lines: Vec<_> = text.lines().collect();
+        lines.sort();
+        lines.join("|")
+    };
+    assert_eq!(code, Some(0));
+    assert_eq!(sorted(&out), "[0] 0 0 2 127.0.0.1|[1] 1 1 2 127.0.0.1");
+    assert_eq!(sorted(&err), "[0] no newline|[1] no newline");
+}
+
+#[test]
+fn run_passes_arguments_as_they_are() {
+    assert_eq!(succeed(anyccl("run -n 1 -- echo").args(["$(id)", "a  b;", "--help"])), "[0] $(id) a  b; --help\n");
+}
+
+#[rstest]
+#[case("exit 7", "rank 1 exited with code 7", 7)]
+#[case("kill -SEGV $$", "rank 1 was killed by SIGSEGV", 139)]
+fn run_names_the_failed_rank_and_ends_the_rest(#[case] failure: &str, #[case] said: &str, #[case] code: i32) {
+    let (running, pids) = sleepers(3, "trap '' TERM;", &format!("[ $RANK = 1 ] && {failure};"));
+    let finished = finish(running);
+    assert!(finished.err.contains(said), "{}", finished.err);
+    assert_eq!(finished.code, Some(code));
+    assert_all_end(&pids);
+}
+
+#[test]
+fn run_forwards_ctrl_c() {
+    let (running, pids) = sleepers(2, "trap 'echo saved; exit' INT;", "");
+    kill_process(Pid::from_child(&running.0), Signal::INT).unwrap();
+    let finished = finish(running);
+    assert_eq!((finished.code, finished.out.matches("saved").count()), (Some(130), 2), "{}", finished.out);
+    assert_all_end(&pids);
+}
+
+#[test]
+fn nothing_outlives_a_killed_launcher() {
+    let (running, pids) = sleepers(2, "", "");
+    drop(running);
+    assert_all_end(&pids);
+}
+
+#[test]
+fn s3_four_jobs_at_once_get_four_ports() {
+    let jobs = [0; 4].map(|_| start(anyccl("run -n 3 --").args([ANYCCL, "self-test"])));
+    for Finished { code, err, .. } in jobs.map(finish) {
+        assert_eq!(code, Some(0), "{err}");
+    }
+}
+
+#[rstest]
+#[case("run -n 2 -- no-such-program", "cannot start no-such-program")]
+#[case("run -n 0 -- true", "1..=1024")]
+#[case("bench -b 1M -e 1K", "expected at most -e")]
+#[case("bench -e 12X", "such as 8, 64K or 1G")]
+#[case("bench -e 1024G", "lower -e or -n")]
+#[case("bench -f 1", "2..")]
+#[case("bench --op allreduce", "all_reduce")]
+#[case("bench -d f8", "f16, bf16, f32")]
+#[case("bench -o bit_or", "bit_or cannot reduce f32")]
+#[case("bench --backend mpi", "auto, shm, tcp")]
+#[case("bench --plot no/such/folder.svg", "cannot write the plot")]
+fn bad_arguments_are_refused_with_the_reason(#[case] arguments: &str, #[case] reason: &str) {
+    let Finished { code, out, err } = run(&mut anyccl(arguments));
+    assert!(code.is_some_and(|code| code != 0) && out.is_empty() && err.contains(reason), "{out}{err}");
+}
+
+#[test]
+fn bench_prints_a_table() {
+    let table = succeed(&mut anyccl("bench -b 8 -e 8K -f 32 --iters 5"));
+    let rows: Vec<Vec<_>> =
+        table.lines().filter(|line| !line.starts_with('#')).map(|line| line.split_whitespace().collect()).collect();
+    assert!(table.contains("all_reduce f32 sum on shm, 2 ranks") && table.contains("0 OK"), "{table}");
+    let shown: Vec<_> = rows.iter().map(|row| (row[0], row[1], row[5], row.len())).collect();
+    assert_eq!(shown, [("8", "2", "0", 10), ("256", "64", "0", 10), ("8192", "2048", "0", 10)]);
+}
+
+fn json(arguments: &str) -> Vec<serde_json::Value> {
+    serde_json::from_str(&succeed(&mut anyccl(&format!("bench --format json {arguments}")))).unwrap()
+}
+
+#[rstest]
+fn bench_checks_every_operation(#[values("", "--in-place --rewrite")] mode: &str) {
+    let rows = json(&format!("-n 3 --op all --backend shm,tcp -b 12 -e 120000 -f 100 --iters 4 {mode}"));
+    assert_eq!(rows.len(), 2 * (14 * 3 + 1));
+    for row in rows {
+        let number = |field: &str| row[field].as_f64().unwrap();
+        let factor = match row["op"].as_str().unwrap() {
+            "all_reduce" => 4.0 / 3.0,
+            "reduce" | "broadcast" | "send_recv" | "barrier" => 1.0,
+            _ => 2.0 / 3.0,
+        };
+        let near = |a: f64, b: f64| (a - b).abs() < 1e-3 + a * 1e-3;
+        assert!(near(number("algbw_gbs"), number("bytes") / number("time_us") / 1e3), "{row}");
+        assert!(near(number("busbw_gbs"), number("algbw_gbs") * factor), "{row}");
+        assert!(["min_us", "p50_us", "p99_us", "max_us"].map(number).is_sorted() && number("min_us") > 0.0, "{row}");
+        assert_eq!(row["wrong"], 0, "{row}");
+    }
+}
+
+#[rstest]
+#[case("i8,u8,i16,u16,i32,u32,i64,u64,f16,bf16,f32,f64", "sum,prod,min,max,avg", 60)]
+#[case("i8,u64", "bit_and,bit_or,bit_xor", 6)]
+fn bench_checks_every_type_and_reduction(#[case] types: &str, #[case] reductions: &str, #[case] count: usize) {
+    let rows = json(&format!("-n 7 --backend tcp -d {types} -o {reductions} -b 16K -e 16K --iters 1"));
+    assert_eq!(rows.iter().filter(|row| row["wrong"] == 0).count(), count);
+}
+
+#[test]
+fn bench_writes_csv_and_a_plot() {
+    let folder = tempfile::tempdir().unwrap();
+    let plot = folder.path().join("a <plot>.svg");
+    let csv = succeed(anyccl("bench --op gather,reduce -e 64 --iters 3 --format csv --plot").arg(&plot));
+    let lines: Vec<_> = csv.lines().collect();
+    assert!(lines[0].starts_with("backend,op,dtype,reduce_op,ranks,in_place,bytes,count,iters,time_us,"), "{csv}");
+    assert!(lines.len() == 9 && lines[1].starts_with("shm,gather,f32,,2,false,8,2,3,"), "{csv}");
+    let svg = fs::read_to_string(plot).unwrap();
+    assert!(svg.starts_with("<svg") && svg.contains("gather f32 on shm") && svg.contains("reduce f32 sum on shm"));
+}
+
+#[test]
+fn bench_joins_the_job_of_a_launcher() {
+    let output = succeed(anyccl("run -n 3 --").arg(ANYCCL).args("bench -e 8 --iters 2 --format csv".split(' ')));
+    assert!(output.lines().count() == 2 && output.contains("[0] shm,all_reduce,f32,sum,3,"), "{output}");
+}
+
+#[test]
+fn doctor_tests_each_backend() {
+    let report = succeed(&mut anyccl("doctor"));
+    let self_test = report.split_once("Self-test").unwrap().1;
+    assert!(self_test.contains("shm    ok") && self_test.contains("tcp    ok"), "{report}");
+}
+
+#[test]
+fn doctor_reports_a_bad_setting() {
+    let Finished { code, out, .. } = run(anyccl("doctor").env("ANYCCL_TUNE", "fast"));
+    assert!(code == Some(1) && out.contains("ANYCCL_TUNE = \"fast\": expected one of off, safe, full"), "{out}");
+}
+
+/// A limit on file sizes also applies to shared memory.
+#[test]
+fn doctor_says_why_a_backend_does_not_work() {
+    let report = succeed(Command::new("sh").args(["-c", "trap '' XFSZ; ulimit -f 1; exec \"$0\" doctor", ANYCCL]));
+    assert!(
+        report.contains("shm    no  cannot create shared memory") && report.contains("use the tcp backend"),
+        "{report}"
+    );
+    assert!(report.split_once("Self-test").unwrap().1.contains("tcp    ok"), "{report}");
+}

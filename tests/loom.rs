@@ -1,0 +1,208 @@
+//! Explores the interleavings of the two shared-memory protocols. Their source is compiled here against loom's
+//! atomics, and loom reports any access to a slot or cell that the protocol has not ordered.
+
+#[path = "../backends/shm/inbox.rs"]
+#[allow(dead_code, reason = "the backend uses the rest")]
+mod inbox;
+#[path = "../backends/shm/ring.rs"]
+mod ring;
+
+use loom::cell::UnsafeCell;
+use loom::sync::Arc;
+use loom::sync::atomic::{self, AtomicU64};
+use loom::thread;
+
+use self::inbox::{InboxWords, Reader, Writer};
+use self::ring::{Ring, RingWords};
+
+#[derive(Default)]
+struct Slot {
+    stamp: AtomicU64,
+    data: UnsafeCell<u64>,
+}
+
+// SAFETY: loom checks every access to the data.
+unsafe impl Sync for Slot {}
+
+impl Slot {
+    fn write(&self, value: u64) {
+        // SAFETY: loom fails the test if this races.
+        self.data.with_mut(|data| unsafe { *data = value });
+    }
+
+    fn read(&self) -> u64 {
+        // SAFETY: as above.
+        self.data.with(|data| unsafe { *data })
+    }
+}
+
+/// Gives up after a few polls, as a real wait does at its deadline. Loom cannot bound two threads that both spin.
+fn until<T>(mut poll: impl FnMut() -> Option<T>) -> Option<T> {
+    (0..3).find_map(|_| {
+        poll().or_else(|| {
+            thread::yield_now();
+            None
+        })
+    })
+}
+
+/// Runs `body` for each of `threads` indices, in every interleaving with a few preemptions.
+fn explore<S: Default + Send + Sync + 'static>(threads: usize, body: fn(&S, usize) -> Option<()>) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(if threads == 2 { 3 } else { 2 });
+    let completed = std::sync::Arc::new(std::sync::atomic::AtomicUsize::new(0));
+    let counter = completed.clone();
+    model.check(move || {
+        let shared = Arc::new(S::default());
+        let spawn = |index| {
+            let shared = shared.clone();
+            thread::spawn(move || body(&shared, index))
+        };
+        let others: Vec<_> = (1..threads).map(spawn).collect();
+        let own = body(&shared, 0);
+        let all = others.into_iter().fold(own, |all, thread| thread.join().unwrap().and(all));
+        counter.fetch_add(all.is_some().into(), atomic::Ordering::Relaxed);
+    });
+    assert!(completed.load(atomic::Ordering::Relaxed) > 0, "no interleaving ran to its end");
+}
+
+#[derive(Default)]
+struct Rings {
+    slots: [[Slot; 2]; 3],
+    finished: [AtomicU64; 3],
+    /// Stands for a buffer that rank 0 lends.
+    lent: Slot,
+}
+
+impl RingWords for Rings {
+    const SLOTS: u64 = 2;
+
+    fn stamp(&self, rank: usize, slot: usize) -> &AtomicU64 {
+        &self.slots[rank][slot].stamp
+    }
+
+    fn finished(&self, rank: usize) -> &AtomicU64 {
+        &self.finished[rank]
+    }
+}
+
+impl Rings {
+    fn write(&self, ring: &mut Ring, rank: usize, ahead: u64, value: u64) -> Option<()> {
+        until(|| ring.reader_in_the_way(self, ahead).is_none().then_some(()))?;
+        self.slots[rank][ring.slot::<Self>(ahead)].write(value);
+        Some(())
+    }
+
+    fn read(&self, ring: &mut Ring, peer: usize) -> Option<u64> {
+        until(|| ring.has_arrived(self, peer).then_some(()))?;
+        Some(self.slots[peer][ring.slot::<Self>(0)].read())
+    }
+
+    fn broadcasts(&self, rank: usize, ranks: usize, roots: &[usize]) -> Option<()> {
+        let mut ring = Ring::new(rank, ranks);
+        for (round, &root) in (1..).zip(roots) {
+            if rank == root {
+                self.write(&mut ring, rank, 0, round)?;
+                ring.publish(self);
+            } else {
+                assert_eq!(self.read(&mut ring, root)?, round);
+            }
+            ring.finish(self);
+        }
+        Some(())
+    }
+}
+
+#[test]
+fn a_root_never_laps_its_reader() {
+    explore(2, |rings: &Rings, rank| rings.broadcasts(rank, 2, &[0, 0, 0, 1, 0]));
+}
+
+#[test]
+fn a_root_waits_for_all_its_readers() {
+    explore(3, |rings: &Rings, rank| rings.broadcasts(rank, 3, &[0, 0, 0]));
+}
+
+/// As a split reduction does, each rank writes the next round's slot while it reads this round's.
+#[test]
+fn exchanges_may_write_a_round_ahead() {
+    explore(2, |rings: &Rings, rank| {
+        let mut ring = Ring::new(rank, 2);
+        for pass in [10, 20] {
+            rings.write(&mut ring, rank, 0, pass)?;
+            ring.publish(rings);
+            let theirs = rings.read(&mut ring, 1 - rank)?;
+            rings.write(&mut ring, rank, 1, theirs + 1)?;
+            ring.finish(rings);
+            ring.publish(rings);
+            assert_eq!(rings.read(&mut ring, 1 - rank)?, pass + 1);
+            ring.finish(rings);
+        }
+        Some(())
+    });
+}
+
+#[test]
+fn a_lent_buffer_comes_back_only_after_its_reader() {
+    explore(2, |rings: &Rings, rank| {
+        let mut ring = Ring::new(rank, 2);
+        if rank == 0 {
+            rings.lent.write(7);
+            ring.publish(rings);
+            ring.finish(rings);
+            until(|| ring.straggler(rings).is_none().then_some(()))?;
+            rings.lent.write(8);
+        } else {
+            until(|| ring.has_arrived(rings, 0).then_some(()))?;
+            assert_eq!(rings.lent.read(), 7);
+            ring.finish(rings);
+        }
+        Some(())
+    });
+}
+
+#[derive(Default)]
+struct Inbox {
+    claimed: AtomicU64,
+    released: AtomicU64,
+    cells: [Slot; 2],
+}
+
+impl InboxWords for Inbox {
+    const CELLS: u64 = 2;
+
+    fn claimed(&self) -> &AtomicU64 {
+        &self.claimed
+    }
+
+    fn released(&self) -> &AtomicU64 {
+        &self.released
+    }
+
+    fn stamp(&self, cell: usize) -> &AtomicU64 {
+        &self.cells[cell].stamp
+    }
+}
+
+#[test]
+fn an_inbox_keeps_each_writers_order_and_loses_nothing() {
+    explore(3, |inbox: &Inbox, index| {
+        let mut writer = Writer::default();
+        for &value in [&[][..], &[11, 12], &[21]][index] {
+            let ticket = until(|| writer.claim(inbox))?;
+            inbox.cells[ticket.cell::<Inbox>()].write(value);
+            Writer::post(inbox, ticket);
+        }
+        if index == 0 {
+            let mut reader = Reader::default();
+            let mut got = [0; 3];
+            for value in &mut got {
+                *value = inbox.cells[until(|| reader.front(inbox))?.cell::<Inbox>()].read();
+                reader.release(inbox);
+            }
+            got.sort_by_key(|value| value / 10);
+            assert_eq!(got, [11, 12, 21]);
+        }
+        Some(())
+    });
+}

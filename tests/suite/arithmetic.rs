@@ -1,0 +1,126 @@
+//! What reductions promise about their bits: cases V2 to V5.
+
+use anyccl::{Communicator, Element, Io, ReduceOp, bf16, f16};
+use rstest::rstest;
+
+use crate::support::on_threads;
+use crate::support::reference::mix;
+
+fn reduced<T: Element>(comm: &mut dyn Communicator, mut values: Vec<T>, op: ReduceOp) -> Vec<T> {
+    comm.all_reduce(Io::in_place(&mut values), op).unwrap();
+    values
+}
+
+fn assert_all_equal<T: PartialEq>(results: &[T]) {
+    assert!(results.iter().all(|result| *result == results[0]), "the ranks' bits differ");
+}
+
+fn rough(rank: usize, count: usize) -> Vec<f32> {
+    (0..count).map(|index| (mix(rank as u64, index as u64) as i32 as f32) * 10f32.powi(rank as i32 % 3 - 9)).collect()
+}
+
+#[rstest]
+fn v2_nan_wins_and_zeros_are_ordered(#[values("shm", "tcp", "tcp algorithm=ring", "outside")] setup: &str) {
+    fn check<T: Element + bytemuck::Pod>(comm: &mut dyn Communicator, to: fn(f32) -> T, from: fn(T) -> f32) -> Vec<u8> {
+        let mut bits = Vec::new();
+        for (odd_one, op) in (0..comm.size()).flat_map(|rank| [(rank, ReduceOp::Min), (rank, ReduceOp::Max)]) {
+            // In a whole tile, a short one and the tail.
+            let (nans, zeros) = ([3, 65, 74], [4, 66, 73]);
+            let (mut values, is_odd) = (vec![to(comm.rank() as f32); 75], comm.rank() == odd_one);
+            nans.iter().filter(|_| is_odd).for_each(|&at| values[at] = to(-f32::NAN));
+            zeros.iter().for_each(|&at| values[at] = to(if is_odd == (op == ReduceOp::Min) { -0.0 } else { 0.0 }));
+            let result = reduced(comm, values, op);
+            for (at, value) in result.iter().map(|&value| from(value)).enumerate() {
+                assert_eq!(value.is_nan(), nans.contains(&at), "{op} at {at} is {value}");
+                assert!(!zeros.contains(&at) || (value == 0.0 && value.is_sign_negative() == (op == ReduceOp::Min)));
+            }
+            bits.extend_from_slice(bytemuck::cast_slice(&result));
+        }
+        bits
+    }
+    assert_all_equal(&on_threads(setup, 4, |comm| {
+        [
+            check(comm, |value| value, |value| value),
+            check(comm, f64::from, |value| value as f32),
+            check(comm, f16::from_f32, f16::to_f32),
+            check(comm, bf16::from_f32, bf16::to_f32),
+        ]
+    }));
+}
+
+#[rstest]
+fn v3_bf16_rounds_once(#[values("shm", "tcp exact_order=true", "outside exact_order=true")] setup: &str) {
+    on_threads(setup, 8, |comm| {
+        for (big, count) in (0..8).flat_map(|big| [(big, 1), (big, 40_000)]) {
+            let values = vec![bf16::from_f32(if comm.rank() == big { 256.0 } else { 1.0 }); count];
+            assert!(reduced(comm, values, ReduceOp::Sum).iter().all(|sum| sum.to_f32() == 264.0));
+        }
+    });
+}
+
+#[rstest]
+fn v4_avg_divides_once(#[values("shm", "tcp", "outside")] setup: &str, #[values(3, 300_000)] count: usize) {
+    on_threads(setup, 3, |comm| {
+        let input = vec![[1.0f32, 2.0, 6.0][comm.rank()]; count];
+        assert_eq!(reduced(comm, input.clone(), ReduceOp::Avg), vec![3.0; count]);
+        let mut output = vec![3.0 * f32::from(comm.rank() != 1); count];
+        comm.reduce(Io::new(&input, &mut output), ReduceOp::Avg, 1).unwrap();
+        assert_eq!(output, vec![3.0; count]);
+        let mut block = vec![0.0; count / 3];
+        comm.reduce_scatter(Io::new(&input, &mut block), ReduceOp::Avg).unwrap();
+        assert_eq!(block, vec![3.0; count / 3]);
+        let negative = [-1, -2, -5][comm.rank()];
+        assert_eq!(reduced(comm, vec![negative], ReduceOp::Avg), [-2]);
+    });
+}
+
+#[rstest]
+fn v4_a_16_bit_avg_does_not_overflow(
+    #[values("shm", "tcp", "tcp algorithm=ring", "outside")] setup: &str,
+    #[values(2, 5)] ranks: usize,
+) {
+    on_threads(setup, ranks, |comm| {
+        for count in [1, 100_000] {
+            let values = vec![f16::from_f32(60000.0); count];
+            assert!(reduced(comm, values.clone(), ReduceOp::Avg) == values);
+            for extreme in [bf16::MAX, bf16::MIN_POSITIVE_SUBNORMAL] {
+                assert!(reduced(comm, vec![extreme; count], ReduceOp::Avg) == vec![extreme; count]);
+            }
+        }
+    });
+}
+
+#[test]
+fn v5_exact_order_ignores_size_place_and_backend() {
+    const ROW: usize = 257;
+    let serial: Vec<_> =
+        (0..ROW).map(|at| (0..5).map(|rank| rough(rank, ROW)[at]).reduce(|a, b| a + b).unwrap()).collect();
+    let reversed: Vec<_> = (0..ROW).map(|at| (0..5).rev().map(|rank| rough(rank, ROW)[at]).sum::<f32>()).collect();
+    assert_ne!(serial, reversed, "the data has to be sensitive to order");
+    for backend in ["shm", "tcp", "outside"] {
+        on_threads(&format!("{backend} exact_order=true tune=full"), 5, |comm| {
+            for (count, calls) in [(ROW, 1), (16 << 10, 40), (4 << 20, 2)] {
+                let mut values = vec![1.0; count];
+                let offsets = if count == ROW { vec![0] } else { vec![1, count / 5 - 100, count / 2 + 3, count - ROW] };
+                offsets.iter().for_each(|&at| values[at..at + ROW].copy_from_slice(&rough(comm.rank(), ROW)));
+                for _ in 0..calls {
+                    let sums = reduced(comm, values.clone(), ReduceOp::Sum);
+                    assert!(offsets.iter().all(|&at| sums[at..at + ROW] == serial), "{backend} at {count} elements");
+                }
+            }
+        });
+    }
+}
+
+#[rstest]
+fn all_ranks_and_a_second_run_get_the_same_bits(
+    #[values("shm", "tcp", "outside")] setup: &str,
+    #[values(3, 6)] ranks: usize,
+) {
+    let run = || {
+        on_threads(setup, ranks, |comm| {
+            [100, 200_000].map(|count| rough(comm.rank(), count)).map(|values| reduced(comm, values, ReduceOp::Sum))
+        })
+    };
+    assert_all_equal(&[run(), run()].concat());
+}

@@ -1,0 +1,138 @@
+//! Wrong arguments are refused with what was expected, and leave the communicator usable.
+
+use std::ptr;
+
+use anyccl::ReduceOp::{BitAnd, Sum};
+use anyccl::{Buf, BufMut, Communicator, Config, DType, ErrorKind, Io, Layout, Place, Result, Transfer};
+use rstest::rstest;
+
+use crate::support::scenario::{Placement, Scenario};
+use crate::support::{assert_error, builder, on_threads, outside};
+
+type Attempt = fn(&mut dyn Communicator) -> Result<()>;
+
+/// An input and an output in one buffer, each given as its offset in bytes and its length in elements.
+fn raw_io(memory: &mut [u32], input: (usize, usize), output: (usize, usize)) -> Io<'_> {
+    let base = memory.as_mut_ptr().cast::<u8>();
+    let at = |offset| base.wrapping_add(offset).cast();
+    // SAFETY: both are inside `memory`. If they are misaligned or overlap wrongly, the call is refused unread.
+    unsafe {
+        let output = BufMut::from_raw(at(output.0), output.1, DType::U32, Place::host());
+        Io::from_bufs(Buf::from_raw(at(input.0), input.1, DType::U32, Place::host()), output)
+    }
+}
+
+fn nowhere(address: usize, len: usize, place: Place) -> BufMut<'static> {
+    // SAFETY: only for calls that are refused without touching the memory.
+    unsafe { BufMut::from_raw(ptr::without_provenance_mut(address), len, DType::F32, place) }
+}
+
+const ATTEMPTS: &[(&str, Attempt)] = &[
+    ("all_reduce: the output has 3 elements; expected 4", |c| c.all_reduce(Io::new(&[0; 4], &mut [0; 3]), Sum)),
+    ("the output has 5 elements; expected 4", |c| c.all_gather(Io::new(&[0; 2], &mut [0; 5]))),
+    ("the input has 5 elements; expected 4", |c| c.reduce_scatter(Io::new(&[0; 5], &mut [0; 2]), Sum)),
+    ("expected a multiple of the 2 ranks", |c| c.all_gather(Io::in_place(&mut [0; 3]))),
+    ("expected a multiple of the 2 ranks", |c| c.all_to_all(Io::new(&[0; 3], &mut [0; 3]))),
+    ("the output has 0 elements; expected 4", |c| c.gather(Io::new(&[0; 2], &mut []), c.rank())),
+    ("the input has 1 elements; expected 4", |c| c.scatter(Io::new(&[0], &mut [0; 2]), c.rank())),
+    ("root is 2; expected a rank below 2", |c| c.broadcast(BufMut::new(&mut [0]), 2)),
+    ("expected a rank below 2", |c| c.reduce(Io::in_place(&mut [0]), Sum, usize::MAX)),
+    ("send: the peer is 2; expected a rank below 2", |c| c.send(Buf::new(&[0]), 2)),
+    ("recv: the peer is 7", |c| c.recv(BufMut::new(&mut [0]), 7)),
+    ("expected its receive in the same batch", |c| c.send(Buf::new(&[0]), c.rank())),
+    ("expected 1 x i32, like its receive", |c| {
+        c.batch(&mut [Transfer::send(Buf::new(&[0; 2]), c.rank()), Transfer::recv(BufMut::new(&mut [0]), c.rank())])
+    }),
+    ("expected at most 65536", |c| {
+        c.batch(&mut (0..65_537).map(|_| Transfer::send(Buf::new(&[0]), 0)).collect::<Vec<_>>())
+    }),
+    ("bit_and cannot reduce f32; expected an integer", |c| c.all_reduce(Io::in_place(&mut [0f32]), BitAnd)),
+    ("the output is i32; expected f32", |c| {
+        c.all_reduce(Io::from_bufs(Buf::new(&[0f32]), BufMut::new(&mut [0i32])), Sum)
+    }),
+    ("has 3 counts; expected 2", |c| c.all_gather_v(Io::in_place(&mut [0; 3]), Layout::counts(&[1, 1, 1]))),
+    ("has 1 offsets; expected 2", |c| c.all_gather_v(Io::in_place(&mut [0; 2]), Layout::counts(&[1, 1]).offsets(&[0]))),
+    ("has 3 elements; expected 4, the sum", |c| {
+        c.reduce_scatter_v(Io::in_place(&mut [0; 3]), Layout::counts(&[2, 2]), Sum)
+    }),
+    ("the input has 1 elements; expected 2", |c| c.all_gather_v(Io::new(&[0], &mut [0; 4]), Layout::counts(&[2, 2]))),
+    ("overflow", |c| c.all_gather_v(Io::in_place(&mut [0]), Layout::counts(&[usize::MAX, 2]))),
+    ("expected it within the 4", |c| {
+        c.scatter_v(Io::in_place(&mut [0; 4]), Layout::counts(&[2, 2]).offsets(&[0, 3]), 0)
+    }),
+    ("expected it within", |c| {
+        c.all_gather_v(Io::in_place(&mut [0; 4]), Layout::counts(&[2, 2]).offsets(&[0, usize::MAX]))
+    }),
+    ("blocks 0 and 1 of the output overlap", |c| {
+        c.gather_v(Io::in_place(&mut [0; 4]), Layout::counts(&[2, 2]).offsets(&[1, 0]), 0)
+    }),
+    ("blocks 0 and 1 of the input overlap", |c| {
+        c.reduce_scatter_v(Io::in_place(&mut [0; 4]), Layout::counts(&[2, 2]).offsets(&[0, 1]), Sum)
+    }),
+    ("from itself; expected 1", |c| {
+        c.all_to_all_v(Io::new(&[0; 2], &mut [0; 4]), Layout::counts(&[1, 1]), Layout::counts(&[2, 2]))
+    }),
+    ("expected them to be equal in place", |c| {
+        c.all_to_all_v(Io::in_place(&mut [0; 2]), Layout::counts(&[1, 1]), Layout::counts(&[1, 1]).offsets(&[1, 0]))
+    }),
+    ("the input and the output overlap", |c| c.all_reduce(raw_io(&mut [0; 8], (0, 4), (4, 4)), Sum)),
+    ("the input and the output overlap", |c| c.all_gather(raw_io(&mut [0; 8], (4, 2), (0, 4)))),
+    ("expected an address aligned for u32", |c| c.all_reduce(raw_io(&mut [0; 8], (1, 2), (16, 2)), Sum)),
+    ("null pointer", |c| c.broadcast(nowhere(0, 1, Place::host()), 0)),
+    ("more than memory can hold", |c| c.broadcast(nowhere(64, usize::MAX / 2, Place::host()), 0)),
+    ("expected host memory, like the input", |c| {
+        c.all_reduce(Io::from_bufs(Buf::new(&[0f32]), nowhere(64, 1, Place::cuda(ptr::null_mut()))), Sum)
+    }),
+];
+
+#[rstest]
+fn wrong_arguments_say_what_was_expected(#[values("shm", "tcp", "outside")] setup: &str) {
+    on_threads(setup, 2, |comm| {
+        for (expected, attempt) in ATTEMPTS {
+            assert_error(&attempt(comm).expect_err(expected), ErrorKind::InvalidArgument, &[expected]);
+            Scenario::new(anyccl::Operation::AllReduce, 9, Placement::Apart, 1).check(comm, false);
+        }
+    });
+}
+
+#[rstest]
+fn device_memory_without_a_device_is_unsupported(#[values("shm", "tcp", "outside")] setup: &str) {
+    on_threads(setup, 2, |comm| {
+        let error = comm.broadcast(nowhere(64, 1, Place::rocm(ptr::null_mut())), 0).unwrap_err();
+        assert_error(&error, ErrorKind::Unsupported, &["ROCm memory"]);
+        comm.barrier().unwrap();
+    });
+}
+
+#[rstest]
+fn raw_buffers_that_overlap_as_in_place_are_in_place(#[values("shm", "tcp")] setup: &str) {
+    on_threads(setup, 2, |comm| {
+        let (rank, mut memory) = (comm.rank(), [comm.rank() as u32 + 1; 4]);
+        comm.all_gather(raw_io(&mut memory, (8 * rank, 2), (0, 4))).unwrap();
+        comm.all_to_all(raw_io(&mut memory, (0, 4), (0, 4))).unwrap();
+        assert_eq!(memory, [rank as u32 + 1; 4]);
+    });
+}
+
+#[test]
+fn an_unknown_backend_lists_the_choices() {
+    let error = anyccl::connect(&builder("mpi").build().unwrap()).unwrap_err();
+    assert_error(&error, ErrorKind::InvalidArgument, &["backend", "\"mpi\"", "auto, shm, tcp", "outside"]);
+}
+
+#[test]
+fn a_backend_cannot_be_registered_twice() {
+    outside::register();
+    assert_error(&anyccl::register(outside::Outside).unwrap_err(), ErrorKind::InvalidArgument, &["taken"]);
+}
+
+#[test]
+fn a_job_needs_a_port_and_a_sane_size() {
+    let error = anyccl::connect(&Config::builder().rank(1).world_size(2).build().unwrap()).unwrap_err();
+    assert_error(&error, ErrorKind::InvalidArgument, &["MASTER_PORT"]);
+    assert_error(
+        &anyccl::connect_local(&Config::default(), 0).unwrap_err(),
+        ErrorKind::InvalidArgument,
+        &["1 to 8192"],
+    );
+}

@@ -1,0 +1,167 @@
+//! Every collective on every backend, against a serial reference.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyccl::{Communicator, DType, Operation, ReduceOp};
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::strategy::ValueTree;
+use proptest::test_runner::TestRunner;
+use rstest::rstest;
+
+use crate::support::processes::{self, Job};
+use crate::support::scenario::Placement::{self, *};
+use crate::support::scenario::{COLLECTIVES, REDUCTIONS, Scenario};
+use crate::support::{is_exact, on_threads};
+
+fn every_collective(comm: &mut dyn Communicator, setup: &str, dtype: DType, counts: &[usize]) {
+    let mut seed = 0;
+    for &count in counts {
+        for operation in COLLECTIVES {
+            for placement in [Apart, InPlace, Mixed] {
+                seed += 1;
+                Scenario { dtype, ..Scenario::new(operation, count, placement, seed) }.check(comm, is_exact(setup));
+            }
+        }
+    }
+}
+
+/// Case V1 is the first two counts.
+#[rstest]
+fn small_counts(
+    #[values("shm", "tcp", "tcp exact_order=true", "outside")] setup: &str,
+    #[values(1, 2, 3, 4, 5, 8, 13)] ranks: usize,
+) {
+    on_threads(setup, ranks, |comm| {
+        every_collective(comm, setup, DType::F32, &[0, 1, 2, 7, 24, 25, 255, 1023, 1024, 2049])
+    });
+}
+
+/// Long enough for several segments, rounds and laps of every ring.
+#[rstest]
+fn large_counts(
+    #[values(
+        "shm",
+        "shm shm_method=copy",
+        "shm shm_method=stream",
+        "shm shm_method=read",
+        "tcp",
+        "tcp exact_order=true",
+        "outside"
+    )]
+    setup: &str,
+    #[values(2, 3)] ranks: usize,
+) {
+    on_threads(setup, ranks, |comm| every_collective(comm, setup, DType::F64, &[4_099, 150_001]));
+}
+
+#[rstest]
+fn results_beyond_the_cache(#[values("shm", "tcp")] setup: &str) {
+    on_threads(setup, 3, |comm| {
+        for (operation, count) in [(Operation::AllReduce, 2_200_003), (Operation::AllToAll, 750_001)] {
+            Scenario { dtype: DType::U64, ..Scenario::new(operation, count, Mixed, 1) }.check(comm, false);
+        }
+    });
+}
+
+#[rstest]
+fn every_algorithm(
+    #[values("direct", "two_step", "recursive_doubling", "ring", "tree", "chain", "bruck", "pairwise")] algorithm: &str,
+) {
+    let setup = format!("tcp algorithm={algorithm}");
+    for ranks in [2, 3, 6, 8] {
+        on_threads(&setup, ranks, |comm| {
+            every_collective(comm, &setup, DType::I32, &[0, 1, 333]);
+            for operation in REDUCTIONS {
+                Scenario { op: ReduceOp::Avg, ..Scenario::new(operation, 50, Mixed, 5) }.check(comm, false);
+            }
+        });
+    }
+    on_threads(&setup, 4, |comm| {
+        for operation in COLLECTIVES {
+            Scenario { dtype: DType::U64, ..Scenario::new(operation, 70_001, Mixed, 9) }.check(comm, false);
+        }
+    });
+}
+
+#[rstest]
+fn every_type_and_reduction(
+    #[values("shm", "tcp", "tcp exact_order=true", "outside")] setup: &str,
+    #[values(1, 2, 5)] ranks: usize,
+) {
+    on_threads(setup, ranks, |comm| {
+        for &dtype in DType::ALL {
+            every_collective(comm, setup, dtype, &[37]);
+            for &op in ReduceOp::ALL.iter().filter(|op| op.accepts(dtype)) {
+                for (operation, (count, placement)) in
+                    REDUCTIONS.into_iter().flat_map(|o| [(o, (139, InPlace)), (o, (4_200, Apart))])
+                {
+                    Scenario { operation, dtype, op, count, placement, seed: op as u64 }.check(comm, is_exact(setup));
+                }
+            }
+        }
+    });
+}
+
+#[rstest]
+fn ranks_as_processes(#[values("auto", "shm shm_method=read", "tcp")] setup: &str) {
+    processes::in_each_rank(|| every_collective(&mut *processes::connect(), setup, DType::F32, &[0, 1, 100, 40_000]));
+    Job::start(setup, 3).join_all();
+}
+
+/// The search changes method between these calls, and all ranks have to change together.
+#[rstest]
+fn results_hold_while_shm_tunes_itself(#[values(2, 3)] ranks: usize) {
+    on_threads("shm", ranks, |comm| {
+        for operation in COLLECTIVES {
+            (0..90).for_each(|seed| {
+                Scenario { dtype: DType::F64, ..Scenario::new(operation, 4_100, Mixed, seed) }.check(comm, true)
+            });
+        }
+    });
+}
+
+fn any_scenario() -> impl Strategy<Value = Scenario> {
+    let count = prop_oneof![4 => 0..40usize, 4 => 0..3_000usize, 1 => 0..40_000usize];
+    let placement = select(&[Apart, InPlace, Mixed] as &[Placement]);
+    (select(&COLLECTIVES as &[_]), select(DType::ALL), select(ReduceOp::ALL), count, placement, any::<u64>())
+        .prop_map(|(operation, dtype, op, count, placement, seed)| Scenario {
+            operation,
+            dtype,
+            op,
+            count,
+            placement,
+            seed,
+        })
+        .prop_filter("the op has to accept the type", |scenario| scenario.op.accepts(scenario.dtype))
+}
+
+/// A failure prints the scenario, which is all that is needed to repeat it.
+#[rstest]
+fn seeded_random_programs(#[values("shm", "shm tune=off", "tcp", "tcp exact_order=true", "outside")] setup: &str) {
+    let mut runner = TestRunner::deterministic();
+    for _ in 0..12 {
+        let (ranks, program) =
+            (1..=7usize, prop::collection::vec(any_scenario(), 25)).new_tree(&mut runner).unwrap().current();
+        on_threads(setup, ranks, |comm| program.iter().for_each(|scenario| scenario.check(comm, is_exact(setup))));
+    }
+}
+
+#[rstest]
+fn a_barrier_holds_every_rank_until_the_last(
+    #[values("shm", "tcp", "outside")] setup: &str,
+    #[values(1, 2, 5)] ranks: usize,
+) {
+    let arrived = AtomicUsize::new(0);
+    on_threads(setup, ranks, |comm| {
+        for round in 1..=2 * ranks {
+            if comm.rank() == round % ranks {
+                std::thread::sleep(std::time::Duration::from_millis(5));
+            }
+            arrived.fetch_add(1, Ordering::SeqCst);
+            comm.barrier().unwrap();
+            assert!(arrived.load(Ordering::SeqCst) >= round * ranks);
+        }
+        comm.synchronize().unwrap();
+    });
+}

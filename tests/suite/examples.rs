@@ -1,0 +1,45 @@
+//! Runs every example as real processes. Each checks its own result.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use rstest::rstest;
+
+use crate::support::processes::Job;
+
+fn built(example: &str) -> PathBuf {
+    let path = env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(example);
+    assert!(path.exists(), "{} is missing; `cargo test` with no --test builds it", path.display());
+    path
+}
+
+/// What rank 0 prints.
+fn run(example: &str, setup: &str, ranks: usize) -> Vec<String> {
+    let mut job = Job::new(setup, ranks);
+    (0..ranks).for_each(|rank| job.start_command(rank, &mut Command::new(built(example))));
+    (0..ranks).map(|rank| job.join(rank)).collect::<Vec<_>>().swap_remove(0)
+}
+
+#[rstest]
+fn every_example_runs(#[values("shm", "tcp")] setup: &str, #[values(1, 3)] ranks: usize) {
+    let sources = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("examples")).unwrap();
+    let names: Vec<_> = sources.map(|entry| entry.unwrap().path().file_stem().unwrap().display().to_string()).collect();
+    assert!(names.len() > 10);
+    for name in names {
+        assert!(!run(&name, setup, ranks).is_empty(), "{name} printed nothing");
+    }
+}
+
+#[rstest]
+fn data_parallel_training_matches_one_process(#[values("shm", "tcp")] setup: &str, #[values(2, 5)] ranks: usize) {
+    let losses = |ranks| -> Vec<f64> {
+        run("data_parallel", setup, ranks)
+            .iter()
+            .map(|line| line.rsplit(' ').next().unwrap().parse().unwrap())
+            .collect()
+    };
+    let (alone, together) = (losses(1), losses(ranks));
+    assert!(alone.len() == together.len() && alone[alone.len() - 1] < alone[0] / 10.0, "{alone:?}");
+    assert!(alone.iter().zip(&together).all(|(a, b)| (a - b).abs() <= 1e-4 * a), "{alone:?} against {together:?}");
+}

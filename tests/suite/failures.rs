@@ -1,0 +1,266 @@
+//! Ranks that die, stop, leave or abort, as real processes: cases F1 to F3, F6 and F8.
+
+use std::thread::{self, sleep};
+use std::time::{Duration, Instant};
+use std::{env, fs};
+
+use anyccl::{Buf, BufMut, Call, Communicator, ErrorKind, Io, ReduceOp, Result};
+use rstest::rstest;
+use rustix::process::Signal;
+
+use crate::support::processes::{self, Job, connect, in_each_rank, say, say_error};
+use crate::support::{PATIENCE, assert_error, on_threads};
+
+/// Far below the timeout, which is what "at once" can mean on a machine that is running other tests too.
+const AT_ONCE: Duration = Duration::from_secs(5);
+
+/// Sums `count` elements until that fails, saying "ready" after the first time. Every sum is checked.
+fn sum_until_failure(comm: &mut dyn Communicator, count: usize, timeout: Duration) -> Result<()> {
+    let (base, ranks) = (env::var("BASE").map_or(1, |base| base.parse().unwrap()), comm.size() as u32);
+    for round in 0u32.. {
+        let mut data = vec![base + round; count];
+        comm.run(Call::all_reduce(Io::in_place(&mut data), ReduceOp::Sum).timeout(if round < 2 {
+            PATIENCE
+        } else {
+            timeout
+        }))?;
+        assert!(data.iter().all(|&sum| sum == (base + round) * ranks));
+        if round == 1 {
+            say("ready");
+        }
+    }
+    Ok(())
+}
+
+#[rstest]
+fn f1_every_survivor_names_the_killed_rank(
+    #[values("shm", "tcp")] setup: &str,
+    #[values(0, 2)] victim: usize,
+    #[values(4, 1 << 20)] count: usize,
+) {
+    in_each_rank(|| {
+        let mut comm = connect();
+        say_error(&sum_until_failure(&mut *comm, count, PATIENCE).unwrap_err());
+        say_error(&comm.barrier().unwrap_err());
+    });
+    let mut job = Job::start(setup, 4);
+    job.expect(0..4, &["ready"]);
+    job.signal(victim, Signal::KILL);
+    let (start, survivors) = (Instant::now(), (0..4).filter(|&rank| rank != victim));
+    job.expect(survivors.clone(), &[&format!("PeerLost by Some({victim})"), &format!("rank {victim} died")]);
+    job.expect(survivors, &[&format!("PeerLost by Some({victim})"), "the communicator has failed"]);
+    assert!(start.elapsed() < AT_ONCE);
+}
+
+/// Rank 0 has no link of any kind to rank 3, and waits for a rank that is alive.
+#[rstest]
+fn f1_a_death_reaches_ranks_that_never_talk_to_it(#[values("shm", "tcp")] setup: &str) {
+    in_each_rank(|| {
+        let mut comm = connect();
+        say("ready");
+        match comm.rank() {
+            0 => say_error(&comm.recv(BufMut::new(&mut [0]), 1).unwrap_err()),
+            _ => processes::wait_to_be_killed(),
+        }
+    });
+    let mut job = Job::start(setup, 8);
+    job.expect(0..8, &["ready"]);
+    job.signal(3, Signal::KILL);
+    job.expect([0], &["PeerLost by Some(3)"]);
+}
+
+#[rstest]
+fn f2_a_stopped_rank_is_named(#[values("shm", "tcp")] setup: &str, #[values(4, 1 << 20)] count: usize) {
+    in_each_rank(|| say_error(&sum_until_failure(&mut *connect(), count, Duration::from_secs(2)).unwrap_err()));
+    let mut job = Job::start(setup, 4);
+    job.expect(0..4, &["ready"]);
+    job.signal(2, Signal::STOP);
+    job.expect([0, 1, 3], &["Timeout by Some(2)", "all_reduce #", "rank 2 does not answer"]);
+}
+
+#[rstest]
+fn f2_a_rank_that_never_makes_the_call_is_named(#[values("shm", "tcp algorithm=ring", "outside")] setup: &str) {
+    let done = std::sync::Barrier::new(6);
+    on_threads(setup, 6, |comm| {
+        comm.barrier().unwrap();
+        let mut data = [0; 6];
+        let call = Call::all_reduce(Io::in_place(&mut data), ReduceOp::Sum).timeout(Duration::from_secs(1));
+        let outcome = (comm.rank() != 4).then(|| comm.run(call));
+        done.wait();
+        if let Some(error) = outcome.map(Result::unwrap_err) {
+            assert_error(&error, ErrorKind::Timeout, &["all_reduce #2", "rank 4 has not made", "barrier #1"]);
+            assert_eq!(error.peer(), Some(4));
+        }
+    });
+}
+
+#[rstest]
+fn f2_a_rank_that_never_starts_is_named(#[values(0, 2)] missing: usize) {
+    in_each_rank(|| say_error(&anyccl::connect(&processes::config()).unwrap_err()));
+    let (mut job, present) = (Job::new("timeout=2", 4), (0..4).filter(|&rank| rank != missing));
+    present.clone().for_each(|rank| job.start_rank(rank));
+    job.expect(
+        present,
+        &[&format!("Timeout by Some({missing})"), "connect timed out", &format!("rank {missing} did not")],
+    );
+}
+
+#[rstest]
+fn f3_abort_and_drop_need_no_peer(#[values("shm", "tcp")] setup: &str) {
+    in_each_rank(|| {
+        let mut comm = connect();
+        say("ready");
+        if comm.rank() == 1 {
+            return processes::wait_to_be_killed();
+        }
+        let handle = comm.abort_handle();
+        let aborter = thread::spawn(move || {
+            sleep(Duration::from_secs(1));
+            handle.abort();
+            (Instant::now(), handle)
+        });
+        say_error(&comm.recv(BufMut::new(&mut [0]), 1).unwrap_err());
+        drop(comm);
+        let (aborted_at, handle) = aborter.join().unwrap();
+        assert!(aborted_at.elapsed() < AT_ONCE);
+        handle.abort();
+        on_threads(setup, 2, |comm| comm.barrier().unwrap());
+    });
+    let mut job = Job::start(setup, 2);
+    job.expect(0..2, &["ready"]);
+    job.signal(1, Signal::STOP);
+    job.expect([0], &["Aborted", "recv"]);
+    job.join(0);
+}
+
+#[rstest]
+fn f3_an_abort_reaches_the_others_and_all_can_connect_anew(#[values("shm", "tcp")] setup: &str) {
+    in_each_rank(|| {
+        let mut comm = connect();
+        if comm.rank() == 1 {
+            sleep(Duration::from_millis(200));
+            comm.abort_handle().abort();
+        }
+        say_error(&comm.barrier().unwrap_err());
+        drop(comm);
+        connect().barrier().unwrap();
+    });
+    let mut job = Job::start(setup, 3);
+    job.expect(0..3, &["Aborted by Some(1)"]);
+    job.join_all();
+}
+
+#[rstest]
+fn a_clean_exit_fails_only_the_calls_that_need_that_rank(#[values("shm", "tcp")] setup: &str) {
+    in_each_rank(|| {
+        let mut comm = connect();
+        match comm.rank() {
+            3 => std::process::exit(0),
+            2 => return say_error(&comm.recv(BufMut::new(&mut [0]), 3).unwrap_err()),
+            0 => {
+                sleep(Duration::from_millis(500));
+                comm.send(Buf::new(&[7]), 1).unwrap();
+            }
+            _ => comm.recv(BufMut::new(&mut [0]), 0).unwrap(),
+        }
+        say_error(&comm.barrier().unwrap_err());
+    });
+    let mut job = Job::start(setup, 4);
+    job.expect(0..3, &["PeerLost by Some(3)", "rank 3 has left"]);
+    job.join_all();
+}
+
+/// The sender's offer is still in the receiver's inbox when the sender gives up and reuses its buffer.
+#[rstest]
+fn a_buffer_is_not_delivered_after_its_owner_gave_up(
+    #[values("shm shm_method=read", "tcp")] setup: &str,
+    #[values(true, false)] collective: bool,
+) {
+    let gave_up = std::sync::Barrier::new(2);
+    on_threads(setup, 2, |comm| {
+        let (mut data, limit) = (vec![1u8; 32 << 20], Duration::from_millis(100));
+        let (rank, mut outcome) = (comm.rank(), None);
+        let mut attempt = |data: &mut [u8], limit| match (collective, rank) {
+            (true, _) => comm.run(Call::broadcast(BufMut::new(data), 0).timeout(limit)),
+            (false, 0) => comm.run(Call::batch(&mut [anyccl::Transfer::send(Buf::new(data), 1)]).timeout(limit)),
+            (false, _) => comm.recv(BufMut::new(data), 0),
+        };
+        if rank == 0 {
+            outcome = Some(attempt(&mut data, limit));
+            data.fill(2);
+        }
+        gave_up.wait();
+        let outcome = outcome.unwrap_or_else(|| attempt(&mut data, PATIENCE));
+        gave_up.wait();
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Timeout);
+    });
+}
+
+#[rstest]
+fn f6_a_killed_job_leaves_nothing_behind(#[values("shm", "tcp")] setup: &str) {
+    in_each_rank(|| drop(sum_until_failure(&mut *connect(), 50_000, PATIENCE)));
+    let (mut job, folder) = (Job::new(setup, 3), tempfile::tempdir().unwrap());
+    ["TMPDIR", "HOME", "XDG_RUNTIME_DIR"].iter().for_each(|name| job.set(name, folder.path().display()));
+    for attempt in 0..20 {
+        // Old data would give a wrong sum, and then the rank would never be ready.
+        job.set("BASE", 1000 * attempt);
+        job.start_all();
+        if attempt % 2 == 0 {
+            sleep(Duration::from_millis(attempt));
+        } else {
+            job.expect(0..3, &["ready"]);
+            let maps = fs::read_to_string(format!("/proc/{}/maps", job.pid(1))).unwrap();
+            let shared: Vec<_> = maps.lines().filter(|line| line.contains(" rw-s ")).collect();
+            assert_eq!(shared.len(), usize::from(setup == "shm"));
+            assert!(shared.iter().all(|line| line.ends_with("/memfd:anyccl (deleted)")), "{shared:?}");
+        }
+        (0..3).for_each(|rank| job.signal(rank, Signal::STOP));
+        job.kill_all();
+    }
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+}
+
+fn cpu_time() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap()
+}
+
+#[rstest]
+fn f8_a_long_wait_uses_little_cpu(#[values("shm", "tcp")] setup: &str) {
+    in_each_rank(|| {
+        let mut comm = connect();
+        if comm.rank() == 0 {
+            sleep(Duration::from_secs(5));
+            comm.send(Buf::new(&[1]), 2).unwrap();
+        }
+        let (start, used_before) = (Instant::now(), cpu_time());
+        if comm.rank() == 2 {
+            comm.recv(BufMut::new(&mut [0]), 0).unwrap();
+        }
+        comm.barrier().unwrap();
+        let (used, waited) = (cpu_time() - used_before, start.elapsed());
+        assert!(comm.rank() == 0 || used < waited / 20, "used {used:?} in {waited:?}");
+    });
+    Job::start(setup, 3).join_all();
+}
+
+/// A rank that spun through its time slice would burn milliseconds of CPU on every step. CPU time shows that whatever
+/// else the machine is doing, where wall time would not.
+#[rstest]
+fn f8_crowded_ranks_do_not_spin_away_their_slices(#[values("shm", "tcp")] setup: &str) {
+    const STEPS: u32 = 2_000;
+    in_each_rank(|| {
+        let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+        let mut two = rustix::thread::CpuSet::new();
+        (0..rustix::thread::CpuSet::MAX_CPU)
+            .filter(|&core| allowed.is_set(core))
+            .take(2)
+            .for_each(|core| two.set(core));
+        rustix::thread::sched_setaffinity(None, &two).unwrap();
+        let mut comm = connect();
+        let before = cpu_time();
+        (0..STEPS).for_each(|_| comm.all_reduce(Io::in_place(&mut [1u32; 8]), ReduceOp::Max).unwrap());
+        let per_step = (cpu_time() - before) / STEPS;
+        assert!(per_step < Duration::from_micros(400), "{per_step:?} of CPU for each step");
+    });
+    Job::start(setup, 8).join_all();
+}

@@ -1,0 +1,104 @@
+//! Case V6: ranks that disagree get an error that shows both sides, and never wrong data.
+
+use anyccl::{Buf, BufMut, Communicator, Error, ErrorKind, Io, Layout, ReduceOp, Result};
+use rstest::rstest;
+
+use crate::support::{assert_error, on_threads};
+
+/// A rank that only sends may succeed, and then has to fail its next collective.
+fn first_error(comm: &mut dyn Communicator, call: Result<()>) -> Error {
+    call.and_then(|()| comm.barrier()).expect_err("the mismatch went unnoticed")
+}
+
+fn odd_one_out(comm: &mut dyn Communicator, what: &str, count: usize) -> Result<()> {
+    let (odd, rank, ranks) = (comm.rank() == 1, comm.rank(), comm.size());
+    let mut data = vec![1.0f32; count + usize::from(odd && what == "count")];
+    match what {
+        "type" if odd => comm.all_reduce(Io::in_place(&mut vec![1i32; count]), ReduceOp::Sum),
+        "op" if odd => comm.all_reduce(Io::in_place(&mut data), ReduceOp::Max),
+        "collective" if odd => comm.broadcast(BufMut::new(&mut data), 0),
+        "two roots" => comm.broadcast(BufMut::new(&mut data), usize::from(odd)),
+        "no root" => comm.broadcast(BufMut::new(&mut data), usize::from(rank == 0)),
+        "two sinks" => comm.reduce(Io::in_place(&mut data), ReduceOp::Sum, usize::from(odd)),
+        "counts" => {
+            let mut counts = vec![count; ranks];
+            counts[usize::from(odd)] += 1;
+            comm.all_gather_v(Io::in_place(&mut vec![0u8; count * ranks + 1]), Layout::counts(&counts))
+        }
+        "refusal" if odd => {
+            assert_eq!(
+                comm.reduce(Io::in_place(&mut data), ReduceOp::Sum, 99).unwrap_err().kind(),
+                ErrorKind::InvalidArgument
+            );
+            comm.all_reduce(Io::in_place(&mut data), ReduceOp::Sum)
+        }
+        _ => comm.all_reduce(Io::in_place(&mut data), ReduceOp::Sum),
+    }
+}
+
+#[rstest]
+#[case::count("count", &[])]
+#[case::dtype("type", &["(f32", "(i32"])]
+#[case::op("op", &["sum)", "max)"])]
+#[case::collective("collective", &["all_reduce #2", "broadcast #2"])]
+#[case::two_roots("two roots", &["root 0", "root 1"])]
+#[case::no_root("no root", &["root 0", "root 1"])]
+#[case::two_sinks("two sinks", &["root 0", "root 1"])]
+#[case::counts("counts", &["all_gather_v #2", "checksum"])]
+#[case::refusal("refusal", &["all_reduce #2", "#2 that was refused"])]
+fn v6_collectives(
+    #[values("shm", "shm shm_method=read", "tcp", "outside")] setup: &str,
+    #[case] what: &str,
+    #[case] words: &[&str],
+) {
+    for (ranks, count) in [(2, 0), (2, 5), (2, 600_000), (4, 5), (5, 600_000)] {
+        on_threads(setup, ranks, |comm| {
+            // Another rank may reach the mismatch, and end the job, before this one has left the barrier.
+            let call = comm.barrier().and_then(|()| odd_one_out(comm, what, count));
+            assert!(call.is_err() || what.contains("root") || matches!(what, "collective" | "two sinks"));
+            let error = first_error(comm, call);
+            assert_error(&error, ErrorKind::Mismatch, words);
+            if what == "count" {
+                assert_error(
+                    &error,
+                    ErrorKind::Mismatch,
+                    &[&format!("count {count},"), &format!("count {},", count + 1)],
+                );
+            }
+            assert!(error.peer().is_some_and(|peer| peer != comm.rank()), "{error}");
+            assert_eq!(comm.barrier().unwrap_err().kind(), ErrorKind::Mismatch);
+        });
+    }
+}
+
+#[rstest]
+fn v6_lengths_that_only_two_ranks_know(
+    #[values("shm", "tcp", "outside")] setup: &str,
+    #[values(0, 400_000)] count: usize,
+) {
+    on_threads(setup, 3, |comm| {
+        let input = vec![7u16; count + usize::from(comm.rank() == 2)];
+        let counts = vec![count; if comm.rank() == 0 { 3 } else { 0 }];
+        let call = comm.gather_v(Io::new(&input, &mut vec![0; 3 * count]), Layout::counts(&counts), 0);
+        assert!(comm.rank() != 0 || call.is_err());
+        let (sent, expected) = (format!("rank 2 sends {} ", count + 1), format!("rank 0 expects {count}"));
+        assert_error(&first_error(comm, call), ErrorKind::Mismatch, &[&sent, &expected]);
+    });
+}
+
+#[rstest]
+fn v6_send_and_recv(#[values("shm", "tcp", "outside")] setup: &str, #[values(3, 400_000)] count: usize) {
+    for wrong_type in [false, true] {
+        on_threads(setup, 2, |comm| {
+            let mut got = vec![0i32; count - usize::from(!wrong_type)];
+            let call = match comm.rank() {
+                0 if wrong_type => comm.send(Buf::new(&vec![1f32; count]), 1),
+                0 => comm.send(Buf::new(&vec![1i32; count]), 1),
+                _ => Err(comm.recv(BufMut::new(&mut got), 0).unwrap_err()),
+            };
+            let sent = format!("{}, count {count}", if wrong_type { "f32" } else { "i32" });
+            assert_error(&first_error(comm, call), ErrorKind::Mismatch, &[&sent, &format!("i32, count {}", got.len())]);
+            assert!(got.iter().all(|&value| value == 0));
+        });
+    }
+}

@@ -1,0 +1,49 @@
+pub mod allocations;
+pub mod outside;
+pub mod processes;
+pub mod reference;
+pub mod scenario;
+
+use std::thread;
+use std::time::Duration;
+
+use anyccl::{Communicator, Config, ConfigBuilder, Error, ErrorKind};
+
+/// Long enough that only a hang reaches it, even with other tests running on the same cores.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// A backend and any further settings, as in `tcp algorithm=ring`.
+pub fn settings(setup: &str) -> impl Iterator<Item = (&str, &str)> {
+    setup.split_whitespace().map(|word| word.split_once('=').unwrap_or(("backend", word)))
+}
+
+pub fn builder(setup: &str) -> ConfigBuilder {
+    outside::register();
+    settings(setup).fold(Config::builder().timeout(PATIENCE), |builder, (key, value)| builder.set(key, value))
+}
+
+/// Whether the setup promises to fold ranks in order.
+pub fn is_exact(setup: &str) -> bool {
+    setup.starts_with("shm") || setup.contains("exact_order=true")
+}
+
+/// Runs `body` on a thread for each rank. A rank drops its communicator as soon as it is done.
+pub fn on_threads<T: Send>(setup: &str, ranks: usize, body: impl Fn(&mut dyn Communicator) -> T + Sync) -> Vec<T> {
+    let comms = anyccl::connect_local(&builder(setup).build().unwrap(), ranks).unwrap();
+    each_on_a_thread(comms, |mut comm| body(&mut *comm))
+}
+
+pub fn each_on_a_thread<I: Send, T: Send>(items: impl IntoIterator<Item = I>, body: impl Fn(I) -> T + Sync) -> Vec<T> {
+    thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| body(item))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+#[track_caller]
+pub fn assert_error(error: &Error, kind: ErrorKind, words: &[&str]) {
+    assert_eq!(error.kind(), kind, "{error}");
+    for word in words {
+        assert!(error.to_string().contains(word), "{word:?} is not in: {error}");
+    }
+}

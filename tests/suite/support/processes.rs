@@ -1,0 +1,189 @@
+//! Ranks as real processes. Each is this test binary again, running only the calling test, which then takes the
+//! rank's part instead of going on.
+
+use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+use std::{env, process, thread};
+
+use anyccl::{Communicator, Config, Error};
+use rustix::process::{Pid, Signal};
+use socket2::{Domain, Socket, Type};
+
+use super::PATIENCE;
+
+const IN_RANK: &str = "SUITE_IN_RANK";
+const MARK: &str = "rank says: ";
+
+/// A port that nobody else can get while this lives, but that rank 0 can listen on.
+pub struct Port(Socket);
+
+impl Port {
+    pub fn reserve() -> Self {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        socket.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+        socket.set_reuse_address(true).unwrap();
+        Self(socket)
+    }
+
+    pub fn number(&self) -> u16 {
+        self.0.local_addr().unwrap().as_socket().unwrap().port()
+    }
+}
+
+/// To be called first in a test that starts processes. In those, it runs `body` and exits.
+pub fn in_each_rank(body: impl FnOnce()) {
+    if env::var_os(IN_RANK).is_some() {
+        body();
+        process::exit(0);
+    }
+}
+
+pub fn config() -> Config {
+    Config::from_env().unwrap()
+}
+
+pub fn connect() -> Box<dyn Communicator> {
+    anyccl::connect(&config()).unwrap()
+}
+
+/// A line for [`Job::hear`].
+pub fn say(text: impl std::fmt::Display) {
+    println!("\n{MARK}{text}");
+}
+
+pub fn say_error(error: &Error) {
+    say(format_args!("{:?} by {:?}: {error}", error.kind(), error.peer()));
+}
+
+pub fn wait_to_be_killed() {
+    thread::sleep(2 * PATIENCE);
+}
+
+struct Rank {
+    child: Child,
+    lines: Receiver<String>,
+}
+
+/// Dropping it kills the processes that it started.
+pub struct Job {
+    pub port: Port,
+    size: usize,
+    variables: Vec<(String, String)>,
+    ranks: Vec<Option<Rank>>,
+}
+
+impl Job {
+    pub fn new(setup: &str, size: usize) -> Self {
+        let mut variables = vec![("ANYCCL_TIMEOUT".into(), PATIENCE.as_secs().to_string())];
+        variables.extend(
+            super::settings(setup).map(|(key, value)| (format!("ANYCCL_{}", key.to_uppercase()), value.into())),
+        );
+        Self { port: Port::reserve(), size, variables, ranks: (0..size).map(|_| None).collect() }
+    }
+
+    pub fn start(setup: &str, size: usize) -> Self {
+        let mut job = Self::new(setup, size);
+        job.start_all();
+        job
+    }
+
+    pub fn start_all(&mut self) {
+        (0..self.size).for_each(|rank| self.start_rank(rank));
+    }
+
+    pub fn set(&mut self, name: &str, value: impl ToString) {
+        self.variables.push((name.into(), value.to_string()));
+    }
+
+    pub fn start_rank(&mut self, rank: usize) {
+        self.start_rank_under(rank, &[]);
+    }
+
+    /// `wrapper` is a program, and its arguments, that runs the rest of the command line.
+    pub fn start_rank_under(&mut self, rank: usize, wrapper: &[&str]) {
+        let words: Vec<_> = wrapper.iter().map(PathBuf::from).chain([env::current_exe().unwrap()]).collect();
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]);
+        command.args(["--exact", thread::current().name().unwrap(), "--nocapture", "--include-ignored"]);
+        self.start_command(rank, command.env(IN_RANK, "1"));
+    }
+
+    pub fn start_command(&mut self, rank: usize, command: &mut Command) {
+        let identity = [("RANK", rank), ("WORLD_SIZE", self.size), ("MASTER_PORT", self.port.number().into())];
+        command.envs(identity.map(|(name, value)| (name, value.to_string()))).env("MASTER_ADDR", "127.0.0.1");
+        let mut child =
+            command.envs(self.variables.clone()).stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
+        let (output, (sender, lines)) = (BufReader::new(child.stdout.take().unwrap()), mpsc::channel());
+        thread::spawn(move || output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
+        self.ranks[rank] = Some(Rank { child, lines });
+    }
+
+    fn rank(&mut self, rank: usize) -> &mut Rank {
+        self.ranks[rank].as_mut().unwrap()
+    }
+
+    /// The next thing that a rank says.
+    #[track_caller]
+    pub fn hear(&mut self, rank: usize) -> String {
+        loop {
+            let line = self.rank(rank).lines.recv_timeout(2 * PATIENCE);
+            if let Some(text) = line.unwrap_or_else(|why| panic!("nothing from rank {rank}: {why}")).strip_prefix(MARK)
+            {
+                return text.into();
+            }
+        }
+    }
+
+    /// Checks that the next thing that each of `ranks` says has all of `words` in it.
+    #[track_caller]
+    pub fn expect(&mut self, ranks: impl IntoIterator<Item = usize>, words: &[&str]) {
+        for rank in ranks {
+            let heard = self.hear(rank);
+            assert!(words.iter().all(|word| heard.contains(word)), "rank {rank} said {heard:?}, not {words:?}");
+        }
+    }
+
+    pub fn pid(&mut self, rank: usize) -> u32 {
+        self.rank(rank).child.id()
+    }
+
+    pub fn signal(&mut self, rank: usize, signal: Signal) {
+        rustix::process::kill_process(Pid::from_child(&self.rank(rank).child), signal).unwrap();
+    }
+
+    pub fn kill_all(&mut self) {
+        self.ranks.iter_mut().flatten().for_each(|rank| drop(rank.child.kill()));
+        self.ranks.iter_mut().filter_map(Option::take).for_each(|mut rank| drop(rank.child.wait()));
+    }
+
+    /// Waits for a rank to exit with success, and returns the rest of its output.
+    #[track_caller]
+    pub fn join(&mut self, rank: usize) -> Vec<String> {
+        let start = Instant::now();
+        loop {
+            if let Some(status) = self.rank(rank).child.try_wait().unwrap() {
+                assert!(status.success(), "rank {rank}: {status}");
+                return self.ranks[rank].take().unwrap().lines.iter().collect();
+            }
+            assert!(start.elapsed() < 3 * PATIENCE, "rank {rank} did not end");
+            thread::sleep(Duration::from_millis(2));
+        }
+    }
+
+    #[track_caller]
+    pub fn join_all(&mut self) {
+        for rank in 0..self.size {
+            self.join(rank);
+        }
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.kill_all();
+    }
+}

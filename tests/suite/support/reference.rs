@@ -1,0 +1,72 @@
+//! Serial arithmetic on raw bits, written apart from the library's kernels.
+
+use anyccl::{DType, ReduceOp, bf16, f16};
+
+pub fn mix(seed: u64, index: u64) -> u64 {
+    let mut x = seed.wrapping_mul(0x2545_f491_4f6c_dd1d).wrapping_add(index.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ x >> 31
+}
+
+fn float_bits(dtype: DType, value: f64) -> u64 {
+    match dtype {
+        DType::F16 => f16::from_f32(value as f32).to_bits().into(),
+        DType::BF16 => bf16::from_f32(value as f32).to_bits().into(),
+        DType::F32 => (value as f32).to_bits().into(),
+        _ => value.to_bits(),
+    }
+}
+
+fn float_value(dtype: DType, bits: u64) -> f64 {
+    match dtype {
+        DType::F16 => f16::from_bits(bits as u16).to_f64(),
+        DType::BF16 => bf16::from_bits(bits as u16).to_f64(),
+        DType::F32 => f32::from_bits(bits as u32).into(),
+        _ => f64::from_bits(bits),
+    }
+}
+
+fn wrapped(dtype: DType, value: i128) -> i128 {
+    let unused = 128 - 8 * dtype.size() as u32;
+    if dtype.name().starts_with('i') {
+        value << unused >> unused
+    } else {
+        ((value as u128) << unused >> unused) as i128
+    }
+}
+
+/// Any integer. A float that rounds when combined, or, for a backend that is free to reorder, one that never does.
+pub fn sample(dtype: DType, random: u64, rounds: bool) -> u64 {
+    match dtype.is_float() {
+        true if rounds => float_bits(dtype, ((random >> 11) as f64 / (1u64 << 53) as f64 - 0.5) * 5.0),
+        true => float_bits(dtype, [-2.0, -1.0, 0.5, 1.0, 2.0][(random % 5) as usize]),
+        false => random,
+    }
+}
+
+/// Folds the ranks' values in order. All floats but f64 are combined in f32, and rounded once.
+pub fn reduce(dtype: DType, op: ReduceOp, values: impl ExactSizeIterator<Item = u64>) -> u64 {
+    let divisor = if op == ReduceOp::Avg { values.len() } else { 1 };
+    if dtype.is_float() {
+        let rounded = |value: f64| if dtype == DType::F64 { value } else { f64::from(value as f32) };
+        let combine = |a: f64, b: f64| match op {
+            ReduceOp::Prod => rounded(a * b),
+            ReduceOp::Min => a.min(b),
+            ReduceOp::Max => a.max(b),
+            _ => rounded(a + b),
+        };
+        let total = values.map(|bits| float_value(dtype, bits)).reduce(combine).unwrap();
+        return float_bits(dtype, total / divisor as f64);
+    }
+    let combine = |a: i128, b: i128| match op {
+        ReduceOp::Prod => wrapped(dtype, a.wrapping_mul(b)),
+        ReduceOp::Min => a.min(b),
+        ReduceOp::Max => a.max(b),
+        ReduceOp::BitAnd => a & b,
+        ReduceOp::BitOr => a | b,
+        ReduceOp::BitXor => a ^ b,
+        _ => wrapped(dtype, a + b),
+    };
+    (values.map(|bits| wrapped(dtype, bits.into())).reduce(combine).unwrap() / divisor as i128) as u64
+}

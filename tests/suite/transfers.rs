@@ -1,0 +1,182 @@
+//! Sends, receives and batches.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyccl::{Buf, BufMut, Call, ErrorKind, Io, ReduceOp, Transfer};
+use rstest::rstest;
+
+use crate::support::processes::{self, Job};
+use crate::support::{assert_error, on_threads};
+
+fn message(from: usize, tag: u32, count: usize) -> Vec<u32> {
+    (0..count as u32).map(|index| index.wrapping_mul(2_654_435_761) ^ (from as u32) << 8 ^ tag).collect()
+}
+
+#[rstest]
+fn messages_of_every_size_arrive_in_order(
+    #[values("shm", "shm shm_method=copy", "shm shm_method=stream", "shm shm_method=read", "tcp", "outside")]
+    setup: &str,
+) {
+    on_threads(setup, 2, |comm| {
+        let counts = [0, 1, 8, 9, 507, 508, 509, 1024, 16_384, 16_385, 65_536, 65_537, 300_001, 5_000_000, 3];
+        for (sender, count) in [0, 1].into_iter().flat_map(|sender| counts.map(|count| (sender, count))) {
+            if comm.rank() == sender {
+                comm.send(Buf::new(&message(sender, 0, count)), 1 - sender).unwrap();
+            } else {
+                let mut got = vec![0u32; count];
+                comm.recv(BufMut::new(&mut got), sender).unwrap();
+                assert!(got == message(sender, 0, count), "{count} elements");
+            }
+        }
+    });
+}
+
+#[rstest]
+fn f5_a_ring_in_one_batch_finishes(#[values("shm", "tcp", "outside")] setup: &str, #[values(1, 4)] ranks: usize) {
+    on_threads(setup, ranks, |comm| {
+        let (next, previous) = ((comm.rank() + 1) % ranks, (comm.rank() + ranks - 1) % ranks);
+        for count in [1, 16 << 20] {
+            let (sent, mut got) = (message(comm.rank(), 0, count), vec![0u32; count]);
+            comm.batch(&mut [Transfer::send(Buf::new(&sent), next), Transfer::recv(BufMut::new(&mut got), previous)])
+                .unwrap();
+            assert!(got == message(previous, 0, count));
+        }
+    });
+}
+
+#[rstest]
+fn f5_an_unbatched_ring_finishes_or_names_the_peer(#[values("shm", "tcp")] setup: &str) {
+    let errors = on_threads(setup, 3, |comm| {
+        let (next, previous, mut got) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3, [0]);
+        comm.send(Buf::new(&[comm.rank() as u32]), next).unwrap();
+        comm.recv(BufMut::new(&mut got), previous).unwrap();
+        assert_eq!(got, [previous as u32]);
+        let large = vec![0u8; 64 << 20];
+        comm.barrier().unwrap();
+        comm.run(Call::batch(&mut [Transfer::send(Buf::new(&large), next)]).timeout(Duration::from_secs(1)))
+            .unwrap_err()
+    });
+    for error in errors {
+        assert_error(&error, ErrorKind::Timeout, &["send timed out", "deadlock", "waits for rank"]);
+        assert!(error.peer().is_some());
+    }
+}
+
+#[rstest]
+fn a_batch_may_talk_to_every_rank_and_itself(#[values("shm", "tcp", "outside")] setup: &str) {
+    on_threads(setup, 5, |comm| {
+        let rank = comm.rank();
+        // Two of the three have the same tag, and so must keep their order.
+        let plan: Vec<_> = (0..5).flat_map(|peer| [(peer, 7, 10), (peer, 9, 100_000), (peer, 7, 3_000)]).collect();
+        let sent: Vec<_> = plan.iter().map(|&(_, tag, count)| message(rank, tag, count)).collect();
+        let mut got: Vec<_> = plan.iter().map(|&(.., count)| vec![0u32; count]).collect();
+        let recvs = got
+            .iter_mut()
+            .zip(&plan)
+            .map(|(buffer, &(peer, tag, _))| Transfer::recv(BufMut::new(buffer), peer).tag(tag));
+        let sends =
+            sent.iter().zip(&plan).map(|(buffer, &(peer, tag, _))| Transfer::send(Buf::new(buffer), peer).tag(tag));
+        comm.batch(&mut recvs.chain(sends).collect::<Vec<_>>()).unwrap();
+        assert!(got.iter().zip(&plan).all(|(buffer, &(peer, tag, count))| *buffer == message(peer, tag, count)));
+        comm.batch(&mut []).unwrap();
+    });
+}
+
+#[rstest]
+fn tags_match_out_of_order(#[values("shm", "shm shm_method=read", "tcp", "outside")] setup: &str) {
+    let counts = [5, 0, 2_000_000, 20_000, 1, 60_000, 700];
+    on_threads(setup, 2, |comm| {
+        for order in [[6, 5, 4, 3, 2, 1, 0], [3, 6, 0, 2, 5, 1, 4]].repeat(5) {
+            if comm.rank() == 0 {
+                let sent: Vec<_> = (0..7).map(|tag| message(0, tag, counts[tag as usize])).collect();
+                let sends = sent.iter().zip(0..).map(|(buffer, tag)| Transfer::send(Buf::new(buffer), 1).tag(tag));
+                comm.batch(&mut sends.collect::<Vec<_>>()).unwrap();
+                continue;
+            }
+            for tag in order {
+                let mut got = vec![0u32; counts[tag as usize]];
+                comm.batch(&mut [Transfer::recv(BufMut::new(&mut got), 0).tag(tag)]).unwrap();
+                assert!(got == message(0, tag, got.len()));
+            }
+        }
+    });
+}
+
+#[rstest]
+fn recv_any_tells_its_source(#[values("shm", "tcp", "outside")] setup: &str, #[values(1, 200_000)] count: usize) {
+    on_threads(setup, 4, |comm| {
+        if comm.rank() != 2 {
+            sleep(Duration::from_millis(60 * comm.rank() as u64));
+            return comm.batch(&mut [Transfer::send(Buf::new(&message(comm.rank(), 4, count)), 2).tag(4)]).unwrap();
+        }
+        let mut sources: Vec<_> = (0..3)
+            .map(|_| {
+                let mut got = vec![0u32; count];
+                let mut batch = [Transfer::recv_any(BufMut::new(&mut got)).tag(4)];
+                comm.batch(&mut batch).unwrap();
+                let source = batch[0].source().unwrap();
+                assert!(got == message(source, 4, count));
+                source
+            })
+            .collect();
+        sources.sort();
+        assert_eq!(sources, [0, 1, 3]);
+        let error = comm.batch(&mut [Transfer::recv_any(BufMut::new(&mut [0u8]))]).unwrap_err();
+        assert_error(&error, ErrorKind::PeerLost, &["has left"]);
+    });
+}
+
+/// Rank 1 sends far more than a receiver will hold, while rank 0 waits for rank 2.
+#[rstest]
+fn a_flood_from_one_rank_does_not_block_another(#[values("shm", "tcp")] setup: &str) {
+    on_threads(setup, 3, |comm| match comm.rank() {
+        1 => (0..20_000).for_each(|tag| comm.send(Buf::new(&message(1, tag, 100)), 0).unwrap()),
+        2 => {
+            sleep(Duration::from_millis(300));
+            comm.send(Buf::new(&[42u8]), 0).unwrap();
+        }
+        _ => {
+            comm.recv(BufMut::new(&mut [0u8]), 2).unwrap();
+            for tag in 0..20_000 {
+                let mut got = [0u32; 100];
+                comm.recv(BufMut::new(&mut got), 1).unwrap();
+                assert!(got[..] == message(1, tag, 100));
+            }
+        }
+    });
+}
+
+#[rstest]
+fn a_small_message_may_cross_a_collective(#[values("shm", "tcp", "outside")] setup: &str) {
+    on_threads(setup, 2, |comm| {
+        let (mut sum, mut got) = ([1], [0]);
+        comm.send(Buf::new(&[comm.rank() as i64 + 10]), 1 - comm.rank()).unwrap();
+        comm.all_reduce(Io::in_place(&mut sum), ReduceOp::Sum).unwrap();
+        comm.recv(BufMut::new(&mut got), 1 - comm.rank()).unwrap();
+        assert_eq!((sum, got), ([2], [11 - comm.rank() as i64]));
+    });
+}
+
+#[rstest]
+fn a_send_outlives_its_sender(#[values("shm", "tcp")] setup: &str, #[values("drop", "exit", "kill")] end: &str) {
+    processes::in_each_rank(|| {
+        let mut comm = processes::connect();
+        if comm.rank() == 0 {
+            comm.send(Buf::new(&message(0, 0, 2_000)), 1).unwrap();
+            match end {
+                "exit" => std::process::exit(0),
+                "kill" => {
+                    rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL).unwrap()
+                }
+                _ => return,
+            }
+        }
+        sleep(Duration::from_millis(400));
+        let mut got = vec![0u32; 2_000];
+        comm.recv(BufMut::new(&mut got), 0).unwrap();
+        assert!(got == message(0, 0, 2_000));
+        processes::say_error(&comm.recv(BufMut::new(&mut got), 0).unwrap_err());
+    });
+    Job::start(setup, 2).expect([1], &["PeerLost by Some(0)", if end == "kill" { "died" } else { "has left" }]);
+}
