@@ -5,7 +5,7 @@ use std::time::Instant;
 use crate::communicator::Communicator;
 use crate::config::{Config, MAX_RANKS};
 use crate::control::Membership;
-use crate::error::{ErrorKind, OrFail, Result, error, require};
+use crate::error::{Error, ErrorKind, OrFail, Result, error, require};
 use crate::group::Group;
 use crate::join::{self, Roster};
 use crate::registry;
@@ -48,19 +48,19 @@ pub fn connect(config: &Config) -> Result<Box<dyn Communicator>> {
 /// The rank, size, address and store in `config` are ignored.
 pub fn connect_local(config: &Config, ranks: usize) -> Result<Vec<Box<dyn Communicator>>> {
     require!((1..=MAX_RANKS).contains(&ranks), "there are {ranks} ranks; expected 1 to {MAX_RANKS}");
-    let Config { master_addr, .. } = Config::default();
-    let job =
-        Config { world_size: ranks, master_addr, store: Some(Arc::new(MemoryStore::default())), ..config.clone() };
-    thread::scope(|scope| {
+    let (Config { master_addr, .. }, store) = (Config::default(), Arc::new(MemoryStore::default()));
+    let job = Config { world_size: ranks, master_addr, store: Some(store.clone()), ..config.clone() };
+    let record = |error: Error| drop(store.failure.set(error));
+    let communicators = thread::scope(|scope| {
         let start = |rank| {
             let config = Config { rank, local_rank: Some(rank), ..job.clone() };
-            thread::Builder::new().spawn_scoped(scope, move || connect(&config)).or_fail("start a thread")
+            let thread = thread::Builder::new().spawn_scoped(scope, move || connect(&config).map_err(record).ok());
+            thread.or_fail("start a thread").map_err(record).ok()
         };
-        let threads = (0..ranks).map(start).collect::<Result<Vec<_>>>()?;
-        let outcomes: Vec<_> = threads.into_iter().map(|thread| thread.join()).collect();
-        outcomes
-            .into_iter()
-            .map(|outcome| outcome.unwrap_or_else(|_| Err(error!(Backend, "a backend panicked"))))
-            .collect()
-    })
+        let threads: Vec<_> = (0..ranks).map_while(start).collect();
+        let joined =
+            threads.into_iter().map(|thread| thread.join().map_err(|_| record(error!(Backend, "a backend panicked"))));
+        joined.flatten().flatten().collect()
+    });
+    store.failure.get().cloned().map_or(Ok(communicators), Err)
 }

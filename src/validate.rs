@@ -164,7 +164,8 @@ impl Seat {
 }
 
 fn block_of(layout: Layout<'_>, rank: usize) -> Range<usize> {
-    layout.blocks().nth(rank).unwrap_or_default()
+    // The offset of an empty block is not checked, so it must not be used.
+    layout.blocks().nth(rank).filter(|block| !block.is_empty()).unwrap_or_default()
 }
 
 /// Checks a layout, against its buffer's length if that is given. Returns the sum of the counts.

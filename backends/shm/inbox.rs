@@ -73,6 +73,11 @@ impl Reader {
         (words.stamp(self.next.cell::<W>()).load(Ordering::Acquire) == self.next.0 + 1).then_some(self.next)
     }
 
+    /// The oldest cell, as soon as a writer has taken it.
+    pub fn claimed_front<W: InboxWords>(&self, words: &W) -> Option<Ticket> {
+        (words.claimed().load(Ordering::Relaxed) != self.next.0).then_some(self.next)
+    }
+
     #[inline]
     pub fn release<W: InboxWords>(&mut self, words: &W) {
         self.next.0 += 1;

@@ -45,7 +45,7 @@ impl<'a> Rounds<'a> {
     #[inline(always)]
     fn wait(&mut self, mut holdup: impl FnMut(&mut Ring, &Map) -> Option<usize>) -> Result<()> {
         while let Some(peer) = holdup(self.ring, self.map) {
-            if let Some(limit) = self.waiter.pause(Awaited::Rank(peer), 1)? {
+            if let Some(limit) = self.waiter.pause(|| Awaited::Rank(peer), 1)? {
                 self.map.of(peer).bell.0.sleep(limit, || holdup(self.ring, self.map) != Some(peer));
             }
         }

@@ -5,9 +5,10 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::Host;
-use super::inbox::{Reader, Writer};
+use super::inbox::{Reader, Ticket, Writer};
 use super::map::{CELL_BYTES, Cell, Inbox};
 use super::method::{Method, SMALL_BELOW};
+use crate::control::Awaited;
 use crate::engine::mailbox::Wire;
 use crate::error::{Result, error};
 use crate::group::Group;
@@ -41,9 +42,15 @@ impl<'a> Inboxes<'a> {
     }
 
     #[inline]
+    fn cell(&self, ticket: Ticket) -> (usize, &'a Cell) {
+        let cell = &self.own().cells[ticket.cell::<Inbox>()];
+        ((cell.sender.load(Ordering::Relaxed) as usize).min(self.cursor.writers.len() - 1), cell)
+    }
+
+    /// The oldest cell and its sender.
+    #[inline]
     fn front(&self) -> Option<(usize, &'a Cell)> {
-        let cell = &self.own().cells[self.cursor.reader.front(self.own())?.cell::<Inbox>()];
-        Some(((cell.sender.load(Ordering::Relaxed) as usize).min(self.cursor.writers.len() - 1), cell))
+        self.cursor.reader.front(self.own()).map(|ticket| self.cell(ticket))
     }
 }
 
@@ -56,6 +63,8 @@ impl Wire for Inboxes<'_> {
         let inbox = &self.host.map.of(peer).inbox;
         let Some(ticket) = self.cursor.writers[peer].claim(inbox) else { return Ok(0) };
         let cell = &inbox.cells[ticket.cell::<Inbox>()];
+        // At once, so that if we stall before the cell is posted, the owner knows whom it is waiting for.
+        cell.sender.store(self.cursor.rank as u32, Ordering::Relaxed);
         let body = &body[..body.len().min(CELL_BYTES).min(Cell::CAPACITY - head.len())];
         let stores = self.method.stores(whole);
         // SAFETY: the ticket makes the cell ours, and the two parts fit it. The head shares a line with the stamp that
@@ -64,7 +73,6 @@ impl Wire for Inboxes<'_> {
             kernels::copy(cell.data().add(head.len()), body.as_ptr(), body.len(), stores);
             kernels::copy(cell.data(), head.as_ptr(), head.len(), Stores::Cached);
         }
-        cell.sender.store(self.cursor.rank as u32, Ordering::Relaxed);
         cell.len.store((head.len() + body.len()) as u32, Ordering::Relaxed);
         Writer::post(inbox, ticket);
         inbox.filled.0.ring();
@@ -100,6 +108,14 @@ impl Wire for Inboxes<'_> {
             self.own().emptied.0.ring();
         }
         Ok(count)
+    }
+
+    // What `peer` sent, perhaps before it left, may be queued behind a cell that another rank is still filling.
+    fn awaited(&self, peer: Option<usize>) -> Awaited {
+        match self.cursor.reader.claimed_front(self.own()) {
+            Some(ticket) => Awaited::Link(self.cell(ticket).0),
+            None => peer.map_or(Awaited::Any, Awaited::Rank),
+        }
     }
 
     // A rank can sleep on only one bell. Whatever rings the others waits for the end of this sleep, at the worst.

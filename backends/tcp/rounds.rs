@@ -142,7 +142,7 @@ impl Transport for Rounds {
                 self.incoming.retain(|flow| !flow.pieces.is_empty());
             }
             let Some(first) = self.incoming.first().or(self.outgoing.first()) else { return Ok(()) };
-            if !progressed && let Some(limit) = waiter.pause(self.lane.awaited(first.peer), POLL_COST)? {
+            if !progressed && let Some(limit) = waiter.pause(|| self.lane.awaited(first.peer), POLL_COST)? {
                 let peer = |flow: &Flow| flow.peer;
                 self.lane.sleep(self.incoming.iter().map(peer), self.outgoing.iter().map(peer), limit);
             }

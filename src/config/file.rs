@@ -8,7 +8,7 @@ use toml::{Table, Value};
 
 use crate::error::{Result, error, require};
 
-const FORMAT_VERSION: i64 = 1;
+const FORMAT_VERSION: &str = "1";
 const MAX_BYTES: u64 = 1 << 20;
 
 /// The keys and values in the file, as text.
@@ -22,13 +22,6 @@ pub(super) fn read(path: &Path) -> Result<Vec<(String, String)>> {
 
     let mut settings = Vec::new();
     for (key, value) in table {
-        if key.trim().eq_ignore_ascii_case("version") {
-            require!(
-                value.as_integer() == Some(FORMAT_VERSION),
-                "has a version that this release does not read; expected version = {FORMAT_VERSION}"
-            );
-            continue;
-        }
         let text = match value {
             Value::String(text) => text,
             Value::Integer(number) => number.to_string(),
@@ -39,7 +32,11 @@ pub(super) fn read(path: &Path) -> Result<Vec<(String, String)>> {
                 return Err(error!(InvalidArgument, "{key} has type {found}; expected top-level `key = value` lines"));
             }
         };
-        settings.push((key, text));
+        if key.trim().eq_ignore_ascii_case("version") {
+            require!(text.trim() == FORMAT_VERSION, "has version = {text}; expected version = {FORMAT_VERSION}");
+        } else {
+            settings.push((key, text));
+        }
     }
     Ok(settings)
 }

@@ -97,9 +97,13 @@ impl Health {
     pub fn fatal(&self) -> Option<Error> {
         let Notice { origin, error, .. } = lock(&self.state).fatal.clone()?;
         Some(match error.kind() {
+            // From another rank's `connect`. Here it ends a call that is under way, so it is no refusal.
+            _ if error.is_refusal() => error!(Backend by origin, "on rank {origin}: {error}"),
             _ if origin == self.rank => error,
             ErrorKind::Mismatch if error.peer() == Some(self.rank) => error.with_peer(origin),
-            ErrorKind::Backend | ErrorKind::Unavailable => error.with_peer(origin).during(format!("on rank {origin}")),
+            ErrorKind::Backend | ErrorKind::Unavailable if error.peer().is_none() => {
+                error.with_peer(origin).during(format!("on rank {origin}"))
+            }
             _ => error,
         })
     }
@@ -122,14 +126,21 @@ impl Health {
             Awaited::Rank(peer) => absent(peer),
             Awaited::Link(peer) => stranded(peer),
             Awaited::AnyLink => None,
-            Awaited::Any => {
-                let mut others = (0..self.size).filter(|&peer| peer != self.rank);
-                let is_absent = |peer| state.left.contains_key(&peer) || state.stranded.contains_key(&peer);
-                if others.clone().all(is_absent) { others.next().and_then(absent) } else { None }
-            }
+            Awaited::Any if self.first_present_in(&state).is_some() => None,
+            Awaited::Any => absent(usize::from(self.rank == 0)),
         };
         let doomed = state.doomed.as_ref().filter(|(first, _)| collective >= Some(*first));
         absence.or(doomed.map(|(_, error)| error.clone()))
+    }
+
+    /// The lowest other rank that, for all we know, could still send.
+    pub fn first_present(&self) -> Option<usize> {
+        self.first_present_in(&lock(&self.state))
+    }
+
+    fn first_present_in(&self, state: &State) -> Option<usize> {
+        (0..self.size)
+            .find(|peer| *peer != self.rank && !state.left.contains_key(peer) && !state.stranded.contains_key(peer))
     }
 
     pub fn has_left(&self, peer: usize) -> bool {

@@ -249,7 +249,9 @@ impl Thread<'_> {
         }
     }
 
-    fn say_goodbye(self) {
+    fn say_goodbye(mut self) {
+        // An abort on another thread may not have got as far as giving its command.
+        self.control.health.standing_notices().iter().for_each(|notice| self.spread(notice));
         let bye = Message::Bye { calls: self.control.health.history.recent() };
         for mut link in self.links.into_iter().filter(|link| link.lane.is_none()) {
             link.channel.send(&bye);

@@ -36,6 +36,7 @@ pub(super) struct Pace {
 /// A stretch of waiting with no progress.
 struct Stall {
     since: Instant,
+    asked: Option<usize>,
     ask_after: Duration,
     doomed_since: Option<Instant>,
 }
@@ -67,7 +68,7 @@ impl<'g> Waiter<'g> {
                 self.progressed();
                 return Ok(value);
             }
-            if let Some(limit) = self.pause(peer.map_or(Awaited::Any, Awaited::Rank), 1)? {
+            if let Some(limit) = self.pause(|| peer.map_or(Awaited::Any, Awaited::Rank), 1)? {
                 thread::sleep(limit);
             }
         }
@@ -85,13 +86,13 @@ impl<'g> Waiter<'g> {
     /// To be called whenever a poll fails; `cost` is about how many loads from memory that poll was worth. If it
     /// returns a time, the caller should sleep for at most that long, in whatever way its peer can end early.
     #[inline]
-    pub(crate) fn pause(&mut self, awaited: Awaited, cost: u32) -> Result<Option<Duration>> {
+    pub(crate) fn pause(&mut self, awaited: impl FnOnce() -> Awaited, cost: u32) -> Result<Option<Duration>> {
         if self.spins < SPINS && !self.group.pace.get().shares_core {
             self.spins += cost;
             hint::spin_loop();
             return Ok(None);
         }
-        self.pause_long(awaited)
+        self.pause_long(awaited())
     }
 
     #[inline(never)]
@@ -100,7 +101,8 @@ impl<'g> Waiter<'g> {
         let (control, activity) = (group.control(), group.activity.get());
         let deadline =
             *self.deadline.get_or_insert_with(|| sync::deadline(activity.start.unwrap_or(now), activity.timeout));
-        let stall = self.stall.get_or_insert(Stall { since: now, ask_after: FIRST_ASK_AFTER, doomed_since: None });
+        let stall =
+            self.stall.get_or_insert(Stall { since: now, asked: None, ask_after: FIRST_ASK_AFTER, doomed_since: None });
         control.set_awaited(Some(awaited));
 
         if control.health.is_troubled() {
@@ -121,9 +123,13 @@ impl<'g> Waiter<'g> {
         if stalled < YIELD_FOR && group.try_yield(now) {
             return Ok(None);
         }
-        if stalled >= stall.ask_after {
-            stall.ask_after = stalled + stalled.min(ASK_AT_LEAST_EVERY);
-            awaited.rank().inspect(|&peer| control.ask(peer));
+        if stalled >= FIRST_ASK_AFTER {
+            // Asking also opens a link, over which we would hear of the end of the last rank that could still send.
+            let peer = awaited.rank().or_else(|| control.health.first_present());
+            if std::mem::replace(&mut stall.asked, peer) != peer || stalled >= stall.ask_after {
+                stall.ask_after = stalled + stalled.min(ASK_AT_LEAST_EVERY);
+                peer.inspect(|&peer| control.ask(peer));
+            }
         }
         let longest = if stall.doomed_since.is_some() { GRACE / 3 } else { LONGEST_SLEEP };
         Ok(Some((stalled / 4).clamp(SHORTEST_SLEEP, longest).min(deadline - now)))

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::{Answer, INVITATION_KEY, Invitation, Roster, make_card, master_port};
+use super::{Answer, INVITATION_KEY, Invitation, REREAD_EVERY, Roster, make_card, master_port};
 use crate::config::Config;
 use crate::error::{OrFail, Result, error};
 use crate::net::{self, Channel, Door};
@@ -12,7 +12,6 @@ use crate::store::{Store, TcpStore};
 
 /// Rank 0 knows who is missing, and says so at our deadline. This is how much longer we wait to hear it.
 const VERDICT_WITHIN: Duration = Duration::from_secs(1);
-const REREAD_EVERY: Duration = Duration::from_millis(500);
 
 pub(super) fn visit(config: &Config, deadline: Instant) -> Result<(Roster, Vec<Door>)> {
     let built_in;

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::{Answer, Card, INVITATION_KEY, Invitation, Roster, make_card, master_port};
+use super::{Answer, Card, INVITATION_KEY, Invitation, REREAD_EVERY, Roster, make_card, master_port};
 use crate::config::Config;
 use crate::error::{Error, OrFail, Result, error};
 use crate::net::{self, Channel, Door};
@@ -33,7 +33,7 @@ pub(super) fn host(config: &Config, deadline: Instant) -> Result<(Roster, Vec<Do
     store.set(INVITATION_KEY, &net::encode(&Invitation { job, address: door.address() }))?;
 
     let mut table = Table { size: config.world_size, own, guests: BTreeMap::new(), deadline, failure: None };
-    let verdict = table.gather(&mut door);
+    let verdict = table.gather(&mut door, store);
     table.announce(&verdict.clone().map_or_else(Answer::Failed, Answer::Complete));
     Ok((verdict?, doors))
 }
@@ -63,16 +63,22 @@ struct Table {
 }
 
 impl Table {
-    fn gather(&mut self, door: &mut Door) -> Result<Roster> {
+    fn gather(&mut self, door: &mut Door, store: &dyn Store) -> Result<Roster> {
         let (start, mut poll) = (Instant::now(), PollSet::default());
-        let mut arrivals = 1;
+        let (mut arrivals, mut checked) = (1, start);
         while arrivals < self.size && Instant::now() < self.deadline {
             poll.clear();
             for (_, channel) in self.guests.values() {
                 channel.watch(&mut poll);
             }
-            let due = door.watch(&mut poll).unwrap_or(Duration::MAX);
+            let due = door.watch(&mut poll).map_or(REREAD_EVERY, |due| due.min(REREAD_EVERY));
             poll.wait(Some(due.min(self.deadline.saturating_duration_since(Instant::now()))));
+
+            if checked.elapsed() >= REREAD_EVERY {
+                // Without the store, the ranks that are missing can no longer find us.
+                store.get(INVITATION_KEY)?;
+                checked = Instant::now();
+            }
 
             // A seated rank has nothing more to say, so anything from it is its end.
             let mut seated = self.guests.iter_mut().enumerate().filter(|(position, _)| poll.is_ready(*position));

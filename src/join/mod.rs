@@ -17,6 +17,7 @@ use crate::os::process;
 use crate::sync;
 
 const INVITATION_KEY: &str = "anyccl/invitation";
+const REREAD_EVERY: Duration = Duration::from_millis(500);
 /// Raised with every change to what ranks send each other, over any backend.
 const PROTOCOL_VERSION: u32 = 1;
 

@@ -53,7 +53,8 @@ impl Door {
                         self.listen_to(Channel::new(stream), Instant::now(), &mut admitted);
                     }
                 }
-                Err(error) if socket::is_exhaustion(&error) => {
+                // The kernel reports this before it looks whether anyone is calling.
+                Err(error) if socket::is_exhaustion(&error) && self.has_caller() => {
                     if self.waiting.pop_front().is_none() && admitted.is_empty() {
                         return Err(error);
                     }
@@ -62,6 +63,13 @@ impl Door {
             }
         }
         Ok(admitted)
+    }
+
+    fn has_caller(&self) -> bool {
+        let mut poll = PollSet::default();
+        let position = poll.add(&self.listener, true, false);
+        poll.wait(Some(Duration::ZERO));
+        poll.is_ready(position)
     }
 
     fn listen_to<T: DeserializeOwned>(&mut self, mut channel: Channel, since: Instant, to: &mut Vec<(T, Channel)>) {

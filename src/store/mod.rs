@@ -3,10 +3,10 @@
 mod tcp;
 
 use std::collections::HashMap;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 pub(crate) use self::tcp::{TcpStore, resolve};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::sync::lock;
 
 /// A key-value store that all ranks of a job can reach. Implement it to meet through a service that you already have.
@@ -23,15 +23,19 @@ pub trait Store: Send + Sync {
 
 /// For ranks that are threads of one process.
 #[derive(Default)]
-pub(crate) struct MemoryStore(Mutex<HashMap<String, Vec<u8>>>);
+pub(crate) struct MemoryStore {
+    values: Mutex<HashMap<String, Vec<u8>>>,
+    /// Once this is set, reading fails with it, which ends the wait of the ranks that are still joining.
+    pub failure: OnceLock<Error>,
+}
 
 impl Store for MemoryStore {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        lock(&self.0).insert(key.into(), value.into());
+        lock(&self.values).insert(key.into(), value.into());
         Ok(())
     }
 
     fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        Ok(lock(&self.0).get(key).cloned())
+        self.failure.get().cloned().map_or_else(|| Ok(lock(&self.values).get(key).cloned()), Err)
     }
 }

@@ -136,3 +136,12 @@ fn a_job_needs_a_port_and_a_sane_size() {
         &["1 to 8192"],
     );
 }
+
+#[rstest]
+fn an_empty_block_may_have_any_offset(#[values("shm", "tcp")] setup: &str) {
+    on_threads(setup, 2, |comm| {
+        let mut data = [comm.rank() as f32 + 1.0];
+        comm.all_gather_v(Io::in_place(&mut data), Layout::counts(&[1, 0]).offsets(&[0, usize::MAX])).unwrap();
+        assert_eq!(data, [1.0]);
+    });
+}

@@ -156,3 +156,35 @@ fn writing_to_a_dead_peer_raises_no_sigpipe() {
     });
     Job::start("tcp", 2).join_all();
 }
+
+fn limit_descriptors(most: u64) {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    setrlimit(Resource::Nofile, Rlimit { current: Some(most), ..getrlimit(Resource::Nofile) }).unwrap();
+}
+
+#[test]
+fn a_program_at_its_descriptor_limit_keeps_its_job() {
+    in_each_rank(|| {
+        let mut comm = connect();
+        if comm.rank() == 0 {
+            limit_descriptors(64);
+            let _all: Vec<_> = std::iter::from_fn(|| fs::File::open("/dev/null").ok()).collect();
+            // Long enough for rank 1 to ask what we are doing.
+            thread::sleep(Duration::from_millis(500));
+        }
+        comm.barrier().unwrap();
+    });
+    Job::start("shm", 2).join_all();
+}
+
+#[test]
+fn running_out_of_descriptors_at_connect_is_a_prompt_error() {
+    in_each_rank(|| {
+        limit_descriptors(24);
+        let error = anyccl::connect_local(&crate::support::builder("tcp").build().unwrap(), 32).unwrap_err();
+        assert!(error.to_string().contains("Too many open files"), "{error}");
+    });
+    let start = std::time::Instant::now();
+    Job::start("auto", 1).join_all();
+    assert!(start.elapsed() < crate::support::PATIENCE / 2);
+}

@@ -180,3 +180,53 @@ fn a_send_outlives_its_sender(#[values("shm", "tcp")] setup: &str, #[values("dro
     });
     Job::start(setup, 2).expect([1], &["PeerLost by Some(0)", if end == "kill" { "died" } else { "has left" }]);
 }
+
+/// Of six ranks, rank 3 is the one that rank 0 starts with no control link to.
+#[rstest]
+fn recv_any_notices_the_end_of_the_last_sender(#[values("shm", "tcp")] setup: &str) {
+    on_threads(setup, 6, |comm| match comm.rank() {
+        0 => assert_eq!(
+            comm.batch(&mut [Transfer::recv_any(BufMut::new(&mut [0]))]).unwrap_err().kind(),
+            ErrorKind::PeerLost
+        ),
+        3 => sleep(Duration::from_millis(300)),
+        _ => {}
+    });
+}
+
+/// Rank 2 stalls while it fills a cell of rank 0's inbox, on a page fault whose handler sleeps.
+#[test]
+fn a_stalled_writer_does_not_lose_the_message_behind_it() {
+    static PAGE: std::sync::atomic::AtomicPtr<libc::c_void> = std::sync::atomic::AtomicPtr::new(std::ptr::null_mut());
+    extern "C" fn stall(_: i32) {
+        sleep(Duration::from_secs(1));
+        // SAFETY: the page is the test's own.
+        unsafe { libc::mprotect(PAGE.load(std::sync::atomic::Ordering::Relaxed), 4096, libc::PROT_READ) };
+    }
+    processes::in_each_rank(|| {
+        let (mut comm, mut got) = (processes::connect(), [9u8; 64]);
+        comm.barrier().unwrap();
+        match comm.rank() {
+            0 => (1..3).for_each(|from| comm.recv(BufMut::new(&mut got), from).unwrap()),
+            1 => {
+                sleep(Duration::from_millis(300));
+                comm.send(Buf::new(&got), 0).unwrap();
+            }
+            // SAFETY: a fresh page, which the handler makes readable at its first use.
+            _ => unsafe {
+                let page = libc::mmap(
+                    std::ptr::null_mut(),
+                    4096,
+                    libc::PROT_NONE,
+                    libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
+                    -1,
+                    0,
+                );
+                PAGE.store(page, std::sync::atomic::Ordering::Relaxed);
+                libc::signal(libc::SIGSEGV, stall as extern "C" fn(i32) as usize);
+                comm.send(Buf::from_raw(page, 64, anyccl::DType::U8, anyccl::Place::host()), 0).unwrap();
+            },
+        }
+    });
+    Job::start("shm", 3).join_all();
+}

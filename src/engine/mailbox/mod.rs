@@ -132,7 +132,7 @@ impl<W: Wire> Batch<'_, '_, W> {
             let mailbox = &*self.mailbox;
             let is_pending =
                 |&peer: &usize| mailbox.peers[peer].expecting > 0 || !mailbox.peers[peer].outgoing.is_empty();
-            let awaited = self.wire.awaited(mailbox.active.iter().copied().find(is_pending));
+            let awaited = || self.wire.awaited(mailbox.active.iter().copied().find(is_pending));
             if let Some(limit) = waiter.pause(awaited, W::POLL_COST)? {
                 self.wire.sleep(mailbox.reading(), mailbox.writing(), limit);
             }

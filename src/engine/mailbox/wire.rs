@@ -28,9 +28,8 @@ pub(crate) trait Wire {
     /// Returns 0 if nothing has arrived, and an error if nothing ever will.
     fn read(&mut self, peer: usize, into: &mut [u8], whole: usize) -> io::Result<usize>;
 
-    fn awaited(&self, peer: Option<usize>) -> Awaited {
-        peer.map_or(Awaited::Any, Awaited::Rank)
-    }
+    /// Whom a batch is really waiting for, when it needs `peer`, or any rank.
+    fn awaited(&self, peer: Option<usize>) -> Awaited;
 
     /// Sleeps for at most `limit`, or until one of `reading` has sent something or one of `writing` has room.
     fn sleep(&mut self, reading: impl Iterator<Item = usize>, writing: impl Iterator<Item = usize>, limit: Duration);
