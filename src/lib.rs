@@ -13,6 +13,8 @@
 //! operations. A call that cannot finish returns an [`Error`] that names the rank at fault.
 
 #![warn(missing_docs)]
+// Backends share helpers, so only a build with all of them can tell what is unused.
+#![cfg_attr(not(all(feature = "shm", feature = "tcp")), allow(dead_code, unused_imports))]
 // The library is a guest in someone's process.
 #![deny(clippy::panic, clippy::unwrap_used, clippy::expect_used, clippy::exit)]
 #![deny(clippy::print_stdout, clippy::print_stderr)]

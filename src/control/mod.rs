@@ -173,7 +173,6 @@ impl Control {
 }
 
 /// Data links for backends. Each pair of ranks has at most one connection in each lane.
-#[cfg_attr(not(feature = "tcp"), allow(dead_code))]
 impl Control {
     #[inline]
     pub fn lanes_opened(&self) -> usize {

@@ -97,7 +97,6 @@ impl Group {
 
     /// The error for a data link to `peer` that broke. The peer may have closed it over another rank's failure.
     #[cold]
-    #[cfg_attr(not(any(feature = "shm", feature = "tcp")), allow(dead_code))]
     pub(crate) fn blame_link(&self, peer: usize, cause: impl std::fmt::Display) -> Error {
         let start = Instant::now();
         self.control().ask(peer);
