@@ -1,6 +1,8 @@
+use std::sync::Arc;
+
 use crate::communicator::Communicator;
 use crate::config::Config;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result, error};
 use crate::group::Group;
 
 /// A way to move data between ranks. Write one in your own crate and [`register`](crate::register) it.
@@ -13,10 +15,28 @@ pub trait Backend: Send + Sync {
 
     /// Says whether this backend can work on this machine, without other ranks: what it found, or else why not and
     /// what to do about it.
-    fn probe(&self) -> Result<String> {
+    fn probe(&self, _config: &Config) -> Result<String> {
         Ok(String::new())
     }
 
     /// Makes this rank's communicator. All ranks call it together, and can swap addresses with [`Group::exchange`].
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>>;
+}
+
+/// Connects the first of `candidates` that is not `Unavailable`. A built-in backend is that on all ranks or on none, so
+/// all go on to the same one.
+pub(crate) fn connect_first(
+    candidates: &[Arc<dyn Backend>],
+    config: &Config,
+    group: impl Fn(&str) -> Group,
+) -> Result<Box<dyn Communicator>> {
+    let mut outcome = Err(error!(Unavailable, "there is no backend"));
+    for backend in candidates {
+        outcome = backend.connect(group(backend.name()), config);
+        match &outcome {
+            Err(reason) if reason.kind() == ErrorKind::Unavailable => tracing::info!("no {}: {reason}", backend.name()),
+            _ => break,
+        }
+    }
+    outcome
 }

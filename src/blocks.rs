@@ -16,6 +16,8 @@ pub(crate) struct Span {
 unsafe impl Send for Span {}
 
 impl Span {
+    pub const EMPTY: Self = Self { ptr: std::ptr::null_mut(), len: 0 };
+
     /// The part of `offset..offset + limit` that lies inside.
     #[inline]
     pub fn window(self, offset: usize, limit: usize) -> Self {
@@ -90,6 +92,11 @@ impl<'a> Blocks<'a> {
             Cut::Listed { counts, offsets } => (offsets[index], counts[index]),
         };
         Span { ptr: self.base.wrapping_add(start * self.element), len: count * self.element }
+    }
+
+    /// How many different blocks there are.
+    pub fn count(&self, ranks: usize) -> usize {
+        if matches!(self.cut, Cut::Whole) { 1 } else { ranks }
     }
 
     /// Bytes in the longest block.

@@ -43,6 +43,15 @@ impl Place {
         Self { memory: Memory::Rocm, stream }
     }
 
+    pub(crate) const fn new(memory: Memory, stream: *mut c_void) -> Self {
+        Self { memory, stream }
+    }
+
+    #[inline]
+    pub(crate) fn memory(self) -> Memory {
+        self.memory
+    }
+
     /// Whether this is ordinary memory.
     #[inline]
     pub fn is_host(self) -> bool {

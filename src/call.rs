@@ -200,6 +200,16 @@ impl<'a> Call<'a, '_> {
         self.transfers.first().map_or(self.input.place, |transfer| transfer.region.place)
     }
 
+    /// The same collective on other memory.
+    pub(crate) fn with_buffers<'n>(
+        &self,
+        (input, output): (Region, Region),
+        (input_layout, output_layout): (Option<Layout<'n>>, Option<Layout<'n>>),
+    ) -> Call<'n, 'n> {
+        let (op, root, in_place) = (self.op, self.root, input.overlaps(&output));
+        Call { input, output, in_place, op, root, input_layout, output_layout, ..Call::bare(self.operation) }
+    }
+
     /// Whether the peers of this call may have finished it, and gone, before this rank starts.
     #[inline]
     pub(crate) fn only_receives(&self, rank: usize) -> bool {

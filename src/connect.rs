@@ -2,10 +2,11 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Instant;
 
+use crate::backend;
 use crate::communicator::Communicator;
 use crate::config::{Config, MAX_RANKS};
 use crate::control::Membership;
-use crate::error::{Error, ErrorKind, OrFail, Result, error, require};
+use crate::error::{Error, OrFail, Result, error, require};
 use crate::group::Group;
 use crate::join::{self, Roster};
 use crate::registry;
@@ -13,7 +14,7 @@ use crate::store::MemoryStore;
 
 /// Joins the job that `config` describes. Returns once all its ranks have, or fails at the timeout.
 pub fn connect(config: &Config) -> Result<Box<dyn Communicator>> {
-    let (start, candidates) = (Instant::now(), registry::candidates(config)?);
+    let (start, mut candidates) = (Instant::now(), registry::candidates(config)?);
     let (roster, door) = match config.world_size {
         1 => (Roster::alone(), None),
         _ => join::join(config, start).map(|(roster, door)| (roster, Some(door)))?,
@@ -26,18 +27,12 @@ pub fn connect(config: &Config) -> Result<Box<dyn Communicator>> {
         group.fail(error)
     };
 
-    // This also opens the control links, so from here on a rank's death is noticed.
-    group("").exchange(&[]).map_err(fail)?;
-    let mut outcome = Err(error!(Unavailable, "there is no backend"));
-    for backend in candidates {
-        // A built-in backend is `Unavailable` on all ranks or on none, so all go on to the same one.
-        outcome = backend.connect(group(backend.name()), config);
-        match &outcome {
-            Err(error) if error.kind() == ErrorKind::Unavailable => tracing::debug!("no {}: {error}", backend.name()),
-            _ => break,
-        }
-    }
-    let communicator = outcome.map_err(fail)?;
+    // Ranks may have been built with different features, so they try only what all of them have. This exchange also
+    // opens the control links, so from here on a rank's death is noticed.
+    let names: Vec<_> = candidates.iter().map(|backend| backend.name().to_owned()).collect();
+    let everyones = group("").agree(Ok(names)).map_err(fail)?;
+    candidates.retain(|backend| everyones.iter().all(|names| names.iter().any(|name| name == backend.name())));
+    let communicator = backend::connect_first(&candidates, config, group).map_err(fail)?;
     communicator.group().exchange(&[]).map_err(fail)?;
     tracing::debug!("connected as {:?}", communicator.group());
     Ok(communicator)

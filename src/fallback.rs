@@ -3,8 +3,9 @@ use crate::buffer::{Buf, BufMut, Place};
 use crate::call::Call;
 use crate::config::Config;
 use crate::dtype::DType;
-use crate::engine::{self, Executor, Header, Piece, Transport};
-use crate::error::Result;
+use crate::engine::compute::HostCompute;
+use crate::engine::{Executor, Header, Piece, Transport};
+use crate::error::{Result, error};
 use crate::group::{Group, Waiter};
 use crate::signature::Operation;
 use crate::transfer::Transfer;
@@ -13,6 +14,7 @@ use crate::transfer::Transfer;
 /// only one kind of call to handle. The results, and the detection of mismatches, are those of the `tcp` backend.
 pub struct Fallback {
     executor: Executor,
+    compute: HostCompute,
     lists: Lists,
 }
 
@@ -26,7 +28,11 @@ struct Lists {
 impl Fallback {
     /// Makes one for a communicator.
     pub fn new(group: &Group, config: &Config) -> Self {
-        Self { executor: Executor::new(config, group.size()), lists: Lists::default() }
+        Self {
+            executor: Executor::new(config, group.size()),
+            compute: HostCompute::new(group.size()),
+            lists: Lists::default(),
+        }
     }
 
     /// Carries out any call through `batch`, which has to complete all the transfers that it is given, matching them
@@ -38,12 +44,21 @@ impl Fallback {
     where
         F: FnMut(&mut [Transfer<'_>], &mut Waiter<'_>) -> Result<()>,
     {
-        engine::require_host(&call, group.backend())?;
+        if !call.place().is_host() {
+            return Err(error!(
+                Unsupported,
+                "the {} backend takes host memory only, not {:?}",
+                group.backend(),
+                call.place()
+            ));
+        }
         match call.operation {
             Operation::Synchronize => Ok(()),
             Operation::Batch => batch(call.transfers, &mut group.waiter()),
             // SAFETY: a validated collective, on host memory.
-            _ => unsafe { self.executor.run(&mut Batches { batch, lists: &mut self.lists }, group, &call) },
+            _ => unsafe {
+                self.executor.run(&mut Batches { batch, lists: &mut self.lists }, &mut self.compute, group, &call)
+            },
         }
     }
 }

@@ -14,7 +14,7 @@
 
 #![warn(missing_docs)]
 // Backends share helpers, so only a build with all of them can tell what is unused.
-#![cfg_attr(not(all(feature = "shm", feature = "tcp")), allow(dead_code, unused_imports))]
+#![cfg_attr(not(all_backends), allow(dead_code, unused_imports))]
 // The library is a guest in someone's process.
 #![deny(clippy::panic, clippy::unwrap_used, clippy::expect_used, clippy::exit)]
 #![deny(clippy::print_stdout, clippy::print_stderr)]
@@ -43,6 +43,8 @@ mod store;
 mod config;
 
 mod join;
+#[cfg(loads_libraries)]
+mod library;
 
 mod control;
 
@@ -51,10 +53,13 @@ mod group;
 mod call;
 
 mod blocks;
+mod pattern;
 mod schedule;
 mod validate;
 
 mod communicator;
+#[cfg(device)]
+mod device;
 
 mod backend;
 mod engine;
@@ -78,6 +83,8 @@ pub use crate::call::Call;
 pub use crate::communicator::Communicator;
 pub use crate::config::{Config, ConfigBuilder};
 pub use crate::connect::{connect, connect_local};
+#[cfg(device)]
+pub use crate::device::{DeviceBuffer, Stream};
 pub use crate::dtype::{DType, Element, ReduceOp};
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::fallback::Fallback;

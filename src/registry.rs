@@ -3,26 +3,39 @@
 use std::sync::{Arc, Mutex};
 
 use crate::backend::Backend;
-use crate::config::Config;
+use crate::backends as built_in;
+use crate::config::{Config, Device};
 use crate::error::{Result, error, require};
 use crate::sync::lock;
 
 /// Each is also the name of its Cargo feature.
-const BUILT_IN_NAMES: [&str; 2] = ["shm", "tcp"];
-/// Kept for built-in backends to come, so that none of them can break a program that registered its own.
-const RESERVED_NAMES: [&str; 5] = ["auto", "hybrid", "ucx", "nccl", "rccl"];
+const BUILT_IN_NAMES: [&str; 5] = ["shm", "tcp", "ucx", "nccl", "rccl"];
+/// Kept so that no built-in backend to come can break a program that registered its own.
+const RESERVED_NAMES: [&str; 2] = ["auto", "hybrid"];
 
 static REGISTERED: Mutex<Vec<Arc<dyn Backend>>> = Mutex::new(Vec::new());
 
+/// The backends that need no library, best first.
+fn own_backends() -> Vec<Arc<dyn Backend>> {
+    vec![
+        #[cfg(feature = "shm")]
+        Arc::new(built_in::shm::ShmBackend),
+        #[cfg(feature = "tcp")]
+        Arc::new(built_in::tcp::TcpBackend),
+    ]
+}
+
 /// Every backend that this program can use: those compiled in, then those registered.
 pub fn backends() -> Vec<Arc<dyn Backend>> {
-    let built_in: Vec<Arc<dyn Backend>> = vec![
-        #[cfg(feature = "shm")]
-        Arc::new(crate::backends::shm::ShmBackend),
-        #[cfg(feature = "tcp")]
-        Arc::new(crate::backends::tcp::TcpBackend),
+    let vendors: Vec<Arc<dyn Backend>> = vec![
+        #[cfg(feature = "ucx")]
+        Arc::new(built_in::ucx::UcxBackend),
+        #[cfg(feature = "nccl")]
+        Arc::new(built_in::xccl::XcclBackend { vendor: &built_in::nccl::NCCL, hosts: own_backends() }),
+        #[cfg(feature = "rccl")]
+        Arc::new(built_in::xccl::XcclBackend { vendor: &built_in::rccl::RCCL, hosts: own_backends() }),
     ];
-    built_in.into_iter().chain(lock(&REGISTERED).iter().cloned()).collect()
+    [own_backends(), vendors, lock(&REGISTERED).clone()].concat()
 }
 
 /// Makes a backend available to the `backend` setting, for the rest of the process. Its name must be new, and made of
@@ -39,11 +52,17 @@ pub fn register(backend: impl Backend + 'static) -> Result<()> {
     Ok(())
 }
 
-/// The backends that the setting allows, best first.
+/// The backends that the settings allow, best first.
 pub(crate) fn candidates(config: &Config) -> Result<Vec<Arc<dyn Backend>>> {
     let (all, name) = (backends(), config.backend.as_str());
-    let wanted: &[&str] = if name == "auto" { &BUILT_IN_NAMES } else { &[name] };
-    let found: Vec<_> = all.iter().filter(|backend| wanted.contains(&backend.name())).cloned().collect();
+    let wanted: &[&str] = match (name, config.device) {
+        ("auto", Device::Cuda(_)) if !config.exact_order => &["nccl", "shm", "tcp"],
+        ("auto", Device::Rocm(_)) if !config.exact_order => &["rccl", "shm", "tcp"],
+        ("auto", _) => &["shm", "tcp"],
+        _ => &[name],
+    };
+    let found: Vec<_> =
+        wanted.iter().filter_map(|&name| all.iter().find(|backend| backend.name() == name)).cloned().collect();
     if !found.is_empty() {
         return Ok(found);
     }

@@ -54,6 +54,7 @@ pub(crate) struct Signature(pub [u64; 3]);
 
 const SEQUENCE_BITS: u32 = 48;
 const REFUSED: u64 = 1 << 63;
+const ON_DEVICE: u64 = 1 << 62;
 
 impl Signature {
     /// `detail` is the root, or a checksum of the counts where all ranks have the same ones.
@@ -61,6 +62,12 @@ impl Signature {
     pub fn new(operation: Operation, dtype: DType, op: Option<ReduceOp>, count: usize, detail: u32) -> Self {
         let kinds = operation as u64 | (dtype as u64) << 5 | op.map_or(0, |op| op as u64 + 1) << 9;
         Self([kinds << SEQUENCE_BITS, count as u64, detail.into()])
+    }
+
+    /// Device memory takes another route than host memory, so ranks have to agree on that too.
+    #[inline]
+    pub fn on_device(self, is_on_device: bool) -> Self {
+        Self([self.0[0] | if is_on_device { ON_DEVICE } else { 0 }, self.0[1], self.0[2]])
     }
 
     /// What takes this call's place once it has been turned down. All refusals are alike.
@@ -113,7 +120,7 @@ impl fmt::Display for Signature {
         if operation == Barrier {
             return Ok(());
         }
-        write!(f, " ({dtype}")?;
+        write!(f, " ({dtype}{}", if self.0[0] & ON_DEVICE == 0 { "" } else { " on a device" })?;
         if !operation.is_irregular() {
             write!(f, ", count {count}")?;
         }

@@ -78,7 +78,7 @@ fn check_collective(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result
         Some(Layout { counts, .. }) => (count, signature::checksum(counts.iter().map(|&count| count as u64))),
         None => (count, call.root.unwrap_or(0) as u32),
     };
-    Ok(Signature::new(*operation, dtype, call.op, count, detail))
+    Ok(Signature::new(*operation, dtype, call.op, count, detail).on_device(!place.is_host()))
 }
 
 #[inline(always)]

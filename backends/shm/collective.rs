@@ -1,6 +1,5 @@
 //! The direct paths. A rank writes its data once, and whoever needs it copies or folds it from there.
 
-use super::pattern::Pattern;
 use super::ring::Ring;
 use super::rounds::Rounds;
 use super::{Host, large, small};
@@ -9,6 +8,7 @@ use crate::call::Call;
 use crate::error::Result;
 use crate::group::Group;
 use crate::kernels::Sources;
+use crate::pattern::Pattern;
 
 /// What a rank keeps between collectives.
 pub(super) struct Collectives {

@@ -5,12 +5,12 @@ use std::ops::Range;
 use super::lending::Lending;
 use super::map::{SLOT_BYTES, Slot};
 use super::method::{self, Method, Methods};
-use super::pattern::Pattern;
 use super::rounds::Rounds;
 use crate::blocks::{Blocks, Span};
 use crate::call::Call;
 use crate::error::Result;
 use crate::kernels::{self, Reduction, Sources, Stores};
+use crate::pattern::Pattern;
 use crate::signature::Operation;
 use crate::tune::Costs;
 

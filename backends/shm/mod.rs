@@ -8,7 +8,6 @@ mod large;
 mod lending;
 mod map;
 mod method;
-mod pattern;
 mod ring;
 mod rounds;
 mod setup;
@@ -27,8 +26,8 @@ use crate::backend::Backend;
 use crate::call::Call;
 use crate::communicator::Communicator;
 use crate::config::Config;
-use crate::engine;
-use crate::engine::mailbox::Mailbox;
+use crate::engine::host::{self, HostBackend};
+use crate::engine::mailbox::{Access, Mailbox};
 use crate::error::Result;
 use crate::group::Group;
 use crate::signature::Operation;
@@ -41,7 +40,7 @@ impl Backend for ShmBackend {
         "shm"
     }
 
-    fn probe(&self) -> Result<String> {
+    fn probe(&self, _: &Config) -> Result<String> {
         setup::probe()
     }
 
@@ -50,13 +49,13 @@ impl Backend for ShmBackend {
         let lending = Lending::agree(&group, config.shm_method)?;
         let (rank, ranks) = (group.rank(), group.size());
         let methods = Methods::new(config, lending.is_some());
-        Ok(Box::new(Shm {
+        let shm = Shm {
             collectives: Collectives::new(rank, ranks),
             mailbox: Mailbox::new(ranks),
             cursor: Cursor::new(rank, ranks),
             host: Host { map, lending, methods },
-            group,
-        }))
+        };
+        host::communicator(shm, group, config)
     }
 }
 
@@ -68,44 +67,30 @@ struct Host {
 }
 
 struct Shm {
-    group: Group,
     host: Host,
     collectives: Collectives,
     mailbox: Mailbox,
     cursor: Cursor,
 }
 
-impl Communicator for Shm {
+impl HostBackend for Shm {
     #[inline]
-    fn group(&self) -> &Group {
-        &self.group
+    unsafe fn collective(&mut self, group: &Group, call: &Call<'_, '_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.collectives.run(&mut self.host, group, call) }
     }
 
-    #[inline]
-    unsafe fn execute(&mut self, call: Call<'_, '_>) -> Result<()> {
-        engine::require_host(&call, "shm")?;
-        // SAFETY: the call is validated and in host memory, and none follows a failure.
-        let result = unsafe {
-            match call.operation {
-                Operation::Synchronize => Ok(()),
-                Operation::Batch => self.batch_validated(call.transfers),
-                _ => self.collectives.run(&mut self.host, &self.group, &call),
-            }
-        };
-        result.inspect_err(|_| lending::withdraw(&self.host.map, self.group.rank()))
-    }
-}
-
-impl Shm {
-    /// # Safety
-    /// As for [`Mailbox::run`].
-    unsafe fn batch_validated(&mut self, transfers: &mut [Transfer<'_>]) -> Result<()> {
-        let Self { group, host, mailbox, cursor, .. } = self;
+    unsafe fn batch(&mut self, group: &Group, access: &mut impl Access, transfers: &mut [Transfer<'_>]) -> Result<()> {
+        let Self { host, mailbox, cursor, .. } = self;
         let longest = transfers.iter().filter(|transfer| transfer.is_send).map(|send| send.region.bytes()).max();
         let choice = host.methods.choose(Operation::Batch, false, longest.unwrap_or(0));
         // SAFETY: the caller's promise.
-        unsafe { mailbox.run(&mut Inboxes { host, cursor, method: choice.method }, group, transfers) }?;
+        unsafe { mailbox.run(&mut Inboxes { host, cursor, method: choice.method }, access, group, transfers) }?;
         // Each message says how it is sent, so a sender can choose alone.
         host.methods.record(choice, Ok)
+    }
+
+    fn abandon(&mut self, group: &Group) {
+        lending::withdraw(&self.host.map, group.rank());
     }
 }

@@ -46,9 +46,7 @@ pub(super) fn share(group: &Group) -> Result<Map> {
     };
     group.agree(if group.rank() == 0 { post_to_all() } else { Ok(()) })?;
     let segment = or_unavailable(letterbox.collect(password), PASS);
-    let map = segment.and_then(|segment| or_unavailable(Map::new(&segment, ranks), MAP));
-    group.agree(map.as_ref().map(drop).map_err(Clone::clone))?;
-    map
+    group.agree_on(segment.and_then(|segment| or_unavailable(Map::new(&segment, ranks), MAP)))
 }
 
 pub(super) fn probe() -> Result<String> {

@@ -8,10 +8,11 @@ use super::Host;
 use super::inbox::{Reader, Ticket, Writer};
 use super::map::{CELL_BYTES, Cell, Inbox};
 use super::method::{Method, SMALL_BELOW};
+use crate::blocks::Span;
 use crate::control::Awaited;
 use crate::engine::mailbox::Wire;
-use crate::error::{Result, error};
-use crate::group::Group;
+use crate::error::Result;
+use crate::group::{Group, Waiter};
 use crate::kernels::{self, Stores};
 
 /// What a rank keeps between batches.
@@ -59,7 +60,7 @@ impl Wire for Inboxes<'_> {
     const POLL_COST: u32 = 1;
 
     #[inline]
-    fn write(&mut self, _: &Group, peer: usize, head: &[u8], body: &[u8], whole: usize) -> io::Result<usize> {
+    fn write(&mut self, _: &Group, peer: usize, head: &[u8], body: &[u8], whole: usize) -> Result<usize> {
         let inbox = &self.host.map.of(peer).inbox;
         let Some(ticket) = self.cursor.writers[peer].claim(inbox) else { return Ok(0) };
         let cell = &inbox.cells[ticket.cell::<Inbox>()];
@@ -88,8 +89,9 @@ impl Wire for Inboxes<'_> {
     }
 
     #[inline]
-    fn senders(&mut self, _: &Group, _: impl Iterator<Item = usize>, found: &mut Vec<usize>) {
+    fn senders(&mut self, _: &Group, _: impl Iterator<Item = usize>, found: &mut Vec<usize>) -> Result<()> {
         found.extend(self.front().map(|(sender, _)| sender));
+        Ok(())
     }
 
     #[inline]
@@ -130,13 +132,20 @@ impl Wire for Inboxes<'_> {
     }
 
     #[inline]
-    fn lends(&self, bytes: usize) -> bool {
-        self.method.lends(bytes)
+    fn lends(&self, bytes: usize, is_host: bool) -> bool {
+        is_host && self.method.lends(bytes)
     }
 
-    fn fetch(&mut self, group: &Group, peer: usize, address: u64, into: &mut [u8]) -> Result<()> {
-        let lending =
-            self.host.lending.as_ref().ok_or_else(|| error!(Backend by peer, "rank {peer} lent a buffer unasked"))?;
-        lending.fetch(&self.host.map, group, peer, address, into)
+    unsafe fn fetch(
+        &mut self,
+        waiter: &mut Waiter<'_>,
+        peer: usize,
+        address: u64,
+        into: Span,
+        is_host: bool,
+    ) -> Result<bool> {
+        let Some(lending) = self.host.lending.as_ref().filter(|_| is_host) else { return Ok(false) };
+        // SAFETY: the caller's promise, for host memory.
+        lending.fetch(&self.host.map, waiter.group(), peer, address, unsafe { &mut *into.raw_bytes() }).map(|()| true)
     }
 }

@@ -5,6 +5,7 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use crate::control::Awaited;
+use crate::error::Result;
 use crate::group::Group;
 use crate::os::poll::PollSet;
 use crate::os::socket;
@@ -55,15 +56,16 @@ impl Lane {
 
     /// Returns the bytes written, which may be none.
     #[inline]
-    pub fn write(&mut self, group: &Group, peer: usize, pieces: &[IoSlice<'_>]) -> io::Result<usize> {
-        match &self.links[peer] {
+    pub fn write(&mut self, group: &Group, peer: usize, pieces: &[IoSlice<'_>]) -> Result<usize> {
+        let written = match &self.links[peer] {
             Link::Open(stream) => nothing_yet(socket::send(stream, pieces)),
             Link::Closed(kind) => Err((*kind).into()),
             Link::Unopened => {
                 group.control().open_lane(peer, self.id);
                 Ok(0)
             }
-        }
+        };
+        written.map_err(|cause| group.blame_link(peer, cause))
     }
 
     /// Returns the bytes read, which may be none. `pieces` must have room for some.

@@ -12,12 +12,14 @@ use crate::backend::Backend;
 use crate::call::Call;
 use crate::communicator::Communicator;
 use crate::config::Config;
-use crate::engine::mailbox::Mailbox;
-use crate::engine::{self, Executor};
+use crate::engine::Executor;
+use crate::engine::compute::HostCompute;
+use crate::engine::host::{self, HostBackend};
+use crate::engine::mailbox::{Access, Mailbox};
 use crate::error::{Result, error};
 use crate::group::Group;
 use crate::os::socket;
-use crate::signature::Operation;
+use crate::transfer::Transfer;
 
 /// A poll is a system call; see [`Waiter::pause`](crate::group::Waiter::pause).
 const POLL_COST: u32 = 2;
@@ -29,7 +31,7 @@ impl Backend for TcpBackend {
         "tcp"
     }
 
-    fn probe(&self) -> Result<String> {
+    fn probe(&self, _: &Config) -> Result<String> {
         match socket::listen(([127, 0, 0, 1], 0).into()) {
             Ok(_) => Ok("can listen on loopback".into()),
             Err(cause) => Err(error!(
@@ -41,40 +43,33 @@ impl Backend for TcpBackend {
 
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
         let ranks = group.size();
-        Ok(Box::new(Tcp {
+        let tcp = Tcp {
+            compute: HostCompute::new(ranks),
             executor: Executor::new(config, ranks),
             rounds: Rounds::new(Lane::new(0, ranks)),
             mailbox: Mailbox::new(ranks),
             streams: Streams::new(Lane::new(1, ranks)),
-            group,
-        }))
+        };
+        host::communicator(tcp, group, config)
     }
 }
 
 struct Tcp {
-    // First, so that the peers hear our goodbye before they see the links close.
-    group: Group,
+    compute: HostCompute,
     executor: Executor,
     rounds: Rounds,
     mailbox: Mailbox,
     streams: Streams,
 }
 
-impl Communicator for Tcp {
-    #[inline]
-    fn group(&self) -> &Group {
-        &self.group
+impl HostBackend for Tcp {
+    unsafe fn collective(&mut self, group: &Group, call: &Call<'_, '_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.executor.run(&mut self.rounds, &mut self.compute, group, call) }
     }
 
-    unsafe fn execute(&mut self, call: Call<'_, '_>) -> Result<()> {
-        engine::require_host(&call, "tcp")?;
-        // SAFETY: the call is validated and in host memory, and none follows a failure.
-        unsafe {
-            match call.operation {
-                Operation::Synchronize => Ok(()),
-                Operation::Batch => self.mailbox.run(&mut self.streams, &self.group, call.transfers),
-                _ => self.executor.run(&mut self.rounds, &self.group, &call),
-            }
-        }
+    unsafe fn batch(&mut self, group: &Group, access: &mut impl Access, transfers: &mut [Transfer<'_>]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.mailbox.run(&mut self.streams, access, group, transfers) }
     }
 }

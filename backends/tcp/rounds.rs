@@ -79,8 +79,7 @@ impl Rounds {
             self.lane.write(group, flow.peer, &[IoSlice::new(&self.small[..total])])
         } else {
             self.lane.write(group, flow.peer, slices)
-        };
-        let written = written.map_err(|cause| group.blame_link(flow.peer, cause))?;
+        }?;
         flow.advance(pieces, written);
         Ok(written > 0)
     }

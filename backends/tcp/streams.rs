@@ -7,11 +7,11 @@ use std::time::Duration;
 use super::lane::Lane;
 use crate::control::Awaited;
 use crate::engine::mailbox::Wire;
+use crate::error::Result;
 use crate::group::Group;
 
 const BUFFER: usize = 2048;
 
-#[derive(Default)]
 struct ReadAhead {
     bytes: Vec<u8>,
     unread: Range<usize>,
@@ -25,7 +25,7 @@ pub(super) struct Streams {
 
 impl Streams {
     pub fn new(lane: Lane) -> Self {
-        let ahead = (0..lane.ranks()).map(|_| ReadAhead::default()).collect();
+        let ahead = (0..lane.ranks()).map(|_| ReadAhead { bytes: vec![0; BUFFER], unread: 0..0 }).collect();
         Self { lane, ahead, joined: Vec::with_capacity(BUFFER) }
     }
 }
@@ -34,7 +34,7 @@ impl Wire for Streams {
     const EAGER_LIMIT: usize = 256 << 10;
     const POLL_COST: u32 = super::POLL_COST;
 
-    fn write(&mut self, group: &Group, peer: usize, head: &[u8], body: &[u8], _: usize) -> io::Result<usize> {
+    fn write(&mut self, group: &Group, peer: usize, head: &[u8], body: &[u8], _: usize) -> Result<usize> {
         self.lane.refresh(group);
         if head.len() + body.len() > BUFFER {
             return self.lane.write(group, peer, &[IoSlice::new(head), IoSlice::new(body)]);
@@ -45,18 +45,18 @@ impl Wire for Streams {
         self.lane.write(group, peer, &[IoSlice::new(&self.joined)])
     }
 
-    fn senders(&mut self, group: &Group, expected: impl Iterator<Item = usize>, found: &mut Vec<usize>) {
+    fn senders(&mut self, group: &Group, expected: impl Iterator<Item = usize>, found: &mut Vec<usize>) -> Result<()> {
         self.lane.refresh(group);
         found.extend(expected);
+        Ok(())
     }
 
     fn read(&mut self, peer: usize, into: &mut [u8], _: usize) -> io::Result<usize> {
         let ReadAhead { bytes, unread } = &mut self.ahead[peer];
         if Range::is_empty(unread) {
-            if into.len() >= BUFFER || !self.lane.is_open(peer) {
+            if into.len() >= BUFFER {
                 return self.lane.read(peer, &mut [IoSliceMut::new(into)]);
             }
-            bytes.resize(BUFFER, 0);
             *unread = 0..self.lane.read(peer, &mut [IoSliceMut::new(bytes)])?;
         }
         let count = into.len().min(unread.len());

@@ -10,6 +10,9 @@ use anyhow::{Result, ensure};
 use crate::bench;
 use crate::launch::{self, Job, Output};
 
+/// The self-test's exit code where a backend works, but this machine cannot give it two ranks.
+const NEEDS_TWO_DEVICES: u8 = 77;
+
 pub fn main() -> Result<ExitCode> {
     let mut out = io::stdout();
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -35,7 +38,7 @@ pub fn main() -> Result<ExitCode> {
     writeln!(out, "\nBackends")?;
     let mut usable = Vec::new();
     for backend in anyccl::backends() {
-        match backend.probe() {
+        match backend.probe(&Config::from_env()?) {
             Ok(found) => {
                 writeln!(out, "  {:6} ok  {found}", backend.name())?;
                 usable.push(backend.name().to_owned());
@@ -61,6 +64,7 @@ pub fn main() -> Result<ExitCode> {
             None => {
                 writeln!(out, "  {backend:6} ok  every operation gave the right result, in {:.2?}", start.elapsed())?
             }
+            Some((_, NEEDS_TWO_DEVICES)) => writeln!(out, "  {backend:6} not run  it needs two devices")?,
             Some((what, _)) => {
                 passed = false;
                 writeln!(out, "  {backend:6} FAILED  {what}")?;
@@ -72,9 +76,16 @@ pub fn main() -> Result<ExitCode> {
 }
 
 /// One rank of the self-test.
-pub fn self_test() -> Result<()> {
-    let mut comm = anyccl::connect(&Config::from_env()?)?;
-    let wrong = bench::check_every_operation(&mut *comm)?;
+pub fn self_test() -> Result<ExitCode> {
+    let config = Config::from_env()?;
+    let mut comm = match anyccl::connect(&config) {
+        Err(error) if error.kind() == ErrorKind::Unavailable && config.has_device() => {
+            eprintln!("{error}");
+            return Ok(NEEDS_TWO_DEVICES.into());
+        }
+        comm => comm?,
+    };
+    let wrong = bench::check_every_operation(&mut *comm, &config)?;
     ensure!(wrong == 0, "{wrong} elements were wrong");
-    Ok(())
+    Ok(ExitCode::SUCCESS)
 }

@@ -62,7 +62,7 @@ fn main() -> ExitCode {
         }
         Command::Bench(options) => bench::main(&options),
         Command::Doctor => doctor::main(),
-        Command::SelfTest => doctor::self_test().map(|()| ExitCode::SUCCESS),
+        Command::SelfTest => doctor::self_test(),
         Command::Guard => launch::guard(),
     };
     outcome.unwrap_or_else(|error| {

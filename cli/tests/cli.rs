@@ -204,8 +204,11 @@ fn bench_writes_csv_and_a_plot() {
     let plot = folder.path().join("a <plot>.svg");
     let csv = succeed(anyccl("bench --op gather,reduce -e 64 --iters 3 --format csv --plot").arg(&plot));
     let lines: Vec<_> = csv.lines().collect();
-    assert!(lines[0].starts_with("backend,op,dtype,reduce_op,ranks,in_place,bytes,count,iters,time_us,"), "{csv}");
-    assert!(lines.len() == 9 && lines[1].starts_with("shm,gather,f32,,2,false,8,2,3,"), "{csv}");
+    assert!(
+        lines[0].starts_with("backend,op,dtype,reduce_op,ranks,in_place,on_device,bytes,count,iters,time_us,"),
+        "{csv}"
+    );
+    assert!(lines.len() == 9 && lines[1].starts_with("shm,gather,f32,,2,false,false,8,2,3,"), "{csv}");
     let svg = fs::read_to_string(plot).unwrap();
     assert!(svg.starts_with("<svg") && svg.contains("gather f32 on shm") && svg.contains("reduce f32 sum on shm"));
 }
@@ -238,4 +241,26 @@ fn doctor_says_why_a_backend_does_not_work() {
         "{report}"
     );
     assert!(report.split_once("Self-test").unwrap().1.contains("tcp    ok"), "{report}");
+}
+
+#[test]
+fn doctor_lists_what_it_tried() {
+    let report = succeed(anyccl("doctor").env("ANYCCL_RCCL_LIBRARY", "/no/such/librccl.so"));
+    assert!(report.contains("rccl   no  RCCL cannot be used") && report.contains("/no/such/librccl.so"), "{report}");
+}
+
+#[test]
+#[ignore = "needs UCX and two GPUs, or the stand-ins"]
+fn doctor_and_bench_use_the_devices() {
+    let report = succeed(&mut anyccl("doctor"));
+    assert!(
+        report.contains("nccl   ok  NCCL 2.")
+            && report.contains("/libnccl.so.2")
+            && report.contains("ucx    ok  UCX 1."),
+        "{report}"
+    );
+    assert!(report.split_once("Self-test").unwrap().1.contains("nccl   ok"), "{report}");
+    let rows = json("--device cuda --backend auto,shm,ucx --op all -b 4K -e 4K --iters 2");
+    assert!(rows.len() == 45 && rows[0]["backend"] == "nccl");
+    assert!(rows.iter().all(|row| row["wrong"] == 0 && row["on_device"] == true));
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fmt};
 
-use super::{Config, MAX_RANKS, file, values};
+use super::{Config, Device, MAX_RANKS, file, values};
 use crate::error::{Result, error, require};
 use crate::named::named_enum;
 use crate::store::Store;
@@ -27,6 +27,13 @@ named_enum! {
         Tune = "tune",
         Algorithm = "algorithm",
         ShmMethod = "shm_method",
+        CompareCalls = "compare_calls",
+        NcclLibrary = "nccl_library",
+        RcclLibrary = "rccl_library",
+        UcxLibrary = "ucx_library",
+        CudaLibrary = "cuda_library",
+        HipLibrary = "hip_library",
+        NvrtcLibrary = "nvrtc_library",
     }
 }
 
@@ -50,6 +57,16 @@ impl Key {
             Self::Tune => config.tune = text.parse()?,
             Self::Algorithm => config.algorithm = text.parse()?,
             Self::ShmMethod => config.shm_method = text.parse()?,
+            Self::CompareCalls => config.compare_calls = values::switch(text)?,
+            Self::NcclLibrary
+            | Self::RcclLibrary
+            | Self::UcxLibrary
+            | Self::CudaLibrary
+            | Self::HipLibrary
+            | Self::NvrtcLibrary => {
+                require!(!text.is_empty(), "expected the path of a file or a folder");
+                config.libraries.insert(self.name(), text.into());
+            }
         }
         Ok(())
     }
@@ -169,6 +186,17 @@ impl ConfigBuilder {
                 key.apply(clean(text), &mut config).map_err(|error| error.during(format!("{origin} = {text:?}")))?;
             }
         }
+        config.device = match (config.backend.as_str(), config.device) {
+            ("nccl", Device::None) => Device::Cuda(None),
+            ("rccl", Device::None) => Device::Rocm(None),
+            ("nccl", Device::Rocm(_)) => {
+                return Err(error!(InvalidArgument, "device is rocm; expected cuda with backend nccl"));
+            }
+            ("rccl", Device::Cuda(_)) => {
+                return Err(error!(InvalidArgument, "device is cuda; expected rocm with backend rccl"));
+            }
+            (_, device) => device,
+        };
         let Config { rank, world_size, .. } = config;
         require!(rank < world_size, "RANK is {rank}; expected a number below WORLD_SIZE, which is {world_size}");
         if world_size > 1 && !found.contains_key(&Key::Rank) {

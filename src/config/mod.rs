@@ -4,7 +4,9 @@ mod builder;
 mod file;
 mod values;
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,6 +36,9 @@ pub struct Config {
     pub(crate) tune: Tune,
     pub(crate) algorithm: Algorithm,
     pub(crate) shm_method: ShmMethod,
+    pub(crate) compare_calls: bool,
+    /// Files or folders, by setting.
+    pub(crate) libraries: BTreeMap<&'static str, PathBuf>,
     pub(crate) store: Option<Arc<dyn Store>>,
 }
 
@@ -68,6 +73,11 @@ impl Config {
         self.timeout
     }
 
+    /// Whether a device is set, or follows from the backend.
+    pub fn has_device(&self) -> bool {
+        self.device != Device::None
+    }
+
     /// The settings that must be the same on every rank.
     pub(crate) fn shared_settings(&self) -> Vec<(String, String)> {
         let settings: [(&str, &dyn fmt::Display); _] = [
@@ -78,6 +88,7 @@ impl Config {
             ("tune", &self.tune),
             ("algorithm", &self.algorithm),
             ("shm_method", &self.shm_method),
+            ("compare_calls", &self.compare_calls),
         ];
         settings.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
     }
@@ -99,6 +110,8 @@ impl Default for Config {
             tune: Tune::Safe,
             algorithm: Algorithm::Auto,
             shm_method: ShmMethod::Auto,
+            compare_calls: false,
+            libraries: BTreeMap::new(),
             store: None,
         }
     }
@@ -120,6 +133,8 @@ impl fmt::Debug for Config {
             .field("tune", &self.tune)
             .field("algorithm", &self.algorithm)
             .field("shm_method", &self.shm_method)
+            .field("compare_calls", &self.compare_calls)
+            .field("libraries", &self.libraries)
             .finish_non_exhaustive()
     }
 }

@@ -52,6 +52,19 @@ pub(crate) enum Device {
 }
 
 impl Device {
+    pub fn require_feature(self) -> Result<()> {
+        match self {
+            Self::None => Ok(()),
+            Self::Cuda(_) if cfg!(feature = "cuda") => Ok(()),
+            Self::Rocm(_) if cfg!(feature = "rocm") => Ok(()),
+            _ => Err(error!(
+                Unavailable,
+                "device = {0} is not compiled in; build anyccl with the Cargo feature `{0}`",
+                self.vendor()
+            )),
+        }
+    }
+
     pub fn vendor(self) -> &'static str {
         match self {
             Self::None => "none",

@@ -39,7 +39,7 @@ struct State {
     /// The first collective that cannot complete.
     doomed: Option<(u64, Error)>,
     /// Ranks that are gone, with their last calls if they had the chance to tell them.
-    left: HashMap<usize, Vec<Signature>>,
+    left: HashMap<usize, Option<Vec<Signature>>>,
     /// Ranks that failed because they needed one of those.
     stranded: HashMap<usize, Error>,
 }
@@ -62,12 +62,14 @@ pub(crate) enum Awaited {
     Link(usize),
     /// Any rank, while some such link is open.
     AnyLink,
+    /// Its own device, or a vendor's library, which may in turn be waiting for any rank.
+    Device,
 }
 
 impl Awaited {
     pub fn rank(self) -> Option<usize> {
         match self {
-            Self::Any | Self::AnyLink => None,
+            Self::Any | Self::AnyLink | Self::Device => None,
             Self::Rank(rank) | Self::Link(rank) => Some(rank),
         }
     }
@@ -117,7 +119,8 @@ impl Health {
         let stranded = |peer: usize| state.stranded.get(&peer).cloned();
         let absent = |peer: usize| {
             stranded(peer).or_else(|| {
-                let mismatch = self.history.compare(self.rank, peer, state.left.get(&peer)?);
+                let mismatch =
+                    self.history.compare(self.rank, peer, state.left.get(&peer)?.as_deref().unwrap_or_default());
                 mismatch
                     .or_else(|| Some(error!(PeerLost by peer, "rank {peer} has left the job, but this call needs it")))
             })
@@ -125,7 +128,7 @@ impl Health {
         let absence = match awaited {
             Awaited::Rank(peer) => absent(peer),
             Awaited::Link(peer) => stranded(peer),
-            Awaited::AnyLink => None,
+            Awaited::AnyLink | Awaited::Device => None,
             Awaited::Any if self.first_present_in(&state).is_some() => None,
             Awaited::Any => absent(usize::from(self.rank == 0)),
         };
@@ -143,12 +146,26 @@ impl Health {
             .find(|peer| *peer != self.rank && !state.left.contains_key(peer) && !state.stranded.contains_key(peer))
     }
 
+    /// Why a collective cannot finish, if a rank has left before making it.
+    pub fn left_before(&self, sequence: u64) -> Option<Error> {
+        let is_behind = |calls: &Vec<Signature>| calls.iter().all(|call| call.sequence() < sequence);
+        let peer = lock(&self.state)
+            .left
+            .iter()
+            .find(|(_, calls)| calls.as_ref().is_some_and(is_behind))
+            .map(|entry| *entry.0)?;
+        self.obstacle(Awaited::Rank(peer), None)
+    }
+
     pub fn has_left(&self, peer: usize) -> bool {
         lock(&self.state).left.contains_key(&peer)
     }
 
-    pub fn mark_left(&self, peer: usize, calls: Vec<Signature>) {
-        self.change(|state| state.left.entry(peer).or_default().extend(calls));
+    pub fn mark_left(&self, peer: usize, calls: Option<Vec<Signature>>) {
+        self.change(|state| {
+            let known = state.left.entry(peer).or_default();
+            *known = calls.or(known.take());
+        });
     }
 
     /// Poisons this rank. Returns what the others have to be told, if they do not know already.

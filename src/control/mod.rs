@@ -50,7 +50,7 @@ struct Mail {
 pub(crate) struct Control {
     pub health: Health,
     pub roster: Roster,
-    /// 0 when not waiting, 1 for any rank, else the rank plus 2.
+    /// 0 when not waiting, 1 for any rank, 2 for the device, else the rank plus 3.
     awaited: AtomicUsize,
     /// How many data links have opened, so that a backend can look for new ones without the lock.
     lanes_opened: AtomicUsize,
@@ -118,7 +118,8 @@ impl Control {
         }
     }
 
-    fn leave(&self) {
+    /// Says goodbye and ends the control thread.
+    pub fn leave(&self) {
         // A forked child has the memory but not the thread.
         if self.process == std::process::id() {
             self.command(Command::Stop);
@@ -135,14 +136,17 @@ impl Control {
 
     #[inline]
     pub fn set_awaited(&self, awaited: Option<Awaited>) {
-        self.awaited.store(awaited.map_or(0, |awaited| awaited.rank().map_or(1, |rank| rank + 2)), Ordering::Relaxed);
+        let code =
+            |awaited: Awaited| awaited.rank().map_or(1 + usize::from(awaited == Awaited::Device), |rank| rank + 3);
+        self.awaited.store(awaited.map_or(0, code), Ordering::Relaxed);
     }
 
     fn status(&self) -> Status {
         let awaited = match self.awaited.load(Ordering::Relaxed) {
             0 => None,
             1 => Some(Awaited::Any),
-            code => Some(Awaited::Rank(code - 2)),
+            2 => Some(Awaited::Device),
+            code => Some(Awaited::Rank(code - 3)),
         };
         Status { last_collective: self.health.history.recent().pop(), awaited }
     }

@@ -149,7 +149,7 @@ impl Thread<'_> {
             ErrorKind::ConnectionRefused
             | ErrorKind::ConnectionReset
             | ErrorKind::UnexpectedEof
-            | ErrorKind::InvalidData => self.control.health.mark_left(peer, Vec::new()),
+            | ErrorKind::InvalidData => self.control.health.mark_left(peer, None),
             _ => self.raise(error!(PeerLost by peer, "rank {} cannot reach rank {peer}: {cause}", self.rank())),
         }
     }
@@ -228,7 +228,7 @@ impl Thread<'_> {
                 lock(&control.mail).statuses.insert(peer, status);
             }
             Message::Notice(notice) => self.learn(&notice),
-            Message::Bye { calls } => control.health.mark_left(peer, calls),
+            Message::Bye { calls } => control.health.mark_left(peer, Some(calls)),
         }
     }
 

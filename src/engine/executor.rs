@@ -1,5 +1,7 @@
-//! Runs a schedule over a transport. It owns segmenting and scratch memory, so neither algorithms nor transports do.
+//! Runs a schedule over a transport. It owns segmenting and the use of scratch memory, so neither algorithms nor
+//! transports do.
 
+use super::compute::{Compute, SCRATCH_BYTES};
 use super::select::Selector;
 use super::{Header, Piece, Transport};
 use crate::blocks::{Blocks, OffsetTables, Span};
@@ -8,21 +10,17 @@ use crate::config::Config;
 use crate::dtype::ReduceOp;
 use crate::error::Result;
 use crate::group::Group;
-use crate::kernels::{self, Reduction, Stores};
+use crate::kernels::{Stores, Terms};
 use crate::schedule::{Block, Schedule, Step};
 
-/// All the scratch memory of a rank. Its pages become real only as they are used.
-const SCRATCH_BYTES: usize = 8 << 20;
 const LINE: usize = 64;
 
 pub(crate) struct Executor {
     selector: Selector,
     offsets: OffsetTables,
-    scratch: Vec<u64>,
     steps: Vec<Step>,
     sends: Vec<Piece>,
     recvs: Vec<Piece>,
-    sources: kernels::Sources,
 }
 
 /// One pass of a schedule, over the same stretch of every block.
@@ -62,17 +60,21 @@ impl Executor {
         Self {
             selector: Selector::new(config),
             offsets: OffsetTables::new(ranks),
-            scratch: vec![0; (SCRATCH_BYTES + LINE) / size_of::<u64>()],
             steps: Vec::with_capacity(3 * ranks),
             sends: Vec::with_capacity(ranks),
             recvs: Vec::with_capacity(ranks),
-            sources: kernels::Sources::new(ranks),
         }
     }
 
     /// # Safety
-    /// `call` must be a validated collective on host memory.
-    pub unsafe fn run<T: Transport>(&mut self, transport: &mut T, group: &Group, call: &Call<'_, '_>) -> Result<()> {
+    /// `call` must be a validated collective, in the kind of memory that `compute` and `transport` work on.
+    pub unsafe fn run<T: Transport>(
+        &mut self,
+        transport: &mut T,
+        compute: &mut impl Compute,
+        group: &Group,
+        call: &Call<'_, '_>,
+    ) -> Result<()> {
         let (rank, ranks) = (group.rank(), group.size());
         let (mut input, mut output) = self.offsets.cut(call, ranks);
         let algorithm = self.selector.pick(call, input.longest().max(output.longest()), ranks);
@@ -84,11 +86,10 @@ impl Executor {
         let longest = input.longest().max(output.longest());
         let limit = T::SEGMENT.min(SCRATCH_BYTES / schedule.scratch_slots() / LINE * LINE);
         let len = longest.next_multiple_of(LINE).clamp(LINE, limit);
-        let scratch = self.scratch.as_mut_ptr().cast::<u8>();
-        let scratch = scratch.wrapping_add(scratch.addr().wrapping_neg() % LINE);
+        let scratch = compute.scratch();
 
         let (signature, dtype) = (group.signature(), call.input.dtype);
-        let reduction = Reduction::new(dtype, call.op.unwrap_or(ReduceOp::Sum));
+        let kind = (dtype, call.op.unwrap_or(ReduceOp::Sum));
         let result_stores = Stores::for_result(output.bytes());
         // A result that is about to be sent on has to stay in the cache.
         let is_sent_on = operation == crate::signature::Operation::AllReduce && ranks > 2;
@@ -119,6 +120,7 @@ impl Executor {
                     }
                 }
                 if !(self.sends.is_empty() && self.recvs.is_empty()) {
+                    compute.settle(&mut waiter)?;
                     // SAFETY: every span is inside a validated buffer or a scratch slot, and no schedule receives
                     // into a block that the same round uses otherwise, which its symbolic test proves.
                     unsafe { transport.exchange(&mut waiter, &self.sends, &self.recvs) }?;
@@ -129,26 +131,17 @@ impl Executor {
                     unsafe {
                         match step {
                             Step::Send { .. } | Step::Recv { .. } => {}
-                            Step::Copy { to, from } => {
-                                let Span { ptr, len } = segment.span(to);
-                                kernels::copy(ptr, source(from), len, stores(to));
-                            }
+                            Step::Copy { to, from } => compute.copy(segment.span(to), source(from), stores(to))?,
                             Step::Reduce { to, left, right, last } => {
-                                let (Span { ptr, len }, divisor) = (segment.span(to), if last { ranks } else { 1 });
-                                reduction.fold(ptr, &[source(left), source(right)], len, divisor, stores(to));
+                                let (terms, divisor) =
+                                    (Terms::pair(source(left), source(right)), if last { ranks } else { 1 });
+                                compute.fold(segment.span(to), terms, kind, divisor, stores(to))?;
                             }
                             Step::FoldRanks { to, index } => {
-                                let of = |slot| {
-                                    if slot == rank {
-                                        Block::Input(index)
-                                    } else {
-                                        Block::Scratch { slot, like: index }
-                                    }
-                                };
-                                let sources = self.sources.list(ranks);
-                                sources.iter_mut().enumerate().for_each(|(slot, entry)| *entry = source(of(slot)));
-                                let Span { ptr, len } = segment.span(to);
-                                reduction.fold(ptr, sources, len, ranks, stores(to));
+                                let own = source(Block::Input(index));
+                                let terms =
+                                    Terms { own, own_position: rank, others: scratch, stride: len, count: ranks };
+                                compute.fold(segment.span(to), terms, kind, ranks, stores(to))?;
                             }
                         }
                     }

@@ -11,13 +11,59 @@ use crate::signature::Signature;
 /// A control thread that takes longer than this belongs to a stopped process or a silent host.
 const ANSWER_WITHIN: Duration = Duration::from_millis(400);
 
+const SILENT: &str = "does not answer; it is stopped, or its host cannot be reached";
+
+fn describe_absence(status: Status) -> String {
+    match status.last_collective {
+        Some(last) => format!("has not made the matching call; its last collective was {last}"),
+        None => "has not made the matching call, nor any collective yet".into(),
+    }
+}
+
 impl Group {
+    fn describe_timeout(&self) -> String {
+        format!("{} timed out on rank {} after {:?}", self.describe_call(), self.rank, self.activity.get().timeout)
+    }
+
+    /// A device does not say whom it waits for, so this asks each of `suspects` whether it has made the call.
+    #[cold]
+    pub(crate) fn blame_device_timeout(&self, suspects: std::ops::Range<usize>) -> Error {
+        let (control, what) = (self.control(), self.describe_timeout());
+        let is_one = suspects.len() == 1;
+        let suspects: Vec<_> = suspects.filter(|&peer| peer != self.rank).collect();
+        // Some at a time, since each answer needs a connection.
+        for some in suspects.chunks(64) {
+            some.iter().for_each(|&peer| control.ask(peer));
+            let start = Instant::now();
+            for &peer in some {
+                let finding = match (self.await_answer(peer, start), self.known_cause(peer)) {
+                    (_, Some(cause)) => return cause,
+                    (None, _) => SILENT.into(),
+                    (Some(status), _) if status.last_collective.map(Signature::sequence) < self.sequence() => {
+                        describe_absence(status)
+                    }
+                    _ => continue,
+                };
+                return error!(Timeout by peer, "{what}: rank {peer} {finding}");
+            }
+        }
+        match suspects[..] {
+            [peer] if self.sequence().is_none() && is_one => {
+                error!(Timeout by peer, "{what}: rank {peer} has not made the matching call, or a device is stuck")
+            }
+            _ => error!(Timeout, "{what}: no rank is missing, so some rank's device has not finished its earlier work"),
+        }
+    }
+
     /// Asks `peer` for its status. Gives up early once the answer can no longer matter.
     fn interview(&self, peer: usize) -> Option<Status> {
-        let (control, start) = (self.control(), Instant::now());
-        control.ask(peer);
+        self.control().ask(peer);
+        self.await_answer(peer, Instant::now())
+    }
+
+    fn await_answer(&self, peer: usize, start: Instant) -> Option<Status> {
         loop {
-            let answer = control.answer_of(peer);
+            let answer = self.control().answer_of(peer);
             if answer.is_some() || self.known_cause(peer).is_some() || start.elapsed() >= ANSWER_WITHIN {
                 return answer;
             }
@@ -33,8 +79,10 @@ impl Group {
     /// Follows the chain of who waits for whom, to its end.
     #[cold]
     pub(super) fn blame_timeout(&self, awaited: Awaited) -> Error {
-        let limit = self.activity.get().timeout;
-        let what = format!("{} timed out on rank {} after {limit:?}", self.describe_call(), self.rank);
+        let what = self.describe_timeout();
+        if awaited == Awaited::Device {
+            return self.blame_device_timeout(0..self.size);
+        }
         let Some(first) = awaited.rank() else {
             return self
                 .control()
@@ -50,7 +98,7 @@ impl Group {
             }
             chain.push(suspect);
             let finding = match status {
-                None => "does not answer; it is stopped, or its host cannot be reached".into(),
+                None => SILENT.into(),
                 Some(Status { awaited: Some(Awaited::Rank(next)), .. }) if chain.contains(&next) => {
                     let cycle: Vec<_> = chain.iter().chain([&next]).map(|rank| format!("rank {rank}")).collect();
                     return error!(Timeout by first, "{what}: deadlock: {}", cycle.join(" waits for "));
@@ -59,14 +107,12 @@ impl Group {
                     suspect = next;
                     continue;
                 }
+                Some(Status { awaited: Some(Awaited::Device), .. }) => "is waiting for its device".into(),
                 Some(Status { awaited: Some(_), .. }) => "is waiting to receive from any rank".into(),
                 Some(Status { last_collective: Some(last), .. }) if self.sequence() == Some(last.sequence()) => {
                     "has made this call too, but is slow".into()
                 }
-                Some(Status { last_collective: Some(last), .. }) => {
-                    format!("has not made the matching call; its last collective was {last}")
-                }
-                Some(_) => "has not made the matching call, nor any collective yet".into(),
+                Some(status) => describe_absence(status),
             };
             return error!(Timeout by suspect, "{what}: rank {suspect} {finding}");
         }
@@ -93,6 +139,19 @@ impl Group {
     pub(crate) fn blame_length(&self, peer: usize, sent: u64, expected: usize) -> Error {
         let (call, rank) = (self.describe_call(), self.rank);
         error!(Mismatch by peer, "ranks disagree in {call}: rank {peer} sends {sent} elements, but rank {rank} expects {expected}")
+    }
+
+    /// The error for a failure in a vendor's library, which may only be how another rank's death shows there.
+    #[cold]
+    pub(crate) fn blame_symptom(&self, symptom: Error) -> Error {
+        let start = Instant::now();
+        while self.size > 1 && start.elapsed() < ANSWER_WITHIN / 4 {
+            if let Some(cause) = self.own_failure().or_else(|| self.control().health.fatal()) {
+                return cause;
+            }
+            thread::sleep(Duration::from_micros(500));
+        }
+        symptom.with_peer(self.rank).during(format_args!("on rank {}", self.rank))
     }
 
     /// The error for a data link to `peer` that broke. The peer may have closed it over another rank's failure.

@@ -15,7 +15,7 @@ use crate::error::{Error, ErrorKind, Result, error, require};
 use crate::signature::Signature;
 
 /// The most that a rank may contribute to [`Group::exchange`].
-const MAX_EXCHANGE_BYTES: usize = 2048;
+const MAX_EXCHANGE_BYTES: usize = 16 << 10;
 
 /// The ranks of a communicator. A backend gets one at connect, and keeps it for as long as it lives.
 pub struct Group {
@@ -37,6 +37,22 @@ struct Activity {
     timeout: Duration,
     /// When the clock started, if it did before the call first had to wait.
     start: Option<Instant>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Snapshot {
+    activity: Activity,
+    signature: Signature,
+}
+
+impl Snapshot {
+    pub fn timeout(&self) -> Duration {
+        self.activity.timeout
+    }
+
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { activity: Activity { timeout, ..self.activity }, ..self }
+    }
 }
 
 impl Group {
@@ -82,7 +98,7 @@ impl Group {
         Waiter::new(self)
     }
 
-    /// For backends, while connecting: gives every rank the `bytes` of every rank, in rank order. The limit is 2 KiB.
+    /// For backends, while connecting: gives every rank the `bytes` of every rank, in rank order. The limit is 16 KiB.
     pub fn exchange(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         require!(bytes.len() <= MAX_EXCHANGE_BYTES, "exchange takes at most {MAX_EXCHANGE_BYTES} bytes a rank");
         let (control, mut waiter) = (self.control(), self.waiter());
@@ -119,6 +135,40 @@ impl Group {
         all.into_iter().enumerate().map(read).collect()
     }
 
+    /// Keeps our value if every rank has one, and otherwise gives all ranks the same error.
+    pub(crate) fn agree_on<T>(&self, own: Result<T>) -> Result<T> {
+        self.agree(own.as_ref().map(drop).map_err(Clone::clone)).and(own)
+    }
+
+    /// Another view of the same ranks, at the same point, for a second backend or thread.
+    pub(crate) fn sibling(&self) -> Self {
+        let Self { membership, backend, activity, last_collective, pace, .. } = self;
+        let (activity, last_collective, pace) = (activity.clone(), last_collective.clone(), pace.clone());
+        Self { membership: Arc::clone(membership), backend: backend.clone(), activity, last_collective, pace, ..*self }
+    }
+
+    /// The current call, for a thread that will watch over it after it has returned.
+    #[inline]
+    pub(crate) fn snapshot(&self) -> Snapshot {
+        Snapshot { activity: self.activity.get(), signature: self.signature() }
+    }
+
+    /// Makes a [`sibling`](Self::sibling) speak of that call.
+    pub(crate) fn recall(&self, snapshot: Snapshot) {
+        self.activity.set(snapshot.activity);
+        self.last_collective.set(snapshot.signature);
+    }
+
+    /// Gives one deadline to all the waiters that the current call will make.
+    pub(crate) fn start_clock(&self) {
+        self.activity.set(Activity { start: Some(Instant::now()), ..self.activity.get() });
+    }
+
+    /// Poisons this rank and tells the others. Only the first error counts.
+    pub(crate) fn announce(&self, error: &Error) {
+        self.control().fail(error.clone(), self.sequence());
+    }
+
     #[inline]
     pub(crate) fn control(&self) -> &Arc<Control> {
         &self.membership.0
@@ -153,10 +203,13 @@ impl Group {
     /// Fails if the communicator is poisoned.
     #[inline]
     pub(crate) fn check_usable(&self) -> Result<()> {
-        match self.control().health.is_troubled().then(|| self.control().health.own_failure()).flatten() {
-            Some(error) => Err(error.during("the communicator has failed")),
-            None => Ok(()),
-        }
+        self.own_failure().map_or(Ok(()), |error| Err(error.during("the communicator has failed")))
+    }
+
+    #[inline]
+    pub(crate) fn own_failure(&self) -> Option<Error> {
+        let health = &self.control().health;
+        health.is_troubled().then(|| health.own_failure()).flatten()
     }
 
     /// Fails a call before it sends anything, if the job has failed or one of `receivers` is gone.
@@ -170,7 +223,7 @@ impl Group {
         obstacle.map_or(Ok(()), Err)
     }
 
-    fn sequence(&self) -> Option<u64> {
+    pub(crate) fn sequence(&self) -> Option<u64> {
         self.activity.get().is_collective.then(|| self.signature().sequence())
     }
 
@@ -189,7 +242,7 @@ impl Group {
             return error.during(self.activity.get().name);
         }
         tracing::info!(rank = self.rank, kind = ?error.kind(), "{} failed: {error}", self.describe_call());
-        self.control().fail(error.clone(), self.sequence());
+        self.announce(&error);
         match error.kind() {
             // These name their calls themselves, because other ranks pass them on.
             ErrorKind::Timeout | ErrorKind::Mismatch => error,

@@ -5,7 +5,7 @@ use std::{hint, thread};
 
 use super::Group;
 use crate::control::Awaited;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::sync;
 
 /// Polls before the clock is first read. A few microseconds when a poll is a load from memory.
@@ -14,6 +14,8 @@ const YIELD_FOR: Duration = Duration::from_millis(1);
 /// Every sleep is this short, so nothing has to wake the sleeper for an abort or a death.
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);
 const SHORTEST_SLEEP: Duration = Duration::from_micros(200);
+/// Nothing wakes us when a device is done.
+const DEVICE_SLEEP: Duration = Duration::from_millis(1);
 /// How long a call goes on after hearing of a failure elsewhere. What it needs may already be on its way.
 const GRACE: Duration = Duration::from_millis(15);
 const FIRST_ASK_AFTER: Duration = Duration::from_millis(50);
@@ -72,6 +74,30 @@ impl<'g> Waiter<'g> {
                 thread::sleep(limit);
             }
         }
+    }
+
+    /// Calls `is_done` until it says so, for work on this rank's own device or in a vendor's library.
+    pub(crate) fn until_device(&mut self, is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+        self.until_device_or(is_done, || None)
+    }
+
+    /// As `until_device`. At the deadline, `blame` may give a better error than the current call can.
+    pub(crate) fn until_device_or(
+        &mut self,
+        mut is_done: impl FnMut() -> Result<bool>,
+        blame: impl Fn() -> Option<Error>,
+    ) -> Result<()> {
+        while !is_done()? {
+            // A little early, so that `pause` does not get there first.
+            if self.deadline.is_some_and(|deadline| Instant::now() + 2 * DEVICE_SLEEP >= deadline) {
+                blame().map_or(Ok(()), Err)?;
+            }
+            if let Some(limit) = self.pause(|| Awaited::Device, 4)? {
+                thread::sleep(limit.min(DEVICE_SLEEP));
+            }
+        }
+        self.progressed();
+        Ok(())
     }
 
     /// To be called whenever a poll succeeds.

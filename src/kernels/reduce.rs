@@ -32,6 +32,28 @@ impl Sources {
     }
 }
 
+/// The sources of a fold, when all but one lie at even distances. Unlike a list, this can be handed to a GPU.
+#[derive(Clone, Copy)]
+pub(crate) struct Terms {
+    pub own: *const u8,
+    pub own_position: usize,
+    pub others: *const u8,
+    pub stride: usize,
+    pub count: usize,
+}
+
+impl Terms {
+    #[inline]
+    pub fn pair(left: *const u8, right: *const u8) -> Self {
+        Self { own: left, own_position: 0, others: right, stride: 0, count: 2 }
+    }
+
+    #[inline]
+    pub fn get(&self, term: usize) -> *const u8 {
+        if term == self.own_position { self.own } else { self.others.wrapping_add(term * self.stride) }
+    }
+}
+
 type Kernel = unsafe fn(&Job<'_>);
 
 struct Job<'a> {

@@ -19,8 +19,8 @@ pub(crate) struct Channel {
 }
 
 impl Channel {
-    /// The largest frame from a rank of the job. It fits the roster of the largest job.
-    pub const MEMBER_LIMIT: usize = 16 << 20;
+    /// The largest frame from a rank of the job. It fits the last step of an exchange in the largest job.
+    pub const MEMBER_LIMIT: usize = 80 << 20;
     /// The largest frame from a stranger.
     pub const STRANGER_LIMIT: usize = 4096;
 

@@ -2,7 +2,9 @@
 
 use anyccl::{Communicator, Element, Io, ReduceOp, bf16, f16};
 use rstest::rstest;
+use rstest_reuse::apply;
 
+use crate::support::host_backends;
 use crate::support::on_threads;
 use crate::support::reference::mix;
 
@@ -19,8 +21,10 @@ fn rough(rank: usize, count: usize) -> Vec<f32> {
     (0..count).map(|index| (mix(rank as u64, index as u64) as i32 as f32) * 10f32.powi(rank as i32 % 3 - 9)).collect()
 }
 
-#[rstest]
-fn v2_nan_wins_and_zeros_are_ordered(#[values("shm", "tcp", "tcp algorithm=ring", "outside")] setup: &str) {
+#[apply(host_backends)]
+#[case::tcp_ring("tcp algorithm=ring")]
+#[case::outside("outside")]
+fn v2_nan_wins_and_zeros_are_ordered(#[case] setup: &str) {
     fn check<T: Element + bytemuck::Pod>(comm: &mut dyn Communicator, to: fn(f32) -> T, from: fn(T) -> f32) -> Vec<u8> {
         let mut bits = Vec::new();
         for (odd_one, op) in (0..comm.size()).flat_map(|rank| [(rank, ReduceOp::Min), (rank, ReduceOp::Max)]) {
@@ -49,7 +53,12 @@ fn v2_nan_wins_and_zeros_are_ordered(#[values("shm", "tcp", "tcp algorithm=ring"
 }
 
 #[rstest]
-fn v3_bf16_rounds_once(#[values("shm", "tcp exact_order=true", "outside exact_order=true")] setup: &str) {
+#[case::shm("shm")]
+#[case::tcp_exact_order("tcp exact_order=true")]
+#[case::outside_exact_order("outside exact_order=true")]
+#[ignore = "needs UCX"]
+#[case::ucx_exact_order("ucx exact_order=true")]
+fn v3_bf16_rounds_once(#[case] setup: &str) {
     on_threads(setup, 8, |comm| {
         for (big, count) in (0..8).flat_map(|big| [(big, 1), (big, 40_000)]) {
             let values = vec![bf16::from_f32(if comm.rank() == big { 256.0 } else { 1.0 }); count];
@@ -58,8 +67,9 @@ fn v3_bf16_rounds_once(#[values("shm", "tcp exact_order=true", "outside exact_or
     });
 }
 
-#[rstest]
-fn v4_avg_divides_once(#[values("shm", "tcp", "outside")] setup: &str, #[values(3, 300_000)] count: usize) {
+#[apply(host_backends)]
+#[case::outside("outside")]
+fn v4_avg_divides_once(#[case] setup: &str, #[values(3, 300_000)] count: usize) {
     on_threads(setup, 3, |comm| {
         let input = vec![[1.0f32, 2.0, 6.0][comm.rank()]; count];
         assert_eq!(reduced(comm, input.clone(), ReduceOp::Avg), vec![3.0; count]);
@@ -74,11 +84,10 @@ fn v4_avg_divides_once(#[values("shm", "tcp", "outside")] setup: &str, #[values(
     });
 }
 
-#[rstest]
-fn v4_a_16_bit_avg_does_not_overflow(
-    #[values("shm", "tcp", "tcp algorithm=ring", "outside")] setup: &str,
-    #[values(2, 5)] ranks: usize,
-) {
+#[apply(host_backends)]
+#[case::tcp_ring("tcp algorithm=ring")]
+#[case::outside("outside")]
+fn v4_a_16_bit_avg_does_not_overflow(#[case] setup: &str, #[values(2, 5)] ranks: usize) {
     on_threads(setup, ranks, |comm| {
         for count in [1, 100_000] {
             let values = vec![f16::from_f32(60000.0); count];
@@ -90,33 +99,30 @@ fn v4_a_16_bit_avg_does_not_overflow(
     });
 }
 
-#[test]
-fn v5_exact_order_ignores_size_place_and_backend() {
+#[apply(host_backends)]
+#[case::outside("outside")]
+fn v5_exact_order_ignores_size_place_and_backend(#[case] setup: &str) {
     const ROW: usize = 257;
     let serial: Vec<_> =
         (0..ROW).map(|at| (0..5).map(|rank| rough(rank, ROW)[at]).reduce(|a, b| a + b).unwrap()).collect();
     let reversed: Vec<_> = (0..ROW).map(|at| (0..5).rev().map(|rank| rough(rank, ROW)[at]).sum::<f32>()).collect();
     assert_ne!(serial, reversed, "the data has to be sensitive to order");
-    for backend in ["shm", "tcp", "outside"] {
-        on_threads(&format!("{backend} exact_order=true tune=full"), 5, |comm| {
-            for (count, calls) in [(ROW, 1), (16 << 10, 40), (4 << 20, 2)] {
-                let mut values = vec![1.0; count];
-                let offsets = if count == ROW { vec![0] } else { vec![1, count / 5 - 100, count / 2 + 3, count - ROW] };
-                offsets.iter().for_each(|&at| values[at..at + ROW].copy_from_slice(&rough(comm.rank(), ROW)));
-                for _ in 0..calls {
-                    let sums = reduced(comm, values.clone(), ReduceOp::Sum);
-                    assert!(offsets.iter().all(|&at| sums[at..at + ROW] == serial), "{backend} at {count} elements");
-                }
+    on_threads(&format!("{setup} exact_order=true tune=full"), 5, |comm| {
+        for (count, calls) in [(ROW, 1), (16 << 10, 40), (4 << 20, 2)] {
+            let mut values = vec![1.0; count];
+            let offsets = if count == ROW { vec![0] } else { vec![1, count / 5 - 100, count / 2 + 3, count - ROW] };
+            offsets.iter().for_each(|&at| values[at..at + ROW].copy_from_slice(&rough(comm.rank(), ROW)));
+            for _ in 0..calls {
+                let sums = reduced(comm, values.clone(), ReduceOp::Sum);
+                assert!(offsets.iter().all(|&at| sums[at..at + ROW] == serial), "{setup} at {count} elements");
             }
-        });
-    }
+        }
+    });
 }
 
-#[rstest]
-fn all_ranks_and_a_second_run_get_the_same_bits(
-    #[values("shm", "tcp", "outside")] setup: &str,
-    #[values(3, 6)] ranks: usize,
-) {
+#[apply(host_backends)]
+#[case::outside("outside")]
+fn all_ranks_and_a_second_run_get_the_same_bits(#[case] setup: &str, #[values(3, 6)] ranks: usize) {
     let run = || {
         on_threads(setup, ranks, |comm| {
             [100, 200_000].map(|count| rough(comm.rank(), count)).map(|values| reduced(comm, values, ReduceOp::Sum))

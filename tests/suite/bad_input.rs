@@ -5,7 +5,9 @@ use std::ptr;
 use anyccl::ReduceOp::{BitAnd, Sum};
 use anyccl::{Buf, BufMut, Communicator, Config, DType, ErrorKind, Io, Layout, Place, Result, Transfer};
 use rstest::rstest;
+use rstest_reuse::apply;
 
+use crate::support::host_backends;
 use crate::support::scenario::{Placement, Scenario};
 use crate::support::{assert_error, builder, on_threads, outside};
 
@@ -85,8 +87,9 @@ const ATTEMPTS: &[(&str, Attempt)] = &[
     }),
 ];
 
-#[rstest]
-fn wrong_arguments_say_what_was_expected(#[values("shm", "tcp", "outside")] setup: &str) {
+#[apply(host_backends)]
+#[case::outside("outside")]
+fn wrong_arguments_say_what_was_expected(#[case] setup: &str) {
     on_threads(setup, 2, |comm| {
         for (expected, attempt) in ATTEMPTS {
             assert_error(&attempt(comm).expect_err(expected), ErrorKind::InvalidArgument, &[expected]);
@@ -95,8 +98,9 @@ fn wrong_arguments_say_what_was_expected(#[values("shm", "tcp", "outside")] setu
     });
 }
 
-#[rstest]
-fn device_memory_without_a_device_is_unsupported(#[values("shm", "tcp", "outside")] setup: &str) {
+#[apply(host_backends)]
+#[case::outside("outside")]
+fn device_memory_without_a_device_is_unsupported(#[case] setup: &str) {
     on_threads(setup, 2, |comm| {
         let error = comm.broadcast(nowhere(64, 1, Place::rocm(ptr::null_mut())), 0).unwrap_err();
         assert_error(&error, ErrorKind::Unsupported, &["ROCm memory"]);
@@ -104,8 +108,8 @@ fn device_memory_without_a_device_is_unsupported(#[values("shm", "tcp", "outside
     });
 }
 
-#[rstest]
-fn raw_buffers_that_overlap_as_in_place_are_in_place(#[values("shm", "tcp")] setup: &str) {
+#[apply(host_backends)]
+fn raw_buffers_that_overlap_as_in_place_are_in_place(#[case] setup: &str) {
     on_threads(setup, 2, |comm| {
         let (rank, mut memory) = (comm.rank(), [comm.rank() as u32 + 1; 4]);
         comm.all_gather(raw_io(&mut memory, (8 * rank, 2), (0, 4))).unwrap();
@@ -137,8 +141,8 @@ fn a_job_needs_a_port_and_a_sane_size() {
     );
 }
 
-#[rstest]
-fn an_empty_block_may_have_any_offset(#[values("shm", "tcp")] setup: &str) {
+#[apply(host_backends)]
+fn an_empty_block_may_have_any_offset(#[case] setup: &str) {
     on_threads(setup, 2, |comm| {
         let mut data = [comm.rank() as f32 + 1.0];
         comm.all_gather_v(Io::in_place(&mut data), Layout::counts(&[1, 0]).offsets(&[0, usize::MAX])).unwrap();

@@ -8,7 +8,9 @@ use proptest::sample::select;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 use rstest::rstest;
+use rstest_reuse::apply;
 
+use crate::support::host_backends;
 use crate::support::processes::{self, Job};
 use crate::support::scenario::Placement::{self, *};
 use crate::support::scenario::{COLLECTIVES, REDUCTIONS, Scenario};
@@ -27,36 +29,28 @@ fn every_collective(comm: &mut dyn Communicator, setup: &str, dtype: DType, coun
 }
 
 /// Case V1 is the first two counts.
-#[rstest]
-fn small_counts(
-    #[values("shm", "tcp", "tcp exact_order=true", "outside")] setup: &str,
-    #[values(1, 2, 3, 4, 5, 8, 13)] ranks: usize,
-) {
+#[apply(host_backends)]
+#[case::tcp_exact_order("tcp exact_order=true")]
+#[case::outside("outside")]
+fn small_counts(#[case] setup: &str, #[values(1, 2, 3, 4, 5, 8, 13)] ranks: usize) {
     on_threads(setup, ranks, |comm| {
         every_collective(comm, setup, DType::F32, &[0, 1, 2, 7, 24, 25, 255, 1023, 1024, 2049])
     });
 }
 
 /// Long enough for several segments, rounds and laps of every ring.
-#[rstest]
-fn large_counts(
-    #[values(
-        "shm",
-        "shm shm_method=copy",
-        "shm shm_method=stream",
-        "shm shm_method=read",
-        "tcp",
-        "tcp exact_order=true",
-        "outside"
-    )]
-    setup: &str,
-    #[values(2, 3)] ranks: usize,
-) {
+#[apply(host_backends)]
+#[case::shm_copy("shm shm_method=copy")]
+#[case::shm_stream("shm shm_method=stream")]
+#[case::shm_read("shm shm_method=read")]
+#[case::tcp_exact_order("tcp exact_order=true")]
+#[case::outside("outside")]
+fn large_counts(#[case] setup: &str, #[values(2, 3)] ranks: usize) {
     on_threads(setup, ranks, |comm| every_collective(comm, setup, DType::F64, &[4_099, 150_001]));
 }
 
-#[rstest]
-fn results_beyond_the_cache(#[values("shm", "tcp")] setup: &str) {
+#[apply(host_backends)]
+fn results_beyond_the_cache(#[case] setup: &str) {
     on_threads(setup, 3, |comm| {
         for (operation, count) in [(Operation::AllReduce, 2_200_003), (Operation::AllToAll, 750_001)] {
             Scenario { dtype: DType::U64, ..Scenario::new(operation, count, Mixed, 1) }.check(comm, false);
@@ -65,10 +59,14 @@ fn results_beyond_the_cache(#[values("shm", "tcp")] setup: &str) {
 }
 
 #[rstest]
+#[case::tcp("tcp")]
+#[ignore = "needs UCX"]
+#[case::ucx("ucx")]
 fn every_algorithm(
+    #[case] backend: &str,
     #[values("direct", "two_step", "recursive_doubling", "ring", "tree", "chain", "bruck", "pairwise")] algorithm: &str,
 ) {
-    let setup = format!("tcp algorithm={algorithm}");
+    let setup = format!("{backend} algorithm={algorithm}");
     for ranks in [2, 3, 6, 8] {
         on_threads(&setup, ranks, |comm| {
             every_collective(comm, &setup, DType::I32, &[0, 1, 333]);
@@ -84,11 +82,10 @@ fn every_algorithm(
     });
 }
 
-#[rstest]
-fn every_type_and_reduction(
-    #[values("shm", "tcp", "tcp exact_order=true", "outside")] setup: &str,
-    #[values(1, 2, 5)] ranks: usize,
-) {
+#[apply(host_backends)]
+#[case::tcp_exact_order("tcp exact_order=true")]
+#[case::outside("outside")]
+fn every_type_and_reduction(#[case] setup: &str, #[values(1, 2, 5)] ranks: usize) {
     on_threads(setup, ranks, |comm| {
         for &dtype in DType::ALL {
             every_collective(comm, setup, dtype, &[37]);
@@ -104,7 +101,12 @@ fn every_type_and_reduction(
 }
 
 #[rstest]
-fn ranks_as_processes(#[values("auto", "shm shm_method=read", "tcp")] setup: &str) {
+#[case::auto("auto")]
+#[case::shm_read("shm shm_method=read")]
+#[case::tcp("tcp")]
+#[ignore = "needs UCX"]
+#[case::ucx("ucx")]
+fn ranks_as_processes(#[case] setup: &str) {
     processes::in_each_rank(|| every_collective(&mut *processes::connect(), setup, DType::F32, &[0, 1, 100, 40_000]));
     Job::start(setup, 3).join_all();
 }
@@ -137,8 +139,11 @@ fn any_scenario() -> impl Strategy<Value = Scenario> {
 }
 
 /// A failure prints the scenario, which is all that is needed to repeat it.
-#[rstest]
-fn seeded_random_programs(#[values("shm", "shm tune=off", "tcp", "tcp exact_order=true", "outside")] setup: &str) {
+#[apply(host_backends)]
+#[case::shm_tune_off("shm tune=off")]
+#[case::tcp_exact_order("tcp exact_order=true")]
+#[case::outside("outside")]
+fn seeded_random_programs(#[case] setup: &str) {
     let mut runner = TestRunner::deterministic();
     for _ in 0..12 {
         let (ranks, program) =
@@ -147,11 +152,9 @@ fn seeded_random_programs(#[values("shm", "shm tune=off", "tcp", "tcp exact_orde
     }
 }
 
-#[rstest]
-fn a_barrier_holds_every_rank_until_the_last(
-    #[values("shm", "tcp", "outside")] setup: &str,
-    #[values(1, 2, 5)] ranks: usize,
-) {
+#[apply(host_backends)]
+#[case::outside("outside")]
+fn a_barrier_holds_every_rank_until_the_last(#[case] setup: &str, #[values(1, 2, 5)] ranks: usize) {
     let arrived = AtomicUsize::new(0);
     on_threads(setup, ranks, |comm| {
         for round in 1..=2 * ranks {

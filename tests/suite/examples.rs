@@ -5,7 +5,9 @@ use std::process::Command;
 use std::{env, fs};
 
 use rstest::rstest;
+use rstest_reuse::apply;
 
+use crate::support::host_backends;
 use crate::support::processes::Job;
 
 fn built(example: &str) -> PathBuf {
@@ -21,18 +23,19 @@ fn run(example: &str, setup: &str, ranks: usize) -> Vec<String> {
     (0..ranks).map(|rank| job.join(rank)).collect::<Vec<_>>().swap_remove(0)
 }
 
-#[rstest]
-fn every_example_runs(#[values("shm", "tcp")] setup: &str, #[values(1, 3)] ranks: usize) {
+#[apply(host_backends)]
+fn every_example_runs(#[case] setup: &str, #[values(1, 3)] ranks: usize) {
     let sources = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("examples")).unwrap();
     let names: Vec<_> = sources.map(|entry| entry.unwrap().path().file_stem().unwrap().display().to_string()).collect();
     assert!(names.len() > 10);
-    for name in names {
+    // That one needs a GPU.
+    for name in names.into_iter().filter(|name| name != "device") {
         assert!(!run(&name, setup, ranks).is_empty(), "{name} printed nothing");
     }
 }
 
-#[rstest]
-fn data_parallel_training_matches_one_process(#[values("shm", "tcp")] setup: &str, #[values(2, 5)] ranks: usize) {
+#[apply(host_backends)]
+fn data_parallel_training_matches_one_process(#[case] setup: &str, #[values(2, 5)] ranks: usize) {
     let losses = |ranks| -> Vec<f64> {
         run("data_parallel", setup, ranks)
             .iter()
@@ -42,4 +45,15 @@ fn data_parallel_training_matches_one_process(#[values("shm", "tcp")] setup: &st
     let (alone, together) = (losses(1), losses(ranks));
     assert!(alone.len() == together.len() && alone[alone.len() - 1] < alone[0] / 10.0, "{alone:?}");
     assert!(alone.iter().zip(&together).all(|(a, b)| (a - b).abs() <= 1e-4 * a), "{alone:?} against {together:?}");
+}
+
+#[cfg(all_backends)]
+#[rstest]
+#[ignore = "needs the stand-ins"]
+fn the_device_example_runs(#[values("auto", "tcp")] setup: &str) {
+    assert!(run("device", &format!("{setup} device=cuda"), 3)[0].contains(if setup == "auto" {
+        "nccl"
+    } else {
+        "tcp"
+    }));
 }

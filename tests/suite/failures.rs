@@ -6,8 +6,10 @@ use std::{env, fs};
 
 use anyccl::{Buf, BufMut, Call, Communicator, ErrorKind, Io, ReduceOp, Result};
 use rstest::rstest;
+use rstest_reuse::apply;
 use rustix::process::Signal;
 
+use crate::support::host_backends;
 use crate::support::processes::{self, Job, connect, in_each_rank, say, say_error};
 use crate::support::{PATIENCE, assert_error, on_threads};
 
@@ -32,9 +34,9 @@ fn sum_until_failure(comm: &mut dyn Communicator, count: usize, timeout: Duratio
     Ok(())
 }
 
-#[rstest]
+#[apply(host_backends)]
 fn f1_every_survivor_names_the_killed_rank(
-    #[values("shm", "tcp")] setup: &str,
+    #[case] setup: &str,
     #[values(0, 2)] victim: usize,
     #[values(4, 1 << 20)] count: usize,
 ) {
@@ -53,8 +55,8 @@ fn f1_every_survivor_names_the_killed_rank(
 }
 
 /// Rank 0 has no link of any kind to rank 3, and waits for a rank that is alive.
-#[rstest]
-fn f1_a_death_reaches_ranks_that_never_talk_to_it(#[values("shm", "tcp")] setup: &str) {
+#[apply(host_backends)]
+fn f1_a_death_reaches_ranks_that_never_talk_to_it(#[case] setup: &str) {
     in_each_rank(|| {
         let mut comm = connect();
         say("ready");
@@ -69,8 +71,8 @@ fn f1_a_death_reaches_ranks_that_never_talk_to_it(#[values("shm", "tcp")] setup:
     job.expect([0], &["PeerLost by Some(3)"]);
 }
 
-#[rstest]
-fn f2_a_stopped_rank_is_named(#[values("shm", "tcp")] setup: &str, #[values(4, 1 << 20)] count: usize) {
+#[apply(host_backends)]
+fn f2_a_stopped_rank_is_named(#[case] setup: &str, #[values(4, 1 << 20)] count: usize) {
     in_each_rank(|| say_error(&sum_until_failure(&mut *connect(), count, Duration::from_secs(2)).unwrap_err()));
     let mut job = Job::start(setup, 4);
     job.expect(0..4, &["ready"]);
@@ -79,7 +81,12 @@ fn f2_a_stopped_rank_is_named(#[values("shm", "tcp")] setup: &str, #[values(4, 1
 }
 
 #[rstest]
-fn f2_a_rank_that_never_makes_the_call_is_named(#[values("shm", "tcp algorithm=ring", "outside")] setup: &str) {
+#[case::shm("shm")]
+#[case::tcp_ring("tcp algorithm=ring")]
+#[case::outside("outside")]
+#[ignore = "needs UCX"]
+#[case::ucx_ring("ucx algorithm=ring")]
+fn f2_a_rank_that_never_makes_the_call_is_named(#[case] setup: &str) {
     let done = std::sync::Barrier::new(6);
     on_threads(setup, 6, |comm| {
         comm.barrier().unwrap();
@@ -105,8 +112,8 @@ fn f2_a_rank_that_never_starts_is_named(#[values(0, 2)] missing: usize) {
     );
 }
 
-#[rstest]
-fn f3_abort_and_drop_need_no_peer(#[values("shm", "tcp")] setup: &str) {
+#[apply(host_backends)]
+fn f3_abort_and_drop_need_no_peer(#[case] setup: &str) {
     in_each_rank(|| {
         let mut comm = connect();
         say("ready");
@@ -133,8 +140,8 @@ fn f3_abort_and_drop_need_no_peer(#[values("shm", "tcp")] setup: &str) {
     job.join(0);
 }
 
-#[rstest]
-fn f3_an_abort_reaches_the_others_and_all_can_connect_anew(#[values("shm", "tcp")] setup: &str) {
+#[apply(host_backends)]
+fn f3_an_abort_reaches_the_others_and_all_can_connect_anew(#[case] setup: &str) {
     in_each_rank(|| {
         let mut comm = connect();
         if comm.rank() == 1 {
@@ -150,8 +157,8 @@ fn f3_an_abort_reaches_the_others_and_all_can_connect_anew(#[values("shm", "tcp"
     job.join_all();
 }
 
-#[rstest]
-fn a_clean_exit_fails_only_the_calls_that_need_that_rank(#[values("shm", "tcp")] setup: &str) {
+#[apply(host_backends)]
+fn a_clean_exit_fails_only_the_calls_that_need_that_rank(#[case] setup: &str) {
     in_each_rank(|| {
         let mut comm = connect();
         match comm.rank() {
@@ -172,10 +179,11 @@ fn a_clean_exit_fails_only_the_calls_that_need_that_rank(#[values("shm", "tcp")]
 
 /// The sender's offer is still in the receiver's inbox when the sender gives up and reuses its buffer.
 #[rstest]
-fn a_buffer_is_not_delivered_after_its_owner_gave_up(
-    #[values("shm shm_method=read", "tcp")] setup: &str,
-    #[values(true, false)] collective: bool,
-) {
+#[case::shm_read("shm shm_method=read")]
+#[case::tcp("tcp")]
+#[ignore = "needs UCX"]
+#[case::ucx("ucx")]
+fn a_buffer_is_not_delivered_after_its_owner_gave_up(#[case] setup: &str, #[values(true, false)] collective: bool) {
     let gave_up = std::sync::Barrier::new(2);
     on_threads(setup, 2, |comm| {
         let (mut data, limit) = (vec![1u8; 32 << 20], Duration::from_millis(100));
@@ -196,8 +204,8 @@ fn a_buffer_is_not_delivered_after_its_owner_gave_up(
     });
 }
 
-#[rstest]
-fn f6_a_killed_job_leaves_nothing_behind(#[values("shm", "tcp")] setup: &str) {
+#[apply(host_backends)]
+fn f6_a_killed_job_leaves_nothing_behind(#[case] setup: &str) {
     in_each_rank(|| drop(sum_until_failure(&mut *connect(), 50_000, PATIENCE)));
     let (mut job, folder) = (Job::new(setup, 3), tempfile::tempdir().unwrap());
     ["TMPDIR", "HOME", "XDG_RUNTIME_DIR"].iter().for_each(|name| job.set(name, folder.path().display()));
@@ -211,8 +219,8 @@ fn f6_a_killed_job_leaves_nothing_behind(#[values("shm", "tcp")] setup: &str) {
             job.expect(0..3, &["ready"]);
             let maps = fs::read_to_string(format!("/proc/{}/maps", job.pid(1))).unwrap();
             let shared: Vec<_> = maps.lines().filter(|line| line.contains(" rw-s ")).collect();
-            assert_eq!(shared.len(), usize::from(setup == "shm"));
-            assert!(shared.iter().all(|line| line.ends_with("/memfd:anyccl (deleted)")), "{shared:?}");
+            assert!(setup != "shm" || (shared.len() == 1 && shared[0].contains("/memfd:anyccl")), "{shared:?}");
+            assert!(shared.iter().all(|line| line.ends_with(" (deleted)")), "{shared:?}");
         }
         (0..3).for_each(|rank| job.signal(rank, Signal::STOP));
         job.kill_all();
@@ -224,8 +232,8 @@ fn cpu_time() -> Duration {
     rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap()
 }
 
-#[rstest]
-fn f8_a_long_wait_uses_little_cpu(#[values("shm", "tcp")] setup: &str) {
+#[apply(host_backends)]
+fn f8_a_long_wait_uses_little_cpu(#[case] setup: &str) {
     in_each_rank(|| {
         let mut comm = connect();
         if comm.rank() == 0 {
@@ -245,8 +253,8 @@ fn f8_a_long_wait_uses_little_cpu(#[values("shm", "tcp")] setup: &str) {
 
 /// A rank that spun through its time slice would burn milliseconds of CPU on every step. CPU time shows that whatever
 /// else the machine is doing, where wall time would not.
-#[rstest]
-fn f8_crowded_ranks_do_not_spin_away_their_slices(#[values("shm", "tcp")] setup: &str) {
+#[apply(host_backends)]
+fn f8_crowded_ranks_do_not_spin_away_their_slices(#[case] setup: &str) {
     const STEPS: u32 = 2_000;
     in_each_rank(|| {
         let allowed = rustix::thread::sched_getaffinity(None).unwrap();

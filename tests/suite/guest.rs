@@ -7,7 +7,9 @@ use std::{fs, thread};
 use anyccl::ReduceOp::Sum;
 use anyccl::{Buf, BufMut, Communicator, Io, Layout, Transfer};
 use rstest::rstest;
+use rstest_reuse::apply;
 
+use crate::support::host_backends;
 use crate::support::processes::{Job, connect, in_each_rank};
 use crate::support::{allocations, on_threads};
 
@@ -44,11 +46,9 @@ fn status(field: &str) -> String {
     status.lines().find_map(|line| line.strip_prefix(field)).unwrap().trim_start_matches(':').trim().into()
 }
 
-#[rstest]
-fn a_warm_call_allocates_nothing(
-    #[values("shm", "tcp", "tcp exact_order=true")] setup: &str,
-    #[values(2, 5)] ranks: usize,
-) {
+#[apply(host_backends)]
+#[case::tcp_exact_order("tcp exact_order=true")]
+fn a_warm_call_allocates_nothing(#[case] setup: &str, #[values(2, 5)] ranks: usize) {
     on_threads(setup, ranks, |comm| {
         for block in [2, 5_000, 100_000] {
             let (input, mut output, counts) = (vec![1.0; block * ranks], vec![0.0; block * ranks], vec![block; ranks]);
@@ -60,8 +60,9 @@ fn a_warm_call_allocates_nothing(
     });
 }
 
-#[rstest]
-fn own_memory_stays_under_64_mib_on_8_ranks(#[values("shm", "tcp", "tcp exact_order=true")] setup: &str) {
+#[apply(host_backends)]
+#[case::tcp_exact_order("tcp exact_order=true")]
+fn own_memory_stays_under_64_mib_on_8_ranks(#[case] setup: &str) {
     in_each_rank(|| {
         let kib = |field| status(field).trim_end_matches(" kB").parse::<usize>().unwrap();
         let (before, buffers) = (kib("VmRSS"), 2 * (96 << 10));
@@ -76,8 +77,8 @@ fn own_memory_stays_under_64_mib_on_8_ranks(#[values("shm", "tcp", "tcp exact_or
     Job::start(setup, 8).join_all();
 }
 
-#[rstest]
-fn drop_gives_everything_back_and_no_handler_is_installed(#[values("shm", "tcp")] setup: &str) {
+#[apply(host_backends)]
+fn drop_gives_everything_back_and_no_handler_is_installed(#[case] setup: &str) {
     in_each_rank(|| {
         let holdings = || {
             let maps = fs::read_to_string("/proc/self/maps").unwrap();
@@ -104,8 +105,8 @@ fn drop_gives_everything_back_and_no_handler_is_installed(#[values("shm", "tcp")
     Job::start(setup, 3).join_all();
 }
 
-#[rstest]
-fn calls_survive_the_programs_signals(#[values("shm", "tcp")] setup: &str) {
+#[apply(host_backends)]
+fn calls_survive_the_programs_signals(#[case] setup: &str) {
     static CAUGHT: AtomicUsize = AtomicUsize::new(0);
     extern "C" fn count(_: i32) {
         CAUGHT.fetch_add(1, Ordering::Relaxed);

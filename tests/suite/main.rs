@@ -5,9 +5,15 @@ mod arithmetic;
 mod bad_input;
 mod conformance;
 mod connecting;
+#[cfg(all_backends)]
+mod devices;
 mod examples;
 mod failures;
 mod guest;
+#[cfg(all_backends)]
+mod libraries;
 mod mismatch;
+#[cfg(all_backends)]
+mod stand_ins;
 mod support;
 mod transfers;

@@ -2,7 +2,9 @@
 
 use anyccl::{Buf, BufMut, Communicator, Error, ErrorKind, Io, Layout, ReduceOp, Result};
 use rstest::rstest;
+use rstest_reuse::apply;
 
+use crate::support::host_backends;
 use crate::support::{assert_error, on_threads};
 
 /// A rank that only sends may succeed, and then has to fail its next collective.
@@ -36,21 +38,24 @@ fn odd_one_out(comm: &mut dyn Communicator, what: &str, count: usize) -> Result<
     }
 }
 
-#[rstest]
-#[case::count("count", &[])]
-#[case::dtype("type", &["(f32", "(i32"])]
-#[case::op("op", &["sum)", "max)"])]
-#[case::collective("collective", &["all_reduce #2", "broadcast #2"])]
-#[case::two_roots("two roots", &["root 0", "root 1"])]
-#[case::no_root("no root", &["root 0", "root 1"])]
-#[case::two_sinks("two sinks", &["root 0", "root 1"])]
-#[case::counts("counts", &["all_gather_v #2", "checksum"])]
-#[case::refusal("refusal", &["all_reduce #2", "#2 that was refused"])]
+#[apply(host_backends)]
+#[case::shm_read("shm shm_method=read")]
+#[case::outside("outside")]
 fn v6_collectives(
-    #[values("shm", "shm shm_method=read", "tcp", "outside")] setup: &str,
-    #[case] what: &str,
-    #[case] words: &[&str],
+    #[case] setup: &str,
+    #[values("count", "type", "op", "collective", "two roots", "no root", "two sinks", "counts", "refusal")] what: &str,
 ) {
+    let words: &[&str] = match what {
+        "type" => &["(f32", "(i32"],
+        "op" => &["sum)", "max)"],
+        "collective" => &["all_reduce #2", "broadcast #2"],
+        "two roots" => &["root 0", "root 1"],
+        "no root" => &["root 0", "root 1"],
+        "two sinks" => &["root 0", "root 1"],
+        "counts" => &["all_gather_v #2", "checksum"],
+        "refusal" => &["all_reduce #2", "#2 that was refused"],
+        _ => &[],
+    };
     for (ranks, count) in [(2, 0), (2, 5), (2, 600_000), (4, 5), (5, 600_000)] {
         on_threads(setup, ranks, |comm| {
             // Another rank may reach the mismatch, and end the job, before this one has left the barrier.
@@ -71,11 +76,9 @@ fn v6_collectives(
     }
 }
 
-#[rstest]
-fn v6_lengths_that_only_two_ranks_know(
-    #[values("shm", "tcp", "outside")] setup: &str,
-    #[values(0, 400_000)] count: usize,
-) {
+#[apply(host_backends)]
+#[case::outside("outside")]
+fn v6_lengths_that_only_two_ranks_know(#[case] setup: &str, #[values(0, 400_000)] count: usize) {
     on_threads(setup, 3, |comm| {
         let input = vec![7u16; count + usize::from(comm.rank() == 2)];
         let counts = vec![count; if comm.rank() == 0 { 3 } else { 0 }];
@@ -86,8 +89,9 @@ fn v6_lengths_that_only_two_ranks_know(
     });
 }
 
-#[rstest]
-fn v6_send_and_recv(#[values("shm", "tcp", "outside")] setup: &str, #[values(3, 400_000)] count: usize) {
+#[apply(host_backends)]
+#[case::outside("outside")]
+fn v6_send_and_recv(#[case] setup: &str, #[values(3, 400_000)] count: usize) {
     for wrong_type in [false, true] {
         on_threads(setup, 2, |comm| {
             let mut got = vec![0i32; count - usize::from(!wrong_type)];

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use anyccl::{Buf, BufMut, Call, ErrorKind, Io, ReduceOp, Transfer};
 use rstest::rstest;
+use rstest_reuse::apply;
 
+use crate::support::host_backends;
 use crate::support::processes::{self, Job};
 use crate::support::{assert_error, on_threads};
 
@@ -13,11 +15,12 @@ fn message(from: usize, tag: u32, count: usize) -> Vec<u32> {
     (0..count as u32).map(|index| index.wrapping_mul(2_654_435_761) ^ (from as u32) << 8 ^ tag).collect()
 }
 
-#[rstest]
-fn messages_of_every_size_arrive_in_order(
-    #[values("shm", "shm shm_method=copy", "shm shm_method=stream", "shm shm_method=read", "tcp", "outside")]
-    setup: &str,
-) {
+#[apply(host_backends)]
+#[case::shm_copy("shm shm_method=copy")]
+#[case::shm_stream("shm shm_method=stream")]
+#[case::shm_read("shm shm_method=read")]
+#[case::outside("outside")]
+fn messages_of_every_size_arrive_in_order(#[case] setup: &str) {
     on_threads(setup, 2, |comm| {
         let counts = [0, 1, 8, 9, 507, 508, 509, 1024, 16_384, 16_385, 65_536, 65_537, 300_001, 5_000_000, 3];
         for (sender, count) in [0, 1].into_iter().flat_map(|sender| counts.map(|count| (sender, count))) {
@@ -32,8 +35,9 @@ fn messages_of_every_size_arrive_in_order(
     });
 }
 
-#[rstest]
-fn f5_a_ring_in_one_batch_finishes(#[values("shm", "tcp", "outside")] setup: &str, #[values(1, 4)] ranks: usize) {
+#[apply(host_backends)]
+#[case::outside("outside")]
+fn f5_a_ring_in_one_batch_finishes(#[case] setup: &str, #[values(1, 4)] ranks: usize) {
     on_threads(setup, ranks, |comm| {
         let (next, previous) = ((comm.rank() + 1) % ranks, (comm.rank() + ranks - 1) % ranks);
         for count in [1, 16 << 20] {
@@ -45,8 +49,8 @@ fn f5_a_ring_in_one_batch_finishes(#[values("shm", "tcp", "outside")] setup: &st
     });
 }
 
-#[rstest]
-fn f5_an_unbatched_ring_finishes_or_names_the_peer(#[values("shm", "tcp")] setup: &str) {
+#[apply(host_backends)]
+fn f5_an_unbatched_ring_finishes_or_names_the_peer(#[case] setup: &str) {
     let errors = on_threads(setup, 3, |comm| {
         let (next, previous, mut got) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3, [0]);
         comm.send(Buf::new(&[comm.rank() as u32]), next).unwrap();
@@ -63,8 +67,9 @@ fn f5_an_unbatched_ring_finishes_or_names_the_peer(#[values("shm", "tcp")] setup
     }
 }
 
-#[rstest]
-fn a_batch_may_talk_to_every_rank_and_itself(#[values("shm", "tcp", "outside")] setup: &str) {
+#[apply(host_backends)]
+#[case::outside("outside")]
+fn a_batch_may_talk_to_every_rank_and_itself(#[case] setup: &str) {
     on_threads(setup, 5, |comm| {
         let rank = comm.rank();
         // Two of the three have the same tag, and so must keep their order.
@@ -83,8 +88,10 @@ fn a_batch_may_talk_to_every_rank_and_itself(#[values("shm", "tcp", "outside")] 
     });
 }
 
-#[rstest]
-fn tags_match_out_of_order(#[values("shm", "shm shm_method=read", "tcp", "outside")] setup: &str) {
+#[apply(host_backends)]
+#[case::shm_read("shm shm_method=read")]
+#[case::outside("outside")]
+fn tags_match_out_of_order(#[case] setup: &str) {
     let counts = [5, 0, 2_000_000, 20_000, 1, 60_000, 700];
     on_threads(setup, 2, |comm| {
         for order in [[6, 5, 4, 3, 2, 1, 0], [3, 6, 0, 2, 5, 1, 4]].repeat(5) {
@@ -103,8 +110,9 @@ fn tags_match_out_of_order(#[values("shm", "shm shm_method=read", "tcp", "outsid
     });
 }
 
-#[rstest]
-fn recv_any_tells_its_source(#[values("shm", "tcp", "outside")] setup: &str, #[values(1, 200_000)] count: usize) {
+#[apply(host_backends)]
+#[case::outside("outside")]
+fn recv_any_tells_its_source(#[case] setup: &str, #[values(1, 200_000)] count: usize) {
     on_threads(setup, 4, |comm| {
         if comm.rank() != 2 {
             sleep(Duration::from_millis(60 * comm.rank() as u64));
@@ -128,8 +136,8 @@ fn recv_any_tells_its_source(#[values("shm", "tcp", "outside")] setup: &str, #[v
 }
 
 /// Rank 1 sends far more than a receiver will hold, while rank 0 waits for rank 2.
-#[rstest]
-fn a_flood_from_one_rank_does_not_block_another(#[values("shm", "tcp")] setup: &str) {
+#[apply(host_backends)]
+fn a_flood_from_one_rank_does_not_block_another(#[case] setup: &str) {
     on_threads(setup, 3, |comm| match comm.rank() {
         1 => (0..20_000).for_each(|tag| comm.send(Buf::new(&message(1, tag, 100)), 0).unwrap()),
         2 => {
@@ -147,8 +155,9 @@ fn a_flood_from_one_rank_does_not_block_another(#[values("shm", "tcp")] setup: &
     });
 }
 
-#[rstest]
-fn a_small_message_may_cross_a_collective(#[values("shm", "tcp", "outside")] setup: &str) {
+#[apply(host_backends)]
+#[case::outside("outside")]
+fn a_small_message_may_cross_a_collective(#[case] setup: &str) {
     on_threads(setup, 2, |comm| {
         let (mut sum, mut got) = ([1], [0]);
         comm.send(Buf::new(&[comm.rank() as i64 + 10]), 1 - comm.rank()).unwrap();
@@ -158,8 +167,8 @@ fn a_small_message_may_cross_a_collective(#[values("shm", "tcp", "outside")] set
     });
 }
 
-#[rstest]
-fn a_send_outlives_its_sender(#[values("shm", "tcp")] setup: &str, #[values("drop", "exit", "kill")] end: &str) {
+#[apply(host_backends)]
+fn a_send_outlives_its_sender(#[case] setup: &str, #[values("drop", "exit", "kill")] end: &str) {
     processes::in_each_rank(|| {
         let mut comm = processes::connect();
         if comm.rank() == 0 {
@@ -182,8 +191,8 @@ fn a_send_outlives_its_sender(#[values("shm", "tcp")] setup: &str, #[values("dro
 }
 
 /// Of six ranks, rank 3 is the one that rank 0 starts with no control link to.
-#[rstest]
-fn recv_any_notices_the_end_of_the_last_sender(#[values("shm", "tcp")] setup: &str) {
+#[apply(host_backends)]
+fn recv_any_notices_the_end_of_the_last_sender(#[case] setup: &str) {
     on_threads(setup, 6, |comm| match comm.rank() {
         0 => assert_eq!(
             comm.batch(&mut [Transfer::recv_any(BufMut::new(&mut [0]))]).unwrap_err().kind(),

@@ -1,6 +1,6 @@
 //! One operation at one size and type: its buffers, its call, and what it has to give.
 
-use anyccl::{Buf, BufMut, Communicator, DType, Io, Layout, ReduceOp, Transfer, bf16, f16};
+use anyccl::{Buf, BufMut, Communicator, DType, DeviceBuffer, Io, Layout, ReduceOp, Stream, Transfer, bf16, f16};
 use anyhow::{Context, Result, bail};
 
 use super::operation::Op;
@@ -27,17 +27,19 @@ impl Spec {
 
 pub trait Case {
     /// Writes the input.
-    fn rewrite(&mut self);
+    fn rewrite(&mut self) -> Result<()>;
+    /// Waits for the calls so far, if they are on a device.
+    fn finish(&mut self, comm: &mut dyn Communicator) -> anyccl::Result<()>;
     fn call(&mut self, comm: &mut dyn Communicator, root: usize) -> anyccl::Result<()>;
     /// Makes one call on fresh data, and counts this rank's wrong elements. Each `round` has other data and root.
     fn check(&mut self, comm: &mut dyn Communicator, round: usize) -> Result<u64>;
 }
 
-pub fn new(spec: Spec, comm: &dyn Communicator) -> Result<Box<dyn Case>> {
+pub fn new(spec: Spec, comm: &dyn Communicator, stream: Option<&Stream>) -> Result<Box<dyn Case>> {
     macro_rules! by_type {
         ($($dtype:ident => $type:ty),+) => {
             match spec.dtype {
-                $(DType::$dtype => Ok(Box::new(Buffers::<$type>::new(spec, comm)?)),)+
+                $(DType::$dtype => Ok(Box::new(Buffers::<$type>::new(spec, comm, stream)?)),)+
                 other => bail!("cannot benchmark {other}"),
             }
         };
@@ -55,12 +57,14 @@ struct Buffers<T> {
     /// Empty in place.
     input: Vec<T>,
     output: Vec<T>,
+    /// Copies of those two, which the calls then use.
+    device: Option<[DeviceBuffer<T>; 2]>,
     counts: Vec<usize>,
     period: Vec<T>,
 }
 
 impl<T: Number> Buffers<T> {
-    fn new(spec: Spec, comm: &dyn Communicator) -> Result<Self> {
+    fn new(spec: Spec, comm: &dyn Communicator, stream: Option<&Stream>) -> Result<Self> {
         let (rank, ranks) = (comm.rank(), comm.size());
         let (count, block) = (spec.count, spec.count / ranks);
         let lengths = match spec.op.has_blocks() {
@@ -76,7 +80,13 @@ impl<T: Number> Buffers<T> {
             Ok(buffer)
         };
         let (input, output) = (allocate(lengths.0)?, allocate(lengths.1)?);
-        Ok(Self { spec, rank, ranks, input, output, counts: vec![block; ranks], period: Vec::new() })
+        let device = match stream {
+            Some(stream) => {
+                Some([DeviceBuffer::from_slice(stream, &input)?, DeviceBuffer::from_slice(stream, &output)?])
+            }
+            None => None,
+        };
+        Ok(Self { spec, rank, ranks, input, output, device, counts: vec![block; ranks], period: Vec::new() })
     }
 
     fn block(&self, rank: usize) -> std::ops::Range<usize> {
@@ -85,7 +95,11 @@ impl<T: Number> Buffers<T> {
 }
 
 impl<T: Number> Case for Buffers<T> {
-    fn rewrite(&mut self) {
+    fn finish(&mut self, comm: &mut dyn Communicator) -> anyccl::Result<()> {
+        if self.device.is_some() { comm.synchronize() } else { Ok(()) }
+    }
+
+    fn rewrite(&mut self) -> Result<()> {
         let own = self.block(self.rank);
         let input = match (self.spec.in_place, self.spec.op.has_blocks()) {
             (false, _) => &mut self.input[..],
@@ -93,22 +107,27 @@ impl<T: Number> Case for Buffers<T> {
             (true, _) => &mut self.output[..],
         };
         pattern::fill(input, &self.period);
+        for (device, host) in self.device.iter_mut().flatten().zip([&self.input, &self.output]) {
+            device.copy_from_slice(host)?;
+        }
+        Ok(())
     }
 
     fn call(&mut self, comm: &mut dyn Communicator, root: usize) -> anyccl::Result<()> {
-        let Self { spec, rank, ranks, ref input, ref mut output, ref counts, .. } = *self;
+        let Self { spec, rank, ranks, ref input, ref mut output, ref mut device, ref counts, .. } = *self;
+        let (input, output) = match device {
+            Some([input, output]) => (input.buf(..)?, output.buf_mut(..)?),
+            None => (Buf::new(input), BufMut::new(output)),
+        };
         match spec.op {
-            Op::Broadcast => return comm.broadcast(BufMut::new(output), root),
+            Op::Broadcast => return comm.broadcast(output, root),
             Op::SendRecv => {
                 let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
-                return comm.batch(&mut [
-                    Transfer::send(Buf::new(input), next),
-                    Transfer::recv(BufMut::new(output), previous),
-                ]);
+                return comm.batch(&mut [Transfer::send(input, next), Transfer::recv(output, previous)]);
             }
             _ => {}
         }
-        let io = if spec.in_place { Io::in_place(output) } else { Io::new(input, output) };
+        let io = if spec.in_place { output.into() } else { Io::from_bufs(input, output) };
         let (op, layout) = (spec.reduction.unwrap_or(ReduceOp::Sum), Layout::counts(counts));
         match spec.op {
             Op::AllReduce => comm.all_reduce(io, op),
@@ -132,8 +151,12 @@ impl<T: Number> Case for Buffers<T> {
         let (data, root) = (Pattern { ranks, reduction: spec.reduction, salt: round }, round % ranks);
         self.period = data.input(rank);
         self.output.fill(T::from_f64(pattern::POISON));
-        self.rewrite();
+        self.rewrite()?;
         self.call(comm, root)?;
+        self.finish(comm)?;
+        if let Some([_, output]) = &self.device {
+            self.output = output.to_vec()?;
+        }
 
         let (op, own) = (spec.op.regular(), self.block(rank));
         let (scatters, gathers) = op.has_blocks();
@@ -180,7 +203,8 @@ mod tests {
         for &op in Op::value_variants().iter().filter(|op| !matches!(op, Op::All | Op::Barrier)) {
             for in_place in [false, true] {
                 let spec = Spec::new(op, DType::BF16, ReduceOp::Sum, 4000, 2, in_place);
-                let wrong: u64 = comms.iter_mut().map(|comm| new(spec, comm).unwrap().check(comm, 0).unwrap()).sum();
+                let wrong: u64 =
+                    comms.iter_mut().map(|comm| new(spec, comm, None).unwrap().check(comm, 0).unwrap()).sum();
                 assert!(wrong > 900, "{op:?} has {wrong} wrong elements");
             }
         }

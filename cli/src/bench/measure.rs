@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyccl::{Communicator, Io, ReduceOp};
+use anyccl::{Communicator, Io, ReduceOp, Stream};
 use anyhow::Result;
 use serde::Serialize;
 
@@ -20,6 +20,7 @@ pub struct Row {
     pub reduce_op: Option<&'static str>,
     pub ranks: usize,
     pub in_place: bool,
+    pub on_device: bool,
     pub bytes: usize,
     pub count: usize,
     pub iters: usize,
@@ -42,6 +43,7 @@ fn mean_time(comm: &mut dyn Communicator, case: &mut dyn Case, calls: usize) -> 
     comm.barrier()?;
     let (ranks, start) = (comm.size(), Instant::now());
     (0..calls).try_for_each(|call| case.call(comm, call % ranks))?;
+    case.finish(comm)?;
     let mut mean = [micros_since(start) / calls.max(1) as f64];
     comm.all_reduce(Io::in_place(&mut mean), ReduceOp::Max)?;
     Ok(mean[0])
@@ -53,12 +55,13 @@ fn each_time(comm: &mut dyn Communicator, case: &mut dyn Case, calls: usize, rew
     comm.barrier()?;
     for (call, time) in times.iter_mut().enumerate() {
         if rewrite {
-            case.rewrite();
+            case.rewrite()?;
             // Otherwise one rank's call would include another's writing.
             comm.barrier()?;
         }
         let (root, start) = (call % comm.size(), Instant::now());
         case.call(comm, root)?;
+        case.finish(comm)?;
         *time = micros_since(start);
     }
     times.push(times.iter().sum::<f64>() / calls.max(1) as f64);
@@ -68,8 +71,8 @@ fn each_time(comm: &mut dyn Communicator, case: &mut dyn Case, calls: usize, rew
     Ok((times, mean))
 }
 
-pub fn measure(comm: &mut dyn Communicator, spec: Spec, options: &Options) -> Result<Row> {
-    let (mut case, ranks) = (case::new(spec, comm)?, comm.size());
+pub fn measure(comm: &mut dyn Communicator, stream: Option<&Stream>, spec: Spec, options: &Options) -> Result<Row> {
+    let (mut case, ranks) = (case::new(spec, comm, stream)?, comm.size());
     let mut wrong = [case.check(comm, 0)?];
     let iters = match options.iters {
         Some(iters) => iters as usize,
@@ -92,6 +95,7 @@ pub fn measure(comm: &mut dyn Communicator, spec: Spec, options: &Options) -> Re
         reduce_op: spec.reduction.map(ReduceOp::name),
         ranks,
         in_place: spec.in_place,
+        on_device: stream.is_some(),
         bytes,
         count: spec.count,
         iters,

@@ -10,7 +10,7 @@ mod report;
 
 use std::process::ExitCode;
 
-use anyccl::{Communicator, Config, DType, ReduceOp};
+use anyccl::{Communicator, Config, DType, ReduceOp, Stream};
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
@@ -52,17 +52,22 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         .report())
 }
 
+fn stream_for(config: &Config) -> Result<Option<Stream>> {
+    Ok(config.has_device().then(|| Stream::new(config)).transpose()?)
+}
+
 fn run_rank(options: &Options, rank: usize) -> Result<ExitCode> {
     let (configs, mut report) = (options.configs(Config::builder())?, None);
     let mut wrong = 0;
     for config in &configs {
         let mut comm = anyccl::connect(config)?;
+        let stream = stream_for(config)?;
         let specs = options.specs(comm.size());
         if rank == 0 && report.is_none() {
             report = Some(Report::start(options, specs.len() * configs.len())?);
         }
         for spec in specs {
-            let row = measure::measure(&mut *comm, spec, options)?;
+            let row = measure::measure(&mut *comm, stream.as_ref(), spec, options)?;
             wrong += row.wrong;
             report.as_mut().map_or(Ok(()), |report| report.add(row))?;
         }
@@ -75,13 +80,14 @@ fn run_rank(options: &Options, rank: usize) -> Result<ExitCode> {
 }
 
 /// Runs every operation at a small and a large size, and returns how many of this rank's elements were wrong.
-pub fn check_every_operation(comm: &mut dyn Communicator) -> Result<u64> {
+pub fn check_every_operation(comm: &mut dyn Communicator, config: &Config) -> Result<u64> {
+    let stream = stream_for(config)?;
     let mut wrong = 0;
     for (&op, bytes) in
         Op::value_variants().iter().filter(|&&op| op != Op::All).flat_map(|op| [(op, 64), (op, 1 << 20)])
     {
         let spec = Spec::new(op, DType::F32, ReduceOp::Sum, bytes, comm.size(), false);
-        wrong += case::new(spec, comm)?.check(comm, 0)?;
+        wrong += case::new(spec, comm, stream.as_ref())?.check(comm, 0)?;
     }
     Ok(wrong)
 }

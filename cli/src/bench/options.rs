@@ -41,6 +41,9 @@ pub struct Options {
     /// Backends, one after another [default: the configured one]
     #[arg(long = "backend", value_delimiter = ',')]
     backends: Vec<String>,
+    /// Put the buffers on this device: cuda[:N] or rocm[:N] [default: the configured one]
+    #[arg(long)]
+    device: Option<String>,
     /// Number of ranks to start [default: 2]
     #[arg(short = 'n', long, value_parser = launch::rank_count())]
     pub ranks: Option<u16>,
@@ -102,6 +105,7 @@ impl Options {
     }
 
     pub fn configs(&self, base: ConfigBuilder) -> Result<Vec<Config>> {
+        let base = self.device.iter().fold(base, |base, device| base.set("device", device));
         if self.backends.is_empty() {
             return Ok(vec![base.build()?]);
         }

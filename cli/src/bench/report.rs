@@ -64,8 +64,9 @@ impl<'a> Report<'a> {
 fn table_lines(row: &Row, previous: Option<&Row>) -> String {
     let mut text = String::new();
     if previous.is_none_or(|previous| previous.series() != row.series()) {
+        let memory = if row.on_device { ", device memory" } else { "" };
         let placement = if row.in_place { "in place" } else { "out of place" };
-        text = format!("#\n# {}, {} ranks, {placement}\n", row.series(), row.ranks);
+        text = format!("#\n# {}, {} ranks, {placement}{memory}\n", row.series(), row.ranks);
         text += "#       size       count       time    algbw    busbw  #wrong        min        p50        p99        max\n";
         text += "#        (B)  (elements)       (us)   (GB/s)   (GB/s)               (us)       (us)       (us)       (us)\n";
     }

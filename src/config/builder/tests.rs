@@ -30,6 +30,13 @@ fn the_version_1_file_opens_whole() {
     assert_eq!((config.device, config.timeout), (values::Device::Cuda(Some(1)), Duration::from_millis(2500)));
     assert_eq!((config.exact_order, config.tune.name()), (true, "off"));
     assert_eq!((config.algorithm.name(), config.shm_method.name()), ("ring", "copy"));
+    assert!(config.compare_calls && config.libraries.len() == 6);
+    assert!(
+        config
+            .libraries
+            .iter()
+            .all(|(key, path)| path.display().to_string() == format!("/opt/{}/lib", key.replace("_library", "")))
+    );
 }
 
 #[test]
@@ -97,6 +104,7 @@ fn a_bad_file_says_what_is_wrong(#[case] bytes: &[u8], #[case] words: &[&str]) {
 fn settings_that_do_not_fit_together_are_refused() {
     assert_refused(build(Config::builder(), &[("RANK", "2"), ("WORLD_SIZE", "2")]), &["RANK is 2", "WORLD_SIZE"]);
     assert_refused(build(Config::builder(), &[("WORLD_SIZE", "2")]), &["RANK is not set"]);
+    assert_refused(build(Config::builder().backend("nccl").set("device", "rocm"), &[]), &["expected cuda"]);
     assert_refused(build(Config::builder().set("colour", 1), &[]), &["colour", "timeout"]);
     assert_refused(build(Config::builder().file("missing.toml"), &[]), &["missing.toml", "cannot be read"]);
 }

@@ -95,14 +95,15 @@ impl Early {
         self.frames.iter().copied().enumerate().find(|(_, frame)| frame.key() == key)
     }
 
-    /// Removes the message at `position`, and copies its body, if it has one, to the start of `into`.
-    pub fn take(&mut self, position: usize, into: &mut [u8]) {
+    /// Removes the message at `position`, and hands its body, if it has one, to `write` in two parts.
+    pub fn take<E>(&mut self, position: usize, mut write: impl FnMut(&[u8]) -> Result<(), E>) -> Result<(), E> {
         let start: usize = self.frames.iter().take(position).map(Frame::body_len).sum();
         let len = self.frames.remove(position).map_or(0, |frame| frame.body_len());
         let (front, back) = self.bodies.as_slices();
         let in_front = front.len().saturating_sub(start).min(len);
-        into[..in_front].copy_from_slice(&front[start.min(front.len())..][..in_front]);
-        into[in_front..len].copy_from_slice(&back[start.saturating_sub(front.len())..][..len - in_front]);
+        write(&front[start.min(front.len())..][..in_front])?;
+        write(&back[start.saturating_sub(front.len())..][..len - in_front])?;
         self.bodies.drain(start..start + len);
+        Ok(())
     }
 }

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::blocks::Span;
 use crate::control::Awaited;
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::group::Group;
+use crate::group::{Group, Waiter};
 use crate::transfer::Transfer;
 
-/// An ordered stream of bytes to and from each peer. Nothing here blocks, except `sleep`.
+/// An ordered stream of bytes to and from each peer. Nothing here blocks, except `sleep` and `fetch`.
 pub(crate) trait Wire {
     /// The longest message that is sent before its receiver has asked for it.
     const EAGER_LIMIT: usize;
@@ -20,10 +21,10 @@ pub(crate) trait Wire {
 
     /// Writes the start of `head` followed by `body`, and returns how many bytes that was. `whole` is the length of
     /// the message that `body` is the rest of.
-    fn write(&mut self, group: &Group, peer: usize, head: &[u8], body: &[u8], whole: usize) -> io::Result<usize>;
+    fn write(&mut self, group: &Group, peer: usize, head: &[u8], body: &[u8], whole: usize) -> Result<usize>;
 
     /// Lists the peers that are worth reading from: of `expected`, or any others whose bytes are in the way.
-    fn senders(&mut self, group: &Group, expected: impl Iterator<Item = usize>, found: &mut Vec<usize>);
+    fn senders(&mut self, group: &Group, expected: impl Iterator<Item = usize>, found: &mut Vec<usize>) -> Result<()>;
 
     /// Returns 0 if nothing has arrived, and an error if nothing ever will.
     fn read(&mut self, peer: usize, into: &mut [u8], whole: usize) -> io::Result<usize>;
@@ -35,13 +36,31 @@ pub(crate) trait Wire {
     fn sleep(&mut self, reading: impl Iterator<Item = usize>, writing: impl Iterator<Item = usize>, limit: Duration);
 
     /// Whether the receiver of a message this long should [`fetch`](Self::fetch) it.
-    fn lends(&self, _bytes: usize) -> bool {
+    fn lends(&self, _bytes: usize, _is_host: bool) -> bool {
         false
     }
 
-    /// Copies straight from `address` in the peer's memory.
-    fn fetch(&mut self, _group: &Group, peer: usize, _address: u64, _into: &mut [u8]) -> Result<()> {
-        Err(super::malformed(peer))
+    /// Makes a message ready to be fetched, and returns the ticket for that, which is not 0.
+    ///
+    /// # Safety
+    /// `body` must stay valid until the receiver has it, or the backend has abandoned the batch.
+    unsafe fn lend(&mut self, _group: &Group, _peer: usize, body: Span, _is_host: bool) -> Result<u64> {
+        Ok(body.ptr.expose_provenance() as u64)
+    }
+
+    /// Copies a lent message straight into its buffer. Returns false if it has to be asked for after all.
+    ///
+    /// # Safety
+    /// `into` must be writable until this returns with success, or the backend has abandoned the batch.
+    unsafe fn fetch(
+        &mut self,
+        _waiter: &mut Waiter<'_>,
+        _peer: usize,
+        _ticket: u64,
+        _into: Span,
+        _is_host: bool,
+    ) -> Result<bool> {
+        Ok(false)
     }
 }
 
@@ -73,8 +92,8 @@ pub(super) struct Frame {
     /// Positions in the batches of the message's sender and of its receiver.
     pub send: u32,
     pub recv: u32,
-    /// Where an offer can be fetched, or 0.
-    pub address: u64,
+    /// The ticket with which an offer can be fetched, or 0.
+    pub ticket: u64,
     padding: [u64; 4],
 }
 

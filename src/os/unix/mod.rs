@@ -1,3 +1,5 @@
+#[cfg(loads_libraries)]
+pub(crate) mod dynamic;
 #[cfg(feature = "shm")]
 pub(crate) mod futex;
 #[cfg(feature = "shm")]

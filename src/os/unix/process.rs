@@ -6,17 +6,21 @@ use std::{fs, io, ptr};
 
 /// Starts a thread that takes none of the program's signals.
 pub(crate) fn spawn_quiet(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    with_signals_blocked(|| Builder::new().name(name.into()).spawn(body))
+}
+
+/// Threads that `start` makes inherit the mask, so there is no moment at which they could take a signal.
+pub(crate) fn with_signals_blocked<T>(start: impl FnOnce() -> T) -> T {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: `sigfillset` initialises `all`, and `pthread_sigmask` initialises `before`.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
     }
-    // A new thread inherits the mask, so there is no moment at which it could take a signal.
-    let thread = Builder::new().name(name.into()).spawn(body);
+    let started = start();
     // SAFETY: `before` was filled above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
-    thread
+    started
 }
 
 /// Runs `hook` when the program calls `exit`.

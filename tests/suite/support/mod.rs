@@ -1,4 +1,6 @@
 pub mod allocations;
+#[cfg(all_backends)]
+pub mod gpu;
 pub mod outside;
 pub mod processes;
 pub mod reference;
@@ -11,6 +13,14 @@ use anyccl::{Communicator, Config, ConfigBuilder, Error, ErrorKind};
 
 /// Long enough that only a hang reaches it, even with other tests running on the same cores.
 pub const PATIENCE: Duration = Duration::from_secs(60);
+
+#[rstest_reuse::template]
+#[rstest]
+#[case::shm("shm")]
+#[case::tcp("tcp")]
+#[ignore = "needs UCX"]
+#[case::ucx("ucx")]
+pub fn host_backends(#[case] setup: &str) {}
 
 /// A backend and any further settings, as in `tcp algorithm=ring`.
 pub fn settings(setup: &str) -> impl Iterator<Item = (&str, &str)> {

@@ -43,17 +43,32 @@ pub struct Scenario {
 }
 
 /// A buffer at some element offset, with untouchable bytes around it.
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 struct Memory {
     words: Vec<u64>,
     dtype: DType,
     skip: usize,
     len: usize,
+    /// Where a copy of the words is used instead.
+    elsewhere: Option<(*mut u8, Place)>,
+}
+
+/// Somewhere other than the host for a scenario's buffers.
+pub trait Home {
+    fn upload(&mut self, words: &[u64]) -> (*mut u8, Place);
+    /// In the order of their uploading.
+    fn download(&mut self) -> Vec<Vec<u64>>;
 }
 
 impl Memory {
     fn new(dtype: DType, len: usize, skip: usize) -> Self {
-        Self { words: vec![0xa5a5_a5a5_a5a5_a5a5; ((skip + len) * dtype.size()).div_ceil(8) + 16], dtype, skip, len }
+        Self {
+            words: vec![0xa5a5_a5a5_a5a5_a5a5; ((skip + len) * dtype.size()).div_ceil(8) + 16],
+            dtype,
+            skip,
+            len,
+            elsewhere: None,
+        }
     }
 
     fn write(&mut self, start: usize, count: usize, value: impl Fn(usize) -> u64) {
@@ -65,17 +80,21 @@ impl Memory {
     }
 
     fn start(&mut self) -> *mut u8 {
-        self.words.as_mut_ptr().cast::<u8>().wrapping_add(self.skip * self.dtype.size())
+        self.elsewhere.map_or(self.words.as_mut_ptr().cast(), |copy| copy.0).wrapping_add(self.skip * self.dtype.size())
+    }
+
+    fn place(&self) -> Place {
+        self.elsewhere.map_or(Place::host(), |copy| copy.1)
     }
 
     fn buf(&mut self) -> Buf<'_> {
-        // SAFETY: the elements are inside `words`, which stays borrowed.
-        unsafe { Buf::from_raw(self.start().cast(), self.len, self.dtype, Place::host()) }
+        // SAFETY: the elements are inside `words`, which stays borrowed, or inside its copy.
+        unsafe { Buf::from_raw(self.start().cast(), self.len, self.dtype, self.place()) }
     }
 
     fn buf_mut(&mut self) -> BufMut<'_> {
         // SAFETY: as above.
-        unsafe { BufMut::from_raw(self.start().cast(), self.len, self.dtype, Place::host()) }
+        unsafe { BufMut::from_raw(self.start().cast(), self.len, self.dtype, self.place()) }
     }
 }
 
@@ -131,10 +150,14 @@ impl Scenario {
     /// Makes the call, and panics unless every byte in and around the buffers is right. With `exact`, floats are
     /// random and must match a fold in rank order.
     pub fn check(&self, comm: &mut dyn Communicator, exact: bool) {
-        self.try_check(comm, exact).unwrap_or_else(|error| panic!("{error:?} in {self:?}"));
+        self.check_in(None, comm, exact);
     }
 
-    pub fn try_check(&self, comm: &mut dyn Communicator, exact: bool) -> Result<()> {
+    pub fn check_in(&self, home: Option<&mut dyn Home>, comm: &mut dyn Communicator, exact: bool) {
+        self.try_check(home, comm, exact).unwrap_or_else(|error| panic!("{error:?} in {self:?}"));
+    }
+
+    pub fn try_check(&self, mut home: Option<&mut dyn Home>, comm: &mut dyn Communicator, exact: bool) -> Result<()> {
         let &Self { operation, dtype, op, seed, .. } = self;
         let (rank, ranks) = (comm.rank(), comm.size());
         let root = self.pick(1, ranks);
@@ -184,6 +207,9 @@ impl Scenario {
             expected.write(start, own, |index| value(root, rank, index));
         }
 
+        if let Some(home) = &mut home {
+            (input.elsewhere, output.elsewhere) = (Some(home.upload(&input.words)), Some(home.upload(&output.words)));
+        }
         if operation == Broadcast {
             comm.broadcast(output.buf_mut(), root)?;
         } else {
@@ -206,7 +232,11 @@ impl Scenario {
             }?;
         }
 
-        assert!(input == input_before, "rank {rank} of {ranks}: the input changed in {self:?}");
+        if let Some(home) = home {
+            comm.synchronize()?;
+            [input.words, output.words] = home.download().try_into().unwrap();
+        }
+        assert!(input.words == input_before.words, "rank {rank} of {ranks}: the input changed in {self:?}");
         if let Some(word) = output.words.iter().zip(&expected.words).position(|(got, want)| got != want) {
             let (got, want) = (output.words[word], expected.words[word]);
             panic!("rank {rank} of {ranks}: word {word} is {got:016x}, not {want:016x}, in {self:?}");

@@ -4,7 +4,7 @@ use crate::call::Call;
 use crate::signature::Operation;
 
 /// Who gives and who takes in a collective, as one rank sees it.
-pub(super) struct Pattern {
+pub(crate) struct Pattern {
     pub rank: usize,
     pub ranks: usize,
     /// Whether this rank has anything for others.

@@ -1,0 +1,73 @@
+//! The executor's local steps on a CUDA device, for a UCX that moves device memory itself.
+
+use crate::blocks::Span;
+use crate::config::Config;
+use crate::device::kernels::Kernels;
+use crate::device::{Allocation, Device};
+use crate::dtype::{DType, ReduceOp};
+use crate::engine::compute::{Compute, SCRATCH_BYTES};
+use crate::engine::staging::DeviceCall;
+use crate::error::{ErrorKind, Result};
+use crate::group::{Group, Waiter};
+use crate::kernels::{Stores, Terms};
+
+pub(super) struct Gpu {
+    kernels: Kernels,
+    scratch: Allocation,
+}
+
+impl Gpu {
+    /// `None`, on all ranks, if any cannot compile the kernels.
+    pub fn agree(group: &Group, config: &Config) -> Result<Option<Self>> {
+        let gpu = Device::open(config).and_then(|device| {
+            Ok(Self { kernels: Kernels::load(&device, config)?, scratch: device.allocate(SCRATCH_BYTES)? })
+        });
+        match group.agree_on(gpu) {
+            Err(reason) if reason.kind() == ErrorKind::Unavailable => {
+                tracing::warn!("ucx stages collectives through the host: {reason}");
+                Ok(None)
+            }
+            gpu => gpu.map(Some),
+        }
+    }
+
+    pub fn on<'a>(&'a self, call: &'a DeviceCall<'a>) -> impl Compute {
+        // UCX knows nothing of streams, so the program's earlier work counts as pending too.
+        Steps { gpu: self, call, is_pending: true }
+    }
+}
+
+struct Steps<'a> {
+    gpu: &'a Gpu,
+    call: &'a DeviceCall<'a>,
+    is_pending: bool,
+}
+
+impl Compute for Steps<'_> {
+    fn scratch(&mut self) -> *mut u8 {
+        self.gpu.scratch.ptr()
+    }
+
+    unsafe fn copy(&mut self, to: Span, from: *const u8, _: Stores) -> Result<()> {
+        self.is_pending = true;
+        // SAFETY: the caller's promise.
+        unsafe { self.call.current.copy(to, from, self.call.stream) }
+    }
+
+    unsafe fn fold(
+        &mut self,
+        to: Span,
+        terms: Terms,
+        kind: (DType, ReduceOp),
+        divisor: usize,
+        _: Stores,
+    ) -> Result<()> {
+        self.is_pending = true;
+        // SAFETY: the caller's promise.
+        unsafe { self.gpu.kernels.fold((&self.call.current, self.call.stream), to, terms, kind, divisor) }
+    }
+
+    fn settle(&mut self, _: &mut Waiter<'_>) -> Result<()> {
+        if std::mem::take(&mut self.is_pending) { self.call.settle() } else { Ok(()) }
+    }
+}

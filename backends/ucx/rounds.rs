@@ -1,0 +1,195 @@
+//! The executor's transport. A piece is a head, which has a short body in it; a long body; and, if its sender had to
+//! wait for the receiver, a confirmation. The receiver is then still there to let UCX answer.
+
+use super::net::{Kind, Net, RENDEZVOUS_FROM, Request};
+use crate::blocks::Span;
+use crate::engine::{Header, Piece, Transport};
+use crate::error::Result;
+use crate::group::{Group, Waiter};
+use crate::kernels::{self, Stores};
+
+/// The words of a header that are not padding.
+const HEADER_WORDS: usize = 4;
+const HEADER: usize = 8 * HEADER_WORDS;
+const INLINE: usize = 4096;
+/// A sender waits for its receiver after this many bytes, which bounds what UCX holds for it.
+const UNMATCHED_BYTES: usize = 1 << 20;
+const COST_OF_A_MESSAGE: usize = 2048;
+
+type Head = [u64; (HEADER + INLINE) / 8];
+
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    head: Request,
+    body: Request,
+    confirmation: Request,
+    /// For a send, whether its confirmation is yet to be sent; for a receive, whether its head is yet to be checked.
+    is_due: bool,
+}
+
+/// One direction's state.
+struct Side {
+    heads: Vec<Head>,
+    progress: Vec<Progress>,
+    /// For each peer, the bytes since a sender last waited. Both ends count the same.
+    unmatched: Vec<usize>,
+}
+
+impl Side {
+    fn new(ranks: usize) -> Self {
+        Self { heads: vec![[0; _]; ranks], progress: Vec::with_capacity(ranks), unmatched: vec![0; ranks] }
+    }
+
+    fn prepare(&mut self, pieces: usize) {
+        self.progress.clear();
+        self.heads.resize(self.heads.len().max(pieces), [0; _]);
+    }
+
+    /// Whether the piece's sender has to wait for its receiver: as a pause, or anyway because of its size.
+    fn waits(&mut self, piece: &Piece) -> (bool, bool) {
+        let (unmatched, is_long) = (&mut self.unmatched[piece.peer], piece.span.len >= RENDEZVOUS_FROM);
+        *unmatched += piece.span.len + COST_OF_A_MESSAGE;
+        let pauses = !is_long && *unmatched >= UNMATCHED_BYTES;
+        *unmatched = if is_long || pauses { 0 } else { *unmatched };
+        (pauses, is_long)
+    }
+
+    fn head(&mut self, index: usize) -> *mut u8 {
+        self.heads.as_mut_ptr().wrapping_add(index).cast()
+    }
+}
+
+pub(super) struct Rounds {
+    outgoing: Side,
+    incoming: Side,
+}
+
+impl Rounds {
+    pub fn new(ranks: usize) -> Self {
+        Self { outgoing: Side::new(ranks), incoming: Side::new(ranks) }
+    }
+
+    pub fn over<'a>(&'a mut self, net: &'a mut Net, is_host: bool) -> impl Transport {
+        Exchange { outgoing: &mut self.outgoing, incoming: &mut self.incoming, net, is_host }
+    }
+}
+
+/// Its unsafe methods need the piece's span to be valid until its requests are done or the net is shut down.
+struct Exchange<'a> {
+    outgoing: &'a mut Side,
+    incoming: &'a mut Side,
+    net: &'a mut Net,
+    is_host: bool,
+}
+
+impl Exchange<'_> {
+    fn inline_len(&self, piece: &Piece) -> usize {
+        if self.is_host && piece.span.len <= INLINE { piece.span.len } else { 0 }
+    }
+
+    unsafe fn post_send(&mut self, group: &Group, index: usize, piece: &Piece) -> Result<()> {
+        let (inline, (pauses, is_long), head) =
+            (self.inline_len(piece), self.outgoing.waits(piece), self.outgoing.head(index));
+        let mut progress = Progress { is_due: pauses || is_long, ..Progress::default() };
+        // SAFETY: the head has room for both parts, and is not moved or reused during the round.
+        unsafe {
+            head.copy_from_nonoverlapping(piece.header.0.as_ptr().cast(), HEADER);
+            kernels::copy(head.add(HEADER), piece.span.ptr, inline, Stores::Cached);
+            progress.head = self.net.send(
+                group,
+                (piece.peer, Kind::Head, 0),
+                (Span { ptr: head, len: HEADER + inline }, true),
+                pauses,
+            )?;
+            if piece.span.len > inline {
+                progress.body = self.net.send(group, (piece.peer, Kind::Body, 0), (piece.span, self.is_host), false)?;
+            }
+        }
+        self.outgoing.progress.push(progress);
+        Ok(())
+    }
+
+    unsafe fn post_recv(&mut self, index: usize, piece: &Piece) -> Result<()> {
+        let (from, (pauses, is_long)) = (|kind| (Some(piece.peer), kind, 0), self.incoming.waits(piece));
+        let mut progress = Progress { is_due: true, ..Progress::default() };
+        // SAFETY: as above. Any head fits, even that of another call.
+        unsafe {
+            progress.head = self
+                .net
+                .recv(from(Kind::Head), (Span { ptr: self.incoming.head(index), len: size_of::<Head>() }, true))?;
+            if piece.span.len > self.inline_len(piece) {
+                progress.body = self.net.recv(from(Kind::Body), (piece.span, self.is_host))?;
+            }
+            if pauses || is_long {
+                progress.confirmation = self.net.recv(from(Kind::Confirmation), (Span::EMPTY, true))?;
+            }
+        }
+        self.incoming.progress.push(progress);
+        Ok(())
+    }
+
+    fn is_sent(&mut self, group: &Group, index: usize, peer: usize) -> Result<bool> {
+        let progress = &mut self.outgoing.progress[index];
+        if !(self.net.is_done(group, peer, &mut progress.head)? && self.net.is_done(group, peer, &mut progress.body)?) {
+            return Ok(false);
+        }
+        if std::mem::take(&mut progress.is_due) {
+            progress.confirmation = self.net.signal(group, (peer, Kind::Confirmation, 0))?;
+        }
+        self.net.is_done(group, peer, &mut progress.confirmation)
+    }
+
+    unsafe fn is_received(&mut self, group: &Group, index: usize, piece: &Piece) -> Result<bool> {
+        let (inline, head) = (self.inline_len(piece), self.incoming.head(index));
+        let progress = &mut self.incoming.progress[index];
+        if !self.net.is_done(group, piece.peer, &mut progress.head)? {
+            return Ok(false);
+        }
+        if std::mem::take(&mut progress.is_due) {
+            let mut header = Header::default();
+            // SAFETY: the head has arrived, and once it is checked, has this piece's body after it.
+            unsafe {
+                header.0[..HEADER_WORDS].copy_from_slice(&*head.cast::<[u64; HEADER_WORDS]>());
+                piece.header.check(&header, piece.peer, group)?;
+                kernels::copy(piece.span.ptr, head.add(HEADER), inline, Stores::Cached);
+            }
+        }
+        Ok(self.net.is_done(group, piece.peer, &mut progress.body)?
+            && self.net.is_done(group, piece.peer, &mut progress.confirmation)?)
+    }
+}
+
+impl Transport for Exchange<'_> {
+    const SEGMENT: usize = 512 << 10;
+
+    // After an error UCX may still have the spans, until the backend shuts the net down, which it does at once.
+    unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
+        let group = waiter.group();
+        self.outgoing.prepare(sends.len());
+        self.incoming.prepare(recvs.len());
+        // SAFETY: the caller's promise.
+        unsafe {
+            sends.iter().enumerate().try_for_each(|(index, piece)| self.post_send(group, index, piece))?;
+            recvs.iter().enumerate().try_for_each(|(index, piece)| self.post_recv(index, piece))?;
+        }
+        loop {
+            let mut awaited = None;
+            for (index, piece) in recvs.iter().enumerate() {
+                // SAFETY: the caller's promise.
+                if !unsafe { self.is_received(group, index, piece) }? {
+                    awaited = awaited.or(Some(piece.peer));
+                }
+            }
+            for (index, piece) in sends.iter().enumerate() {
+                if !self.is_sent(group, index, piece.peer)? {
+                    awaited = awaited.or(Some(piece.peer));
+                }
+            }
+            let Some(peer) = awaited else {
+                waiter.progressed();
+                return Ok(());
+            };
+            self.net.pause(waiter, peer)?;
+        }
+    }
+}

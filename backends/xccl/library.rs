@@ -1,0 +1,75 @@
+//! A loaded NCCL or RCCL, and what its result codes mean.
+
+use super::Vendor;
+use crate::backends::sys::nccl::{Code, Comm, Nccl, Version};
+use crate::config::Config;
+use crate::error::{Error, Result, error};
+use crate::group::Group;
+use crate::library::{self, Library};
+
+pub(super) struct Loaded {
+    pub api: Nccl,
+    pub title: &'static str,
+    /// Major and minor. Once connected, the oldest of any rank.
+    pub version: (i32, i32),
+    pub description: String,
+}
+
+impl Loaded {
+    pub fn find(vendor: &Vendor, config: &Config) -> Result<Self> {
+        let title = vendor.library.title;
+        let accept = |library: &Library| {
+            let mut code = 0;
+            // SAFETY: it writes one integer.
+            unsafe { (Version::load(library)?.get)(&mut code) };
+            // The minor version had one digit until 2.9.
+            let version =
+                if code < 10_000 { (code / 1000, code / 100 % 10) } else { (code / 10_000, code / 100 % 100) };
+            let name = format!("{}.{}.{}", version.0, version.1, code % 100);
+            let api = Nccl::load(library).map_err(|lack| format!("is version {name} and {lack}"))?;
+            Ok(Self { api, title, version, description: format!("{title} {name} at {}", library.path.display()) })
+        };
+        vendor.library.load(config, accept).map(|(_, loaded)| loaded)
+    }
+
+    #[cold]
+    pub fn failure(&self, code: Code) -> Error {
+        // SAFETY: both give a string, and the second ignores its argument.
+        let (name, detail) = unsafe {
+            (
+                library::text((self.api.describe)(code)),
+                self.api.last_error.map(|last| library::text(last(Comm::default()))),
+            )
+        };
+        let detail = detail.filter(|detail| !detail.is_empty()).map_or(String::new(), |detail| format!(": {detail}"));
+        error!(Backend, "{} failed with code {}, {name}{detail}", self.title, code.0)
+    }
+
+    /// Whether the communicator is ready for another call.
+    ///
+    /// # Safety
+    /// `comm` must be live, and not in use on another thread.
+    pub unsafe fn check_state(&self, comm: Comm, group: &Group) -> Result<bool> {
+        let mut state = Code::SUCCESS;
+        // SAFETY: the caller's promise.
+        match (unsafe { (self.api.state)(comm, &mut state) }, state) {
+            (Code::SUCCESS, Code::SUCCESS) => Ok(true),
+            (Code::SUCCESS, Code::IN_PROGRESS) => Ok(false),
+            (Code::SUCCESS, code) | (code, _) => Err(group.blame_symptom(self.failure(code))),
+        }
+    }
+
+    /// Sees a call through that returned `code`. While it is in progress, it is not on its stream yet.
+    ///
+    /// # Safety
+    /// As for [`check_state`](Self::check_state).
+    #[inline]
+    pub unsafe fn finish(&self, comm: Comm, code: Code, group: &Group) -> Result<()> {
+        match code {
+            Code::SUCCESS => Ok(()),
+            // SAFETY: the caller's promise.
+            Code::IN_PROGRESS => group.waiter().until_device(|| unsafe { self.check_state(comm, group) }),
+            code => Err(group.blame_symptom(self.failure(code))),
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! Times the calls that are on the device, and aborts the vendor's communicator when the job fails. Otherwise its
+//! kernels would wait for a dead rank for ever, and the program with them.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, mpsc};
+use std::time::{Duration, Instant};
+
+use super::library::Loaded;
+use crate::backends::sys::nccl::{Code, Comm};
+use crate::call::Call;
+use crate::control::Awaited;
+use crate::device::{Current, Device, Event, StreamHandle};
+use crate::error::{Error, OrFail, Result, error};
+use crate::group::{Group, Snapshot};
+use crate::os::process;
+use crate::sync::lock;
+
+const EVENTS: usize = 256;
+const TICK: Duration = Duration::from_millis(20);
+/// A call that is stuck this long has its neighbour compare calls, which finds a mismatch without waiting it out.
+const ASK_EVERY: Duration = Duration::from_millis(500);
+/// How long a drop waits for the device to finish, and then again for the abort.
+const CLOSE_WITHIN: Duration = Duration::from_secs(1);
+
+/// A call on the device; or several, if they came faster than events were free.
+struct Pending {
+    event: Event,
+    call: Snapshot,
+    timeout: Duration,
+    /// The ranks that it may be waiting for.
+    peers: Range<usize>,
+}
+
+/// Whoever holds this may be inside the vendor's library, which nobody may be during an abort.
+pub(super) struct Session {
+    /// Null before it is made and after it is aborted.
+    pub comm: Comm,
+    /// Whether a call has been captured, and may be replayed without our knowing.
+    pub has_graphs: bool,
+    pending: VecDeque<Pending>,
+    spare: Vec<Event>,
+    /// When the oldest pending call was first seen to be the oldest. Time behind others does not count against it.
+    oldest_since: Option<Instant>,
+}
+
+impl Session {
+    /// Watches the call that was just enqueued.
+    ///
+    /// # Safety
+    /// The stream must be live.
+    #[inline]
+    pub unsafe fn track(
+        &mut self,
+        current: &Current<'_>,
+        stream: StreamHandle,
+        group: &Group,
+        call: &Call<'_, '_>,
+    ) -> Result<()> {
+        let (snapshot, first) = (group.snapshot(), call.transfers.first().and_then(|first| first.peer));
+        let only = first.filter(|_| call.transfers.iter().all(|transfer| transfer.peer == first));
+        let peers = only.map_or(0..group.size(), |peer| peer..peer + 1);
+        match (self.spare.pop(), self.pending.back_mut()) {
+            (Some(event), _) => {
+                self.pending.push_back(Pending { event, call: snapshot, timeout: snapshot.timeout(), peers })
+            }
+            // A communicator runs its calls in order, on whichever streams, so the newest event can stand for both.
+            (None, Some(last)) => {
+                (last.call, last.timeout, last.peers) =
+                    (snapshot, last.timeout.saturating_add(snapshot.timeout()), peers)
+            }
+            (None, None) => {}
+        }
+        // SAFETY: the caller's promise.
+        self.pending.back().map_or(Ok(()), |last| unsafe { current.record(&last.event, stream) })
+    }
+
+    /// Forgets the calls that are done. Returns whether that was all of them.
+    pub fn retire(&mut self, current: &Current<'_>) -> Result<bool> {
+        // Usually the newest is done, and then one query is enough.
+        let all_done = self.pending.back().map_or(Ok(true), |newest| current.has_passed(&newest.event))?;
+        while let Some(oldest) = self.pending.front()
+            && (all_done || current.has_passed(&oldest.event)?)
+        {
+            self.spare.extend(self.pending.pop_front().map(|done| done.event));
+            self.oldest_since = None;
+        }
+        Ok(self.pending.is_empty())
+    }
+}
+
+pub(super) struct Watch {
+    pub library: Loaded,
+    pub device: Arc<Device>,
+    session: Mutex<Session>,
+}
+
+impl Watch {
+    /// Fails once the job has, since the communicator may be gone by then.
+    #[inline]
+    pub fn session(&self, group: &Group) -> Result<MutexGuard<'_, Session>> {
+        let session = lock(&self.session);
+        group.own_failure().map_or(Ok(session), Err)
+    }
+
+    /// Who is at fault, if the oldest pending call has run out of time.
+    pub fn blame_oldest(&self, group: &Group) -> Option<Error> {
+        let (call, peers) = lock(&self.session).pending.front().map(|oldest| (oldest.call, oldest.peers.clone()))?;
+        let (stuck, limit) = (group.sibling(), group.snapshot().timeout());
+        stuck.recall(call.with_timeout(limit));
+        Some(stuck.blame_device_timeout(peers))
+    }
+
+    /// One look at the job, the vendor's communicator and the oldest call.
+    fn inspect(&self, current: &Current<'_>, group: &Group, asked: &mut Instant) -> Result<()> {
+        let control = group.control();
+        // While the program is in a call, it watches for failures itself.
+        let Ok(mut session) = self.session.try_lock() else { return Ok(()) };
+        if let Some(failure) = group.own_failure() {
+            return Err(failure);
+        }
+        if session.comm == Comm::default() {
+            return Ok(());
+        }
+        // SAFETY: the communicator is live, and we hold the lock.
+        unsafe { self.library.check_state(session.comm, group) }?;
+        session.retire(current)?;
+        if let Some(failure) = control.health.fatal().filter(|_| session.has_graphs || !session.pending.is_empty()) {
+            return Err(failure);
+        }
+        let Some(&Pending { call, timeout, ref peers, .. }) = session.pending.front() else { return Ok(()) };
+        let (peers, waited) = (peers.clone(), session.oldest_since.get_or_insert_with(Instant::now).elapsed());
+        drop(session);
+
+        group.recall(call);
+        let left_before = |sequence| control.health.left_before(sequence);
+        if let Some(cause) = group
+            .sequence()
+            .and_then(left_before)
+            .or_else(|| control.health.obstacle(Awaited::Device, group.sequence()))
+        {
+            return Err(cause);
+        }
+        if waited >= timeout {
+            return Err(group.blame_device_timeout(peers));
+        }
+        if waited >= ASK_EVERY && asked.elapsed() >= ASK_EVERY && group.size() > 1 {
+            control.ask((group.rank() + 1) % group.size());
+            *asked = Instant::now();
+        }
+        Ok(())
+    }
+
+    /// Gives pending work a moment to finish, and the vendor a moment to send what its kernels handed it.
+    fn wind_down(&self, current: &Current<'_>, group: &Group) -> Result<()> {
+        let (mut session, give_up) = (self.session(group)?, Instant::now() + CLOSE_WITHIN);
+        let wait = |is_done: &mut dyn FnMut() -> Result<bool>| loop {
+            match is_done()? {
+                false if Instant::now() < give_up => std::thread::sleep(Duration::from_micros(200)),
+                done => return Ok(done),
+            }
+        };
+        if !wait(&mut || session.retire(current))? {
+            let rank = group.rank();
+            return Err(error!(Aborted by rank, "rank {rank} dropped its communicator with device calls unfinished"));
+        }
+        let api = &self.library.api;
+        if let Some(finalize) = api.finalize.filter(|_| api.init_with.is_some() && session.comm != Comm::default()) {
+            let mut state = Code::IN_PROGRESS;
+            // SAFETY: the communicator is live, and we hold the lock. It is non-blocking, so this returns at once.
+            unsafe {
+                finalize(session.comm);
+                wait(&mut || Ok((api.state)(session.comm, &mut state) != Code::SUCCESS || state != Code::IN_PROGRESS))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn run(&self, group: &Group, stop: &mpsc::Receiver<()>) {
+        let watch = |current: &Current<'_>| {
+            current.ignore_captures_on_this_thread()?;
+            let mut asked = Instant::now();
+            while stop.recv_timeout(TICK) == Err(mpsc::RecvTimeoutError::Timeout) {
+                self.inspect(current, group, &mut asked)?;
+            }
+            self.wind_down(current, group)
+        };
+        let current = self.device.enter();
+        if let Err(error) = current.as_ref().map_err(Clone::clone).and_then(watch) {
+            // First, so that the program cannot see its stream drain without seeing this too.
+            group.announce(&error);
+        }
+        // Also after a clean end, because destroying it would wait for the other ranks on this host.
+        let comm = std::mem::take(&mut lock(&self.session).comm);
+        if comm != Comm::default() {
+            // SAFETY: it has left the session, so no other thread is using it or can.
+            unsafe { (self.library.api.abort)(comm) };
+        }
+    }
+}
+
+pub(super) struct Watchdog {
+    watch: Arc<Watch>,
+    /// Nothing is sent on either: closing the first stops the thread, and the second closes when it has ended.
+    stop: Option<mpsc::Sender<()>>,
+    ended: mpsc::Receiver<()>,
+    /// The thread may be left behind, and must not keep the job from hearing our goodbye.
+    group: Group,
+}
+
+impl Watchdog {
+    pub fn start(library: Loaded, device: Arc<Device>, group: &Group) -> Result<Self> {
+        let spare = (0..EVENTS).map(|_| device.event()).collect::<Result<_>>()?;
+        let session = Session {
+            comm: Comm::default(),
+            pending: VecDeque::with_capacity(EVENTS),
+            spare,
+            oldest_since: None,
+            has_graphs: false,
+        };
+        let watch = Arc::new(Watch { library, device, session: Mutex::new(session) });
+        let ((stop, stopped), (alive, ended)) = (mpsc::channel(), mpsc::channel());
+        let (shared, own) = (Arc::clone(&watch), group.sibling());
+        let body = move || {
+            shared.run(&own, &stopped);
+            drop((shared, own, alive));
+        };
+        process::spawn_quiet("anyccl-watchdog", body).or_fail("start the watchdog")?;
+        Ok(Self { watch, stop: Some(stop), ended, group: group.sibling() })
+    }
+
+    #[inline]
+    pub fn watch(&self) -> &Watch {
+        &self.watch
+    }
+}
+
+impl Drop for Watchdog {
+    fn drop(&mut self) {
+        self.stop = None;
+        // An abort can block, for one while a graph that uses the communicator exists.
+        if self.ended.recv_timeout(3 * CLOSE_WITHIN) == Err(mpsc::RecvTimeoutError::Timeout) {
+            tracing::warn!(
+                "{} has not let go of its communicator; destroy graphs before dropping it",
+                self.watch.library.title
+            );
+            self.group.control().leave();
+        }
+    }
+}

@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Fetches the vendor libraries and headers that the tests use into third_party/. Needs no root, and skips what is there.
+# Building anyccl needs none of them.
+set -euo pipefail
+cd "$(dirname "$0")"
+mkdir -p third_party
+cd third_party
+
+# Runs a fetcher in a scratch folder, which takes its final name only when it is complete.
+fetch() {
+  local name=$1 pin="${*:2}"
+  [[ $(cat "$name/.pin" 2>/dev/null) == "$pin" ]] && return
+  echo "fetching $name"
+  rm -rf "$name" "$name.partial"
+  mkdir "$name.partial"
+  (cd "$name.partial" && "${@:2}")
+  echo "$pin" >"$name.partial/.pin"
+  mv "$name.partial" "$name"
+}
+
+wheels() {
+  python3 -m pip install --quiet --disable-pip-version-check --no-deps --only-binary :all: --target . "$@" 2>&1 |
+    { grep -v "as the 'root' user" || true; }
+}
+
+# Unpacks Debian packages, with a package index of our own.
+debs() {
+  local apt=(apt-get -qq -o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD/lists" -o Debug::NoLocking=1 -o APT::Sandbox::User="$(id -un)")
+  mkdir -p lists/partial
+  "${apt[@]}" update
+  "${apt[@]}" download "$@"
+  for package in ./*.deb; do dpkg-deb --extract "$package" .; done
+  rm -rf lists ./*.deb
+}
+
+fetch nccl wheels nvidia-nccl-cu12==2.32.7
+fetch ucx wheels libucx-cu12==1.22.0
+# NVRTC, ptxas and cuda.h.
+fetch cuda wheels nvidia-cuda-nvrtc-cu12==12.9.86 nvidia-cuda-nvcc-cu12==12.9.86 nvidia-cuda-runtime-cu12==12.9.79
+
+# The oldest UCX that is supported, and HIP, have no wheels. The release pins their versions: 1.13.1 and 5.2.3.
+if grep -qs '^VERSION_CODENAME=bookworm' /etc/os-release; then
+  fetch ucx-1.13 debs libucx0 libucx-dev libnuma1
+  fetch hip debs libamdhip64-5 libamdhip64-dev libhsa-runtime64-1 libhsakmt1 libdrm-amdgpu1 libdrm2 libelf1 libnuma1
+else
+  echo "skipped UCX 1.13 and HIP: they come from Debian 12"
+fi

@@ -1,0 +1,126 @@
+//! Work on a device, which has to be the thread's current one.
+
+use std::ffi::c_int;
+use std::marker::PhantomData;
+
+use super::resources::Event;
+use super::runtime::{Device, Flavour};
+use super::sys::{Address, CaptureMode, CaptureStatus, Context, Driver, Status, StreamHandle};
+use crate::blocks::Span;
+use crate::error::Result;
+
+/// Proof that a device is current. Dropping it gives the thread back the one that it had.
+pub(crate) struct Current<'a> {
+    device: &'a Device,
+    previous: Option<(Context, c_int)>,
+    _this_thread: PhantomData<*const ()>,
+}
+
+impl Device {
+    #[inline]
+    pub fn enter(&self) -> Result<Current<'_>> {
+        let (ours, mut theirs) = ((self.context, self.index as c_int), (self.context, self.index as c_int));
+        // SAFETY: each call writes one value.
+        let status = unsafe {
+            match &self.runtime.flavour {
+                Flavour::Cuda(cuda) => (cuda.current)(&mut theirs.0),
+                Flavour::Hip(hip) => (hip.current)(&mut theirs.1),
+            }
+        };
+        self.runtime.check(status, "get the current device")?;
+        if theirs != ours {
+            self.runtime.check(self.switch_to(ours), "make the device current")?;
+        }
+        Ok(Current { device: self, previous: (theirs != ours).then_some(theirs), _this_thread: PhantomData })
+    }
+
+    fn switch_to(&self, (context, index): (Context, c_int)) -> Status {
+        // SAFETY: the context is ours, or the one that the thread had a moment ago.
+        unsafe {
+            match &self.runtime.flavour {
+                Flavour::Cuda(cuda) => (cuda.set_current)(context),
+                Flavour::Hip(hip) => (hip.set_current)(index),
+            }
+        }
+    }
+}
+
+impl Drop for Current<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.previous.map(|previous| self.device.switch_to(previous));
+    }
+}
+
+/// The unsafe methods all need the same: a live stream, and memory that stays valid until the stream has used it.
+impl Current<'_> {
+    /// Makes a call of the runtime, and says what was attempted if it fails.
+    #[inline]
+    pub(super) fn call(&self, attempt: &str, call: impl FnOnce(&Driver) -> Status) -> Result<()> {
+        self.device.runtime.check(call(&self.device.runtime.api), attempt)
+    }
+
+    pub unsafe fn upload(&self, to: Span, from: *const u8, stream: StreamHandle) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.copying(to, "copy to the device", |api| unsafe {
+            (api.upload)(Address(to.ptr.cast()), from.cast(), to.len, stream)
+        })
+    }
+
+    pub unsafe fn download(&self, to: *mut u8, from: Span, stream: StreamHandle) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.copying(from, "copy from the device", |api| unsafe {
+            (api.download)(to.cast(), Address(from.ptr.cast()), from.len, stream)
+        })
+    }
+
+    /// Does nothing if the two addresses are the same.
+    pub unsafe fn copy(&self, to: Span, from: *const u8, stream: StreamHandle) -> Result<()> {
+        let (target, source) = (Address(to.ptr.cast()), Address(from.cast_mut().cast()));
+        let span = if target == source { to.window(0, 0) } else { to };
+        // SAFETY: the caller's promise.
+        self.copying(span, "copy on the device", |api| unsafe { (api.copy)(target, source, to.len, stream) })
+    }
+
+    /// An empty buffer may have any address, which the runtime would refuse.
+    pub(super) fn copying(&self, span: Span, attempt: &str, call: impl FnOnce(&Driver) -> Status) -> Result<()> {
+        if span.len == 0 { Ok(()) } else { self.call(attempt, call) }
+    }
+
+    #[inline]
+    pub unsafe fn is_capturing(&self, stream: StreamHandle) -> Result<bool> {
+        let mut status = CaptureStatus::NONE;
+        // SAFETY: the caller's promise.
+        self.call("use the stream", |api| unsafe { (api.is_capturing)(stream, &mut status) })?;
+        Ok(status != CaptureStatus::NONE)
+    }
+
+    #[inline]
+    pub unsafe fn record(&self, event: &Event, stream: StreamHandle) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.call("record an event on the stream", |api| unsafe { (api.record)(event.handle(), stream) })
+    }
+
+    /// Whether the stream has passed the event's last recording, if it has one.
+    #[inline]
+    pub fn has_passed(&self, event: &Event) -> Result<bool> {
+        // SAFETY: the event is alive.
+        match unsafe { (self.device.runtime.api.query)(event.handle()) } {
+            Status::NOT_READY => Ok(false),
+            status => self.device.runtime.check(status, "finish the stream's work").map(|()| true),
+        }
+    }
+
+    /// Blocks until all streams of the device are idle.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: it takes no arguments.
+        self.call("finish the device's work", |api| unsafe { (api.synchronize)() })
+    }
+
+    /// For our own threads. Otherwise their queries would invalidate a graph that the program is capturing.
+    pub fn ignore_captures_on_this_thread(&self) -> Result<()> {
+        let mut mode = CaptureMode::RELAXED;
+        // SAFETY: it swaps one value.
+        self.call("set the capture mode", |api| unsafe { (api.swap_capture_mode)(&mut mode) })
+    }
+}

@@ -1,0 +1,138 @@
+// Reductions on a GPU, giving the same bits as the host's kernels. It needs no header, so NVRTC alone compiles it.
+// The tests also compile it for the host, after defining the CUDA keywords and the two half-precision conversions.
+
+typedef unsigned long long u64;
+
+// In the order of `ReduceOp`.
+enum Op { Sum, Prod, Min, Max, Avg, BitAnd, BitOr, BitXor };
+
+// Term i is `own` if i is `own_position`, and otherwise `others + i * stride`. Mirrors `Arguments` in kernels.rs.
+struct Arguments {
+  char* to;
+  const char* own;
+  const char* others;
+  u64 stride, count;
+  unsigned own_position, terms, divisor, op;
+};
+
+#ifdef __CUDACC__
+__device__ float half_to_float(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+__device__ unsigned short float_to_half(float value) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+#endif
+
+template <class To, class From>
+__device__ To same_bits(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T>
+struct Integer {
+  typedef T Stored;
+  typedef T Wide;
+  static __device__ T load(T value, Op) { return value; }
+  static __device__ T combine(T a, T b, Op op) {
+    switch (op) {
+      case Prod: return (T)((u64)a * (u64)b);
+      case Min: return a < b ? a : b;
+      case Max: return a < b ? b : a;
+      case BitAnd: return a & b;
+      case BitOr: return a | b;
+      case BitXor: return a ^ b;
+      default: return (T)((u64)a + (u64)b);
+    }
+  }
+  static __device__ T store(T total, Op op, unsigned divisor) {
+    if (op != Avg) return total;
+    return total < 0 ? (T)((long long)total / (long long)divisor) : (T)((u64)total / divisor);
+  }
+};
+
+template <class T, class Bits, Bits QuietNan>
+struct Float {
+  typedef T Stored;
+  typedef T Wide;
+  static __device__ T load(T value, Op) { return value; }
+  // NaN wins, and -0 is less than +0.
+  static __device__ T least(T a, T b) {
+    return same_bits<T>(same_bits<Bits>(a < b ? a : b) | same_bits<Bits>(b < a ? b : a));
+  }
+  static __device__ T combine(T a, T b, Op op) {
+    switch (op) {
+      case Prod: return a * b;
+      case Min: return least(a, b);
+      case Max: return -least(-a, -b);
+      default: return a + b;
+    }
+  }
+  static __device__ T store(T total, Op op, unsigned divisor) {
+    if (op == Avg) total /= (T)divisor;
+    return total != total ? same_bits<T>(QuietNan) : total;
+  }
+};
+
+typedef Float<float, unsigned, 0x7fc00000u> F32;
+typedef Float<double, u64, 0x7ff8000000000000ull> F64;
+
+struct F16 : F32 {
+  typedef unsigned short Stored;
+  static __device__ float load(Stored bits, Op) { return half_to_float(bits); }
+  static __device__ Stored store(float total, Op op, unsigned divisor) {
+    total = F32::store(total, op, divisor);
+    return total != total ? 0x7e00 : float_to_half(total);
+  }
+};
+
+// bf16 has all of f32's range, so an average is scaled down, exactly, to keep its sum finite.
+struct BF16 : F32 {
+  typedef unsigned short Stored;
+  static __device__ float load(Stored bits, Op op) {
+    return same_bits<float>((unsigned)bits << 16) * (op == Avg ? 1.0f / 16384.0f : 1.0f);
+  }
+  static __device__ Stored store(float total, Op op, unsigned divisor) {
+    if (op == Avg) total = total / (float)divisor * 16384.0f;
+    unsigned bits = same_bits<unsigned>(F32::store(total, Sum, 1));
+    return (Stored)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  }
+};
+
+template <class Number>
+__device__ void fold(const Arguments& job) {
+  typedef typename Number::Stored Stored;
+  const Op op = (Op)job.op;
+  for (u64 at = (u64)blockIdx.x * blockDim.x + threadIdx.x; at < job.count; at += (u64)gridDim.x * blockDim.x) {
+    typename Number::Wide total = 0;
+    for (unsigned term = 0; term < job.terms; term++) {
+      const char* source = term == job.own_position ? job.own : job.others + term * job.stride;
+      typename Number::Wide value = Number::load(((const Stored*)source)[at], op);
+      total = term == 0 ? value : Number::combine(total, value, op);
+    }
+    ((Stored*)job.to)[at] = Number::store(total, op, job.divisor);
+  }
+}
+
+#define KERNEL(name, Number) \
+  extern "C" __global__ void fold_##name(Arguments job) { fold<Number>(job); }
+
+KERNEL(i8, Integer<signed char>)
+KERNEL(u8, Integer<unsigned char>)
+KERNEL(i16, Integer<short>)
+KERNEL(u16, Integer<unsigned short>)
+KERNEL(i32, Integer<int>)
+KERNEL(u32, Integer<unsigned>)
+KERNEL(i64, Integer<long long>)
+KERNEL(u64, Integer<u64>)
+KERNEL(f16, F16)
+KERNEL(bf16, BF16)
+KERNEL(f32, F32)
+KERNEL(f64, F64)

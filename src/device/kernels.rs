@@ -1,0 +1,209 @@
+//! The reduction kernels of `fold.cu`, compiled for the device in use.
+
+use std::ffi::{CString, c_uint};
+use std::ptr;
+use std::sync::{Arc, Mutex};
+
+use super::runtime::Flavour;
+use super::sys::{Attribute, CudaOnly, Function, Module};
+use super::{Current, Device, StreamHandle, nvrtc};
+use crate::blocks::Span;
+use crate::config::Config;
+use crate::dtype::{DType, ReduceOp};
+use crate::error::{OrFail, Result, error};
+use crate::kernels::Terms;
+use crate::sync::lock;
+
+const SOURCE: &str = include_str!("fold.cu");
+const THREADS: usize = 256;
+const MAX_BLOCKS: usize = 4096;
+
+/// Mirrors `Arguments` in `fold.cu`.
+#[repr(C)]
+struct Arguments {
+    to: *mut u8,
+    own: *const u8,
+    others: *const u8,
+    stride: u64,
+    count: u64,
+    own_position: c_uint,
+    terms: c_uint,
+    divisor: c_uint,
+    op: c_uint,
+}
+
+impl Arguments {
+    fn new(to: Span, terms: Terms, dtype: DType, op: ReduceOp, divisor: usize) -> Self {
+        Self {
+            to: to.ptr,
+            own: terms.own,
+            others: terms.others,
+            stride: terms.stride as u64,
+            count: (to.len / dtype.size()) as u64,
+            own_position: terms.own_position as c_uint,
+            terms: terms.count as c_uint,
+            divisor: divisor as c_uint,
+            op: op as c_uint,
+        }
+    }
+}
+
+pub(crate) struct Kernels {
+    device: Arc<Device>,
+    api: CudaOnly,
+    module: Module,
+    /// By type.
+    functions: Vec<Function>,
+}
+
+/// Machine code, because PTX from a new NVRTC does not load on an old driver. Compiling takes a second or so.
+fn machine_code(config: &Config, architecture: String) -> Result<Vec<u8>> {
+    static COMPILED: Mutex<Vec<(String, Vec<u8>)>> = Mutex::new(Vec::new());
+    let mut compiled = lock(&COMPILED);
+    if let Some((_, code)) = compiled.iter().find(|(known, _)| *known == architecture) {
+        return Ok(code.clone());
+    }
+    let code = nvrtc::compile(config, SOURCE, &architecture)?;
+    compiled.push((architecture, code.clone()));
+    Ok(code)
+}
+
+impl Kernels {
+    pub fn load(device: &Arc<Device>, config: &Config) -> Result<Self> {
+        let &Flavour::Cuda(api) = &device.runtime.flavour else {
+            return Err(error!(Unavailable, "the kernels are for CUDA only"));
+        };
+        let (current, mut version, mut module) = (device.enter()?, [0; 2], Module::default());
+        for (part, attribute) in version.iter_mut().zip([Attribute::MAJOR, Attribute::MINOR]) {
+            // SAFETY: it writes one integer.
+            current.call("get the device's architecture", |_| unsafe {
+                (api.attribute)(part, attribute, device.handle)
+            })?;
+        }
+        let code = machine_code(config, format!("sm_{}{}", version[0], version[1]))?;
+        // SAFETY: the image is whole, and is copied by the call.
+        current.call("load the kernels", |_| unsafe { (api.load_module)(&mut module, code.as_ptr().cast()) })?;
+        let mut kernels =
+            Self { device: Arc::clone(device), api, module, functions: vec![Function::default(); DType::ALL.len()] };
+        for (function, dtype) in kernels.functions.iter_mut().zip(DType::ALL) {
+            let name = CString::new(format!("fold_{dtype}")).or_fail("name a kernel")?;
+            // SAFETY: the module is loaded, and the name is terminated.
+            current.call("find a kernel", |_| unsafe { (api.function)(function, module, name.as_ptr()) })?;
+        }
+        Ok(kernels)
+    }
+
+    /// Enqueues a fold of the terms into `to`.
+    ///
+    /// # Safety
+    /// As for [`Reduction::fold`](crate::kernels::Reduction::fold), in this device's memory, until the stream has run it.
+    pub unsafe fn fold(
+        &self,
+        (current, stream): (&Current<'_>, StreamHandle),
+        to: Span,
+        terms: Terms,
+        (dtype, op): (DType, ReduceOp),
+        divisor: usize,
+    ) -> Result<()> {
+        let mut arguments = Arguments::new(to, terms, dtype, op, divisor);
+        let blocks = (arguments.count as usize).div_ceil(THREADS).min(MAX_BLOCKS) as c_uint;
+        let (function, mut parameters) = (self.functions[dtype as usize], [(&raw mut arguments).cast()]);
+        // SAFETY: the kernel takes one `Arguments`, which the launch copies. The rest is the caller's promise.
+        current.copying(to, "launch a kernel", |_| unsafe {
+            (self.api.launch)(
+                function,
+                blocks,
+                1,
+                1,
+                THREADS as c_uint,
+                1,
+                1,
+                0,
+                stream,
+                parameters.as_mut_ptr(),
+                ptr::null_mut(),
+            )
+        })
+    }
+}
+
+impl Drop for Kernels {
+    fn drop(&mut self) {
+        // SAFETY: the module is ours, and its owner has waited for its launches.
+        let _ = self.device.enter().map(|_current| unsafe { (self.api.unload_module)(self.module) });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+    use std::process::Command;
+
+    use super::*;
+    use crate::kernels::{Reduction, Stores};
+    use crate::os::dynamic::Handle;
+
+    fn succeed(command: &mut Command) {
+        let output = command.output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+
+    #[test]
+    #[ignore = "needs prepare_third_party.sh"]
+    fn nvrtc_compiles_them_and_ptxas_assembles_them() {
+        let (cuda, folder) =
+            (Path::new(env!("CARGO_MANIFEST_DIR")).join("third_party/cuda/nvidia"), tempfile::tempdir().unwrap());
+        let config = Config::builder().set("nvrtc_library", cuda.join("cuda_nvrtc/lib").display()).build().unwrap();
+        for architecture in [70, 90] {
+            let ptx = nvrtc::compile(&config, SOURCE, &format!("compute_{architecture}")).unwrap();
+            let ptx = String::from_utf8(ptx).unwrap().replace('\0', "");
+            assert!(DType::ALL.iter().all(|dtype| ptx.contains(&format!(".entry fold_{dtype}("))));
+            assert!(
+                !ptx.contains("fma.") && !ptx.contains(".ftz") && !ptx.contains(".approx"),
+                "rounding would differ"
+            );
+            assert!(ptx.contains(&format!("fold_f32_param_0[{}]", size_of::<Arguments>())));
+            std::fs::write(folder.path().join("fold.ptx"), ptx).unwrap();
+            let mut ptxas = Command::new(cuda.join("cuda_nvcc/bin/ptxas"));
+            succeed(ptxas.current_dir(&folder).args([&format!("-arch=sm_{architecture}"), "fold.ptx"]));
+        }
+        assert!(nvrtc::compile(&config, "not C++", "sm_90").unwrap_err().to_string().contains("fold.cu(1)"));
+    }
+
+    /// Any bits at all are tried, so floats include NaNs, infinities and subnormals.
+    #[test]
+    #[ignore = "needs g++"]
+    fn on_the_host_they_give_the_bits_of_the_host_kernels() {
+        let folder = tempfile::tempdir().unwrap();
+        let (library, source) = (folder.path().join("fold.so"), "tests/stand_ins/kernels_on_host.cc");
+        succeed(
+            Command::new("g++")
+                .current_dir(env!("CARGO_MANIFEST_DIR"))
+                .args(["-O1", "-shared", "-fPIC", source, "-o"])
+                .arg(&library),
+        );
+        let library = Handle::open(&library).unwrap();
+        const BYTES: usize = 1 << 17;
+        let input: Vec<u64> = (0..3 * BYTES as u64 / 8)
+            .map(|at| {
+                u64::from(crate::signature::checksum([at, 1])) << 32 | u64::from(crate::signature::checksum([at, 2]))
+            })
+            .collect();
+        let others = input.as_ptr().cast::<u8>();
+        let terms = Terms { own: others, own_position: 2, others: others.wrapping_add(BYTES), stride: BYTES, count: 3 };
+        for &dtype in DType::ALL {
+            for &op in ReduceOp::ALL.iter().filter(|op| op.accepts(dtype)) {
+                let (mut got, mut expected) = (vec![0u64; BYTES / 8], vec![0u64; BYTES / 8]);
+                let sources: Vec<_> = (0..3).map(|term| terms.get(term)).collect();
+                // SAFETY: the kernel has this type, and all five ranges are `BYTES` long.
+                unsafe {
+                    let kernel: unsafe extern "C" fn(Arguments) =
+                        std::mem::transmute(library.symbol(&format!("fold_{dtype}")).unwrap());
+                    kernel(Arguments::new(Span { ptr: got.as_mut_ptr().cast(), len: BYTES }, terms, dtype, op, 3));
+                    Reduction::new(dtype, op).fold(expected.as_mut_ptr().cast(), &sources, BYTES, 3, Stores::Cached);
+                }
+                assert!(got == expected, "{op} of {dtype}");
+            }
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! CUDA and HIP memory, streams and events.
+
+mod buffer;
+mod current;
+#[cfg(all(feature = "cuda", feature = "ucx"))]
+pub(crate) mod kernels;
+#[cfg(all(feature = "cuda", feature = "ucx"))]
+mod nvrtc;
+mod resources;
+pub(crate) mod runtime;
+mod sys;
+
+pub use self::buffer::{DeviceBuffer, Stream};
+pub(crate) use self::current::Current;
+pub(crate) use self::resources::{Allocation, Event};
+pub(crate) use self::runtime::Device;
+pub(crate) use self::sys::StreamHandle;
+use crate::buffer::Place;
+use crate::error::{Result, error};
+
+impl Device {
+    /// The stream of a call, if its buffers are this kind of device's.
+    #[inline]
+    pub fn stream_of(&self, place: Place) -> Result<StreamHandle> {
+        if place.memory() != self.runtime.memory {
+            return Err(error!(
+                Unsupported,
+                "the buffers are in {place:?}, but the device setting is for the other vendor"
+            ));
+        }
+        Ok(StreamHandle(place.stream()))
+    }
+}

@@ -1,0 +1,162 @@
+//! Loads a vendor's runtime and opens one of its devices.
+
+use std::ffi::{c_char, c_int};
+use std::sync::Arc;
+
+use super::sys::{Context, CudaOnly, Driver, HipOnly, Status};
+use crate::buffer::Memory;
+use crate::config::{self, Config};
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::library::{self, Library, Wanted};
+
+pub(crate) const CUDA_HOMES: (&[&str], &str) = (&["CUDA_HOME", "CUDA_PATH"], "/usr/local/cuda");
+pub(crate) const ROCM_HOMES: (&[&str], &str) = (&["ROCM_PATH", "ROCM_HOME"], "/opt/rocm");
+
+/// The driver's library belongs to the kernel module, so no environment has a copy that works.
+const CUDA: Wanted = Wanted {
+    title: "the CUDA driver",
+    setting: "cuda_library",
+    files: &["libcuda.so.1"],
+    pip_folders: &[],
+    homes: (&[], ""),
+    remedy: "install NVIDIA's driver",
+};
+const HIP: Wanted = Wanted {
+    title: "HIP",
+    setting: "hip_library",
+    files: &["libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"],
+    pip_folders: &["torch/lib", "_rocm_sdk_core/lib"],
+    homes: ROCM_HOMES,
+    remedy: "install ROCm",
+};
+
+pub(super) enum Flavour {
+    Cuda(CudaOnly),
+    Hip(HipOnly),
+}
+
+pub(crate) struct Runtime {
+    pub(super) api: Driver,
+    pub(super) flavour: Flavour,
+    pub memory: Memory,
+    /// Its path and version.
+    pub description: String,
+    pub devices: usize,
+}
+
+impl Runtime {
+    /// Fails unless there is a device.
+    pub fn load(memory: Memory, config: &Config) -> Result<Self> {
+        let is_cuda = memory == Memory::Cuda;
+        let tables = |library: &Library| {
+            let flavour =
+                if is_cuda { Flavour::Cuda(CudaOnly::load(library)?) } else { Flavour::Hip(HipOnly::load(library)?) };
+            Ok((Driver::load(library)?, flavour))
+        };
+        let (library, (api, flavour)) = if is_cuda { CUDA } else { HIP }.load(config, tables)?;
+        let (mut version, mut count) = (0, 0);
+        // SAFETY: each call writes one integer, and the count is asked for only after initialising.
+        let status = unsafe {
+            (api.version)(&mut version);
+            match (api.init)(0) {
+                Status::SUCCESS => (api.count)(&mut count),
+                failure => failure,
+            }
+        };
+        let path = library.path.display();
+        let description = match is_cuda {
+            true => format!("CUDA driver {}.{} at {path}", version / 1000, version % 1000 / 10),
+            false => format!("HIP {}.{} at {path}", version / 10_000_000, version / 100_000 % 100),
+        };
+        let runtime = Self { api, flavour, memory, description, devices: count as usize };
+        if status != Status::SUCCESS || count < 1 {
+            let (found, reason) = (&runtime.description, runtime.name_of(status));
+            return Err(error!(
+                Unavailable,
+                "{found} finds no device ({reason}); check the driver and the devices' permissions"
+            ));
+        }
+        Ok(runtime)
+    }
+
+    fn name_of(&self, status: Status) -> String {
+        let mut name: *const c_char = std::ptr::null();
+        // SAFETY: both give null or a static string, for any code.
+        unsafe {
+            match &self.flavour {
+                Flavour::Cuda(cuda) => _ = (cuda.error_name)(status, &mut name),
+                Flavour::Hip(hip) => name = (hip.error_name)(status),
+            }
+            format!("{}, code {}", library::text(name), status.0)
+        }
+    }
+
+    #[inline]
+    pub(super) fn check(&self, status: Status, attempt: &str) -> Result<()> {
+        if status == Status::SUCCESS { Ok(()) } else { Err(self.failure(status, attempt)) }
+    }
+
+    #[cold]
+    fn failure(&self, status: Status, attempt: &str) -> Error {
+        error!(Backend, "cannot {attempt}: {}", self.name_of(status))
+    }
+}
+
+/// One GPU. With CUDA this holds its primary context, which is the one that the runtime API and frameworks use.
+pub(crate) struct Device {
+    pub runtime: Runtime,
+    pub index: usize,
+    pub(super) handle: c_int,
+    pub(super) context: Context,
+}
+
+impl Device {
+    /// The device that the settings name.
+    pub fn open(config: &Config) -> Result<Arc<Self>> {
+        let (memory, index) = match config.device {
+            config::Device::None => return Err(error!(InvalidArgument, "device is none; expected cuda or rocm")),
+            config::Device::Cuda(index) => (Memory::Cuda, index),
+            config::Device::Rocm(index) => (Memory::Rocm, index),
+        };
+        config.device.require_feature()?;
+        let (runtime, index) = (Runtime::load(memory, config)?, index.unwrap_or(config.local_rank()));
+        if index >= runtime.devices {
+            let (vendor, count) = (config.device.vendor(), runtime.devices);
+            return Err(error!(
+                Unavailable,
+                "there is no device {vendor}:{index}, only {count}; set device = {vendor}:N"
+            ));
+        }
+        let (mut handle, mut context) = (0, Context::default());
+        // SAFETY: the runtime is initialised, and each call writes one value.
+        let status = unsafe {
+            match ((runtime.api.get)(&mut handle, index as c_int), &runtime.flavour) {
+                (Status::SUCCESS, Flavour::Cuda(cuda)) => (cuda.retain)(&mut context, handle),
+                (status, _) => status,
+            }
+        };
+        runtime
+            .check(status, "open the device")
+            .map_err(|error| Error::new(ErrorKind::Unavailable, error.to_string()))?;
+        Ok(Arc::new(Self { runtime, index, handle, context }))
+    }
+
+    /// Tells this device from the host's others, however a process numbers them.
+    pub fn bus_id(&self) -> Result<String> {
+        let mut id = [0; 64];
+        // SAFETY: the call writes less than the length given, and the last byte stays zero.
+        unsafe {
+            self.runtime.check((self.runtime.api.bus_id)(id.as_mut_ptr(), 63, self.handle), "identify the device")?;
+            Ok(library::text(id.as_ptr()))
+        }
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        if let Flavour::Cuda(cuda) = &self.runtime.flavour {
+            // SAFETY: this undoes our one `retain`, and everything made in the context holds the device.
+            unsafe { (cuda.release)(self.handle) };
+        }
+    }
+}

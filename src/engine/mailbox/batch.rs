@@ -1,0 +1,360 @@
+//! Drives one batch to its end.
+
+use std::collections::VecDeque;
+
+use super::peer::{CREDIT_UNIT, Incoming, Peer, credit_for};
+use super::wire::{Frame, kind};
+use super::{Access, Mailbox, Wire};
+use crate::blocks::Span;
+use crate::error::{Error, Result, error};
+use crate::group::{Group, Waiter};
+use crate::transfer::{self, Transfer};
+use crate::validate::MAX_BATCH;
+
+fn malformed(peer: usize) -> Error {
+    error!(Backend by peer, "rank {peer} sent a malformed message")
+}
+
+#[inline]
+fn read(
+    wire: &mut impl Wire,
+    group: &Group,
+    (peer, is_needed): (usize, bool),
+    into: &mut [u8],
+    whole: usize,
+) -> Result<usize> {
+    match wire.read(peer, into, whole) {
+        Err(cause) if is_needed => Err(group.blame_link(peer, cause)),
+        // A receive from any rank can do without this one.
+        read => Ok(read.unwrap_or(0)),
+    }
+}
+
+/// Writes `bytes` to the start of `to`, and moves that on.
+unsafe fn write_all(access: &mut impl Access, to: &mut Span, mut bytes: &[u8]) -> Result<()> {
+    while !bytes.is_empty() {
+        // SAFETY: the caller's promise, which is that of `fill`.
+        let count = unsafe { access.fill(*to, |room| Ok(std::io::Read::read(&mut bytes, room).unwrap_or(0))) }?;
+        *to = to.window(count, usize::MAX);
+    }
+    Ok(())
+}
+
+/// Every span that it gives to `access` or `wire` is inside a validated transfer.
+pub(super) struct Batch<'a, 't, W, A> {
+    pub access: &'a mut A,
+    pub waiter: Waiter<'a>,
+    pub mailbox: &'a mut Mailbox,
+    pub wire: &'a mut W,
+    pub group: &'a Group,
+    pub transfers: &'a mut [Transfer<'t>],
+}
+
+impl<W: Wire, A: Access> Batch<'_, '_, W, A> {
+    pub fn run(&mut self) -> Result<()> {
+        // Sends first, so that they are on their way while early messages are copied.
+        for index in 0..self.transfers.len() {
+            if self.transfers[index].is_send {
+                self.post_send(index)?;
+            }
+        }
+        for index in 0..self.transfers.len() {
+            if !self.transfers[index].is_send {
+                self.post_recv(index)?;
+            }
+        }
+        while self.mailbox.unfinished > 0 {
+            let mut progressed = false;
+            for position in 0..self.mailbox.active.len() {
+                let peer = self.mailbox.active[position];
+                progressed |= !self.mailbox.peers[peer].outgoing.is_empty() && self.push(peer)?;
+            }
+            let mut senders = std::mem::take(&mut self.mailbox.senders);
+            senders.clear();
+            self.wire.senders(self.group, self.mailbox.reading(), &mut senders)?;
+            for &peer in &senders {
+                progressed |= self.mailbox.unfinished > 0 && self.pull(peer)?;
+            }
+            self.mailbox.senders = senders;
+
+            if progressed {
+                self.waiter.progressed();
+                continue;
+            }
+            let mailbox = &*self.mailbox;
+            let is_pending =
+                |&peer: &usize| mailbox.peers[peer].expecting > 0 || !mailbox.peers[peer].outgoing.is_empty();
+            let awaited = || self.wire.awaited(mailbox.active.iter().copied().find(is_pending));
+            if let Some(limit) = self.waiter.pause(awaited, W::POLL_COST)? {
+                self.wire.sleep(mailbox.reading(), mailbox.writing(), limit);
+            }
+        }
+        Ok(())
+    }
+
+    fn post_send(&mut self, index: usize) -> Result<()> {
+        let transfer = &self.transfers[index];
+        let (peer, body) = (transfer.peer.unwrap_or_default(), Span::from(transfer.region));
+        if peer == self.group.rank() {
+            self.mailbox.unfinished -= 1;
+            return Ok(());
+        }
+        let (lends, cost) = (self.wire.lends(body.len, A::IS_HOST), credit_for(body.len));
+        let mut ticket = 0;
+        if lends {
+            self.access.settle()?;
+            // SAFETY: the batch does not end before the message is taken.
+            ticket = unsafe { self.wire.lend(self.group, peer, body, A::IS_HOST) }?;
+        }
+        let state = self.mailbox.activate(peer);
+        if !lends && body.len <= W::EAGER_LIMIT && cost <= state.credit {
+            state.credit -= cost;
+            state.queue(Frame::describing(kind::EAGER, transfer), body);
+        } else {
+            let mut offer = Frame::describing(kind::OFFER, transfer);
+            (offer.send, offer.ticket) = (index as u32, ticket);
+            state.queue(offer, Span::EMPTY);
+            state.expecting += 1;
+            self.mailbox.answer_due[index] = Some(peer);
+        }
+        self.push(peer).map(drop)
+    }
+
+    fn post_recv(&mut self, index: usize) -> Result<()> {
+        let Transfer { peer, key, region, .. } = self.transfers[index];
+        let (rank, ranks) = (self.group.rank(), self.group.size());
+        if peer == Some(rank) {
+            let sent = self.transfers[transfer::partner_on_self(self.transfers, index).unwrap_or(index)].region;
+            // SAFETY: validation paired the two, and found them equally long, and the same or apart.
+            unsafe { self.access.copy(region.into(), sent.ptr) }?;
+            self.finish_recv(index, rank);
+            return Ok(());
+        }
+        let early_from = |from: usize| Some((from, self.mailbox.peers[from].early.find(key)?));
+        let first = self.mailbox.next_any;
+        let early = peer.map_or_else(|| (first..ranks).chain(0..first).find_map(early_from), early_from);
+        match (early, peer) {
+            (Some((from, (position, frame))), _) => {
+                self.mailbox.next_any = if peer.is_none() { (from + 1) % ranks } else { self.mailbox.next_any };
+                self.check_fit(index, from, &frame)?;
+                let mut to = Span::from(region);
+                self.mailbox.peers[from].early.take(position, |part| {
+                    // SAFETY: part of a receive.
+                    unsafe { write_all(self.access, &mut to, part) }
+                })?;
+                self.deliver(index, from, frame)?;
+            }
+            (None, Some(peer)) => {
+                let state = self.mailbox.activate(peer);
+                state.posted.push_back(index);
+                state.expecting += 1;
+            }
+            (None, None) => self.mailbox.posted_any.push_back(index),
+        }
+        Ok(())
+    }
+
+    /// Takes the earliest receive of this batch that a message from `peer` matches.
+    fn claim_recv(&mut self, peer: usize, frame: &Frame) -> Result<Option<usize>> {
+        let Mailbox { peers, posted_any, .. } = &mut *self.mailbox;
+        let earliest = |queue: &VecDeque<usize>| {
+            queue.iter().copied().enumerate().find(|&(_, index)| self.transfers[index].key == frame.key())
+        };
+        let index = match (earliest(&peers[peer].posted), earliest(posted_any)) {
+            (Some((position, index)), any) if any.is_none_or(|(_, other)| index < other) => {
+                let posted = &mut peers[peer].posted;
+                if position == 0 {
+                    posted.pop_front()
+                } else {
+                    posted.remove(position)
+                };
+                peers[peer].expecting -= 1;
+                index
+            }
+            (_, Some((position, index))) => {
+                posted_any.remove(position);
+                index
+            }
+            _ => return Ok(None),
+        };
+        self.check_fit(index, peer, frame)?;
+        Ok(Some(index))
+    }
+
+    #[inline]
+    fn check_fit(&self, index: usize, peer: usize, frame: &Frame) -> Result<()> {
+        let (ours, sent) = (self.transfers[index].region, frame.dtype().ok_or_else(|| malformed(peer))?);
+        if (frame.bytes, sent) == (ours.bytes() as u64, ours.dtype) {
+            return Ok(());
+        }
+        let (count, tag, rank) = (frame.bytes / sent.size() as u64, frame.key(), self.group.rank());
+        Err(error!(
+            Mismatch by peer,
+            "ranks disagree: rank {peer} sent ({sent}, count {count}, tag {tag}), but rank {rank} expected ({}, count {})",
+            ours.dtype,
+            ours.len
+        ))
+    }
+
+    /// Acts on a match: an eager message is already in the buffer, and an offer has to be taken up.
+    fn deliver(&mut self, index: usize, peer: usize, mut frame: Frame) -> Result<()> {
+        if frame.kind == kind::EAGER {
+            self.mailbox.peers[peer].owed += credit_for(frame.body_len());
+            self.finish_recv(index, peer);
+            return Ok(());
+        }
+        frame.recv = index as u32;
+        let into = Span::from(self.transfers[index].region);
+        let is_fetched = frame.ticket != 0 && {
+            self.access.settle()?;
+            // SAFETY: a receive, as long as the message.
+            unsafe { self.wire.fetch(&mut self.waiter, peer, frame.ticket, into, A::IS_HOST) }?
+        };
+        if is_fetched {
+            self.transfers[index].source = Some(peer);
+            frame.kind = kind::TAKEN;
+        } else {
+            frame.kind = kind::ASK;
+            self.mailbox.answer_due[index] = Some(peer);
+            self.mailbox.peers[peer].expecting += 1;
+        }
+        self.mailbox.activate(peer).queue(frame, Span::EMPTY);
+        self.push(peer).map(drop)
+    }
+
+    fn finish_recv(&mut self, index: usize, from: usize) {
+        self.transfers[index].source = Some(from);
+        self.mailbox.unfinished -= 1;
+    }
+
+    /// Writes as much as the wire takes. Returns whether that was anything.
+    fn push(&mut self, peer: usize) -> Result<bool> {
+        let mut progressed = false;
+        while let Some(outgoing) = self.mailbox.peers[peer].outgoing.front_mut() {
+            let head = &bytemuck::bytes_of(&outgoing.frame)[..outgoing.frame.len()];
+            let (whole, in_head) = (outgoing.body.len, outgoing.written.min(head.len()));
+            let total = head.len() + whole;
+            // SAFETY: the body is a send of this batch, which does not end while frames are queued.
+            let body = unsafe { self.access.readable(outgoing.body, outgoing.written - in_head) }?;
+            let written = self.wire.write(self.group, peer, &head[in_head..], body, whole)?;
+            progressed |= written > 0;
+            outgoing.written += written;
+            if outgoing.written < total {
+                break;
+            }
+            self.mailbox.unfinished -= usize::from(!matches!(outgoing.frame.kind, kind::OFFER | kind::ASK));
+            self.mailbox.peers[peer].outgoing.pop_front();
+        }
+        Ok(progressed)
+    }
+
+    /// Reads on in the frame that is arriving, at most to its end. Returns whether there was anything.
+    fn pull(&mut self, peer: usize) -> Result<bool> {
+        let mut incoming = self.mailbox.peers[peer].incoming;
+        let before = (incoming.head_read, incoming.body_read);
+        let (wire, group, is_needed) = (&mut *self.wire, self.group, self.mailbox.peers[peer].expecting > 0);
+        let had_head = incoming.head_read == incoming.frame.len();
+        while incoming.head_read < incoming.frame.len() {
+            let wanted = incoming.head_read..incoming.frame.len();
+            match read(wire, group, (peer, is_needed), &mut bytemuck::bytes_of_mut(&mut incoming.frame)[wanted], 0)? {
+                0 => break,
+                count => incoming.head_read += count,
+            }
+        }
+        if incoming.head_read == incoming.frame.len() {
+            if !had_head {
+                incoming.recv = self.open_frame(peer, &incoming.frame)?;
+            }
+            if incoming.body_read < incoming.frame.body_len() {
+                let (state, whole) = (&mut self.mailbox.peers[peer], incoming.frame.body_len());
+                let from = (peer, state.expecting > 0);
+                let mut fill = |room: &mut [u8]| read(self.wire, group, from, room, whole);
+                incoming.body_read += match incoming.recv.map(|index| Span::from(self.transfers[index].region)) {
+                    // SAFETY: the rest of a receive.
+                    Some(to) => unsafe { self.access.fill(to.window(incoming.body_read, usize::MAX), fill) }?,
+                    None => fill(&mut state.spill[incoming.body_read..])?,
+                };
+            }
+            if incoming.body_read == incoming.frame.body_len() {
+                self.mailbox.peers[peer].incoming = Incoming::default();
+                return self.close_frame(peer, incoming.frame, incoming.recv).map(|()| true);
+            }
+        }
+        self.mailbox.peers[peer].incoming = incoming;
+        Ok(before != (incoming.head_read, incoming.body_read))
+    }
+
+    /// Checks a frame whose head has arrived, and finds the receive that its body goes to.
+    fn open_frame(&mut self, peer: usize, frame: &Frame) -> Result<Option<usize>> {
+        let allowance = self.mailbox.allowance;
+        let state = &mut self.mailbox.peers[peer];
+        state.credit = allowance.min(state.credit + usize::from(frame.credit));
+        match frame.kind {
+            kind::EAGER => {
+                let room = (allowance * CREDIT_UNIT).saturating_sub(state.early.bytes());
+                if frame.bytes > room as u64 {
+                    return Err(malformed(peer));
+                }
+                let recv = self.claim_recv(peer, frame)?;
+                match recv {
+                    Some(_) => self.mailbox.activate(peer).expecting += 1,
+                    None => self.mailbox.peers[peer].spill.resize(frame.body_len(), 0),
+                }
+                Ok(recv)
+            }
+            kind::DATA => {
+                let index = self.take_answer(peer, frame.recv, false)?;
+                self.check_fit(index, peer, frame).map(|()| Some(index))
+            }
+            kind::OFFER | kind::ASK | kind::TAKEN => Ok(None),
+            _ => Err(malformed(peer)),
+        }
+    }
+
+    /// Checks a position that came off the wire: it must be a transfer that is waiting for just this peer.
+    fn take_answer(&mut self, peer: usize, index: u32, is_send: bool) -> Result<usize> {
+        let index = index as usize;
+        let due = self.mailbox.answer_due.get_mut(index).and_then(Option::take);
+        if due == Some(peer) && self.transfers[index].is_send == is_send { Ok(index) } else { Err(malformed(peer)) }
+    }
+
+    /// Acts on a frame that has arrived in full.
+    fn close_frame(&mut self, peer: usize, frame: Frame, recv: Option<usize>) -> Result<()> {
+        if recv.is_some() || matches!(frame.kind, kind::ASK | kind::TAKEN) {
+            let expecting = &mut self.mailbox.peers[peer].expecting;
+            *expecting = expecting.saturating_sub(1);
+        }
+        match (frame.kind, recv) {
+            (kind::DATA, Some(index)) => self.finish_recv(index, peer),
+            (_, Some(index)) => self.deliver(index, peer, frame)?,
+            (kind::TAKEN, _) => {
+                self.take_answer(peer, frame.send, true)?;
+                self.mailbox.unfinished -= 1;
+            }
+            (kind::ASK, _) => {
+                let index = self.take_answer(peer, frame.send, true)?;
+                let mut data = Frame::describing(kind::DATA, &self.transfers[index]);
+                data.recv = frame.recv;
+                self.mailbox.peers[peer].queue(data, self.transfers[index].region.into());
+                self.push(peer)?;
+            }
+            // An offer; or a message that began to arrive with no receive for it, though there may be one by now.
+            _ => match self.claim_recv(peer, &frame)? {
+                Some(index) => {
+                    let body = &self.mailbox.peers[peer].spill[..frame.body_len()];
+                    // SAFETY: a receive, as long as the message.
+                    unsafe { write_all(self.access, &mut self.transfers[index].region.into(), body) }?;
+                    self.deliver(index, peer, frame)?;
+                }
+                None => {
+                    let Peer { early, spill, .. } = &mut self.mailbox.peers[peer];
+                    if early.messages() >= self.mailbox.allowance + MAX_BATCH {
+                        return Err(malformed(peer));
+                    }
+                    early.push(frame, &spill[..frame.body_len()]);
+                }
+            },
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,132 @@
+//! Device buffers on a host backend, through pinned memory that is allocated once.
+//!
+//! Every copy is on the caller's stream, which orders the call with the work before and after it. The call blocks
+//! until the stream has produced its input, and returns while the last of its output is still being copied.
+
+mod collective;
+mod windows;
+
+use std::sync::Arc;
+
+use self::collective::Passes;
+use self::windows::Windows;
+use super::host::HostBackend;
+use crate::call::Call;
+use crate::config::{self, Config};
+use crate::device::{Allocation, Current, Device, Event, StreamHandle};
+use crate::error::{Result, error};
+use crate::group::{Group, Waiter};
+use crate::signature::Operation;
+
+/// The pinned memory for each direction, and the number of windows that it is cut into.
+const PINNED_BYTES: usize = 8 << 20;
+const WINDOWS: usize = 16;
+
+/// Pinned memory for one direction, with an event for each window that tells when its last copy is done.
+struct Side {
+    memory: Allocation,
+    events: Vec<Event>,
+}
+
+impl Side {
+    fn new(device: &Arc<Device>) -> Result<Self> {
+        let events = (0..WINDOWS).map(|_| device.event()).collect::<Result<_>>()?;
+        Ok(Self { memory: device.allocate_pinned(PINNED_BYTES)?, events })
+    }
+}
+
+/// A call on device memory that is under way.
+pub(crate) struct DeviceCall<'a> {
+    pub group: &'a Group,
+    pub current: Current<'a>,
+    pub stream: StreamHandle,
+    /// The stream's position at the end of the last call, or at the last `settle`.
+    mark: &'a Event,
+}
+
+impl DeviceCall<'_> {
+    fn record(&self, event: &Event) -> Result<()> {
+        // SAFETY: the caller's stream, which its buffers promise is alive.
+        unsafe { self.current.record(event, self.stream) }
+    }
+
+    fn wait(&self, event: &Event) -> Result<()> {
+        wait_for(&self.current, event, &mut self.group.waiter())
+    }
+
+    /// Waits for all that is on the stream.
+    pub fn settle(&self) -> Result<()> {
+        self.record(self.mark).and_then(|()| self.wait(self.mark))
+    }
+}
+
+fn wait_for(current: &Current<'_>, event: &Event, waiter: &mut Waiter<'_>) -> Result<()> {
+    waiter.until_device(|| current.has_passed(event))
+}
+
+pub(crate) struct Staging {
+    from_device: Side,
+    to_device: Side,
+    mark: Event,
+    passes: Passes,
+}
+
+impl Staging {
+    /// Opens the configured device, if there is one, on all ranks or on none.
+    pub fn agree(group: &Group, config: &Config) -> Result<Option<Self>> {
+        if config.device == config::Device::None {
+            return Ok(None);
+        }
+        let staging = Device::open(config).and_then(|device| {
+            let (from_device, to_device) = (Side::new(&device)?, Side::new(&device)?);
+            Ok(Self { from_device, to_device, mark: device.event()?, passes: Passes::new(group.size()) })
+        });
+        group.agree_on(staging).map(Some)
+    }
+
+    /// # Safety
+    /// `call` must be validated, and be `synchronize` or on device memory.
+    pub unsafe fn execute(&mut self, backend: &mut impl HostBackend, group: &Group, call: Call<'_, '_>) -> Result<()> {
+        let Self { from_device, to_device, mark, passes } = self;
+        let current = mark.device().enter()?;
+        group.start_clock();
+        if call.operation == Operation::Synchronize {
+            return wait_for(&current, mark, &mut group.waiter());
+        }
+        let stream = mark.device().stream_of(call.place())?;
+        // SAFETY: the call's stream, which its buffers promise is alive.
+        if unsafe { current.is_capturing(stream) }? {
+            let backend = group.backend();
+            return Err(error!(
+                Unsupported,
+                "the stream is capturing a graph, which {backend} cannot join; use nccl or rccl"
+            ));
+        }
+        let on = DeviceCall { group, current, stream, mark };
+        // The last call's copies may be on another stream, and still be using the pinned memory.
+        on.wait(mark)?;
+        // SAFETY: the caller's promise.
+        let result = unsafe {
+            match call.operation {
+                Operation::Batch => {
+                    backend.batch(group, &mut Windows::new(&on, from_device, to_device), call.transfers)
+                }
+                _ => (backend.device_collective(&on, &call))
+                    .unwrap_or_else(|| passes.run(backend, &on, (from_device, to_device), &call)),
+            }
+        };
+        let marked = on.record(mark);
+        result.and(marked)
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        // Copies may still be using the pinned memory. This waits for our own device only.
+        if let Ok(current) = self.mark.device().enter() {
+            while matches!(current.has_passed(&self.mark), Ok(false)) {
+                std::thread::sleep(std::time::Duration::from_micros(200));
+            }
+        }
+    }
+}

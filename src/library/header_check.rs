@@ -1,0 +1,126 @@
+//! Has a C++ compiler compare our declarations with a vendor's real headers, from `prepare_third_party.sh`.
+
+use std::io::Write;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use super::table::Declaration;
+
+/// Pointers are compared without `const`, which vendors use unevenly and which changes no call.
+const PRELUDE: &str = "
+#include <cstdarg>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+using c_void = void; using c_char = char; using c_int = int; using c_uint = unsigned; using usize = size_t;
+using u8 = unsigned char; using u64 = uint64_t;
+template <class T> struct Plain { using type = T; };
+template <class T> using plain = typename Plain<std::remove_const_t<T>>::type;
+template <class T> struct Plain<T*> { using type = plain<T>*; };
+template <class R, class... A> struct Plain<R(A...)> { using type = plain<R>(plain<A>...); };
+";
+
+pub(crate) struct HeaderCheck {
+    source: String,
+    /// Picks this vendor's among a declaration's names.
+    prefixes: &'static [&'static str],
+}
+
+fn c_type(rust: &str) -> String {
+    match rust.trim().strip_prefix("*mut").or(rust.trim().strip_prefix("*const")) {
+        Some(pointee) => c_type(pointee) + "*",
+        None => rust.replace("()", "void"),
+    }
+}
+
+impl HeaderCheck {
+    pub fn new(includes: &str, prefixes: &'static [&'static str]) -> Self {
+        Self { source: format!("{PRELUDE}{includes}\n"), prefixes }
+    }
+
+    fn name(&self, names: &[&'static str]) -> &'static str {
+        names.iter().find(|name| self.prefixes.iter().any(|prefix| name.starts_with(prefix))).unwrap()
+    }
+
+    pub fn assert(&mut self, condition: impl std::fmt::Display) {
+        self.source += &format!("static_assert({condition});\n");
+    }
+
+    /// Says which C type stands for `T` in signatures, and checks their sizes.
+    pub fn alias<T>(&mut self, c: &str) {
+        let rust = std::any::type_name::<T>().rsplit("::").next().unwrap();
+        self.alias_as::<T>(rust, c);
+    }
+
+    pub fn alias_as<T>(&mut self, rust: &str, c: &str) {
+        self.source += &format!("using {rust} = {c};\n");
+        self.assert(format_args!("sizeof({c}) == {} && alignof({c}) == {}", size_of::<T>(), align_of::<T>()));
+    }
+
+    /// As `alias`, for a struct of which we declare only the first fields: each by its name, offset and size.
+    pub fn prefix<T>(&mut self, c: &str, fields: Vec<(&str, usize, usize)>) {
+        self.source += &format!("using {} = {c};\n", std::any::type_name::<T>().rsplit("::").next().unwrap());
+        for (field, offset, size) in fields {
+            self.assert(format_args!("offsetof({c}, {field}) == {offset} && sizeof((({c}*)0)->{field}) == {size}"));
+        }
+    }
+
+    pub fn values(&mut self, values: &[(&[&'static str], i64)]) {
+        for (names, value) in values {
+            self.assert(format_args!("(long long)({}) == {value}", self.name(names)));
+        }
+    }
+
+    pub fn functions(&mut self, declarations: &[Declaration]) {
+        for Declaration { names, parameters, result } in declarations {
+            let parameters: Vec<_> = parameters.iter().map(|parameter| c_type(parameter)).collect();
+            let (name, ours) = (self.name(names), format!("{}({})", c_type(result), parameters.join(", ")));
+            // A name that is a macro for a versioned symbol would load the wrong one.
+            self.source += &format!("#ifdef {name}\n#error {name} is a macro\n#endif\n");
+            self.assert(format_args!(
+                "std::is_same_v<plain<std::remove_pointer_t<decltype(pick<{}>(&{name}))>>, plain<{ours}>>",
+                parameters.len()
+            ));
+        }
+    }
+
+    /// `folders` are below the repository's root.
+    fn compile(&self, folders: &[&str]) -> Result<(), String> {
+        let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+        let mut compiler = Command::new("g++");
+        compiler
+            .args(["-std=c++17", "-fsyntax-only", "-w", "-x", "c++", "-"])
+            .stdin(Stdio::piped())
+            .stderr(Stdio::piped());
+        let mut compiler =
+            compiler.args(folders.iter().map(|folder| format!("-I{}", root.join(folder).display()))).spawn().unwrap();
+        // Picks the C function among C++ overloads, which are templates.
+        let pick = "template <int N, class R, class... A, class = std::enable_if_t<sizeof...(A) == N>> auto pick(R (*f)(A...)) { return f; }\n";
+        compiler
+            .stdin
+            .take()
+            .unwrap()
+            .write_all(self.source.replacen("template", &format!("{pick}template"), 1).as_bytes())
+            .unwrap();
+        let output = compiler.wait_with_output().unwrap();
+        if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
+    }
+
+    /// Also shows that the check can fail, by declaring `known` with a parameter that no function has.
+    pub fn run(mut self, folders: &[&str], known: &'static [&'static str]) {
+        self.compile(folders).unwrap_or_else(|errors| panic!("{errors}\n{}", self.source));
+        self.functions(&[Declaration { names: known, parameters: &["double"], result: "()" }]);
+        assert!(self.compile(folders).is_err());
+    }
+}
+
+/// The name, offset and size of each field, for [`HeaderCheck::prefix`].
+macro_rules! fields {
+    ($type:ty: $($field:ident $(as $c:literal)?),+) => {{
+        fn size<T, F>(_: fn(&T) -> &F) -> usize {
+            size_of::<F>()
+        }
+        vec![$(([$($c,)? stringify!($field)][0], std::mem::offset_of!($type, $field), size(|value: &$type| &value.$field))),+]
+    }};
+}
+pub(crate) use fields;

@@ -1,0 +1,116 @@
+//! Finds and loads vendors' libraries at run time.
+
+#[cfg(test)]
+pub(crate) mod header_check;
+mod places;
+pub(crate) mod table;
+
+use std::ffi::{CStr, c_char, c_void};
+use std::path::{Path, PathBuf};
+
+use crate::config::Config;
+use crate::error::{Result, error};
+use crate::os::dynamic::{self, Handle};
+
+/// A library, and where it tends to be.
+pub(crate) struct Wanted {
+    pub title: &'static str,
+    /// The setting that gives its file or folder.
+    pub setting: &'static str,
+    /// Best first.
+    pub files: &'static [&'static str],
+    /// Below `site-packages`.
+    pub pip_folders: &'static [&'static str],
+    /// The variables that name the vendor's folder, and its usual place.
+    pub homes: (&'static [&'static str], &'static str),
+    pub remedy: &'static str,
+}
+
+pub(crate) struct Library {
+    handle: Handle,
+    pub path: PathBuf,
+    /// Whether the program had it before we asked.
+    pub was_loaded: bool,
+}
+
+impl Library {
+    /// The address of the first of `names` that exists.
+    pub fn require(&self, names: &[&str]) -> std::result::Result<*mut c_void, String> {
+        let found = names.iter().find_map(|name| self.handle.symbol(name));
+        found.ok_or_else(|| format!("lacks the symbol {}", names.join(" or ")))
+    }
+}
+
+impl Wanted {
+    /// Whether a file is some version of this library. A wheel may have put a hash in its name.
+    fn matches(&self, path: &Path) -> bool {
+        let (name, stem) = (path.file_name().unwrap_or_default().to_string_lossy(), self.files[0].split('.').next());
+        let Some(rest) = stem.and_then(|stem| name.strip_prefix(stem)) else { return false };
+        let hash = rest.split_once(".so").map(|(hash, _)| hash);
+        hash.is_some_and(|hash| {
+            hash.is_empty() || hash.strip_prefix('-').is_some_and(|hash| u32::from_str_radix(hash, 16).is_ok())
+        })
+    }
+
+    fn files_in(&self, folder: &Path) -> Vec<PathBuf> {
+        self.files.iter().map(|file| folder.join(file)).collect()
+    }
+
+    /// Tries the setting; or else a copy that is loaded already; or else pip, conda, the vendor's folders and the
+    /// system's path. `accept` says why a copy will not do. Nothing else is tried after either of the first two,
+    /// since one is the user's word and two copies in a process may clash.
+    pub fn load<T>(
+        &self,
+        config: &Config,
+        accept: impl Fn(&Library) -> std::result::Result<T, String>,
+    ) -> Result<(Library, T)> {
+        let before = dynamic::loaded();
+        let candidates = match (config.libraries.get(self.setting), before.iter().find(|path| self.matches(path))) {
+            (Some(folder), _) if folder.is_dir() => self.files_in(folder),
+            (Some(path), _) | (None, Some(path)) => vec![path.clone()],
+            (None, None) => places::folders(self).iter().flat_map(|folder| self.files_in(folder)).collect(),
+        };
+        let (mut rejected, mut searched) = (Vec::new(), Vec::<String>::new());
+        for candidate in candidates {
+            let folder = candidate.parent().filter(|folder| !folder.as_os_str().is_empty());
+            match Handle::open(&candidate) {
+                Ok(handle) => {
+                    // The system's path gives no folder, but the loader knows it now.
+                    let opened =
+                        || dynamic::loaded().into_iter().rfind(|path| path.file_name() == candidate.file_name());
+                    let path = folder.map_or_else(opened, |_| None).unwrap_or(candidate);
+                    let library = Library { handle, was_loaded: before.iter().any(|path| self.matches(path)), path };
+                    match accept(&library) {
+                        Ok(table) => return Ok((library, table)),
+                        Err(reason) => rejected.push(format!("{} {reason}", library.path.display())),
+                    }
+                }
+                Err(reason) if folder.is_some() && candidate.exists() => {
+                    rejected.push(format!("{} cannot be loaded: {reason}", candidate.display()));
+                }
+                // If it is only a dependency that is missing, the reason starts with that one's name.
+                Err(reason) if folder.is_none() && !reason.starts_with(&*candidate.to_string_lossy()) => {
+                    rejected.push(reason)
+                }
+                Err(_) if config.libraries.get(self.setting) == Some(&candidate) => {
+                    searched.push(candidate.display().to_string())
+                }
+                Err(_) => searched
+                    .push(folder.map_or("the system's library path".into(), |folder| folder.display().to_string())),
+            }
+        }
+        searched.dedup();
+        rejected.dedup();
+        rejected.extend((!searched.is_empty()).then(|| format!("no {} at {}", self.files[0], searched.join(", "))));
+        let Self { title, remedy, .. } = self;
+        let (variable, tried) = (format!("ANYCCL_{}", self.setting.to_ascii_uppercase()), rejected.join("; "));
+        Err(error!(Unavailable, "{title} cannot be used ({remedy}, or set {variable} to its file): {tried}"))
+    }
+}
+
+/// # Safety
+/// `text` must be null or a C string.
+pub(crate) unsafe fn text(text: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    if text.is_null() { String::new() } else { unsafe { CStr::from_ptr(text) }.to_string_lossy().trim().into() }
+}

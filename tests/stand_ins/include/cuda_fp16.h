@@ -1,0 +1,1 @@
+// nccl.h includes this, but uses nothing of it.

@@ -1,0 +1,118 @@
+//! Ranks with a GPU each, real or stand-in.
+
+use std::ffi::{c_int, c_void};
+use std::path::{Path, PathBuf};
+use std::{env, ptr};
+
+use anyccl::{Communicator, Config, DeviceBuffer, Element, Place, Stream};
+
+use super::processes::{self, Job};
+use super::scenario::Home;
+
+pub fn in_repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// The setup's device has no index yet. Each rank gets one that is not its rank, and shares it if there are too few.
+pub fn start(mut job: Job, setup: &str, ranks: usize) -> Job {
+    let gpus = env::var("SUITE_GPUS").map_or(16, |count| count.parse().unwrap());
+    for rank in 0..ranks {
+        let vendor = if is_cuda(setup) { "cuda" } else { "rocm" };
+        job.set("ANYCCL_DEVICE", format!("{vendor}:{}", (rank + 1) % gpus));
+        if ranks > gpus {
+            job.set("NCCL_HOSTID", format!("rank-{rank}"));
+        }
+        job.start_rank(rank);
+    }
+    job
+}
+
+pub fn job(setup: &str, ranks: usize) -> Job {
+    start(Job::new(setup, ranks), setup, ranks)
+}
+
+fn is_cuda(setup: &str) -> bool {
+    !setup.contains("rocm") && !setup.contains("rccl")
+}
+
+pub struct Gpu {
+    pub stream: Stream,
+    is_cuda: bool,
+    held: Vec<DeviceBuffer<u64>>,
+}
+
+pub fn connect(setup: &str) -> (Box<dyn Communicator>, Gpu) {
+    (processes::connect(), Gpu::new(setup, &processes::config()))
+}
+
+impl Gpu {
+    pub fn new(setup: &str, config: &Config) -> Self {
+        Self { stream: Stream::new(config).unwrap(), is_cuda: is_cuda(setup), held: Vec::new() }
+    }
+
+    pub fn buffer<T: Element>(&self, elements: &[T]) -> DeviceBuffer<T> {
+        DeviceBuffer::from_slice(&self.stream, elements).unwrap()
+    }
+
+    fn raw_stream(&self) -> usize {
+        self.stream.place().stream().addr()
+    }
+
+    /// Calls a function of the CUDA driver, as a framework would. All of these take words, and ignore any extra.
+    pub fn call(&self, name: &str, arguments: [usize; 4]) -> c_int {
+        assert!(self.is_cuda);
+        type Function = unsafe extern "C" fn(usize, usize, usize, usize) -> c_int;
+        // SAFETY: the library is loaded already, and each caller passes what its function takes.
+        unsafe {
+            let driver = libloading::Library::new("libcuda.so.1").unwrap();
+            driver.get::<Function>(name).unwrap()(arguments[0], arguments[1], arguments[2], arguments[3])
+        }
+    }
+
+    /// Leaves the stream's device current on this thread.
+    pub fn make_current(&self) -> usize {
+        let mut context = 0usize;
+        assert_eq!(self.call("cuStreamGetCtx", [self.raw_stream(), (&raw mut context).expose_provenance(), 0, 0]), 0);
+        assert_eq!(self.call("cuCtxSetCurrent", [context, 0, 0, 0]), 0);
+        context
+    }
+
+    /// Enqueues a pause, and then a write of `byte` over the whole buffer.
+    pub fn fill_late(&self, buffer: &mut DeviceBuffer<u8>, byte: u8) {
+        extern "C" fn pause(_: *mut c_void) {
+            std::thread::sleep(std::time::Duration::from_millis(300));
+        }
+        self.make_current();
+        assert_eq!(self.call("cuLaunchHostFunc", [self.raw_stream(), pause as extern "C" fn(_) as usize, 0, 0]), 0);
+        let address = buffer.buf_mut(..).unwrap().as_mut_ptr().addr();
+        assert_eq!(self.call("cuMemsetD8Async", [address, byte.into(), buffer.len(), self.raw_stream()]), 0);
+    }
+
+    /// Captures what `body` enqueues, in the strictest mode, and returns a function that replays it.
+    pub fn capture(&self, body: impl FnOnce()) -> Box<dyn Fn() + '_> {
+        let (mut graph, mut instance) = (0usize, 0usize);
+        self.make_current();
+        assert_eq!(self.call("cuStreamBeginCapture_v2", [self.raw_stream(), 0, 0, 0]), 0);
+        body();
+        assert_eq!(
+            self.call("cuStreamEndCapture", [self.raw_stream(), ptr::from_mut(&mut graph).expose_provenance(), 0, 0]),
+            0
+        );
+        assert_eq!(
+            self.call("cuGraphInstantiateWithFlags", [ptr::from_mut(&mut instance).expose_provenance(), graph, 0, 0]),
+            0
+        );
+        Box::new(move || assert_eq!(self.call("cuGraphLaunch", [instance, self.raw_stream(), 0, 0]), 0))
+    }
+}
+
+impl Home for Gpu {
+    fn upload(&mut self, words: &[u64]) -> (*mut u8, Place) {
+        self.held.push(self.buffer(words));
+        (self.held.last_mut().unwrap().buf_mut(..).unwrap().as_mut_ptr().cast(), self.stream.place())
+    }
+
+    fn download(&mut self) -> Vec<Vec<u64>> {
+        self.held.drain(..).map(|buffer| buffer.to_vec().unwrap()).collect()
+    }
+}
