@@ -19,8 +19,7 @@ fetch() {
 }
 
 wheels() {
-  python3 -m pip install --quiet --disable-pip-version-check --no-deps --only-binary :all: --target . "$@" 2>&1 |
-    { grep -v "as the 'root' user" || true; }
+  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --disable-pip-version-check --no-deps --only-binary :all: --target . "$@"
 }
 
 # Unpacks Debian packages, with a package index of our own.

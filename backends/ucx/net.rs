@@ -22,10 +22,8 @@ pub(super) const POLL_COST: u32 = 1;
 /// The longest that closing waits for peers, or for the hardware.
 const CLOSE_WITHIN: Duration = Duration::from_millis(200);
 
-const SETTINGS: [(&CStr, &CStr); 3] = [
+const SETTINGS: [(&CStr, &CStr); 2] = [
     (c"RNDV_THRESH", c"131072"),
-    // Never write into a peer's buffer: it may have been given back to the program.
-    (c"RNDV_SCHEME", c"get_zcopy"),
     // Without this, asking for peer error handling rules out shared memory.
     (c"MM_ERROR_HANDLING", c"y"),
 ];
@@ -65,6 +63,9 @@ pub(super) struct Net {
     requests: Vec<Outcome>,
     vacant: Vec<usize>,
     poll: PollSet,
+    /// UCX binds its CUDA transports to the context that is current, when it starts and when it ends.
+    #[cfg(feature = "cuda")]
+    device: Option<std::sync::Arc<crate::device::Device>>,
 }
 
 unsafe extern "C" fn note_broken(flag: *mut c_void, _: Endpoint, status: Status) {
@@ -89,15 +90,20 @@ impl Net {
             requests: Vec::with_capacity(64 + 6 * ranks),
             vacant: Vec::with_capacity(64 + 6 * ranks),
             poll: PollSet::default(),
+            #[cfg(feature = "cuda")]
+            device: config.has_device().then(|| crate::device::Device::open(config)).transpose()?,
         };
         net.poll.reserve(1);
-        // UCX binds its CUDA transports to the context that is current.
+        // It starts a thread.
+        net.with_device(|net| process::with_signals_blocked(|| net.start())).map(|()| net)
+    }
+
+    fn with_device<T>(&mut self, body: impl FnOnce(&mut Self) -> T) -> T {
         #[cfg(feature = "cuda")]
-        let device = config.has_device().then(|| crate::device::Device::open(config)).transpose()?;
+        let device = self.device.clone();
         #[cfg(feature = "cuda")]
-        let _current = device.as_ref().map(|device| device.enter()).transpose()?;
-        // It also starts a thread.
-        process::with_signals_blocked(|| net.start()).map(|()| net)
+        let _current = device.as_ref().map(|device| device.enter());
+        body(self)
     }
 
     fn start(&mut self) -> Result<()> {
@@ -164,8 +170,14 @@ impl Net {
         group.blame_link(peer, format_args!("UCX: {}", self.describe(status)))
     }
 
+    /// Needed to send; and to receive a long message, which can be ended early only by closing our own endpoint.
+    #[inline]
+    pub fn connect(&mut self, group: &Group, peer: usize) -> Result<()> {
+        if self.endpoints[peer] == Endpoint::default() { self.create_endpoint(group, peer) } else { Ok(()) }
+    }
+
     #[cold]
-    fn connect(&mut self, group: &Group, peer: usize) -> Result<()> {
+    fn create_endpoint(&mut self, group: &Group, peer: usize) -> Result<()> {
         let mut params = Padded::new(EndpointParams {
             field_mask: Bit::ENDPOINT_ADDRESS.0 | Bit::ENDPOINT_ERROR_MODE.0 | Bit::ENDPOINT_ERROR_HANDLER.0,
             address: WorkerAddress(self.addresses[peer].as_mut_ptr().cast()),
@@ -214,9 +226,7 @@ impl Net {
         (span, is_host): (Span, bool),
         until_matched: bool,
     ) -> Result<Request> {
-        if self.endpoints[peer] == Endpoint::default() {
-            self.connect(group, peer)?;
-        }
+        self.connect(group, peer)?;
         let send = if until_matched { self.api.send_synchronously } else { self.api.send };
         // SAFETY: the caller's promise.
         let outcome = unsafe {
@@ -310,31 +320,34 @@ impl Net {
 
     pub fn sleep(&mut self, limit: Duration) {
         // SAFETY: as above.
-        match unsafe { (self.api.arm)(self.worker) } {
-            Status::OK => {
-                self.poll.clear();
-                // SAFETY: the descriptor is open for as long as the worker lives.
-                self.poll.add(&unsafe { std::os::fd::BorrowedFd::borrow_raw(self.events) }, true, false);
-                self.poll.wait(Some(limit));
+        if unsafe { (self.api.arm)(self.worker) } == Status::OK {
+            self.poll.clear();
+            // SAFETY: the descriptor is open for as long as the worker lives.
+            let position = self.poll.add(&unsafe { std::os::fd::BorrowedFd::borrow_raw(self.events) }, true, false);
+            self.poll.wait(Some(limit));
+            if !self.poll.is_ready(position) {
+                return;
             }
-            // Events are waiting; or a send is waiting for room, of which nothing would tell us.
-            _ if self.progress() => {}
-            _ => std::thread::sleep(limit.min(Duration::from_millis(1))),
+        }
+        // While a send waits for room or for its connection, UCX reports events that lead to nothing.
+        if !self.progress() {
+            std::thread::sleep(limit.min(Duration::from_millis(2)));
         }
     }
 
     /// One step of waiting for `peer`.
     #[inline]
     pub fn pause(&mut self, waiter: &mut Waiter<'_>, peer: usize) -> Result<()> {
-        if self.progress() {
-            waiter.progressed();
-        } else if let Some(limit) = waiter.pause(|| Awaited::Rank(peer), POLL_COST)? {
+        // What UCX did may have nothing to do with this call, so it does not count as progress.
+        let was_busy = self.progress();
+        if let Some(limit) = waiter.pause(|| Awaited::Rank(peer), POLL_COST)?.filter(|_| !was_busy) {
             self.sleep(limit);
         }
         Ok(())
     }
 
-    fn drain(&mut self, mut requests: Vec<Request>) {
+    /// Returns whether all of them ended in time.
+    fn drain(&mut self, mut requests: Vec<Request>) -> bool {
         let start = Instant::now();
         // SAFETY: the requests are live.
         let is_pending =
@@ -344,14 +357,19 @@ impl Net {
                 std::thread::sleep(Duration::from_micros(100));
             }
         }
+        let is_drained = !requests.iter().flatten().any(|&place| is_pending(self, place));
         requests.iter_mut().for_each(|request| self.release(request));
+        is_drained
     }
 
     /// Cancels what can be, closes the endpoints under the rest, and drains. UCX touches no buffer after this.
     pub fn shut_down(&mut self) {
-        if self.worker == Worker::default() {
-            return;
+        if self.worker != Worker::default() {
+            self.with_device(Self::end_worker);
         }
+    }
+
+    fn end_worker(&mut self) {
         let live = |net: &Self| {
             (0..net.requests.len()).filter(|&place| !net.requests[place].0.is_null()).map(Some).collect::<Vec<_>>()
         };
@@ -366,14 +384,19 @@ impl Net {
             for endpoint in std::mem::take(&mut self.endpoints).into_iter().filter(|endpoint| !endpoint.0.is_null()) {
                 let _ = self.track((self.api.close_endpoint)(endpoint, &force));
             }
-            self.drain(live(self));
-            (self.api.destroy_worker)(std::mem::take(&mut self.worker));
+            if self.drain(live(self)) {
+                (self.api.destroy_worker)(self.worker);
+            } else {
+                // Destroying it now could abort the process. With its endpoints closed and nobody driving it, it is inert.
+                tracing::warn!("a UCX request did not end, so its worker is leaked");
+                self.context = Context::default();
+                std::mem::forget(std::mem::take(&mut self.broken));
+            }
+            self.worker = Worker::default();
         }
     }
-}
 
-impl Drop for Net {
-    fn drop(&mut self) {
+    fn close(&mut self) {
         // SAFETY: each handle is live if it is not null.
         unsafe {
             if self.worker != Worker::default() {
@@ -386,5 +409,11 @@ impl Drop for Net {
                 (self.api.cleanup)(self.context);
             }
         }
+    }
+}
+
+impl Drop for Net {
+    fn drop(&mut self) {
+        self.with_device(Self::close);
     }
 }

@@ -14,6 +14,8 @@ use crate::group::Group;
 use crate::pattern::Pattern;
 use crate::signature::Operation;
 
+/// `cudaStreamPerThread` and `hipStreamPerThread`.
+const PER_THREAD_STREAM: usize = 2;
 const BYTES: DataType = DataType::U8;
 
 fn data_type(dtype: DType, version: (i32, i32)) -> Option<DataType> {
@@ -115,6 +117,10 @@ impl Enqueuer {
             }
             _ if call.transfers.iter().any(|transfer| transfer.key != 0 || transfer.peer.is_none()) => {
                 cannot(format_args!("match tags or receive from any rank"))
+            }
+            // The vendor may launch from a thread of its own, where the handle would mean another stream.
+            _ if library.is_non_blocking && call.place().stream().addr() == PER_THREAD_STREAM => {
+                cannot(format_args!("use the per-thread default stream"))
             }
             _ => Ok(()),
         }

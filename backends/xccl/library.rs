@@ -13,6 +13,8 @@ pub(super) struct Loaded {
     /// Major and minor. Once connected, the oldest of any rank.
     pub version: (i32, i32),
     pub description: String,
+    /// Whether its calls return at once, which is what lets one be ended while it waits to connect to a peer.
+    pub is_non_blocking: bool,
 }
 
 impl Loaded {
@@ -27,7 +29,16 @@ impl Loaded {
                 if code < 10_000 { (code / 1000, code / 100 % 10) } else { (code / 10_000, code / 100 % 100) };
             let name = format!("{}.{}.{}", version.0, version.1, code % 100);
             let api = Nccl::load(library).map_err(|lack| format!("is version {name} and {lack}"))?;
-            Ok(Self { api, title, version, description: format!("{title} {name} at {}", library.path.display()) })
+            // The vendor lets this variable override what we ask for.
+            let blocks = std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| value.trim() == "1");
+            let is_non_blocking = api.init_with.is_some() && !blocks;
+            Ok(Self {
+                api,
+                title,
+                version,
+                is_non_blocking,
+                description: format!("{title} {name} at {}", library.path.display()),
+            })
         };
         vendor.library.load(config, accept).map(|(_, loaded)| loaded)
     }

@@ -86,7 +86,7 @@ impl Xccl {
             let is_captured = current.is_capturing(stream)?;
             let mut session = watch.session(group)?;
             let code = self.enqueuer.enqueue(&watch.library, (session.comm, stream), group, call);
-            watch.library.finish(session.comm, code, group)?;
+            session.finish(&watch.library, code, group)?;
             session.has_graphs |= is_captured;
             if is_captured { Ok(()) } else { session.track(&current, stream, group, call) }
         }
@@ -111,10 +111,11 @@ impl Xccl {
         if watch.session(group)?.has_graphs {
             Self::wait_for_graphs(watch, group)?;
         }
-        // An aborted stream runs on with garbage, so having drained proves nothing by itself.
+        // An aborted stream, ours or a peer's, runs on with garbage, so having drained proves nothing by itself.
         let session = watch.session(group)?;
         // SAFETY: the lock keeps the communicator alive.
-        unsafe { watch.library.check_state(session.comm, group) }.map(drop)
+        unsafe { watch.library.check_state(session.comm, group) }?;
+        group.control().health.fatal().map_or(Ok(()), Err)
     }
 }
 

@@ -57,16 +57,14 @@ pub(super) fn initialise(watch: &Watch, group: &Group) -> Result<()> {
         group.agree(own)?.swap_remove(0).try_into().map_err(|_| error!(Backend by 0, "rank 0 sent a malformed id"))?;
 
     let (rank, ranks, mut session) = (group.rank() as c_int, group.size() as c_int, watch.session(group)?);
-    if let Some(init) = api.init_with {
+    if let Some(init) = api.init_with.filter(|_| library.is_non_blocking) {
         let mut config = CommConfig::NON_BLOCKING;
-        // SAFETY: the device is current. Whatever communicator it makes, even one that fails, the watchdog aborts.
-        return unsafe {
-            let code = init(&mut session.comm, ranks, id, rank, &mut config);
-            library.finish(session.comm, code, group)
-        };
+        // SAFETY: the device is current. Whatever communicator it makes, even one that fails, is aborted in the end.
+        let code = unsafe { init(&mut session.comm, ranks, id, rank, &mut config) };
+        return session.finish(library, code, group);
     }
 
-    // An old release can only block, so that happens on a thread that can be left behind.
+    // This call blocks, so it is made on a thread that can be left behind.
     let (device, (sender, outcome)) = (Arc::clone(&watch.device), mpsc::channel());
     let init = move || {
         let (_current, mut comm) = (device.enter(), Comm::default());

@@ -17,15 +17,18 @@ use crate::os::process;
 use crate::sync::lock;
 
 const EVENTS: usize = 256;
+/// The last few events are kept for streams that have none pending.
+const RESERVED_EVENTS: usize = 32;
 const TICK: Duration = Duration::from_millis(20);
 /// A call that is stuck this long has its neighbour compare calls, which finds a mismatch without waiting it out.
 const ASK_EVERY: Duration = Duration::from_millis(500);
 /// How long a drop waits for the device to finish, and then again for the abort.
 const CLOSE_WITHIN: Duration = Duration::from_secs(1);
 
-/// A call on the device; or several, if they came faster than events were free.
+/// A call on the device; or several on one stream, if they came faster than events were free.
 struct Pending {
     event: Event,
+    stream: StreamHandle,
     call: Snapshot,
     timeout: Duration,
     /// The ranks that it may be waiting for.
@@ -60,32 +63,57 @@ impl Session {
         let (snapshot, first) = (group.snapshot(), call.transfers.first().and_then(|first| first.peer));
         let only = first.filter(|_| call.transfers.iter().all(|transfer| transfer.peer == first));
         let peers = only.map_or(0..group.size(), |peer| peer..peer + 1);
-        match (self.spare.pop(), self.pending.back_mut()) {
-            (Some(event), _) => {
-                self.pending.push_back(Pending { event, call: snapshot, timeout: snapshot.timeout(), peers })
+        let is_short = self.spare.len() <= RESERVED_EVENTS;
+        let entry = match is_short.then(|| self.pending.iter().rposition(|entry| entry.stream == stream)).flatten() {
+            Some(position) => {
+                let entry = &mut self.pending[position];
+                (entry.call, entry.timeout, entry.peers) =
+                    (snapshot, entry.timeout.saturating_add(snapshot.timeout()), peers);
+                position
             }
-            // A communicator runs its calls in order, on whichever streams, so the newest event can stand for both.
-            (None, Some(last)) => {
-                (last.call, last.timeout, last.peers) =
-                    (snapshot, last.timeout.saturating_add(snapshot.timeout()), peers)
+            None => {
+                let event = self.spare.pop().map_or_else(|| self.pending[0].event.device().event(), Ok)?;
+                self.pending.push_back(Pending { event, stream, call: snapshot, timeout: snapshot.timeout(), peers });
+                self.pending.len() - 1
             }
-            (None, None) => {}
-        }
+        };
         // SAFETY: the caller's promise.
-        self.pending.back().map_or(Ok(()), |last| unsafe { current.record(&last.event, stream) })
+        unsafe { current.record(&self.pending[entry].event, stream) }
     }
 
     /// Forgets the calls that are done. Returns whether that was all of them.
     pub fn retire(&mut self, current: &Current<'_>) -> Result<bool> {
-        // Usually the newest is done, and then one query is enough.
-        let all_done = self.pending.back().map_or(Ok(true), |newest| current.has_passed(&newest.event))?;
         while let Some(oldest) = self.pending.front()
-            && (all_done || current.has_passed(&oldest.event)?)
+            && current.has_passed(&oldest.event)?
         {
             self.spare.extend(self.pending.pop_front().map(|done| done.event));
             self.oldest_since = None;
         }
         Ok(self.pending.is_empty())
+    }
+
+    /// Sees through a call that returned `code`. If that fails while the vendor is still working on it, this aborts at
+    /// once: the call could otherwise still be launched on buffers that the program has freed.
+    #[inline]
+    pub fn finish(&mut self, library: &Loaded, code: Code, group: &Group) -> Result<()> {
+        // SAFETY: a call that is in progress has a communicator, and holding the session keeps other threads out.
+        unsafe { library.finish(self.comm, code, group) }.inspect_err(|error| {
+            // With a graph alive the abort may never return, so that is left to the watchdog.
+            if code == Code::IN_PROGRESS && !self.has_graphs {
+                group.announce(error);
+                abort(library, std::mem::take(&mut self.comm), group);
+            }
+        })
+    }
+}
+
+/// `comm` must have been taken out of the session.
+fn abort(library: &Loaded, comm: Comm, group: &Group) {
+    if comm != Comm::default() {
+        // An aborted kernel feeds its peers garbage, so they have to know of the failure before their streams drain.
+        group.await_spread();
+        // SAFETY: it has left the session, so no other thread is using it or can.
+        unsafe { (library.api.abort)(comm) };
     }
 }
 
@@ -165,7 +193,8 @@ impl Watch {
             return Err(error!(Aborted by rank, "rank {rank} dropped its communicator with device calls unfinished"));
         }
         let api = &self.library.api;
-        if let Some(finalize) = api.finalize.filter(|_| api.init_with.is_some() && session.comm != Comm::default()) {
+        if let Some(finalize) = api.finalize.filter(|_| self.library.is_non_blocking && session.comm != Comm::default())
+        {
             let mut state = Code::IN_PROGRESS;
             // SAFETY: the communicator is live, and we hold the lock. It is non-blocking, so this returns at once.
             unsafe {
@@ -192,10 +221,7 @@ impl Watch {
         }
         // Also after a clean end, because destroying it would wait for the other ranks on this host.
         let comm = std::mem::take(&mut lock(&self.session).comm);
-        if comm != Comm::default() {
-            // SAFETY: it has left the session, so no other thread is using it or can.
-            unsafe { (self.library.api.abort)(comm) };
-        }
+        abort(&self.library, comm, group);
     }
 }
 

@@ -141,6 +141,21 @@ impl Group {
         error!(Mismatch by peer, "ranks disagree in {call}: rank {peer} sends {sent} elements, but rank {rank} expects {expected}")
     }
 
+    /// Waits a moment for the ranks nearest to this one to confirm that they have heard of the job's failure, if any.
+    pub(crate) fn await_spread(&self) {
+        let (control, start) = (self.control(), Instant::now());
+        let Some(failure) = control.health.fatal() else { return };
+        let is_culprit = |peer| failure.kind() == ErrorKind::PeerLost && failure.peer() == Some(peer);
+        let peers =
+            (1..self.size.min(64)).map(|distance| (self.rank + distance) % self.size).filter(|&peer| !is_culprit(peer));
+        // The notice goes before the question on every link.
+        peers.clone().for_each(|peer| control.ask(peer));
+        let has_heard = |peer| control.answer_of(peer).is_some() || control.health.has_left(peer);
+        while !peers.clone().all(has_heard) && start.elapsed() < ANSWER_WITHIN {
+            thread::sleep(Duration::from_micros(500));
+        }
+    }
+
     /// The error for a failure in a vendor's library, which may only be how another rank's death shows there.
     #[cold]
     pub(crate) fn blame_symptom(&self, symptom: Error) -> Error {

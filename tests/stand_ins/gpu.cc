@@ -376,6 +376,8 @@ Status hipSetDevice(int device) { return device >= 0 && device < DEVICES ? (curr
 
 #else
 
+// NVRTC asks a driver that it finds loaded for its private tables.
+Status cuGetExportTable(const void** table, const CUuuid*) { return *table = nullptr, INVALID_VALUE; }
 Status cuGetErrorName(Status, const char** name) { return *name = "a stand-in error", OK; }
 Status cuCtxGetCurrent(CUcontext* context) { return *context = (CUcontext)(long)(current_device + 1), OK; }
 

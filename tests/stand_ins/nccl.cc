@@ -394,7 +394,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER, defaults = config;
   memcpy(&config, given, std::min(given->size, sizeof config));
   if (config.magic != defaults.magic || config.version < 21400 || config.cgaClusterSize != defaults.cgaClusterSize) return ncclInvalidArgument;
-  return init(comm, ranks, id, rank, config.blocking != 0);
+  return init(comm, ranks, id, rank, config.blocking != 0 || getenv("NCCL_COMM_BLOCKING"));
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {

@@ -282,6 +282,11 @@ fn nccl_refuses_what_it_cannot_do() {
         let refusals = [
             ("in place", comm.all_to_all(values.buf_mut(..).unwrap().into())),
             ("tags", comm.batch(&mut [Transfer::send(values.buf(..).unwrap(), peer).tag(1)])),
+            ("per-thread", {
+                let address = values.buf_mut(..).unwrap().as_mut_ptr();
+                // SAFETY: the buffer's own memory, in a call that is refused.
+                comm.broadcast(unsafe { BufMut::from_raw(address, 2, DType::I32, anyccl::Place::cuda(2 as _)) }, 0)
+            }),
             ("any rank", comm.batch(&mut [Transfer::recv_any(values.buf_mut(..).unwrap())])),
         ];
         refusals
@@ -402,4 +407,20 @@ fn a_cuda_buffer_refuses_wrong_sizes() {
         );
     });
     gpu::job("auto", 1).join_all();
+}
+
+#[test]
+#[ignore = "needs GPUs or the stand-ins"]
+fn nccl_synchronize_waits_for_every_stream() {
+    in_each_rank(|| {
+        let (mut comm, gpu) = gpu::connect("nccl");
+        let (mut values, mut empty) = (gpu.buffer(&[1u8]), Gpu::new("nccl", &processes::config()).buffer(&[0u8; 0]));
+        let start = Instant::now();
+        gpu.fill_late(&mut values, 1);
+        comm.all_reduce(values.buf_mut(..).unwrap().into(), Sum).unwrap();
+        comm.all_reduce(empty.buf_mut(..).unwrap().into(), Sum).unwrap();
+        comm.synchronize().unwrap();
+        assert!(start.elapsed() >= Duration::from_millis(300));
+    });
+    gpu::job("nccl", 1).join_all();
 }

@@ -109,7 +109,7 @@ fn the_real_debian_hip_loads_and_finds_no_device() {
     });
     let folder = in_repository(&format!("third_party/hip/usr/lib/{}-linux-gnu", std::env::consts::ARCH));
     let mut job = probe_with(&[("LD_LIBRARY_PATH", &folder), ("ANYCCL_HIP_LIBRARY", Path::new(""))]);
-    job.expect([0], &["Unavailable", "HIP 5.2 at", "libamdhip64.so.5", "finds no device (hipError"]);
+    job.expect([0], &["Unavailable", "HIP 5.2 at", "hip/usr/lib", "finds no device (hipError"]);
 }
 
 /// The suite is run on two releases, and has to be sure that it gets each.

@@ -197,3 +197,14 @@ fn the_stand_in_is_strict() {
     });
     Job::start("auto", 1).join_all();
 }
+
+#[test]
+#[ignore = "needs the stand-ins"]
+fn connect_keeps_its_deadline_when_the_user_asks_for_blocking() {
+    in_each_rank(|| say_error(&anyccl::connect(&processes::config()).unwrap_err()));
+    let mut job = Job::new("nccl timeout=3", 2);
+    job.set("NCCL_COMM_BLOCKING", 1);
+    job.set("STAND_IN_FAULT", "hang_in_init");
+    job.start_all();
+    job.expect(0..2, &["Timeout"]);
+}
