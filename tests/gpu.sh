@@ -36,4 +36,4 @@ if [[ $vendor == cuda ]] && works nccl; then
   $out/nccl_overhead || status=1
   if ((SUITE_GPUS > 1)); then $out/anyccl run -n 2 -- $out/nccl_overhead || status=1; fi
 fi
-exit $status
+exit "$status"
