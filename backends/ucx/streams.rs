@@ -185,6 +185,7 @@ impl Wire for Channels<'_> {
                 self.settle_loans(waiter.group())?;
             }
         }
+        waiter.progressed();
         Ok(true)
     }
 }
