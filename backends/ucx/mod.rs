@@ -44,6 +44,7 @@ impl Backend for UcxBackend {
         let peers = group.agree(net.address().map(|address| (address, net.moves_cuda)))?;
         net.moves_cuda = matches!(config.device, Device::Cuda(_)) && peers.iter().all(|peer| peer.1);
         net.addresses = peers.into_iter().map(|peer| peer.0).collect();
+        net.with_device(|net| net.connect_all(&group))?;
         let ucx = Ucx {
             #[cfg(feature = "cuda")]
             gpu: if net.moves_cuda { gpu::Gpu::agree(&group, config)? } else { None },

@@ -37,6 +37,7 @@ pub(super) enum Kind {
     Stream,
     Lent,
     LentConfirmation,
+    Greeting,
 }
 
 const RANK_SHIFT: u32 = 40;
@@ -98,7 +99,7 @@ impl Net {
         net.with_device(|net| process::with_signals_blocked(|| net.start())).map(|()| net)
     }
 
-    fn with_device<T>(&mut self, body: impl FnOnce(&mut Self) -> T) -> T {
+    pub fn with_device<T>(&mut self, body: impl FnOnce(&mut Self) -> T) -> T {
         #[cfg(feature = "cuda")]
         let device = self.device.clone();
         #[cfg(feature = "cuda")]
@@ -170,13 +171,42 @@ impl Net {
         group.blame_link(peer, format_args!("UCX: {}", self.describe(status)))
     }
 
-    /// Needed to send; and to receive a long message, which can be ended early only by closing our own endpoint.
-    #[inline]
-    pub fn connect(&mut self, group: &Group, peer: usize) -> Result<()> {
-        if self.endpoints[peer] == Endpoint::default() { self.create_endpoint(group, peer) } else { Ok(()) }
+    /// Connects to every rank, with all of them taking part. Doing it on first use would be cheaper, but release 1.13
+    /// aborts the process if either side of a half-made connection closes, as it would when a rank fails just then.
+    pub fn connect_all(&mut self, group: &Group) -> Result<()> {
+        let (rank, mut waiter) = (self.rank, group.waiter());
+        let peers = (0..group.size()).filter(|&peer| peer != rank);
+        peers.clone().try_for_each(|peer| self.create_endpoint(group, peer))?;
+        // A greeting in the second round says that its sender's connections are all made.
+        for round in 0..2 {
+            let mut requests = Vec::new();
+            for peer in peers.clone() {
+                // SAFETY: there is no memory to keep valid. Only a send that needs an answer completes a connection.
+                unsafe {
+                    requests.push((
+                        peer,
+                        self.send(group, (peer, Kind::Greeting, round), (Span::EMPTY, true), round == 0)?,
+                    ));
+                    requests.push((peer, self.recv((Some(peer), Kind::Greeting, round), (Span::EMPTY, true))?));
+                }
+            }
+            if round == 0
+                && let Some(peer) = peers.clone().next()
+            {
+                // SAFETY: the worker is live.
+                let flush = self.track(unsafe { (self.api.flush)(self.worker, &RequestParams::default()) });
+                requests.push((peer, flush.map_err(|status| self.link_error(group, peer, status))?));
+            }
+            for (peer, request) in &mut requests {
+                while !self.is_done(group, *peer, request)? {
+                    self.pause(&mut waiter, *peer)?;
+                }
+                waiter.progressed();
+            }
+        }
+        Ok(())
     }
 
-    #[cold]
     fn create_endpoint(&mut self, group: &Group, peer: usize) -> Result<()> {
         let mut params = Padded::new(EndpointParams {
             field_mask: Bit::ENDPOINT_ADDRESS.0 | Bit::ENDPOINT_ERROR_MODE.0 | Bit::ENDPOINT_ERROR_HANDLER.0,
@@ -226,7 +256,6 @@ impl Net {
         (span, is_host): (Span, bool),
         until_matched: bool,
     ) -> Result<Request> {
-        self.connect(group, peer)?;
         let send = if until_matched { self.api.send_synchronously } else { self.api.send };
         // SAFETY: the caller's promise.
         let outcome = unsafe {

@@ -109,11 +109,8 @@ impl Exchange<'_> {
         Ok(())
     }
 
-    unsafe fn post_recv(&mut self, group: &Group, index: usize, piece: &Piece) -> Result<()> {
+    unsafe fn post_recv(&mut self, index: usize, piece: &Piece) -> Result<()> {
         let (from, (pauses, is_long)) = (|kind| (Some(piece.peer), kind, 0), self.incoming.waits(piece));
-        if pauses || is_long {
-            self.net.connect(group, piece.peer)?;
-        }
         let mut progress = Progress { is_due: true, ..Progress::default() };
         // SAFETY: as above. Any head fits, even that of another call.
         unsafe {
@@ -173,7 +170,7 @@ impl Transport for Exchange<'_> {
         // SAFETY: the caller's promise.
         unsafe {
             sends.iter().enumerate().try_for_each(|(index, piece)| self.post_send(group, index, piece))?;
-            recvs.iter().enumerate().try_for_each(|(index, piece)| self.post_recv(group, index, piece))?;
+            recvs.iter().enumerate().try_for_each(|(index, piece)| self.post_recv(index, piece))?;
         }
         loop {
             let mut awaited = None;

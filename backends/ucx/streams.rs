@@ -175,7 +175,6 @@ impl Wire for Channels<'_> {
         into: Span,
         is_host: bool,
     ) -> Result<bool> {
-        self.net.connect(waiter.group(), peer)?;
         for (kind, landing) in [(Kind::Lent, (into, is_host)), (Kind::LentConfirmation, (Span::EMPTY, true))] {
             // SAFETY: the caller's promise.
             let mut request = unsafe { self.net.recv((Some(peer), kind, ticket), landing) }?;

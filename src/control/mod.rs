@@ -55,6 +55,8 @@ pub(crate) struct Control {
     /// How many data links have opened, so that a backend can look for new ones without the lock.
     lanes_opened: AtomicUsize,
     serial: AtomicU64,
+    /// How many parcels the control thread has put on their links.
+    posted: AtomicU64,
     commands: Mutex<Vec<Command>>,
     mail: Mutex<Mail>,
     /// A job of one rank has neither of these.
@@ -83,6 +85,7 @@ impl Membership {
             awaited: AtomicUsize::new(0),
             lanes_opened: AtomicUsize::new(0),
             serial: AtomicU64::new(0),
+            posted: AtomicU64::new(0),
             commands: Mutex::new(Vec::with_capacity(64)),
             mail: Mutex::default(),
             waker: door.as_ref().map(|_| Waker::new()).transpose().or_fail("start the control thread")?,
@@ -169,6 +172,11 @@ impl Control {
 
     pub fn post(&self, peer: usize, serial: u64, items: Vec<Vec<u8>>) {
         self.command(Command::Send(peer, Message::Parcel { serial, items }));
+    }
+
+    /// Whether every parcel, one for each serial number, has left the queue.
+    pub fn has_posted_all(&self) -> bool {
+        self.posted.load(Ordering::Acquire) == self.serial.load(Ordering::Relaxed)
     }
 
     pub fn collect(&self, peer: usize, serial: u64) -> Option<Vec<Vec<u8>>> {

@@ -67,7 +67,10 @@ pub(super) fn run(control: &Control, mut door: Door) {
         std::mem::swap(&mut commands, &mut *lock(&control.commands));
         for command in commands.drain(..) {
             match command {
-                Command::Send(peer, message) => thread.send(peer, message),
+                Command::Send(peer, parcel) => {
+                    thread.send(peer, parcel);
+                    control.posted.fetch_add(1, Ordering::Release);
+                }
                 Command::Ask(peer) => thread.ask(peer),
                 Command::Spread(notice) => thread.spread(&notice),
                 Command::OpenLane(peer, lane) => thread.open_lane(peer, lane),

@@ -115,6 +115,8 @@ impl Group {
             }
             items.extend(more);
         }
+        // Otherwise a rank that is killed right after it has connected could fail a peer that has not yet.
+        waiter.until_device(|| Ok(control.has_posted_all()))?;
         items.rotate_right(self.rank);
         Ok(items)
     }
