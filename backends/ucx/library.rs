@@ -1,13 +1,13 @@
 //! Loads UCX, and undoes what it does to the process on the way in.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::Mutex;
 use std::thread;
 
 use crate::backends::sys::ucp::{Choice, Ucp, VaList, Version};
 use crate::config::Config;
 use crate::error::{OrFail, Result, error};
-use crate::library::{self, Library, Wanted};
+use crate::library::{Library, Wanted};
 use crate::sync::lock;
 
 const UCX: Wanted = Wanted {
@@ -38,7 +38,7 @@ unsafe extern "C" fn log(
     // SAFETY: UCX passes a format with its arguments, and the result is cut to fit and terminated.
     let text = unsafe {
         vsnprintf(text.as_mut_ptr(), text.len(), format, arguments);
-        library::text(text.as_ptr())
+        CStr::from_ptr(text.as_ptr()).to_string_lossy()
     };
     if level.0 <= Choice::LOG_WARNING.0 {
         tracing::info!("UCX: {text}");

@@ -197,6 +197,7 @@ fn a_warm_call_allocates_nothing(#[case] setup: &str) {
         };
         calls(3);
         assert_eq!(allocations::during(|| calls(200)), 0);
+        comm.barrier().unwrap();
         assert_eq!(output.to_vec().unwrap(), [2.0; 64]);
     });
     gpu::job(setup, 2).join_all();

@@ -56,6 +56,8 @@ fn a_warm_call_allocates_nothing(#[case] setup: &str, #[values(2, 5)] ranks: usi
             calls(2);
             assert_eq!(allocations::during(|| calls(30)), 0, "with blocks of {block}");
         }
+        // A rank that has left makes the others prepare an error, in case they still need it.
+        comm.barrier().unwrap();
         assert_eq!(allocations::during(|| drop(std::hint::black_box(vec![0u8; 1]))), 1, "the counter has to count");
     });
 }
