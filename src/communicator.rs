@@ -4,7 +4,9 @@ use crate::dtype::ReduceOp;
 use crate::error::Result;
 use crate::group::{AbortHandle, Group};
 use crate::layout::Layout;
-use crate::signature::Signature;
+use crate::regroup;
+use crate::signature::{Operation, Signature};
+use crate::trace::Subject;
 use crate::transfer::Transfer;
 use crate::validate::validate;
 
@@ -31,7 +33,8 @@ pub trait Communicator: Send {
     fn run(&mut self, mut call: Call<'_, '_>) -> Result<()> {
         admit(self.group(), &mut call)?;
         // SAFETY: the call was validated just now, and the communicator is not poisoned.
-        unsafe { self.execute(call) }.map_err(|error| self.group().fail(error))
+        let result = unsafe { self.execute(call) };
+        self.group().end(result)
     }
 
     /// This rank, from 0.
@@ -139,6 +142,24 @@ pub trait Communicator: Send {
     fn abort_handle(&self) -> AbortHandle {
         self.group().abort_handle()
     }
+
+    /// Makes a new communicator for each `color`, of the ranks that give it, ordered by `key` and then by rank. All
+    /// ranks call it, as they would a collective; one that gives no color gets `None`.
+    ///
+    /// The new communicator is independent of this one. It may outlive it, be used by another thread, and be split again.
+    fn split(&mut self, color: Option<u32>, key: i64) -> Result<Option<Box<dyn Communicator>>> {
+        regroup::split(self.group(), color, key)
+    }
+
+    /// Makes a communicator of the ranks that are left, after a failure or without one. This one is then used up.
+    ///
+    /// All survivors call it, and get the same ranks in the same order, which [`Group::former_rank`] lists. Left out
+    /// are the ranks that are dead or have dropped this communicator, those in any survivor's `exclude`, and those
+    /// that do not call in time. A rank that is left out gets `Aborted`. Only a majority can leave out ranks that may
+    /// be alive, so a cut network never leaves two jobs running; the other side gets `Timeout`.
+    fn shrink(&mut self, exclude: &[usize]) -> Result<Box<dyn Communicator>> {
+        regroup::shrink(self, exclude)
+    }
 }
 
 impl std::fmt::Debug for dyn Communicator + '_ {
@@ -151,13 +172,18 @@ impl std::fmt::Debug for dyn Communicator + '_ {
 fn admit(group: &Group, call: &mut Call<'_, '_>) -> Result<()> {
     group.check_usable()?;
     let (rank, name) = (group.rank(), call.name());
-    match validate(call, rank, group.size()) {
-        Ok(signature) => group.begin(name, signature, call.timeout),
-        Err(refusal) => {
-            group.begin(name, call.operation.is_collective().then(|| Signature::default().refused()), call.timeout);
-            return Err(group.fail(refusal));
+    let validated = validate(call, rank, group.size());
+    let refused = || call.operation.is_collective().then(|| Signature::default().refused());
+    group.begin(name, validated.as_ref().map_or_else(|_| refused(), |signature| *signature), call.timeout);
+    let (subject, bytes) = match call.operation {
+        Operation::Synchronize => (Subject::SYNCHRONIZE, 0),
+        Operation::Batch => {
+            (Subject::of(call.transfers), call.transfers.first().map_or(0, |first| first.region.bytes()))
         }
-    }
+        _ => (group.signature().into(), call.input.bytes().max(call.output.bytes())),
+    };
+    group.control().recorder.begin(subject, bytes);
+    validated.map_err(|refusal| group.fail(refusal))?;
     tracing::trace!(rank, sequence = group.signature().sequence(), "{name}");
     if !call.only_receives(rank) {
         let receivers = call.transfers.iter().filter(|transfer| transfer.is_send).filter_map(Transfer::peer);

@@ -1,41 +1,42 @@
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Instant;
 
 use crate::backend;
 use crate::communicator::Communicator;
 use crate::config::{Config, MAX_RANKS};
-use crate::control::Membership;
+use crate::control::{Charter, Membership, Presence};
 use crate::error::{Error, OrFail, Result, error, require};
 use crate::group::Group;
 use crate::join::{self, Roster};
 use crate::registry;
+use crate::regroup::Connector;
 use crate::store::MemoryStore;
 
 /// Joins the job that `config` describes. Returns once all its ranks have, or fails at the timeout.
 pub fn connect(config: &Config) -> Result<Box<dyn Communicator>> {
     let (start, mut candidates) = (Instant::now(), registry::candidates(config)?);
     let (roster, door) = match config.world_size {
-        1 => (Roster::alone(), None),
+        1 => (Roster::alone()?, None),
         _ => join::join(config, start).map(|(roster, door)| (roster, Some(door)))?,
     };
-    let membership = Arc::new(Membership::start(config.rank, roster, door)?);
-    let group = |backend: &str| Group::new(Arc::clone(&membership), backend, config.timeout, start);
-    let fail = |error| {
-        let group = group("");
-        group.control().fail(Clone::clone(&error), None);
-        group.fail(error)
-    };
+    let charter = Charter::whole_job(config.world_size);
+    let membership = Membership::new(Presence::start(config, roster, door)?, charter, config.rank);
+    // The store has done its work, and a program's own may hold much.
+    let (settings, common) = (Config { store: None, ..config.clone() }, Arc::new(OnceLock::<Vec<_>>::new()));
+    let backends = Arc::clone(&common);
+    let connector = Connector(Box::new(move |group| {
+        backend::connect_first(backends.get().map_or(&[], Vec::as_slice), &settings, |name| group.for_backend(name))
+    }));
+    let group = Group::new(membership, Arc::new(connector), config.timeout, start);
 
     // Ranks may have been built with different features, so they try only what all of them have. This exchange also
     // opens the control links, so from here on a rank's death is noticed.
     let names: Vec<_> = candidates.iter().map(|backend| backend.name().to_owned()).collect();
-    let everyones = group("").agree(Ok(names)).map_err(fail)?;
+    let everyones = group.agree(Ok(names)).map_err(|error| group.fail(error))?;
     candidates.retain(|backend| everyones.iter().all(|names| names.iter().any(|name| name == backend.name())));
-    let communicator = backend::connect_first(&candidates, config, group).map_err(fail)?;
-    communicator.group().exchange(&[]).map_err(fail)?;
-    tracing::debug!("connected as {:?}", communicator.group());
-    Ok(communicator)
+    common.get_or_init(|| candidates);
+    Connector::connect(&group).map_err(|error| group.fail(error))
 }
 
 /// Makes a whole job inside this process: one communicator for each of `ranks` threads, in rank order.

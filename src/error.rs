@@ -9,7 +9,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// What went wrong, for programs to act on.
 ///
 /// `InvalidArgument` and `Unsupported` are found before anything is sent and leave the communicator usable. After any
-/// other kind, every later call on that communicator fails at once.
+/// other kind, every later call on that communicator fails at once, except
+/// [`shrink`](crate::Communicator::shrink).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -25,7 +26,8 @@ pub enum ErrorKind {
     Timeout,
     /// A rank died, left while it was needed, or can no longer be reached.
     PeerLost,
-    /// A rank called [`AbortHandle::abort`](crate::AbortHandle::abort).
+    /// A rank called [`AbortHandle::abort`](crate::AbortHandle::abort), or gave the communicator up in another way.
+    /// A [cancelled](crate::Request::cancel) receive ends with this too, but leaves the communicator usable.
     Aborted,
     /// The operating system or a vendor library failed.
     Backend,
@@ -39,6 +41,8 @@ pub struct Error(Arc<Details>);
 struct Details {
     kind: ErrorKind,
     peer: Option<usize>,
+    /// Set once the error has been out of the group that it arose in, unless that is the whole job.
+    job_peer: Option<usize>,
     message: String,
 }
 
@@ -46,13 +50,20 @@ impl Error {
     /// Makes an error, for backends and stores written outside this crate.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, peer: None, message: message.into() }))
+        Self(Arc::new(Details { kind, peer: None, job_peer: None, message: message.into() }))
     }
 
     /// Names the rank at fault.
     #[must_use]
     pub fn with_peer(mut self, rank: usize) -> Self {
-        Arc::make_mut(&mut self.0).peer = Some(rank);
+        let details = Arc::make_mut(&mut self.0);
+        (details.peer, details.job_peer) = (Some(rank), None);
+        self
+    }
+
+    pub(crate) fn with_peers(mut self, in_group: Option<usize>, in_job: usize) -> Self {
+        let details = Arc::make_mut(&mut self.0);
+        (details.peer, details.job_peer) = (in_group, Some(in_job));
         self
     }
 
@@ -61,9 +72,25 @@ impl Error {
         self.0.kind
     }
 
-    /// The rank at fault. For a mismatch, a rank on the other side of it.
+    /// The rank at fault, in the communicator whose call failed. For a mismatch, a rank on the other side of it.
     pub fn peer(&self) -> Option<usize> {
         self.0.peer
+    }
+
+    /// The rank at fault, as it was numbered at [`connect`](crate::connect). This also names a rank outside the
+    /// communicator, whose failure held up one inside it; [`peer`](Self::peer) is then `None`.
+    pub fn job_peer(&self) -> Option<usize> {
+        self.0.job_peer.or(self.0.peer)
+    }
+
+    pub(crate) fn has_job_peer(&self) -> bool {
+        self.0.job_peer.is_some()
+    }
+
+    /// Puts a remark after the message.
+    pub(crate) fn noting(mut self, remark: impl fmt::Display) -> Self {
+        Arc::make_mut(&mut self.0).message.push_str(&format!(" ({remark})"));
+        self
     }
 
     /// Puts what was being done in front of the message.
@@ -102,14 +129,14 @@ impl std::error::Error for Error {}
 
 impl Serialize for Error {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
-        (self.0.kind, self.0.peer, &self.0.message).serialize(serializer)
+        (self.0.kind, self.0.peer, self.0.job_peer, &self.0.message).serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for Error {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
-        let (kind, peer, message) = Deserialize::deserialize(deserializer)?;
-        Ok(Self(Arc::new(Details { kind, peer, message })))
+        let (kind, peer, job_peer, message) = Deserialize::deserialize(deserializer)?;
+        Ok(Self(Arc::new(Details { kind, peer, job_peer, message })))
     }
 }
 

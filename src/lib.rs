@@ -46,6 +46,9 @@ mod join;
 #[cfg(loads_libraries)]
 mod library;
 
+mod consensus;
+mod trace;
+
 mod control;
 
 mod group;
@@ -60,6 +63,7 @@ mod validate;
 mod communicator;
 #[cfg(device)]
 mod device;
+mod regroup;
 
 mod backend;
 mod engine;

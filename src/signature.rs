@@ -28,6 +28,8 @@ named_enum! {
         AllToAll = "all_to_all",
         AllToAllV = "all_to_all_v",
         Synchronize = "synchronize",
+        /// The library carries this out itself, so no backend sees it.
+        Split = "split",
     }
 }
 
@@ -94,6 +96,35 @@ impl Signature {
         self.0[..2] == other.0[..2] && self.0[2] as u32 == other.0[2] as u32
     }
 
+    /// `None` for a call that was refused.
+    pub fn operation(self) -> Option<Operation> {
+        Operation::ALL.get(self.field(0, 5)).copied().filter(|_| self.0[0] & REFUSED == 0)
+    }
+
+    /// The hash of all the signatures before this one.
+    pub fn lineage(self) -> u32 {
+        (self.0[2] >> 32) as u32
+    }
+
+    /// What the call has besides its operation and its number, if anything.
+    pub fn arguments(self) -> Option<String> {
+        use Operation::*;
+        let operation = self.operation().filter(|operation| !matches!(operation, Barrier | Split))?;
+        let (dtype, count, detail) = (DType::ALL.get(self.field(5, 4))?, self.0[1], self.0[2] as u32);
+        let op = self.field(9, 4).checked_sub(1).and_then(|index| ReduceOp::ALL.get(index));
+        let parts = [
+            Some(format!("{dtype}{}", if self.0[0] & ON_DEVICE == 0 { "" } else { " on a device" })),
+            (!operation.is_irregular()).then(|| format!("count {count}")),
+            op.map(ReduceOp::to_string),
+            match operation {
+                Broadcast | Reduce | Gather | GatherV | Scatter | ScatterV => Some(format!("root {detail}")),
+                AllGatherV | ReduceScatterV => Some(format!("counts with checksum {detail:08x}")),
+                _ => None,
+            },
+        ];
+        Some(parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
+    }
+
     fn field(self, shift: u32, bits: u32) -> usize {
         (self.0[0] >> (SEQUENCE_BITS + shift)) as usize % (1 << bits)
     }
@@ -107,30 +138,12 @@ pub(crate) fn checksum(words: impl IntoIterator<Item = u64>) -> u32 {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        use Operation::*;
-        let (sequence, count, detail) = (self.sequence(), self.0[1], self.0[2] as u32);
-        if self.0[0] & REFUSED != 0 {
-            return write!(f, "a call #{sequence} that was refused for its arguments");
-        }
-        let (Some(&operation), Some(dtype)) = (Operation::ALL.get(self.field(0, 5)), DType::ALL.get(self.field(5, 4)))
-        else {
-            return write!(f, "an unknown call #{sequence}");
-        };
-        write!(f, "{operation} #{sequence}")?;
-        if operation == Barrier {
-            return Ok(());
-        }
-        write!(f, " ({dtype}{}", if self.0[0] & ON_DEVICE == 0 { "" } else { " on a device" })?;
-        if !operation.is_irregular() {
-            write!(f, ", count {count}")?;
-        }
-        if let Some(op) = self.field(9, 4).checked_sub(1).and_then(|index| ReduceOp::ALL.get(index)) {
-            write!(f, ", {op}")?;
-        }
-        match operation {
-            Broadcast | Reduce | Gather | GatherV | Scatter | ScatterV => write!(f, ", root {detail})"),
-            AllGatherV | ReduceScatterV => write!(f, ", counts with checksum {detail:08x})"),
-            _ => f.write_str(")"),
+        let sequence = self.sequence();
+        match (self.operation(), self.arguments()) {
+            (Some(operation), Some(arguments)) => write!(f, "{operation} #{sequence} ({arguments})"),
+            (Some(operation), None) => write!(f, "{operation} #{sequence}"),
+            _ if self.0[0] & REFUSED != 0 => write!(f, "a call #{sequence} that was refused for its arguments"),
+            _ => write!(f, "an unknown call #{sequence}"),
         }
     }
 }

@@ -1,18 +1,17 @@
 //! One connection to each peer, opened by the control thread when either side first has something to send.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
-use std::net::TcpStream;
 use std::time::Duration;
 
 use crate::control::Awaited;
 use crate::error::Result;
 use crate::group::Group;
 use crate::os::poll::PollSet;
-use crate::os::socket;
+use crate::os::socket::{self, Stream};
 
 enum Link {
     Unopened,
-    Open(TcpStream),
+    Open(Stream),
     Closed(ErrorKind),
 }
 
@@ -32,8 +31,8 @@ fn nothing_yet(result: io::Result<usize>) -> io::Result<usize> {
 }
 
 impl Lane {
-    pub fn new(id: u8, ranks: usize) -> Self {
-        let mut poll = PollSet::default();
+    pub fn new(group: &Group) -> Self {
+        let (id, ranks, mut poll) = (group.control().new_lane(), group.size(), PollSet::default());
         poll.reserve(2 * ranks);
         Self { id, links: (0..ranks).map(|_| Link::Unopened).collect(), seen: 0, poll }
     }
@@ -72,8 +71,8 @@ impl Lane {
     #[inline]
     pub fn read(&mut self, peer: usize, pieces: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         let read = match (&self.links[peer], pieces) {
-            (Link::Open(stream), [only]) => (&*stream).read(only),
-            (Link::Open(stream), pieces) => (&*stream).read_vectored(pieces),
+            (Link::Open(stream), [only]) => (&**stream).read(only),
+            (Link::Open(stream), pieces) => (&**stream).read_vectored(pieces),
             (Link::Closed(kind), _) => return Err((*kind).into()),
             (Link::Unopened, _) => return Ok(0),
         };

@@ -46,9 +46,9 @@ impl Backend for TcpBackend {
         let tcp = Tcp {
             compute: HostCompute::new(ranks),
             executor: Executor::new(config, ranks),
-            rounds: Rounds::new(Lane::new(0, ranks)),
+            rounds: Rounds::new(Lane::new(&group)),
             mailbox: Mailbox::new(ranks),
-            streams: Streams::new(Lane::new(1, ranks)),
+            streams: Streams::new(Lane::new(&group)),
         };
         host::communicator(tcp, group, config)
     }

@@ -173,7 +173,7 @@ impl Watch {
             return Err(group.blame_device_timeout(peers));
         }
         if waited >= ASK_EVERY && asked.elapsed() >= ASK_EVERY && group.size() > 1 {
-            control.ask((group.rank() + 1) % group.size());
+            control.ask(control.member((group.rank() + 1) % group.size()));
             *asked = Instant::now();
         }
         Ok(())

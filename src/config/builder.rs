@@ -28,6 +28,7 @@ named_enum! {
         Algorithm = "algorithm",
         ShmMethod = "shm_method",
         CompareCalls = "compare_calls",
+        TraceDir = "trace_dir",
         NcclLibrary = "nccl_library",
         RcclLibrary = "rccl_library",
         UcxLibrary = "ucx_library",
@@ -58,6 +59,10 @@ impl Key {
             Self::Algorithm => config.algorithm = text.parse()?,
             Self::ShmMethod => config.shm_method = text.parse()?,
             Self::CompareCalls => config.compare_calls = values::switch(text)?,
+            Self::TraceDir => {
+                require!(!text.is_empty(), "expected the path of a folder");
+                config.trace_dir = Some(text.into());
+            }
             Self::NcclLibrary
             | Self::RcclLibrary
             | Self::UcxLibrary

@@ -37,6 +37,7 @@ pub struct Config {
     pub(crate) algorithm: Algorithm,
     pub(crate) shm_method: ShmMethod,
     pub(crate) compare_calls: bool,
+    pub(crate) trace_dir: Option<PathBuf>,
     /// Files or folders, by setting.
     pub(crate) libraries: BTreeMap<&'static str, PathBuf>,
     pub(crate) store: Option<Arc<dyn Store>>,
@@ -111,6 +112,7 @@ impl Default for Config {
             algorithm: Algorithm::Auto,
             shm_method: ShmMethod::Auto,
             compare_calls: false,
+            trace_dir: None,
             libraries: BTreeMap::new(),
             store: None,
         }
@@ -134,6 +136,7 @@ impl fmt::Debug for Config {
             .field("algorithm", &self.algorithm)
             .field("shm_method", &self.shm_method)
             .field("compare_calls", &self.compare_calls)
+            .field("trace_dir", &self.trace_dir)
             .field("libraries", &self.libraries)
             .finish_non_exhaustive()
     }

@@ -1,6 +1,6 @@
 //! What a rank knows about failures, its own and the others'.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -22,26 +22,40 @@ pub(crate) struct Notice {
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Reach {
     Everyone,
-    /// The origin needed a rank that had left in good order. That fails only the calls which in turn need the origin,
-    /// and the collective that it was in, if any.
+    /// The origin has stopped in good order, or needed a rank that had. That fails only the calls which in turn need
+    /// the origin, and the collectives that it has not done its part in.
     Dependants {
-        collective: Option<u64>,
+        first_missed: u64,
     },
+}
+
+/// How we know that a rank is no longer in the group.
+pub(crate) enum Departure {
+    /// It said so, with its last calls if it still knew them.
+    Announced(Option<Vec<Signature>>),
+    Unannounced,
+}
+
+impl Departure {
+    fn calls(&self) -> Option<&[Signature]> {
+        if let Self::Announced(calls) = self { calls.as_deref() } else { None }
+    }
 }
 
 #[derive(Default)]
 struct State {
     /// Why this rank's communicator is poisoned.
     own: Option<Error>,
+    /// Whether that is by its own choice, between calls.
+    has_withdrawn: bool,
     /// What the others have to be told about that, if it is not `fatal`.
     own_notice: Option<Notice>,
     fatal: Option<Notice>,
     /// The first collective that cannot complete.
     doomed: Option<(u64, Error)>,
-    /// Ranks that are gone, with their last calls if they had the chance to tell them.
-    left: HashMap<usize, Option<Vec<Signature>>>,
-    /// Ranks that failed because they needed one of those.
-    stranded: HashMap<usize, Error>,
+    left: HashMap<usize, Departure>,
+    /// Ranks that make no more calls, why not, and the first collective that they miss.
+    stranded: HashMap<usize, (Error, u64)>,
 }
 
 pub(crate) struct Health {
@@ -95,7 +109,16 @@ impl Health {
         lock(&self.state).own.clone()
     }
 
-    /// The failure that ends the job for everyone, as this rank should report it.
+    pub fn has_only_withdrawn(&self) -> bool {
+        lock(&self.state).has_withdrawn
+    }
+
+    pub fn has_failed(&self) -> bool {
+        let state = lock(&self.state);
+        state.own.is_some() || state.fatal.is_some()
+    }
+
+    /// The failure that ends the group for everyone, as this rank should report it.
     pub fn fatal(&self) -> Option<Error> {
         let Notice { origin, error, .. } = lock(&self.state).fatal.clone()?;
         Some(match error.kind() {
@@ -103,7 +126,11 @@ impl Health {
             _ if error.is_refusal() => error!(Backend by origin, "on rank {origin}: {error}"),
             _ if origin == self.rank => error,
             ErrorKind::Mismatch if error.peer() == Some(self.rank) => error.with_peer(origin),
-            ErrorKind::Backend | ErrorKind::Unavailable if error.peer().is_none() => {
+            // We are not dead, so it is the link between the two that is.
+            ErrorKind::PeerLost if error.peer() == Some(self.rank) && !error.has_job_peer() => {
+                error!(PeerLost by origin, "rank {origin} lost its connection to rank {}", self.rank)
+            }
+            ErrorKind::Backend | ErrorKind::Unavailable if error.job_peer().is_none() => {
                 error.with_peer(origin).during(format!("on rank {origin}"))
             }
             _ => error,
@@ -116,13 +143,16 @@ impl Health {
             return Some(fatal);
         }
         let state = lock(&self.state);
-        let stranded = |peer: usize| state.stranded.get(&peer).cloned();
+        let stranded = |peer: usize| {
+            let (error, first_missed) = state.stranded.get(&peer)?;
+            let is_needed = collective.is_none_or(|sequence| sequence >= *first_missed);
+            is_needed.then(|| error.clone())
+        };
         let absent = |peer: usize| {
             stranded(peer).or_else(|| {
-                let mismatch =
-                    self.history.compare(self.rank, peer, state.left.get(&peer)?.as_deref().unwrap_or_default());
-                mismatch
-                    .or_else(|| Some(error!(PeerLost by peer, "rank {peer} has left the job, but this call needs it")))
+                (self.history.compare(self.rank, peer, state.left.get(&peer)?.calls().unwrap_or_default()))
+                    .or_else(|| state.stranded.get(&peer).map(|(error, _)| error.clone()))
+                    .or_else(|| Some(error!(PeerLost by peer, "rank {peer} has left, but this call needs it")))
             })
         };
         let absence = match awaited {
@@ -148,11 +178,11 @@ impl Health {
 
     /// Why a collective cannot finish, if a rank has left before making it.
     pub fn left_before(&self, sequence: u64) -> Option<Error> {
-        let is_behind = |calls: &Vec<Signature>| calls.iter().all(|call| call.sequence() < sequence);
+        let is_behind = |calls: &[Signature]| calls.iter().all(|call| call.sequence() < sequence);
         let peer = lock(&self.state)
             .left
             .iter()
-            .find(|(_, calls)| calls.as_ref().is_some_and(is_behind))
+            .find(|(_, departure)| departure.calls().is_some_and(is_behind))
             .map(|entry| *entry.0)?;
         self.obstacle(Awaited::Rank(peer), None)
     }
@@ -161,33 +191,60 @@ impl Health {
         lock(&self.state).left.contains_key(&peer)
     }
 
-    pub fn mark_left(&self, peer: usize, calls: Option<Vec<Signature>>) {
+    pub fn leavers(&self) -> BTreeSet<usize> {
+        lock(&self.state).left.keys().copied().collect()
+    }
+
+    pub fn has_said_bye(&self, peer: usize) -> bool {
+        matches!(lock(&self.state).left.get(&peer), Some(Departure::Announced(_)))
+    }
+
+    pub fn mark_left(&self, peer: usize, departure: Departure) {
         self.change(|state| {
-            let known = state.left.entry(peer).or_default();
-            *known = calls.or(known.take());
+            let known = state.left.entry(peer).or_insert(Departure::Unannounced);
+            if known.calls().is_none() && matches!(departure, Departure::Announced(_)) {
+                *known = departure;
+            }
         });
     }
 
     /// Poisons this rank. Returns what the others have to be told, if they do not know already.
     pub fn fail(&self, error: Error, collective: Option<u64>) -> Option<Notice> {
         self.change(|state| {
-            if state.own.is_some() {
-                return None;
-            }
-            state.own = Some(error.clone());
-            if state.fatal.is_some() {
-                return None;
-            }
-            // A rank that died is always `fatal`, so a `PeerLost` from these sources goes back to one that left.
-            let stems_from_leaving = error.kind() == ErrorKind::PeerLost
-                && (error.peer().is_some_and(|peer| state.left.contains_key(&peer))
-                    || state.stranded.values().any(|theirs| theirs.peer() == error.peer()));
-            let (slot, reach) = match stems_from_leaving {
-                true => (&mut state.own_notice, Reach::Dependants { collective }),
-                false => (&mut state.fatal, Reach::Everyone),
-            };
-            Some(slot.insert(Notice { origin: self.rank, error, reach }).clone())
+            let is_alike = |other: &Error| (other.kind(), other.job_peer()) == (error.kind(), error.job_peer());
+            // A rank that died is always `fatal`, so these go back to one that stopped in good order.
+            let stems_from_leaving = state.stranded.values().any(|(theirs, _)| is_alike(theirs))
+                || (error.kind() == ErrorKind::PeerLost
+                    && error.peer().is_some_and(|peer| state.left.contains_key(&peer)));
+            let reach = if stems_from_leaving { self.dependants(collective) } else { Reach::Everyone };
+            self.poison(state, error, reach)
         })
+    }
+
+    /// As [`fail`](Self::fail), for a rank that is in no call and has done its part in all that it made.
+    pub fn withdraw(&self, reason: Error) -> Option<Notice> {
+        let fatal = self.fatal();
+        self.change(|state| {
+            state.has_withdrawn |= state.own.is_none() && fatal.is_none();
+            self.poison(state, fatal.unwrap_or(reason), self.dependants(None))
+        })
+    }
+
+    fn dependants(&self, collective: Option<u64>) -> Reach {
+        let next = || self.history.recent().pop().map_or(0, Signature::sequence) + 1;
+        Reach::Dependants { first_missed: collective.unwrap_or_else(next) }
+    }
+
+    fn poison(&self, state: &mut State, error: Error, reach: Reach) -> Option<Notice> {
+        if state.own.is_some() {
+            return None;
+        }
+        state.own = Some(error.clone());
+        if state.fatal.is_some() {
+            return None;
+        }
+        let slot = if reach == Reach::Everyone { &mut state.fatal } else { &mut state.own_notice };
+        Some(slot.insert(Notice { origin: self.rank, error, reach }).clone())
     }
 
     /// Takes in a notice. Returns whether it was news, and so has to be passed on.
@@ -196,13 +253,11 @@ impl Health {
             Reach::Everyone if state.fatal.is_some() => false,
             Reach::Everyone => state.fatal.replace(notice.clone()).is_none(),
             Reach::Dependants { .. } if notice.origin == self.rank => false,
-            Reach::Dependants { collective } => {
-                if let Some(sequence) = collective
-                    && state.doomed.as_ref().is_none_or(|(first, _)| sequence < *first)
-                {
-                    state.doomed = Some((sequence, notice.error.clone()));
+            Reach::Dependants { first_missed } => {
+                if state.doomed.as_ref().is_none_or(|(first, _)| first_missed < *first) {
+                    state.doomed = Some((first_missed, notice.error.clone()));
                 }
-                state.stranded.insert(notice.origin, notice.error.clone()).is_none()
+                state.stranded.insert(notice.origin, (notice.error.clone(), first_missed)).is_none()
             }
         })
     }

@@ -1,212 +1,254 @@
-//! The control thread: one for each rank, asleep unless something is wrong or a link is being opened.
+//! The control thread: one for each rank of a job, shared by all its groups, and asleep unless something is wrong or
+//! a link is being opened.
 //!
-//! Control links open when first used. The exchanges at connect leave each rank linked to the ranks at distances
-//! 1, 2, 4, ... from it, which is enough to spread a failure to all, whichever rank it is that died.
+//! Control links open when first used. The exchanges that form a group leave each rank linked to the ranks at
+//! distances 1, 2, 4, ... from it, which is enough to spread a failure to all, whichever rank it is that died.
 
 mod health;
 mod history;
+mod letters;
+mod links;
+mod mail;
 mod message;
+mod node;
+mod report;
 mod thread;
 
 use std::collections::HashMap;
-use std::net::TcpStream;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, Once, Weak};
-use std::thread::JoinHandle;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 
 pub(crate) use self::health::{Awaited, Health};
 pub(crate) use self::history::mismatch;
-pub(crate) use self::message::Status;
-use self::{health::Notice, message::Message};
-use crate::error::{Error, OrFail, Result};
-use crate::join::Roster;
-use crate::net::Door;
-use crate::os::{poll::Waker, process};
+use self::mail::Mailroom;
+pub(crate) use self::message::{Doing, Member, Status};
+use self::node::Command;
+pub(crate) use self::node::{Node, Presence, Reservation};
+use crate::error::{Error, error};
 use crate::sync::lock;
+use crate::trace::Recorder;
 
-enum Command {
-    Send(usize, Message),
-    Ask(usize),
-    Spread(Notice),
-    OpenLane(usize, u8),
-    Stop,
+/// Who is in a group, and where it comes from.
+pub(crate) struct Charter {
+    /// The same on all its ranks, and different for each group of a job.
+    pub name: String,
+    pub members: Vec<Member>,
+    /// Each rank's rank in the group that this one was made from.
+    pub former_ranks: Vec<usize>,
+    /// How many shrinks it has behind it.
+    pub generation: u32,
 }
 
-enum Lane {
-    Dialling,
-    Open(TcpStream),
-    Taken,
+impl Charter {
+    pub const WHOLE_JOB: &str = "job";
+
+    pub fn whole_job(ranks: usize) -> Self {
+        let members = (0..ranks).map(|node| Member { node, seat: 0 }).collect();
+        Self { name: Self::WHOLE_JOB.into(), members, former_ranks: (0..ranks).collect(), generation: 0 }
+    }
 }
 
-/// What the control thread leaves for the caller's.
-#[derive(Default)]
-struct Mail {
-    parcels: HashMap<(usize, u64), Vec<Vec<u8>>>,
-    statuses: HashMap<usize, Status>,
-    lanes: HashMap<(usize, u8), Lane>,
+/// Calls and posted transfers wait on different threads.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Track {
+    Calls,
+    Posted,
 }
 
-/// The state that the caller's thread and the control thread share.
+/// The state of one group that its callers' threads and the control thread share.
 pub(crate) struct Control {
+    pub node: Arc<Node>,
+    pub charter: Charter,
     pub health: Health,
-    pub roster: Roster,
-    /// 0 when not waiting, 1 for any rank, 2 for the device, else the rank plus 3.
-    awaited: AtomicUsize,
-    /// How many data links have opened, so that a backend can look for new ones without the lock.
-    lanes_opened: AtomicUsize,
-    serial: AtomicU64,
-    /// How many parcels the control thread has put on their links.
-    posted: AtomicU64,
-    commands: Mutex<Vec<Command>>,
-    mail: Mutex<Mail>,
-    /// A job of one rank has neither of these.
-    waker: Option<Waker>,
-    thread: Mutex<Option<JoinHandle<()>>>,
-    process: u32,
+    pub recorder: Recorder,
+    /// For each rank, the lowest rank on its host.
+    pub hosts: Vec<usize>,
+    ranks_by_node: HashMap<usize, usize>,
+    /// For each track: 0 when not waiting, 1 for any rank, 2 for the device, else the rank plus 3; times two, plus one
+    /// once the wait is long.
+    awaited: [AtomicUsize; 2],
+    mailroom: Mailroom,
+    /// This rank's latest failure in any group, and how many calls it had made in this one by then.
+    excuse: Mutex<Option<(Error, u64)>>,
+    aborts: AtomicUsize,
+    /// The group that a `split` or `shrink` of this one is connecting.
+    offspring: Mutex<Weak<Control>>,
 }
 
-/// Keeps the control thread running. Dropping it leaves the job.
-pub(crate) struct Membership(pub Arc<Control>);
-
-static RUNNING: Mutex<Vec<Weak<Control>>> = Mutex::new(Vec::new());
-
-/// A program that calls `exit` without dropping its communicator has still left in good order.
-extern "C" fn leave_all() {
-    // In a forked child the lock may be held for ever, by a thread that is not there.
-    let Ok(running) = RUNNING.try_lock() else { return };
-    running.iter().filter_map(Weak::upgrade).for_each(|control| control.leave());
+/// Dropping it leaves the group.
+pub(crate) struct Membership {
+    pub control: Arc<Control>,
+    pub presence: Arc<Presence>,
 }
 
 impl Membership {
-    pub fn start(rank: usize, roster: Roster, door: Option<Door>) -> Result<Self> {
+    pub fn new(reservation: Reservation, charter: Charter, rank: usize) -> Self {
+        let presence = Arc::clone(&reservation.presence);
+        let mut lowest = HashMap::new();
+        let host_of =
+            |(rank, member): (usize, &Member)| *lowest.entry(presence.0.roster.hosts[member.node]).or_insert(rank);
         let control = Arc::new(Control {
-            health: Health::new(rank, roster.hosts.len()),
-            roster,
-            awaited: AtomicUsize::new(0),
-            lanes_opened: AtomicUsize::new(0),
-            serial: AtomicU64::new(0),
-            posted: AtomicU64::new(0),
-            commands: Mutex::new(Vec::with_capacity(64)),
-            mail: Mutex::default(),
-            waker: door.as_ref().map(|_| Waker::new()).transpose().or_fail("start the control thread")?,
-            thread: Mutex::new(None),
-            process: std::process::id(),
+            hosts: charter.members.iter().enumerate().map(host_of).collect(),
+            node: Arc::clone(&presence.0),
+            health: Health::new(rank, charter.members.len()),
+            recorder: Recorder::default(),
+            ranks_by_node: charter.members.iter().enumerate().map(|(rank, member)| (member.node, rank)).collect(),
+            charter,
+            awaited: Default::default(),
+            mailroom: Mailroom::default(),
+            excuse: Mutex::default(),
+            aborts: AtomicUsize::new(0),
+            offspring: Mutex::default(),
         });
-        if let Some(door) = door {
-            let shared = Arc::clone(&control);
-            let thread = process::spawn_quiet("anyccl-control", move || thread::run(&shared, door));
-            *lock(&control.thread) = Some(thread.or_fail("start the control thread")?);
-
-            static HOOK: Once = Once::new();
-            HOOK.call_once(|| process::at_exit(leave_all));
-            let mut running = lock(&RUNNING);
-            running.retain(|control| control.strong_count() > 0);
-            running.push(Arc::downgrade(&control));
-        }
-        Ok(Self(control))
+        control.node.admit(&control);
+        Self { control, presence }
     }
 }
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        self.0.leave();
+        self.control.leave();
     }
 }
 
 impl Control {
-    fn command(&self, command: Command) {
-        if let Some(waker) = &self.waker {
-            lock(&self.commands).push(command);
-            waker.wake();
+    fn seat(&self) -> u64 {
+        self.member(self.health.rank).seat
+    }
+
+    pub fn member(&self, rank: usize) -> Member {
+        self.charter.members[rank]
+    }
+
+    /// The rank here of a rank of the job.
+    pub fn rank_of_node(&self, node: usize) -> Option<usize> {
+        self.ranks_by_node.get(&node).copied()
+    }
+
+    pub fn rank_of(&self, member: Member) -> Option<usize> {
+        self.rank_of_node(member.node).filter(|&rank| self.member(rank) == member)
+    }
+
+    /// Readies an error of this group for the program, or for another group, to which its ranks mean nothing.
+    pub fn export(&self, error: Error) -> Error {
+        let members = &self.charter.members;
+        if self.charter.name == Charter::WHOLE_JOB {
+            return error;
+        }
+        match error.peer().and_then(|peer| Some((peer, members.get(peer)?.node))) {
+            Some((peer, node)) if !error.has_job_peer() => error
+                .with_peers(Some(peer), node)
+                .noting(format_args!("in this group of {}, rank {peer} is rank {node} of the job", members.len())),
+            _ => error,
         }
     }
 
-    /// Says goodbye and ends the control thread.
-    pub fn leave(&self) {
-        // A forked child has the memory but not the thread.
-        if self.process == std::process::id() {
-            self.command(Command::Stop);
-            drop(lock(&self.thread).take().map(JoinHandle::join));
+    /// Makes an exported error one of this group.
+    pub fn import(&self, error: Error) -> Error {
+        match error.job_peer() {
+            Some(node) => error.with_peers(self.rank_of_node(node), node),
+            None => error,
+        }
+    }
+
+    /// Says goodbye to this group.
+    pub fn leave(self: &Arc<Self>) {
+        if self.node.birth.is_here() {
+            self.excuse().inspect(|excuse| self.withdraw(excuse.clone()));
+            if self.node.retire(self, self.health.has_failed()) {
+                self.node.command(Command::Leave(Arc::clone(self)));
+            }
         }
     }
 
     /// Poisons this rank and tells the others.
-    pub fn fail(&self, error: Error, collective: Option<u64>) {
+    pub fn fail(self: &Arc<Self>, error: Error, collective: Option<u64>) {
+        if self.health.own_failure().is_none() {
+            self.excuse_from_other_groups(&error);
+        }
         if let Some(notice) = self.health.fail(error, collective) {
-            self.command(Command::Spread(notice));
+            self.node.command(Command::Spread(Arc::clone(self), notice));
         }
     }
 
+    /// Poisons this rank between two calls. The others may finish all that it has done its part in.
+    pub fn withdraw(self: &Arc<Self>, reason: Error) {
+        if let Some(notice) = self.health.withdraw(reason) {
+            self.node.command(Command::Spread(Arc::clone(self), notice));
+        }
+    }
+
+    /// A program that fails in one group stops calling the rest, and their ranks should not blame it for that.
+    pub fn excuse_from_other_groups(&self, error: &Error) {
+        let error = self.export(error.clone());
+        for other in self.node.live_groups().iter().filter(|other| other.seat() != self.seat()) {
+            *lock(&other.excuse) = Some((error.clone(), other.recorder.calls()));
+        }
+    }
+
+    /// The failure in another group that this rank has had since its last call in this one.
+    pub fn excuse(&self) -> Option<Error> {
+        let is_current = lock(&self.excuse).as_ref()?.1 == self.recorder.calls();
+        self.latest_excuse().filter(|_| is_current)
+    }
+
+    /// As [`excuse`](Self::excuse), however many calls have followed.
+    pub fn latest_excuse(&self) -> Option<Error> {
+        let (cause, node) = (lock(&self.excuse).as_ref()?.0.clone(), self.node.rank);
+        let culprit = cause.job_peer().unwrap_or(node);
+        let error = error!(PeerLost, "rank {node} of the job gave up over a failure in another group: {cause}");
+        Some(error.with_peers(self.rank_of_node(culprit), culprit))
+    }
+
+    pub fn abort(self: &Arc<Self>, reason: Error) {
+        if self.node.birth.is_here() {
+            self.aborts.fetch_add(1, Ordering::SeqCst);
+            self.fail(reason.clone(), None);
+            self.node.command(Command::WriteTrace);
+            let offspring = lock(&self.offspring).upgrade();
+            offspring.inspect(|child| child.fail(child.import(self.export(reason)), None));
+        }
+    }
+
+    /// Counts aborts, for what has to notice one although the group has failed already.
+    pub fn aborts(&self) -> usize {
+        self.aborts.load(Ordering::SeqCst)
+    }
+
+    pub fn set_offspring(&self, child: Weak<Control>) {
+        *lock(&self.offspring) = child;
+    }
+
     #[inline]
-    pub fn set_awaited(&self, awaited: Option<Awaited>) {
+    pub fn set_awaited(&self, track: Track, awaited: Option<Awaited>, is_long: bool) {
         let code =
             |awaited: Awaited| awaited.rank().map_or(1 + usize::from(awaited == Awaited::Device), |rank| rank + 3);
-        self.awaited.store(awaited.map_or(0, code), Ordering::Relaxed);
+        self.awaited[track as usize].store(2 * awaited.map_or(0, code) + usize::from(is_long), Ordering::Relaxed);
+    }
+
+    fn wait_on(&self, track: Track, must_be_long: bool) -> Option<Doing> {
+        let word = self.awaited[track as usize].load(Ordering::Relaxed);
+        match (word / 2, track) {
+            _ if must_be_long && word.is_multiple_of(2) => None,
+            (0, _) | (1 | 2, Track::Posted) => None,
+            (1, _) => Some(Doing::WaitingForAny),
+            (2, _) => Some(Doing::WaitingForDevice),
+            (code, Track::Calls) => self.charter.members.get(code - 3).copied().map(Doing::WaitingFor),
+            (code, Track::Posted) => self.charter.members.get(code - 3).copied().map(Doing::Expecting),
+        }
+    }
+
+    fn long_wait(&self) -> Doing {
+        let wait = self.wait_on(Track::Calls, true).or_else(|| self.wait_on(Track::Posted, true));
+        wait.filter(|_| self.health.own_failure().is_none()).unwrap_or(Doing::Nothing)
     }
 
     fn status(&self) -> Status {
-        let awaited = match self.awaited.load(Ordering::Relaxed) {
-            0 => None,
-            1 => Some(Awaited::Any),
-            2 => Some(Awaited::Device),
-            code => Some(Awaited::Rank(code - 3)),
-        };
-        Status { last_collective: self.health.history.recent().pop(), awaited }
-    }
-
-    /// Has `peer` compare its calls with ours, and finds out if it is gone. Its answer appears in
-    /// [`answer_of`](Self::answer_of).
-    pub fn ask(&self, peer: usize) {
-        lock(&self.mail).statuses.remove(&peer);
-        self.command(Command::Ask(peer));
-    }
-
-    pub fn answer_of(&self, peer: usize) -> Option<Status> {
-        lock(&self.mail).statuses.get(&peer).copied()
-    }
-
-    /// Numbers the steps of exchanges, which all ranks make in the same order.
-    pub fn next_serial(&self) -> u64 {
-        self.serial.fetch_add(1, Ordering::Relaxed)
-    }
-
-    pub fn post(&self, peer: usize, serial: u64, items: Vec<Vec<u8>>) {
-        self.command(Command::Send(peer, Message::Parcel { serial, items }));
-    }
-
-    /// Whether every parcel, one for each serial number, has left the queue.
-    pub fn has_posted_all(&self) -> bool {
-        self.posted.load(Ordering::Acquire) == self.serial.load(Ordering::Relaxed)
-    }
-
-    pub fn collect(&self, peer: usize, serial: u64) -> Option<Vec<Vec<u8>>> {
-        lock(&self.mail).parcels.remove(&(peer, serial))
-    }
-}
-
-/// Data links for backends. Each pair of ranks has at most one connection in each lane.
-impl Control {
-    #[inline]
-    pub fn lanes_opened(&self) -> usize {
-        self.lanes_opened.load(Ordering::Acquire)
-    }
-
-    /// Starts to open a link, unless it is open or on its way.
-    pub fn open_lane(&self, peer: usize, lane: u8) {
-        let mut mail = lock(&self.mail);
-        if !mail.lanes.contains_key(&(peer, lane)) && !self.health.has_left(peer) {
-            mail.lanes.insert((peer, lane), Lane::Dialling);
-            self.command(Command::OpenLane(peer, lane));
-        }
-    }
-
-    /// Hands over the links in `lane` that have opened since the last time, whichever side asked for them.
-    pub fn take_lanes(&self, lane: u8, mut adopt: impl FnMut(usize, TcpStream)) {
-        for (&(peer, _), state) in lock(&self.mail).lanes.iter_mut().filter(|(key, _)| key.1 == lane) {
-            match std::mem::replace(state, Lane::Taken) {
-                Lane::Open(stream) => adopt(peer, stream),
-                other => *state = other,
-            }
-        }
+        let failure = self.health.own_failure().map(|error| self.export(error));
+        let doing = (failure.map(Doing::GaveUp))
+            .or_else(|| self.wait_on(Track::Calls, false))
+            .or_else(|| self.excuse().map(Doing::GaveUp))
+            .unwrap_or_else(|| self.node.distraction());
+        Status { last_collective: self.health.history.recent().pop(), doing }
     }
 }

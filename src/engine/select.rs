@@ -46,7 +46,7 @@ impl Selector {
             AllToAll if ranks > 3 => by_size(block.saturating_mul(8), Algorithm::Bruck, Algorithm::Pairwise),
             AllToAll | AllToAllV => Algorithm::Pairwise,
             GatherV | ScatterV => Algorithm::Direct,
-            Barrier | Batch | Synchronize => Algorithm::Bruck,
+            Barrier | Batch | Synchronize | Split => Algorithm::Bruck,
         }
     }
 }

@@ -4,7 +4,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Group;
-use crate::control::{self, Awaited, Status};
+use super::wait::GRACE;
+use crate::control::{self, Awaited, Doing, Member, Status};
 use crate::error::{Error, ErrorKind, error};
 use crate::signature::Signature;
 
@@ -13,7 +14,7 @@ const ANSWER_WITHIN: Duration = Duration::from_millis(400);
 
 const SILENT: &str = "does not answer; it is stopped, or its host cannot be reached";
 
-fn describe_absence(status: Status) -> String {
+fn describe_absence(status: &Status) -> String {
     match status.last_collective {
         Some(last) => format!("has not made the matching call; its last collective was {last}"),
         None => "has not made the matching call, nor any collective yet".into(),
@@ -33,14 +34,14 @@ impl Group {
         let suspects: Vec<_> = suspects.filter(|&peer| peer != self.rank).collect();
         // Some at a time, since each answer needs a connection.
         for some in suspects.chunks(64) {
-            some.iter().for_each(|&peer| control.ask(peer));
+            some.iter().for_each(|&peer| control.ask(control.member(peer)));
             let start = Instant::now();
             for &peer in some {
-                let finding = match (self.await_answer(peer, start), self.known_cause(peer)) {
+                let finding = match (self.await_answer(control.member(peer), start), self.known_cause(peer)) {
                     (_, Some(cause)) => return cause,
                     (None, _) => SILENT.into(),
                     (Some(status), _) if status.last_collective.map(Signature::sequence) < self.sequence() => {
-                        describe_absence(status)
+                        describe_absence(&status)
                     }
                     _ => continue,
                 };
@@ -56,19 +57,25 @@ impl Group {
     }
 
     /// Asks `peer` for its status. Gives up early once the answer can no longer matter.
-    fn interview(&self, peer: usize) -> Option<Status> {
+    fn interview(&self, peer: Member) -> Option<Status> {
         self.control().ask(peer);
         self.await_answer(peer, Instant::now())
     }
 
-    fn await_answer(&self, peer: usize, start: Instant) -> Option<Status> {
+    fn await_answer(&self, peer: Member, start: Instant) -> Option<Status> {
         loop {
             let answer = self.control().answer_of(peer);
-            if answer.is_some() || self.known_cause(peer).is_some() || start.elapsed() >= ANSWER_WITHIN {
+            if answer.is_some() || self.known_cause_of(peer).is_some() || start.elapsed() >= ANSWER_WITHIN {
                 return answer;
             }
             thread::sleep(Duration::from_micros(500));
         }
+    }
+
+    /// `peer` may be of another group.
+    fn known_cause_of(&self, peer: Member) -> Option<Error> {
+        let elsewhere = || self.own_failure().or_else(|| self.control().health.fatal());
+        self.control().rank_of(peer).map_or_else(elsewhere, |peer| self.known_cause(peer))
     }
 
     fn known_cause(&self, peer: usize) -> Option<Error> {
@@ -90,32 +97,93 @@ impl Group {
                 .fatal()
                 .unwrap_or_else(|| error!(Timeout, "{what}: no rank sent a matching message"));
         };
-        let (mut chain, mut suspect) = (vec![self.rank], first);
+        let control = self.control();
+        let (mut chain, mut suspect) = (vec![control.member(self.rank).node], control.member(first));
+        let accuse = |node: usize, finding: String| {
+            self.accuse(node, error!(Timeout, "{what}: {} {finding}", self.name_of(node)))
+        };
+        // A rank with a posted transfer need not be held up by it. It stays at fault unless that leads to a failure.
+        let mut idler = None;
         loop {
-            let status = self.interview(suspect);
-            if let Some(cause) = self.known_cause(suspect) {
+            let (status, node) = (self.interview(suspect), suspect.node);
+            if let Some(cause) = self.known_cause_of(suspect) {
                 return cause;
             }
-            chain.push(suspect);
-            let finding = match status {
-                None => SILENT.into(),
-                Some(Status { awaited: Some(Awaited::Rank(next)), .. }) if chain.contains(&next) => {
-                    let cycle: Vec<_> = chain.iter().chain([&next]).map(|rank| format!("rank {rank}")).collect();
-                    return error!(Timeout by first, "{what}: deadlock: {}", cycle.join(" waits for "));
+            let Some(status) = status else { return accuse(node, SILENT.into()) };
+            chain.push(node);
+            let is_here = control.rank_of(suspect).is_some();
+            let absence = || match status.last_collective {
+                _ if !is_here => {
+                    format!("has not made a call that {} awaits in another group", self.name_of(chain[chain.len() - 2]))
                 }
-                Some(Status { awaited: Some(Awaited::Rank(next)), .. }) if next < self.size => {
-                    suspect = next;
+                Some(last) if self.sequence() == Some(last.sequence()) => "has made this call too, but is slow".into(),
+                _ => describe_absence(&status),
+            };
+            let verdict = match &status.doing {
+                Doing::GaveUp(cause) => {
+                    let error = error!(Timeout, "{what}: {} has given up: {cause}", self.name_of(node));
+                    return self.accuse(cause.job_peer().unwrap_or(node), error);
+                }
+                Doing::WaitingFor(next) if chain.contains(&next.node) => {
+                    let cycle: Vec<_> = chain.iter().chain([&next.node]).map(|&node| self.name_of(node)).collect();
+                    let culprit = if next.node == chain[0] { chain[1] } else { next.node };
+                    self.accuse(culprit, error!(Timeout, "{what}: deadlock: {}", cycle.join(" waits for ")))
+                }
+                Doing::WaitingFor(next) => {
+                    suspect = *next;
                     continue;
                 }
-                Some(Status { awaited: Some(Awaited::Device), .. }) => "is waiting for its device".into(),
-                Some(Status { awaited: Some(_), .. }) => "is waiting to receive from any rank".into(),
-                Some(Status { last_collective: Some(last), .. }) if self.sequence() == Some(last.sequence()) => {
-                    "has made this call too, but is slow".into()
+                Doing::Expecting(next) if !chain.contains(&next.node) => {
+                    idler.get_or_insert_with(|| accuse(node, absence()));
+                    suspect = *next;
+                    continue;
                 }
-                Some(status) => describe_absence(status),
+                Doing::WaitingForDevice => accuse(node, "is waiting for its device".into()),
+                Doing::WaitingForAny => accuse(node, "is waiting to receive from any rank".into()),
+                Doing::Nothing | Doing::Expecting(_) => accuse(node, absence()),
             };
-            return error!(Timeout by suspect, "{what}: rank {suspect} {finding}");
+            return idler.unwrap_or(verdict);
         }
+    }
+
+    /// What a message calls a rank of the job.
+    fn name_of(&self, node: usize) -> String {
+        self.control()
+            .rank_of_node(node)
+            .map_or_else(|| format!("rank {node} of the job"), |rank| format!("rank {rank}"))
+    }
+
+    fn accuse(&self, node: usize, error: Error) -> Error {
+        match self.control().rank_of_node(node) {
+            Some(rank) => error.with_peer(rank),
+            None => error.with_peers(None, node),
+        }
+    }
+
+    /// The rank that this group timed out on, if it still does not answer.
+    pub(crate) fn silent_culprit(&self) -> Option<usize> {
+        let (control, start) = (self.control(), Instant::now());
+        let failures = self.own_failure().into_iter().chain(control.health.fatal());
+        let culprit = failures.filter(|error| error.kind() == ErrorKind::Timeout).find_map(|error| error.peer());
+        let culprit = culprit.filter(|&peer| peer != self.rank && peer < self.size)?;
+        control.ask(control.member(culprit));
+        while control.answer_of(control.member(culprit)).is_none() && !control.health.has_left(culprit) {
+            if start.elapsed() >= ANSWER_WITHIN {
+                return Some(culprit);
+            }
+            thread::sleep(Duration::from_micros(500));
+        }
+        None
+    }
+
+    /// For a failure of a new group, whose ranks may have stayed away over a failure of this one.
+    #[cold]
+    pub(crate) fn prefer_known_cause(&self, error: Error) -> Error {
+        let known = || self.own_failure().or_else(|| self.control().health.fatal());
+        if known().is_none() && error.kind() == ErrorKind::PeerLost {
+            thread::sleep(GRACE);
+        }
+        known().unwrap_or(error)
     }
 
     /// The error for a header from `peer` that is not that of the current collective.
@@ -129,7 +197,7 @@ impl Group {
             return mismatch;
         }
         // The two went apart at some other call, which the peer's history will show.
-        self.interview(peer);
+        self.interview(self.control().member(peer));
         let found = self.known_cause(peer).filter(|cause| cause.kind() == ErrorKind::Mismatch);
         found.unwrap_or_else(|| control::mismatch(self.rank, ours, peer, theirs))
     }
@@ -149,8 +217,8 @@ impl Group {
         let peers =
             (1..self.size.min(64)).map(|distance| (self.rank + distance) % self.size).filter(|&peer| !is_culprit(peer));
         // The notice goes before the question on every link.
-        peers.clone().for_each(|peer| control.ask(peer));
-        let has_heard = |peer| control.answer_of(peer).is_some() || control.health.has_left(peer);
+        peers.clone().for_each(|peer| control.ask(control.member(peer)));
+        let has_heard = |peer| control.answer_of(control.member(peer)).is_some() || control.health.has_left(peer);
         while !peers.clone().all(has_heard) && start.elapsed() < ANSWER_WITHIN {
             thread::sleep(Duration::from_micros(500));
         }
@@ -173,13 +241,13 @@ impl Group {
     #[cold]
     pub(crate) fn blame_link(&self, peer: usize, cause: impl std::fmt::Display) -> Error {
         let start = Instant::now();
-        self.control().ask(peer);
+        self.control().ask(self.control().member(peer));
         while start.elapsed() < ANSWER_WITHIN && self.known_cause(peer).is_none() {
             thread::sleep(Duration::from_micros(500));
         }
         // If all we know is that it is gone, the reason may be one hop behind.
         if self.control().health.fatal().is_none() {
-            thread::sleep(Duration::from_millis(15));
+            thread::sleep(GRACE);
         }
         let rank = self.rank;
         self.known_cause(peer)

@@ -3,15 +3,18 @@
 mod blame;
 mod wait;
 
+use std::any::Any;
 use std::cell::Cell;
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use self::wait::Pace;
 pub use self::wait::Waiter;
-use crate::control::{Awaited, Control, Membership};
+use crate::control::{Awaited, Charter, Control, Membership, Reservation, Track};
 use crate::error::{Error, ErrorKind, Result, error, require};
+use crate::os::fork::Birth;
 use crate::signature::Signature;
 
 /// The most that a rank may contribute to [`Group::exchange`].
@@ -20,6 +23,10 @@ const MAX_EXCHANGE_BYTES: usize = 16 << 10;
 /// The ranks of a communicator. A backend gets one at connect, and keeps it for as long as it lives.
 pub struct Group {
     membership: Arc<Membership>,
+    /// What `split` and `shrink` connect with. Its type belongs to a higher layer.
+    connector: Arc<dyn Any + Send + Sync>,
+    birth: Birth,
+    track: Track,
     backend: String,
     rank: usize,
     size: usize,
@@ -27,6 +34,7 @@ pub struct Group {
     activity: Cell<Activity>,
     last_collective: Cell<Signature>,
     pace: Cell<Pace>,
+    is_shrinking: Cell<bool>,
 }
 
 /// The call in progress.
@@ -57,16 +65,25 @@ impl Snapshot {
 
 impl Group {
     /// A group that is still connecting, and has been since `start`.
-    pub(crate) fn new(membership: Arc<Membership>, backend: &str, timeout: Duration, start: Instant) -> Self {
+    pub(crate) fn new(
+        membership: Membership,
+        connector: Arc<dyn Any + Send + Sync>,
+        timeout: Duration,
+        start: Instant,
+    ) -> Self {
         Self {
-            rank: membership.0.health.rank,
-            size: membership.0.roster.hosts.len(),
-            membership,
-            backend: backend.into(),
+            rank: membership.control.health.rank,
+            size: membership.control.charter.members.len(),
+            birth: membership.control.node.birth,
+            membership: Arc::new(membership),
+            connector,
+            track: Track::Calls,
+            backend: String::new(),
             timeout,
             activity: Cell::new(Activity { name: "connect", is_collective: false, timeout, start: Some(start) }),
             last_collective: Cell::default(),
             pace: Cell::default(),
+            is_shrinking: Cell::new(false),
         }
     }
 
@@ -89,7 +106,23 @@ impl Group {
 
     /// The lowest rank on the same host as `rank`, or `None` if there is no such rank.
     pub fn host_of(&self, rank: usize) -> Option<usize> {
-        self.control().roster.hosts.get(rank).copied()
+        self.control().hosts.get(rank).copied()
+    }
+
+    /// What `rank` was in the communicator that this one was split or shrunk from, or `None` if there is no such rank.
+    pub fn former_rank(&self, rank: usize) -> Option<usize> {
+        self.control().charter.former_ranks.get(rank).copied()
+    }
+
+    /// What `rank` was at [`connect`](crate::connect), or `None` if there is no such rank.
+    pub fn job_rank(&self, rank: usize) -> Option<usize> {
+        self.control().charter.members.get(rank).map(|member| member.node)
+    }
+
+    /// Writes this rank's last calls, in all its groups, to the folder that `trace_dir` names. Returns the file's path.
+    /// A failure does the same by itself.
+    pub fn write_trace(&self) -> Result<PathBuf> {
+        self.check_process().and_then(|()| self.control().node.write_trace())
     }
 
     /// For backends: the way to wait during the current call. Make one for each call, as it holds the deadline.
@@ -144,9 +177,47 @@ impl Group {
 
     /// Another view of the same ranks, at the same point, for a second backend or thread.
     pub(crate) fn sibling(&self) -> Self {
-        let Self { membership, backend, activity, last_collective, pace, .. } = self;
-        let (activity, last_collective, pace) = (activity.clone(), last_collective.clone(), pace.clone());
-        Self { membership: Arc::clone(membership), backend: backend.clone(), activity, last_collective, pace, ..*self }
+        Self {
+            membership: Arc::clone(&self.membership),
+            connector: Arc::clone(&self.connector),
+            backend: self.backend.clone(),
+            activity: self.activity.clone(),
+            last_collective: self.last_collective.clone(),
+            pace: self.pace.clone(),
+            is_shrinking: self.is_shrinking.clone(),
+            ..*self
+        }
+    }
+
+    pub(crate) fn for_backend(&self, name: &str) -> Self {
+        Self { backend: name.into(), ..self.sibling() }
+    }
+
+    pub(crate) fn reserve_seat(&self) -> Reservation {
+        self.membership.presence.reserve()
+    }
+
+    /// A group of some of the same ranks, which has yet to connect.
+    pub(crate) fn child(&self, reservation: Reservation, charter: Charter, rank: usize) -> Self {
+        Self::new(
+            Membership::new(reservation, charter, rank),
+            Arc::clone(&self.connector),
+            self.timeout,
+            Instant::now(),
+        )
+    }
+
+    pub(crate) fn connector<T: Any>(&self) -> Option<&T> {
+        self.connector.downcast_ref()
+    }
+
+    /// Returns whether this is the first time.
+    pub(crate) fn begin_shrinking(&self) -> bool {
+        !self.is_shrinking.replace(true)
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.timeout
     }
 
     /// The current call, for a thread that will watch over it after it has returned.
@@ -173,7 +244,7 @@ impl Group {
 
     #[inline]
     pub(crate) fn control(&self) -> &Arc<Control> {
-        &self.membership.0
+        &self.membership.control
     }
 
     pub(crate) fn abort_handle(&self) -> AbortHandle {
@@ -205,7 +276,14 @@ impl Group {
     /// Fails if the communicator is poisoned.
     #[inline]
     pub(crate) fn check_usable(&self) -> Result<()> {
-        self.own_failure().map_or(Ok(()), |error| Err(error.during("the communicator has failed")))
+        self.check_process()?;
+        self.own_failure()
+            .map_or(Ok(()), |error| Err(self.control().export(error).during("the communicator has failed")))
+    }
+
+    #[inline]
+    pub(crate) fn check_process(&self) -> Result<()> {
+        check_process(self.birth)
     }
 
     #[inline]
@@ -234,23 +312,44 @@ impl Group {
         if activity.is_collective { self.signature().to_string() } else { activity.name.into() }
     }
 
+    /// Ends the current call.
+    #[inline]
+    pub(crate) fn end<T>(&self, result: Result<T>) -> Result<T> {
+        result.inspect(|_| self.control().recorder.end(true)).map_err(|error| self.fail(error))
+    }
+
     /// Ends the current call with `error`. Unless that is a refusal, it poisons this rank and tells the others.
     #[cold]
     pub(crate) fn fail(&self, error: Error) -> Error {
+        let control = self.control();
+        if error.is_refusal() && self.activity.get().is_collective {
+            self.record(self.signature().refused());
+            control.recorder.amend(self.signature().into());
+        }
+        if self.track == Track::Calls {
+            control.recorder.end(false);
+        }
+        control.set_awaited(self.track, None, false);
         if error.is_refusal() {
-            if self.activity.get().is_collective {
-                self.record(self.signature().refused());
-            }
             return error.during(self.activity.get().name);
         }
         tracing::info!(rank = self.rank, kind = ?error.kind(), "{} failed: {error}", self.describe_call());
         self.announce(&error);
+        // Here and now, since the program may be about to exit.
+        control.node.write_trace_after_failure();
+        let error = control.export(error);
         match error.kind() {
             // These name their calls themselves, because other ranks pass them on.
             ErrorKind::Timeout | ErrorKind::Mismatch => error,
             _ => error.during(self.describe_call()),
         }
     }
+}
+
+#[inline]
+pub(crate) fn check_process(birth: Birth) -> Result<()> {
+    require!(birth.is_here(), "this is a forked child, and the communicator belongs to its parent; connect anew here");
+    Ok(())
 }
 
 impl fmt::Debug for Group {
@@ -269,7 +368,7 @@ impl AbortHandle {
     pub fn abort(&self) {
         if let Some(control) = self.0.upgrade() {
             let rank = control.health.rank;
-            control.fail(error!(Aborted by rank, "rank {rank} aborted the communicator"), None);
+            control.abort(error!(Aborted by rank, "rank {rank} aborted the communicator"));
         }
     }
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 use std::{hint, thread};
 
 use super::Group;
-use crate::control::Awaited;
+use crate::control::{Awaited, Track};
 use crate::error::{Error, Result};
 use crate::sync;
 
@@ -17,7 +17,7 @@ const SHORTEST_SLEEP: Duration = Duration::from_micros(200);
 /// Nothing wakes us when a device is done.
 const DEVICE_SLEEP: Duration = Duration::from_millis(1);
 /// How long a call goes on after hearing of a failure elsewhere. What it needs may already be on its way.
-const GRACE: Duration = Duration::from_millis(15);
+pub(super) const GRACE: Duration = Duration::from_millis(15);
 const FIRST_ASK_AFTER: Duration = Duration::from_millis(50);
 const ASK_AT_LEAST_EVERY: Duration = Duration::from_secs(1);
 
@@ -105,7 +105,7 @@ impl<'g> Waiter<'g> {
     pub(crate) fn progressed(&mut self) {
         self.spins = 0;
         if self.stall.take().is_some() {
-            self.group.control().set_awaited(None);
+            self.group.control().set_awaited(self.group.track, None, false);
         }
     }
 
@@ -129,7 +129,11 @@ impl<'g> Waiter<'g> {
             *self.deadline.get_or_insert_with(|| sync::deadline(activity.start.unwrap_or(now), activity.timeout));
         let stall =
             self.stall.get_or_insert(Stall { since: now, asked: None, ask_after: FIRST_ASK_AFTER, doomed_since: None });
-        control.set_awaited(Some(awaited));
+        let stalled = now - stall.since;
+        control.set_awaited(group.track, Some(awaited), stalled >= FIRST_ASK_AFTER);
+        if group.track == Track::Calls {
+            control.recorder.note_stall(stall.since, stalled, awaited.rank().and_then(|peer| group.job_rank(peer)));
+        }
 
         if control.health.is_troubled() {
             if let Some(error) = control.health.own_failure() {
@@ -145,7 +149,6 @@ impl<'g> Waiter<'g> {
         if now >= deadline {
             return Err(group.blame_timeout(awaited));
         }
-        let stalled = now - stall.since;
         if stalled < YIELD_FOR && group.try_yield(now) {
             return Ok(None);
         }
@@ -154,7 +157,7 @@ impl<'g> Waiter<'g> {
             let peer = awaited.rank().or_else(|| control.health.first_present());
             if std::mem::replace(&mut stall.asked, peer) != peer || stalled >= stall.ask_after {
                 stall.ask_after = stalled + stalled.min(ASK_AT_LEAST_EVERY);
-                peer.inspect(|&peer| control.ask(peer));
+                peer.inspect(|&peer| control.ask(control.member(peer)));
             }
         }
         let longest = if stall.doomed_since.is_some() { GRACE / 3 } else { LONGEST_SLEEP };

@@ -32,8 +32,8 @@ pub(crate) struct Roster {
 }
 
 impl Roster {
-    pub fn alone() -> Self {
-        Self { job: 0, addresses: Vec::new(), hosts: vec![0] }
+    pub fn alone() -> Result<Self> {
+        Ok(Self { job: crate::net::nonce()?, addresses: Vec::new(), hosts: vec![0] })
     }
 }
 

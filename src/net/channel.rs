@@ -6,14 +6,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::os::poll::PollSet;
-use crate::os::socket;
+use crate::os::socket::{self, Stream};
 
 const MAGIC: [u8; 4] = *b"accl";
 const HEADER: usize = 8;
 
 /// A non-blocking connection that carries frames: the magic, a 32-bit length and a postcard-encoded value.
 pub(crate) struct Channel {
-    stream: TcpStream,
+    stream: Stream,
     incoming: Vec<u8>,
     outgoing: Vec<u8>,
 }
@@ -24,7 +24,7 @@ impl Channel {
     /// The largest frame from a stranger.
     pub const STRANGER_LIMIT: usize = 4096;
 
-    pub fn new(stream: TcpStream) -> Self {
+    pub fn new(stream: Stream) -> Self {
         Self { stream, incoming: Vec::new(), outgoing: Vec::new() }
     }
 
@@ -37,7 +37,7 @@ impl Channel {
     }
 
     /// Nothing past the last frame has been read, so the stream can go on in another protocol.
-    pub fn into_stream(self) -> TcpStream {
+    pub fn into_stream(self) -> Stream {
         self.stream
     }
 
@@ -84,7 +84,7 @@ impl Channel {
             }
             let mut piece = [0; 4096];
             let wanted = (need - have).min(piece.len());
-            match self.stream.read(&mut piece[..wanted]) {
+            match (&*self.stream).read(&mut piece[..wanted]) {
                 Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
                 Ok(count) => self.incoming.extend_from_slice(&piece[..count]),
                 Err(error) if is_transient(&error) => return Ok(None),

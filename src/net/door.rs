@@ -1,13 +1,13 @@
 use std::collections::VecDeque;
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 
 use super::Channel;
 use crate::os::poll::PollSet;
-use crate::os::socket;
+use crate::os::socket::{self, Listener};
 
 /// Callers that have not yet introduced themselves. Past this the oldest is dropped; a rank would call again.
 const MAX_WAITING: usize = 64;
@@ -15,7 +15,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// A listener that lets a connection in once its first frame has arrived. Junk and silence hold up nobody else.
 pub(crate) struct Door {
-    listener: TcpListener,
+    listener: Listener,
     address: SocketAddr,
     waiting: VecDeque<(Channel, Instant)>,
 }
@@ -47,8 +47,8 @@ impl Door {
         }
         // Bounded, so that a flood of callers cannot starve the owner's other work.
         for _ in 0..MAX_WAITING {
-            match self.listener.accept() {
-                Ok((stream, _)) => {
+            match socket::accept(&self.listener) {
+                Ok(stream) => {
                     if stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true)).is_ok() {
                         self.listen_to(Channel::new(stream), Instant::now(), &mut admitted);
                     }

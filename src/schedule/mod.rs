@@ -79,7 +79,7 @@ impl Algorithm {
             GatherV | ScatterV => &[Self::Direct],
             AllToAll => &[Self::Bruck, Self::Pairwise],
             AllToAllV => &[Self::Pairwise],
-            Batch | Synchronize => &[],
+            Batch | Synchronize | Split => &[],
         }
     }
 
@@ -136,7 +136,7 @@ impl Schedule {
             (AllGather | AllGatherV, _) => bruck::all_gather(self, round, steps),
             (AllToAll, Algorithm::Bruck) => bruck::all_to_all(self, round, steps),
             (AllToAll | AllToAllV, _) => direct::all_to_all_pairwise(self, round, steps),
-            (Batch | Synchronize, _) => false,
+            (Batch | Synchronize | Split, _) => false,
         }
     }
 

@@ -1,5 +1,6 @@
 #[cfg(loads_libraries)]
 pub(crate) mod dynamic;
+pub(crate) mod fork;
 #[cfg(feature = "shm")]
 pub(crate) mod futex;
 #[cfg(feature = "shm")]

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
@@ -29,7 +29,10 @@ impl Segment {
         if rustix::fs::fstat(&self.0)?.st_size as u64 != bytes as u64 {
             return Err(io::Error::other("the segment has the wrong size"));
         }
-        MmapOptions::new().len(bytes).map_raw(&self.0)
+        let memory = MmapOptions::new().len(bytes).map_raw(&self.0)?;
+        // A forked child would keep it alive after the job.
+        memory.advise(Advice::DontFork)?;
+        Ok(memory)
     }
 
     /// Leaves the segment in the named letterbox, without waiting for its owner.

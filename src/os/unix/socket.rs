@@ -2,46 +2,60 @@
 
 use std::io::{self, IoSlice};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
-fn open(address: SocketAddr) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+use super::fork::Private;
+
+pub(crate) type Stream = Private<TcpStream>;
+pub(crate) type Listener = Private<TcpListener>;
+
+fn open<S: AsFd + From<Socket>>(address: SocketAddr) -> io::Result<Private<S>> {
+    let create = || Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None).map(S::from);
+    let socket = Private::open(create)?;
     // Lets a job listen on a port that the last one left in TIME_WAIT, or that a launcher has reserved.
-    socket.set_reuse_address(true)?;
+    SockRef::from(&socket).set_reuse_address(true)?;
     Ok(socket)
 }
 
-pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = open(address)?;
-    socket.bind(&address.into())?;
-    socket.listen(i32::MAX)?;
-    Ok(socket.into())
+pub(crate) fn listen(address: SocketAddr) -> io::Result<Listener> {
+    let listener = open(address)?;
+    SockRef::from(&listener).bind(&address.into())?;
+    SockRef::from(&listener).listen(i32::MAX)?;
+    Ok(listener)
+}
+
+pub(crate) fn accept(listener: &Listener) -> io::Result<Stream> {
+    Private::open(|| listener.accept().map(|(stream, _)| stream))
 }
 
 /// Starts to connect. Until that is done, reads and writes would block; if it fails, they give the reason.
-pub(crate) fn dial(address: SocketAddr) -> io::Result<TcpStream> {
-    let socket = open(address)?;
-    socket.set_tcp_nodelay(true)?;
-    match socket.connect(&address.into()) {
+pub(crate) fn dial(address: SocketAddr) -> io::Result<Stream> {
+    let stream: Stream = open(address)?;
+    stream.set_nodelay(true)?;
+    match SockRef::from(&stream).connect(&address.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
         _ => {}
     }
     // With nothing listening on a local port, the kernel may pick that same port and connect the socket to itself.
-    if socket.local_addr()?.as_socket() == Some(address) {
+    if stream.local_addr()? == address {
         return Err(io::ErrorKind::ConnectionRefused.into());
     }
-    Ok(socket.into())
+    Ok(stream)
 }
 
 /// Has the kernel report a silent host within about 20 s. A stopped or busy process still answers, through its kernel.
 pub(crate) fn keep_alive(stream: &TcpStream) -> io::Result<()> {
-    let socket = SockRef::from(stream);
-    socket.set_tcp_keepalive(
-        &TcpKeepalive::new().with_time(Duration::from_secs(5)).with_interval(Duration::from_secs(3)),
-    )?;
-    socket.set_tcp_user_timeout(Some(Duration::from_secs(20)))
+    keep_data_alive(stream)?;
+    SockRef::from(stream).set_tcp_user_timeout(Some(Duration::from_secs(20)))
+}
+
+/// As [`keep_alive`], but only while nothing is waiting to be sent: a receiver may leave its window shut for any time.
+pub(crate) fn keep_data_alive(stream: &TcpStream) -> io::Result<()> {
+    let probes = TcpKeepalive::new().with_time(Duration::from_secs(5)).with_interval(Duration::from_secs(3));
+    SockRef::from(stream).set_tcp_keepalive(&probes.with_retries(5))
 }
 
 /// Writes without raising SIGPIPE, which `write_vectored` would.

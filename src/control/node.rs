@@ -1,0 +1,195 @@
+//! What all the groups of one rank share: the control thread, and a seat for each group.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::{Arc, Mutex, Once, Weak};
+use std::thread::JoinHandle;
+
+use super::health::Notice;
+use super::message::{Doing, Member, Message};
+use super::{Control, thread};
+use crate::config::Config;
+use crate::error::{OrFail, Result};
+use crate::join::Roster;
+use crate::net::Door;
+use crate::os::fork::Birth;
+use crate::os::{poll::Waker, process};
+use crate::sync::lock;
+use crate::trace::TraceFolder;
+
+/// How many failed groups are kept after they are dropped, for their traces and for ranks that ask late.
+const REMEMBERED: usize = 16;
+
+pub(super) enum Command {
+    Send(Arc<Control>, Member, Message),
+    Ask(Arc<Control>, Member),
+    Spread(Arc<Control>, Notice),
+    OpenLane(Arc<Control>, usize, u8),
+    /// A reserved seat has been taken or given up.
+    Seated(u64),
+    Leave(Arc<Control>),
+    WriteTrace,
+    Stop,
+}
+
+#[derive(Default)]
+struct Seats {
+    next: u64,
+    reserved: HashSet<u64>,
+    live: HashMap<u64, Arc<Control>>,
+    departed: VecDeque<Arc<Control>>,
+}
+
+pub(super) enum Seat {
+    Reserved,
+    Live(Arc<Control>),
+    Departed(Arc<Control>),
+    Empty,
+}
+
+pub(crate) struct Node {
+    /// The rank in the job.
+    pub rank: usize,
+    pub roster: Roster,
+    pub birth: Birth,
+    pub(super) traces: Option<TraceFolder>,
+    pub(super) commands: Mutex<Vec<Command>>,
+    seats: Mutex<Seats>,
+    /// A job of one rank has neither of these.
+    pub(super) waker: Option<Waker>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+static RUNNING: Mutex<Vec<Weak<Node>>> = Mutex::new(Vec::new());
+
+/// A program that calls `exit` without dropping its communicators has still left in good order.
+extern "C" fn leave_all() {
+    // In a forked child the lock may be held for ever, by a thread that is not there.
+    let Ok(running) = RUNNING.try_lock() else { return };
+    running.iter().filter_map(Weak::upgrade).for_each(|node| node.stop());
+}
+
+/// Keeps the control thread running. Dropping it leaves the job.
+pub(crate) struct Presence(pub Arc<Node>);
+
+impl Presence {
+    /// Returns the first seat, which is number 0 on every rank.
+    pub fn start(config: &Config, roster: Roster, door: Option<Door>) -> Result<Reservation> {
+        let node = Arc::new(Node {
+            rank: config.rank,
+            traces: config.trace_dir.as_deref().map(|folder| TraceFolder::new(folder, roster.job, config.rank)),
+            roster,
+            birth: Birth::here(),
+            commands: Mutex::new(Vec::with_capacity(64)),
+            seats: Mutex::default(),
+            waker: door.as_ref().map(|_| Waker::new()).transpose().or_fail("start the control thread")?,
+            thread: Mutex::new(None),
+        });
+        let first = Arc::new(Self(Arc::clone(&node))).reserve();
+        if let Some(door) = door {
+            let shared = Arc::clone(&node);
+            let thread = process::spawn_quiet("anyccl-control", move || thread::run(&shared, door));
+            *lock(&node.thread) = Some(thread.or_fail("start the control thread")?);
+
+            static HOOK: Once = Once::new();
+            HOOK.call_once(|| process::at_exit(leave_all));
+            let mut running = lock(&RUNNING);
+            running.retain(|node| node.strong_count() > 0);
+            running.push(Arc::downgrade(&node));
+        }
+        Ok(first)
+    }
+
+    pub fn reserve(self: &Arc<Self>) -> Reservation {
+        let mut seats = lock(&self.0.seats);
+        let seat = seats.next;
+        seats.next += 1;
+        seats.reserved.insert(seat);
+        Reservation { presence: Arc::clone(self), seat }
+    }
+}
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        self.0.stop();
+    }
+}
+
+/// A seat whose number the others may be told. What they send to it is kept until the group is there.
+pub(crate) struct Reservation {
+    pub(super) presence: Arc<Presence>,
+    pub seat: u64,
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let node = &self.presence.0;
+        lock(&node.seats).reserved.remove(&self.seat);
+        node.command(Command::Seated(self.seat));
+    }
+}
+
+impl Node {
+    pub(super) fn command(&self, command: Command) {
+        if let Some(waker) = &self.waker {
+            lock(&self.commands).push(command);
+            waker.wake();
+        }
+    }
+
+    /// Leaves every group, says goodbye and ends the control thread.
+    fn stop(&self) {
+        if self.birth.is_here() {
+            self.live_groups().iter().for_each(Control::leave);
+            self.command(Command::Stop);
+            drop(lock(&self.thread).take().map(JoinHandle::join));
+            // Each of these holds the node.
+            lock(&self.seats).departed.clear();
+            lock(&self.commands).clear();
+        }
+    }
+
+    pub(super) fn seat(&self, seat: u64) -> Seat {
+        let seats = lock(&self.seats);
+        let departed = || seats.departed.iter().find(|control| control.seat() == seat).cloned();
+        match seats.live.get(&seat) {
+            Some(control) => Seat::Live(Arc::clone(control)),
+            None if seats.reserved.contains(&seat) => Seat::Reserved,
+            None => departed().map_or(Seat::Empty, Seat::Departed),
+        }
+    }
+
+    pub(super) fn admit(&self, control: &Arc<Control>) {
+        lock(&self.seats).live.insert(control.seat(), Arc::clone(control));
+    }
+
+    /// Returns whether the group was still live.
+    pub(super) fn retire(&self, control: &Control, is_remembered: bool) -> bool {
+        let mut seats = lock(&self.seats);
+        let Some(control) = seats.live.remove(&control.seat()) else { return false };
+        seats.departed.extend(is_remembered.then_some(control));
+        if seats.departed.len() > REMEMBERED {
+            seats.departed.pop_front();
+        }
+        true
+    }
+
+    pub(super) fn live_groups(&self) -> Vec<Arc<Control>> {
+        lock(&self.seats).live.values().cloned().collect()
+    }
+
+    /// Oldest first.
+    pub(super) fn known_groups(&self) -> Vec<Arc<Control>> {
+        let seats = lock(&self.seats);
+        let mut groups: Vec<_> = seats.live.values().chain(&seats.departed).cloned().collect();
+        groups.sort_by_key(|control| control.seat());
+        groups
+    }
+
+    /// What may keep this rank from a group in which it is doing nothing.
+    pub(super) fn distraction(&self) -> Doing {
+        let waits: Vec<_> = self.live_groups().iter().map(|control| control.long_wait()).collect();
+        let is_call = |doing: &&Doing| matches!(doing, Doing::WaitingFor(_));
+        let is_posted = |doing: &&Doing| matches!(doing, Doing::Expecting(_));
+        waits.iter().find(is_call).or(waits.iter().find(is_posted)).cloned().unwrap_or(Doing::Nothing)
+    }
+}

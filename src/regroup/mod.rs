@@ -1,0 +1,59 @@
+//! Makes new communicators from the ranks of an old one. Each is connected afresh, as the first was, but over the
+//! control links that are already there.
+
+mod shrink;
+mod split;
+
+use std::sync::Arc;
+
+pub(crate) use self::shrink::shrink;
+pub(crate) use self::split::split;
+use crate::communicator::Communicator;
+use crate::control::{Charter, Member, Reservation};
+use crate::error::{Result, error};
+use crate::group::Group;
+
+/// Connects a backend for a group whose ranks all call it together. Every group of a job carries the same one.
+pub(crate) struct Connector(pub Box<Connect>);
+
+type Connect = dyn Fn(&Group) -> Result<Box<dyn Communicator>> + Send + Sync;
+
+impl Connector {
+    /// A failure reaches all of the group's ranks.
+    pub fn connect(group: &Group) -> Result<Box<dyn Communicator>> {
+        let connector = group.connector::<Self>().ok_or_else(|| error!(Backend, "the group has no way to connect"))?;
+        let connected = connector.0(group).and_then(|comm| comm.group().exchange(&[]).map(|_| comm));
+        let communicator = connected.inspect_err(|error| group.announce(error))?;
+        tracing::debug!("connected as {:?}", communicator.group());
+        Ok(communicator)
+    }
+}
+
+/// Connects the group of `members`, which are ranks of `parent` with their new seats. An error is in the parent's terms.
+fn found(
+    parent: &Group,
+    reservation: Reservation,
+    (name, generation): (String, u32),
+    members: &[(usize, u64)],
+) -> Result<Box<dyn Communicator>> {
+    let control = parent.control();
+    let own = (parent.rank(), reservation.seat);
+    let rank = members.iter().position(|&member| member == own);
+    let Some(rank) = rank.filter(|_| members.iter().all(|member| member.0 < parent.size())) else {
+        return Err(error!(Backend, "the ranks have agreed on a malformed group"));
+    };
+    let charter = Charter {
+        name: format!("{}/{name}", control.charter.name),
+        members: members.iter().map(|&(former, seat)| Member { node: control.member(former).node, seat }).collect(),
+        former_ranks: members.iter().map(|member| member.0).collect(),
+        generation,
+    };
+    let (aborts, child) = (control.aborts(), parent.child(reservation, charter, rank));
+    control.set_offspring(Arc::downgrade(child.control()));
+    if control.aborts() != aborts {
+        child.abort_handle().abort();
+    }
+    let connected = Connector::connect(&child);
+    control.set_offspring(Default::default());
+    connected.map_err(|error| control.import(child.control().export(error)))
+}
