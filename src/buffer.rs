@@ -58,6 +58,11 @@ impl Place {
         self.memory == Memory::Host
     }
 
+    /// Whether the stream is `cudaStreamPerThread` or `hipStreamPerThread`, which on another thread is another stream.
+    pub(crate) fn is_per_thread_stream(self) -> bool {
+        self.stream.addr() == 2
+    }
+
     /// The stream of a device place; null on the host.
     pub fn stream(self) -> *mut c_void {
         self.stream

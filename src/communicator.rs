@@ -1,7 +1,8 @@
 use crate::buffer::{Buf, BufMut, Io};
 use crate::call::Call;
+use crate::channel::Channel;
 use crate::dtype::ReduceOp;
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::group::{AbortHandle, Group};
 use crate::layout::Layout;
 use crate::regroup;
@@ -159,6 +160,12 @@ pub trait Communicator: Send {
     /// be alive, so a cut network never leaves two jobs running; the other side gets `Timeout`.
     fn shrink(&mut self, exclude: &[usize]) -> Result<Box<dyn Communicator>> {
         regroup::shrink(self, exclude)
+    }
+
+    /// For backends: hands out the means to post transfers, for a [`Worker`](crate::Worker). Until that is dropped, the
+    /// communicator may refuse batches.
+    fn channel(&mut self) -> Result<Box<dyn Channel>> {
+        Err(error!(Unsupported, "{} cannot post transfers; use batch", self.group().backend()))
     }
 }
 

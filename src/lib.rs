@@ -60,6 +60,8 @@ mod pattern;
 mod schedule;
 mod validate;
 
+mod channel;
+
 mod communicator;
 #[cfg(device)]
 mod device;
@@ -76,6 +78,7 @@ mod fallback;
 mod backends;
 
 mod registry;
+mod worker;
 
 mod connect;
 
@@ -84,6 +87,7 @@ pub use half::{bf16, f16};
 pub use crate::backend::Backend;
 pub use crate::buffer::{Buf, BufMut, Io, Place};
 pub use crate::call::Call;
+pub use crate::channel::Channel;
 pub use crate::communicator::Communicator;
 pub use crate::config::{Config, ConfigBuilder};
 pub use crate::connect::{connect, connect_local};
@@ -98,3 +102,6 @@ pub use crate::registry::{backends, register};
 pub use crate::signature::Operation;
 pub use crate::store::Store;
 pub use crate::transfer::Transfer;
+#[cfg(feature = "async")]
+pub use crate::worker::AsyncCommunicator;
+pub use crate::worker::{Buffer, Failed, Request, Worker};

@@ -24,6 +24,12 @@ impl<'a> Transfer<'a> {
         Self { region, is_send, peer, key: 0, source: None, borrow: PhantomData }
     }
 
+    /// # Safety
+    /// The copy must be out of use before the borrow of the buffer ends.
+    pub(crate) unsafe fn detached(&self) -> Transfer<'static> {
+        Transfer { key: self.key, ..Transfer::new(self.region, self.is_send, self.peer) }
+    }
+
     /// Sends `buf` to rank `peer`.
     #[inline]
     pub fn send(buf: Buf<'a>, peer: usize) -> Self {

@@ -29,6 +29,7 @@ enum Phase {
 }
 
 /// The choice for one kind and size of call.
+#[derive(Clone)]
 pub(crate) struct Search {
     methods: usize,
     chosen: usize,

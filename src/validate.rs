@@ -228,23 +228,27 @@ fn check_all_to_all_v(
     Ok(())
 }
 
+#[inline]
+pub(crate) fn check_transfer(transfer: &Transfer<'_>, size: usize) -> Result<()> {
+    match transfer.peer {
+        Some(peer) => require!(peer < size, "the peer is {peer}; expected a rank below {size}"),
+        None => require!(size > 1, "recv_any takes from another rank; expected a job of more than one"),
+    }
+    check_region(&transfer.region, "a buffer")
+}
+
 fn check_batch(transfers: &mut [Transfer<'_>], rank: usize, size: usize) -> Result<()> {
     require!(transfers.len() <= MAX_BATCH, "there are {} transfers; expected at most {MAX_BATCH}", transfers.len());
     transfers.iter_mut().for_each(|transfer| transfer.source = None);
     for (index, Transfer { region, peer, is_send, key, .. }) in transfers.iter().enumerate() {
-        check_region(region, "a buffer")?;
+        check_transfer(&transfers[index], size)?;
         let place = transfers[0].region.place;
         require!(
             region.place == place,
             "transfer {index} is in {:?}; expected {place:?}, like the first",
             region.place
         );
-        let &Some(peer) = peer else {
-            require!(size > 1, "recv_any takes from another rank; expected a job of more than one");
-            continue;
-        };
-        require!(peer < size, "the peer is {peer}; expected a rank below {size}");
-        if peer == rank {
+        if *peer == Some(rank) {
             let (this, other) = if *is_send { ("send to", "receive") } else { ("receive from", "send") };
             let partner = transfer::partner_on_self(transfers, index).map(|partner| transfers[partner].region);
             let Some(partner) = partner else {

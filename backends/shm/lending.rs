@@ -10,6 +10,7 @@ use crate::net;
 use crate::os::peer_memory;
 
 /// Proof that every rank can read every other.
+#[derive(Clone)]
 pub(super) struct Lending {
     processes: Vec<u32>,
 }

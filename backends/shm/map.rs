@@ -2,6 +2,7 @@
 
 use std::cell::UnsafeCell;
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use memmap2::MmapRaw;
@@ -75,8 +76,11 @@ pub(super) struct Region {
     pub inbox: Inbox,
 }
 
+#[derive(Clone)]
 pub(super) struct Map {
-    memory: MmapRaw,
+    _memory: Arc<MmapRaw>,
+    /// The address of the memory, which is then one load away.
+    start: usize,
     ranks: usize,
 }
 
@@ -86,14 +90,16 @@ impl Map {
     }
 
     pub fn new(segment: &Segment, ranks: usize) -> io::Result<Self> {
-        Ok(Self { memory: segment.map(Self::bytes(ranks))?, ranks })
+        let memory = Arc::new(segment.map(Self::bytes(ranks))?);
+        Ok(Self { start: memory.as_ptr().expose_provenance(), _memory: memory, ranks })
     }
 
     #[inline]
     pub fn of(&self, rank: usize) -> &Region {
         // SAFETY: the mapping is page-aligned and holds this many regions. Any bits are a valid region, and all of it
         // is atomic or in an `UnsafeCell`, so other processes may change it under a shared reference.
-        let regions: &[Region] = unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), self.ranks) };
+        let regions: &[Region] =
+            unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(self.start), self.ranks) };
         &regions[rank]
     }
 }

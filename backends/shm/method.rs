@@ -54,17 +54,19 @@ pub(super) fn splits(bytes: usize, ranks: usize) -> bool {
 }
 
 /// The method for one call, to be given back to [`Methods::record`].
+#[derive(Clone, Copy)]
 pub(super) struct Choice {
     pub method: Method,
     search: Option<usize>,
     start: Option<Instant>,
 }
 
+#[derive(Clone)]
 pub(super) struct Methods {
     forced: Option<Method>,
     can_lend: bool,
     /// By operation and size class. Empty with tuning off.
-    searches: Vec<Option<Search>>,
+    searches: Vec<Option<Box<Search>>>,
 }
 
 impl Methods {
@@ -77,7 +79,7 @@ impl Methods {
         };
         let searches =
             if config.tune == Tune::Off || forced.is_some() { 0 } else { Operation::ALL.len() * SIZE_CLASSES };
-        Self { forced, can_lend, searches: (0..searches).map(|_| None).collect() }
+        Self { forced, can_lend, searches: vec![None; searches] }
     }
 
     /// `bytes` is the longest block. For a collective, all ranks give the same arguments and get the same method.
@@ -92,7 +94,7 @@ impl Methods {
         let index = operation as usize * SIZE_CLASSES + bytes.ilog2() as usize;
         let Some(search) = self.searches.get_mut(index) else { return fixed(self.forced.unwrap_or(usual)) };
         let methods = if self.can_lend && !reduces && Method::Lend.lends(bytes) { 3 } else { 2 };
-        let search = search.get_or_insert_with(|| Search::new(methods, usual as usize, bytes));
+        let search = search.get_or_insert_with(|| Box::new(Search::new(methods, usual as usize, bytes)));
         Choice {
             method: Method::ALL[search.method()],
             search: Some(index),

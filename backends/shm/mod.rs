@@ -21,17 +21,14 @@ use self::collective::Collectives;
 use self::lending::Lending;
 use self::map::Map;
 use self::method::Methods;
-use self::wire::{Cursor, Inboxes};
+use self::wire::Inboxes;
 use crate::backend::Backend;
 use crate::call::Call;
 use crate::communicator::Communicator;
 use crate::config::Config;
 use crate::engine::host::{self, HostBackend};
-use crate::engine::mailbox::{Access, Mailbox};
 use crate::error::Result;
 use crate::group::Group;
-use crate::signature::Operation;
-use crate::transfer::Transfer;
 
 pub(crate) struct ShmBackend;
 
@@ -48,18 +45,14 @@ impl Backend for ShmBackend {
         let map = setup::share(&group)?;
         let lending = Lending::agree(&group, config.shm_method)?;
         let (rank, ranks) = (group.rank(), group.size());
-        let methods = Methods::new(config, lending.is_some());
-        let shm = Shm {
-            collectives: Collectives::new(rank, ranks),
-            mailbox: Mailbox::new(ranks),
-            cursor: Cursor::new(rank, ranks),
-            host: Host { map, lending, methods },
-        };
-        host::communicator(shm, group, config)
+        let host = Host { map, methods: Methods::new(config, lending.is_some()), lending };
+        let wire = Inboxes::new(host.clone(), rank, ranks);
+        host::communicator(Shm { host, collectives: Collectives::new(rank, ranks) }, wire, group, config)
     }
 }
 
-/// What collectives and transfers share.
+/// What collectives and transfers both need.
+#[derive(Clone)]
 struct Host {
     map: Map,
     lending: Option<Lending>,
@@ -69,8 +62,6 @@ struct Host {
 struct Shm {
     host: Host,
     collectives: Collectives,
-    mailbox: Mailbox,
-    cursor: Cursor,
 }
 
 impl HostBackend for Shm {
@@ -78,16 +69,6 @@ impl HostBackend for Shm {
     unsafe fn collective(&mut self, group: &Group, call: &Call<'_, '_>) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.collectives.run(&mut self.host, group, call) }
-    }
-
-    unsafe fn batch(&mut self, group: &Group, access: &mut impl Access, transfers: &mut [Transfer<'_>]) -> Result<()> {
-        let Self { host, mailbox, cursor, .. } = self;
-        let longest = transfers.iter().filter(|transfer| transfer.is_send).map(|send| send.region.bytes()).max();
-        let choice = host.methods.choose(Operation::Batch, false, longest.unwrap_or(0));
-        // SAFETY: the caller's promise.
-        unsafe { mailbox.run(&mut Inboxes { host, cursor, method: choice.method }, access, group, transfers) }?;
-        // Each message says how it is sent, so a sender can choose alone.
-        host.methods.record(choice, Ok)
     }
 
     fn abandon(&mut self, group: &Group) {

@@ -1,73 +1,87 @@
 //! The mailbox's wire. Every peer's bytes come through the one inbox, in cells that name their sender.
 
 use std::io;
-use std::sync::atomic::Ordering;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::task::{Wake, Waker};
 use std::time::Duration;
 
-use super::Host;
 use super::inbox::{Reader, Ticket, Writer};
-use super::map::{CELL_BYTES, Cell, Inbox};
-use super::method::{Method, SMALL_BELOW};
-use crate::blocks::Span;
+use super::map::{CELL_BYTES, Cell, Inbox, Map};
+use super::method::{Choice, SMALL_BELOW};
+use super::{Host, lending};
 use crate::control::Awaited;
-use crate::engine::mailbox::Wire;
+use crate::engine::mailbox::{Part, Wire};
 use crate::error::Result;
 use crate::group::{Group, Waiter};
 use crate::kernels::{self, Stores};
+use crate::signature::Operation;
+use crate::transfer::Transfer;
 
-/// What a rank keeps between batches.
-pub(super) struct Cursor {
+/// Wakes the owner of an inbox as a message would.
+struct Alarm {
+    map: Map,
+    rank: usize,
+    is_set: AtomicBool,
+}
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        self.is_set.store(true, Ordering::SeqCst);
+        fence(Ordering::SeqCst);
+        self.map.of(self.rank).inbox.filled.0.ring();
+    }
+}
+
+pub(super) struct Inboxes {
+    host: Host,
+    choice: Choice,
     rank: usize,
     writers: Vec<Writer>,
     reader: Reader,
     /// Bytes of the front cell that have been read.
     consumed: usize,
+    alarm: Arc<Alarm>,
 }
 
-impl Cursor {
-    pub fn new(rank: usize, ranks: usize) -> Self {
-        Self { rank, writers: vec![Writer::default(); ranks], reader: Reader::default(), consumed: 0 }
-    }
-}
-
-pub(super) struct Inboxes<'a> {
-    pub host: &'a Host,
-    pub cursor: &'a mut Cursor,
-    pub method: Method,
-}
-
-impl<'a> Inboxes<'a> {
-    #[inline]
-    fn own(&self) -> &'a Inbox {
-        &self.host.map.of(self.cursor.rank).inbox
+impl Inboxes {
+    pub fn new(mut host: Host, rank: usize, ranks: usize) -> Self {
+        let alarm = Arc::new(Alarm { map: host.map.clone(), rank, is_set: AtomicBool::new(false) });
+        let (choice, writers) = (host.methods.choose(Operation::Batch, false, 0), vec![Writer::default(); ranks]);
+        Self { host, choice, rank, writers, reader: Reader::default(), consumed: 0, alarm }
     }
 
     #[inline]
-    fn cell(&self, ticket: Ticket) -> (usize, &'a Cell) {
+    fn own(&self) -> &Inbox {
+        &self.host.map.of(self.rank).inbox
+    }
+
+    #[inline]
+    fn cell(&self, ticket: Ticket) -> (usize, &Cell) {
         let cell = &self.own().cells[ticket.cell::<Inbox>()];
-        ((cell.sender.load(Ordering::Relaxed) as usize).min(self.cursor.writers.len() - 1), cell)
+        ((cell.sender.load(Ordering::Relaxed) as usize).min(self.writers.len() - 1), cell)
     }
 
     /// The oldest cell and its sender.
     #[inline]
-    fn front(&self) -> Option<(usize, &'a Cell)> {
-        self.cursor.reader.front(self.own()).map(|ticket| self.cell(ticket))
+    fn front(&self) -> Option<(usize, &Cell)> {
+        self.reader.front(self.own()).map(|ticket| self.cell(ticket))
     }
 }
 
-impl Wire for Inboxes<'_> {
+impl Wire for Inboxes {
     const EAGER_LIMIT: usize = 4 * CELL_BYTES;
     const POLL_COST: u32 = 1;
 
     #[inline]
     fn write(&mut self, _: &Group, peer: usize, head: &[u8], body: &[u8], whole: usize) -> Result<usize> {
         let inbox = &self.host.map.of(peer).inbox;
-        let Some(ticket) = self.cursor.writers[peer].claim(inbox) else { return Ok(0) };
+        let Some(ticket) = self.writers[peer].claim(inbox) else { return Ok(0) };
         let cell = &inbox.cells[ticket.cell::<Inbox>()];
         // At once, so that if we stall before the cell is posted, the owner knows whom it is waiting for.
-        cell.sender.store(self.cursor.rank as u32, Ordering::Relaxed);
+        cell.sender.store(self.rank as u32, Ordering::Relaxed);
         let body = &body[..body.len().min(CELL_BYTES).min(Cell::CAPACITY - head.len())];
-        let stores = self.method.stores(whole);
+        let stores = self.choice.method.stores(whole);
         // SAFETY: the ticket makes the cell ours, and the two parts fit it. The head shares a line with the stamp that
         // the reader is polling, so it goes last.
         unsafe {
@@ -98,15 +112,13 @@ impl Wire for Inboxes<'_> {
     fn read(&mut self, peer: usize, into: &mut [u8], whole: usize) -> io::Result<usize> {
         let Some((_, cell)) = self.front().filter(|(sender, _)| *sender == peer) else { return Ok(0) };
         let len = (cell.len.load(Ordering::Relaxed) as usize).min(Cell::CAPACITY);
-        let count = len.saturating_sub(self.cursor.consumed).min(into.len());
+        let count = len.saturating_sub(self.consumed).min(into.len());
         // SAFETY: the cell is ours until it is released, and the range is inside it.
-        unsafe {
-            kernels::copy(into.as_mut_ptr(), cell.data().add(self.cursor.consumed), count, Stores::for_result(whole))
-        };
-        self.cursor.consumed += count;
-        if self.cursor.consumed >= len {
-            self.cursor.consumed = 0;
-            self.cursor.reader.release(self.own());
+        unsafe { kernels::copy(into.as_mut_ptr(), cell.data().add(self.consumed), count, Stores::for_result(whole)) };
+        self.consumed += count;
+        if self.consumed >= len {
+            self.consumed = 0;
+            self.reader.release(&self.host.map.of(self.rank).inbox);
             self.own().emptied.0.ring();
         }
         Ok(count)
@@ -114,7 +126,7 @@ impl Wire for Inboxes<'_> {
 
     // What `peer` sent, perhaps before it left, may be queued behind a cell that another rank is still filling.
     fn awaited(&self, peer: Option<usize>) -> Awaited {
-        match self.cursor.reader.claimed_front(self.own()) {
+        match self.reader.claimed_front(self.own()) {
             Some(ticket) => Awaited::Link(self.cell(ticket).0),
             None => peer.map_or(Awaited::Any, Awaited::Rank),
         }
@@ -122,30 +134,45 @@ impl Wire for Inboxes<'_> {
 
     // A rank can sleep on only one bell. Whatever rings the others waits for the end of this sleep, at the worst.
     fn sleep(&mut self, _: impl Iterator<Item = usize>, mut writing: impl Iterator<Item = usize>, limit: Duration) {
+        let has_news = || self.front().is_some() || self.alarm.is_set.swap(false, Ordering::SeqCst);
         match writing.next() {
             Some(peer) => {
-                let inbox = &self.host.map.of(peer).inbox;
-                inbox.emptied.0.sleep(limit, || self.cursor.writers[peer].has_room(inbox) || self.front().is_some());
+                let (inbox, mut writer) = (&self.host.map.of(peer).inbox, self.writers[peer]);
+                inbox.emptied.0.sleep(limit, || writer.has_room(inbox) || has_news());
             }
-            None => self.own().filled.0.sleep(limit, || self.front().is_some()),
+            None => self.own().filled.0.sleep(limit, has_news),
         }
     }
 
-    #[inline]
-    fn lends(&self, bytes: usize, is_host: bool) -> bool {
-        is_host && self.method.lends(bytes)
+    fn waker(&mut self) -> Waker {
+        Arc::clone(&self.alarm).into()
     }
 
-    unsafe fn fetch(
-        &mut self,
-        waiter: &mut Waiter<'_>,
-        peer: usize,
-        address: u64,
-        into: Span,
-        is_host: bool,
-    ) -> Result<bool> {
-        let Some(lending) = self.host.lending.as_ref().filter(|_| is_host) else { return Ok(false) };
+    #[inline]
+    fn begin(&mut self, transfers: &[Transfer<'_>]) {
+        let longest = transfers.iter().filter(|transfer| transfer.is_send).map(|send| send.region.bytes()).max();
+        self.choice = self.host.methods.choose(Operation::Batch, false, longest.unwrap_or(0));
+    }
+
+    #[inline]
+    fn finish(&mut self, _: &Group) -> Result<()> {
+        // Each message says how it is sent, so a sender can choose alone.
+        self.host.methods.record(self.choice, Ok)
+    }
+
+    fn abandon(&mut self) {
+        lending::withdraw(&self.host.map, self.rank);
+    }
+
+    #[inline]
+    fn lends(&self, body: Part) -> bool {
+        body.is_host && self.choice.method.lends(body.span.len)
+    }
+
+    unsafe fn fetch(&mut self, waiter: &mut Waiter<'_>, peer: usize, address: u64, into: Part) -> Result<bool> {
+        let Some(lending) = self.host.lending.as_ref().filter(|_| into.is_host) else { return Ok(false) };
         // SAFETY: the caller's promise, for host memory.
-        lending.fetch(&self.host.map, waiter.group(), peer, address, unsafe { &mut *into.raw_bytes() }).map(|()| true)
+        let into = unsafe { &mut *into.span.raw_bytes() };
+        lending.fetch(&self.host.map, waiter.group(), peer, address, into).map(|()| true)
     }
 }

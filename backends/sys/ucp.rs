@@ -135,7 +135,7 @@ function_table! {
         progress: ["ucp_worker_progress"] fn(Worker) -> c_uint;
         event_descriptor: ["ucp_worker_get_efd"] fn(Worker, *mut c_int) -> Status;
         arm: ["ucp_worker_arm"] fn(Worker) -> Status;
-        flush: ["ucp_worker_flush_nbx"] fn(Worker, *const RequestParams) -> Outcome;
+        flush: ["ucp_ep_flush_nbx"] fn(Endpoint, *const RequestParams) -> Outcome;
         create_endpoint: ["ucp_ep_create"] fn(Worker, *const EndpointParams, *mut Endpoint) -> Status;
         close_endpoint: ["ucp_ep_close_nbx"] fn(Endpoint, *const RequestParams) -> Outcome;
         send: ["ucp_tag_send_nbx"] fn(Endpoint, *const c_void, usize, u64, *const RequestParams) -> Outcome;

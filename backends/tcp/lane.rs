@@ -1,12 +1,14 @@
 //! One connection to each peer, opened by the control thread when either side first has something to send.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
+use std::sync::Arc;
+use std::task::Waker;
 use std::time::Duration;
 
 use crate::control::Awaited;
 use crate::error::Result;
 use crate::group::Group;
-use crate::os::poll::PollSet;
+use crate::os::poll::{self, PollSet};
 use crate::os::socket::{self, Stream};
 
 enum Link {
@@ -21,6 +23,8 @@ pub(super) struct Lane {
     /// The control thread's count of links when we last took them over.
     seen: usize,
     poll: PollSet,
+    /// Made on request, as it costs a descriptor.
+    alarm: Option<Arc<poll::Waker>>,
 }
 
 fn nothing_yet(result: io::Result<usize>) -> io::Result<usize> {
@@ -33,8 +37,8 @@ fn nothing_yet(result: io::Result<usize>) -> io::Result<usize> {
 impl Lane {
     pub fn new(group: &Group) -> Self {
         let (id, ranks, mut poll) = (group.control().new_lane(), group.size(), PollSet::default());
-        poll.reserve(2 * ranks);
-        Self { id, links: (0..ranks).map(|_| Link::Unopened).collect(), seen: 0, poll }
+        poll.reserve(2 * ranks + 1);
+        Self { id, links: (0..ranks).map(|_| Link::Unopened).collect(), seen: 0, poll, alarm: None }
     }
 
     pub fn ranks(&self) -> usize {
@@ -100,7 +104,15 @@ impl Lane {
                 self.poll.add(stream, !writes, writes);
             }
         }
+        let alarm = self.alarm.as_ref().map(|alarm| (alarm, alarm.watch(&mut self.poll)));
         self.poll.wait(Some(limit));
+        alarm.filter(|(_, position)| self.poll.is_ready(*position)).inspect(|(alarm, _)| alarm.reset());
+    }
+
+    /// Without a descriptor to spare, a sleep just runs to its end, which is never far.
+    pub fn waker(&mut self) -> Waker {
+        self.alarm = self.alarm.take().or_else(|| poll::Waker::new().ok().map(Arc::new));
+        self.alarm.clone().map_or_else(|| Waker::noop().clone(), Waker::from)
     }
 }
 

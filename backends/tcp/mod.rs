@@ -15,11 +15,9 @@ use crate::config::Config;
 use crate::engine::Executor;
 use crate::engine::compute::HostCompute;
 use crate::engine::host::{self, HostBackend};
-use crate::engine::mailbox::{Access, Mailbox};
 use crate::error::{Result, error};
 use crate::group::Group;
 use crate::os::socket;
-use crate::transfer::Transfer;
 
 /// A poll is a system call; see [`Waiter::pause`](crate::group::Waiter::pause).
 const POLL_COST: u32 = 2;
@@ -47,10 +45,8 @@ impl Backend for TcpBackend {
             compute: HostCompute::new(ranks),
             executor: Executor::new(config, ranks),
             rounds: Rounds::new(Lane::new(&group)),
-            mailbox: Mailbox::new(ranks),
-            streams: Streams::new(Lane::new(&group)),
         };
-        host::communicator(tcp, group, config)
+        host::communicator(tcp, Streams::new(Lane::new(&group)), group, config)
     }
 }
 
@@ -58,18 +54,11 @@ struct Tcp {
     compute: HostCompute,
     executor: Executor,
     rounds: Rounds,
-    mailbox: Mailbox,
-    streams: Streams,
 }
 
 impl HostBackend for Tcp {
     unsafe fn collective(&mut self, group: &Group, call: &Call<'_, '_>) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.executor.run(&mut self.rounds, &mut self.compute, group, call) }
-    }
-
-    unsafe fn batch(&mut self, group: &Group, access: &mut impl Access, transfers: &mut [Transfer<'_>]) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.mailbox.run(&mut self.streams, access, group, transfers) }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::ops::Range;
+use std::task::Waker;
 use std::time::Duration;
 
 use super::lane::Lane;
@@ -75,5 +76,9 @@ impl Wire for Streams {
 
     fn sleep(&mut self, reading: impl Iterator<Item = usize>, writing: impl Iterator<Item = usize>, limit: Duration) {
         self.lane.sleep(reading, writing, limit);
+    }
+
+    fn waker(&mut self) -> Waker {
+        self.lane.waker()
     }
 }

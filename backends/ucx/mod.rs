@@ -4,13 +4,18 @@
 //! sender's own buffer, perhaps after the sender has given up, so a sender confirms each such message afterwards. And
 //! it holds any number of small messages for a receiver that is busy, so now and then a sender waits for its receiver.
 
+mod doorbell;
+mod endpoints;
 #[cfg(feature = "cuda")]
 mod gpu;
+mod hub;
 mod library;
 mod net;
 mod rounds;
 mod streams;
 
+use self::endpoints::Endpoints;
+use self::hub::Hub;
 use self::net::Net;
 use self::rounds::Rounds;
 use self::streams::Streams;
@@ -21,10 +26,8 @@ use crate::config::{Config, Device};
 use crate::engine::Executor;
 use crate::engine::compute::HostCompute;
 use crate::engine::host::{self, HostBackend};
-use crate::engine::mailbox::{Access, Mailbox};
 use crate::error::Result;
 use crate::group::Group;
-use crate::transfer::Transfer;
 
 pub(crate) struct UcxBackend;
 
@@ -34,29 +37,27 @@ impl Backend for UcxBackend {
     }
 
     fn probe(&self, config: &Config) -> Result<String> {
-        let net = Net::open(config, 0, 1)?;
-        Ok(format!("{}, {} CUDA memory", net.description, if net.moves_cuda { "with" } else { "without" }))
+        let hub = Hub::open(config)?;
+        Ok(format!("{}, {} CUDA memory", hub.description, if hub.moves_cuda { "with" } else { "without" }))
     }
 
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
         let ranks = group.size();
-        let mut net = group.agree_on(Net::open(config, group.rank(), ranks))?;
-        let peers = group.agree(net.address().map(|address| (address, net.moves_cuda)))?;
-        net.moves_cuda = matches!(config.device, Device::Cuda(_)) && peers.iter().all(|peer| peer.1);
-        net.addresses = peers.into_iter().map(|peer| peer.0).collect();
-        net.with_device(|net| net.connect_all(&group))?;
+        let (hub, number) = group.agree_on(Hub::take(config, &group))?;
+        let peers = group.agree(Ok(((hub.address.clone(), number), hub.moves_cuda)))?;
+        let moves_cuda = matches!(config.device, Device::Cuda(_)) && peers.iter().all(|peer| peer.1);
+        let net = Endpoints::connect(hub, &group, peers.into_iter().map(|peer| peer.0).collect())?;
+        // A lent message has to be taken whole, which staging cannot do.
+        let streams = Streams::new(net.twin(), ranks, !config.has_device() || moves_cuda);
         let ucx = Ucx {
             #[cfg(feature = "cuda")]
-            gpu: if net.moves_cuda { gpu::Gpu::agree(&group, config)? } else { None },
-            // A lent message has to be taken whole, which staging cannot do.
-            streams: Streams::new(ranks, !config.has_device() || net.moves_cuda),
+            gpu: if moves_cuda { gpu::Gpu::agree(&group, config)? } else { None },
             net,
             executor: Executor::new(config, ranks),
             compute: HostCompute::new(ranks),
             rounds: Rounds::new(ranks),
-            mailbox: Mailbox::new(ranks),
         };
-        host::communicator(ucx, group, config)
+        host::communicator(ucx, streams, group, config)
     }
 }
 
@@ -66,8 +67,6 @@ struct Ucx {
     executor: Executor,
     compute: HostCompute,
     rounds: Rounds,
-    mailbox: Mailbox,
-    streams: Streams,
     #[cfg(feature = "cuda")]
     gpu: Option<gpu::Gpu>,
 }
@@ -76,13 +75,6 @@ impl HostBackend for Ucx {
     unsafe fn collective(&mut self, group: &Group, call: &Call<'_, '_>) -> Result<()> {
         // SAFETY: the caller's promise. After an error, `abandon` ends all use of the buffers.
         unsafe { self.executor.run(&mut self.rounds.over(&mut self.net, true), &mut self.compute, group, call) }
-    }
-
-    unsafe fn batch(&mut self, group: &Group, access: &mut impl Access, transfers: &mut [Transfer<'_>]) -> Result<()> {
-        let mut wire = self.streams.over(&mut self.net);
-        // SAFETY: as above.
-        unsafe { self.mailbox.run(&mut wire, access, group, transfers) }?;
-        wire.finish(group)
     }
 
     #[cfg(feature = "cuda")]

@@ -1,7 +1,7 @@
 //! The executor's transport. A piece is a head, which has a short body in it; a long body; and, if its sender had to
 //! wait for the receiver, a confirmation. The receiver is then still there to let UCX answer.
 
-use super::net::{Kind, Net, RENDEZVOUS_FROM, Request};
+use super::net::{Held, Kind, Net, RENDEZVOUS_FROM, Request};
 use crate::blocks::Span;
 use crate::engine::{Header, Piece, Transport};
 use crate::error::Result;
@@ -70,7 +70,26 @@ impl Rounds {
     }
 
     pub fn over<'a>(&'a mut self, net: &'a mut Net, is_host: bool) -> impl Transport {
-        Exchange { outgoing: &mut self.outgoing, incoming: &mut self.incoming, net, is_host }
+        Over { rounds: self, net, is_host }
+    }
+}
+
+struct Over<'a> {
+    rounds: &'a mut Rounds,
+    net: &'a mut Net,
+    is_host: bool,
+}
+
+impl Transport for Over<'_> {
+    const SEGMENT: usize = 512 << 10;
+
+    // After an error UCX may still have the spans, until the backend shuts the net down, which it does at once.
+    unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
+        let Rounds { outgoing, incoming } = self.rounds;
+        // SAFETY: the caller's promise.
+        unsafe {
+            Exchange { outgoing, incoming, net: self.net.hold()?, is_host: self.is_host }.run(waiter, sends, recvs)
+        }
     }
 }
 
@@ -78,7 +97,7 @@ impl Rounds {
 struct Exchange<'a> {
     outgoing: &'a mut Side,
     incoming: &'a mut Side,
-    net: &'a mut Net,
+    net: Held<'a>,
     is_host: bool,
 }
 
@@ -157,13 +176,8 @@ impl Exchange<'_> {
         Ok(self.net.is_done(group, piece.peer, &mut progress.body)?
             && self.net.is_done(group, piece.peer, &mut progress.confirmation)?)
     }
-}
 
-impl Transport for Exchange<'_> {
-    const SEGMENT: usize = 512 << 10;
-
-    // After an error UCX may still have the spans, until the backend shuts the net down, which it does at once.
-    unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
+    unsafe fn run(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
         let group = waiter.group();
         self.outgoing.prepare(sends.len());
         self.incoming.prepare(recvs.len());

@@ -3,12 +3,13 @@
 
 use std::io;
 use std::ops::Range;
+use std::task::Waker;
 use std::time::Duration;
 
-use super::net::{Kind, Net, POLL_COST, RENDEZVOUS_FROM, Request};
+use super::net::{Held, Kind, Net, POLL_COST, RENDEZVOUS_FROM, Request};
 use crate::blocks::Span;
 use crate::control::Awaited;
-use crate::engine::mailbox::Wire;
+use crate::engine::mailbox::{Part, Wire};
 use crate::error::Result;
 use crate::group::{Group, Waiter};
 
@@ -23,11 +24,13 @@ struct Loan {
 }
 
 pub(super) struct Streams {
+    // First, so that UCX lets go of the buffers before they are freed.
+    net: Net,
     may_lend: bool,
     /// For each peer, the chunk that UCX may still be sending.
     outgoing: Vec<(Vec<u8>, Request)>,
     unsent: Vec<usize>,
-    inbox: Box<[u8; CHUNK]>,
+    inbox: Vec<u8>,
     posted: Request,
     /// The sender of what is in the inbox, and the part not yet read.
     front: Option<(usize, Range<usize>)>,
@@ -36,87 +39,41 @@ pub(super) struct Streams {
 }
 
 impl Streams {
-    pub fn new(ranks: usize, may_lend: bool) -> Self {
+    pub fn new(net: Net, ranks: usize, may_lend: bool) -> Self {
         Self {
+            net,
             may_lend,
             outgoing: (0..ranks).map(|_| (Vec::with_capacity(CHUNK), None)).collect(),
             unsent: Vec::with_capacity(ranks),
-            inbox: Box::new([0; CHUNK]),
+            inbox: vec![0; CHUNK],
             posted: None,
             front: None,
             loans: Vec::with_capacity(4),
             tickets: 0,
         }
     }
-
-    pub fn over<'a>(&'a mut self, net: &'a mut Net) -> Channels<'a> {
-        Channels { state: self, net }
-    }
 }
 
-pub(super) struct Channels<'a> {
-    state: &'a mut Streams,
-    net: &'a mut Net,
+/// Confirms the loans that have been taken, and forgets those whose confirmation has gone.
+#[inline]
+fn settle(loans: &mut Vec<Loan>, net: &mut Held<'_>, group: &Group) -> Result<()> {
+    for loan in loans.iter_mut() {
+        if net.is_done(group, loan.peer, &mut loan.request)? && !std::mem::replace(&mut loan.is_confirmed, true) {
+            loan.request = net.signal(group, (loan.peer, Kind::LentConfirmation, loan.ticket))?;
+        }
+    }
+    loans.retain(|loan| !loan.is_confirmed || loan.request.is_some());
+    Ok(())
 }
 
-impl Channels<'_> {
-    /// Confirms the loans that have been taken, and forgets those whose confirmation has gone.
-    fn settle_loans(&mut self, group: &Group) -> Result<()> {
-        for loan in &mut self.state.loans {
-            if self.net.is_done(group, loan.peer, &mut loan.request)?
-                && !std::mem::replace(&mut loan.is_confirmed, true)
-            {
-                loan.request = self.net.signal(group, (loan.peer, Kind::LentConfirmation, loan.ticket))?;
-            }
-        }
-        self.state.loans.retain(|loan| !loan.is_confirmed || loan.request.is_some());
-        Ok(())
-    }
-
-    /// Waits until UCX is done with all that the batch sent, since nothing drives it between calls.
-    pub fn finish(&mut self, group: &Group) -> Result<()> {
-        let mut waiter = group.waiter();
-        while let Some(peer) = self.state.unsent.pop() {
-            while !self.net.is_done(group, peer, &mut self.state.outgoing[peer].1)? {
-                self.net.pause(&mut waiter, peer)?;
-            }
-        }
-        loop {
-            self.settle_loans(group)?;
-            let Some(loan) = self.state.loans.first() else { break };
-            self.net.pause(&mut waiter, loan.peer)?;
-        }
-        waiter.progressed();
-        Ok(())
-    }
-
-    fn look_for_a_chunk(&mut self) -> Result<()> {
-        let Streams { inbox, posted, front, .. } = &mut *self.state;
-        if front.is_none() {
-            if posted.is_none() {
-                // SAFETY: the inbox outlives the net, and is not read while it is posted.
-                *posted = unsafe {
-                    self.net.recv((None, Kind::Stream, 0), (Span { ptr: inbox.as_mut_ptr(), len: CHUNK }, true))
-                }?;
-            }
-            let mut arrival = self.net.arrival(posted)?;
-            if arrival.is_none() && self.net.progress() {
-                arrival = self.net.arrival(posted)?;
-            }
-            *front = arrival.map(|(sender, len)| (sender, 0..len.min(CHUNK)));
-        }
-        Ok(())
-    }
-}
-
-impl Wire for Channels<'_> {
+impl Wire for Streams {
     const EAGER_LIMIT: usize = RENDEZVOUS_FROM;
     const POLL_COST: u32 = POLL_COST;
 
     fn write(&mut self, group: &Group, peer: usize, head: &[u8], body: &[u8], _: usize) -> Result<usize> {
-        let (chunk, request) = &mut self.state.outgoing[peer];
-        if !self.net.is_done(group, peer, request)? {
-            self.net.progress();
+        let ((chunk, request), mut net) = (&mut self.outgoing[peer], self.net.hold()?);
+        if !net.is_done(group, peer, request)? {
+            net.progress();
             return Ok(0);
         }
         chunk.clear();
@@ -124,25 +81,37 @@ impl Wire for Channels<'_> {
         chunk.extend_from_slice(&body[..body.len().min(CHUNK - head.len())]);
         let span = Span { ptr: chunk.as_mut_ptr(), len: chunk.len() };
         // SAFETY: the chunk outlives the net, and is left alone until its request is done.
-        *request = unsafe { self.net.send(group, (peer, Kind::Stream, 0), (span, true), false) }?;
-        if request.is_some() && !self.state.unsent.contains(&peer) {
-            self.state.unsent.push(peer);
+        *request = unsafe { net.send(group, (peer, Kind::Stream, 0), (span, true), false) }?;
+        if request.is_some() && !self.unsent.contains(&peer) {
+            self.unsent.push(peer);
         }
         Ok(span.len)
     }
 
     fn senders(&mut self, group: &Group, _: impl Iterator<Item = usize>, found: &mut Vec<usize>) -> Result<()> {
-        self.look_for_a_chunk()?;
-        found.extend(self.state.front.as_ref().map(|(sender, _)| *sender));
-        self.settle_loans(group)
+        let mut net = self.net.hold()?;
+        if self.front.is_none() {
+            if self.posted.is_none() {
+                let inbox = Span { ptr: self.inbox.as_mut_ptr(), len: CHUNK };
+                // SAFETY: the inbox outlives the net, and is not read while it is posted.
+                self.posted = unsafe { net.recv((None, Kind::Stream, 0), (inbox, true)) }?;
+            }
+            let mut arrival = net.arrival(&mut self.posted)?;
+            if arrival.is_none() && net.progress() {
+                arrival = net.arrival(&mut self.posted)?;
+            }
+            self.front = arrival.map(|(sender, len)| (sender, 0..len.min(CHUNK)));
+        }
+        found.extend(self.front.as_ref().map(|(sender, _)| *sender));
+        settle(&mut self.loans, &mut net, group)
     }
 
     fn read(&mut self, peer: usize, into: &mut [u8], _: usize) -> io::Result<usize> {
-        let Some((_, unread)) = self.state.front.as_mut().filter(|(sender, _)| *sender == peer) else { return Ok(0) };
+        let Some((_, unread)) = self.front.as_mut().filter(|(sender, _)| *sender == peer) else { return Ok(0) };
         let count = unread.len().min(into.len());
-        into[..count].copy_from_slice(&self.state.inbox[unread.start..][..count]);
+        into[..count].copy_from_slice(&self.inbox[unread.start..][..count]);
         unread.start += count;
-        self.state.front.take_if(|(_, unread)| Range::is_empty(unread));
+        self.front.take_if(|(_, unread)| Range::is_empty(unread));
         Ok(count)
     }
 
@@ -151,37 +120,71 @@ impl Wire for Channels<'_> {
     }
 
     fn sleep(&mut self, _: impl Iterator<Item = usize>, _: impl Iterator<Item = usize>, limit: Duration) {
-        self.net.sleep(limit);
+        // The next poll finds the same failure.
+        let _ = self.net.hold().and_then(|mut net| net.sleep(limit));
     }
 
-    fn lends(&self, bytes: usize, _: bool) -> bool {
-        self.state.may_lend && bytes >= RENDEZVOUS_FROM
+    fn waker(&mut self) -> Waker {
+        self.net.waker()
     }
 
-    unsafe fn lend(&mut self, group: &Group, peer: usize, body: Span, is_host: bool) -> Result<u64> {
-        self.state.tickets += 1;
-        let ticket = self.state.tickets;
+    fn finish(&mut self, group: &Group) -> Result<()> {
+        if self.unsent.is_empty() && self.loans.is_empty() {
+            return Ok(());
+        }
+        let (mut net, mut waiter) = (self.net.hold()?, group.waiter());
+        while let Some(peer) = self.unsent.pop() {
+            while !net.is_done(group, peer, &mut self.outgoing[peer].1)? {
+                net.pause(&mut waiter, peer)?;
+            }
+        }
+        loop {
+            settle(&mut self.loans, &mut net, group)?;
+            let Some(loan) = self.loans.first() else { break };
+            net.pause(&mut waiter, loan.peer)?;
+        }
+        waiter.progressed();
+        Ok(())
+    }
+
+    fn has_sent(&mut self, group: &Group, peer: usize) -> Result<bool> {
+        let request = &mut self.outgoing[peer].1;
+        if request.is_none() {
+            return Ok(true);
+        }
+        let mut net = self.net.hold()?;
+        net.progress();
+        net.is_done(group, peer, request)
+    }
+
+    fn abandon(&mut self) {
+        self.net.shut_down();
+    }
+
+    fn lends(&self, body: Part) -> bool {
+        self.may_lend && body.span.len >= RENDEZVOUS_FROM
+    }
+
+    unsafe fn lend(&mut self, group: &Group, peer: usize, body: Part) -> Result<u64> {
+        self.tickets += 1;
+        let ticket = self.tickets;
         // SAFETY: the caller's promise.
-        let request = unsafe { self.net.send(group, (peer, Kind::Lent, ticket), (body, is_host), false) }?;
-        self.state.loans.push(Loan { peer, ticket, request, is_confirmed: false });
+        let request =
+            unsafe { self.net.hold()?.send(group, (peer, Kind::Lent, ticket), (body.span, body.is_host), false) }?;
+        self.loans.push(Loan { peer, ticket, request, is_confirmed: false });
         Ok(ticket)
     }
 
-    unsafe fn fetch(
-        &mut self,
-        waiter: &mut Waiter<'_>,
-        peer: usize,
-        ticket: u64,
-        into: Span,
-        is_host: bool,
-    ) -> Result<bool> {
-        for (kind, landing) in [(Kind::Lent, (into, is_host)), (Kind::LentConfirmation, (Span::EMPTY, true))] {
+    unsafe fn fetch(&mut self, waiter: &mut Waiter<'_>, peer: usize, ticket: u64, into: Part) -> Result<bool> {
+        let mut net = self.net.hold()?;
+        for (kind, landing) in [(Kind::Lent, (into.span, into.is_host)), (Kind::LentConfirmation, (Span::EMPTY, true))]
+        {
             // SAFETY: the caller's promise.
-            let mut request = unsafe { self.net.recv((Some(peer), kind, ticket), landing) }?;
-            while !self.net.is_done(waiter.group(), peer, &mut request)? {
-                self.net.pause(waiter, peer)?;
+            let mut request = unsafe { net.recv((Some(peer), kind, ticket), landing) }?;
+            while !net.is_done(waiter.group(), peer, &mut request)? {
+                net.pause(waiter, peer)?;
                 // The peer may be in here too, waiting for us to confirm.
-                self.settle_loans(waiter.group())?;
+                settle(&mut self.loans, &mut net, waiter.group())?;
             }
         }
         waiter.progressed();

@@ -13,16 +13,20 @@ use crate::transfer::Transfer;
 pub(super) struct Comparer {
     offsets: OffsetTables,
     lengths: Lengths,
+    /// For batches, since the host communicator's own may be on loan to a channel.
+    spare: Box<dyn Communicator>,
 }
 
 impl Comparer {
-    pub fn new(ranks: usize) -> Self {
-        Self { offsets: OffsetTables::new(ranks), lengths: Lengths::new(ranks) }
+    pub fn new(spare: Box<dyn Communicator>) -> Self {
+        Self { offsets: OffsetTables::new(spare.size()), lengths: Lengths::new(spare.size()), spare }
     }
 
     /// Whatever the host sends now carries the signature of `call`, which has been validated.
     pub fn compare(&mut self, host: &mut dyn Communicator, call: &Call<'_, '_>) -> Result<()> {
         let group = host.group().sibling();
+        self.spare.group().recall(group.snapshot());
+        let host: &mut dyn Communicator = if call.operation == Operation::Batch { &mut *self.spare } else { host };
         // SAFETY: each of these calls is valid as it stands, and the host has not failed.
         let mut run = |call: Call<'_, '_>| unsafe { host.execute(call) };
         match call.operation {

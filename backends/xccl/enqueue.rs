@@ -14,8 +14,6 @@ use crate::group::Group;
 use crate::pattern::Pattern;
 use crate::signature::Operation;
 
-/// `cudaStreamPerThread` and `hipStreamPerThread`.
-const PER_THREAD_STREAM: usize = 2;
 const BYTES: DataType = DataType::U8;
 
 fn data_type(dtype: DType, version: (i32, i32)) -> Option<DataType> {
@@ -119,7 +117,7 @@ impl Enqueuer {
                 cannot(format_args!("match tags or receive from any rank"))
             }
             // The vendor may launch from a thread of its own, where the handle would mean another stream.
-            _ if library.is_non_blocking && call.place().stream().addr() == PER_THREAD_STREAM => {
+            _ if library.is_non_blocking && call.place().is_per_thread_stream() => {
                 cannot(format_args!("use the per-thread default stream"))
             }
             _ => Ok(()),

@@ -8,7 +8,6 @@ mod setup;
 mod watchdog;
 
 use std::sync::Arc;
-use std::thread;
 
 use self::compare::Comparer;
 use self::enqueue::Enqueuer;
@@ -17,12 +16,14 @@ use self::watchdog::{Watch, Watchdog};
 use crate::backend::{self, Backend};
 use crate::buffer::Memory;
 use crate::call::Call;
+use crate::channel::Channel;
 use crate::communicator::Communicator;
 use crate::config::{self, Config};
 use crate::device::runtime::Runtime;
 use crate::error::{OrFail, Result, error};
 use crate::group::Group;
 use crate::library::Wanted;
+use crate::os::fork::NotInherited;
 use crate::os::process;
 use crate::signature::Operation;
 
@@ -53,18 +54,19 @@ impl Backend for XcclBackend {
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
         let (library, device) = setup::prepare(self.vendor, &group, config)?;
         let on_host = Config { device: config::Device::None, ..config.clone() };
-        let host = backend::connect_first(&self.hosts, &on_host, |_| group.sibling())?;
+        let connect_host = || backend::connect_first(&self.hosts, &on_host, |_| group.sibling());
+        let (host, comparer) =
+            (connect_host()?, config.compare_calls.then(connect_host).transpose()?.map(Comparer::new));
         let watchdog = Watchdog::start(library, device, &group)?;
         setup::initialise(watchdog.watch(), &group)?;
-        let (enqueuer, comparer) =
-            (Enqueuer::new(group.size(), config), config.compare_calls.then(|| Comparer::new(group.size())));
-        Ok(Box::new(Xccl { watchdog, enqueuer, comparer, host }))
+        let enqueuer = Enqueuer::new(group.size(), config);
+        Ok(Box::new(Xccl { watchdog: NotInherited::new(watchdog), enqueuer, comparer, host }))
     }
 }
 
 struct Xccl {
     // Before the host, so that device work ends before the goodbye.
-    watchdog: Watchdog,
+    watchdog: NotInherited<Watchdog>,
     enqueuer: Enqueuer,
     comparer: Option<Comparer>,
     host: Box<dyn Communicator>,
@@ -88,6 +90,7 @@ impl Xccl {
             let code = self.enqueuer.enqueue(&watch.library, (session.comm, stream), group, call);
             session.finish(&watch.library, code, group)?;
             session.has_graphs |= is_captured;
+            self.watchdog.rouse(&mut session);
             if is_captured { Ok(()) } else { session.track(&current, stream, group, call) }
         }
     }
@@ -95,8 +98,8 @@ impl Xccl {
     /// A replay may be on any stream, so this waits for the whole device, on a thread that can be left behind.
     fn wait_for_graphs(watch: &Watch, group: &Group) -> Result<()> {
         let device = Arc::clone(&watch.device);
-        let start = || thread::Builder::new().name("anyccl-sync".into()).spawn(move || device.enter()?.synchronize());
-        let thread = process::with_signals_blocked(start).or_fail("start a thread")?;
+        let thread =
+            process::spawn_quiet("anyccl-sync", move || device.enter()?.synchronize()).or_fail("start a thread")?;
         group.waiter().until_device(|| Ok(thread.is_finished()))?;
         thread.join().unwrap_or_else(|_| Err(error!(Backend, "waiting for the device panicked")))
     }
@@ -134,5 +137,9 @@ impl Communicator for Xccl {
                 _ => self.enqueue(&call),
             }
         }
+    }
+
+    fn channel(&mut self) -> Result<Box<dyn Channel>> {
+        self.host.channel()
     }
 }

@@ -20,6 +20,7 @@ const EVENTS: usize = 256;
 /// The last few events are kept for streams that have none pending.
 const RESERVED_EVENTS: usize = 32;
 const TICK: Duration = Duration::from_millis(20);
+const IDLE_TICK: Duration = Duration::from_secs(1);
 /// A call that is stuck this long has its neighbour compare calls, which finds a mismatch without waiting it out.
 const ASK_EVERY: Duration = Duration::from_millis(500);
 /// How long a drop waits for the device to finish, and then again for the abort.
@@ -45,6 +46,9 @@ pub(super) struct Session {
     spare: Vec<Event>,
     /// When the oldest pending call was first seen to be the oldest. Time behind others does not count against it.
     oldest_since: Option<Instant>,
+    /// Whether the watchdog has found nothing to watch, and looks less often.
+    is_dozing: bool,
+    was_used: bool,
 }
 
 impl Session {
@@ -185,7 +189,7 @@ impl Watch {
         let wait = |is_done: &mut dyn FnMut() -> Result<bool>| loop {
             match is_done()? {
                 false if Instant::now() < give_up => std::thread::sleep(Duration::from_micros(200)),
-                done => return Ok(done),
+                done => return Result::Ok(done),
             }
         };
         if !wait(&mut || session.retire(current))? {
@@ -205,11 +209,17 @@ impl Watch {
         Ok(())
     }
 
+    fn next_look(&self) -> Duration {
+        let Ok(mut session) = self.session.try_lock() else { return TICK };
+        session.is_dozing = session.pending.is_empty() && !session.has_graphs && !std::mem::take(&mut session.was_used);
+        if session.is_dozing { IDLE_TICK } else { TICK }
+    }
+
     fn run(&self, group: &Group, stop: &mpsc::Receiver<()>) {
         let watch = |current: &Current<'_>| {
             current.ignore_captures_on_this_thread()?;
             let mut asked = Instant::now();
-            while stop.recv_timeout(TICK) == Err(mpsc::RecvTimeoutError::Timeout) {
+            while stop.recv_timeout(self.next_look()) != Err(mpsc::RecvTimeoutError::Disconnected) {
                 self.inspect(current, group, &mut asked)?;
             }
             self.wind_down(current, group)
@@ -227,7 +237,7 @@ impl Watch {
 
 pub(super) struct Watchdog {
     watch: Arc<Watch>,
-    /// Nothing is sent on either: closing the first stops the thread, and the second closes when it has ended.
+    /// A message on the first wakes the thread, and closing it stops the thread. The second closes when that has ended.
     stop: Option<mpsc::Sender<()>>,
     ended: mpsc::Receiver<()>,
     /// The thread may be left behind, and must not keep the job from hearing our goodbye.
@@ -243,6 +253,8 @@ impl Watchdog {
             spare,
             oldest_since: None,
             has_graphs: false,
+            is_dozing: false,
+            was_used: false,
         };
         let watch = Arc::new(Watch { library, device, session: Mutex::new(session) });
         let ((stop, stopped), (alive, ended)) = (mpsc::channel(), mpsc::channel());
@@ -258,6 +270,15 @@ impl Watchdog {
     #[inline]
     pub fn watch(&self) -> &Watch {
         &self.watch
+    }
+
+    /// To be called when there is something new to watch.
+    #[inline]
+    pub fn rouse(&self, session: &mut Session) {
+        session.was_used = true;
+        if std::mem::take(&mut session.is_dozing) {
+            self.stop.as_ref().map(|stop| stop.send(()));
+        }
     }
 }
 

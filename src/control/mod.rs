@@ -40,7 +40,11 @@ pub(crate) struct Charter {
 }
 
 impl Charter {
-    pub const WHOLE_JOB: &str = "job";
+    const WHOLE_JOB: &str = "job";
+
+    pub fn is_whole_job(&self) -> bool {
+        self.name == Self::WHOLE_JOB
+    }
 
     pub fn whole_job(ranks: usize) -> Self {
         let members = (0..ranks).map(|node| Member { node, seat: 0 }).collect();
@@ -132,7 +136,7 @@ impl Control {
     /// Readies an error of this group for the program, or for another group, to which its ranks mean nothing.
     pub fn export(&self, error: Error) -> Error {
         let members = &self.charter.members;
-        if self.charter.name == Charter::WHOLE_JOB {
+        if self.charter.is_whole_job() {
             return error;
         }
         match error.peer().and_then(|peer| Some((peer, members.get(peer)?.node))) {

@@ -153,7 +153,11 @@ impl<T: Element> DeviceBuffer<T> {
             Bound::Unbounded => len,
         };
         require!(start <= end && end <= len, "the range is {start}..{end}; expected it within the {len} elements");
-        Ok(Region { ptr: self.memory.ptr(), len, dtype: T::DTYPE, place: self.stream.place() }.part(start..end))
+        Ok(self.whole().part(start..end))
+    }
+
+    pub(crate) fn whole(&self) -> Region {
+        Region { ptr: self.memory.ptr(), len: self.len, dtype: T::DTYPE, place: self.stream.place() }
     }
 }
 

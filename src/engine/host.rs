@@ -1,22 +1,25 @@
 //! The communicator of every backend that moves host memory. It stages device buffers for them.
 
-use super::mailbox::{Access, HostAccess};
+use std::sync::Arc;
+
+use super::mailbox::{HostAccess, Mailbox, Wire};
+use super::posted::{Posted, Shelf};
 #[cfg(device)]
 use super::staging::{DeviceCall, Staging};
 use crate::call::Call;
+use crate::channel::Channel;
 use crate::communicator::Communicator;
 use crate::config::Config;
 use crate::error::{Result, error};
 use crate::group::Group;
+use crate::os::fork::NotInherited;
 use crate::signature::Operation;
-use crate::transfer::Transfer;
+use crate::sync::lock;
 
-/// The unsafe methods need validated arguments, and none may be called after an error.
+/// A backend's collectives. The unsafe methods need validated arguments, and none may be called after an error.
 pub(crate) trait HostBackend: Send + 'static {
     /// On host memory. One call of the program may become several of these, all under its signature.
     unsafe fn collective(&mut self, group: &Group, call: &Call<'_, '_>) -> Result<()>;
-
-    unsafe fn batch(&mut self, group: &Group, access: &mut impl Access, transfers: &mut [Transfer<'_>]) -> Result<()>;
 
     /// On device memory, without staging. `None` if the backend cannot, which must then hold on all ranks.
     #[cfg(device)]
@@ -28,32 +31,54 @@ pub(crate) trait HostBackend: Send + 'static {
     fn abandon(&mut self, _group: &Group) {}
 }
 
-struct Host<B> {
+struct Host<B, W> {
     // In this order, so that device work ends before the backend's memory goes, and sends before the goodbye.
     #[cfg(device)]
     staging: Option<Staging>,
     backend: B,
+    /// `None` from when a channel has taken it, until it is fetched from the shelf.
+    mailbox: Option<Mailbox<W>>,
+    shelf: Shelf<W>,
     group: Group,
 }
 
-/// Finishes connecting a backend. All ranks call it together.
-pub(crate) fn communicator(backend: impl HostBackend, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
+/// Finishes connecting a backend, whose transfers go over `wire`. All ranks call it together.
+pub(crate) fn communicator(
+    backend: impl HostBackend,
+    wire: impl Wire,
+    group: Group,
+    config: &Config,
+) -> Result<Box<dyn Communicator>> {
     config.device.require_feature()?;
-    Ok(Box::new(Host {
+    Ok(Box::new(NotInherited::new(Host {
         #[cfg(device)]
         staging: Staging::agree(&group, config)?,
         backend,
+        mailbox: Some(Mailbox::new(wire, group.size())),
+        shelf: Shelf::default(),
         group,
-    }))
+    })))
 }
 
-impl<B: HostBackend> Host<B> {
+#[inline]
+fn fetch<'a, W>(mailbox: &'a mut Option<Mailbox<W>>, shelf: &Shelf<W>) -> Result<&'a mut Mailbox<W>> {
+    if mailbox.is_none() {
+        *mailbox = lock(shelf).take();
+    }
+    mailbox
+        .as_mut()
+        .ok_or_else(|| error!(InvalidArgument, "the channel is in use; expected transfers to go through it"))
+}
+
+impl<B: HostBackend, W: Wire> Host<B, W> {
     #[inline(never)]
     unsafe fn execute_on_device(&mut self, call: Call<'_, '_>) -> Result<()> {
         #[cfg(device)]
         if let Some(staging) = &mut self.staging {
+            let mailbox =
+                (call.operation == Operation::Batch).then(|| fetch(&mut self.mailbox, &self.shelf)).transpose()?;
             // SAFETY: passed on from `execute`.
-            return unsafe { staging.execute(&mut self.backend, &self.group, call) };
+            return unsafe { staging.execute(&mut self.backend, mailbox, &self.group, call) };
         }
         match call.operation {
             Operation::Synchronize => Ok(()),
@@ -66,7 +91,7 @@ impl<B: HostBackend> Host<B> {
     }
 }
 
-impl<B: HostBackend> Communicator for Host<B> {
+impl<B: HostBackend, W: Wire> Communicator for NotInherited<Host<B, W>> {
     #[inline]
     fn group(&self) -> &Group {
         &self.group
@@ -74,23 +99,42 @@ impl<B: HostBackend> Communicator for Host<B> {
 
     #[inline]
     unsafe fn execute(&mut self, call: Call<'_, '_>) -> Result<()> {
+        let host = &mut **self;
         // SAFETY: the call is validated, and none follows a failure.
         let result = unsafe {
             match call.operation {
                 operation if operation == Operation::Synchronize || !call.place().is_host() => {
-                    self.execute_on_device(call)
+                    host.execute_on_device(call)
                 }
-                Operation::Batch => self.backend.batch(&self.group, &mut HostAccess, call.transfers),
-                _ => self.backend.collective(&self.group, &call),
+                Operation::Batch => {
+                    fetch(&mut host.mailbox, &host.shelf)?.run(&mut HostAccess, &host.group, call.transfers)
+                }
+                _ => host.backend.collective(&host.group, &call),
             }
         };
         if let Err(error) = &result
             && !error.is_refusal()
         {
             // The others have to hear the reason before they see our links go.
-            self.group.announce(error);
-            self.backend.abandon(&self.group);
+            host.group.announce(error);
+            host.backend.abandon(&host.group);
+            host.mailbox.iter_mut().for_each(|mailbox| mailbox.wire.abandon());
         }
         result
+    }
+
+    fn channel(&mut self) -> Result<Box<dyn Channel>> {
+        let host = &mut **self;
+        host.group.check_usable()?;
+        let mailbox = host.mailbox.take().or_else(|| lock(&host.shelf).take());
+        let mailbox =
+            mailbox.ok_or_else(|| error!(InvalidArgument, "the channel is in use; expected one at a time"))?;
+        #[cfg_attr(not(device), expect(unused_mut))]
+        let mut channel = Posted::new(mailbox, Arc::clone(&host.shelf), host.group.for_posted());
+        #[cfg(device)]
+        {
+            channel.staging = host.staging.as_ref().map(Staging::for_posted);
+        }
+        Ok(Box::new(channel))
     }
 }

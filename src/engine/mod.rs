@@ -7,6 +7,7 @@ pub(crate) mod host;
 #[cfg(device)]
 pub(crate) mod lengths;
 pub(crate) mod mailbox;
+mod posted;
 mod select;
 #[cfg(device)]
 pub(crate) mod staging;

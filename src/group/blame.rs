@@ -85,7 +85,7 @@ impl Group {
 
     /// Follows the chain of who waits for whom, to its end.
     #[cold]
-    pub(super) fn blame_timeout(&self, awaited: Awaited) -> Error {
+    pub(crate) fn blame_timeout(&self, awaited: Awaited) -> Error {
         let what = self.describe_timeout();
         if awaited == Awaited::Device {
             return self.blame_device_timeout(0..self.size);

@@ -193,6 +193,10 @@ impl Group {
         Self { backend: name.into(), ..self.sibling() }
     }
 
+    pub(crate) fn for_posted(&self) -> Self {
+        Self { track: Track::Posted, ..self.sibling() }
+    }
+
     pub(crate) fn reserve_seat(&self) -> Reservation {
         self.membership.presence.reserve()
     }
@@ -234,7 +238,11 @@ impl Group {
 
     /// Gives one deadline to all the waiters that the current call will make.
     pub(crate) fn start_clock(&self) {
-        self.activity.set(Activity { start: Some(Instant::now()), ..self.activity.get() });
+        self.start_clock_at(Instant::now());
+    }
+
+    pub(crate) fn start_clock_at(&self, start: Instant) {
+        self.activity.set(Activity { start: Some(start), ..self.activity.get() });
     }
 
     /// Poisons this rank and tells the others. Only the first error counts.
@@ -248,7 +256,7 @@ impl Group {
     }
 
     pub(crate) fn abort_handle(&self) -> AbortHandle {
-        AbortHandle(Arc::downgrade(self.control()))
+        AbortHandle::new(self.control())
     }
 
     /// The signature of the current collective.
@@ -363,6 +371,10 @@ impl fmt::Debug for Group {
 pub struct AbortHandle(Weak<Control>);
 
 impl AbortHandle {
+    pub(crate) fn new(control: &Arc<Control>) -> Self {
+        Self(Arc::downgrade(control))
+    }
+
     /// Makes the blocked call, if any, and all later ones fail with [`ErrorKind::Aborted`], on the other ranks too.
     /// It needs no peer and returns at once.
     pub fn abort(&self) {

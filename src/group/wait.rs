@@ -70,10 +70,23 @@ impl<'g> Waiter<'g> {
                 self.progressed();
                 return Ok(value);
             }
-            if let Some(limit) = self.pause(|| peer.map_or(Awaited::Any, Awaited::Rank), 1)? {
-                thread::sleep(limit);
-            }
+            self.nap(peer)?;
         }
+    }
+
+    /// One step of [`until`](Self::until).
+    pub(crate) fn nap(&mut self, peer: Option<usize>) -> Result<()> {
+        self.pause(|| peer.map_or(Awaited::Any, Awaited::Rank), 1).map(|limit| limit.map_or((), thread::sleep))
+    }
+
+    /// Whether it has gone past spinning.
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.stall.is_some()
+    }
+
+    /// For a waiter that serves one transfer after another.
+    pub(crate) fn renew(&mut self) {
+        self.deadline = None;
     }
 
     /// Calls `is_done` until it says so, for work on this rank's own device or in a vendor's library.
@@ -113,12 +126,18 @@ impl<'g> Waiter<'g> {
     /// returns a time, the caller should sleep for at most that long, in whatever way its peer can end early.
     #[inline]
     pub(crate) fn pause(&mut self, awaited: impl FnOnce() -> Awaited, cost: u32) -> Result<Option<Duration>> {
-        if self.spins < SPINS && !self.group.pace.get().shares_core {
+        if self.spin(cost) { Ok(None) } else { self.pause_long(awaited()) }
+    }
+
+    /// The quick part of [`pause`](Self::pause). Returns false if it is time for the rest.
+    #[inline]
+    pub(crate) fn spin(&mut self, cost: u32) -> bool {
+        let spins = self.spins < SPINS && !self.group.pace.get().shares_core;
+        if spins {
             self.spins += cost;
             hint::spin_loop();
-            return Ok(None);
         }
-        self.pause_long(awaited())
+        spins
     }
 
     #[inline(never)]

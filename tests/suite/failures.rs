@@ -10,6 +10,7 @@ use rstest_reuse::apply;
 use rustix::process::Signal;
 
 use crate::support::host_backends;
+use crate::support::process_state::cpu_time;
 use crate::support::processes::{self, Job, connect, in_each_rank, say, say_error};
 use crate::support::{PATIENCE, assert_error, on_threads};
 
@@ -226,10 +227,6 @@ fn f6_a_killed_job_leaves_nothing_behind(#[case] setup: &str) {
         job.kill_all();
     }
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
-}
-
-fn cpu_time() -> Duration {
-    rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap()
 }
 
 #[apply(host_backends)]

@@ -10,6 +10,7 @@ use rstest::rstest;
 use rstest_reuse::apply;
 
 use crate::support::host_backends;
+use crate::support::process_state::{Holdings, kib, limit_descriptors, status};
 use crate::support::processes::{Job, connect, in_each_rank};
 use crate::support::{allocations, on_threads};
 
@@ -41,11 +42,6 @@ fn repeat_every_operation(comm: &mut dyn Communicator, block: usize, times: usiz
     (0..times).for_each(|_| every_operation(comm, &input, &mut output, &counts));
 }
 
-fn status(field: &str) -> String {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    status.lines().find_map(|line| line.strip_prefix(field)).unwrap().trim_start_matches(':').trim().into()
-}
-
 #[apply(host_backends)]
 #[case::tcp_exact_order("tcp exact_order=true")]
 fn a_warm_call_allocates_nothing(#[case] setup: &str, #[values(2, 5)] ranks: usize) {
@@ -66,7 +62,6 @@ fn a_warm_call_allocates_nothing(#[case] setup: &str, #[values(2, 5)] ranks: usi
 #[case::tcp_exact_order("tcp exact_order=true")]
 fn own_memory_stays_under_64_mib_on_8_ranks(#[case] setup: &str) {
     in_each_rank(|| {
-        let kib = |field| status(field).trim_end_matches(" kB").parse::<usize>().unwrap();
         let (before, buffers) = (kib("VmRSS"), 2 * (96 << 10));
         let mut comm = connect();
         for block in [16, 30_000, (96 << 20) / 4 / 8] {
@@ -82,25 +77,19 @@ fn own_memory_stays_under_64_mib_on_8_ranks(#[case] setup: &str) {
 #[apply(host_backends)]
 fn drop_gives_everything_back_and_no_handler_is_installed(#[case] setup: &str) {
     in_each_rank(|| {
-        let holdings = || {
-            let maps = fs::read_to_string("/proc/self/maps").unwrap();
-            let count = |folder| fs::read_dir(folder).unwrap().count();
-            let signals = ["SigCgt", "SigIgn"].map(status);
-            (count("/proc/self/fd"), count("/proc/self/task"), maps.matches(" rw-s ").count(), signals)
-        };
-        let before = holdings();
+        let signals = || ["SigCgt", "SigIgn"].map(status);
+        let (before, handlers) = (Holdings::now(), signals());
         for fails in [false, true] {
             let mut comm = connect();
             repeat_every_operation(&mut *comm, 10_000, 1);
-            let (during, handle) = (holdings(), comm.abort_handle());
-            assert!(during.0 > before.0 && during.3 == before.3);
+            let (during, handle) = (Holdings::now(), comm.abort_handle());
+            assert!(during.descriptors > before.descriptors && signals() == handlers);
             if fails {
                 assert!(comm.broadcast(BufMut::new(&mut [0]), (comm.rank() + 1) % 3).is_err());
             }
             drop(comm);
-            // A thread is listed for a moment after it has been joined.
-            thread::sleep(Duration::from_millis(100));
-            assert_eq!(holdings(), before);
+            before.assert_restored();
+            assert_eq!(signals(), handlers);
             drop(handle);
         }
     });
@@ -158,11 +147,6 @@ fn writing_to_a_dead_peer_raises_no_sigpipe() {
         assert_eq!(comm.broadcast(BufMut::new(&mut data), 0).unwrap_err().peer(), Some(1));
     });
     Job::start("tcp", 2).join_all();
-}
-
-fn limit_descriptors(most: u64) {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-    setrlimit(Resource::Nofile, Rlimit { current: Some(most), ..getrlimit(Resource::Nofile) }).unwrap();
 }
 
 #[test]

@@ -3,17 +3,24 @@
 
 mod arithmetic;
 mod bad_input;
+mod broken_links;
+mod chaos;
 mod conformance;
 mod connecting;
 #[cfg(all_backends)]
 mod devices;
 mod examples;
 mod failures;
+mod forking;
+mod groups;
 mod guest;
 #[cfg(all_backends)]
 mod libraries;
 mod mismatch;
+mod posted;
+mod shrink;
 #[cfg(all_backends)]
 mod stand_ins;
 mod support;
 mod transfers;
+mod worker;

@@ -4,50 +4,69 @@
 //! with its sender until it is asked for. So whatever arrives can always be taken in, and no tag blocks another.
 
 mod access;
-mod batch;
+mod courier;
 mod peer;
 mod wire;
 
 use std::collections::VecDeque;
 
-pub(crate) use self::access::{Access, HostAccess};
-use self::batch::Batch;
+pub(crate) use self::access::{Access, HostAccess, Part};
+pub(crate) use self::courier::Courier;
 use self::peer::{CREDIT_UNIT, Peer};
 pub(crate) use self::wire::Wire;
 use crate::error::Result;
-use crate::group::Group;
+use crate::group::{Group, Waiter};
 use crate::transfer::Transfer;
 
 /// The most that a rank holds of messages that it has not asked for: from all peers, and from one.
 const EARLY_BYTES: usize = 8 << 20;
 const EARLY_BYTES_EACH: usize = 1 << 20;
 
-pub(crate) struct Mailbox {
+/// Of one unfinished transfer.
+#[derive(Clone, Copy, Default)]
+struct Standing {
+    /// Half way through an offer, the rank that has to answer.
+    answer_due: Option<usize>,
+    /// Which of two receives came first.
+    serial: u64,
+}
+
+/// Transfers are known by their index in a list that the caller keeps.
+pub(crate) struct Mailbox<W> {
+    pub wire: W,
     peers: Vec<Peer>,
     /// Each peer's whole allowance, in credit units.
     allowance: usize,
-    /// The peers that this batch has business with.
+    /// The peers that unfinished transfers have business with, and perhaps a few more.
     active: Vec<usize>,
-    /// This batch's receives from any rank that have no message yet.
+    /// Receives from any rank that have no message yet.
     posted_any: VecDeque<usize>,
-    /// For each transfer that is half way through an offer, the rank that has to answer.
-    answer_due: Vec<Option<usize>>,
+    /// Transfers between this rank and itself that have no partner yet.
+    posted_on_self: Vec<usize>,
+    standings: Vec<Standing>,
+    serial: u64,
     unfinished: usize,
+    /// The transfers that have finished, for the caller to take.
+    pub done: Vec<usize>,
     senders: Vec<usize>,
     /// Where the search for an early message from any rank starts, so that no rank is starved.
     next_any: usize,
 }
 
-impl Mailbox {
-    pub fn new(ranks: usize) -> Self {
+impl<W: Wire> Mailbox<W> {
+    pub fn new(wire: W, ranks: usize) -> Self {
         let allowance = (EARLY_BYTES / ranks).min(EARLY_BYTES_EACH) / CREDIT_UNIT;
         Self {
+            wire,
             peers: (0..ranks).map(|_| Peer::new(allowance)).collect(),
             allowance,
             active: Vec::with_capacity(ranks),
             posted_any: VecDeque::new(),
-            answer_due: Vec::new(),
+            posted_on_self: Vec::new(),
+            standings: Vec::new(),
+            serial: 0,
             unfinished: 0,
+            done: Vec::new(),
             senders: Vec::with_capacity(ranks),
             next_any: 0,
         }
@@ -56,20 +75,75 @@ impl Mailbox {
     /// Completes all of `transfers`.
     ///
     /// # Safety
-    /// They must have been validated, and be in the memory that `access` is for. After an error the mailbox must not be used again.
+    /// As for [`Courier::post`], with no other transfer unfinished.
     pub unsafe fn run(
         &mut self,
-        wire: &mut impl Wire,
         access: &mut impl Access,
         group: &Group,
         transfers: &mut [Transfer<'_>],
     ) -> Result<()> {
-        self.unfinished = transfers.len();
-        self.answer_due.clear();
-        self.answer_due.resize(transfers.len(), None);
-        Batch { mailbox: self, wire, access, group, waiter: group.waiter(), transfers }.run()?;
+        self.wire.begin(transfers);
+        let (count, waiter) = (transfers.len(), &mut group.waiter());
+        let mut courier = Courier { mailbox: self, access, waiter, transfers };
+        // Sends first, so that they are on their way while early messages are copied.
+        for sends in [true, false] {
+            for index in 0..count {
+                if courier.transfers[index].is_send == sends {
+                    // SAFETY: the caller's promise.
+                    unsafe { courier.post(index) }?;
+                }
+            }
+        }
+        while !courier.mailbox.is_idle() {
+            if courier.advance()? {
+                courier.waiter.progressed();
+            } else {
+                let needed =
+                    |mailbox: &Self| mailbox.active.iter().copied().find(|&peer| mailbox.peers[peer].is_busy());
+                courier.mailbox.pause(courier.waiter, needed)?;
+            }
+        }
+        self.done.clear();
         self.active.drain(..).for_each(|peer| self.peers[peer].is_active = false);
+        self.wire.finish(group)
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.unfinished == 0
+    }
+
+    /// One step of waiting. `needed` gives the rank that is needed most, or `None` if any will do.
+    #[inline]
+    pub fn pause(&mut self, waiter: &mut Waiter<'_>, needed: impl FnOnce(&Self) -> Option<usize>) -> Result<()> {
+        if let Some(limit) = waiter.pause(|| self.wire.awaited(needed(self)), W::POLL_COST)? {
+            let Self { wire, peers, active, posted_any, .. } = self;
+            let writing = active.iter().copied().filter(|&peer| !peers[peer].outgoing.is_empty());
+            wire.sleep(reading(peers, active, posted_any), writing, limit);
+        }
         Ok(())
+    }
+
+    /// Takes back a receive that has no message yet. Returns whether it did.
+    pub fn cancel(&mut self, index: usize, transfer: &Transfer<'_>) -> bool {
+        let remove = |queue: &mut VecDeque<usize>| {
+            queue.iter().position(|&other| other == index).and_then(|position| queue.remove(position)).is_some()
+        };
+        let is_removed = match transfer.peer {
+            _ if transfer.is_send => false,
+            _ if self.posted_on_self.extract_if(.., |other| *other == index).next().is_some() => true,
+            Some(peer) => remove(&mut self.peers[peer].posted).then(|| self.peers[peer].expecting -= 1).is_some(),
+            None => remove(&mut self.posted_any),
+        };
+        self.unfinished -= usize::from(is_removed);
+        is_removed
+    }
+
+    pub fn forget_quiet_peers(&mut self) {
+        self.active.retain(|&peer| {
+            self.peers[peer].is_active = self.peers[peer].is_busy();
+            self.peers[peer].is_active
+        });
     }
 
     #[inline]
@@ -80,13 +154,16 @@ impl Mailbox {
         &mut self.peers[peer]
     }
 
-    fn reading(&self) -> impl Iterator<Item = usize> {
-        let (anyone, named) =
-            if self.posted_any.is_empty() { (0..0, &*self.active) } else { (0..self.peers.len(), &[][..]) };
-        anyone.chain(named.iter().copied().filter(|&peer| self.peers[peer].expecting > 0))
+    #[inline]
+    fn finish(&mut self, index: usize) {
+        self.unfinished -= 1;
+        self.done.push(index);
     }
+}
 
-    fn writing(&self) -> impl Iterator<Item = usize> {
-        self.active.iter().copied().filter(|&peer| !self.peers[peer].outgoing.is_empty())
-    }
+/// The peers that something is expected from.
+#[inline]
+fn reading(peers: &[Peer], active: &[usize], posted_any: &VecDeque<usize>) -> impl Iterator<Item = usize> {
+    let (anyone, named) = if posted_any.is_empty() { (0..0, active) } else { (0..peers.len(), &[][..]) };
+    anyone.chain(named.iter().copied().filter(|&peer| peers[peer].expecting > 0))
 }

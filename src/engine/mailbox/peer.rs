@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
+use super::Part;
 use super::wire::Frame;
-use crate::blocks::Span;
 
 /// Eager allowance is counted in units of this many bytes.
 pub(super) const CREDIT_UNIT: usize = 64;
@@ -15,8 +15,10 @@ pub(super) fn credit_for(bytes: usize) -> usize {
 }
 
 pub(super) struct Outgoing {
+    /// The transfer that it is for.
+    pub index: usize,
     pub frame: Frame,
-    pub body: Span,
+    pub body: Part,
     pub written: usize,
 }
 
@@ -33,9 +35,9 @@ pub(super) struct Incoming {
 pub(super) struct Peer {
     pub outgoing: VecDeque<Outgoing>,
     pub incoming: Incoming,
-    /// This batch's receives from the peer that have no message yet.
+    /// Receives from the peer that have no message yet.
     pub posted: VecDeque<usize>,
-    /// This batch's transfers that wait for a frame from the peer.
+    /// Transfers that wait for a frame from the peer.
     pub expecting: usize,
     pub is_active: bool,
     /// What is left of our allowance with the peer, and what we have to give back of its allowance with us.
@@ -63,8 +65,13 @@ impl Peer {
     }
 
     #[inline]
-    pub fn queue(&mut self, frame: Frame, body: Span) {
-        let mut outgoing = Outgoing { frame, body, written: 0 };
+    pub fn is_busy(&self) -> bool {
+        self.expecting > 0 || !self.outgoing.is_empty()
+    }
+
+    #[inline]
+    pub fn queue(&mut self, index: usize, frame: Frame, body: Part) {
+        let mut outgoing = Outgoing { index, frame, body, written: 0 };
         outgoing.frame.credit = std::mem::take(&mut self.owed) as u16;
         self.outgoing.push_back(outgoing);
     }

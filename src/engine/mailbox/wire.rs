@@ -1,19 +1,20 @@
 //! What the mailbox asks of a backend, and what it says over it.
 
 use std::io;
+use std::task::Waker;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::blocks::Span;
+use super::Part;
 use crate::control::Awaited;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::group::{Group, Waiter};
 use crate::transfer::Transfer;
 
-/// An ordered stream of bytes to and from each peer. Nothing here blocks, except `sleep` and `fetch`.
-pub(crate) trait Wire {
+/// An ordered stream of bytes to and from each peer. Nothing here blocks, except `sleep`, `fetch` and `finish`.
+pub(crate) trait Wire: Send + 'static {
     /// The longest message that is sent before its receiver has asked for it.
     const EAGER_LIMIT: usize;
     /// See [`Waiter::pause`](crate::group::Waiter::pause).
@@ -29,37 +30,49 @@ pub(crate) trait Wire {
     /// Returns 0 if nothing has arrived, and an error if nothing ever will.
     fn read(&mut self, peer: usize, into: &mut [u8], whole: usize) -> io::Result<usize>;
 
-    /// Whom a batch is really waiting for, when it needs `peer`, or any rank.
+    /// Whom a transfer is really waiting for, when it needs `peer`, or any rank.
     fn awaited(&self, peer: Option<usize>) -> Awaited;
 
     /// Sleeps for at most `limit`, or until one of `reading` has sent something or one of `writing` has room.
     fn sleep(&mut self, reading: impl Iterator<Item = usize>, writing: impl Iterator<Item = usize>, limit: Duration);
 
-    /// Whether the receiver of a message this long should [`fetch`](Self::fetch) it.
-    fn lends(&self, _bytes: usize, _is_host: bool) -> bool {
+    /// Ends a `sleep`, or the next one, from another thread.
+    fn waker(&mut self) -> Waker;
+
+    /// Called before these are posted.
+    fn begin(&mut self, _transfers: &[Transfer<'_>]) {}
+
+    /// Called at the end of a batch. Waits for whatever would stop if nothing drove the wire.
+    fn finish(&mut self, _group: &Group) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether all that was written to `peer` will get there even if nothing drives the wire.
+    fn has_sent(&mut self, _group: &Group, _peer: usize) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Called after an error, before the program gets its buffers back.
+    fn abandon(&mut self) {}
+
+    /// Whether the receiver of this message should [`fetch`](Self::fetch) it.
+    fn lends(&self, _body: Part) -> bool {
         false
     }
 
     /// Makes a message ready to be fetched, and returns the ticket for that, which is not 0.
     ///
     /// # Safety
-    /// `body` must stay valid until the receiver has it, or the backend has abandoned the batch.
-    unsafe fn lend(&mut self, _group: &Group, _peer: usize, body: Span, _is_host: bool) -> Result<u64> {
-        Ok(body.ptr.expose_provenance() as u64)
+    /// `body` must stay valid until the receiver has it, or the wire is abandoned.
+    unsafe fn lend(&mut self, _group: &Group, _peer: usize, body: Part) -> Result<u64> {
+        Ok(body.span.ptr.expose_provenance() as u64)
     }
 
     /// Copies a lent message straight into its buffer. Returns false if it has to be asked for after all.
     ///
     /// # Safety
-    /// `into` must be writable until this returns with success, or the backend has abandoned the batch.
-    unsafe fn fetch(
-        &mut self,
-        _waiter: &mut Waiter<'_>,
-        _peer: usize,
-        _ticket: u64,
-        _into: Span,
-        _is_host: bool,
-    ) -> Result<bool> {
+    /// `into` must be writable until this returns with success, or the wire is abandoned.
+    unsafe fn fetch(&mut self, _waiter: &mut Waiter<'_>, _peer: usize, _ticket: u64, _into: Part) -> Result<bool> {
         Ok(false)
     }
 }
@@ -89,7 +102,7 @@ pub(super) struct Frame {
     pub credit: u16,
     tag: u32,
     pub bytes: u64,
-    /// Positions in the batches of the message's sender and of its receiver.
+    /// The message's index at its sender and at its receiver.
     pub send: u32,
     pub recv: u32,
     /// The ticket with which an offer can be fetched, or 0.

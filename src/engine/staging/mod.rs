@@ -4,13 +4,17 @@
 //! until the stream has produced its input, and returns while the last of its output is still being copied.
 
 mod collective;
+mod posted;
 mod windows;
 
 use std::sync::Arc;
 
 use self::collective::Passes;
-use self::windows::Windows;
+pub(crate) use self::posted::PostedStaging;
+use self::windows::{Positions, Windows};
 use super::host::HostBackend;
+use super::mailbox::{Mailbox, Wire};
+use crate::buffer::Place;
 use crate::call::Call;
 use crate::config::{self, Config};
 use crate::device::{Allocation, Current, Device, Event, StreamHandle};
@@ -32,6 +36,17 @@ impl Side {
     fn new(device: &Arc<Device>) -> Result<Self> {
         let events = (0..WINDOWS).map(|_| device.event()).collect::<Result<_>>()?;
         Ok(Self { memory: device.allocate_pinned(PINNED_BYTES)?, events })
+    }
+}
+
+struct Pinned {
+    from_device: Side,
+    to_device: Side,
+}
+
+impl Pinned {
+    fn new(device: &Arc<Device>) -> Result<Self> {
+        Ok(Self { from_device: Side::new(device)?, to_device: Side::new(device)? })
     }
 }
 
@@ -64,9 +79,32 @@ fn wait_for(current: &Current<'_>, event: &Event, waiter: &mut Waiter<'_>) -> Re
     waiter.until_device(|| current.has_passed(event))
 }
 
+/// Before pinned memory that copies may still be using is freed. This waits for our own device only.
+fn wait_out(event: &Event) {
+    if let Ok(current) = event.device().enter() {
+        while matches!(current.has_passed(event), Ok(false)) {
+            std::thread::sleep(std::time::Duration::from_micros(200));
+        }
+    }
+}
+
+/// # Safety
+/// The stream of `place` must be live.
+unsafe fn usable_stream(device: &Device, current: &Current<'_>, group: &Group, place: Place) -> Result<StreamHandle> {
+    let (stream, backend) = (device.stream_of(place)?, group.backend());
+    // SAFETY: the caller's promise.
+    if unsafe { current.is_capturing(stream) }? {
+        return Err(error!(
+            Unsupported,
+            "the stream is capturing a graph, which {backend} cannot join; use nccl or rccl"
+        ));
+    }
+    Ok(stream)
+}
+
 pub(crate) struct Staging {
-    from_device: Side,
-    to_device: Side,
+    /// A job may have many sub-groups that never see a device buffer, so theirs is made on first use.
+    pinned: Option<Pinned>,
     mark: Event,
     passes: Passes,
 }
@@ -78,41 +116,49 @@ impl Staging {
             return Ok(None);
         }
         let staging = Device::open(config).and_then(|device| {
-            let (from_device, to_device) = (Side::new(&device)?, Side::new(&device)?);
-            Ok(Self { from_device, to_device, mark: device.event()?, passes: Passes::new(group.size()) })
+            let pinned = group.control().charter.is_whole_job().then(|| Pinned::new(&device)).transpose()?;
+            Ok(Self { pinned, mark: device.event()?, passes: Passes::new(group.size()) })
         });
         group.agree_on(staging).map(Some)
     }
 
+    pub fn for_posted(&self) -> PostedStaging {
+        PostedStaging::new(Arc::clone(self.mark.device()))
+    }
+
     /// # Safety
-    /// `call` must be validated, and be `synchronize` or on device memory.
-    pub unsafe fn execute(&mut self, backend: &mut impl HostBackend, group: &Group, call: Call<'_, '_>) -> Result<()> {
-        let Self { from_device, to_device, mark, passes } = self;
+    /// `call` must be validated, and be `synchronize` or on device memory. `mailbox` is given for a batch only.
+    pub unsafe fn execute(
+        &mut self,
+        backend: &mut impl HostBackend,
+        mailbox: Option<&mut Mailbox<impl Wire>>,
+        group: &Group,
+        call: Call<'_, '_>,
+    ) -> Result<()> {
+        let Self { pinned, mark, passes } = self;
         let current = mark.device().enter()?;
         group.start_clock();
         if call.operation == Operation::Synchronize {
             return wait_for(&current, mark, &mut group.waiter());
         }
-        let stream = mark.device().stream_of(call.place())?;
         // SAFETY: the call's stream, which its buffers promise is alive.
-        if unsafe { current.is_capturing(stream) }? {
-            let backend = group.backend();
-            return Err(error!(
-                Unsupported,
-                "the stream is capturing a graph, which {backend} cannot join; use nccl or rccl"
-            ));
-        }
+        let stream = unsafe { usable_stream(mark.device(), &current, group, call.place()) }?;
+        let pinned = match pinned {
+            Some(pinned) => pinned,
+            none => none.insert(Pinned::new(mark.device())?),
+        };
         let on = DeviceCall { group, current, stream, mark };
         // The last call's copies may be on another stream, and still be using the pinned memory.
         on.wait(mark)?;
         // SAFETY: the caller's promise.
         let result = unsafe {
-            match call.operation {
-                Operation::Batch => {
-                    backend.batch(group, &mut Windows::new(&on, from_device, to_device), call.transfers)
+            match mailbox {
+                Some(mailbox) => {
+                    let mut windows = Windows { on: &on, pinned, positions: &mut Positions::default() };
+                    mailbox.run(&mut windows, group, call.transfers)
                 }
-                _ => (backend.device_collective(&on, &call))
-                    .unwrap_or_else(|| passes.run(backend, &on, (from_device, to_device), &call)),
+                None => (backend.device_collective(&on, &call))
+                    .unwrap_or_else(|| passes.run(backend, &on, (&pinned.from_device, &pinned.to_device), &call)),
             }
         };
         let marked = on.record(mark);
@@ -122,11 +168,6 @@ impl Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        // Copies may still be using the pinned memory. This waits for our own device only.
-        if let Ok(current) = self.mark.device().enter() {
-            while matches!(current.has_passed(&self.mark), Ok(false)) {
-                std::thread::sleep(std::time::Duration::from_micros(200));
-            }
-        }
+        wait_out(&self.mark);
     }
 }

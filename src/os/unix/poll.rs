@@ -55,11 +55,17 @@ impl Waker {
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
-    pub fn watch(&self, poll: &mut PollSet) {
-        poll.add(&self.0, true, false);
+    pub fn watch(&self, poll: &mut PollSet) -> usize {
+        poll.add(&self.0, true, false)
     }
 
     pub fn reset(&self) {
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
+impl std::task::Wake for Waker {
+    fn wake(self: std::sync::Arc<Self>) {
+        Waker::wake(&self);
     }
 }

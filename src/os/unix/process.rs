@@ -5,7 +5,10 @@ use std::thread::{Builder, JoinHandle};
 use std::{fs, io, ptr};
 
 /// Starts a thread that takes none of the program's signals.
-pub(crate) fn spawn_quiet(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+pub(crate) fn spawn_quiet<T: Send + 'static>(
+    name: &str,
+    body: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
     with_signals_blocked(|| Builder::new().name(name.into()).spawn(body))
 }
 

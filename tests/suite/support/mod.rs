@@ -1,7 +1,9 @@
 pub mod allocations;
 #[cfg(all_backends)]
 pub mod gpu;
+pub mod links;
 pub mod outside;
+pub mod process_state;
 pub mod processes;
 pub mod reference;
 pub mod scenario;
@@ -9,7 +11,7 @@ pub mod scenario;
 use std::thread;
 use std::time::Duration;
 
-use anyccl::{Communicator, Config, ConfigBuilder, Error, ErrorKind};
+use anyccl::{Communicator, Config, ConfigBuilder, Error, ErrorKind, Worker};
 
 /// Long enough that only a hang reaches it, even with other tests running on the same cores.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -41,6 +43,18 @@ pub fn is_exact(setup: &str) -> bool {
 pub fn on_threads<T: Send>(setup: &str, ranks: usize, body: impl Fn(&mut dyn Communicator) -> T + Sync) -> Vec<T> {
     let comms = anyccl::connect_local(&builder(setup).build().unwrap(), ranks).unwrap();
     each_on_a_thread(comms, |mut comm| body(&mut *comm))
+}
+
+pub fn on_workers<T: Send>(setup: &str, ranks: usize, body: impl Fn(Worker) -> T + Sync) -> Vec<T> {
+    let comms = anyccl::connect_local(&builder(setup).build().unwrap(), ranks).unwrap();
+    each_on_a_thread(comms, |comm| body(Worker::new(comm).unwrap()))
+}
+
+/// Keeps the worker from its later calls until the result is dropped.
+pub fn hold_up(worker: &Worker) -> std::sync::mpsc::Sender<()> {
+    let (hold, gate) = std::sync::mpsc::channel();
+    drop(worker.submit(gate, |_, gate| gate.recv().or(Ok(()))));
+    hold
 }
 
 pub fn each_on_a_thread<I: Send, T: Send>(items: impl IntoIterator<Item = I>, body: impl Fn(I) -> T + Sync) -> Vec<T> {

@@ -63,6 +63,13 @@ pub fn wait_to_be_killed() {
     thread::sleep(2 * PATIENCE);
 }
 
+pub fn signal_self_after(delay: Duration, signal: Signal) {
+    thread::sleep(delay);
+    // To this very thread, which would otherwise run on for a moment.
+    // SAFETY: it takes a plain number.
+    unsafe { libc::raise(signal.as_raw()) };
+}
+
 struct Rank {
     child: Child,
     lines: Receiver<String>,

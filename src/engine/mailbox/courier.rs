@@ -1,14 +1,13 @@
-//! Drives one batch to its end.
+//! Moves a mailbox's transfers along, frame by frame.
 
 use std::collections::VecDeque;
 
 use super::peer::{CREDIT_UNIT, Incoming, Peer, credit_for};
 use super::wire::{Frame, kind};
-use super::{Access, Mailbox, Wire};
-use crate::blocks::Span;
+use super::{Access, Mailbox, Part, Standing, Wire, reading};
 use crate::error::{Error, Result, error};
 use crate::group::{Group, Waiter};
-use crate::transfer::{self, Transfer};
+use crate::transfer::Transfer;
 use crate::validate::MAX_BATCH;
 
 fn malformed(peer: usize) -> Error {
@@ -30,106 +29,96 @@ fn read(
     }
 }
 
-/// Writes `bytes` to the start of `to`, and moves that on.
-unsafe fn write_all(access: &mut impl Access, to: &mut Span, mut bytes: &[u8]) -> Result<()> {
-    while !bytes.is_empty() {
-        // SAFETY: the caller's promise, which is that of `fill`.
-        let count = unsafe { access.fill(*to, |room| Ok(std::io::Read::read(&mut bytes, room).unwrap_or(0))) }?;
-        *to = to.window(count, usize::MAX);
-    }
-    Ok(())
-}
-
-/// Every span that it gives to `access` or `wire` is inside a validated transfer.
-pub(super) struct Batch<'a, 't, W, A> {
+/// Every part that it gives to `access` or the wire is inside an unfinished transfer.
+pub(crate) struct Courier<'a, 'g, 't, W, A> {
+    pub mailbox: &'a mut Mailbox<W>,
     pub access: &'a mut A,
-    pub waiter: Waiter<'a>,
-    pub mailbox: &'a mut Mailbox,
-    pub wire: &'a mut W,
-    pub group: &'a Group,
+    pub waiter: &'a mut Waiter<'g>,
+    /// The same list every time, but for the entries that have finished.
     pub transfers: &'a mut [Transfer<'t>],
 }
 
-impl<W: Wire, A: Access> Batch<'_, '_, W, A> {
-    pub fn run(&mut self) -> Result<()> {
-        // Sends first, so that they are on their way while early messages are copied.
-        for index in 0..self.transfers.len() {
-            if self.transfers[index].is_send {
-                self.post_send(index)?;
-            }
+impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
+    /// # Safety
+    /// The transfer must have been validated, and be in memory that `access` reaches. Its buffer must be left alone
+    /// until it is done or cancelled, or the wire is abandoned. After an error the mailbox must not be used again.
+    #[inline]
+    pub unsafe fn post(&mut self, index: usize) -> Result<()> {
+        let mailbox = &mut *self.mailbox;
+        if mailbox.standings.len() <= index {
+            mailbox.standings.resize(self.transfers.len(), Standing::default());
         }
-        for index in 0..self.transfers.len() {
-            if !self.transfers[index].is_send {
-                self.post_recv(index)?;
-            }
+        (mailbox.serial, mailbox.unfinished) = (mailbox.serial + 1, mailbox.unfinished + 1);
+        mailbox.standings[index] = Standing { answer_due: None, serial: mailbox.serial };
+        match self.transfers[index] {
+            Transfer { peer: Some(peer), .. } if peer == self.waiter.group().rank() => self.post_on_self(index, peer),
+            Transfer { peer: Some(peer), is_send: true, .. } => self.post_send(index, peer),
+            _ => self.post_recv(index),
         }
-        while self.mailbox.unfinished > 0 {
-            let mut progressed = false;
-            for position in 0..self.mailbox.active.len() {
-                let peer = self.mailbox.active[position];
-                progressed |= !self.mailbox.peers[peer].outgoing.is_empty() && self.push(peer)?;
-            }
-            let mut senders = std::mem::take(&mut self.mailbox.senders);
-            senders.clear();
-            self.wire.senders(self.group, self.mailbox.reading(), &mut senders)?;
-            for &peer in &senders {
-                progressed |= self.mailbox.unfinished > 0 && self.pull(peer)?;
-            }
-            self.mailbox.senders = senders;
+    }
 
-            if progressed {
-                self.waiter.progressed();
-                continue;
-            }
-            let mailbox = &*self.mailbox;
-            let is_pending =
-                |&peer: &usize| mailbox.peers[peer].expecting > 0 || !mailbox.peers[peer].outgoing.is_empty();
-            let awaited = || self.wire.awaited(mailbox.active.iter().copied().find(is_pending));
-            if let Some(limit) = self.waiter.pause(awaited, W::POLL_COST)? {
-                self.wire.sleep(mailbox.reading(), mailbox.writing(), limit);
-            }
+    /// Writes and reads what the wire allows. Returns whether that was anything.
+    #[inline]
+    pub fn advance(&mut self) -> Result<bool> {
+        let mut progressed = false;
+        for position in 0..self.mailbox.active.len() {
+            let peer = self.mailbox.active[position];
+            progressed |= !self.mailbox.peers[peer].outgoing.is_empty() && self.push(peer)?;
         }
+        let Mailbox { wire, peers, active, posted_any, senders, .. } = &mut *self.mailbox;
+        senders.clear();
+        wire.senders(self.waiter.group(), reading(peers, active, posted_any), senders)?;
+        for position in 0..senders.len() {
+            progressed |= !self.mailbox.is_idle() && self.pull(self.mailbox.senders[position])?;
+        }
+        Ok(progressed)
+    }
+
+    fn post_on_self(&mut self, index: usize, rank: usize) -> Result<()> {
+        let (this, waiting) = (&self.transfers[index], &mut self.mailbox.posted_on_self);
+        let is_partner = |other: &mut usize| {
+            self.transfers[*other].is_send != this.is_send && self.transfers[*other].key == this.key
+        };
+        let Some(partner) = waiting.extract_if(.., is_partner).next() else {
+            waiting.push(index);
+            return Ok(());
+        };
+        let (send, recv) = if this.is_send { (index, partner) } else { (partner, index) };
+        self.check_fit(recv, rank, &Frame::describing(kind::EAGER, &self.transfers[send]))?;
+        // SAFETY: two unfinished transfers, which are equally long. Validation lets them overlap only as a whole.
+        unsafe { self.access.copy(self.transfers[recv].region.into(), self.transfers[send].region.into()) }?;
+        self.mailbox.finish(send);
+        self.finish_recv(recv, rank);
         Ok(())
     }
 
-    fn post_send(&mut self, index: usize) -> Result<()> {
+    fn post_send(&mut self, index: usize, peer: usize) -> Result<()> {
         let transfer = &self.transfers[index];
-        let (peer, body) = (transfer.peer.unwrap_or_default(), Span::from(transfer.region));
-        if peer == self.group.rank() {
-            self.mailbox.unfinished -= 1;
-            return Ok(());
-        }
-        let (lends, cost) = (self.wire.lends(body.len, A::IS_HOST), credit_for(body.len));
+        let body = Part::from(transfer.region);
+        let (lends, cost) = (self.mailbox.wire.lends(body), credit_for(body.span.len));
         let mut ticket = 0;
         if lends {
             self.access.settle()?;
-            // SAFETY: the batch does not end before the message is taken.
-            ticket = unsafe { self.wire.lend(self.group, peer, body, A::IS_HOST) }?;
+            // SAFETY: the transfer does not finish before the message is taken.
+            ticket = unsafe { self.mailbox.wire.lend(self.waiter.group(), peer, body) }?;
         }
         let state = self.mailbox.activate(peer);
-        if !lends && body.len <= W::EAGER_LIMIT && cost <= state.credit {
+        if !lends && body.span.len <= W::EAGER_LIMIT && cost <= state.credit {
             state.credit -= cost;
-            state.queue(Frame::describing(kind::EAGER, transfer), body);
+            state.queue(index, Frame::describing(kind::EAGER, transfer), body);
         } else {
             let mut offer = Frame::describing(kind::OFFER, transfer);
             (offer.send, offer.ticket) = (index as u32, ticket);
-            state.queue(offer, Span::EMPTY);
+            state.queue(index, offer, Part::EMPTY);
             state.expecting += 1;
-            self.mailbox.answer_due[index] = Some(peer);
+            self.mailbox.standings[index].answer_due = Some(peer);
         }
         self.push(peer).map(drop)
     }
 
     fn post_recv(&mut self, index: usize) -> Result<()> {
-        let Transfer { peer, key, region, .. } = self.transfers[index];
-        let (rank, ranks) = (self.group.rank(), self.group.size());
-        if peer == Some(rank) {
-            let sent = self.transfers[transfer::partner_on_self(self.transfers, index).unwrap_or(index)].region;
-            // SAFETY: validation paired the two, and found them equally long, and the same or apart.
-            unsafe { self.access.copy(region.into(), sent.ptr) }?;
-            self.finish_recv(index, rank);
-            return Ok(());
-        }
+        let (Transfer { peer, key, region, .. }, ranks) = (&self.transfers[index], self.mailbox.peers.len());
+        let (peer, key, region) = (*peer, *key, *region);
         let early_from = |from: usize| Some((from, self.mailbox.peers[from].early.find(key)?));
         let first = self.mailbox.next_any;
         let early = peer.map_or_else(|| (first..ranks).chain(0..first).find_map(early_from), early_from);
@@ -137,10 +126,10 @@ impl<W: Wire, A: Access> Batch<'_, '_, W, A> {
             (Some((from, (position, frame))), _) => {
                 self.mailbox.next_any = if peer.is_none() { (from + 1) % ranks } else { self.mailbox.next_any };
                 self.check_fit(index, from, &frame)?;
-                let mut to = Span::from(region);
+                let mut to = Part::from(region);
                 self.mailbox.peers[from].early.take(position, |part| {
                     // SAFETY: part of a receive.
-                    unsafe { write_all(self.access, &mut to, part) }
+                    unsafe { self.access.write_all(&mut to, part) }
                 })?;
                 self.deliver(index, from, frame)?;
             }
@@ -154,14 +143,15 @@ impl<W: Wire, A: Access> Batch<'_, '_, W, A> {
         Ok(())
     }
 
-    /// Takes the earliest receive of this batch that a message from `peer` matches.
+    /// Takes the earliest receive that a message from `peer` matches.
     fn claim_recv(&mut self, peer: usize, frame: &Frame) -> Result<Option<usize>> {
-        let Mailbox { peers, posted_any, .. } = &mut *self.mailbox;
+        let Mailbox { peers, posted_any, standings, .. } = &mut *self.mailbox;
+        let is_earlier = |one: usize, other: usize| standings[one].serial < standings[other].serial;
         let earliest = |queue: &VecDeque<usize>| {
             queue.iter().copied().enumerate().find(|&(_, index)| self.transfers[index].key == frame.key())
         };
         let index = match (earliest(&peers[peer].posted), earliest(posted_any)) {
-            (Some((position, index)), any) if any.is_none_or(|(_, other)| index < other) => {
+            (Some((position, index)), any) if any.is_none_or(|(_, other)| is_earlier(index, other)) => {
                 let posted = &mut peers[peer].posted;
                 if position == 0 {
                     posted.pop_front()
@@ -187,7 +177,7 @@ impl<W: Wire, A: Access> Batch<'_, '_, W, A> {
         if (frame.bytes, sent) == (ours.bytes() as u64, ours.dtype) {
             return Ok(());
         }
-        let (count, tag, rank) = (frame.bytes / sent.size() as u64, frame.key(), self.group.rank());
+        let (count, tag, rank) = (frame.bytes / sent.size() as u64, frame.key(), self.waiter.group().rank());
         Err(error!(
             Mismatch by peer,
             "ranks disagree: rank {peer} sent ({sent}, count {count}, tag {tag}), but rank {rank} expected ({}, count {})",
@@ -204,27 +194,27 @@ impl<W: Wire, A: Access> Batch<'_, '_, W, A> {
             return Ok(());
         }
         frame.recv = index as u32;
-        let into = Span::from(self.transfers[index].region);
+        let into = Part::from(self.transfers[index].region);
         let is_fetched = frame.ticket != 0 && {
             self.access.settle()?;
             // SAFETY: a receive, as long as the message.
-            unsafe { self.wire.fetch(&mut self.waiter, peer, frame.ticket, into, A::IS_HOST) }?
+            unsafe { self.mailbox.wire.fetch(self.waiter, peer, frame.ticket, into) }?
         };
         if is_fetched {
             self.transfers[index].source = Some(peer);
             frame.kind = kind::TAKEN;
         } else {
             frame.kind = kind::ASK;
-            self.mailbox.answer_due[index] = Some(peer);
+            self.mailbox.standings[index].answer_due = Some(peer);
             self.mailbox.peers[peer].expecting += 1;
         }
-        self.mailbox.activate(peer).queue(frame, Span::EMPTY);
+        self.mailbox.activate(peer).queue(index, frame, Part::EMPTY);
         self.push(peer).map(drop)
     }
 
     fn finish_recv(&mut self, index: usize, from: usize) {
         self.transfers[index].source = Some(from);
-        self.mailbox.unfinished -= 1;
+        self.mailbox.finish(index);
     }
 
     /// Writes as much as the wire takes. Returns whether that was anything.
@@ -232,17 +222,20 @@ impl<W: Wire, A: Access> Batch<'_, '_, W, A> {
         let mut progressed = false;
         while let Some(outgoing) = self.mailbox.peers[peer].outgoing.front_mut() {
             let head = &bytemuck::bytes_of(&outgoing.frame)[..outgoing.frame.len()];
-            let (whole, in_head) = (outgoing.body.len, outgoing.written.min(head.len()));
+            let (whole, in_head) = (outgoing.body.span.len, outgoing.written.min(head.len()));
             let total = head.len() + whole;
-            // SAFETY: the body is a send of this batch, which does not end while frames are queued.
+            // SAFETY: the body is that of a send, which does not finish while its frame is queued.
             let body = unsafe { self.access.readable(outgoing.body, outgoing.written - in_head) }?;
-            let written = self.wire.write(self.group, peer, &head[in_head..], body, whole)?;
+            let written = self.mailbox.wire.write(self.waiter.group(), peer, &head[in_head..], body, whole)?;
             progressed |= written > 0;
             outgoing.written += written;
             if outgoing.written < total {
                 break;
             }
-            self.mailbox.unfinished -= usize::from(!matches!(outgoing.frame.kind, kind::OFFER | kind::ASK));
+            let (index, is_last) = (outgoing.index, !matches!(outgoing.frame.kind, kind::OFFER | kind::ASK));
+            if is_last {
+                self.mailbox.finish(index);
+            }
             self.mailbox.peers[peer].outgoing.pop_front();
         }
         Ok(progressed)
@@ -252,7 +245,8 @@ impl<W: Wire, A: Access> Batch<'_, '_, W, A> {
     fn pull(&mut self, peer: usize) -> Result<bool> {
         let mut incoming = self.mailbox.peers[peer].incoming;
         let before = (incoming.head_read, incoming.body_read);
-        let (wire, group, is_needed) = (&mut *self.wire, self.group, self.mailbox.peers[peer].expecting > 0);
+        let (wire, group, is_needed) =
+            (&mut self.mailbox.wire, self.waiter.group(), self.mailbox.peers[peer].expecting > 0);
         let had_head = incoming.head_read == incoming.frame.len();
         while incoming.head_read < incoming.frame.len() {
             let wanted = incoming.head_read..incoming.frame.len();
@@ -268,10 +262,10 @@ impl<W: Wire, A: Access> Batch<'_, '_, W, A> {
             if incoming.body_read < incoming.frame.body_len() {
                 let (state, whole) = (&mut self.mailbox.peers[peer], incoming.frame.body_len());
                 let from = (peer, state.expecting > 0);
-                let mut fill = |room: &mut [u8]| read(self.wire, group, from, room, whole);
-                incoming.body_read += match incoming.recv.map(|index| Span::from(self.transfers[index].region)) {
+                let mut fill = |room: &mut [u8]| read(&mut self.mailbox.wire, group, from, room, whole);
+                incoming.body_read += match incoming.recv.map(|index| Part::from(self.transfers[index].region)) {
                     // SAFETY: the rest of a receive.
-                    Some(to) => unsafe { self.access.fill(to.window(incoming.body_read, usize::MAX), fill) }?,
+                    Some(to) => unsafe { self.access.fill(to.after(incoming.body_read), fill) }?,
                     None => fill(&mut state.spill[incoming.body_read..])?,
                 };
             }
@@ -314,7 +308,7 @@ impl<W: Wire, A: Access> Batch<'_, '_, W, A> {
     /// Checks a position that came off the wire: it must be a transfer that is waiting for just this peer.
     fn take_answer(&mut self, peer: usize, index: u32, is_send: bool) -> Result<usize> {
         let index = index as usize;
-        let due = self.mailbox.answer_due.get_mut(index).and_then(Option::take);
+        let due = self.mailbox.standings.get_mut(index).and_then(|standing| standing.answer_due.take());
         if due == Some(peer) && self.transfers[index].is_send == is_send { Ok(index) } else { Err(malformed(peer)) }
     }
 
@@ -328,14 +322,14 @@ impl<W: Wire, A: Access> Batch<'_, '_, W, A> {
             (kind::DATA, Some(index)) => self.finish_recv(index, peer),
             (_, Some(index)) => self.deliver(index, peer, frame)?,
             (kind::TAKEN, _) => {
-                self.take_answer(peer, frame.send, true)?;
-                self.mailbox.unfinished -= 1;
+                let index = self.take_answer(peer, frame.send, true)?;
+                self.mailbox.finish(index);
             }
             (kind::ASK, _) => {
                 let index = self.take_answer(peer, frame.send, true)?;
                 let mut data = Frame::describing(kind::DATA, &self.transfers[index]);
                 data.recv = frame.recv;
-                self.mailbox.peers[peer].queue(data, self.transfers[index].region.into());
+                self.mailbox.peers[peer].queue(index, data, self.transfers[index].region.into());
                 self.push(peer)?;
             }
             // An offer; or a message that began to arrive with no receive for it, though there may be one by now.
@@ -343,7 +337,7 @@ impl<W: Wire, A: Access> Batch<'_, '_, W, A> {
                 Some(index) => {
                     let body = &self.mailbox.peers[peer].spill[..frame.body_len()];
                     // SAFETY: a receive, as long as the message.
-                    unsafe { write_all(self.access, &mut self.transfers[index].region.into(), body) }?;
+                    unsafe { self.access.write_all(&mut self.transfers[index].region.into(), body) }?;
                     self.deliver(index, peer, frame)?;
                 }
                 None => {

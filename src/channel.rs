@@ -1,0 +1,44 @@
+use std::task::Waker;
+
+use crate::buffer::Place;
+use crate::error::Result;
+use crate::group::Waiter;
+use crate::transfer::Transfer;
+
+/// For backends: sends and receives that are started one at a time, on another thread than the collectives.
+///
+/// Programs post transfers through a [`Worker`](crate::Worker), which drives this. They match those of a peer's
+/// [`batch`](crate::Communicator::batch) as well as those of its channel. After an error that is not a refusal, the
+/// channel is dropped. Once it is, it must touch no transfer's buffer.
+pub trait Channel: Send {
+    /// Starts a transfer. `InvalidArgument` and `Unsupported` refuse just this one.
+    ///
+    /// # Safety
+    /// The transfer must be valid for this group, and in a place that the channel [`carries`](Self::carries). Its buffer
+    /// must be left alone until it is done or cancelled, or the channel is dropped. `id` must be below 65,536, and that
+    /// of no other unfinished transfer.
+    unsafe fn post(&mut self, waiter: &mut Waiter<'_>, id: usize, transfer: Transfer<'static>) -> Result<()>;
+
+    /// Does what can be done without waiting, and returns whether that was anything. Calls `done` with the id and the
+    /// peer of each transfer that has finished.
+    fn poll(&mut self, waiter: &mut Waiter<'_>, done: &mut dyn FnMut(usize, usize)) -> Result<bool>;
+
+    /// Takes back a receive that no message has matched yet. Returns whether it did.
+    fn cancel(&mut self, id: usize) -> bool;
+
+    /// Whether buffers in this kind of memory can be posted. Others go through the communicator, in order.
+    fn carries(&self, place: Place) -> bool {
+        place.is_host()
+    }
+
+    /// Pauses after a poll that did nothing, and fails as [`Waiter::until`] does. `peer` is the rank that is needed
+    /// most, or `None` if any will do.
+    fn wait(&mut self, waiter: &mut Waiter<'_>, peer: Option<usize>) -> Result<()> {
+        waiter.nap(peer)
+    }
+
+    /// Ends a [`wait`](Self::wait) from another thread, when there is something new to post.
+    fn waker(&mut self) -> Waker {
+        Waker::noop().clone()
+    }
+}

@@ -1,0 +1,152 @@
+//! The channel of every host backend. It is the communicator's own mailbox, on loan to another thread.
+
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use super::mailbox::{Access, Courier, HostAccess, Mailbox, Wire};
+#[cfg(device)]
+use super::staging::PostedStaging;
+use crate::buffer::{BufMut, Place};
+use crate::channel::Channel;
+use crate::error::{Result, error};
+use crate::group::{Group, Waiter};
+use crate::sync::lock;
+use crate::transfer::Transfer;
+
+/// Where a mailbox goes back to.
+pub(super) type Shelf<W> = Arc<Mutex<Option<Mailbox<W>>>>;
+
+pub(super) struct Posted<W: Wire> {
+    /// `None` only during the drop.
+    mailbox: Option<Mailbox<W>>,
+    shelf: Shelf<W>,
+    /// By id. Those that have finished are stale.
+    transfers: Vec<Transfer<'static>>,
+    has_failed: bool,
+    #[cfg(device)]
+    pub staging: Option<PostedStaging>,
+    group: Group,
+}
+
+enum Errand {
+    Post(usize),
+    Advance,
+}
+
+impl Errand {
+    /// # Safety
+    /// As for [`Courier::post`].
+    unsafe fn run(self, mut courier: Courier<'_, '_, '_, impl Wire, impl Access>) -> Result<bool> {
+        match self {
+            // SAFETY: the caller's promise.
+            Self::Post(id) => unsafe { courier.post(id) }.map(|()| true),
+            Self::Advance => courier.advance(),
+        }
+    }
+}
+
+impl<W: Wire> Posted<W> {
+    pub fn new(mailbox: Mailbox<W>, shelf: Shelf<W>, group: Group) -> Self {
+        Self {
+            mailbox: Some(mailbox),
+            shelf,
+            transfers: Vec::new(),
+            has_failed: false,
+            #[cfg(device)]
+            staging: None,
+            group,
+        }
+    }
+
+    /// # Safety
+    /// As for [`Channel::post`], if that is the errand.
+    unsafe fn run(&mut self, waiter: &mut Waiter<'_>, errand: Errand) -> Result<bool> {
+        let Some(mailbox) = self.mailbox.as_mut().filter(|_| !self.has_failed) else {
+            return Err(error!(Backend, "the channel has failed"));
+        };
+        let transfers = &mut self.transfers[..];
+        self.has_failed = true;
+        #[cfg(device)]
+        if let Some(staging) = self.staging.as_mut().filter(|staging| staging.is_in_use()) {
+            let progressed = staging.with_windows(waiter.group(), |access| {
+                // SAFETY: the caller's promise, and windows reach both kinds of memory.
+                let progressed = unsafe { errand.run(Courier { mailbox, access, waiter, transfers }) }?;
+                if mailbox.done.is_empty() { Ok(progressed) } else { access.release().map(|()| progressed) }
+            });
+            return progressed.inspect(|_| self.has_failed = false);
+        }
+        // SAFETY: the caller's promise, and no transfer has been on a device.
+        unsafe { errand.run(Courier { mailbox, access: &mut HostAccess, waiter, transfers }) }
+            .inspect(|_| self.has_failed = false)
+    }
+}
+
+impl<W: Wire> Channel for Posted<W> {
+    unsafe fn post(&mut self, waiter: &mut Waiter<'_>, id: usize, transfer: Transfer<'static>) -> Result<()> {
+        #[cfg(device)]
+        if let Some(staging) = self.staging.as_mut().filter(|_| !transfer.region.place.is_host()) {
+            // SAFETY: the transfer's buffer promises that its stream is alive.
+            unsafe { staging.take_over(waiter.group(), transfer.region.place) }?;
+        }
+        if self.transfers.len() <= id {
+            self.transfers.resize_with(id + 1, || Transfer::recv_any(BufMut::new::<u8>(&mut [])));
+        }
+        self.transfers[id] = transfer;
+        self.mailbox.iter_mut().for_each(|mailbox| mailbox.wire.begin(&self.transfers[id..=id]));
+        // SAFETY: the caller's promise.
+        unsafe { self.run(waiter, Errand::Post(id)) }.map(drop)
+    }
+
+    fn poll(&mut self, waiter: &mut Waiter<'_>, done: &mut dyn FnMut(usize, usize)) -> Result<bool> {
+        // SAFETY: this posts nothing.
+        let mut progressed = unsafe { self.run(waiter, Errand::Advance) }?;
+        let Some(mailbox) = &mut self.mailbox else { return Ok(false) };
+        for id in std::mem::take(&mut mailbox.done) {
+            let peer = self.transfers[id].source.or(self.transfers[id].peer).unwrap_or_default();
+            // Nothing drives the wire once the last transfer has been reported.
+            if mailbox.wire.has_sent(waiter.group(), peer).inspect_err(|_| self.has_failed = true)? {
+                progressed = true;
+                done(id, peer);
+            } else {
+                mailbox.done.push(id);
+            }
+        }
+        mailbox.forget_quiet_peers();
+        Ok(progressed)
+    }
+
+    fn cancel(&mut self, id: usize) -> bool {
+        self.mailbox
+            .as_mut()
+            .zip(self.transfers.get(id))
+            .is_some_and(|(mailbox, transfer)| mailbox.cancel(id, transfer))
+    }
+
+    fn carries(&self, place: Place) -> bool {
+        #[cfg(device)]
+        if self.staging.as_ref().is_some_and(|staging| staging.reaches(place)) {
+            return true;
+        }
+        place.is_host()
+    }
+
+    fn wait(&mut self, waiter: &mut Waiter<'_>, peer: Option<usize>) -> Result<()> {
+        self.mailbox.as_mut().map_or(Ok(()), |mailbox| mailbox.pause(waiter, |_| peer))
+    }
+
+    fn waker(&mut self) -> Waker {
+        self.mailbox.as_mut().map_or_else(|| Waker::noop().clone(), |mailbox| mailbox.wire.waker())
+    }
+}
+
+impl<W: Wire> Drop for Posted<W> {
+    fn drop(&mut self) {
+        let Some(mut mailbox) = self.mailbox.take() else { return };
+        if self.has_failed || !mailbox.is_idle() || !mailbox.done.is_empty() {
+            let rank = self.group.rank();
+            self.group.announce(&error!(Aborted by rank, "rank {rank} dropped its channel with transfers unfinished"));
+            mailbox.wire.abandon();
+        }
+        *lock(&self.shelf) = Some(mailbox);
+    }
+}

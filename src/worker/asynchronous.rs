@@ -1,0 +1,110 @@
+use std::future::Future;
+use std::pin::Pin;
+
+use async_trait::async_trait;
+
+use super::{Buffer, Failed, Worker};
+use crate::communicator::Communicator;
+use crate::dtype::ReduceOp;
+use crate::error::Result;
+
+type Boxed<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
+
+/// The trait's methods are the worker's. They are written out, and not as `async fn`, so that a call takes its place
+/// in the order when it is made, and not when an executor first polls it.
+macro_rules! async_communicator {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty, $buffers:ty;)*) => {
+        /// A [`Worker`] as a trait object, for buffers of type `B`. It needs no particular executor.
+        ///
+        /// Each method is the worker's of the same name. A call is queued when it is made, not when it is first polled,
+        /// and goes on if its future is dropped.
+        ///
+        /// ```
+        /// use anyccl::{AsyncCommunicator, ReduceOp, Result};
+        ///
+        /// async fn average(comm: &dyn AsyncCommunicator, gradients: Vec<f32>) -> Result<Vec<f32>> {
+        ///     Ok(comm.all_reduce(gradients, ReduceOp::Avg).await?)
+        /// }
+        /// ```
+        #[allow(missing_docs, reason = "each is the worker's method of the same name")]
+        #[async_trait]
+        pub trait AsyncCommunicator<B: Buffer = Vec<f32>>: Send + Sync {
+            fn rank(&self) -> usize;
+            fn size(&self) -> usize;
+            fn former_rank(&self, rank: usize) -> Option<usize>;
+            $(async fn $name(&self, $($argument: $type),*) -> std::result::Result<$output, Failed<$buffers>>;)*
+            async fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Box<dyn AsyncCommunicator<B>>>>;
+            async fn shrink(&self, exclude: Vec<usize>) -> Result<Box<dyn AsyncCommunicator<B>>>;
+            async fn into_inner(self: Box<Self>) -> Result<Box<dyn Communicator>>;
+        }
+
+        impl<B: Buffer> AsyncCommunicator<B> for Worker {
+            fn rank(&self) -> usize {
+                Worker::rank(self)
+            }
+
+            fn size(&self) -> usize {
+                Worker::size(self)
+            }
+
+            fn former_rank(&self, rank: usize) -> Option<usize> {
+                Worker::former_rank(self, rank)
+            }
+
+            $(fn $name<'s: 'f, 'f>(&'s self, $($argument: $type),*) -> Boxed<'f, std::result::Result<$output, Failed<$buffers>>>
+            where
+                Self: 'f,
+            {
+                Box::pin(Worker::$name(self, $($argument),*))
+            })*
+
+            fn split<'s: 'f, 'f>(&'s self, color: Option<u32>, key: i64) -> Boxed<'f, Result<Option<Box<dyn AsyncCommunicator<B>>>>>
+            where
+                Self: 'f,
+            {
+                let request = Worker::split(self, color, key);
+                Box::pin(async { Ok(request.await?.map(|child| Box::new(child) as _)) })
+            }
+
+            fn shrink<'s: 'f, 'f>(&'s self, exclude: Vec<usize>) -> Boxed<'f, Result<Box<dyn AsyncCommunicator<B>>>>
+            where
+                Self: 'f,
+            {
+                let request = Worker::shrink(self, &exclude);
+                Box::pin(async { Ok(Box::new(request.await?) as _) })
+            }
+
+            fn into_inner<'f>(self: Box<Self>) -> Boxed<'f, Result<Box<dyn Communicator>>>
+            where
+                Self: 'f,
+            {
+                let shared = std::sync::Arc::clone(&self.shared);
+                let drained = self.submit((), move |_, ()| {
+                    shared.poster.wait_until_idle();
+                    Ok(())
+                });
+                Box::pin(async {
+                    // With the queue full this is refused, and the wait is then a blocking one.
+                    let _ = drained.await;
+                    Worker::into_inner(*self)
+                })
+            }
+        }
+    };
+}
+
+async_communicator! {
+    fn send(buffer: B, to: usize, tag: u32) -> B, B;
+    fn recv(buffer: B, from: usize, tag: u32) -> B, B;
+    fn recv_any(buffer: B, tag: u32) -> (B, usize), B;
+    fn broadcast(buffer: B, root: usize) -> B, B;
+    fn all_reduce(buffer: B, op: ReduceOp) -> B, B;
+    fn reduce(buffer: B, op: ReduceOp, root: usize) -> B, B;
+    fn reduce_scatter(input: B, output: B, op: ReduceOp) -> (B, B), (B, B);
+    fn all_gather(input: B, output: B) -> (B, B), (B, B);
+    fn gather(input: B, output: B, root: usize) -> (B, B), (B, B);
+    fn scatter(input: B, output: B, root: usize) -> (B, B), (B, B);
+    fn all_to_all(input: B, output: B) -> (B, B), (B, B);
+    fn barrier() -> (), ();
+    fn synchronize() -> (), ();
+}

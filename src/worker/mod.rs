@@ -1,0 +1,261 @@
+//! Non-blocking calls. One thread makes a communicator's calls in order, and another drives its posted transfers.
+
+#[cfg(feature = "async")]
+mod asynchronous;
+mod buffer;
+mod operations;
+mod poster;
+mod postman;
+mod proxy;
+mod queue;
+mod request;
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::{fmt, iter};
+
+#[cfg(feature = "async")]
+pub use self::asynchronous::AsyncCommunicator;
+pub use self::buffer::Buffer;
+use self::buffer::Lent;
+use self::poster::{Poster, Posting};
+use self::proxy::Proxy;
+use self::queue::Queue;
+pub use self::request::{Failed, Request};
+use crate::buffer::Place;
+use crate::communicator::Communicator;
+use crate::control::Control;
+use crate::error::{Error, OrFail, Result, error};
+use crate::group::{AbortHandle, check_process};
+use crate::os::process;
+use crate::transfer::Transfer;
+use crate::validate::check_transfer;
+
+type Job = Box<dyn FnOnce(&mut dyn Communicator, &Shared) + Send>;
+
+struct Shared {
+    calls: Queue<Job>,
+    poster: Poster,
+    control: Arc<Control>,
+}
+
+/// Runs a communicator's calls on another thread, so that they overlap with the program's own work.
+///
+/// ```
+/// use anyccl::{Config, ReduceOp, Worker};
+///
+/// let worker = Worker::new(anyccl::connect(&Config::from_env()?)?)?;
+/// let request = worker.all_reduce(vec![1.0f32; 1024], ReduceOp::Sum);
+/// // Compute the next bucket here.
+/// let gradients: Vec<f32> = request.wait()?;
+/// # Ok::<(), anyccl::Error>(())
+/// ```
+///
+/// A call owns its buffers until it ends. Collectives run one after another, in the order in which they were made,
+/// and the timeout of each starts when its turn comes. [`send`](Self::send) and [`recv`](Self::recv) are posted
+/// instead: they progress beside the collectives and each other, and time out counting from their posting.
+///
+/// A worker takes 65,536 unfinished calls, and as many posted transfers. It refuses more with `InvalidArgument`,
+/// which uses up no sequence number, so the call can be made again.
+///
+/// Dropping a worker cancels its receives and, if anything else is unfinished, aborts the communicator.
+/// [`into_inner`](Self::into_inner) waits instead.
+pub struct Worker {
+    shared: Arc<Shared>,
+    /// `None` only during the drop.
+    thread: Option<JoinHandle<Box<dyn Communicator>>>,
+}
+
+impl Worker {
+    /// Takes over a communicator.
+    pub fn new(mut communicator: Box<dyn Communicator>) -> Result<Self> {
+        communicator.group().check_process()?;
+        let poster = Poster::new(communicator.channel(), communicator.group().for_posted());
+        let shared =
+            Arc::new(Shared { calls: Queue::new(), poster, control: Arc::clone(communicator.group().control()) });
+        let theirs = Arc::clone(&shared);
+        let serve = move || {
+            while let Some(job) = theirs.calls.pop() {
+                job(&mut Proxy { inner: &mut *communicator, poster: &theirs.poster }, &theirs);
+            }
+            communicator
+        };
+        Ok(Self { shared, thread: Some(process::spawn_quiet("anyccl-worker", serve).or_fail("start a thread")?) })
+    }
+
+    /// This rank, from 0.
+    pub fn rank(&self) -> usize {
+        self.shared.control.health.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.shared.control.charter.members.len()
+    }
+
+    /// As [`Group::former_rank`](crate::Group::former_rank).
+    pub fn former_rank(&self, rank: usize) -> Option<usize> {
+        self.shared.control.charter.former_ranks.get(rank).copied()
+    }
+
+    /// A handle that ends all of this worker's calls, queued and posted.
+    pub fn abort_handle(&self) -> AbortHandle {
+        AbortHandle::new(&self.shared.control)
+    }
+
+    /// Queues any blocking calls, such as a `_v` form or one with a timeout of its own. The request gives `buffers` back.
+    ///
+    /// If `calls` panics, the communicator is aborted. It must not wait for a later call of this worker.
+    ///
+    /// ```
+    /// # use anyccl::{Config, Io, Layout, Worker};
+    /// # let worker = Worker::new(anyccl::connect(&Config::default())?)?;
+    /// let request = worker.submit((vec![7u32; 3], vec![0; 3]), |comm, (own, all)| {
+    ///     comm.all_gather_v(Io::new(own, all), Layout::counts(&[3]))
+    /// });
+    /// assert_eq!(request.wait()?.1, [7, 7, 7]);
+    /// # Ok::<(), anyccl::Error>(())
+    /// ```
+    pub fn submit<B: Send + 'static>(
+        &self,
+        buffers: B,
+        calls: impl FnOnce(&mut dyn Communicator, &mut B) -> Result<()> + Send + 'static,
+    ) -> Request<B> {
+        self.queue(buffers, calls, |buffers, ()| buffers)
+    }
+
+    /// Waits for all calls and transfers to end, and gives the communicator back. This fails only in a forked child, or
+    /// inside one of the worker's own calls.
+    pub fn into_inner(mut self) -> Result<Box<dyn Communicator>> {
+        check_process(self.shared.control.node.birth)?;
+        if self.thread.as_ref().is_some_and(|thread| !is_current(thread)) {
+            self.shared.calls.wait_until_idle();
+            self.shared.poster.wait_until_idle();
+        }
+        self.stop().ok_or_else(|| error!(InvalidArgument, "into_inner cannot be called by the worker itself"))
+    }
+
+    fn queue<B: Send + 'static, V, T: Send + 'static>(
+        &self,
+        mut buffers: B,
+        calls: impl FnOnce(&mut dyn Communicator, &mut B) -> Result<V> + Send + 'static,
+        combine: fn(B, V) -> T,
+    ) -> Request<T, B>
+    where
+        V: 'static,
+    {
+        let (request, promise) = Request::new();
+        if let Err(refusal) =
+            check_process(self.shared.control.node.birth).and_then(|()| self.shared.calls.admit(1, "calls"))
+        {
+            promise.keep(Err(Failed::new(refusal, buffers)));
+            return request;
+        }
+        let job: Job = Box::new(move |communicator, shared| {
+            let outcome =
+                panic::catch_unwind(AssertUnwindSafe(|| calls(communicator, &mut buffers))).unwrap_or_else(|_| {
+                    let rank = shared.control.health.rank;
+                    let reason = error!(Aborted by rank, "a queued call panicked on rank {rank}");
+                    shared.control.abort(reason.clone());
+                    Err(shared.control.export(reason))
+                });
+            shared.calls.finish();
+            promise.keep(match outcome {
+                Ok(value) => Ok(combine(buffers, value)),
+                Err(error) => Err(Failed::new(error, buffers)),
+            });
+        });
+        self.shared.calls.push([job]);
+        request
+    }
+
+    /// `combine` gets the peer.
+    fn post<B: Buffer, T: Send + 'static>(
+        &self,
+        buffer: B,
+        describe: impl for<'a> Fn(&'a mut B) -> Transfer<'a> + Send + 'static,
+        combine: fn(B, usize) -> T,
+    ) -> Request<T, B> {
+        let Shared { poster, control, .. } = &*self.shared;
+        // SAFETY: the transfer is not used after a refusal, nor once the poster has called `finish`.
+        let (lent, transfer) = unsafe { Lent::new(buffer, &describe) };
+        if poster.leaves_to_communicator(transfer.region.place) {
+            let call = move |communicator: &mut dyn Communicator, buffer: &mut B| {
+                let mut transfers = [describe(buffer)];
+                communicator.batch(&mut transfers).map(|()| transfers[0].source.or(transfers[0].peer).unwrap_or(0))
+            };
+            return self.queue(lent.take_back(), call, combine);
+        }
+        let (mut request, promise) = Request::new();
+        let finish: Box<dyn FnOnce(_) + Send> = Box::new(move |outcome: Result<usize>| {
+            promise.keep(match outcome {
+                Ok(peer) => Ok(combine(lent.take_back(), peer)),
+                Err(error) => Err(Failed::new(error, lent.take_back())),
+            });
+        });
+        let checked = check_process(control.node.birth).and_then(|()| check_transfer(&transfer, self.size()));
+        match checked.and_then(|()| check_stream(transfer.region.place)).and_then(|()| poster.admit(1)) {
+            Ok(()) => {
+                let posting = iter::once(Posting { transfer, timeout: None, finish });
+                // SAFETY: it is validated and admitted, and `finish` owns the buffer.
+                request.canceller = Some(unsafe { poster.post(posting) });
+            }
+            Err(refusal) => finish(Err(refusal)),
+        }
+        request
+    }
+
+    fn stop(&mut self) -> Option<Box<dyn Communicator>> {
+        let (thread, Shared { calls, poster, control }) = (self.thread.take()?, &*self.shared);
+        if !control.node.birth.is_here() {
+            std::mem::forget((thread, Arc::clone(&self.shared)));
+            return None;
+        }
+        if !calls.is_idle() {
+            control.abort(reason_for_giving_up(control));
+        }
+        calls.close();
+        // The calls may be waiting for the poster's thread, so that one cannot wait for them.
+        poster.stop().then(|| join(thread)).flatten()
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Worker(rank {} of {})", self.rank(), self.size())
+    }
+}
+
+/// A program that has failed in one group drops its workers for the rest, and is not to blame for that.
+fn reason_for_giving_up(control: &Control) -> Error {
+    let rank = control.health.rank;
+    control
+        .latest_excuse()
+        .unwrap_or_else(|| error!(Aborted by rank, "rank {rank} dropped its worker with calls unfinished"))
+}
+
+fn check_stream(place: Place) -> Result<()> {
+    if place.is_per_thread_stream() {
+        return Err(error!(
+            Unsupported,
+            "a worker cannot use the per-thread default stream; give it a stream of its own"
+        ));
+    }
+    Ok(())
+}
+
+fn is_current<T>(thread: &JoinHandle<T>) -> bool {
+    thread.thread().id() == thread::current().id()
+}
+
+/// A worker may be dropped by one of its own threads, from a call or a waker. That thread then ends by itself.
+fn join<T>(thread: JoinHandle<T>) -> Option<T> {
+    (!is_current(&thread)).then(|| thread.join().ok()).flatten()
+}

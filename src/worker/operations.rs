@@ -1,0 +1,86 @@
+//! The operations of a worker.
+
+use super::{Buffer, Request, Worker};
+use crate::buffer::Io;
+use crate::dtype::ReduceOp;
+use crate::transfer::Transfer;
+
+fn io<'a>((input, output): &'a mut (impl Buffer, impl Buffer)) -> Io<'a> {
+    Io::from_bufs(input.as_buf(), output.as_buf_mut())
+}
+
+/// Each queues the [`Communicator`](crate::Communicator) method of the same name, and gives its buffers back. One
+/// buffer means in place. For any other form, use [`submit`](Self::submit).
+#[allow(missing_docs, reason = "the comment above is for all of them")]
+impl Worker {
+    pub fn broadcast<B: Buffer>(&self, buffer: B, root: usize) -> Request<B> {
+        self.submit(buffer, move |comm, buffer| comm.broadcast(buffer.as_buf_mut(), root))
+    }
+
+    pub fn all_reduce<B: Buffer>(&self, buffer: B, op: ReduceOp) -> Request<B> {
+        self.submit(buffer, move |comm, buffer| comm.all_reduce(buffer.as_buf_mut().into(), op))
+    }
+
+    pub fn reduce<B: Buffer>(&self, buffer: B, op: ReduceOp, root: usize) -> Request<B> {
+        self.submit(buffer, move |comm, buffer| comm.reduce(buffer.as_buf_mut().into(), op, root))
+    }
+
+    pub fn reduce_scatter<B: Buffer>(&self, input: B, output: B, op: ReduceOp) -> Request<(B, B)> {
+        self.submit((input, output), move |comm, buffers| comm.reduce_scatter(io(buffers), op))
+    }
+
+    pub fn all_gather<B: Buffer>(&self, input: B, output: B) -> Request<(B, B)> {
+        self.submit((input, output), |comm, buffers| comm.all_gather(io(buffers)))
+    }
+
+    pub fn gather<B: Buffer>(&self, input: B, output: B, root: usize) -> Request<(B, B)> {
+        self.submit((input, output), move |comm, buffers| comm.gather(io(buffers), root))
+    }
+
+    pub fn scatter<B: Buffer>(&self, input: B, output: B, root: usize) -> Request<(B, B)> {
+        self.submit((input, output), move |comm, buffers| comm.scatter(io(buffers), root))
+    }
+
+    pub fn all_to_all<B: Buffer>(&self, input: B, output: B) -> Request<(B, B)> {
+        self.submit((input, output), |comm, buffers| comm.all_to_all(io(buffers)))
+    }
+
+    pub fn barrier(&self) -> Request<()> {
+        self.submit((), |comm, ()| comm.barrier())
+    }
+
+    pub fn synchronize(&self) -> Request<()> {
+        self.submit((), |comm, ()| comm.synchronize())
+    }
+
+    pub fn split(&self, color: Option<u32>, key: i64) -> Request<Option<Self>, ()> {
+        self.queue((), move |comm, ()| comm.split(color, key)?.map(Self::new).transpose(), |(), child| child)
+    }
+
+    pub fn shrink(&self, exclude: &[usize]) -> Request<Self, ()> {
+        let exclude = exclude.to_vec();
+        self.queue((), move |comm, ()| Self::new(comm.shrink(&exclude)?), |(), child| child)
+    }
+}
+
+/// Posted transfers. A receive matches the earliest message from its peer that has the same tag, whether that was
+/// posted or sent by a blocking call. A rank may also send to itself.
+///
+/// NCCL and RCCL cannot post device buffers. There, such a transfer takes its turn among the collectives, and a tag
+/// other than 0 or `recv_any` is `Unsupported`.
+impl Worker {
+    /// Sends `buffer` to rank `to`. A large one stays here until that rank asks for it, and holds up no other.
+    pub fn send<B: Buffer>(&self, buffer: B, to: usize, tag: u32) -> Request<B> {
+        self.post(buffer, move |buffer| Transfer::send(buffer.as_buf(), to).tag(tag), |buffer, _| buffer)
+    }
+
+    /// Fills `buffer` from rank `from`, which must send just as many elements of the same type.
+    pub fn recv<B: Buffer>(&self, buffer: B, from: usize, tag: u32) -> Request<B> {
+        self.post(buffer, move |buffer| Transfer::recv(buffer.as_buf_mut(), from).tag(tag), |buffer, _| buffer)
+    }
+
+    /// Fills `buffer` from whichever other rank sends first, and gives that rank too.
+    pub fn recv_any<B: Buffer>(&self, buffer: B, tag: u32) -> Request<(B, usize), B> {
+        self.post(buffer, move |buffer| Transfer::recv_any(buffer.as_buf_mut()).tag(tag), |buffer, from| (buffer, from))
+    }
+}

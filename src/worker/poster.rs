@@ -1,0 +1,136 @@
+//! The program's side of posted transfers. The thread that carries them out starts with the first.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::task::Waker;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use super::postman::Postman;
+use super::queue::Queue;
+use crate::buffer::{Memory, Place};
+use crate::channel::Channel;
+use crate::error::{OrFail, Result, error};
+use crate::group::Group;
+use crate::os::process;
+use crate::sync::lock;
+use crate::transfer::Transfer;
+
+pub(super) struct Posting {
+    pub transfer: Transfer<'static>,
+    pub timeout: Option<Duration>,
+    /// Called exactly once, with the peer, when nothing uses the buffer any more.
+    pub finish: Box<dyn FnOnce(Result<usize>) + Send>,
+}
+
+pub(super) enum Order {
+    /// With a ticket that no other has.
+    Post(u64, Posting),
+    Cancel(u64),
+    /// Cancels what can be, and aborts the communicator if anything is left.
+    GiveUp,
+}
+
+pub(super) struct Desk {
+    pub orders: Queue<Order>,
+    /// Spares a busy thread the queue's lock.
+    pub has_news: AtomicBool,
+    pub waker: OnceLock<Waker>,
+}
+
+impl Desk {
+    fn give(&self, orders: impl IntoIterator<Item = Order>) {
+        self.orders.push(orders);
+        if !self.has_news.swap(true, Ordering::SeqCst) {
+            self.waker.get().inspect(|waker| waker.wake_by_ref());
+        }
+    }
+}
+
+pub(super) struct Canceller(Weak<Desk>, u64);
+
+impl Canceller {
+    pub fn cancel(&self) {
+        self.0.upgrade().inspect(|desk| desk.give([Order::Cancel(self.1)]));
+    }
+}
+
+enum Stage {
+    Unstarted(Box<dyn Channel>, Box<Group>),
+    Running(JoinHandle<()>),
+    Unable(crate::error::Error),
+}
+
+pub(super) struct Poster {
+    desk: Arc<Desk>,
+    stage: Mutex<Stage>,
+    tickets: AtomicU64,
+    /// The kinds of memory whose transfers go through the communicator instead.
+    uncarried: Vec<Memory>,
+    pub has_channel: bool,
+}
+
+impl Poster {
+    pub fn new(channel: Result<Box<dyn Channel>>, group: Group) -> Self {
+        let is_uncarried = |&memory: &Memory| {
+            channel.as_ref().is_ok_and(|channel| !channel.carries(Place::new(memory, std::ptr::null_mut())))
+        };
+        Self {
+            desk: Arc::new(Desk { orders: Queue::new(), has_news: AtomicBool::new(false), waker: OnceLock::new() }),
+            tickets: AtomicU64::new(0),
+            uncarried: [Memory::Host, Memory::Cuda, Memory::Rocm].into_iter().filter(is_uncarried).collect(),
+            has_channel: channel.is_ok(),
+            stage: Mutex::new(channel.map_or_else(Stage::Unable, |channel| Stage::Unstarted(channel, Box::new(group)))),
+        }
+    }
+
+    pub fn leaves_to_communicator(&self, place: Place) -> bool {
+        self.uncarried.contains(&place.memory())
+    }
+
+    /// Makes room for `count` transfers, which must then be posted.
+    pub fn admit(&self, count: usize) -> Result<()> {
+        let mut stage = lock(&self.stage);
+        *stage = match std::mem::replace(&mut *stage, Self::stopped()) {
+            Stage::Unstarted(channel, group) => {
+                let desk = Arc::clone(&self.desk);
+                let thread = process::spawn_quiet("anyccl-post", move || Postman::new(channel, &group, &desk).run());
+                thread.or_fail("start a thread").map_or_else(Stage::Unable, Stage::Running)
+            }
+            other => other,
+        };
+        match &*stage {
+            Stage::Unable(reason) => Err(reason.clone()),
+            _ => self.desk.orders.admit(count, "transfers"),
+        }
+    }
+
+    fn stopped() -> Stage {
+        Stage::Unable(error!(Aborted, "the worker has been dropped"))
+    }
+
+    /// Returns what cancels the first.
+    ///
+    /// # Safety
+    /// Each transfer must have been validated and admitted, and its buffer be left alone until its `finish` is called.
+    pub unsafe fn post(&self, postings: impl ExactSizeIterator<Item = Posting>) -> Canceller {
+        let first = self.tickets.fetch_add(postings.len() as u64, Ordering::Relaxed);
+        self.desk.give((first..).zip(postings).map(|(ticket, posting)| Order::Post(ticket, posting)));
+        Canceller(Arc::downgrade(&self.desk), first)
+    }
+
+    pub fn wait_until_idle(&self) {
+        self.desk.orders.wait_until_idle();
+    }
+
+    /// Ends the thread, and gives the channel back to the communicator. Returns false on that thread itself.
+    pub fn stop(&self) -> bool {
+        let stage = std::mem::replace(&mut *lock(&self.stage), Self::stopped());
+        self.desk.give([Order::GiveUp]);
+        self.desk.orders.close();
+        let Stage::Running(thread) = stage else { return true };
+        let is_another = !super::is_current(&thread);
+        super::join(thread);
+        is_another
+    }
+}

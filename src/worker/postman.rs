@@ -1,0 +1,194 @@
+//! The thread that drives a channel.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use super::poster::{Desk, Order, Posting};
+use crate::channel::Channel;
+use crate::control::Awaited;
+use crate::error::{Error, Result, error};
+use crate::group::{Group, Waiter};
+use crate::sync;
+
+/// A waiter asks after one rank only. The others that transfers need are asked in turn, to hear of any that has left.
+const ASK_EVERY: Duration = Duration::from_millis(100);
+
+struct Pending {
+    ticket: u64,
+    name: &'static str,
+    peer: Option<usize>,
+    start: Instant,
+    timeout: Duration,
+    /// Its number in the flight recorder.
+    record: u64,
+    finish: Box<dyn FnOnce(Result<usize>) + Send>,
+}
+
+impl Pending {
+    fn deadline(&self) -> Instant {
+        sync::deadline(self.start, self.timeout)
+    }
+}
+
+pub(super) struct Postman<'a> {
+    /// First, so that even a panic frees no buffer that it still has. `None` after a failure.
+    channel: Option<Box<dyn Channel>>,
+    group: &'a Group,
+    desk: &'a Desk,
+    waiter: Waiter<'a>,
+    /// By the channel's id.
+    pending: Vec<Option<Pending>>,
+    vacant: Vec<usize>,
+    ids_by_ticket: HashMap<u64, usize>,
+    deadlines: BTreeSet<(Instant, usize)>,
+    /// How many transfers need each peer, or any.
+    needed: BTreeMap<Option<usize>, usize>,
+    /// The ticket of the transfer that the group and the waiter speak of.
+    watched: Option<u64>,
+    asked: (Instant, usize),
+}
+
+impl<'a> Postman<'a> {
+    pub fn new(mut channel: Box<dyn Channel>, group: &'a Group, desk: &'a Desk) -> Self {
+        desk.waker.get_or_init(|| channel.waker());
+        let (pending, vacant, ids_by_ticket, deadlines, needed, watched) = Default::default();
+        let (channel, waiter, asked) = (Some(channel), group.waiter(), (Instant::now(), 0));
+        Self { channel, group, desk, waiter, pending, vacant, ids_by_ticket, deadlines, needed, watched, asked }
+    }
+
+    pub fn run(mut self) {
+        let mut done = Vec::new();
+        while let Some(order) = self.desk.orders.pop() {
+            self.obey(order);
+            while !self.deadlines.is_empty() {
+                if self.desk.has_news.load(Ordering::Relaxed) && self.desk.has_news.swap(false, Ordering::SeqCst) {
+                    std::iter::from_fn(|| self.desk.orders.try_pop()).for_each(|order| self.obey(order));
+                }
+                let step = self.step(&mut done);
+                done.drain(..).for_each(|(id, peer)| self.finish(id, Ok(peer)));
+                step.unwrap_or_else(|error| self.fail(error));
+            }
+            self.waiter.progressed();
+        }
+    }
+
+    fn obey(&mut self, order: Order) {
+        match order {
+            Order::Post(ticket, posting) => self.post(ticket, posting),
+            Order::Cancel(ticket) => {
+                self.ids_by_ticket.get(&ticket).copied().into_iter().for_each(|id| self.cancel(id))
+            }
+            Order::GiveUp => {
+                (0..self.pending.len()).for_each(|id| self.cancel(id));
+                if !self.deadlines.is_empty() {
+                    self.fail(super::reason_for_giving_up(self.group.control()));
+                }
+            }
+        }
+    }
+
+    fn post(&mut self, ticket: u64, Posting { transfer, timeout, finish }: Posting) {
+        let (group, peer) = (self.group, transfer.peer);
+        let pending = Pending {
+            ticket,
+            name: if transfer.is_send { "a posted send" } else { "a posted recv" },
+            peer,
+            start: Instant::now(),
+            timeout: timeout.unwrap_or(group.timeout()),
+            record: group.control().recorder.begin_posted(&transfer),
+            finish,
+        };
+        let id = self.vacant.pop().unwrap_or(self.pending.len());
+        self.pending.resize_with(self.pending.len().max(id + 1), || None);
+        self.ids_by_ticket.insert(ticket, id);
+        self.deadlines.insert((pending.deadline(), id));
+        *self.needed.entry(peer).or_default() += 1;
+        self.pending[id] = Some(pending);
+        self.watch(id);
+
+        if let Err(failure) = group.check_usable() {
+            // The channel may still have the buffers of others.
+            self.channel = None;
+            return self.finish_all(&failure);
+        }
+        let may_post = if transfer.is_send { group.check_can_send(peer.into_iter()) } else { Ok(()) };
+        let channel =
+            may_post.and_then(|()| self.channel.as_mut().ok_or_else(|| error!(Backend, "the channel has failed")));
+        // SAFETY: the promise made to the poster, which also admits no more transfers than there are ids.
+        match channel.and_then(|channel| unsafe { channel.post(&mut self.waiter, id, transfer) }) {
+            Err(refusal) if refusal.is_refusal() => self.finish(id, Err(refusal)),
+            posted => posted.unwrap_or_else(|error| self.fail(error)),
+        }
+    }
+
+    /// Makes waits end at this transfer's deadline, and errors speak of it.
+    fn watch(&mut self, id: usize) {
+        if let Some(pending) = self.pending[id].as_ref().filter(|pending| self.watched != Some(pending.ticket)) {
+            self.watched = Some(pending.ticket);
+            self.group.begin(pending.name, None, Some(pending.timeout));
+            self.group.start_clock_at(pending.start);
+            self.waiter.renew();
+        }
+    }
+
+    fn step(&mut self, done: &mut Vec<(usize, usize)>) -> Result<()> {
+        let Some(&(deadline, id)) = self.deadlines.first() else { return Ok(()) };
+        self.watch(id);
+        let (peer, Some(channel)) = (self.pending[id].as_ref().and_then(|first| first.peer), &mut self.channel) else {
+            return Err(error!(Backend, "the channel has failed"));
+        };
+        if channel.poll(&mut self.waiter, &mut |id, peer| done.push((id, peer)))? {
+            self.waiter.progressed();
+            // Others' progress keeps the waiter from ever looking.
+            let is_overdue = Instant::now() >= deadline && done.iter().all(|finished| finished.0 != id);
+            return match self.group.own_failure() {
+                None if is_overdue => Err(self.group.blame_timeout(peer.map_or(Awaited::Any, Awaited::Rank))),
+                failure => failure.map_or(Ok(()), Err),
+            };
+        }
+        let (control, mut peers) = (self.group.control(), self.needed.keys().copied());
+        if self.needed.len() > 1 && self.waiter.is_stalled() && self.asked.0.elapsed() >= ASK_EVERY {
+            let named = peers.clone().flatten();
+            let next = named.clone().find(|&peer| peer > self.asked.1).or(named.min()).unwrap_or(0);
+            control.ask(control.member(next));
+            self.asked = (Instant::now(), next);
+        }
+        let is_absent =
+            |peer: &Option<usize>| control.health.obstacle(peer.map_or(Awaited::Any, Awaited::Rank), None).is_some();
+        let absent = control.health.is_troubled().then(|| peers.find(is_absent)).flatten();
+        channel.wait(&mut self.waiter, absent.unwrap_or(peer))
+    }
+
+    fn cancel(&mut self, id: usize) {
+        if self.pending[id].is_some() && self.channel.as_mut().is_some_and(|channel| channel.cancel(id)) {
+            self.finish(id, Err(error!(Aborted, "the receive was cancelled")));
+        }
+    }
+
+    fn fail(&mut self, error: Error) {
+        // Without the channel nothing more can be posted, so this must poison whatever its kind.
+        let error = self.group.fail(if error.is_refusal() { error!(Backend, "{error}") } else { error });
+        self.channel = None;
+        self.finish_all(&error);
+    }
+
+    fn finish_all(&mut self, error: &Error) {
+        while let Some(&(_, id)) = self.deadlines.first() {
+            self.finish(id, Err(error.clone()));
+        }
+    }
+
+    fn finish(&mut self, id: usize, outcome: Result<usize>) {
+        let Some(pending) = self.pending.get_mut(id).and_then(Option::take) else { return };
+        self.vacant.push(id);
+        self.ids_by_ticket.remove(&pending.ticket);
+        self.deadlines.remove(&(pending.deadline(), id));
+        if *self.needed.entry(pending.peer).and_modify(|count| *count -= 1).or_default() == 0 {
+            self.needed.remove(&pending.peer);
+        }
+        self.group.control().recorder.end_posted(pending.record, outcome.is_ok());
+        self.desk.orders.finish();
+        (pending.finish)(outcome);
+    }
+}

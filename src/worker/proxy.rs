@@ -1,0 +1,50 @@
+//! The communicator that a worker's calls see. The real one has lent its channel out, so batches go through that.
+
+use std::sync::mpsc;
+
+use super::check_stream;
+use super::poster::{Poster, Posting};
+use crate::call::Call;
+use crate::communicator::Communicator;
+use crate::error::Result;
+use crate::group::Group;
+use crate::signature::Operation;
+use crate::transfer::Transfer;
+
+pub(super) struct Proxy<'a> {
+    pub inner: &'a mut dyn Communicator,
+    pub poster: &'a Poster,
+}
+
+impl Communicator for Proxy<'_> {
+    fn group(&self) -> &Group {
+        self.inner.group()
+    }
+
+    unsafe fn execute(&mut self, call: Call<'_, '_>) -> Result<()> {
+        check_stream(call.place())?;
+        let is_posted = self.poster.has_channel && !self.poster.leaves_to_communicator(call.place());
+        if call.operation != Operation::Batch || !is_posted {
+            // SAFETY: the call came from `run` with the same group.
+            return unsafe { self.inner.execute(call) };
+        }
+        self.poster.admit(call.transfers.len())?;
+        let (sender, outcomes) = mpsc::channel();
+        let posting = |(index, transfer): (usize, &Transfer<'_>)| {
+            let sender = sender.clone();
+            let finish = Box::new(move |outcome| drop(sender.send((index, outcome))));
+            // SAFETY: this function outlasts the transfer's use, as explained below.
+            Posting { transfer: unsafe { transfer.detached() }, timeout: call.timeout, finish }
+        };
+        // SAFETY: they are validated and admitted, and the loop below ends only when every `finish` is gone.
+        unsafe { self.poster.post(call.transfers.iter().enumerate().map(posting)) };
+        drop(sender);
+        let (mut result, mut missing) = (Ok(()), call.transfers.len());
+        for (index, outcome) in outcomes {
+            let transfer = &mut call.transfers[index];
+            result = result.and(outcome.map(|peer| transfer.source = Some(peer).filter(|_| !transfer.is_send)));
+            missing -= 1;
+        }
+        if missing == 0 { result } else { Err(crate::error::error!(Backend, "the channel has panicked")) }
+    }
+}

@@ -1,0 +1,165 @@
+use std::future::Future;
+use std::pin::Pin;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+use std::{fmt, mem, panic};
+
+use super::poster::Canceller;
+use crate::error::{Error, error};
+use crate::group::check_process;
+use crate::os::fork::Birth;
+use crate::sync::lock;
+
+/// The error of a [`Request`], with the buffers that it had. `?` turns it into an [`Error`].
+pub struct Failed<B> {
+    error: Error,
+    buffers: Option<B>,
+}
+
+impl<B> Failed<B> {
+    pub(super) fn new(error: Error, buffers: B) -> Self {
+        Self { error, buffers: Some(buffers) }
+    }
+
+    /// What went wrong.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The buffers, which nothing writes to any more. Only a forked child, or a second poll, finds `None`.
+    pub fn into_buffers(self) -> Option<B> {
+        self.buffers
+    }
+}
+
+impl<B> From<Failed<B>> for Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error
+    }
+}
+
+impl<B> fmt::Debug for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<B> fmt::Display for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<B> std::error::Error for Failed<B> {}
+
+enum State<T, B> {
+    Pending(Option<Waker>),
+    Done(Result<T, Failed<B>>),
+    Taken,
+}
+
+impl<T, B> State<T, B> {
+    fn is_pending(&mut self) -> bool {
+        matches!(self, Self::Pending(_))
+    }
+
+    fn take(&mut self) -> Result<T, Failed<B>> {
+        match mem::replace(self, Self::Taken) {
+            Self::Done(outcome) => outcome,
+            _ => Err(Failed {
+                error: error!(InvalidArgument, "the request has given its result already"),
+                buffers: None,
+            }),
+        }
+    }
+}
+
+struct Shared<T, B> {
+    state: Mutex<State<T, B>>,
+    finished: Condvar,
+}
+
+/// A call that a [`Worker`](crate::Worker) has taken on. It gives a `T` on success, and its buffers `B` on failure.
+///
+/// Poll it, wait for it, or `.await` it on any executor. The call goes on whether or not it is polled, and also if the
+/// request is dropped or forgotten; its buffers are then freed when it ends.
+#[must_use = "the call goes on, but its result and its error are lost"]
+pub struct Request<T, B = T> {
+    shared: Arc<Shared<T, B>>,
+    birth: Birth,
+    pub(super) canceller: Option<Canceller>,
+}
+
+/// The worker's end of a request.
+pub(super) struct Promise<T, B>(Arc<Shared<T, B>>);
+
+impl<T, B> Promise<T, B> {
+    pub fn keep(self, outcome: Result<T, Failed<B>>) {
+        let before = mem::replace(&mut *lock(&self.0.state), State::Done(outcome));
+        self.0.finished.notify_all();
+        // The waker, and the drop of buffers that nobody wants, are the program's code.
+        let _ = panic::catch_unwind(panic::AssertUnwindSafe(move || {
+            drop(self);
+            if let State::Pending(Some(waker)) = before {
+                waker.wake();
+            }
+        }));
+    }
+}
+
+impl<T, B> Request<T, B> {
+    pub(super) fn new() -> (Self, Promise<T, B>) {
+        let shared = Arc::new(Shared { state: Mutex::new(State::Pending(None)), finished: Condvar::new() });
+        (Self { shared: Arc::clone(&shared), birth: Birth::here(), canceller: None }, Promise(shared))
+    }
+
+    /// Whether the call has ended, so that [`wait`](Self::wait) would not block.
+    pub fn is_done(&self) -> bool {
+        self.wait_timeout(Duration::ZERO)
+    }
+
+    /// Waits for at most `limit`, and returns whether the call has ended. If it has not, it goes on.
+    pub fn wait_timeout(&self, limit: Duration) -> bool {
+        let wait = || self.shared.finished.wait_timeout_while(lock(&self.shared.state), limit, State::is_pending);
+        !self.birth.is_here() || !wait().unwrap_or_else(PoisonError::into_inner).0.is_pending()
+    }
+
+    /// Waits for the call to end, which its timeout makes sure of.
+    pub fn wait(self) -> Result<T, Failed<B>> {
+        self.check_process()?;
+        let waited = self.shared.finished.wait_while(lock(&self.shared.state), State::is_pending);
+        waited.unwrap_or_else(PoisonError::into_inner).take()
+    }
+
+    /// Takes back a posted receive that no message has matched yet. It then fails with `Aborted`, and the communicator
+    /// stays usable. Any other call goes on, since its peers may have begun theirs.
+    pub fn cancel(&self) {
+        self.canceller.as_ref().filter(|_| self.birth.is_here()).inspect(|canceller| canceller.cancel());
+    }
+
+    fn check_process(&self) -> Result<(), Failed<B>> {
+        check_process(self.birth).map_err(|error| Failed { error, buffers: None })
+    }
+}
+
+impl<T, B> Future for Request<T, B> {
+    type Output = Result<T, Failed<B>>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.check_process()?;
+        match &mut *lock(&self.shared.state) {
+            State::Pending(waker) => {
+                *waker = Some(context.waker().clone());
+                Poll::Pending
+            }
+            state => Poll::Ready(state.take()),
+        }
+    }
+}
+
+impl<T, B> fmt::Debug for Request<T, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Request({})", if self.is_done() { "done" } else { "pending" })
+    }
+}

@@ -1,0 +1,78 @@
+//! Random programs with random faults, as real processes. `CHAOS_SEEDS=A..B` replaces the short slice that runs by default.
+
+mod plan;
+mod rank;
+
+use std::env;
+use std::ops::Range;
+
+use rstest::rstest;
+use rstest_reuse::apply;
+
+use self::plan::{Fault, Plan};
+use crate::support::host_backends;
+use crate::support::processes::{Job, in_each_rank};
+
+fn seeds() -> Range<u64> {
+    let text = env::var("CHAOS_SEEDS").unwrap_or("0..10".into());
+    text.split_once("..").map(|(start, end)| start.parse().unwrap()..end.parse().unwrap()).unwrap()
+}
+
+#[apply(host_backends)]
+fn no_fault_gives_a_hang_a_wrong_result_a_leak_or_false_blame(#[case] setup: &str) {
+    in_each_rank(|| rank::play(&Plan::new(seeds().start)));
+    for seed in seeds() {
+        let plan = Plan::new(seed);
+        println!("seed {seed}: {:?} on rank {} of {}", plan.fault, plan.victim, plan.ranks);
+        let mut job = Job::new(setup, plan.ranks);
+        job.set("CHAOS_SEEDS", format!("{seed}..{}", seed + 1));
+        // With any other fault, reaching the timeout would be a hang.
+        if plan.fault == Fault::Stop {
+            job.set("ANYCCL_TIMEOUT", 5);
+        }
+        job.start_all();
+        let is_lost = |rank| {
+            Some(rank) == plan.second_victim || (rank == plan.victim && matches!(plan.fault, Fault::Kill | Fault::Stop))
+        };
+        let survivors: Vec<_> = (0..plan.ranks).filter(|&rank| !is_lost(rank)).collect();
+        let story =
+            |&rank: &usize| std::iter::repeat_with(|| job.hear(rank)).take_while(|line| line != "ends").collect();
+        let stories: Vec<Vec<String>> = survivors.iter().map(story).collect();
+        if let Err(complaint) = judge(&plan, &survivors, &stories) {
+            panic!("seed {seed}: {complaint}\n{stories:#?}\n{plan:?}");
+        }
+        survivors.into_iter().for_each(|rank| drop(job.join(rank)));
+    }
+}
+
+fn judge(plan: &Plan, survivors: &[usize], stories: &[Vec<String>]) -> Result<(), String> {
+    let lines = |prefix: &'static str| stories.iter().flatten().filter_map(move |line| line.strip_prefix(prefix));
+    // An error that has come from another group is a `PeerLost`.
+    let (kind, mut guilty) = match plan.fault {
+        Fault::Kill => ("PeerLost", plan.second_victim.into_iter().collect()),
+        Fault::Stop => ("Timeout", Vec::new()),
+        Fault::Mismatch => ("Mismatch", plan.company.clone()),
+        Fault::Abort => ("Aborted", Vec::new()),
+        Fault::Cut(_) => ("PeerLost", lines("cut ").map(|rank| rank.parse().unwrap()).collect()),
+    };
+    guilty.push(plan.victim);
+    let is_just = |blame: &str| {
+        guilty
+            .iter()
+            .any(|rank| [kind, "PeerLost"].iter().any(|kind| blame.starts_with(&format!("Some({rank}) {kind} "))))
+    };
+    if let Some(blame) = lines("blames ").find(|blame| !is_just(blame)) {
+        return Err(format!("only {guilty:?} may be blamed, with {kind}, but a rank blames {blame}"));
+    }
+    // A link that is never used again does no harm, and ranks that have finished are not there to go on with.
+    let has_failed =
+        |rank: &usize| stories[survivors.binary_search(rank).unwrap()].iter().any(|line| line.starts_with("blames"));
+    let expected: Vec<_> =
+        survivors.iter().copied().filter(|rank| !matches!(plan.fault, Fault::Cut(_)) || has_failed(rank)).collect();
+    let has_majority = plan.fault != Fault::Stop || survivors != [1] || plan.ranks > 2;
+    let agreeing = lines("goes on with ").filter(|members| *members == format!("{expected:?}")).count();
+    if agreeing != if has_majority { expected.len() } else { 0 } {
+        return Err(format!("{agreeing} ranks go on as {expected:?}"));
+    }
+    Ok(())
+}

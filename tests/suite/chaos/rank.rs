@@ -1,0 +1,144 @@
+//! One rank's part in a plan. It checks every result, and says whom it blames and whom it goes on with.
+
+use std::thread::{self, JoinHandle};
+
+use anyccl::{AbortHandle, Buf, BufMut, Communicator, Io, Operation, Result, Transfer, Worker};
+use rustix::process::Signal;
+
+use super::plan::{Action, Fault, Plan};
+use crate::support::links;
+use crate::support::process_state::Holdings;
+use crate::support::processes::{self, connect, say};
+use crate::support::scenario::{Placement, Scenario};
+
+enum Layer {
+    Blocking(Box<dyn Communicator>),
+    Queued(Worker),
+}
+
+impl Layer {
+    fn call<T: Send + 'static>(
+        &mut self,
+        body: impl FnOnce(&mut dyn Communicator) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        match self {
+            Self::Blocking(comm) => body(&mut **comm),
+            Self::Queued(worker) => {
+                Ok(worker.submit(None, |comm, value| body(comm).map(|made| *value = Some(made))).wait()?.unwrap())
+            }
+        }
+    }
+
+    fn ring(&mut self, count: usize) -> Result<()> {
+        let (rank, size) = self.call(|comm| Ok((comm.rank(), comm.size())))?;
+        let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+        let words = |from: usize| (0..count).map(|index| (index * 8 + from) as u32).collect::<Vec<_>>();
+        let mut got = vec![0; count];
+        match self {
+            Self::Blocking(comm) => {
+                comm.batch(&mut [
+                    Transfer::recv(BufMut::new(&mut got), previous),
+                    Transfer::send(Buf::new(&words(rank)), next),
+                ])?;
+            }
+            Self::Queued(worker) => {
+                let (incoming, barrier, outgoing) =
+                    (worker.recv(got, previous, 7), worker.barrier(), worker.send(words(rank), next, 7));
+                got = incoming.wait()?;
+                outgoing.wait()?;
+                barrier.wait()?;
+            }
+        }
+        assert!(got == words(previous), "a wrong message was returned as a success");
+        Ok(())
+    }
+}
+
+fn strike(plan: &Plan, handle: AbortHandle, processes: Vec<u32>) -> JoinHandle<()> {
+    let &Plan { fault, delay, step, .. } = plan;
+    thread::spawn(move || match fault {
+        Fault::Kill => processes::signal_self_after(delay, Signal::KILL),
+        Fault::Stop => processes::signal_self_after(delay, Signal::STOP),
+        Fault::Mismatch => {}
+        Fault::Abort => (thread::sleep(delay), handle.abort()).1,
+        Fault::Cut(damage) => {
+            thread::sleep(delay);
+            let links = links::all();
+            let mut turn = links.iter().cycle().skip(step).take(links.len());
+            let (link, far_end) = turn.find_map(|link| Some((link, link.far_end(&processes)?))).unwrap();
+            say(format_args!("cut {far_end}"));
+            link.suffer(damage);
+        }
+    })
+}
+
+fn disagreeing(scenario: Scenario) -> Scenario {
+    match scenario.operation.name().ends_with("_v") {
+        true => Scenario { operation: Operation::AllReduce, ..scenario },
+        false => Scenario { count: scenario.count + 1, ..scenario },
+    }
+}
+
+fn follow(plan: &Plan, layers: &mut Vec<Layer>, rank: usize, striker: &mut Option<JoinHandle<()>>) -> Result<()> {
+    let ranks = plan.ranks;
+    let processes = layers[0].call(move |comm| {
+        let mut all = vec![0; ranks];
+        comm.all_gather(Io::new(&[std::process::id()], &mut all)).map(|()| all)
+    })?;
+    for (index, step) in plan.steps.iter().enumerate() {
+        let (layer, is_struck) = (&mut layers[step.layer], (rank, index) == (plan.victim, plan.step));
+        if is_struck {
+            *striker = Some(strike(plan, layer.call(|comm| Ok(comm.abort_handle()))?, processes.clone()));
+        }
+        match step.action.clone() {
+            Action::Collective(scenario) => {
+                let scenario =
+                    if is_struck && plan.fault == Fault::Mismatch { disagreeing(scenario) } else { scenario };
+                layer.call(move |comm| scenario.try_check(None, comm, false))?;
+            }
+            Action::Ring(count) => layer.ring(count)?,
+            Action::Split { colors, on_worker } => {
+                let child = layer.call(move |comm| comm.split(Some(colors[rank]), -(rank as i64)))?.unwrap();
+                layers.push(if on_worker { Layer::Queued(Worker::new(child)?) } else { Layer::Blocking(child) });
+            }
+        }
+    }
+    striker.take().map(JoinHandle::join).transpose().unwrap();
+    layers.iter_mut().rev().try_for_each(|layer| layer.call(|comm| comm.barrier()))
+}
+
+/// Shrinks until a checked collective succeeds, and returns who is left.
+fn recover(plan: &Plan, mut comm: Box<dyn Communicator>, mut exclude: Vec<usize>) -> Result<Vec<usize>> {
+    let delay = plan.delay * 4;
+    let mut killer = (plan.second_victim == Some(comm.rank()))
+        .then(|| thread::spawn(move || processes::signal_self_after(delay, Signal::KILL)));
+    loop {
+        comm = comm.shrink(&std::mem::take(&mut exclude))?;
+        killer.take().map(JoinHandle::join);
+        match Scenario::new(Operation::AllReduce, 1000, Placement::Apart, 0).try_check(None, &mut *comm, false) {
+            Ok(()) => return Ok((0..comm.size()).map(|rank| comm.group().job_rank(rank).unwrap()).collect()),
+            Err(error) => say(format_args!("blames {:?} {:?} {error}", error.job_peer(), error.kind())),
+        }
+    }
+}
+
+pub fn play(plan: &Plan) {
+    let (before, comm, mut striker) = (Holdings::now(), connect(), None);
+    let (rank, mut layers) = (comm.rank(), vec![Layer::Blocking(comm)]);
+    let outcome = follow(plan, &mut layers, rank, &mut striker);
+    striker.map(JoinHandle::join).transpose().unwrap();
+    let Some(Layer::Blocking(job)) = layers.into_iter().next() else { unreachable!() };
+    match outcome {
+        Ok(()) => drop(job),
+        Err(error) => {
+            say(format_args!("blames {:?} {:?} {error}", error.job_peer(), error.kind()));
+            let exclude = error.job_peer().filter(|_| plan.fault == Fault::Stop).into_iter().collect();
+            match recover(plan, job, exclude) {
+                Ok(members) => say(format_args!("goes on with {members:?}")),
+                Err(error) => say(format_args!("gives up: {error}")),
+            }
+        }
+    }
+    before.assert_restored();
+    say("ends");
+}

@@ -1,0 +1,59 @@
+//! Breaks this process's own TCP connections under the library, as a network would.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use socket2::{SockFilter, SockRef, Socket};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Damage {
+    Reset,
+    Close,
+    DropPackets,
+}
+
+pub struct Link {
+    socket: Socket,
+    ends: (SocketAddr, SocketAddr),
+}
+
+pub fn all() -> Vec<Link> {
+    let numbers =
+        fs::read_dir("/proc/self/fd").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let link = |number| {
+        // SAFETY: it is only duplicated, which fails if it has been closed meanwhile.
+        let socket = SockRef::from(&unsafe { BorrowedFd::borrow_raw(number) }).try_clone().ok()?;
+        let ends = (socket.local_addr().ok()?.as_socket()?, socket.peer_addr().ok()?.as_socket()?);
+        Some(Link { socket, ends })
+    };
+    numbers.collect::<Vec<_>>().into_iter().filter_map(link).collect()
+}
+
+impl Link {
+    pub fn suffer(&self, damage: Damage) {
+        match damage {
+            Damage::Close => drop(self.socket.shutdown(std::net::Shutdown::Both)),
+            // The one instruction is "return 0", which keeps no byte of any packet.
+            Damage::DropPackets => self.socket.attach_filter(&[SockFilter::new(0x06, 0, 0, 0)]).unwrap(),
+            Damage::Reset => {
+                let nowhere = libc::sockaddr { sa_family: libc::AF_UNSPEC as _, sa_data: [0; 14] };
+                // SAFETY: the address is as long as it says. Connecting to none resets the connection.
+                unsafe { libc::connect(self.socket.as_raw_fd(), &nowhere, size_of_val(&nowhere) as _) };
+            }
+        }
+    }
+
+    /// Which of the job's processes has the other end.
+    pub fn far_end(&self, processes: &[u32]) -> Option<usize> {
+        let (table, ports) = (fs::read_to_string("/proc/self/net/tcp").ok()?, [self.ends.1.port(), self.ends.0.port()]);
+        let rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+        let mut rows =
+            rows.filter(|row| [0, 1].iter().all(|&end| row[1 + end].ends_with(&format!(":{:04X}", ports[end]))));
+        let name = format!("socket:[{}]", rows.find(|row| row[9] != "0")?[9]);
+        processes.iter().position(|process| {
+            let entries = fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();
+            entries.filter_map(|entry| fs::read_link(entry.path()).ok()).any(|target| target.as_os_str() == &*name)
+        })
+    }
+}

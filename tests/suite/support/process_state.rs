@@ -1,0 +1,54 @@
+//! What this process holds, as the kernel tells it.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+pub fn status(field: &str) -> String {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    status.lines().find_map(|line| line.strip_prefix(field)).unwrap().trim_start_matches(':').trim().into()
+}
+
+pub fn kib(field: &str) -> usize {
+    status(field).trim_end_matches(" kB").parse().unwrap()
+}
+
+pub fn cpu_time() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap()
+}
+
+/// The processor time that all threads use while this one sleeps for a second.
+pub fn cpu_while_idle() -> Duration {
+    let before = cpu_time();
+    std::thread::sleep(Duration::from_secs(1));
+    cpu_time() - before
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Holdings {
+    pub descriptors: usize,
+    pub threads: usize,
+    pub shared_mappings: usize,
+}
+
+impl Holdings {
+    pub fn now() -> Self {
+        let count = |folder| fs::read_dir(folder).unwrap().count();
+        let shared_mappings = fs::read_to_string("/proc/self/maps").unwrap().matches(" rw-s ").count();
+        Self { descriptors: count("/proc/self/fd"), threads: count("/proc/self/task"), shared_mappings }
+    }
+
+    /// A thread is listed for a moment after it has been joined.
+    #[track_caller]
+    pub fn assert_restored(&self) {
+        let start = Instant::now();
+        while Self::now() != *self && start.elapsed() < Duration::from_secs(5) {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        assert_eq!(Self::now(), *self, "something was not given back");
+    }
+}
+
+pub fn limit_descriptors(most: u64) {
+    let limit = rustix::process::Rlimit { current: Some(most), maximum: Some(most) };
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
+}
