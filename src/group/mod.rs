@@ -285,8 +285,14 @@ impl Group {
     #[inline]
     pub(crate) fn check_usable(&self) -> Result<()> {
         self.check_process()?;
-        self.own_failure()
-            .map_or(Ok(()), |error| Err(self.control().export(error).during("the communicator has failed")))
+        self.own_failure().map_or(Ok(()), |error| Err(self.hand_out(error).during("the communicator has failed")))
+    }
+
+    /// Readies a failure for the program, which may only now stop calling its other groups.
+    #[cold]
+    fn hand_out(&self, error: Error) -> Error {
+        self.control().excuse_from_other_groups(&error);
+        self.control().export(error)
     }
 
     #[inline]
@@ -345,7 +351,7 @@ impl Group {
         self.announce(&error);
         // Here and now, since the program may be about to exit.
         control.node.write_trace_after_failure();
-        let error = control.export(error);
+        let error = self.hand_out(error);
         match error.kind() {
             // These name their calls themselves, because other ranks pass them on.
             ErrorKind::Timeout | ErrorKind::Mismatch => error,

@@ -21,12 +21,13 @@ pub(crate) fn shrink<C: Communicator + ?Sized>(parent: &mut C, exclude: &[usize]
         require!(rank < size, "shrink: exclude has rank {rank}; expected ranks below {size}");
     }
     require!(parent.group().begin_shrinking(), "shrink: it has been called before; expected it once a communicator");
+    let excuse = parent.group().control().excuse();
     // Otherwise work that could still finish would be aborted. A failure here is what the shrink is for.
     let _ = parent.synchronize();
 
     let (group, control) = (parent.group(), parent.group().control());
     let rank = group.rank();
-    control.withdraw(control.excuse().unwrap_or_else(|| error!(Aborted by rank, "rank {rank} has begun to shrink")));
+    control.withdraw(excuse.unwrap_or_else(|| error!(Aborted by rank, "rank {rank} has begun to shrink")));
     let exclude = exclude.iter().copied().chain(group.silent_culprit()).collect();
     Shrink { group, aborts, exclude }.run().map_err(|error| {
         // The others must not wait for this rank.

@@ -39,7 +39,7 @@ fn no_fault_gives_a_hang_a_wrong_result_a_leak_or_false_blame(#[case] setup: &st
             |&rank: &usize| std::iter::repeat_with(|| job.hear(rank)).take_while(|line| line != "ends").collect();
         let stories: Vec<Vec<String>> = survivors.iter().map(story).collect();
         if let Err(complaint) = judge(&plan, &survivors, &stories) {
-            panic!("seed {seed}: {complaint}\n{stories:#?}\n{plan:?}");
+            panic!("seed {seed}: {complaint}\n{stories:#?}");
         }
         survivors.into_iter().for_each(|rank| drop(job.join(rank)));
     }
