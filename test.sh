@@ -19,7 +19,7 @@ make --silent --jobs 2 --directory tests/stand_ins
 step "format and lint"
 cargo fmt --all --check
 cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
-for features in "" shm tcp ucx cuda rocm nccl rccl ucx,rocm; do
+for features in "" async shm tcp ucx cuda rocm nccl rccl ucx,rocm; do
   cargo clippy --locked --package anyccl --no-default-features --features "$features" -- -D warnings
 done
 "$tools/ruff" check --quiet --no-cache
@@ -34,6 +34,15 @@ cargo test --locked --workspace
 
 step "as another crate's dependency"
 tests/as_dependency.sh
+
+step "the candle example"
+candle=(--locked --manifest-path examples/tensor_parallel/Cargo.toml --target-dir target/candle)
+cargo fmt --check --manifest-path examples/tensor_parallel/Cargo.toml
+cargo clippy "${candle[@]}" -- -D warnings
+cargo build "${candle[@]}"
+for job in shm:4 tcp:3; do
+  ANYCCL_BACKEND=${job%:*} ANYCCL_TIMEOUT=120 target/debug/anyccl run -n "${job#*:}" -- target/candle/debug/anyccl-tensor-parallel
+done
 
 step "nothing links a vendor's library"
 if readelf --dynamic target/debug/anyccl | grep NEEDED | grep -E 'cuda|ccl|hip|uc[psmt]|nvrtc'; then exit 1; fi

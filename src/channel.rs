@@ -9,8 +9,12 @@ use crate::transfer::Transfer;
 ///
 /// Programs post transfers through a [`Worker`](crate::Worker), which drives this. They match those of a peer's
 /// [`batch`](crate::Communicator::batch) as well as those of its channel. After an error that is not a refusal, the
-/// channel is dropped. Once it is, it must touch no transfer's buffer.
-pub trait Channel: Send {
+/// channel is dropped.
+///
+/// # Safety
+/// A transfer's buffer is freed once it has been refused, reported as done or cancelled, or the channel has been
+/// dropped. Nothing may touch it after that.
+pub unsafe trait Channel: Send {
     /// Starts a transfer. `InvalidArgument` and `Unsupported` refuse just this one.
     ///
     /// # Safety

@@ -44,12 +44,11 @@ impl Endpoints {
             handles: peers.iter().map(|_| AtomicPtr::default()).collect(),
             broken: peers.iter().map(|_| AtomicI8::new(0)).collect(),
         }));
-        hub.with_device(|| {
-            let mut held = net.hold()?;
-            let mut others = peers.iter_mut().enumerate().filter(|(peer, _)| *peer != group.rank());
-            others.try_for_each(|(peer, (address, _))| held.create_endpoint(group, peer, address))?;
-            held.greet_all(group)
-        })?;
+        let (mut held, mut others) =
+            (net.hold()?, peers.iter_mut().enumerate().filter(|(peer, _)| *peer != group.rank()));
+        others.try_for_each(|(peer, (address, _))| held.create_endpoint(group, peer, address))?;
+        held.greet_all(group)?;
+        drop(held);
         hub.give_back();
         Ok(net)
     }

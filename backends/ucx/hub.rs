@@ -25,6 +25,11 @@ type Owner = (u128, usize, u32);
 
 static HUBS: Mutex<Vec<(Owner, Weak<Hub>)>> = Mutex::new(Vec::new());
 
+#[cfg(feature = "cuda")]
+pub(super) type Entered<'a> = Option<crate::device::Current<'a>>;
+#[cfg(not(feature = "cuda"))]
+pub(super) type Entered<'a> = Option<&'a ()>;
+
 /// Only the thread that holds this may call UCX.
 #[derive(Default)]
 pub(super) struct Core {
@@ -47,7 +52,7 @@ pub(super) struct Hub {
     /// UCX pairs the endpoints of two workers in the order of their making, so groups connect one at a time. One that
     /// fails half way never gives its turn back.
     is_taken: AtomicBool,
-    /// UCX binds its CUDA transports to the context that is current, when it starts and when it ends.
+    /// UCX binds its CUDA transports to the context that is current, and any thread that drives it may have to copy.
     #[cfg(feature = "cuda")]
     device: Option<Arc<crate::device::Device>>,
 }
@@ -106,9 +111,17 @@ impl Hub {
     }
 
     pub fn with_device<T>(&self, body: impl FnOnce() -> T) -> T {
-        #[cfg(feature = "cuda")]
-        let _current = self.device.as_ref().map(|device| device.enter());
+        let _current = self.enter();
         body()
+    }
+
+    /// Makes the device current, if there is one, until the result is dropped.
+    #[inline]
+    pub fn enter(&self) -> Entered<'_> {
+        #[cfg(feature = "cuda")]
+        return self.device.as_ref().and_then(|device| device.enter().ok());
+        #[cfg(not(feature = "cuda"))]
+        None
     }
 
     pub fn describe(&self, status: Status) -> String {

@@ -5,7 +5,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::endpoints::Endpoints;
-use super::hub::Core;
+use super::hub::{Core, Entered};
 use crate::backends::sys::ucp::*;
 use crate::blocks::Span;
 use crate::config::MAX_RANKS;
@@ -87,7 +87,15 @@ impl Net {
     #[inline]
     pub fn hold(&mut self) -> Result<Held<'_>> {
         let (Self { endpoints, requests, heard }, worker) = (self, Worker::default());
-        let mut held = Held { api: &endpoints.hub.api, core: None, worker, endpoints, requests, heard };
+        let mut held = Held {
+            api: &endpoints.hub.api,
+            core: None,
+            worker,
+            endpoints,
+            requests,
+            heard,
+            _current: endpoints.hub.enter(),
+        };
         held.relock().map(|()| held)
     }
 
@@ -97,13 +105,13 @@ impl Net {
 
     /// UCX touches none of this net's buffers after this.
     pub fn shut_down(&mut self) {
-        Arc::clone(&self.endpoints.hub).with_device(|| self.hold().map(|mut held| held.shut_down()).unwrap_or(()));
+        self.hold().map(|mut held| held.shut_down()).unwrap_or(());
     }
 }
 
 impl Drop for Net {
     fn drop(&mut self) {
-        Arc::clone(&self.endpoints.hub).with_device(|| self.hold().map(|mut held| held.flush_all()).unwrap_or(()));
+        self.hold().map(|mut held| held.flush_all()).unwrap_or(());
         self.shut_down();
     }
 }
@@ -117,6 +125,7 @@ pub(super) struct Held<'a> {
     pub endpoints: &'a Endpoints,
     pub requests: &'a mut Requests,
     heard: &'a mut Heard,
+    _current: Entered<'a>,
 }
 
 impl Held<'_> {

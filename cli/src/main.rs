@@ -3,6 +3,7 @@
 mod bench;
 mod doctor;
 mod launch;
+mod trace;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -39,6 +40,8 @@ enum Command {
     Bench(bench::Options),
     /// Say which backends work here, and test each on two ranks
     Doctor,
+    /// Say from a job's trace files where its ranks diverged or who was slow
+    Trace(trace::Options),
     #[command(hide = true)]
     SelfTest,
     #[command(hide = true)]
@@ -62,6 +65,7 @@ fn main() -> ExitCode {
         }
         Command::Bench(options) => bench::main(&options),
         Command::Doctor => doctor::main(),
+        Command::Trace(options) => trace::main(&options),
         Command::SelfTest => doctor::self_test(),
         Command::Guard => launch::guard(),
     };

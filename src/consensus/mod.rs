@@ -12,10 +12,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// Past the deadline, a leader waits this long for answers, and each rank in turn twice as long for the leader.
+/// Past the deadline, a leader waits this long for answers, and its successor twice as long for the leader. With
+/// each such stretch twice as many ranks may take over, so that a whole silent host costs only a few.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// How long past the deadline a rank goes on trying leaders.
-const OVERTIME: Duration = Duration::from_secs(10);
+/// How long past the deadline a rank goes on following others. Its own turn to lead comes well before that.
+const OVERTIME: Duration = Duration::from_secs(60);
 const FIRST_REPEAT_AFTER: Duration = Duration::from_millis(20);
 
 /// What one rank brings to the vote.
@@ -180,8 +181,8 @@ impl Consensus {
             leader if gone.contains(&leader) => successors.next(),
             _ => {
                 let overdue = now.saturating_sub(self.deadline.max(self.since));
-                let turns = (overdue.as_millis() / (2 * PATIENCE).as_millis()) as usize;
-                successors.take(turns).find(|&round| self.leader_of(round) == self.rank)
+                let stretches = (overdue.as_millis() / (2 * PATIENCE).as_millis()).min(30);
+                successors.take((1 << stretches) - 1).find(|&round| self.leader_of(round) == self.rank)
             }
         };
         next.into_iter().for_each(|round| self.enter(round, now));

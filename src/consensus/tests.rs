@@ -26,7 +26,10 @@ fn simulate(fates: &[Fate], delays: &[u32]) -> Vec<Option<(Outcome, Duration)>> 
     let mut machines: Vec<_> = fates.iter().enumerate().map(start).collect();
     let mut outcomes: Vec<Option<(Outcome, Duration)>> = fates.iter().map(|_| None).collect();
     let mut wire: Vec<(u32, usize, usize, Motion)> = Vec::new();
-    for tick in 0..3000 {
+    for tick in 0..20_000 {
+        if outcomes.iter().zip(fates).all(|(end, fate)| end.is_some() || fate.dies.is_some()) {
+            break;
+        }
         let is_dead = |rank: usize, lag| fates[rank].dies.is_some_and(|at| at + lag <= tick);
         for rank in (0..ranks).filter(|&rank| !is_dead(rank, 0)) {
             let arrived = wire.extract_if(.., |(at, _, to, _)| *to == rank && *at <= tick);
@@ -102,4 +105,12 @@ fn a_silent_rank_that_one_voter_excludes_is_not_waited_for() {
         assert_eq!(members(outcome), Some(vec![1, 2, 3]));
         assert!(outcome.as_ref().is_some_and(|(_, when)| *when < PATIENCE));
     }
+}
+
+#[test]
+fn a_majority_goes_on_when_all_of_the_first_leaders_are_silent() {
+    let fates: Vec<_> = (0..32).map(|rank| Fate { side: rank < 15, ..Fate::default() }).collect();
+    let outcomes = simulate(&fates, &[1]);
+    assert!(outcomes[..15].iter().all(|outcome| members(outcome).is_none()));
+    assert!(outcomes[15..].iter().all(|outcome| members(outcome) == Some((15..32).collect())));
 }

@@ -97,9 +97,13 @@ impl Thread<'_> {
             Seat::Departed(control) => {
                 last_words(&control).into_iter().chain(is_question.then(|| Message::Status(control.status()))).collect()
             }
-            Seat::Empty => {
+            Seat::Empty(decision) => {
                 let status = Message::Status(Status { last_collective: None, doing: Doing::Nothing });
-                [Message::Bye { calls: None }].into_iter().chain(is_question.then_some(status)).collect()
+                decision
+                    .into_iter()
+                    .chain([Message::Bye { calls: None }])
+                    .chain(is_question.then_some(status))
+                    .collect()
             }
         };
         answers.drain(..).for_each(|answer| self.write(seat, from, answer));

@@ -195,7 +195,15 @@ impl Thread<'_> {
         for (node, frame) in heard {
             match frame {
                 Frame::Letter { from, to, message } => self.deliver(Member { node, seat: from }, to, message),
-                Frame::Goodbye => self.note_gone(node),
+                Frame::Goodbye => {
+                    // It may have left some groups before there was a link to say so on.
+                    for control in self.node.live_groups() {
+                        control
+                            .rank_of_node(node)
+                            .inspect(|&peer| control.health.mark_left(peer, Departure::Announced(None)));
+                    }
+                    self.note_gone(node);
+                }
                 Frame::Welcome | Frame::Crossed => {}
             }
         }

@@ -37,13 +37,15 @@ struct Seats {
     reserved: HashSet<u64>,
     live: HashMap<u64, Arc<Control>>,
     departed: VecDeque<Arc<Control>>,
+    /// The outcome of each shrink, for good: a rank that has missed it would take all the others for gone.
+    decisions: HashMap<u64, Message>,
 }
 
 pub(super) enum Seat {
     Reserved,
     Live(Arc<Control>),
     Departed(Arc<Control>),
-    Empty,
+    Empty(Option<Message>),
 }
 
 pub(crate) struct Node {
@@ -154,7 +156,7 @@ impl Node {
         match seats.live.get(&seat) {
             Some(control) => Seat::Live(Arc::clone(control)),
             None if seats.reserved.contains(&seat) => Seat::Reserved,
-            None => departed().map_or(Seat::Empty, Seat::Departed),
+            None => departed().map_or_else(|| Seat::Empty(seats.decisions.get(&seat).cloned()), Seat::Departed),
         }
     }
 
@@ -164,8 +166,9 @@ impl Node {
 
     /// Returns whether the group was still live.
     pub(super) fn retire(&self, control: &Control, is_remembered: bool) -> bool {
-        let mut seats = lock(&self.seats);
+        let (decision, mut seats) = (control.decision(), lock(&self.seats));
         let Some(control) = seats.live.remove(&control.seat()) else { return false };
+        seats.decisions.extend(decision.map(|decision| (control.seat(), decision)));
         seats.departed.extend(is_remembered.then_some(control));
         if seats.departed.len() > REMEMBERED {
             seats.departed.pop_front();
@@ -183,6 +186,11 @@ impl Node {
         let mut groups: Vec<_> = seats.live.values().chain(&seats.departed).cloned().collect();
         groups.sort_by_key(|control| control.seat());
         groups
+    }
+
+    /// The program has recovered, so an earlier failure no longer explains its absence from any group.
+    pub fn forget_excuses(&self) {
+        self.live_groups().iter().for_each(|control| *lock(&control.excuse) = None);
     }
 
     /// What may keep this rank from a group in which it is doing nothing.

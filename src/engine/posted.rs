@@ -81,7 +81,8 @@ impl<W: Wire> Posted<W> {
     }
 }
 
-impl<W: Wire> Channel for Posted<W> {
+// SAFETY: the mailbox uses only unfinished transfers, and the drop abandons the wire if there are any.
+unsafe impl<W: Wire> Channel for Posted<W> {
     unsafe fn post(&mut self, waiter: &mut Waiter<'_>, id: usize, transfer: Transfer<'static>) -> Result<()> {
         #[cfg(device)]
         if let Some(staging) = self.staging.as_mut().filter(|_| !transfer.region.place.is_host()) {
@@ -104,7 +105,8 @@ impl<W: Wire> Channel for Posted<W> {
         for id in std::mem::take(&mut mailbox.done) {
             let peer = self.transfers[id].source.or(self.transfers[id].peer).unwrap_or_default();
             // Nothing drives the wire once the last transfer has been reported.
-            if mailbox.wire.has_sent(waiter.group(), peer).inspect_err(|_| self.has_failed = true)? {
+            let wrote_last = self.transfers[id].is_send || mailbox.wire.lends(self.transfers[id].region.into());
+            if !wrote_last || mailbox.wire.has_sent(waiter.group(), peer).inspect_err(|_| self.has_failed = true)? {
                 progressed = true;
                 done(id, peer);
             } else {
@@ -145,7 +147,7 @@ impl<W: Wire> Drop for Posted<W> {
         if self.has_failed || !mailbox.is_idle() || !mailbox.done.is_empty() {
             let rank = self.group.rank();
             self.group.announce(&error!(Aborted by rank, "rank {rank} dropped its channel with transfers unfinished"));
-            mailbox.wire.abandon();
+            return mailbox.wire.abandon();
         }
         *lock(&self.shelf) = Some(mailbox);
     }

@@ -160,12 +160,11 @@ impl Group {
         }
     }
 
-    /// The rank that this group timed out on, if it still does not answer.
-    pub(crate) fn silent_culprit(&self) -> Option<usize> {
+    /// The rank that `error` blames, if that is for its silence and it still does not answer.
+    pub(crate) fn silent_culprit(&self, error: &Error) -> Option<usize> {
         let (control, start) = (self.control(), Instant::now());
-        let failures = self.own_failure().into_iter().chain(control.health.fatal());
-        let culprit = failures.filter(|error| error.kind() == ErrorKind::Timeout).find_map(|error| error.peer());
-        let culprit = culprit.filter(|&peer| peer != self.rank && peer < self.size)?;
+        let may_be_silent = matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost);
+        let culprit = error.peer().filter(|&peer| may_be_silent && peer != self.rank && peer < self.size)?;
         control.ask(control.member(culprit));
         while control.answer_of(control.member(culprit)).is_none() && !control.health.has_left(culprit) {
             if start.elapsed() >= ANSWER_WITHIN {

@@ -38,9 +38,8 @@ fn found(
 ) -> Result<Box<dyn Communicator>> {
     let control = parent.control();
     let own = (parent.rank(), reservation.seat);
-    let rank = members.iter().position(|&member| member == own);
-    let Some(rank) = rank.filter(|_| members.iter().all(|member| member.0 < parent.size())) else {
-        return Err(error!(Backend, "the ranks have agreed on a malformed group"));
+    let Some(rank) = members.iter().position(|&member| member == own) else {
+        return Err(error!(Backend, "the ranks have agreed on a group without this one's seat"));
     };
     let charter = Charter {
         name: format!("{}/{name}", control.charter.name),

@@ -1,7 +1,7 @@
 //! The survivors agree on who they are, connect, and then agree that all of them did. If one died in between, they go
 //! round again without it. So either all of them return the same communicator, or none does.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -28,8 +28,12 @@ pub(crate) fn shrink<C: Communicator + ?Sized>(parent: &mut C, exclude: &[usize]
     let (group, control) = (parent.group(), parent.group().control());
     let rank = group.rank();
     control.withdraw(excuse.unwrap_or_else(|| error!(Aborted by rank, "rank {rank} has begun to shrink")));
-    let exclude = exclude.iter().copied().chain(group.silent_culprit()).collect();
-    Shrink { group, aborts, exclude }.run().map_err(|error| {
+    let causes = [group.own_failure(), control.health.fatal()].into_iter().flatten();
+    let suspects: BTreeMap<_, _> = causes.map(|cause| (cause.peer(), cause)).collect();
+    let exclude =
+        exclude.iter().copied().chain(suspects.values().filter_map(|cause| group.silent_culprit(cause))).collect();
+    let shrunk = Shrink { group, aborts, exclude }.run().inspect(|_| control.node.forget_excuses());
+    shrunk.map_err(|error| {
         // The others must not wait for this rank.
         control.leave();
         control.export(error).during("shrink")
@@ -44,7 +48,7 @@ struct Shrink<'a> {
 }
 
 impl Shrink<'_> {
-    fn run(&self) -> Result<Box<dyn Communicator>> {
+    fn run(mut self) -> Result<Box<dyn Communicator>> {
         let (group, rank) = (self.group, self.group.rank());
         let mut candidates: Vec<_> = (0..group.size()).collect();
         let (mut connected, mut attempt, mut tries) = (Err(error!(Backend, "the ranks cannot connect")), 0, 0);
@@ -52,6 +56,9 @@ impl Shrink<'_> {
             let reservation = group.reserve_seat();
             let ballot = Ballot { exclude: self.exclude.clone(), seat: reservation.seat, is_ready: connected.is_ok() };
             let Decision { members, is_settled } = self.decide(attempt, candidates.clone(), ballot)?;
+            if members.iter().any(|member| candidates.binary_search(&member.0).is_err()) || !members.is_sorted() {
+                return Err(error!(Backend, "the ranks have agreed on a malformed group"));
+            }
             if !members.iter().any(|member| member.0 == rank) {
                 return Err(
                     error!(Aborted by rank, "rank {rank} is excluded, or came too late; the others go on without it"),
@@ -68,6 +75,7 @@ impl Shrink<'_> {
             candidates = members.iter().map(|member| member.0).collect();
             let generation = group.control().charter.generation + 1;
             connected = found(group, reservation, (format!("shrunk:{attempt}"), generation), &members);
+            self.exclude.extend(connected.as_ref().err().and_then(|error| group.silent_culprit(error)));
             attempt += 1;
         }
     }

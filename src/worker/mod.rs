@@ -13,6 +13,7 @@ mod request;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 use std::{fmt, iter};
 
 #[cfg(feature = "async")]
@@ -129,8 +130,8 @@ impl Worker {
     /// inside one of the worker's own calls.
     pub fn into_inner(mut self) -> Result<Box<dyn Communicator>> {
         check_process(self.shared.control.node.birth)?;
-        if self.thread.as_ref().is_some_and(|thread| !is_current(thread)) {
-            self.shared.calls.wait_until_idle();
+        if self.thread.as_ref().is_some_and(|thread| !is_current(thread)) && !self.shared.poster.is_own_thread() {
+            self.shared.calls.wait_until_idle(Duration::MAX);
             self.shared.poster.wait_until_idle();
         }
         self.stop().ok_or_else(|| error!(InvalidArgument, "into_inner cannot be called by the worker itself"))
@@ -212,12 +213,13 @@ impl Worker {
             std::mem::forget((thread, Arc::clone(&self.shared)));
             return None;
         }
-        if !calls.is_idle() {
-            control.abort(reason_for_giving_up(control));
+        let abort = || control.abort(reason_for_giving_up(control));
+        if !calls.wait_until_idle(Duration::ZERO) {
+            abort();
         }
         calls.close();
         // The calls may be waiting for the poster's thread, so that one cannot wait for them.
-        poster.stop().then(|| join(thread)).flatten()
+        poster.stop(abort).then(|| join(thread)).flatten()
     }
 }
 

@@ -16,6 +16,8 @@ use crate::os::process;
 use crate::sync::lock;
 use crate::transfer::Transfer;
 
+const GIVE_UP_WITHIN: Duration = Duration::from_secs(1);
+
 pub(super) struct Posting {
     pub transfer: Transfer<'static>,
     pub timeout: Option<Duration>,
@@ -119,18 +121,27 @@ impl Poster {
         Canceller(Arc::downgrade(&self.desk), first)
     }
 
+    pub fn is_own_thread(&self) -> bool {
+        matches!(&*lock(&self.stage), Stage::Running(thread) if super::is_current(thread))
+    }
+
     pub fn wait_until_idle(&self) {
-        self.desk.orders.wait_until_idle();
+        self.desk.orders.wait_until_idle(Duration::MAX);
     }
 
     /// Ends the thread, and gives the channel back to the communicator. Returns false on that thread itself.
-    pub fn stop(&self) -> bool {
+    pub fn stop(&self, abort: impl FnOnce()) -> bool {
+        let is_another = !self.is_own_thread();
         let stage = std::mem::replace(&mut *lock(&self.stage), Self::stopped());
         self.desk.give([Order::GiveUp]);
         self.desk.orders.close();
-        let Stage::Running(thread) = stage else { return true };
-        let is_another = !super::is_current(&thread);
-        super::join(thread);
+        // In the middle of a message the thread may be waiting for a peer, and reads no orders.
+        if is_another && !self.desk.orders.wait_until_idle(GIVE_UP_WITHIN) {
+            abort();
+        }
+        if let Stage::Running(thread) = stage {
+            super::join(thread);
+        }
         is_another
     }
 }

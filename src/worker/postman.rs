@@ -1,6 +1,7 @@
 //! The thread that drives a channel.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::panic;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -58,6 +59,12 @@ impl<'a> Postman<'a> {
     }
 
     pub fn run(mut self) {
+        while panic::catch_unwind(panic::AssertUnwindSafe(|| self.serve())).is_err() {
+            self.fail(error!(Backend, "the channel panicked"));
+        }
+    }
+
+    fn serve(&mut self) {
         let mut done = Vec::new();
         while let Some(order) = self.desk.orders.pop() {
             self.obey(order);

@@ -36,15 +36,12 @@ impl Communicator for Proxy<'_> {
             // SAFETY: this function outlasts the transfer's use, as explained below.
             Posting { transfer: unsafe { transfer.detached() }, timeout: call.timeout, finish }
         };
-        // SAFETY: they are validated and admitted, and the loop below ends only when every `finish` is gone.
+        // SAFETY: they are validated and admitted, and collecting the outcomes ends only when every `finish` is gone.
         unsafe { self.poster.post(call.transfers.iter().enumerate().map(posting)) };
         drop(sender);
-        let (mut result, mut missing) = (Ok(()), call.transfers.len());
-        for (index, outcome) in outcomes {
+        outcomes.into_iter().collect::<Vec<_>>().into_iter().try_for_each(|(index, outcome)| {
             let transfer = &mut call.transfers[index];
-            result = result.and(outcome.map(|peer| transfer.source = Some(peer).filter(|_| !transfer.is_send)));
-            missing -= 1;
-        }
-        if missing == 0 { result } else { Err(crate::error::error!(Backend, "the channel has panicked")) }
+            outcome.map(|peer| transfer.source = Some(peer).filter(|_| !transfer.is_send))
+        })
     }
 }

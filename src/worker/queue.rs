@@ -1,7 +1,8 @@
 //! A bounded list of work for one thread, which knows how much of it is unfinished.
 
 use std::collections::VecDeque;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, PoisonError};
+use std::time::Duration;
 
 use crate::error::{Result, require};
 use crate::sync::lock;
@@ -55,9 +56,8 @@ impl<T> Queue<T> {
 
     /// Waits for an item. `None` once the queue is closed, and all that was admitted has finished.
     pub fn pop(&self) -> Option<T> {
-        self.wait_for(&self.filled, |state| !state.waiting.is_empty() || (state.is_closed && state.unfinished == 0))
-            .waiting
-            .pop_front()
+        let must_wait = |state: &mut State<T>| state.waiting.is_empty() && (!state.is_closed || state.unfinished > 0);
+        self.filled.wait_while(lock(&self.state), must_wait).unwrap_or_else(PoisonError::into_inner).waiting.pop_front()
     }
 
     pub fn try_pop(&self) -> Option<T> {
@@ -69,15 +69,9 @@ impl<T> Queue<T> {
         self.filled.notify_one();
     }
 
-    pub fn is_idle(&self) -> bool {
-        lock(&self.state).unfinished == 0
-    }
-
-    pub fn wait_until_idle(&self) {
-        drop(self.wait_for(&self.emptied, |state| state.unfinished == 0));
-    }
-
-    fn wait_for(&self, event: &Condvar, is_met: impl Fn(&State<T>) -> bool) -> MutexGuard<'_, State<T>> {
-        event.wait_while(lock(&self.state), |state| !is_met(state)).unwrap_or_else(PoisonError::into_inner)
+    /// Returns whether it is.
+    pub fn wait_until_idle(&self, limit: Duration) -> bool {
+        let waited = self.emptied.wait_timeout_while(lock(&self.state), limit, |state| state.unfinished > 0);
+        waited.unwrap_or_else(PoisonError::into_inner).0.unfinished == 0
     }
 }

@@ -26,7 +26,8 @@ fn run(example: &str, setup: &str, ranks: usize) -> Vec<String> {
 #[apply(host_backends)]
 fn every_example_runs(#[case] setup: &str, #[values(1, 3)] ranks: usize) {
     let sources = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("examples")).unwrap();
-    let names: Vec<_> = sources.map(|entry| entry.unwrap().path().file_stem().unwrap().display().to_string()).collect();
+    let files = sources.map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
+    let names: Vec<_> = files.map(|path| path.file_stem().unwrap().display().to_string()).collect();
     assert!(names.len() > 10);
     // That one needs a GPU.
     for name in names.into_iter().filter(|name| name != "device") {
@@ -45,6 +46,23 @@ fn data_parallel_training_matches_one_process(#[case] setup: &str, #[values(2, 5
     let (alone, together) = (losses(1), losses(ranks));
     assert!(alone.len() == together.len() && alone[alone.len() - 1] < alone[0] / 10.0, "{alone:?}");
     assert!(alone.iter().zip(&together).all(|(a, b)| (a - b).abs() <= 1e-4 * a), "{alone:?} against {together:?}");
+}
+
+#[apply(host_backends)]
+fn training_survives_killed_ranks_and_ends_as_it_would_have(#[case] setup: &str) {
+    let weights = |line: &str| line.split_once("weights").unwrap().1.to_owned();
+    let mut alone = Job::new(setup, 1);
+    alone.start_command(0, Command::new(built("survive")).arg("600"));
+    let mut job = Job::new(setup, 4);
+    (0..4).for_each(|rank| job.start_command(rank, Command::new(built("survive")).arg("600")));
+    // Rank 1 reports once rank 0 is gone.
+    for (reporter, ranks, victim) in [(0, 4, 0), (1, 3, 2)] {
+        assert!(job.next_line(reporter).contains(&format!("on {ranks} ranks")));
+        job.signal(victim, rustix::process::Signal::KILL);
+    }
+    let last = job.join(1).pop().unwrap();
+    assert!(last.starts_with("step 600 on 2 ranks"), "{last}");
+    assert_eq!(weights(&last), weights(&alone.join(0).pop().unwrap()));
 }
 
 #[cfg(all_backends)]

@@ -227,3 +227,42 @@ fn a_death_during_a_split_is_named(#[case] setup: &str) {
         job.expect([0, 1, 3, 4], &["PeerLost by Some(2)"]);
     }
 }
+
+/// Ranks 0 and 3 have no link when rank 0 drops the job's communicator. Rank 3's long wait opens one.
+#[apply(host_backends)]
+fn a_clean_exit_is_no_death_in_a_group_that_was_left_earlier(#[case] setup: &str) {
+    in_each_rank(|| {
+        let mut comm = connect();
+        let (rank, mut all) = (comm.rank(), comm.split(Some(0), 0).unwrap().unwrap());
+        if rank == 0 {
+            drop(comm);
+            std::thread::sleep(Duration::from_millis(300));
+            return all.send(Buf::new(&[1]), 3).unwrap();
+        }
+        if rank == 3 {
+            all.recv(BufMut::new(&mut [0]), 0).unwrap();
+            std::thread::sleep(Duration::from_millis(300));
+            return (1..8).filter(|&peer| peer != 3).for_each(|peer| comm.send(Buf::new(&[1]), peer).unwrap());
+        }
+        comm.recv(BufMut::new(&mut [0]), 3).unwrap();
+    });
+    Job::start(setup, 8).join_all();
+}
+
+#[test]
+fn a_failure_that_was_recovered_from_excuses_no_later_absence() {
+    let done = Barrier::new(3);
+    on_threads("shm", 3, |comm| {
+        if let Some(mut pair) = comm.split((comm.rank() > 0).then_some(0), 0).unwrap() {
+            if comm.rank() == 2 {
+                pair.abort_handle().abort();
+            }
+            pair.barrier().unwrap_err();
+            pair.shrink(&[]).unwrap();
+        }
+        done.wait();
+        let outcome = (comm.rank() != 1).then(|| comm.run(Call::barrier().timeout(Duration::from_secs(1))));
+        done.wait();
+        outcome.map(Result::unwrap_err).inspect(|error| assert_eq!(error.peer(), Some(1), "{error}"));
+    });
+}

@@ -3,13 +3,14 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use anyccl::{Buf, BufMut, ErrorKind, ReduceOp, Transfer, Worker};
+use anyccl::{Buf, BufMut, Channel, ErrorKind, ReduceOp, Transfer, Waiter, Worker};
 use rstest::rstest;
 use rstest_reuse::apply;
+use rustix::process::Signal;
 
 use crate::support::process_state;
-use crate::support::processes::{Job, connect, in_each_rank};
-use crate::support::{assert_error, host_backends, on_workers};
+use crate::support::processes::{self, Job, connect, in_each_rank};
+use crate::support::{PATIENCE, assert_error, host_backends, on_workers};
 
 fn message(from: usize, tag: u32) -> Vec<u32> {
     let count = [0, 1, 700, 20_000, 300_000][tag as usize % 5];
@@ -201,4 +202,70 @@ fn a_waiting_receive_uses_little_cpu(#[case] setup: &str) {
         worker.barrier().wait().unwrap();
     });
     Job::start(setup, 2).join_all();
+}
+
+#[apply(host_backends)]
+fn dropping_a_worker_does_not_wait_for_a_sender_that_has_stopped(#[case] setup: &str) {
+    in_each_rank(|| {
+        let worker = Worker::new(connect()).unwrap();
+        if worker.rank() == 0 {
+            let _offered = worker.send(vec![1u8; 8 << 20], 1, 1);
+            worker.send([0], 1, 2).wait().unwrap();
+            return processes::signal_self_after(Duration::ZERO, Signal::STOP);
+        }
+        worker.recv([0], 0, 2).wait().unwrap();
+        std::thread::sleep(Duration::from_millis(200));
+        let (request, start) = (worker.recv(vec![0u8; 8 << 20], 0, 1), std::time::Instant::now());
+        request.wait_timeout(Duration::from_millis(200));
+        drop(worker);
+        assert!(request.is_done() && start.elapsed() < PATIENCE / 4);
+    });
+    Job::start(setup, 2).join(1);
+}
+
+/// Another crate's communicator, whose channel finishes every send at once and panics over a receive.
+struct Hasty(Box<dyn anyccl::Communicator>);
+struct HastyChannel(Vec<(usize, bool)>);
+
+impl anyccl::Communicator for Hasty {
+    fn group(&self) -> &anyccl::Group {
+        self.0.group()
+    }
+
+    unsafe fn execute(&mut self, call: anyccl::Call<'_, '_>) -> anyccl::Result<()> {
+        // SAFETY: the group is the same.
+        unsafe { self.0.execute(call) }
+    }
+
+    fn channel(&mut self) -> anyccl::Result<Box<dyn Channel>> {
+        Ok(Box::new(HastyChannel(Vec::new())))
+    }
+}
+
+// SAFETY: it keeps no buffer.
+unsafe impl Channel for HastyChannel {
+    unsafe fn post(&mut self, _: &mut Waiter<'_>, id: usize, transfer: Transfer<'static>) -> anyccl::Result<()> {
+        self.0.push((id, transfer.outgoing().is_some()));
+        Ok(())
+    }
+
+    fn poll(&mut self, _: &mut Waiter<'_>, done: &mut dyn FnMut(usize, usize)) -> anyccl::Result<bool> {
+        let (id, is_send) = self.0.pop().unwrap();
+        assert!(is_send, "on purpose");
+        done(id, 0);
+        Ok(true)
+    }
+
+    fn cancel(&mut self, _: usize) -> bool {
+        false
+    }
+}
+
+#[test]
+fn another_crates_channel_is_driven_and_its_panic_is_an_error() {
+    let worker = Worker::new(Box::new(Hasty(anyccl::connect(&anyccl::Config::default()).unwrap()))).unwrap();
+    assert_eq!(worker.send([3], 0, 0).wait().unwrap(), [3]);
+    for _ in 0..2 {
+        assert_error(worker.recv([0], 0, 0).wait().unwrap_err().error(), ErrorKind::Backend, &["channel panicked"]);
+    }
 }

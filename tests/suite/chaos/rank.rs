@@ -108,12 +108,12 @@ fn follow(plan: &Plan, layers: &mut Vec<Layer>, rank: usize, striker: &mut Optio
 }
 
 /// Shrinks until a checked collective succeeds, and returns who is left.
-fn recover(plan: &Plan, mut comm: Box<dyn Communicator>, mut exclude: Vec<usize>) -> Result<Vec<usize>> {
+fn recover(plan: &Plan, mut comm: Box<dyn Communicator>) -> Result<Vec<usize>> {
     let delay = plan.delay * 4;
     let mut killer = (plan.second_victim == Some(comm.rank()))
         .then(|| thread::spawn(move || processes::signal_self_after(delay, Signal::KILL)));
     loop {
-        comm = comm.shrink(&std::mem::take(&mut exclude))?;
+        comm = comm.shrink(&[])?;
         killer.take().map(JoinHandle::join);
         match Scenario::new(Operation::AllReduce, 1000, Placement::Apart, 0).try_check(None, &mut *comm, false) {
             Ok(()) => return Ok((0..comm.size()).map(|rank| comm.group().job_rank(rank).unwrap()).collect()),
@@ -132,8 +132,7 @@ pub fn play(plan: &Plan) {
         Ok(()) => drop(job),
         Err(error) => {
             say(format_args!("blames {:?} {:?} {error}", error.job_peer(), error.kind()));
-            let exclude = error.job_peer().filter(|_| plan.fault == Fault::Stop).into_iter().collect();
-            match recover(plan, job, exclude) {
+            match recover(plan, job) {
                 Ok(members) => say(format_args!("goes on with {members:?}")),
                 Err(error) => say(format_args!("gives up: {error}")),
             }

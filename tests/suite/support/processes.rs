@@ -133,13 +133,16 @@ impl Job {
         self.ranks[rank].as_mut().unwrap()
     }
 
+    #[track_caller]
+    pub fn next_line(&mut self, rank: usize) -> String {
+        self.rank(rank).lines.recv_timeout(2 * PATIENCE).unwrap_or_else(|why| panic!("nothing from rank {rank}: {why}"))
+    }
+
     /// The next thing that a rank says.
     #[track_caller]
     pub fn hear(&mut self, rank: usize) -> String {
         loop {
-            let line = self.rank(rank).lines.recv_timeout(2 * PATIENCE);
-            if let Some(text) = line.unwrap_or_else(|why| panic!("nothing from rank {rank}: {why}")).strip_prefix(MARK)
-            {
+            if let Some(text) = self.next_line(rank).strip_prefix(MARK) {
                 return text.into();
             }
         }

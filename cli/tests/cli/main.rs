@@ -1,5 +1,7 @@
 //! The `anyccl` command, run as a user runs it.
 
+mod trace;
+
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};

@@ -1,0 +1,165 @@
+//! Reads as much of a job's trace files as there is.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::name_ranks;
+
+const VERSION: u32 = 1;
+const MAX_BYTES: u64 = 256 << 20;
+const MAX_RANKS: usize = 8192;
+
+#[derive(Deserialize)]
+pub struct Trace {
+    job: String,
+    rank: usize,
+    ranks: usize,
+    pub written_ns: u64,
+    pub groups: Vec<Group>,
+    /// Each group's are newest first.
+    #[serde(default)]
+    pub calls: Vec<Call>,
+}
+
+#[derive(Deserialize)]
+pub struct Group {
+    pub name: String,
+    pub failure: Option<Failure>,
+    pub waiting_for: Option<usize>,
+}
+
+#[derive(Deserialize)]
+pub struct Failure {
+    pub kind: String,
+    pub peer: Option<usize>,
+    pub message: String,
+}
+
+#[derive(Deserialize)]
+pub struct Call {
+    group: usize,
+    pub operation: String,
+    pub state: String,
+    pub sequence: Option<u64>,
+    pub lineage: Option<u32>,
+    pub arguments: Option<String>,
+    #[serde(default)]
+    pub posted: bool,
+    pub start_ns: Option<u64>,
+    duration_ns: Option<u64>,
+    pub waited_ns: Option<u64>,
+    pub waited_for: Option<usize>,
+}
+
+impl Call {
+    pub fn title(&self) -> String {
+        let number = self.sequence.map(|sequence| format!(" #{sequence}")).unwrap_or_default();
+        let arguments = self.arguments.as_ref().map(|arguments| format!(" ({arguments})")).unwrap_or_default();
+        format!("{}{number}{arguments}", self.operation)
+    }
+}
+
+impl Trace {
+    /// With the name of their group.
+    pub fn calls(&self) -> impl Iterator<Item = (&str, &Call)> {
+        self.calls.iter().filter_map(|call| Some((self.groups.get(call.group)?.name.as_str(), call)))
+    }
+
+    /// When a timed call began and ended. One that is running counts until the file was written.
+    pub fn span(&self, call: &Call) -> Option<(u64, u64)> {
+        let start = call.start_ns?;
+        Some((start, call.duration_ns.map_or(self.written_ns.max(start), |duration| start.saturating_add(duration))))
+    }
+}
+
+pub type Ranks = BTreeMap<usize, Trace>;
+
+pub struct Job {
+    pub ranks: Ranks,
+    /// What was read, and what could not be.
+    pub notes: Vec<String>,
+}
+
+/// Also returns whether the text is whole. Each line is one item of a list, so a cut loses only the last.
+fn parse<T: DeserializeOwned>(text: &[u8]) -> Result<(T, bool)> {
+    let mended = || {
+        let lines = &text[..text.iter().rposition(|&byte| byte == b'\n')?];
+        serde_json::from_slice(&[lines.strip_suffix(b",").unwrap_or(lines), b"]}"].concat()).ok()
+    };
+    match serde_json::from_slice(text) {
+        Ok(whole) => Ok((whole, true)),
+        Err(error) if error.is_eof() => Ok((mended().context("it is cut off before its first entry")?, false)),
+        Err(error) => bail!("it is damaged: {error}"),
+    }
+}
+
+fn read(path: &Path) -> Result<(Trace, bool)> {
+    #[derive(Deserialize)]
+    struct Head {
+        format: String,
+        version: u32,
+    }
+    ensure!(fs::metadata(path)?.is_file(), "it is not a file");
+    let mut text = Vec::new();
+    fs::File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut text)?;
+    ensure!(text.len() as u64 <= MAX_BYTES, "it is larger than the limit of {} MiB", MAX_BYTES >> 20);
+    let (Head { format, version }, _) = parse(&text)?;
+    ensure!(format == "anyccl-trace", "it is not a trace");
+    ensure!(version == VERSION, "it has version {version}, and this release reads {VERSION}; use a newer anyccl");
+    let (trace, is_whole): (Trace, _) = parse(&text)?;
+    ensure!(
+        trace.rank < trace.ranks && trace.ranks <= MAX_RANKS,
+        "it is damaged: rank {} of {}",
+        trace.rank,
+        trace.ranks
+    );
+    Ok((trace, is_whole))
+}
+
+pub fn read_job(folder: &Path, wanted: Option<&str>) -> Result<Job> {
+    let entries = fs::read_dir(folder).with_context(|| format!("cannot read the folder {}", folder.display()))?;
+    let mut names: Vec<_> = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
+    names.retain(|name| name.starts_with("anyccl-") && name.ends_with(".json"));
+    names.sort();
+
+    let (mut jobs, mut skipped) = (BTreeMap::<String, Job>::new(), Vec::new());
+    for name in names {
+        match read(&folder.join(&name)) {
+            Ok((trace, is_whole)) => {
+                let job = jobs.entry(trace.job.clone()).or_insert(Job { ranks: Ranks::new(), notes: Vec::new() });
+                job.notes.extend(
+                    (!is_whole).then(|| format!("{name} is cut off; using its newest {} calls", trace.calls.len())),
+                );
+                job.ranks.insert(trace.rank, trace);
+            }
+            Err(reason) => skipped.push(format!("skipped {name}: {reason}")),
+        }
+    }
+    let written = |job: &Job| job.ranks.values().map(|trace| trace.written_ns).max();
+    let Some(latest) = jobs.iter().max_by_key(|(_, job)| written(job)).map(|(id, _)| id.clone()) else {
+        let reasons = skipped.iter().map(|reason| format!("\n{}", reason.escape_debug())).collect::<String>();
+        bail!("{} has no trace to read; run the job with ANYCCL_TRACE_DIR set to it{reasons}", folder.display());
+    };
+    let (id, list) =
+        (wanted.unwrap_or(&latest), |jobs: &BTreeMap<String, Job>| jobs.keys().cloned().collect::<Vec<_>>().join(", "));
+    let mut job = jobs
+        .remove(id)
+        .with_context(|| format!("there is no job {id:?}; expected one of {}", list(&jobs).escape_debug()))?;
+
+    let size = job.ranks.values().map(|trace| trace.ranks).max().unwrap_or(0);
+    job.notes.insert(0, format!("job {id}: traces of {} of its {size} ranks", job.ranks.len()));
+    job.notes.extend(skipped);
+    let missing: Vec<_> = (0..size).filter(|rank| !job.ranks.contains_key(rank)).collect();
+    if !missing.is_empty() {
+        let reasons = "killed, stopped, on another host, or saw no failure";
+        job.notes.push(format!("no trace of {} ({reasons}), so this answer is partial", name_ranks(&missing)));
+    }
+    job.notes.extend((!jobs.is_empty()).then(|| format!("other jobs here, for --job: {}", list(&jobs))));
+    Ok(job)
+}

@@ -1,0 +1,46 @@
+//! `anyccl trace`: reads the ranks' trace files, and says what happened.
+
+mod files;
+mod findings;
+mod timeline;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The folder that ANYCCL_TRACE_DIR named
+    folder: PathBuf,
+    /// Which job, if the folder has several [default: the latest]
+    #[arg(long, value_name = "ID")]
+    job: Option<String>,
+    /// Where to write the timeline [default: timeline.json in the folder]
+    #[arg(long, value_name = "FILE")]
+    timeline: Option<PathBuf>,
+}
+
+pub fn main(options: &Options) -> Result<ExitCode> {
+    let (job, mut out) = (files::read_job(&options.folder, options.job.as_deref())?, std::io::stdout().lock());
+    for line in job.notes.iter().cloned().chain(findings::describe(&job.ranks)) {
+        // What is in a file must not be able to drive the terminal.
+        writeln!(out, "{}", line.replace(char::is_control, " "))?;
+    }
+    let path = options.timeline.clone().unwrap_or_else(|| options.folder.join("timeline.json"));
+    std::fs::write(&path, timeline::render(&job.ranks))
+        .with_context(|| format!("cannot write {}; choose another place with --timeline", path.display()))?;
+    writeln!(out, "timeline: {} (open it in Perfetto)", path.display())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// As in "rank 3" or "ranks 0-2, 5". `ranks` must ascend.
+fn name_ranks(ranks: &[usize]) -> String {
+    let run = |run: &[usize]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    let runs: Vec<_> = ranks.chunk_by(|one, next| *one == next.wrapping_sub(1)).map(run).collect();
+    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, runs.join(", "))
+}

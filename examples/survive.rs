@@ -1,0 +1,59 @@
+//! Training that goes on when ranks are killed, and ends where it would have without that.
+//!
+//! `anyccl run` ends a job when one rank dies, so start these by hand, and kill any of them:
+//!
+//! ```sh
+//! for rank in 0 1 2 3; do RANK=$rank WORLD_SIZE=4 MASTER_PORT=29500 target/release/examples/survive 5000 & done
+//! ```
+
+use std::time::Duration;
+
+use anyccl::{BufMut, Communicator, Config, ErrorKind, Io, ReduceOp};
+
+const SAMPLES: usize = 240;
+
+/// A straight line, and the steps that it has been fitted for.
+#[derive(Default)]
+struct Model {
+    weights: [f64; 2],
+    step: u64,
+}
+
+fn train(comm: &mut dyn Communicator, model: &mut Model, steps: u64) -> anyccl::Result<()> {
+    // A failed step may have finished on some ranks only, so all go on from the same one's state.
+    let (mut weights, mut step) = (model.weights, [model.step]);
+    comm.broadcast(BufMut::new(&mut weights), 0)?;
+    comm.broadcast(BufMut::new(&mut step), 0)?;
+    *model = Model { weights, step: step[0] };
+
+    while model.step < steps {
+        // The samples are shared out among whichever ranks there are now.
+        let mut gradient = [0.0; 2];
+        for x in (comm.rank()..SAMPLES).step_by(comm.size()).map(|index| index as f64 / SAMPLES as f64) {
+            let error = model.weights[0] * x + model.weights[1] - (3.0 * x - 1.0);
+            gradient = [gradient[0] + error * x, gradient[1] + error];
+        }
+        std::thread::sleep(Duration::from_millis(2));
+        // After an error the buffer may hold anything, so the model changes only once the call has succeeded.
+        comm.all_reduce(Io::in_place(&mut gradient), ReduceOp::Sum)?;
+        model.weights = [0, 1].map(|index| model.weights[index] - 0.1 * gradient[index] / SAMPLES as f64);
+        model.step += 1;
+        if comm.rank() == 0 && model.step.is_multiple_of(50) {
+            println!("step {} on {} ranks: weights {:.6?}", model.step, comm.size(), model.weights);
+        }
+    }
+    Ok(())
+}
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let steps = std::env::args().nth(1).map_or(Ok(100), |steps| steps.parse())?;
+    let (mut comm, mut model) = (anyccl::connect(&Config::from_env()?)?, Model::default());
+    while let Err(error) = train(&mut *comm, &mut model, steps) {
+        if !matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Timeout) {
+            return Err(error.into());
+        }
+        eprintln!("going on after: {error}");
+        comm = comm.shrink(&[])?;
+    }
+    Ok(())
+}
