@@ -41,7 +41,7 @@ fn main() -> Result<()> {
     let (computing, both) = (compute_alone(steps)?, time(&worker, || reduce_beside(steps))?);
     if worker.rank() == 0 {
         let ratio = both.div_duration_f64(reducing.max(computing));
-        println!("all_reduce {reducing:.0?}, compute {computing:.0?}, together {both:.0?}: {ratio:.2}x the longer");
+        println!("all_reduce {reducing:.3?}, compute {computing:.3?}, together {both:.3?}: {ratio:.2}x the longer");
     }
     Ok(())
 }

@@ -11,6 +11,10 @@ use crate::group::Group;
 use crate::os::poll::{self, PollSet};
 use crate::os::socket::{self, Stream};
 
+/// When a socket will end the sleep, waking sooner only takes the core from the program. This is past the next tick, so
+/// the kernel need not even set a timer for it.
+const WATCHED_SLEEP: Duration = Duration::from_millis(5);
+
 enum Link {
     Unopened,
     Open(Stream),
@@ -99,13 +103,15 @@ impl Lane {
         limit: Duration,
     ) {
         self.poll.clear();
+        let mut is_watched = true;
         for (peer, writes) in reading.map(|peer| (peer, false)).chain(writing.map(|peer| (peer, true))) {
-            if let Link::Open(stream) = &self.links[peer] {
-                self.poll.add(stream, !writes, writes);
+            match &self.links[peer] {
+                Link::Open(stream) => _ = self.poll.add(stream, !writes, writes),
+                _ => is_watched = false,
             }
         }
         let alarm = self.alarm.as_ref().map(|alarm| (alarm, alarm.watch(&mut self.poll)));
-        self.poll.wait(Some(limit));
+        self.poll.wait(Some(if is_watched { limit.max(WATCHED_SLEEP) } else { limit }));
         alarm.filter(|(_, position)| self.poll.is_ready(*position)).inspect(|(alarm, _)| alarm.reset());
     }
 

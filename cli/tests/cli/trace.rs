@@ -133,7 +133,7 @@ fn samples() -> (TempDir, Vec<PathBuf>) {
     (folder, paths)
 }
 
-const SAMPLE_DIVERGENCE: &str = "rank 2 made reduce #4 (f32, count 8, sum, root 0)";
+const SAMPLE_DIVERGENCE: &str = "sum); rank 2 made reduce #4 (f32, count 8, sum, root 0)";
 
 #[test]
 fn version_1_is_read_whole() {
