@@ -2,7 +2,7 @@ use crate::buffer::{Buf, BufMut, Io};
 use crate::call::Call;
 use crate::channel::Channel;
 use crate::dtype::ReduceOp;
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::group::{AbortHandle, Group};
 use crate::layout::Layout;
 use crate::regroup;
@@ -179,22 +179,30 @@ impl std::fmt::Debug for dyn Communicator + '_ {
 fn admit(group: &Group, call: &mut Call<'_, '_>) -> Result<()> {
     group.check_usable()?;
     let (rank, name) = (group.rank(), call.name());
-    let validated = validate(call, rank, group.size());
-    let refused = || call.operation.is_collective().then(|| Signature::default().refused());
-    group.begin(name, validated.as_ref().map_or_else(|_| refused(), |signature| *signature), call.timeout);
-    let (subject, bytes) = match call.operation {
-        Operation::Synchronize => (Subject::SYNCHRONIZE, 0),
-        Operation::Batch => {
-            (Subject::of(call.transfers), call.transfers.first().map_or(0, |first| first.region.bytes()))
-        }
-        _ => (group.signature().into(), call.input.bytes().max(call.output.bytes())),
-    };
-    group.control().recorder.begin(subject, bytes);
-    validated.map_err(|refusal| group.fail(refusal))?;
+    match validate(call, rank, group.size()) {
+        Ok(signature) => begin(group, call, name, signature),
+        Err(refusal) => return Err(refuse(group, call, refusal)),
+    }
     tracing::trace!(rank, sequence = group.signature().sequence(), "{name}");
     if !call.only_receives(rank) {
         let receivers = call.transfers.iter().filter(|transfer| transfer.is_send).filter_map(Transfer::peer);
         group.check_can_send(receivers).map_err(|error| group.fail(error))?;
     }
     Ok(())
+}
+
+#[inline(always)]
+fn begin(group: &Group, call: &Call<'_, '_>, name: &'static str, collective: Option<Signature>) {
+    let (subject, bytes) = match (group.begin(name, collective, call.timeout), call.operation) {
+        (Some(signature), _) => (signature.into(), call.input.bytes().max(call.output.bytes())),
+        (_, Operation::Synchronize) => (Subject::SYNCHRONIZE, 0),
+        _ => (Subject::of(call.transfers), call.transfers.first().map_or(0, |first| first.region.bytes())),
+    };
+    group.control().recorder.begin(subject, bytes);
+}
+
+#[cold]
+fn refuse(group: &Group, call: &Call<'_, '_>, refusal: Error) -> Error {
+    begin(group, call, call.name(), call.operation.is_collective().then(|| Signature::default().refused()));
+    group.fail(refusal)
 }

@@ -1,7 +1,8 @@
 //! Lets several threads sleep on one worker. Whichever drives it may finish another's request, and so has to wake it.
 
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::Wake;
 use std::time::Duration;
@@ -30,17 +31,27 @@ impl Doorbell {
         self.rings.load(SeqCst)
     }
 
+    /// For the thread that holds the worker. It needs no fence, which would stall it until its sends had arrived.
     #[inline]
     pub fn ring(&self) {
-        self.rings.fetch_add(1, SeqCst);
+        self.rings.store(self.rings.load(Relaxed) + 1, Relaxed);
+        self.wake_sleepers();
+    }
+
+    #[inline]
+    fn wake_sleepers(&self) {
         if self.sleepers.load(SeqCst) > 0 {
             self.waker.wake();
         }
     }
 
+    /// To be called while still holding the worker, and followed by [`sleep`](Self::sleep).
+    pub fn lie_down(&self) {
+        self.sleepers.fetch_add(1, SeqCst);
+    }
+
     /// Sleeps unless it has rung more than `heard` times. Returns whether it was `events` that ended the sleep.
     pub fn sleep(&self, heard: u64, events: BorrowedFd<'_>, limit: Duration) -> bool {
-        self.sleepers.fetch_add(1, SeqCst);
         let (mut shelf, mut has_events) = (lock(&self.poll), false);
         match (self.rings() == heard).then(|| shelf.take()) {
             None => drop(shelf),
@@ -65,6 +76,7 @@ impl Doorbell {
 
 impl Wake for Doorbell {
     fn wake(self: Arc<Self>) {
-        self.ring();
+        self.rings.fetch_add(1, SeqCst);
+        self.wake_sleepers();
     }
 }

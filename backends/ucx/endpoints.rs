@@ -170,6 +170,6 @@ impl Held<'_> {
             return requests.iter_mut().for_each(|request| self.release(request));
         }
         tracing::warn!("a UCX request did not end, so its worker is given up");
-        self.core.iter_mut().for_each(|core| core.is_stuck = true);
+        self.grip.iter_mut().for_each(|grip| grip.0.is_stuck = true);
     }
 }

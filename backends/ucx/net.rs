@@ -54,7 +54,15 @@ impl Requests {
     }
 }
 
+/// The hub's lock. A net has it only during a call, and gives it up on the same thread.
+pub(super) struct Grip(pub MutexGuard<'static, Core>);
+
+// SAFETY: as said above, it never changes threads.
+unsafe impl Send for Grip {}
+
 pub(super) struct Net {
+    grip: Option<Grip>,
+    keeps_grip: bool,
     endpoints: Arc<Endpoints>,
     requests: Requests,
     heard: Heard,
@@ -73,6 +81,8 @@ impl Net {
     pub fn new(endpoints: Arc<Endpoints>) -> Self {
         let room = 64 + 6 * endpoints.numbers.len();
         Self {
+            grip: None,
+            keeps_grip: false,
             endpoints,
             requests: Requests { places: Vec::with_capacity(room), vacant: Vec::with_capacity(room) },
             heard: Heard::default(),
@@ -84,19 +94,19 @@ impl Net {
         Self::new(Arc::clone(&self.endpoints))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn hold(&mut self) -> Result<Held<'_>> {
-        let (Self { endpoints, requests, heard }, worker) = (self, Worker::default());
-        let mut held = Held {
-            api: &endpoints.hub.api,
-            core: None,
-            worker,
-            endpoints,
-            requests,
-            heard,
-            _current: endpoints.hub.enter(),
-        };
+        let Self { grip, keeps_grip, endpoints, requests, heard } = self;
+        let (api, worker, _current) = (&endpoints.hub.api, Worker::default(), endpoints.hub.enter());
+        let mut held = Held { api, grip, keeps_grip: *keeps_grip, worker, endpoints, requests, heard, _current };
         held.relock().map(|()| held)
+    }
+
+    /// Whether to keep the worker from one hold to the next. Unlocking stalls until a send has reached its peer's core.
+    #[inline]
+    pub fn keep_grip(&mut self, keeps_grip: bool) {
+        self.keeps_grip = keeps_grip;
+        self.grip = None;
     }
 
     pub fn waker(&self) -> Waker {
@@ -111,6 +121,7 @@ impl Net {
 
 impl Drop for Net {
     fn drop(&mut self) {
+        self.keep_grip(false);
         self.hold().map(|mut held| held.flush_all()).unwrap_or(());
         self.shut_down();
     }
@@ -120,7 +131,8 @@ impl Drop for Net {
 pub(super) struct Held<'a> {
     pub api: &'a Ucp,
     /// `None` only while it pauses.
-    pub core: Option<MutexGuard<'a, Core>>,
+    pub grip: &'a mut Option<Grip>,
+    keeps_grip: bool,
     pub worker: Worker,
     pub endpoints: &'a Endpoints,
     pub requests: &'a mut Requests,
@@ -128,10 +140,21 @@ pub(super) struct Held<'a> {
     _current: Entered<'a>,
 }
 
+impl Drop for Held<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.keeps_grip {
+            *self.grip = None;
+        }
+    }
+}
+
 impl Held<'_> {
     #[inline]
     fn relock(&mut self) -> Result<()> {
-        self.worker = self.core.insert(self.endpoints.hub.lock()).worker;
+        // SAFETY: the net keeps its hub alive, and has let go of the lock before it is dropped.
+        let hub = unsafe { &*Arc::as_ptr(&self.endpoints.hub) };
+        self.worker = self.grip.get_or_insert_with(|| Grip(hub.lock())).0.worker;
         if self.is_stuck() {
             return Err(error!(Backend, "UCX has stopped, since it would not let go of a failed call's buffers"));
         }
@@ -140,13 +163,13 @@ impl Held<'_> {
 
     #[inline]
     pub fn is_stuck(&self) -> bool {
-        self.core.as_ref().is_none_or(|core| core.is_stuck)
+        self.grip.as_ref().is_none_or(|grip| grip.0.is_stuck)
     }
 
     /// Lets other threads have the worker meanwhile.
     #[inline]
     pub fn unlocked<T>(&mut self, body: impl FnOnce() -> T) -> Result<T> {
-        self.core = None;
+        *self.grip = None;
         let value = body();
         self.relock().map(|()| value)
     }
@@ -305,7 +328,10 @@ impl Held<'_> {
         // SAFETY: the worker is live, and its descriptor is open for as long.
         let (status, events) =
             unsafe { ((self.api.arm)(self.worker), std::os::fd::BorrowedFd::borrow_raw(hub.events)) };
-        let has_events = status != Status::OK || self.unlocked(|| hub.doorbell.sleep(heard, events, limit))?;
+        let has_events = status != Status::OK || {
+            hub.doorbell.lie_down();
+            self.unlocked(|| hub.doorbell.sleep(heard, events, limit))?
+        };
         // While a send waits for room or for its connection, UCX reports events that lead to nothing.
         if has_events && !self.progress() && hub.doorbell.rings() == heard {
             self.unlocked(|| std::thread::sleep(limit.min(Duration::from_millis(2))))?;

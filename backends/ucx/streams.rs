@@ -128,6 +128,11 @@ impl Wire for Streams {
         self.net.waker()
     }
 
+    #[inline]
+    fn monopolise(&mut self, may: bool) {
+        self.net.keep_grip(may);
+    }
+
     fn finish(&mut self, group: &Group) -> Result<()> {
         if self.unsent.is_empty() && self.loans.is_empty() {
             return Ok(());

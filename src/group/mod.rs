@@ -23,6 +23,8 @@ const MAX_EXCHANGE_BYTES: usize = 16 << 10;
 /// The ranks of a communicator. A backend gets one at connect, and keeps it for as long as it lives.
 pub struct Group {
     membership: Arc<Membership>,
+    /// That of the membership, one load nearer.
+    control: Arc<Control>,
     /// What `split` and `shrink` connect with. Its type belongs to a higher layer.
     connector: Arc<dyn Any + Send + Sync>,
     birth: Birth,
@@ -75,6 +77,7 @@ impl Group {
             rank: membership.control.health.rank,
             size: membership.control.charter.members.len(),
             birth: membership.control.node.birth,
+            control: Arc::clone(&membership.control),
             membership: Arc::new(membership),
             connector,
             track: Track::Calls,
@@ -179,6 +182,7 @@ impl Group {
     pub(crate) fn sibling(&self) -> Self {
         Self {
             membership: Arc::clone(&self.membership),
+            control: Arc::clone(&self.control),
             connector: Arc::clone(&self.connector),
             backend: self.backend.clone(),
             activity: self.activity.clone(),
@@ -252,7 +256,7 @@ impl Group {
 
     #[inline]
     pub(crate) fn control(&self) -> &Arc<Control> {
-        &self.membership.control
+        &self.control
     }
 
     pub(crate) fn abort_handle(&self) -> AbortHandle {
@@ -265,14 +269,17 @@ impl Group {
         self.last_collective.get()
     }
 
-    /// Starts a call. A collective, refused or not, takes the next sequence number.
+    /// Starts a call. A collective, refused or not, takes the next sequence number, and gets its signature.
     #[inline]
-    pub(crate) fn begin(&self, name: &'static str, collective: Option<Signature>, timeout: Option<Duration>) {
+    pub(crate) fn begin(
+        &self,
+        name: &'static str,
+        collective: Option<Signature>,
+        timeout: Option<Duration>,
+    ) -> Option<Signature> {
         let timeout = timeout.unwrap_or(self.timeout);
         self.activity.set(Activity { name, is_collective: collective.is_some(), timeout, start: None });
-        if let Some(signature) = collective {
-            self.record(signature.after(self.signature()));
-        }
+        collective.map(|signature| signature.after(self.signature())).inspect(|&signature| self.record(signature))
     }
 
     #[inline]
@@ -329,7 +336,7 @@ impl Group {
     /// Ends the current call.
     #[inline]
     pub(crate) fn end<T>(&self, result: Result<T>) -> Result<T> {
-        result.inspect(|_| self.control().recorder.end(true)).map_err(|error| self.fail(error))
+        result.inspect(|_| self.control.recorder.end(true)).map_err(|error| self.fail(error))
     }
 
     /// Ends the current call with `error`. Unless that is a refusal, it poisons this rank and tells the others.

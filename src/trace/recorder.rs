@@ -14,9 +14,9 @@ use crate::transfer::Transfer;
 
 const LENGTH: u64 = 256;
 const ALWAYS_TIMED_FROM: usize = 64 << 10;
-/// Timing a call costs about 1% of this, so one is timed in each such stretch of calls.
-const SAMPLE_EVERY_NS: u64 = 5000;
-const LONGEST_STRIDE: u64 = 32;
+/// Timing a call costs about 0.5% of this, so one is timed in each such stretch of calls.
+const SAMPLE_EVERY_NS: u64 = 10_000;
+const LONGEST_STRIDE: u64 = 64;
 
 const RUNNING: u64 = 1;
 const DONE: u64 = 2;
@@ -76,6 +76,12 @@ pub(super) fn stamp(time: Instant) -> u64 {
     time.saturating_duration_since(*EPOCH.get_or_init(|| time)).as_nanos() as u64 + 1
 }
 
+#[cold]
+#[inline(never)]
+fn now() -> u64 {
+    stamp(Instant::now())
+}
+
 #[derive(Default)]
 #[repr(align(64))]
 struct Entry {
@@ -133,7 +139,7 @@ impl Ring {
     fn end(&self, number: u64, is_ok: bool) -> Option<u64> {
         let entry = Some(self.entry(number)).filter(|entry| entry.version.load(Relaxed) == 4 * number + RUNNING)?;
         let duration = Some(entry.start.load(Relaxed)).filter(|&start| start != 0).map(|start| {
-            let end = stamp(Instant::now());
+            let end = now();
             entry.end.store(end, Relaxed);
             end.saturating_sub(start)
         });
@@ -183,7 +189,7 @@ impl Recorder {
     pub fn begin(&self, subject: Subject, bytes: usize) {
         let number = self.calls() + 1;
         let is_timed = number >= self.next_timed.load(Relaxed) || bytes >= ALWAYS_TIMED_FROM;
-        self.calls.begin(number, subject, if is_timed { stamp(Instant::now()) } else { 0 });
+        self.calls.begin(number, subject, if is_timed { now() } else { 0 });
     }
 
     /// Ends the latest call, if it is still running.
@@ -197,7 +203,7 @@ impl Recorder {
 
     /// Replaces what the latest call is recorded as.
     pub fn amend(&self, subject: Subject) {
-        self.calls.begin(self.calls(), subject, stamp(Instant::now()));
+        self.calls.begin(self.calls(), subject, now());
     }
 
     /// The running call has made no progress for a while, waiting for `node` if for any one rank.
@@ -219,11 +225,7 @@ impl Recorder {
         let ring = self.posted.get_or_init(Ring::default);
         let number = ring.begun.load(Relaxed) + 1;
         let is_timed = number % LONGEST_STRIDE == 1 || transfer.region.bytes() >= ALWAYS_TIMED_FROM;
-        ring.begin(
-            number,
-            Subject::of(std::slice::from_ref(transfer)),
-            if is_timed { stamp(Instant::now()) } else { 0 },
-        );
+        ring.begin(number, Subject::of(std::slice::from_ref(transfer)), if is_timed { now() } else { 0 });
         number
     }
 

@@ -83,6 +83,20 @@ impl<W: Wire> Mailbox<W> {
         transfers: &mut [Transfer<'_>],
     ) -> Result<()> {
         self.wire.begin(transfers);
+        self.wire.monopolise(transfers.first().is_some_and(|first| first.region.place.is_host()));
+        // SAFETY: the caller's promise.
+        let result = unsafe { self.complete(access, group, transfers) };
+        self.wire.monopolise(false);
+        result
+    }
+
+    #[inline(always)]
+    unsafe fn complete(
+        &mut self,
+        access: &mut impl Access,
+        group: &Group,
+        transfers: &mut [Transfer<'_>],
+    ) -> Result<()> {
         let (count, waiter) = (transfers.len(), &mut group.waiter());
         let mut courier = Courier { mailbox: self, access, waiter, transfers };
         // Sends first, so that they are on their way while early messages are copied.
@@ -116,6 +130,10 @@ impl<W: Wire> Mailbox<W> {
     /// One step of waiting. `needed` gives the rank that is needed most, or `None` if any will do.
     #[inline]
     pub fn pause(&mut self, waiter: &mut Waiter<'_>, needed: impl FnOnce(&Self) -> Option<usize>) -> Result<()> {
+        if waiter.spin(W::POLL_COST) {
+            return Ok(());
+        }
+        self.wire.monopolise(false);
         if let Some(limit) = waiter.pause(|| self.wire.awaited(needed(self)), W::POLL_COST)? {
             let Self { wire, peers, active, posted_any, .. } = self;
             let writing = active.iter().copied().filter(|&peer| !peers[peer].outgoing.is_empty());

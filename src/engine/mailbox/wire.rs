@@ -42,6 +42,10 @@ pub(crate) trait Wire: Send + 'static {
     /// Called before these are posted.
     fn begin(&mut self, _transfers: &[Transfer<'_>]) {}
 
+    /// Says whether the wire may keep other threads from what it shares with them, since nothing is going to wait. The
+    /// same thread takes that back before its call returns.
+    fn monopolise(&mut self, _may: bool) {}
+
     /// Called at the end of a batch. Waits for whatever would stop if nothing drove the wire.
     fn finish(&mut self, _group: &Group) -> Result<()> {
         Ok(())
