@@ -30,7 +30,7 @@ pub trait Communicator: Send {
     unsafe fn execute(&mut self, call: Call<'_, '_>) -> Result<()>;
 
     /// Validates a call, carries it out, and poisons the communicator if it fails.
-    #[inline]
+    #[inline(always)]
     fn run(&mut self, mut call: Call<'_, '_>) -> Result<()> {
         admit(self.group(), &mut call)?;
         // SAFETY: the call was validated just now, and the communicator is not poisoned.

@@ -71,8 +71,34 @@ fn fetch<'a, W>(mailbox: &'a mut Option<Mailbox<W>>, shelf: &Shelf<W>) -> Result
 }
 
 impl<B: HostBackend, W: Wire> Host<B, W> {
+    /// By reference, since copying a call that has just been written stalls for as long as a small one takes.
+    #[inline]
+    unsafe fn dispatch(&mut self, call: &mut Call<'_, '_>) -> Result<()> {
+        // SAFETY: the call is validated, and none follows a failure.
+        let result = unsafe {
+            match call.operation {
+                operation if operation == Operation::Synchronize || !call.place().is_host() => {
+                    self.execute_on_device(call)
+                }
+                Operation::Batch => {
+                    fetch(&mut self.mailbox, &self.shelf)?.run(&mut HostAccess, &self.group, call.transfers)
+                }
+                _ => self.backend.collective(&self.group, call),
+            }
+        };
+        if let Err(error) = &result
+            && !error.is_refusal()
+        {
+            // The others have to hear the reason before they see our links go.
+            self.group.announce(error);
+            self.backend.abandon(&self.group);
+            self.mailbox.iter_mut().for_each(|mailbox| mailbox.wire.abandon());
+        }
+        result
+    }
+
     #[inline(never)]
-    unsafe fn execute_on_device(&mut self, call: Call<'_, '_>) -> Result<()> {
+    unsafe fn execute_on_device(&mut self, call: &mut Call<'_, '_>) -> Result<()> {
         #[cfg(device)]
         if let Some(staging) = &mut self.staging {
             let mailbox =
@@ -97,30 +123,10 @@ impl<B: HostBackend, W: Wire> Communicator for NotInherited<Host<B, W>> {
         &self.group
     }
 
-    #[inline]
-    unsafe fn execute(&mut self, call: Call<'_, '_>) -> Result<()> {
-        let host = &mut **self;
-        // SAFETY: the call is validated, and none follows a failure.
-        let result = unsafe {
-            match call.operation {
-                operation if operation == Operation::Synchronize || !call.place().is_host() => {
-                    host.execute_on_device(call)
-                }
-                Operation::Batch => {
-                    fetch(&mut host.mailbox, &host.shelf)?.run(&mut HostAccess, &host.group, call.transfers)
-                }
-                _ => host.backend.collective(&host.group, &call),
-            }
-        };
-        if let Err(error) = &result
-            && !error.is_refusal()
-        {
-            // The others have to hear the reason before they see our links go.
-            host.group.announce(error);
-            host.backend.abandon(&host.group);
-            host.mailbox.iter_mut().for_each(|mailbox| mailbox.wire.abandon());
-        }
-        result
+    #[inline(always)]
+    unsafe fn execute(&mut self, mut call: Call<'_, '_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.dispatch(&mut call) }
     }
 
     fn channel(&mut self) -> Result<Box<dyn Channel>> {

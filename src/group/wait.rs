@@ -18,6 +18,8 @@ const SHORTEST_SLEEP: Duration = Duration::from_micros(200);
 const DEVICE_SLEEP: Duration = Duration::from_millis(1);
 /// How long a call goes on after hearing of a failure elsewhere. What it needs may already be on its way.
 pub(super) const GRACE: Duration = Duration::from_millis(15);
+/// A shorter stall is an ordinary part of a call, and no reason to time it.
+const RECORDED_FROM: Duration = Duration::from_micros(50);
 const FIRST_ASK_AFTER: Duration = Duration::from_millis(50);
 const ASK_AT_LEAST_EVERY: Duration = Duration::from_secs(1);
 
@@ -150,7 +152,7 @@ impl<'g> Waiter<'g> {
             self.stall.get_or_insert(Stall { since: now, asked: None, ask_after: FIRST_ASK_AFTER, doomed_since: None });
         let stalled = now - stall.since;
         control.set_awaited(group.track, Some(awaited), stalled >= FIRST_ASK_AFTER);
-        if group.track == Track::Calls {
+        if group.track == Track::Calls && stalled >= RECORDED_FROM {
             control.recorder.note_stall(stall.since, stalled, awaited.rank().and_then(|peer| group.job_rank(peer)));
         }
 

@@ -14,9 +14,9 @@ use crate::transfer::Transfer;
 
 const LENGTH: u64 = 256;
 const ALWAYS_TIMED_FROM: usize = 64 << 10;
-/// Timing a call costs about 0.5% of this, so one is timed in each such stretch of calls.
-const SAMPLE_EVERY_NS: u64 = 10_000;
-const LONGEST_STRIDE: u64 = 64;
+/// Timing a call costs about 0.2% of this, so one is timed in each such stretch of calls.
+const SAMPLE_EVERY_NS: u64 = 50_000;
+const LONGEST_STRIDE: u64 = 128;
 
 const RUNNING: u64 = 1;
 const DONE: u64 = 2;

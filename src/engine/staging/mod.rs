@@ -133,7 +133,7 @@ impl Staging {
         backend: &mut impl HostBackend,
         mailbox: Option<&mut Mailbox<impl Wire>>,
         group: &Group,
-        call: Call<'_, '_>,
+        call: &mut Call<'_, '_>,
     ) -> Result<()> {
         let Self { pinned, mark, passes } = self;
         let current = mark.device().enter()?;
@@ -157,8 +157,8 @@ impl Staging {
                     let mut windows = Windows { on: &on, pinned, positions: &mut Positions::default() };
                     mailbox.run(&mut windows, group, call.transfers)
                 }
-                None => (backend.device_collective(&on, &call))
-                    .unwrap_or_else(|| passes.run(backend, &on, (&pinned.from_device, &pinned.to_device), &call)),
+                None => (backend.device_collective(&on, call))
+                    .unwrap_or_else(|| passes.run(backend, &on, (&pinned.from_device, &pinned.to_device), call)),
             }
         };
         let marked = on.record(mark);
