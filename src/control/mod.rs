@@ -4,6 +4,8 @@
 //! Control links open when first used. The exchanges that form a group leave each rank linked to the ranks at
 //! distances 1, 2, 4, ... from it, which is enough to spread a failure to all, whichever rank it is that died.
 
+#[cfg(all(test, feature = "tcp"))]
+mod fuzz;
 mod health;
 mod history;
 mod letters;

@@ -2,6 +2,8 @@
 //!
 //! The invitation carries a fresh job id, so whatever an earlier job left in the store leads nowhere.
 
+#[cfg(test)]
+mod fuzz;
 mod guest;
 mod host;
 

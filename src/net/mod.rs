@@ -2,6 +2,8 @@
 
 mod channel;
 mod door;
+#[cfg(test)]
+pub(crate) mod fuzz;
 
 pub(crate) use self::channel::Channel;
 pub(crate) use self::door::Door;

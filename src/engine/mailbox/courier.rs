@@ -111,7 +111,6 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
             (offer.send, offer.ticket) = (index as u32, ticket);
             state.queue(index, offer, Part::EMPTY);
             state.expecting += 1;
-            self.mailbox.standings[index].answer_due = Some(peer);
         }
         self.push(peer).map(drop)
     }
@@ -205,7 +204,6 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
             frame.kind = kind::TAKEN;
         } else {
             frame.kind = kind::ASK;
-            self.mailbox.standings[index].answer_due = Some(peer);
             self.mailbox.peers[peer].expecting += 1;
         }
         self.mailbox.activate(peer).queue(index, frame, Part::EMPTY);
@@ -232,9 +230,10 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
             if outgoing.written < total {
                 break;
             }
-            let (index, is_last) = (outgoing.index, !matches!(outgoing.frame.kind, kind::OFFER | kind::ASK));
-            if is_last {
-                self.mailbox.finish(index);
+            // Only now, or an answer that came too early would finish a transfer whose frame is still queued.
+            match (outgoing.index, outgoing.frame.kind) {
+                (index, kind::OFFER | kind::ASK) => self.mailbox.standings[index].answer_due = Some(peer),
+                (index, _) => self.mailbox.finish(index),
             }
             self.mailbox.peers[peer].outgoing.pop_front();
         }

@@ -5,6 +5,8 @@
 
 mod access;
 mod courier;
+#[cfg(all(test, feature = "tcp"))]
+mod fuzz;
 mod peer;
 mod wire;
 

@@ -1,0 +1,58 @@
+//! Sends damaged frames, headers included, to what reads the messages of joining and of the store.
+
+use std::io::Write;
+use std::net::{Shutdown, TcpStream};
+use std::time::{Duration, Instant};
+
+use proptest::prelude::*;
+use serde::de::DeserializeOwned;
+
+use super::{Answer, Card, Invitation, Roster, make_card};
+use crate::config::Config;
+use crate::error::error;
+use crate::net::{self, Channel, fuzz::damaged};
+use crate::os::socket;
+
+fn messages() -> Vec<Vec<u8>> {
+    let address = ([127, 0, 0, 1], 9).into();
+    let card =
+        make_card(&Config::default(), 5, [127, 0, 0, 1].into(), Instant::now()).map(|(card, _)| net::encode(&card));
+    let roster = Roster { job: 5, addresses: vec![address; 2], hosts: vec![0, 0] };
+    let answers = [Answer::Seated, Answer::Complete(roster), Answer::Failed(error!(Mismatch by 1, "x"))];
+    let others = [net::encode(&Invitation { job: 5, address }), net::encode(&"key"), net::encode(&Some(vec![1u8, 2]))];
+    card.into_iter().chain(answers.iter().map(net::encode)).chain(others).collect()
+}
+
+fn round_trips<T: DeserializeOwned + serde::Serialize>(bytes: &[u8]) -> bool {
+    let recode = |bytes: &[u8]| net::decode::<T>(bytes).map(|value| net::encode(&value));
+    recode(bytes).is_none_or(|once| recode(&once) == Some(once))
+}
+
+proptest! {
+    #[test]
+    fn fuzz_messages_are_decoded_or_refused(bytes in damaged(messages())) {
+        prop_assert!(round_trips::<Card>(&bytes) && round_trips::<Answer>(&bytes) && round_trips::<Invitation>(&bytes));
+        prop_assert!(round_trips::<String>(&bytes) && round_trips::<Option<Vec<u8>>>(&bytes));
+    }
+}
+
+proptest! {
+    // These take a connection each.
+    #![proptest_config(ProptestConfig::with_cases(ProptestConfig::default().cases.div_ceil(32)))]
+
+    #[test]
+    fn fuzz_a_stream_is_read_to_its_end(
+        frames in prop::collection::vec(
+            damaged(messages().iter().map(|body| [b"accl", &(body.len() as u32).to_le_bytes(), &body[..]].concat()).collect()),
+            1..4,
+        ),
+    ) {
+        let listener = socket::listen(([127, 0, 0, 1], 0).into())?;
+        let mut caller = TcpStream::connect(listener.local_addr()?)?;
+        caller.write_all(&frames.concat()).and_then(|()| caller.shutdown(Shutdown::Write))?;
+        listener.set_nonblocking(false)?;
+        let (mut channel, deadline) = (Channel::new(socket::accept(&listener)?), Instant::now() + Duration::from_secs(20));
+        let read = || channel.receive_by::<Answer>(Channel::STRANGER_LIMIT, deadline);
+        prop_assert!(std::iter::repeat_with(read).take(frames.len() + 1).any(|answer| answer.is_err()));
+    }
+}
