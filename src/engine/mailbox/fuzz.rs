@@ -69,7 +69,10 @@ proptest! {
         stream in prop::collection::vec(prop_oneof![1 => damaged(frames()), 4 => prop::sample::select(frames())], 1..10),
         piece in 1..100usize,
     ) {
-        let comm = crate::connect(&Config { backend: "tcp".into(), ..Config::default() })?;
+        thread_local!(static GROUP: Group = {
+            crate::connect(&Config { backend: "tcp".into(), ..Config::default() }).unwrap().group().sibling()
+        });
+        let group = GROUP.with(Group::sibling);
         let mut memory = [[GUARD; 3 * LEN]; 4];
         let [a, b, c, d] = memory.each_mut().map(|room| &mut room[LEN..2 * LEN]);
         [&mut *a, &mut *b].into_iter().for_each(|sent| sent.fill(1));
@@ -79,7 +82,7 @@ proptest! {
             Transfer::recv(BufMut::new(c), 1),
             Transfer::recv_any(BufMut::new(d)).tag(1),
         ];
-        let (mailbox, waiter) = (&mut Mailbox::new(Script { unread: stream.concat(), piece }, 2), &mut comm.group().waiter());
+        let (mailbox, waiter) = (&mut Mailbox::new(Script { unread: stream.concat(), piece }, 2), &mut group.waiter());
         let mut courier = Courier { mailbox, access: &mut HostAccess, waiter, transfers: &mut transfers };
         // SAFETY: the transfers are valid for two ranks, and their buffers outlive the mailbox.
         let mut is_busy = (0..4).all(|index| unsafe { courier.post(index) }.is_ok());
