@@ -1,3 +1,5 @@
+#[cfg(all(feature = "shm", feature = "tcp"))]
+pub(crate) mod hybrid;
 #[cfg(feature = "nccl")]
 pub(crate) mod nccl;
 #[cfg(feature = "rccl")]

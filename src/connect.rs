@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use crate::backend;
 use crate::communicator::Communicator;
-use crate::config::{Config, MAX_RANKS};
+use crate::config::{Config, MAX_RANKS, Meeting, Network};
 use crate::control::{Charter, Membership, Presence};
 use crate::error::{Error, OrFail, Result, error, require};
 use crate::group::Group;
@@ -23,7 +23,8 @@ pub fn connect(config: &Config) -> Result<Box<dyn Communicator>> {
     let charter = Charter::whole_job(config.world_size);
     let membership = Membership::new(Presence::start(config, roster, door)?, charter, config.rank);
     // The store has done its work, and a program's own may hold much.
-    let (settings, common) = (Config { store: None, ..config.clone() }, Arc::new(OnceLock::<Vec<_>>::new()));
+    let (settings, common) =
+        (Config { meeting: Meeting::Master, ..config.clone() }, Arc::new(OnceLock::<Vec<_>>::new()));
     let backends = Arc::clone(&common);
     let connector = Connector(Box::new(move |group| {
         backend::connect_first(backends.get().map_or(&[], Vec::as_slice), &settings, |name| group.for_backend(name))
@@ -36,16 +37,22 @@ pub fn connect(config: &Config) -> Result<Box<dyn Communicator>> {
     let everyones = group.agree(Ok(names)).map_err(|error| group.fail(error))?;
     candidates.retain(|backend| everyones.iter().all(|names| names.iter().any(|name| name == backend.name())));
     common.get_or_init(|| candidates);
-    Connector::connect(&group).map_err(|error| group.fail(error))
+    let communicator = Connector::connect(&group).map_err(|error| group.fail(error))?;
+    let backend = communicator.group().backend();
+    if config.has_tls() && !matches!((backend, config.network), ("shm" | "tcp", _) | ("hybrid", Network::Tcp)) {
+        tracing::warn!("TLS covers anyccl's own connections only, and {backend} sends data over others");
+    }
+    Ok(communicator)
 }
 
 /// Makes a whole job inside this process: one communicator for each of `ranks` threads, in rank order.
 ///
-/// The rank, size, address and store in `config` are ignored.
+/// The rank, size, address, interface and store in `config` are ignored.
 pub fn connect_local(config: &Config, ranks: usize) -> Result<Vec<Box<dyn Communicator>>> {
     require!((1..=MAX_RANKS).contains(&ranks), "there are {ranks} ranks; expected 1 to {MAX_RANKS}");
-    let (Config { master_addr, .. }, store) = (Config::default(), Arc::new(MemoryStore::default()));
-    let job = Config { world_size: ranks, master_addr, store: Some(store.clone()), ..config.clone() };
+    let store = Arc::new(MemoryStore::default());
+    let meeting = Meeting::Store(store.clone());
+    let job = Config { world_size: ranks, meeting, is_one_host: true, interface: None, ..config.clone() };
     let record = |error: Error| drop(store.failure.set(error));
     let communicators = thread::scope(|scope| {
         let start = |rank| {

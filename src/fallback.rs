@@ -1,8 +1,6 @@
 use crate::blocks::Span;
-use crate::buffer::{Buf, BufMut, Place};
 use crate::call::Call;
 use crate::config::Config;
-use crate::dtype::DType;
 use crate::engine::compute::HostCompute;
 use crate::engine::{Executor, Header, Piece, Transport};
 use crate::error::{Result, error};
@@ -29,7 +27,7 @@ impl Fallback {
     /// Makes one for a communicator.
     pub fn new(group: &Group, config: &Config) -> Self {
         Self {
-            executor: Executor::new(config, group.size()),
+            executor: Executor::new(config, group),
             compute: HostCompute::new(group.size()),
             lists: Lists::default(),
         }
@@ -79,17 +77,10 @@ impl<F: FnMut(&mut [Transfer<'_>], &mut Waiter<'_>) -> Result<()>> Batches<'_, F
     ) -> Result<()> {
         let transfers = &mut self.lists.transfers;
         transfers.clear();
+        let spans = sends.map(|send| (send, true)).chain(recvs.map(|recv| (recv, false)));
         // SAFETY: the spans are valid until we return, and `batch` cannot keep a transfer, whatever its lifetime says.
-        unsafe {
-            let host = Place::host();
-            transfers.extend(
-                sends.map(|(to, at)| Transfer::send(Buf::from_raw(at.ptr.cast(), at.len, DType::U8, host), to)),
-            );
-            transfers.extend(
-                recvs.map(|(from, at)| Transfer::recv(BufMut::from_raw(at.ptr.cast(), at.len, DType::U8, host), from)),
-            );
-        }
-        transfers.iter_mut().for_each(|transfer| transfer.key = Transfer::COLLECTIVE_KEY);
+        transfers
+            .extend(spans.map(|((peer, at), is_send)| unsafe { Transfer::of_piece(at.ptr, at.len, is_send, peer) }));
         let result = if transfers.is_empty() { Ok(()) } else { (self.batch)(transfers, waiter) };
         transfers.clear();
         result

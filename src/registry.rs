@@ -8,10 +8,8 @@ use crate::config::{Config, Device};
 use crate::error::{Result, error, require};
 use crate::sync::lock;
 
-/// Each is also the name of its Cargo feature.
-const BUILT_IN_NAMES: [&str; 5] = ["shm", "tcp", "ucx", "nccl", "rccl"];
-/// Kept so that no built-in backend to come can break a program that registered its own.
-const RESERVED_NAMES: [&str; 2] = ["auto", "hybrid"];
+/// Each is also the name of its Cargo feature, but `hybrid`, which comes with the first two.
+const BUILT_IN_NAMES: [&str; 6] = ["shm", "tcp", "hybrid", "ucx", "nccl", "rccl"];
 
 static REGISTERED: Mutex<Vec<Arc<dyn Backend>>> = Mutex::new(Vec::new());
 
@@ -20,6 +18,8 @@ fn own_backends() -> Vec<Arc<dyn Backend>> {
     vec![
         #[cfg(feature = "shm")]
         Arc::new(built_in::shm::ShmBackend),
+        #[cfg(all(feature = "shm", feature = "tcp"))]
+        Arc::new(built_in::hybrid::HybridBackend),
         #[cfg(feature = "tcp")]
         Arc::new(built_in::tcp::TcpBackend),
     ]
@@ -45,7 +45,7 @@ pub fn register(backend: impl Backend + 'static) -> Result<()> {
     let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-'));
     require!(is_plain && !name.is_empty(), "a backend is named {name:?}; expected lower-case letters, digits, _ and -");
     let mut registered = lock(&REGISTERED);
-    let is_taken = BUILT_IN_NAMES.iter().chain(&RESERVED_NAMES).any(|&other| other == name)
+    let is_taken = BUILT_IN_NAMES.iter().chain(&["auto"]).any(|&other| other == name)
         || registered.iter().any(|other| other.name() == name);
     require!(!is_taken, "the backend name {name:?} is taken");
     registered.push(Arc::new(backend));
@@ -56,9 +56,9 @@ pub fn register(backend: impl Backend + 'static) -> Result<()> {
 pub(crate) fn candidates(config: &Config) -> Result<Vec<Arc<dyn Backend>>> {
     let (all, name) = (backends(), config.backend.as_str());
     let wanted: &[&str] = match (name, config.device) {
-        ("auto", Device::Cuda(_)) if !config.exact_order => &["nccl", "shm", "tcp"],
-        ("auto", Device::Rocm(_)) if !config.exact_order => &["rccl", "shm", "tcp"],
-        ("auto", _) => &["shm", "tcp"],
+        ("auto", Device::Cuda(_)) if !config.exact_order => &["nccl", "shm", "hybrid", "tcp"],
+        ("auto", Device::Rocm(_)) if !config.exact_order => &["rccl", "shm", "hybrid", "tcp"],
+        ("auto", _) => &["shm", "hybrid", "tcp"],
         _ => &[name],
     };
     let found: Vec<_> =
@@ -67,7 +67,7 @@ pub(crate) fn candidates(config: &Config) -> Result<Vec<Arc<dyn Backend>>> {
         return Ok(found);
     }
     if BUILT_IN_NAMES.contains(&wanted[0]) {
-        let feature = wanted.join("` or `");
+        let feature = if name == "hybrid" { "shm` and `tcp".into() } else { wanted.join("` or `") };
         return Err(error!(
             Unavailable,
             "backend = {name:?} is not compiled in; build anyccl with the Cargo feature `{feature}`"

@@ -30,6 +30,15 @@ impl<'a> Transfer<'a> {
         Transfer { key: self.key, ..Transfer::new(self.region, self.is_send, self.peer) }
     }
 
+    /// Part of a collective.
+    ///
+    /// # Safety
+    /// The bytes must be host memory that stays valid for as long as the transfer is in use.
+    #[inline]
+    pub(crate) unsafe fn of_piece(ptr: *mut u8, len: usize, is_send: bool, peer: usize) -> Self {
+        Self { key: Self::COLLECTIVE_KEY, ..Self::new(Region { ptr, len, ..Region::NONE }, is_send, Some(peer)) }
+    }
+
     /// Sends `buf` to rank `peer`.
     #[inline]
     pub fn send(buf: Buf<'a>, peer: usize) -> Self {

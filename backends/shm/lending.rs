@@ -9,7 +9,7 @@ use crate::group::Group;
 use crate::net;
 use crate::os::peer_memory;
 
-/// Proof that every rank can read every other.
+/// Proof that every rank can read every other on its host.
 #[derive(Clone)]
 pub(super) struct Lending {
     processes: Vec<u32>,
@@ -24,8 +24,11 @@ impl Lending {
         // The value shows that a process id means the same process here, which across pid namespaces it need not.
         let sample = Box::new(net::nonce()?.to_le_bytes());
         let peers = group.agree(Ok((std::process::id(), sample.as_ptr().expose_provenance() as u64, *sample)))?;
-        let read_all =
-            peers.iter().enumerate().filter(|(peer, _)| *peer != group.rank()).try_for_each(|(peer, entry)| {
+        let read_all = peers
+            .iter()
+            .enumerate()
+            .filter(|(peer, _)| *peer != group.rank() && group.host_of(*peer) == group.host_of(group.rank()))
+            .try_for_each(|(peer, entry)| {
                 let (&(process, address, expected), mut found) = (entry, [0; 16]);
                 let cause = match peer_memory::read(process, address, &mut found) {
                     Ok(()) if found == expected => return Ok(()),

@@ -21,13 +21,13 @@ use self::collective::Collectives;
 use self::lending::Lending;
 use self::map::Map;
 use self::method::Methods;
-use self::wire::Inboxes;
+pub(super) use self::wire::Inboxes;
 use crate::backend::Backend;
 use crate::call::Call;
 use crate::communicator::Communicator;
 use crate::config::Config;
 use crate::engine::host::{self, HostBackend};
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::group::Group;
 
 pub(crate) struct ShmBackend;
@@ -42,10 +42,13 @@ impl Backend for ShmBackend {
     }
 
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
-        let map = setup::share(&group)?;
-        let lending = Lending::agree(&group, config.shm_method)?;
         let (rank, ranks) = (group.rank(), group.size());
-        let host = Host { map, methods: Methods::new(config, lending.is_some()), lending };
+        if let Some(far) = (0..ranks).find(|&rank| group.host_of(rank) != Some(0)) {
+            return Err(
+                error!(Unavailable by far, "shm needs all ranks on one host, but rank {far} is not on rank 0's; use auto"),
+            );
+        }
+        let host = Host::connect(&group, config)?;
         let wire = Inboxes::new(host.clone(), rank, ranks);
         host::communicator(Shm { host, collectives: Collectives::new(rank, ranks) }, wire, group, config)
     }
@@ -57,6 +60,18 @@ struct Host {
     map: Map,
     lending: Option<Lending>,
     methods: Methods,
+}
+
+impl Host {
+    fn connect(group: &Group, config: &Config) -> Result<Self> {
+        let (map, lending) = (setup::share(group)?, Lending::agree(group, config.shm_method)?);
+        Ok(Self { map, methods: Methods::new(config, lending.is_some()), lending })
+    }
+}
+
+/// A wire to the ranks on this host. All ranks of the group call it together.
+pub(super) fn inboxes(group: &Group, config: &Config) -> Result<Inboxes> {
+    Ok(Inboxes::new(Host::connect(group, config)?, group.rank(), group.size()))
 }
 
 struct Shm {

@@ -26,13 +26,9 @@ fn open_letterbox() -> Result<(Letterbox, u128, u128)> {
 const PASS: &str = "pass shared memory over a Unix socket";
 const MAP: &str = "map shared memory";
 
+/// Each host gets a segment of its own. It has a region for every rank, but those of other hosts' are never touched.
 pub(super) fn share(group: &Group) -> Result<Map> {
-    let ranks = group.size();
-    if let Some(far) = (0..ranks).find(|&rank| group.host_of(rank) != Some(0)) {
-        return Err(
-            error!(Unavailable by far, "shm needs all ranks on one host, but rank {far} is not on rank 0's; use tcp"),
-        );
-    }
+    let (ranks, here) = (group.size(), group.host_of(group.rank()));
     if ranks == 1 {
         return or_unavailable(Map::new(&create(1)?, 1), MAP);
     }
@@ -42,9 +38,10 @@ pub(super) fn share(group: &Group) -> Result<Map> {
     let (letterbox, _, password) = letterbox?;
     let post_to_all = || {
         let segment = create(ranks)?;
-        addresses.iter().try_for_each(|&(name, password)| or_unavailable(segment.post(name, password), PASS))
+        let mut locals = addresses.iter().enumerate().filter(|(rank, _)| group.host_of(*rank) == here);
+        locals.try_for_each(|(_, &(name, password))| or_unavailable(segment.post(name, password), PASS))
     };
-    group.agree(if group.rank() == 0 { post_to_all() } else { Ok(()) })?;
+    group.agree(if Some(group.rank()) == here { post_to_all() } else { Ok(()) })?;
     let segment = or_unavailable(letterbox.collect(password), PASS);
     group.agree_on(segment.and_then(|segment| or_unavailable(Map::new(&segment, ranks), MAP)))
 }

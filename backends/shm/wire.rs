@@ -11,7 +11,7 @@ use super::map::{CELL_BYTES, Cell, Inbox, Map};
 use super::method::{Choice, SMALL_BELOW};
 use super::{Host, lending};
 use crate::control::Awaited;
-use crate::engine::mailbox::{Part, Wire};
+use crate::engine::mailbox::{Part, Peers, Wire};
 use crate::error::Result;
 use crate::group::{Group, Waiter};
 use crate::kernels::{self, Stores};
@@ -33,7 +33,7 @@ impl Wake for Alarm {
     }
 }
 
-pub(super) struct Inboxes {
+pub(crate) struct Inboxes {
     host: Host,
     choice: Choice,
     rank: usize,
@@ -45,7 +45,7 @@ pub(super) struct Inboxes {
 }
 
 impl Inboxes {
-    pub fn new(mut host: Host, rank: usize, ranks: usize) -> Self {
+    pub(super) fn new(mut host: Host, rank: usize, ranks: usize) -> Self {
         let alarm = Arc::new(Alarm { map: host.map.clone(), rank, is_set: AtomicBool::new(false) });
         let (choice, writers) = (host.methods.choose(Operation::Batch, false, 0), vec![Writer::default(); ranks]);
         Self { host, choice, rank, writers, reader: Reader::default(), consumed: 0, alarm }
@@ -103,7 +103,7 @@ impl Wire for Inboxes {
     }
 
     #[inline]
-    fn senders(&mut self, _: &Group, _: impl Iterator<Item = usize>, found: &mut Vec<usize>) -> Result<()> {
+    fn senders(&mut self, _: &Group, _: impl Peers, found: &mut Vec<usize>) -> Result<()> {
         found.extend(self.front().map(|(sender, _)| sender));
         Ok(())
     }
@@ -133,7 +133,7 @@ impl Wire for Inboxes {
     }
 
     // A rank can sleep on only one bell. Whatever rings the others waits for the end of this sleep, at the worst.
-    fn sleep(&mut self, _: impl Iterator<Item = usize>, mut writing: impl Iterator<Item = usize>, limit: Duration) {
+    fn sleep(&mut self, _: impl Peers, mut writing: impl Peers, limit: Duration) {
         let has_news = || self.front().is_some() || self.alarm.is_set.swap(false, Ordering::SeqCst);
         match writing.next() {
             Some(peer) => {
@@ -165,7 +165,7 @@ impl Wire for Inboxes {
     }
 
     #[inline]
-    fn lends(&self, body: Part) -> bool {
+    fn lends(&self, _: usize, body: Part) -> bool {
         body.is_host && self.choice.method.lends(body.span.len)
     }
 

@@ -1,6 +1,6 @@
 //! One connection to each peer, opened by the control thread when either side first has something to send.
 
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -8,8 +8,9 @@ use std::time::Duration;
 use crate::control::Awaited;
 use crate::error::Result;
 use crate::group::Group;
+use crate::net::Connection;
 use crate::os::poll::{self, PollSet};
-use crate::os::socket::{self, Stream};
+use crate::os::socket;
 
 /// When a socket will end the sleep, waking sooner only takes the core from the program. This is past the next tick, so
 /// the kernel need not even set a timer for it.
@@ -17,7 +18,7 @@ const WATCHED_SLEEP: Duration = Duration::from_millis(5);
 
 enum Link {
     Unopened,
-    Open(Stream),
+    Open(Connection),
     Closed(ErrorKind),
 }
 
@@ -55,7 +56,7 @@ impl Lane {
         let opened = group.control().lanes_opened();
         if std::mem::replace(&mut self.seen, opened) != opened {
             group.control().take_lanes(self.id, |peer, stream| {
-                socket::tune_for_data(&stream);
+                socket::tune_for_data(stream.socket());
                 self.links[peer] = Link::Open(stream);
             });
         }
@@ -64,8 +65,8 @@ impl Lane {
     /// Returns the bytes written, which may be none.
     #[inline]
     pub fn write(&mut self, group: &Group, peer: usize, pieces: &[IoSlice<'_>]) -> Result<usize> {
-        let written = match &self.links[peer] {
-            Link::Open(stream) => nothing_yet(socket::send(stream, pieces)),
+        let written = match &mut self.links[peer] {
+            Link::Open(stream) => nothing_yet(stream.write(pieces)),
             Link::Closed(kind) => Err((*kind).into()),
             Link::Unopened => {
                 group.control().open_lane(peer, self.id);
@@ -78,11 +79,10 @@ impl Lane {
     /// Returns the bytes read, which may be none. `pieces` must have room for some.
     #[inline]
     pub fn read(&mut self, peer: usize, pieces: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        let read = match (&self.links[peer], pieces) {
-            (Link::Open(stream), [only]) => (&**stream).read(only),
-            (Link::Open(stream), pieces) => (&**stream).read_vectored(pieces),
-            (Link::Closed(kind), _) => return Err((*kind).into()),
-            (Link::Unopened, _) => return Ok(0),
+        let read = match &mut self.links[peer] {
+            Link::Open(stream) => stream.read(pieces),
+            Link::Closed(kind) => return Err((*kind).into()),
+            Link::Unopened => return Ok(0),
         };
         let read = if matches!(read, Ok(0)) { Err(ErrorKind::UnexpectedEof.into()) } else { nothing_yet(read) };
         read.inspect_err(|error| self.links[peer] = Link::Closed(error.kind()))
@@ -106,7 +106,7 @@ impl Lane {
         let mut is_watched = true;
         for (peer, writes) in reading.map(|peer| (peer, false)).chain(writing.map(|peer| (peer, true))) {
             match &self.links[peer] {
-                Link::Open(stream) => _ = self.poll.add(stream, !writes, writes),
+                Link::Open(stream) => _ = stream.watch(&mut self.poll, !writes, writes),
                 _ => is_watched = false,
             }
         }
@@ -126,7 +126,7 @@ impl Drop for Lane {
     fn drop(&mut self) {
         for link in &self.links {
             if let Link::Open(stream) = link {
-                socket::discard_input(stream);
+                socket::discard_input(stream.socket());
             }
         }
     }

@@ -40,14 +40,14 @@ impl Backend for TcpBackend {
     }
 
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
-        let ranks = group.size();
-        let tcp = Tcp {
-            compute: HostCompute::new(ranks),
-            executor: Executor::new(config, ranks),
-            rounds: Rounds::new(Lane::new(&group)),
-        };
-        host::communicator(tcp, Streams::new(Lane::new(&group)), group, config)
+        let (compute, (rounds, streams)) = (HostCompute::new(group.size()), links(&group));
+        host::communicator(Tcp { compute, executor: Executor::new(config, &group), rounds }, streams, group, config)
     }
+}
+
+/// For collectives, and for transfers.
+pub(super) fn links(group: &Group) -> (Rounds, Streams) {
+    (Rounds::new(Lane::new(group)), Streams::new(Lane::new(group)))
 }
 
 struct Tcp {

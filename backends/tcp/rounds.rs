@@ -2,10 +2,12 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::ops::Range;
+use std::time::Duration;
 
 use super::POLL_COST;
 use super::lane::Lane;
-use crate::engine::{Header, Piece, Transport};
+use crate::control::Awaited;
+use crate::engine::{Header, Piece, Stepwise, Transport};
 use crate::error::Result;
 use crate::group::{Group, Waiter};
 
@@ -46,7 +48,7 @@ impl Flow {
     }
 }
 
-pub(super) struct Rounds {
+pub(crate) struct Rounds {
     lane: Lane,
     outgoing: Vec<Flow>,
     incoming: Vec<Flow>,
@@ -55,7 +57,7 @@ pub(super) struct Rounds {
 }
 
 impl Rounds {
-    pub fn new(lane: Lane) -> Self {
+    pub(super) fn new(lane: Lane) -> Self {
         let ranks = lane.ranks();
         let (outgoing, incoming) = (Vec::with_capacity(ranks), Vec::with_capacity(ranks));
         Self { lane, outgoing, incoming, headers: vec![Header::default(); ranks], small: Box::new([0; SMALL]) }
@@ -116,34 +118,63 @@ impl Rounds {
     }
 }
 
+impl Stepwise for Rounds {
+    const POLL_COST: u32 = POLL_COST;
+
+    #[inline]
+    unsafe fn start(&mut self, _: &Group, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
+        Flow::list(sends, &mut self.outgoing);
+        Flow::list(recvs, &mut self.incoming);
+        self.headers.resize(self.headers.len().max(recvs.len()), Header::default());
+        Ok(())
+    }
+
+    #[inline]
+    unsafe fn advance(&mut self, group: &Group, sends: &[Piece], recvs: &[Piece]) -> Result<bool> {
+        self.lane.refresh(group);
+        let mut progressed = false;
+        for flow in 0..self.outgoing.len() {
+            // SAFETY: the caller's promise.
+            progressed |= unsafe { self.send(group, flow, sends) }?;
+        }
+        for flow in 0..self.incoming.len() {
+            // SAFETY: the caller's promise.
+            progressed |= unsafe { self.receive(group, flow, recvs) }?;
+        }
+        if progressed {
+            self.outgoing.retain(|flow| !flow.pieces.is_empty());
+            self.incoming.retain(|flow| !flow.pieces.is_empty());
+        }
+        Ok(progressed)
+    }
+
+    #[inline]
+    fn awaited(&self) -> Option<Awaited> {
+        self.incoming.first().or(self.outgoing.first()).map(|first| self.lane.awaited(first.peer))
+    }
+
+    fn sleep(&mut self, limit: Duration) -> Result<()> {
+        let peer = |flow: &Flow| flow.peer;
+        self.lane.sleep(self.incoming.iter().map(peer), self.outgoing.iter().map(peer), limit);
+        Ok(())
+    }
+}
+
 impl Transport for Rounds {
     const SEGMENT: usize = 512 << 10;
 
     unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
-        let group = waiter.group();
-        Flow::list(sends, &mut self.outgoing);
-        Flow::list(recvs, &mut self.incoming);
-        self.headers.resize(self.headers.len().max(recvs.len()), Header::default());
+        // SAFETY: the caller's promise.
+        unsafe { self.start(waiter.group(), sends, recvs) }?;
         loop {
-            self.lane.refresh(group);
-            let mut progressed = false;
-            for flow in 0..self.outgoing.len() {
-                // SAFETY: the caller's promise.
-                progressed |= unsafe { self.send(group, flow, sends) }?;
-            }
-            for flow in 0..self.incoming.len() {
-                // SAFETY: the caller's promise.
-                progressed |= unsafe { self.receive(group, flow, recvs) }?;
-            }
+            // SAFETY: as above.
+            let progressed = unsafe { self.advance(waiter.group(), sends, recvs) }?;
             if progressed {
                 waiter.progressed();
-                self.outgoing.retain(|flow| !flow.pieces.is_empty());
-                self.incoming.retain(|flow| !flow.pieces.is_empty());
             }
-            let Some(first) = self.incoming.first().or(self.outgoing.first()) else { return Ok(()) };
-            if !progressed && let Some(limit) = waiter.pause(|| self.lane.awaited(first.peer), POLL_COST)? {
-                let peer = |flow: &Flow| flow.peer;
-                self.lane.sleep(self.incoming.iter().map(peer), self.outgoing.iter().map(peer), limit);
+            let Some(awaited) = self.awaited() else { return Ok(()) };
+            if !progressed && let Some(limit) = waiter.pause(|| awaited, POLL_COST)? {
+                self.sleep(limit)?;
             }
         }
     }

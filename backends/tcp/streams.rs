@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::lane::Lane;
 use crate::control::Awaited;
-use crate::engine::mailbox::Wire;
+use crate::engine::mailbox::{Peers, Wire};
 use crate::error::Result;
 use crate::group::Group;
 
@@ -18,14 +18,14 @@ struct ReadAhead {
     unread: Range<usize>,
 }
 
-pub(super) struct Streams {
+pub(crate) struct Streams {
     lane: Lane,
     ahead: Vec<ReadAhead>,
     joined: Vec<u8>,
 }
 
 impl Streams {
-    pub fn new(lane: Lane) -> Self {
+    pub(super) fn new(lane: Lane) -> Self {
         let ahead = (0..lane.ranks()).map(|_| ReadAhead { bytes: vec![0; BUFFER], unread: 0..0 }).collect();
         Self { lane, ahead, joined: Vec::with_capacity(BUFFER) }
     }
@@ -46,7 +46,7 @@ impl Wire for Streams {
         self.lane.write(group, peer, &[IoSlice::new(&self.joined)])
     }
 
-    fn senders(&mut self, group: &Group, expected: impl Iterator<Item = usize>, found: &mut Vec<usize>) -> Result<()> {
+    fn senders(&mut self, group: &Group, expected: impl Peers, found: &mut Vec<usize>) -> Result<()> {
         self.lane.refresh(group);
         found.extend(expected);
         Ok(())
@@ -74,7 +74,7 @@ impl Wire for Streams {
         }
     }
 
-    fn sleep(&mut self, reading: impl Iterator<Item = usize>, writing: impl Iterator<Item = usize>, limit: Duration) {
+    fn sleep(&mut self, reading: impl Peers, writing: impl Peers, limit: Duration) {
         self.lane.sleep(reading, writing, limit);
     }
 

@@ -5,11 +5,12 @@ use crate::config::Config;
 use crate::device::kernels::Kernels;
 use crate::device::{Allocation, Device};
 use crate::dtype::{DType, ReduceOp};
-use crate::engine::compute::{Compute, SCRATCH_BYTES};
+use crate::engine::compute::Compute;
 use crate::engine::staging::DeviceCall;
 use crate::error::{ErrorKind, Result};
 use crate::group::{Group, Waiter};
 use crate::kernels::{Stores, Terms};
+use crate::schedule::SCRATCH_BYTES;
 
 pub(super) struct Gpu {
     kernels: Kernels,

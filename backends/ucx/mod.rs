@@ -16,16 +16,15 @@ mod streams;
 
 use self::endpoints::Endpoints;
 use self::hub::Hub;
-use self::net::Net;
 use self::rounds::Rounds;
 use self::streams::Streams;
 use crate::backend::Backend;
 use crate::call::Call;
 use crate::communicator::Communicator;
 use crate::config::{Config, Device};
-use crate::engine::Executor;
 use crate::engine::compute::HostCompute;
 use crate::engine::host::{self, HostBackend};
+use crate::engine::{Executor, Stepwise};
 use crate::error::Result;
 use crate::group::Group;
 
@@ -42,39 +41,49 @@ impl Backend for UcxBackend {
     }
 
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
-        let ranks = group.size();
-        let (hub, number) = group.agree_on(Hub::take(config, &group))?;
-        let peers = group.agree(Ok(((hub.address.clone(), number), hub.moves_cuda)))?;
-        let moves_cuda = matches!(config.device, Device::Cuda(_)) && peers.iter().all(|peer| peer.1);
-        let net = Endpoints::connect(hub, &group, peers.into_iter().map(|peer| peer.0).collect())?;
-        // A lent message has to be taken whole, which staging cannot do.
-        let streams = Streams::new(net.twin(), ranks, !config.has_device() || moves_cuda);
+        #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+        let (rounds, streams, moves_cuda) = connect(&group, config)?;
         let ucx = Ucx {
             #[cfg(feature = "cuda")]
             gpu: if moves_cuda { gpu::Gpu::agree(&group, config)? } else { None },
-            net,
-            executor: Executor::new(config, ranks),
-            compute: HostCompute::new(ranks),
-            rounds: Rounds::new(ranks),
+            rounds,
+            executor: Executor::new(config, &group),
+            compute: HostCompute::new(group.size()),
         };
         host::communicator(ucx, streams, group, config)
     }
 }
 
+/// Also returns whether all ranks move CUDA memory.
+fn connect(group: &Group, config: &Config) -> Result<(Rounds, Streams, bool)> {
+    let (hub, number) = group.agree_on(Hub::take(config, group))?;
+    let peers = group.agree(Ok(((hub.address.clone(), number), hub.moves_cuda)))?;
+    let moves_cuda = matches!(config.device, Device::Cuda(_)) && peers.iter().all(|peer| peer.1);
+    let net = Endpoints::connect(hub, group, peers.into_iter().map(|peer| peer.0).collect())?;
+    // A lent message has to be taken whole, which staging cannot do.
+    let streams = Streams::new(net.twin(), group.size(), !config.has_device() || moves_cuda);
+    Ok((Rounds::new(net, group.size()), streams, moves_cuda))
+}
+
+/// For collectives on host memory, and for transfers.
+pub(super) fn links(group: &Group, config: &Config) -> Result<(Rounds, Streams)> {
+    connect(group, config).map(|(rounds, streams, _)| (rounds, streams))
+}
+
 struct Ucx {
     // First, so that UCX lets go of the others' buffers before they are freed.
-    net: Net,
+    rounds: Rounds,
     executor: Executor,
     compute: HostCompute,
-    rounds: Rounds,
     #[cfg(feature = "cuda")]
     gpu: Option<gpu::Gpu>,
 }
 
 impl HostBackend for Ucx {
     unsafe fn collective(&mut self, group: &Group, call: &Call<'_, '_>) -> Result<()> {
+        self.rounds.is_host = true;
         // SAFETY: the caller's promise. After an error, `abandon` ends all use of the buffers.
-        unsafe { self.executor.run(&mut self.rounds.over(&mut self.net, true), &mut self.compute, group, call) }
+        unsafe { self.executor.run(&mut self.rounds, &mut self.compute, group, call) }
     }
 
     #[cfg(feature = "cuda")]
@@ -84,11 +93,12 @@ impl HostBackend for Ucx {
         call: &Call<'_, '_>,
     ) -> Option<Result<()>> {
         let mut compute = self.gpu.as_ref()?.on(on);
+        self.rounds.is_host = false;
         // SAFETY: as above.
-        Some(unsafe { self.executor.run(&mut self.rounds.over(&mut self.net, false), &mut compute, on.group, call) })
+        Some(unsafe { self.executor.run(&mut self.rounds, &mut compute, on.group, call) })
     }
 
     fn abandon(&mut self, _: &Group) {
-        self.net.shut_down();
+        self.rounds.abandon();
     }
 }

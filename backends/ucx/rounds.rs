@@ -1,9 +1,12 @@
 //! The executor's transport. A piece is a head, which has a short body in it; a long body; and, if its sender had to
 //! wait for the receiver, a confirmation. The receiver is then still there to let UCX answer.
 
-use super::net::{Held, Kind, Net, RENDEZVOUS_FROM, Request};
+use std::time::Duration;
+
+use super::net::{Held, Kind, Net, POLL_COST, RENDEZVOUS_FROM, Request};
 use crate::blocks::Span;
-use crate::engine::{Header, Piece, Transport};
+use crate::control::Awaited;
+use crate::engine::{Header, Piece, Stepwise, Transport};
 use crate::error::Result;
 use crate::group::{Group, Waiter};
 use crate::kernels::{self, Stores};
@@ -59,37 +62,78 @@ impl Side {
     }
 }
 
-pub(super) struct Rounds {
+pub(crate) struct Rounds {
+    // First, so that UCX lets go of the heads before they are freed.
+    net: Net,
     outgoing: Side,
     incoming: Side,
+    /// Where the pieces of the next rounds are.
+    pub(super) is_host: bool,
+    awaited: Option<usize>,
 }
 
 impl Rounds {
-    pub fn new(ranks: usize) -> Self {
-        Self { outgoing: Side::new(ranks), incoming: Side::new(ranks) }
+    pub(super) fn new(net: Net, ranks: usize) -> Self {
+        Self { net, outgoing: Side::new(ranks), incoming: Side::new(ranks), is_host: true, awaited: None }
     }
 
-    pub fn over<'a>(&'a mut self, net: &'a mut Net, is_host: bool) -> impl Transport {
-        Over { rounds: self, net, is_host }
+    #[inline(always)]
+    fn hold(&mut self) -> Result<Exchange<'_>> {
+        Ok(Exchange {
+            outgoing: &mut self.outgoing,
+            incoming: &mut self.incoming,
+            net: self.net.hold()?,
+            is_host: self.is_host,
+        })
     }
 }
 
-struct Over<'a> {
-    rounds: &'a mut Rounds,
-    net: &'a mut Net,
-    is_host: bool,
-}
-
-impl Transport for Over<'_> {
+impl Transport for Rounds {
     const SEGMENT: usize = 512 << 10;
 
-    // After an error UCX may still have the spans, until the backend shuts the net down, which it does at once.
+    // After an error UCX may still have the spans, until the backend abandons the round, which it does at once.
     unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
-        let Rounds { outgoing, incoming } = self.rounds;
+        let (mut exchange, group) = (self.hold()?, waiter.group());
         // SAFETY: the caller's promise.
         unsafe {
-            Exchange { outgoing, incoming, net: self.net.hold()?, is_host: self.is_host }.run(waiter, sends, recvs)
+            exchange.start(group, sends, recvs)?;
+            while let Some(peer) = exchange.first_missing(group, sends, recvs)? {
+                exchange.net.pause(waiter, peer)?;
+            }
         }
+        waiter.progressed();
+        Ok(())
+    }
+}
+
+impl Stepwise for Rounds {
+    const POLL_COST: u32 = POLL_COST;
+
+    unsafe fn start(&mut self, group: &Group, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.hold()?.start(group, sends, recvs) }
+    }
+
+    unsafe fn advance(&mut self, group: &Group, sends: &[Piece], recvs: &[Piece]) -> Result<bool> {
+        let mut exchange = self.hold()?;
+        exchange.net.progress();
+        // SAFETY: the caller's promise.
+        let awaited = unsafe { exchange.first_missing(group, sends, recvs) }?;
+        drop(exchange);
+        // What UCX did may have nothing to do with this call, so it does not count as progress.
+        Ok(std::mem::replace(&mut self.awaited, awaited) != awaited)
+    }
+
+    fn awaited(&self) -> Option<Awaited> {
+        self.awaited.map(Awaited::Rank)
+    }
+
+    fn sleep(&mut self, limit: Duration) -> Result<()> {
+        self.net.hold()?.sleep(limit)
+    }
+
+    fn abandon(&mut self) {
+        self.net.shut_down();
     }
 }
 
@@ -177,33 +221,32 @@ impl Exchange<'_> {
             && self.net.is_done(group, piece.peer, &mut progress.confirmation)?)
     }
 
-    unsafe fn run(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
-        let group = waiter.group();
+    #[inline]
+    unsafe fn start(&mut self, group: &Group, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
         self.outgoing.prepare(sends.len());
         self.incoming.prepare(recvs.len());
         // SAFETY: the caller's promise.
         unsafe {
             sends.iter().enumerate().try_for_each(|(index, piece)| self.post_send(group, index, piece))?;
-            recvs.iter().enumerate().try_for_each(|(index, piece)| self.post_recv(index, piece))?;
+            recvs.iter().enumerate().try_for_each(|(index, piece)| self.post_recv(index, piece))
         }
-        loop {
-            let mut awaited = None;
-            for (index, piece) in recvs.iter().enumerate() {
-                // SAFETY: the caller's promise.
-                if !unsafe { self.is_received(group, index, piece) }? {
-                    awaited = awaited.or(Some(piece.peer));
-                }
+    }
+
+    /// Looks at every piece, and returns the peer of the first that is not done.
+    #[inline]
+    unsafe fn first_missing(&mut self, group: &Group, sends: &[Piece], recvs: &[Piece]) -> Result<Option<usize>> {
+        let mut awaited = None;
+        for (index, piece) in recvs.iter().enumerate() {
+            // SAFETY: the caller's promise.
+            if !unsafe { self.is_received(group, index, piece) }? {
+                awaited = awaited.or(Some(piece.peer));
             }
-            for (index, piece) in sends.iter().enumerate() {
-                if !self.is_sent(group, index, piece.peer)? {
-                    awaited = awaited.or(Some(piece.peer));
-                }
-            }
-            let Some(peer) = awaited else {
-                waiter.progressed();
-                return Ok(());
-            };
-            self.net.pause(waiter, peer)?;
         }
+        for (index, piece) in sends.iter().enumerate() {
+            if !self.is_sent(group, index, piece.peer)? {
+                awaited = awaited.or(Some(piece.peer));
+            }
+        }
+        Ok(awaited)
     }
 }

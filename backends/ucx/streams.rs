@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::net::{Held, Kind, Net, POLL_COST, RENDEZVOUS_FROM, Request};
 use crate::blocks::Span;
 use crate::control::Awaited;
-use crate::engine::mailbox::{Part, Wire};
+use crate::engine::mailbox::{Part, Peers, Wire};
 use crate::error::Result;
 use crate::group::{Group, Waiter};
 
@@ -23,7 +23,7 @@ struct Loan {
     is_confirmed: bool,
 }
 
-pub(super) struct Streams {
+pub(crate) struct Streams {
     // First, so that UCX lets go of the buffers before they are freed.
     net: Net,
     may_lend: bool,
@@ -39,7 +39,7 @@ pub(super) struct Streams {
 }
 
 impl Streams {
-    pub fn new(net: Net, ranks: usize, may_lend: bool) -> Self {
+    pub(super) fn new(net: Net, ranks: usize, may_lend: bool) -> Self {
         Self {
             net,
             may_lend,
@@ -88,7 +88,7 @@ impl Wire for Streams {
         Ok(span.len)
     }
 
-    fn senders(&mut self, group: &Group, _: impl Iterator<Item = usize>, found: &mut Vec<usize>) -> Result<()> {
+    fn senders(&mut self, group: &Group, _: impl Peers, found: &mut Vec<usize>) -> Result<()> {
         let mut net = self.net.hold()?;
         if self.front.is_none() {
             if self.posted.is_none() {
@@ -119,7 +119,7 @@ impl Wire for Streams {
         peer.map_or(Awaited::Any, Awaited::Rank)
     }
 
-    fn sleep(&mut self, _: impl Iterator<Item = usize>, _: impl Iterator<Item = usize>, limit: Duration) {
+    fn sleep(&mut self, _: impl Peers, _: impl Peers, limit: Duration) {
         // The next poll finds the same failure.
         let _ = self.net.hold().and_then(|mut net| net.sleep(limit));
     }
@@ -166,7 +166,7 @@ impl Wire for Streams {
         self.net.shut_down();
     }
 
-    fn lends(&self, body: Part) -> bool {
+    fn lends(&self, _: usize, body: Part) -> bool {
         self.may_lend && body.span.len >= RENDEZVOUS_FROM
     }
 

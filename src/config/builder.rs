@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fmt};
 
-use super::{Config, Device, MAX_RANKS, file, values};
+use super::launcher::Launch;
+use super::{Config, Device, MAX_RANKS, Meeting, Secret, file, meeting, values};
 use crate::error::{Result, error, require};
 use crate::named::named_enum;
 use crate::store::Store;
@@ -19,13 +20,22 @@ named_enum! {
         LocalRank = "local_rank",
         MasterAddr = "master_addr",
         MasterPort = "master_port",
+        Rendezvous = "rendezvous",
+        Interface = "interface",
+        PortRange = "port_range",
+        Secret = "secret",
+        TlsCert = "tls_cert",
+        TlsKey = "tls_key",
+        TlsCa = "tls_ca",
         Backend = "backend",
+        Network = "network",
         Device = "device",
         HostId = "host_id",
         Timeout = "timeout",
         ExactOrder = "exact_order",
         Tune = "tune",
         Algorithm = "algorithm",
+        Radix = "radix",
         ShmMethod = "shm_method",
         CompareCalls = "compare_calls",
         TraceDir = "trace_dir",
@@ -38,8 +48,6 @@ named_enum! {
     }
 }
 
-/// The keys that launchers set without the `ANYCCL_` prefix.
-const LAUNCHER_KEYS: [Key; 5] = [Key::Rank, Key::WorldSize, Key::LocalRank, Key::MasterAddr, Key::MasterPort];
 const FILE_VARIABLE: &str = "ANYCCL_CONFIG";
 
 impl Key {
@@ -48,8 +56,23 @@ impl Key {
             Self::Rank => config.rank = values::number(text, 0..=MAX_RANKS - 1)?,
             Self::WorldSize => config.world_size = values::number(text, 1..=MAX_RANKS)?,
             Self::LocalRank => config.local_rank = Some(values::number(text, 0..=MAX_RANKS - 1)?),
-            Self::MasterAddr => config.master_addr = values::name(text.trim_matches(['[', ']']))?,
-            Self::MasterPort => config.master_port = Some(values::number(text, 1..=u16::MAX.into())? as u16),
+            Self::MasterAddr => config.master_addr = Some(values::host(text)?),
+            Self::MasterPort => config.master_port = Some(values::port(text)?),
+            Self::Rendezvous => meeting::apply_url(text, config)?,
+            Self::Interface => config.interface = Some(text.parse()?),
+            Self::PortRange => config.port_range = Some(values::ports(text)?),
+            Self::Secret => {
+                require!(
+                    (16..=1024).contains(&text.len()),
+                    "expected 16 to 1024 bytes, as from `openssl rand -hex 32`"
+                );
+                config.secret = Some(Secret(text.into()));
+            }
+            Self::TlsCert => config.tls[0] = Some(values::path(text)?),
+            Self::TlsKey => config.tls[1] = Some(values::path(text)?),
+            Self::TlsCa => config.tls[2] = Some(values::path(text)?),
+            Self::Network => config.network = text.parse()?,
+            Self::Radix => config.radix = values::number(text, 2..=64)?,
             Self::Backend => config.backend = values::name(text)?.to_ascii_lowercase(),
             Self::Device => config.device = text.parse()?,
             Self::HostId => config.host_id = Some(values::name(text)?),
@@ -59,21 +82,21 @@ impl Key {
             Self::Algorithm => config.algorithm = text.parse()?,
             Self::ShmMethod => config.shm_method = text.parse()?,
             Self::CompareCalls => config.compare_calls = values::switch(text)?,
-            Self::TraceDir => {
-                require!(!text.is_empty(), "expected the path of a folder");
-                config.trace_dir = Some(text.into());
-            }
+            Self::TraceDir => config.trace_dir = Some(values::path(text)?),
             Self::NcclLibrary
             | Self::RcclLibrary
             | Self::UcxLibrary
             | Self::CudaLibrary
             | Self::HipLibrary
-            | Self::NvrtcLibrary => {
-                require!(!text.is_empty(), "expected the path of a file or a folder");
-                config.libraries.insert(self.name(), text.into());
-            }
+            | Self::NvrtcLibrary => drop(config.libraries.insert(self.name(), values::path(text)?)),
         }
         Ok(())
+    }
+
+    /// A value as a message may show it.
+    fn show(self, text: &str) -> String {
+        let is_hidden = self == Self::Secret || (self == Self::Rendezvous && text.contains('@'));
+        if is_hidden { format!("{:?}", Secret(String::new())) } else { format!("{text:?}") }
     }
 
     fn named(name: &str) -> Result<Self> {
@@ -103,7 +126,7 @@ struct Found {
 pub struct ConfigBuilder {
     settings: Vec<(String, String)>,
     file: Option<PathBuf>,
-    store: Option<Arc<dyn Store>>,
+    meeting: Option<Meeting>,
 }
 
 impl ConfigBuilder {
@@ -150,7 +173,15 @@ impl ConfigBuilder {
 
     /// Meets the other ranks through this store, instead of the built-in one on the master port.
     pub fn store(self, store: Arc<dyn Store>) -> Self {
-        Self { store: Some(store), ..self }
+        Self { meeting: Some(Meeting::Store(store)), ..self }
+    }
+
+    /// Meets the other ranks through a broadcast that the program already has, such as MPI's.
+    ///
+    /// [`connect`](crate::connect) calls it once on every rank of a job of several, with a buffer of the same small
+    /// length. It has to copy rank 0's buffer to all the others. No timeout applies while it runs.
+    pub fn broadcast(self, broadcast: impl Fn(&mut [u8]) -> Result<()> + Send + Sync + 'static) -> Self {
+        Self { meeting: Some(Meeting::Broadcast(Arc::new(broadcast))), ..self }
     }
 
     /// Fills in what was not set from the environment, the file and the defaults, and checks every value.
@@ -173,7 +204,10 @@ impl ConfigBuilder {
                 require!(earlier.is_none(), "{source}: {key} is set twice");
             }
         }
-        let launcher_names = LAUNCHER_KEYS.iter().map(|&key| (key, key.name().to_ascii_uppercase()));
+        let launch = Launch::detect(&variable);
+        let launcher_keys = [Key::Rank, Key::WorldSize, Key::LocalRank, Key::MasterAddr, Key::MasterPort];
+        let launcher_names = launch.variables.into_iter().chain(["MASTER_ADDR", "MASTER_PORT"]).map(String::from);
+        let launcher_names = launcher_keys.into_iter().zip(launcher_names);
         let own_names = Key::ALL.iter().map(|&key| (key, format!("ANYCCL_{}", key.name().to_ascii_uppercase())));
         for (key, origin) in launcher_names.chain(own_names) {
             if let Some(text) = variable(&origin) {
@@ -185,12 +219,26 @@ impl ConfigBuilder {
             found.insert(Key::named(&origin)?, Found { text, origin });
         }
 
-        let mut config = Config { store: self.store, ..Config::default() };
+        let mut config = Config { job_name: launch.job_name.clone(), ..Config::default() };
         for key in Key::ALL {
             if let Some(Found { text, origin }) = found.get(key) {
-                key.apply(clean(text), &mut config).map_err(|error| error.during(format!("{origin} = {text:?}")))?;
+                key.apply(clean(text), &mut config)
+                    .map_err(|error| error.during(format!("{origin} = {}", key.show(text))))?;
             }
         }
+        let origin = |key| found.get(&key).map(|found| found.origin.as_str());
+        config.is_one_host =
+            launch.local_size == Some(config.world_size) && origin(Key::WorldSize) == Some(launch.variables[1]);
+        match self.meeting {
+            Some(meeting) => config.meeting = meeting,
+            None if found.contains_key(&Key::Rendezvous) => {}
+            None if launch.serves_store && origin(Key::MasterPort) == Some("MASTER_PORT") => {
+                config.meeting = Meeting::Torchrun
+            }
+            None => fill_in_address(&mut config, launch),
+        }
+        let tls_files = config.tls.iter().flatten().count();
+        require!(matches!(tls_files, 0 | 3), "only some of tls_cert, tls_key and tls_ca are set; expected all three");
         config.device = match (config.backend.as_str(), config.device) {
             ("nccl", Device::None) => Device::Cuda(None),
             ("rccl", Device::None) => Device::Rocm(None),
@@ -211,6 +259,20 @@ impl ConfigBuilder {
     }
 }
 
+/// For launchers that set no `MASTER_ADDR` and `MASTER_PORT`.
+fn fill_in_address(config: &mut Config, launch: Launch) {
+    match launch.master {
+        _ if !launch.lacks_address => {}
+        _ if config.is_one_host && config.master_port.is_none() => config.meeting = Meeting::Private,
+        Some((host, port)) => {
+            config.master_addr.get_or_insert(host);
+            config.master_port.get_or_insert(port);
+        }
+        None if config.master_addr.is_none() && !config.is_one_host => config.meeting = Meeting::Unknown,
+        None => {}
+    }
+}
+
 fn warn_of_unknown_variables(environment: &HashMap<OsString, OsString>) {
     for name in environment.keys().filter_map(|name| name.to_str()).filter(|&name| name != FILE_VARIABLE) {
         if let Some(Err(unknown)) = name.strip_prefix("ANYCCL_").map(Key::named) {
@@ -221,8 +283,10 @@ fn warn_of_unknown_variables(environment: &HashMap<OsString, OsString>) {
 
 impl fmt::Debug for ConfigBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let show =
+            |(key, text): &(String, String)| format!("{key} = {}", Key::named(key).unwrap_or(Key::Secret).show(text));
         f.debug_struct("ConfigBuilder")
-            .field("settings", &self.settings)
+            .field("settings", &self.settings.iter().map(show).collect::<Vec<_>>())
             .field("file", &self.file)
             .finish_non_exhaustive()
     }

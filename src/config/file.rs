@@ -18,7 +18,12 @@ pub(super) fn read(path: &Path) -> Result<Vec<(String, String)>> {
     read.map_err(|cause| error!(InvalidArgument, "cannot be read: {cause}"))?;
     require!(bytes.len() as u64 <= MAX_BYTES, "is larger than the limit of 1 MiB");
     let text = decode(bytes).ok_or_else(|| error!(InvalidArgument, "is not text; save it as UTF-8"))?;
-    let table: Table = text.parse().map_err(|cause| error!(InvalidArgument, "is not valid TOML: {cause}"))?;
+    // The parser's own report quotes the line, which may hold the secret.
+    let table: Table = text.parse().map_err(|cause: toml::de::Error| {
+        let line =
+            1 + text.bytes().take(cause.span().map_or(0, |span| span.start)).filter(|&byte| byte == b'\n').count();
+        error!(InvalidArgument, "is not valid TOML: line {line}: {}", cause.message())
+    })?;
 
     let mut settings = Vec::new();
     for (key, value) in table {

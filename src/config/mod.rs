@@ -2,18 +2,21 @@
 
 mod builder;
 mod file;
+mod launcher;
+mod meeting;
 mod values;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::builder::ConfigBuilder;
-pub(crate) use self::values::{Algorithm, Device, ShmMethod, Tune};
+pub(crate) use self::meeting::{Meeting, Secret};
+pub(crate) use self::values::{Algorithm, Device, Network, ShmMethod, Tune};
 use crate::error::Result;
-use crate::store::Store;
+use crate::net::{Guard, Interface};
 
 /// The most ranks in one job.
 pub(crate) const MAX_RANKS: usize = 8192;
@@ -21,12 +24,12 @@ pub(crate) const MAX_RANKS: usize = 8192;
 /// How to join a job. `docs/settings.md` lists the settings.
 ///
 /// The default is a job of one rank, and ignores the environment.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Config {
     pub(crate) rank: usize,
     pub(crate) world_size: usize,
     pub(crate) local_rank: Option<usize>,
-    pub(crate) master_addr: String,
+    pub(crate) master_addr: Option<String>,
     pub(crate) master_port: Option<u16>,
     pub(crate) backend: String,
     pub(crate) device: Device,
@@ -40,7 +43,18 @@ pub struct Config {
     pub(crate) trace_dir: Option<PathBuf>,
     /// Files or folders, by setting.
     pub(crate) libraries: BTreeMap<&'static str, PathBuf>,
-    pub(crate) store: Option<Arc<dyn Store>>,
+    pub(crate) meeting: Meeting,
+    /// Tells jobs in one store apart. May be empty.
+    pub(crate) job_name: String,
+    /// Whether the launcher says that all ranks are here.
+    pub(crate) is_one_host: bool,
+    pub(crate) interface: Option<Interface>,
+    pub(crate) port_range: Option<RangeInclusive<u16>>,
+    pub(crate) secret: Option<Secret>,
+    /// The certificate, the key and the authority: all or none.
+    pub(crate) tls: [Option<PathBuf>; 3],
+    pub(crate) network: Network,
+    pub(crate) radix: usize,
 }
 
 impl Config {
@@ -79,6 +93,15 @@ impl Config {
         self.device != Device::None
     }
 
+    pub(crate) fn has_tls(&self) -> bool {
+        self.tls[0].is_some()
+    }
+
+    pub(crate) fn guard(&self) -> Result<Guard> {
+        let tls = if let [Some(cert), Some(key), Some(ca)] = &self.tls { Some([&**cert, key, ca]) } else { None };
+        Guard::new(self.secret.as_ref().map(|secret| secret.0.as_str()), tls)
+    }
+
     /// The settings that must be the same on every rank.
     pub(crate) fn shared_settings(&self) -> Vec<(String, String)> {
         let settings: [(&str, &dyn fmt::Display); _] = [
@@ -88,6 +111,8 @@ impl Config {
             ("exact_order", &self.exact_order),
             ("tune", &self.tune),
             ("algorithm", &self.algorithm),
+            ("radix", &self.radix),
+            ("network", &self.network),
             ("shm_method", &self.shm_method),
             ("compare_calls", &self.compare_calls),
         ];
@@ -101,7 +126,7 @@ impl Default for Config {
             rank: 0,
             world_size: 1,
             local_rank: None,
-            master_addr: "127.0.0.1".into(),
+            master_addr: None,
             master_port: None,
             backend: "auto".into(),
             device: Device::None,
@@ -114,30 +139,15 @@ impl Default for Config {
             compare_calls: false,
             trace_dir: None,
             libraries: BTreeMap::new(),
-            store: None,
+            meeting: Meeting::Master,
+            job_name: String::new(),
+            is_one_host: false,
+            interface: None,
+            port_range: None,
+            secret: None,
+            tls: Default::default(),
+            network: Network::Tcp,
+            radix: 4,
         }
-    }
-}
-
-impl fmt::Debug for Config {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Config")
-            .field("rank", &self.rank)
-            .field("world_size", &self.world_size)
-            .field("local_rank", &self.local_rank)
-            .field("master_addr", &self.master_addr)
-            .field("master_port", &self.master_port)
-            .field("backend", &self.backend)
-            .field("device", &self.device)
-            .field("host_id", &self.host_id)
-            .field("timeout", &self.timeout)
-            .field("exact_order", &self.exact_order)
-            .field("tune", &self.tune)
-            .field("algorithm", &self.algorithm)
-            .field("shm_method", &self.shm_method)
-            .field("compare_calls", &self.compare_calls)
-            .field("trace_dir", &self.trace_dir)
-            .field("libraries", &self.libraries)
-            .finish_non_exhaustive()
     }
 }

@@ -22,11 +22,22 @@ named_enum! {
         Direct = "direct",
         TwoStep = "two_step",
         RecursiveDoubling = "recursive_doubling",
+        HalvingDoubling = "halving_doubling",
+        Bcube = "bcube",
         Ring = "ring",
+        ChunkedRing = "chunked_ring",
         Tree = "tree",
         Chain = "chain",
         Bruck = "bruck",
         Pairwise = "pairwise",
+    }
+}
+
+named_enum! {
+    /// What `hybrid` uses between hosts.
+    pub(crate) enum Network {
+        Tcp = "tcp",
+        Ucx = "ucx",
     }
 }
 
@@ -113,5 +124,24 @@ pub(super) fn duration(text: &str) -> Result<Duration> {
 
 pub(super) fn name(text: &str) -> Result<String> {
     require!((1..=255).contains(&text.len()), "expected a name of 1 to 255 bytes");
+    Ok(text.into())
+}
+
+pub(super) fn host(text: &str) -> Result<String> {
+    name(text.trim_matches(['[', ']']))
+}
+
+pub(super) fn port(text: &str) -> Result<u16> {
+    number(text, 1..=u16::MAX.into()).map(|port| port as u16)
+}
+
+pub(super) fn ports(text: &str) -> Result<RangeInclusive<u16>> {
+    let ends = text.split_once('-').and_then(|(first, last)| Some(port(first.trim()).ok()?..=port(last.trim()).ok()?));
+    ends.filter(|ports| !ports.is_empty())
+        .ok_or_else(|| error!(InvalidArgument, "expected a first and a last port, such as 50000-50100"))
+}
+
+pub(super) fn path(text: &str) -> Result<std::path::PathBuf> {
+    require!(!text.is_empty(), "expected a path");
     Ok(text.into())
 }

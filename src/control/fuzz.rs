@@ -55,7 +55,7 @@ fn hello(node: &Node, lane: Option<LaneName>) -> Hello {
 
 /// The control thread reads its links in order, so by then it has read what was sent before.
 fn is_welcoming(node: &Node) -> Option<Channel> {
-    let mut channel = Channel::dial(node.roster.addresses[0]).ok()?;
+    let mut channel = Channel::dial(node.roster.addresses[0], &Default::default()).ok()?;
     channel.send(&hello(node, None));
     let answer = channel.receive_by(Channel::MEMBER_LIMIT, Instant::now() + Duration::from_secs(20));
     matches!(answer, Ok(Some(Frame::Welcome))).then_some(channel)

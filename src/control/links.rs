@@ -63,8 +63,12 @@ impl Thread<'_> {
     fn dial(&mut self, node: usize, lane: Option<LaneName>, attempt: u32, frames: Vec<Frame>) {
         let roster = &self.node.roster;
         let Some(&address) = roster.addresses.get(node).filter(|_| !self.gone.contains(&node)) else { return };
-        match Channel::dial(address) {
+        match Channel::dial(address, &self.guard) {
             Ok(mut channel) => {
+                // From the start, so that a host which never answers is given up as soon as one that stops to.
+                if lane.is_none() {
+                    let _ = socket::keep_alive(channel.stream());
+                }
                 channel.send(&Hello { job: roster.job, from: self.node.rank, to: node, lane });
                 let mut link = Link { node, lane, channel, dialling: Some((attempt, Vec::new())) };
                 frames.into_iter().for_each(|frame| link.send(frame));
@@ -84,6 +88,7 @@ impl Thread<'_> {
             ErrorKind::ConnectionRefused
             | ErrorKind::ConnectionReset
             | ErrorKind::UnexpectedEof
+            | ErrorKind::PermissionDenied
             | ErrorKind::InvalidData => self.note_gone(node),
             _ => self.raise_about(
                 node,
@@ -154,8 +159,8 @@ impl Thread<'_> {
 
     fn hand_over(&mut self, node: usize, lane: LaneName, channel: Channel) {
         if let Some((control, peer)) = self.owner(node, lane) {
-            let stream = channel.into_stream();
-            let _ = socket::keep_data_alive(&stream);
+            let _ = socket::keep_data_alive(channel.stream());
+            let stream = channel.into_connection();
             lock(&control.mailroom.mail).lanes.insert((peer, lane.id), Lane::Open(stream));
             control.mailroom.lanes_opened.fetch_add(1, Ordering::Release);
         }
@@ -169,7 +174,6 @@ impl Thread<'_> {
                 match (link.channel.receive(Channel::MEMBER_LIMIT), link.lane) {
                     (Ok(None), _) => break,
                     (Ok(Some(Frame::Welcome)), None) => {
-                        let _ = socket::keep_alive(link.channel.stream());
                         self.lost.remove(&link.node);
                         link.dialling = None;
                     }

@@ -8,12 +8,12 @@ use super::Control;
 use super::message::{Member, Message, Status};
 use super::node::Command;
 use crate::consensus::{Decision, Motion};
-use crate::os::socket::Stream;
+use crate::net::Connection;
 use crate::sync::lock;
 
 pub(super) enum Lane {
     Dialling,
-    Open(Stream),
+    Open(Connection),
     Taken,
 }
 
@@ -116,7 +116,7 @@ impl Control {
     }
 
     /// Hands over the links in `lane` that have opened since the last time, whichever side asked for them.
-    pub fn take_lanes(&self, lane: u8, mut adopt: impl FnMut(usize, Stream)) {
+    pub fn take_lanes(&self, lane: u8, mut adopt: impl FnMut(usize, Connection)) {
         for (&(peer, _), state) in lock(&self.mailroom.mail).lanes.iter_mut().filter(|(key, _)| key.1 == lane) {
             match std::mem::replace(state, Lane::Taken) {
                 Lane::Open(stream) => adopt(peer, stream),

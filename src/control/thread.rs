@@ -8,12 +8,13 @@ use super::links::Link;
 use super::message::{Member, Message};
 use super::node::{Command, Node};
 use crate::error::error;
-use crate::net::Door;
+use crate::net::{Door, Guard};
 use crate::os::poll::PollSet;
 use crate::sync::lock;
 
 pub(super) struct Thread<'a> {
     pub node: &'a Node,
+    pub guard: Guard,
     pub links: Vec<Link>,
     /// Nodes that have said goodbye, or whose doors are shut.
     pub gone: HashSet<usize>,
@@ -29,7 +30,7 @@ pub(super) struct Thread<'a> {
 pub(super) fn run(node: &Node, mut door: Door) {
     let Some(waker) = &node.waker else { return };
     let (links, gone, lost, asked, early) = Default::default();
-    let mut thread = Thread { node, links, gone, lost, asked, early, is_trace_due: false };
+    let mut thread = Thread { node, guard: door.guard.clone(), links, gone, lost, asked, early, is_trace_due: false };
     let (mut poll, mut commands) = (PollSet::default(), Vec::with_capacity(64));
     loop {
         poll.clear();

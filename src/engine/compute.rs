@@ -5,9 +5,7 @@ use crate::dtype::{DType, ReduceOp};
 use crate::error::Result;
 use crate::group::Waiter;
 use crate::kernels::{self, Reduction, Sources, Stores, Terms};
-
-/// All the scratch memory of a rank.
-pub(crate) const SCRATCH_BYTES: usize = 8 << 20;
+use crate::schedule::SCRATCH_BYTES;
 
 /// The unsafe methods need what [`Reduction::fold`] does, for memory of this kind, until the next `settle`.
 pub(crate) trait Compute {

@@ -1,29 +1,30 @@
 //! Runs a schedule over a transport. It owns segmenting and the use of scratch memory, so neither algorithms nor
 //! transports do.
 
-use super::compute::{Compute, SCRATCH_BYTES};
+use super::compute::Compute;
 use super::select::Selector;
 use super::{Header, Piece, Transport};
 use crate::blocks::{Blocks, OffsetTables, Span};
 use crate::call::Call;
-use crate::config::Config;
+use crate::config::{Algorithm, Config};
 use crate::dtype::ReduceOp;
 use crate::error::Result;
 use crate::group::Group;
 use crate::kernels::{Stores, Terms};
-use crate::schedule::{Block, Schedule, Step};
-
-const LINE: usize = 64;
+use crate::schedule::{Block, Hosts, LINE, Schedule, Step};
 
 pub(crate) struct Executor {
     selector: Selector,
     offsets: OffsetTables,
+    radix: usize,
+    hosts: Option<Hosts>,
     steps: Vec<Step>,
     sends: Vec<Piece>,
     recvs: Vec<Piece>,
 }
 
 /// One pass of a schedule, over the same stretch of every block.
+#[derive(Clone, Copy)]
 struct Segment<'a> {
     input: Blocks<'a>,
     output: Blocks<'a>,
@@ -56,14 +57,22 @@ impl Segment<'_> {
 }
 
 impl Executor {
-    pub fn new(config: &Config, ranks: usize) -> Self {
+    pub fn new(config: &Config, group: &Group) -> Self {
+        let ranks = group.size();
         Self {
-            selector: Selector::new(config),
+            selector: Selector::new(config, group),
+            radix: config.radix,
+            hosts: None,
             offsets: OffsetTables::new(ranks),
             steps: Vec::with_capacity(3 * ranks),
             sends: Vec::with_capacity(ranks),
             recvs: Vec::with_capacity(ranks),
         }
+    }
+
+    /// For a transport that is faster inside a host.
+    pub fn over_hosts(self, hosts: Option<Hosts>) -> Self {
+        Self { hosts, ..self }
     }
 
     /// # Safety
@@ -77,15 +86,15 @@ impl Executor {
     ) -> Result<()> {
         let (rank, ranks) = (group.rank(), group.size());
         let (mut input, mut output) = self.offsets.cut(call, ranks);
-        let algorithm = self.selector.pick(call, input.longest().max(output.longest()), ranks);
         let (operation, root, in_place) = (call.operation, call.root.unwrap_or(0), call.in_place);
-        let schedule = Schedule { operation, algorithm, rank, ranks, root, in_place };
-        if schedule.cuts_buffers() {
-            (input, output) = (input.cut_evenly(ranks), output.cut_evenly(ranks));
+        let (algorithm, radix, hosts) = (Algorithm::Auto, self.radix, self.hosts.as_ref());
+        let mut schedule = Schedule { operation, algorithm, rank, ranks, root, in_place, radix, hosts };
+        schedule.algorithm = self.selector.pick(call, schedule, input.longest().max(output.longest()), T::SEGMENT);
+        if let Some(blocks) = schedule.blocks() {
+            (input, output) = (input.cut_evenly(blocks), output.cut_evenly(blocks));
         }
         let longest = input.longest().max(output.longest());
-        let limit = T::SEGMENT.min(SCRATCH_BYTES / schedule.scratch_slots() / LINE * LINE);
-        let len = longest.next_multiple_of(LINE).clamp(LINE, limit);
+        let len = longest.next_multiple_of(LINE).clamp(LINE, schedule.segment_limit(T::SEGMENT));
         let scratch = compute.scratch();
 
         let (signature, dtype) = (group.signature(), call.input.dtype);
@@ -98,51 +107,66 @@ impl Executor {
         let mut waiter = group.waiter();
 
         // An empty block is still sent, once, so that its header is compared.
-        for offset in (0..longest.max(1)).step_by(len) {
-            let segment = Segment { input, output, scratch, offset, len };
-            let piece = |peer: usize, block: Block| {
+        let (segments, period) = (longest.div_ceil(len).max(1), schedule.period());
+        let segment = |number: usize| {
+            let half = if period.is_some() { number % 2 * schedule.scratch_slots() * len } else { 0 };
+            Segment { input, output, scratch: scratch.wrapping_add(half), offset: number * len, len }
+        };
+        // The oldest segment that is under way, and its round.
+        let (mut oldest, mut round) = (0, 0);
+        while oldest < segments {
+            self.steps.clear();
+            if !schedule.round(round, &mut self.steps) {
+                (oldest, round) = (oldest + 1, period.map_or(0, |period| round - period));
+                continue;
+            }
+            let split = self.steps.len();
+            if let Some(next_round) =
+                period.and_then(|period| round.checked_sub(period)).filter(|_| oldest + 1 < segments)
+            {
+                schedule.round(next_round, &mut self.steps);
+            }
+            round += 1;
+            let both = [segment(oldest), segment(oldest + 1)];
+            let steps = self.steps.iter().enumerate().map(|(at, &step)| (&both[usize::from(at >= split)], step));
+
+            self.sends.clear();
+            self.recvs.clear();
+            for (segment, step) in steps.clone() {
+                let (pieces, peer, block) = match step {
+                    Step::Send { to, block } => (&mut self.sends, to, block),
+                    Step::Recv { from, block } => (&mut self.recvs, from, block),
+                    _ => continue,
+                };
                 let (span, whole) = segment.locate(block);
-                let header = Header::new(signature, whole >> dtype.size().trailing_zeros());
-                (offset == 0 || span.len > 0).then_some(Piece { peer, header, span })
-            };
-            for round in 0.. {
-                self.steps.clear();
-                if !schedule.round(round, &mut self.steps) {
-                    break;
+                if segment.offset == 0 || span.len > 0 {
+                    let fellow = period.and_then(|_| pieces.iter().rposition(|piece| piece.peer == peer));
+                    let header = Header::new(signature, whole >> dtype.size().trailing_zeros());
+                    pieces.insert(fellow.map_or(pieces.len(), |at| at + 1), Piece { peer, header, span });
                 }
-                self.sends.clear();
-                self.recvs.clear();
-                for &step in &self.steps {
+            }
+            if !(self.sends.is_empty() && self.recvs.is_empty()) {
+                compute.settle(&mut waiter)?;
+                // SAFETY: every span is inside a validated buffer or a scratch slot, and no schedule receives into a
+                // block that the same round uses otherwise, which its symbolic test proves. Segments share no memory.
+                unsafe { transport.exchange(&mut waiter, &self.sends, &self.recvs) }?;
+            }
+            for (segment, step) in steps {
+                let source = |block| segment.span(block).ptr.cast_const();
+                // SAFETY: as above; and the blocks of one step are equally long, and the same or disjoint.
+                unsafe {
                     match step {
-                        Step::Send { to, block } => self.sends.extend(piece(to, block)),
-                        Step::Recv { from, block } => self.recvs.extend(piece(from, block)),
-                        _ => {}
-                    }
-                }
-                if !(self.sends.is_empty() && self.recvs.is_empty()) {
-                    compute.settle(&mut waiter)?;
-                    // SAFETY: every span is inside a validated buffer or a scratch slot, and no schedule receives
-                    // into a block that the same round uses otherwise, which its symbolic test proves.
-                    unsafe { transport.exchange(&mut waiter, &self.sends, &self.recvs) }?;
-                }
-                for &step in &self.steps {
-                    let source = |block| segment.span(block).ptr.cast_const();
-                    // SAFETY: as above; and the blocks of one step are equally long, and the same or disjoint.
-                    unsafe {
-                        match step {
-                            Step::Send { .. } | Step::Recv { .. } => {}
-                            Step::Copy { to, from } => compute.copy(segment.span(to), source(from), stores(to))?,
-                            Step::Reduce { to, left, right, last } => {
-                                let (terms, divisor) =
-                                    (Terms::pair(source(left), source(right)), if last { ranks } else { 1 });
-                                compute.fold(segment.span(to), terms, kind, divisor, stores(to))?;
-                            }
-                            Step::FoldRanks { to, index } => {
-                                let own = source(Block::Input(index));
-                                let terms =
-                                    Terms { own, own_position: rank, others: scratch, stride: len, count: ranks };
-                                compute.fold(segment.span(to), terms, kind, ranks, stores(to))?;
-                            }
+                        Step::Send { .. } | Step::Recv { .. } => {}
+                        Step::Copy { to, from } => compute.copy(segment.span(to), source(from), stores(to))?,
+                        Step::Reduce { to, left, right, last } => {
+                            let (terms, divisor) =
+                                (Terms::pair(source(left), source(right)), if last { ranks } else { 1 });
+                            compute.fold(segment.span(to), terms, kind, divisor, stores(to))?;
+                        }
+                        Step::FoldRanks { to, index } => {
+                            let own = source(Block::Input(index));
+                            let terms = Terms { own, own_position: rank, others: scratch, stride: len, count: ranks };
+                            compute.fold(segment.span(to), terms, kind, ranks, stores(to))?;
                         }
                     }
                 }

@@ -14,4 +14,4 @@ pub(crate) mod staging;
 mod transport;
 
 pub(crate) use self::executor::Executor;
-pub(crate) use self::transport::{Header, Piece, Transport};
+pub(crate) use self::transport::{Header, Piece, Stepwise, Transport};

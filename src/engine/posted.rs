@@ -105,7 +105,7 @@ unsafe impl<W: Wire> Channel for Posted<W> {
         for id in std::mem::take(&mut mailbox.done) {
             let peer = self.transfers[id].source.or(self.transfers[id].peer).unwrap_or_default();
             // Nothing drives the wire once the last transfer has been reported.
-            let wrote_last = self.transfers[id].is_send || mailbox.wire.lends(self.transfers[id].region.into());
+            let wrote_last = self.transfers[id].is_send || mailbox.wire.lends(peer, self.transfers[id].region.into());
             if !wrote_last || mailbox.wire.has_sent(waiter.group(), peer).inspect_err(|_| self.has_failed = true)? {
                 progressed = true;
                 done(id, peer);

@@ -1,6 +1,9 @@
 //! The little that the executor asks of a network.
 
+use std::time::Duration;
+
 use crate::blocks::Span;
+use crate::control::Awaited;
 use crate::error::Result;
 use crate::group::{Group, Waiter};
 use crate::signature::Signature;
@@ -51,4 +54,25 @@ pub(crate) trait Transport {
     /// # Safety
     /// The spans must be valid, and those of `recvs` must overlap no other. None is touched after this returns.
     unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()>;
+}
+
+/// A transport's round in steps that do not wait, so that another's can go on beside it.
+///
+/// The unsafe methods need the same pieces throughout, as for [`Transport::exchange`], until the round is done or
+/// abandoned.
+pub(crate) trait Stepwise {
+    /// See [`Waiter::pause`].
+    const POLL_COST: u32;
+
+    unsafe fn start(&mut self, group: &Group, sends: &[Piece], recvs: &[Piece]) -> Result<()>;
+
+    /// Returns whether it got anywhere.
+    unsafe fn advance(&mut self, group: &Group, sends: &[Piece], recvs: &[Piece]) -> Result<bool>;
+
+    /// After `advance`: `None` once the round is done.
+    fn awaited(&self) -> Option<Awaited>;
+
+    fn sleep(&mut self, limit: Duration) -> Result<()>;
+
+    fn abandon(&mut self) {}
 }

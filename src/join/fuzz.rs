@@ -15,8 +15,9 @@ use crate::os::socket;
 
 fn messages() -> Vec<Vec<u8>> {
     let address = ([127, 0, 0, 1], 9).into();
-    let card =
-        make_card(&Config::default(), 5, [127, 0, 0, 1].into(), Instant::now()).map(|(card, _)| net::encode(&card));
+    let card = super::Venue::open(&Config { rank: 1, master_port: Some(9), ..Config::default() }, Instant::now())
+        .and_then(|venue| make_card(&venue, 5, [127, 0, 0, 1].into()))
+        .map(|(card, _)| net::encode(&card));
     let roster = Roster { job: 5, addresses: vec![address; 2], hosts: vec![0, 0] };
     let answers = [Answer::Seated, Answer::Complete(roster), Answer::Failed(error!(Mismatch by 1, "x"))];
     let others = [net::encode(&Invitation { job: 5, address }), net::encode(&"key"), net::encode(&Some(vec![1u8, 2]))];
@@ -51,7 +52,7 @@ proptest! {
         let mut caller = TcpStream::connect(listener.local_addr()?)?;
         caller.write_all(&frames.concat()).and_then(|()| caller.shutdown(Shutdown::Write))?;
         listener.set_nonblocking(false)?;
-        let (mut channel, deadline) = (Channel::new(socket::accept(&listener)?), Instant::now() + Duration::from_secs(20));
+        let (mut channel, deadline) = (Channel::new(socket::accept(&listener)?, &Default::default(), None)?, Instant::now() + Duration::from_secs(20));
         let read = || channel.receive_by::<Answer>(Channel::STRANGER_LIMIT, deadline);
         prop_assert!(std::iter::repeat_with(read).take(frames.len() + 1).any(|answer| answer.is_err()));
     }

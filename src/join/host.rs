@@ -1,56 +1,29 @@
 //! Joining as rank 0, which checks the others' cards and gives all of them the same verdict.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::ErrorKind;
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::{Answer, Card, INVITATION_KEY, Invitation, REREAD_EVERY, Roster, make_card, master_port};
-use crate::config::Config;
+use super::{Answer, Card, Invitation, REREAD_EVERY, Roster, Venue, make_card, warn_if_unguarded};
 use crate::error::{Error, OrFail, Result, error};
 use crate::net::{self, Channel, Door};
 use crate::os::poll::PollSet;
-use crate::store::{self, Store, TcpStore};
+use crate::os::socket;
 use crate::sync;
 
 /// Once the job cannot form, ranks that arrive within this time still learn why.
 const LINGER: Duration = Duration::from_secs(2);
 
-pub(super) fn host(config: &Config, deadline: Instant) -> Result<(Roster, Vec<Door>)> {
-    let built_in;
-    let (store, ip): (&dyn Store, _) = match &config.store {
-        Some(store) => (&**store, open_master(config, 0)?.address().ip()),
-        None => {
-            let door = open_master(config, master_port(config)?)?;
-            let ip = door.address().ip();
-            built_in = TcpStore::serve(door)?;
-            (&built_in, ip)
-        }
-    };
-    let job = net::nonce()?;
-    let mut door = Door::open(SocketAddr::new(ip, 0)).or_fail(format_args!("listen on {ip}"))?;
-    let (own, doors) = make_card(config, job, ip, deadline)?;
-    store.set(INVITATION_KEY, &net::encode(&Invitation { job, address: door.address() }))?;
+pub(super) fn host(venue: &Venue<'_>) -> Result<(Roster, Vec<Door>)> {
+    let (job, ip) = (net::nonce()?, venue.host_address()?);
+    warn_if_unguarded(venue.config, ip);
+    let (mut door, (own, doors)) = (venue.open_door(ip)?, make_card(venue, job, ip)?);
+    venue.store.set(&venue.key, &net::encode(&Invitation { job, address: door.address() }))?;
 
-    let mut table = Table { size: config.world_size, own, guests: BTreeMap::new(), deadline, failure: None };
-    let verdict = table.gather(&mut door, store);
+    let (size, deadline) = (venue.config.world_size, venue.deadline);
+    let mut table = Table { size, own, guests: BTreeMap::new(), deadline, failure: None };
+    let verdict = table.gather(&mut door, venue);
     table.announce(&verdict.clone().map_or_else(Answer::Failed, Answer::Complete));
     Ok((verdict?, doors))
-}
-
-/// Listens on the first of the master's addresses that belongs to this host.
-fn open_master(config: &Config, port: u16) -> Result<Door> {
-    let host = &config.master_addr;
-    for address in store::resolve(host, port)? {
-        match Door::open(address) {
-            Ok(door) => return Ok(door),
-            Err(cause) if matches!(cause.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied) => {
-                return Err(error!(Unavailable, "cannot listen on {address}: {cause}; choose another MASTER_PORT"));
-            }
-            Err(cause) => tracing::debug!("cannot listen on {address}: {cause}"),
-        }
-    }
-    Err(error!(Unavailable, "cannot listen on {host} port {port}: MASTER_ADDR must be an address of rank 0's host"))
 }
 
 struct Table {
@@ -63,7 +36,7 @@ struct Table {
 }
 
 impl Table {
-    fn gather(&mut self, door: &mut Door, store: &dyn Store) -> Result<Roster> {
+    fn gather(&mut self, door: &mut Door, venue: &Venue<'_>) -> Result<Roster> {
         let (start, mut poll) = (Instant::now(), PollSet::default());
         let (mut arrivals, mut checked) = (1, start);
         while arrivals < self.size && Instant::now() < self.deadline {
@@ -76,7 +49,10 @@ impl Table {
 
             if checked.elapsed() >= REREAD_EVERY {
                 // Without the store, the ranks that are missing can no longer find us.
-                store.get(INVITATION_KEY)?;
+                if venue.invitation()?.is_some_and(|posted| posted.job != self.own.job) {
+                    let advice = "if they are of two jobs, give each its own ?job= in the rendezvous";
+                    self.fail(error!(Mismatch by 0, "connect: two processes claim to be rank 0; {advice}"));
+                }
                 checked = Instant::now();
             }
 
@@ -108,6 +84,7 @@ impl Table {
         if let Some(failure) = &self.failure {
             return channel.send(&Answer::Failed(failure.clone()));
         }
+        let _ = socket::keep_alive(channel.stream());
         channel.send(&Answer::Seated);
         self.deadline = self.deadline.min(sync::deadline(Instant::now(), card.time_left));
         self.guests.insert(card.rank, (card, channel));

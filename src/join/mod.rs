@@ -6,19 +6,22 @@
 mod fuzz;
 mod guest;
 mod host;
+#[cfg(test)]
+mod tests;
+mod venue;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use self::venue::Venue;
 use crate::config::Config;
-use crate::error::{Error, OrFail, Result, error};
+use crate::error::{Error, Result, error};
 use crate::net::Door;
 use crate::os::process;
 use crate::sync;
 
-const INVITATION_KEY: &str = "anyccl/invitation";
 const REREAD_EVERY: Duration = Duration::from_millis(500);
 /// Raised with every change to what ranks send each other, over any backend.
 const PROTOCOL_VERSION: u32 = 1;
@@ -68,29 +71,34 @@ enum Answer {
 
 /// Meets the other ranks. Returns the roster, and the door that it lists for this rank.
 pub(crate) fn join(config: &Config, start: Instant) -> Result<(Roster, Door)> {
-    let deadline = sync::deadline(start, config.timeout);
-    let (roster, doors) = if config.rank == 0 { host::host(config, deadline) } else { guest::visit(config, deadline) }?;
+    let venue = Venue::open(config, sync::deadline(start, config.timeout))?;
+    let (roster, doors) = if config.rank == 0 { host::host(&venue) } else { guest::visit(&venue) }?;
     let listed = doors.into_iter().find(|door| roster.addresses.get(config.rank) == Some(&door.address()));
     match listed {
         Some(door) if roster.addresses.len() == config.world_size && roster.hosts.len() == config.world_size => {
+            // Rank 0 has said so already.
+            if config.rank != 0 {
+                warn_if_unguarded(config, door.address().ip());
+            }
             Ok((roster, door))
         }
         _ => Err(error!(Backend by 0, "rank 0 sent a roster that does not fit this job")),
     }
 }
 
-fn master_port(config: &Config) -> Result<u16> {
-    let ranks = config.world_size;
-    config.master_port.ok_or_else(|| {
-        error!(InvalidArgument, "WORLD_SIZE is {ranks}, but MASTER_PORT is not set; set it, or start with `anyccl run`")
-    })
+fn warn_if_unguarded(config: &Config, ip: IpAddr) {
+    if !ip.is_loopback() && config.secret.is_none() && !config.has_tls() {
+        tracing::warn!(
+            "listening on {ip} with no secret, so whoever can reach it could join the job; set ANYCCL_SECRET"
+        );
+    }
 }
 
 /// Opens this rank's doors. Whether the job spans hosts is not known yet, so there may be two; one is closed later.
-fn make_card(config: &Config, job: u128, ip: IpAddr, deadline: Instant) -> Result<(Card, Vec<Door>)> {
-    let ips = [Some(ip), (!ip.is_loopback()).then_some(Ipv4Addr::LOCALHOST.into())];
-    let open = |ip: IpAddr| Door::open(SocketAddr::new(ip, 0)).or_fail(format_args!("listen on {ip}"));
-    let doors = ips.into_iter().flatten().map(open).collect::<Result<Vec<_>>>()?;
+fn make_card(venue: &Venue<'_>, job: u128, ip: IpAddr) -> Result<(Card, Vec<Door>)> {
+    let &Venue { config, deadline, .. } = venue;
+    let ips = [Some(ip), (!ip.is_loopback() && config.interface.is_none()).then_some(Ipv4Addr::LOCALHOST.into())];
+    let doors = ips.into_iter().flatten().map(|ip| venue.open_door(ip)).collect::<Result<Vec<_>>>()?;
     let mut settings = vec![("protocol version".into(), PROTOCOL_VERSION.to_string())];
     settings.extend(config.shared_settings());
     let card = Card {

@@ -5,25 +5,28 @@ use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 
-use super::Channel;
+use super::{Channel, Guard};
 use crate::os::poll::PollSet;
 use crate::os::socket::{self, Listener};
 
-/// Callers that have not yet introduced themselves. Past this the oldest is dropped; a rank would call again.
+/// Callers that have said nothing, and those that are proving themselves. Past either number the oldest of that kind is
+/// dropped; a rank would call again.
 const MAX_WAITING: usize = 64;
+const MAX_PROVING: usize = 256;
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// A listener that lets a connection in once its first frame has arrived. Junk and silence hold up nobody else.
 pub(crate) struct Door {
     listener: Listener,
     address: SocketAddr,
+    pub guard: Guard,
     waiting: VecDeque<(Channel, Instant)>,
 }
 
 impl Door {
-    pub fn open(address: SocketAddr) -> io::Result<Self> {
+    pub fn open(address: SocketAddr, guard: Guard) -> io::Result<Self> {
         let listener = socket::listen(address)?;
-        Ok(Self { address: listener.local_addr()?, listener, waiting: VecDeque::new() })
+        Ok(Self { address: listener.local_addr()?, listener, guard, waiting: VecDeque::new() })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -49,8 +52,9 @@ impl Door {
         for _ in 0..MAX_WAITING {
             match socket::accept(&self.listener) {
                 Ok(stream) => {
-                    if stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true)).is_ok() {
-                        self.listen_to(Channel::new(stream), Instant::now(), &mut admitted);
+                    let prepared = stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true));
+                    if let Ok(channel) = prepared.and_then(|()| Channel::new(stream, &self.guard, None)) {
+                        self.listen_to(channel, Instant::now(), &mut admitted);
                     }
                 }
                 // The kernel reports this before it looks whether anyone is calling.
@@ -76,8 +80,11 @@ impl Door {
         match channel.receive(Channel::STRANGER_LIMIT) {
             Ok(Some(greeting)) => to.push((greeting, channel)),
             Ok(None) if since.elapsed() < PATIENCE => {
-                if self.waiting.len() == MAX_WAITING {
-                    self.waiting.pop_front();
+                let mut alike =
+                    (0..self.waiting.len()).filter(|&at| self.waiting[at].0.has_spoken() == channel.has_spoken());
+                let (oldest, limit) = (alike.next(), if channel.has_spoken() { MAX_PROVING } else { MAX_WAITING });
+                if let Some(oldest) = oldest.filter(|_| 1 + alike.count() >= limit) {
+                    self.waiting.remove(oldest);
                 }
                 self.waiting.push_back((channel, since));
             }

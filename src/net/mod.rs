@@ -1,12 +1,20 @@
 //! Small framed messages over TCP, for everything off the data path.
 
 mod channel;
+mod connection;
 mod door;
 #[cfg(test)]
 pub(crate) mod fuzz;
+mod guard;
+mod interface;
+#[cfg(feature = "tls")]
+mod tls;
 
 pub(crate) use self::channel::Channel;
+pub(crate) use self::connection::Connection;
 pub(crate) use self::door::Door;
+pub(crate) use self::guard::Guard;
+pub(crate) use self::interface::{Interface, outward_address};
 use crate::error::{OrFail, Result};
 
 /// A number that nobody else has and nobody can guess.

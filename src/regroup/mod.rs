@@ -52,7 +52,9 @@ fn found(
     if control.aborts() != aborts {
         child.abort_handle().abort();
     }
-    let connected = Connector::connect(&child);
+    // As in `connect`, a first exchange opens the control links. The last one then needs nothing of a rank that is done.
+    let linked = child.exchange(&[]).inspect_err(|error| child.announce(error));
+    let connected = linked.and_then(|_| Connector::connect(&child));
     control.set_offspring(Default::default());
     connected.map_err(|error| control.import(child.control().export(error)))
 }

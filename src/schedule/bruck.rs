@@ -3,15 +3,15 @@
 use super::Block::{Input, Output, Scratch};
 use super::{Schedule, Step};
 
-fn rounds(at: &Schedule) -> usize {
+fn rounds(at: &Schedule<'_>) -> usize {
     at.ranks.next_power_of_two().ilog2() as usize
 }
 
-fn doubling_distance(at: &Schedule, round: usize) -> Option<usize> {
+fn doubling_distance(at: &Schedule<'_>, round: usize) -> Option<usize> {
     (round < rounds(at)).then(|| 1 << round)
 }
 
-pub(super) fn barrier(at: &Schedule, round: usize, steps: &mut Vec<Step>) -> bool {
+pub(super) fn barrier(at: &Schedule<'_>, round: usize, steps: &mut Vec<Step>) -> bool {
     let Some(distance) = doubling_distance(at, round) else { return false };
     steps.push(Step::Send { to: at.below(distance), block: Input(0) });
     steps.push(Step::Recv { from: at.above(distance), block: Output(0) });
@@ -19,7 +19,7 @@ pub(super) fn barrier(at: &Schedule, round: usize, steps: &mut Vec<Step>) -> boo
 }
 
 /// Before a round, a rank has the blocks of itself and the `distance - 1` ranks above it.
-pub(super) fn all_gather(at: &Schedule, round: usize, steps: &mut Vec<Step>) -> bool {
+pub(super) fn all_gather(at: &Schedule<'_>, round: usize, steps: &mut Vec<Step>) -> bool {
     let Some(distance) = doubling_distance(at, round) else { return false };
     for nth in 0..distance.min(at.ranks - distance) {
         steps.push(Step::Send {
@@ -33,7 +33,7 @@ pub(super) fn all_gather(at: &Schedule, round: usize, steps: &mut Vec<Step>) -> 
 }
 
 /// [`all_gather`] backwards. The partial result for the rank `nth` above is in slot `nth`, once there is one.
-pub(super) fn reduce_scatter(at: &Schedule, round: usize, steps: &mut Vec<Step>) -> bool {
+pub(super) fn reduce_scatter(at: &Schedule<'_>, round: usize, steps: &mut Vec<Step>) -> bool {
     let Some(exponent) = rounds(at).checked_sub(round + 1) else { return false };
     let (distance, farthest) = (1 << exponent, 1 << (rounds(at) - 1));
     let slot = |slot, nth| Scratch { slot, like: at.above(nth) };
@@ -59,7 +59,7 @@ pub(super) fn reduce_scatter(at: &Schedule, round: usize, steps: &mut Vec<Step>)
 }
 
 /// The block that has to go `nth` ranks up makes one hop for each bit of `nth`.
-pub(super) fn all_to_all(at: &Schedule, round: usize, steps: &mut Vec<Step>) -> bool {
+pub(super) fn all_to_all(at: &Schedule<'_>, round: usize, steps: &mut Vec<Step>) -> bool {
     // Two slots for each, taken in turn, since one block arrives while another leaves.
     let after_hops = |nth: usize, hops: u32| match hops {
         0 => Input(at.above(nth)),

@@ -4,17 +4,17 @@ use super::Block::{self, Input, Output, Scratch};
 use super::{Schedule, Step};
 use crate::signature::Operation;
 
-fn wants_result(at: &Schedule, rank: usize) -> bool {
+fn wants_result(at: &Schedule<'_>, rank: usize) -> bool {
     at.operation != Operation::Reduce || rank == at.root
 }
 
-fn collect_and_fold(at: &Schedule, to: Block, steps: &mut Vec<Step>) {
+fn collect_and_fold(at: &Schedule<'_>, to: Block, steps: &mut Vec<Step>) {
     steps.extend(at.others().map(|from| Step::Recv { from, block: Scratch { slot: from, like: at.rank } }));
     steps.push(Step::FoldRanks { to, index: at.rank });
 }
 
 /// `reduce`, `all_reduce` or `reduce_scatter` in one round.
-pub(super) fn reduce(at: &Schedule, round: usize, steps: &mut Vec<Step>) -> bool {
+pub(super) fn reduce(at: &Schedule<'_>, round: usize, steps: &mut Vec<Step>) -> bool {
     if round > 0 {
         return false;
     }
@@ -26,7 +26,7 @@ pub(super) fn reduce(at: &Schedule, round: usize, steps: &mut Vec<Step>) -> bool
 }
 
 /// `reduce` or `all_reduce`: each rank folds one block, and passes it to whoever wants the result.
-pub(super) fn reduce_in_two_steps(at: &Schedule, round: usize, steps: &mut Vec<Step>) -> bool {
+pub(super) fn reduce_in_two_steps(at: &Schedule<'_>, round: usize, steps: &mut Vec<Step>) -> bool {
     let keeps = wants_result(at, at.rank);
     let folded = if keeps { Output(at.rank) } else { Scratch { slot: at.rank, like: at.rank } };
     match round {
@@ -43,7 +43,7 @@ pub(super) fn reduce_in_two_steps(at: &Schedule, round: usize, steps: &mut Vec<S
     true
 }
 
-pub(super) fn all_gather(at: &Schedule, round: usize, steps: &mut Vec<Step>) -> bool {
+pub(super) fn all_gather(at: &Schedule<'_>, round: usize, steps: &mut Vec<Step>) -> bool {
     if round > 0 {
         return false;
     }
@@ -55,7 +55,7 @@ pub(super) fn all_gather(at: &Schedule, round: usize, steps: &mut Vec<Step>) -> 
 }
 
 /// Ranks whose sum is `round + 1` swap blocks. Swapping with one partner is what lets it work in place.
-pub(super) fn all_to_all_pairwise(at: &Schedule, round: usize, steps: &mut Vec<Step>) -> bool {
+pub(super) fn all_to_all_pairwise(at: &Schedule<'_>, round: usize, steps: &mut Vec<Step>) -> bool {
     if round >= at.ranks {
         return false;
     }

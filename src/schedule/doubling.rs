@@ -4,7 +4,7 @@ use super::Block::{Input, Output, Scratch};
 use super::{Schedule, Step};
 
 /// Ranks past the largest power of two hand their input to one inside it, and get the result back at the end.
-pub(super) fn all_reduce(at: &Schedule, round: usize, steps: &mut Vec<Step>) -> bool {
+pub(super) fn all_reduce(at: &Schedule<'_>, round: usize, steps: &mut Vec<Step>) -> bool {
     let swaps = at.ranks.ilog2() as usize;
     let core = 1 << swaps;
     if at.rank >= core {

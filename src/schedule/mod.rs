@@ -3,15 +3,27 @@
 //! In a round, all sends and receives progress together; then its local steps run, in order. Rounds are each rank's
 //! own and need not line up with its peers'. Between two ranks, messages arrive in the order they were listed.
 
+mod bcube;
 mod bruck;
+mod cost;
 mod direct;
 mod doubling;
+mod host_ring;
+mod hosts;
+mod leaders;
 mod ring;
 mod tree;
 
+pub(crate) use self::cost::Links;
+pub(crate) use self::hosts::Hosts;
+use self::leaders::Leaders;
 use self::tree::Tree;
 use crate::config::Algorithm;
 use crate::signature::Operation;
+
+/// All the scratch memory of a rank.
+pub(crate) const SCRATCH_BYTES: usize = 8 << 20;
+pub(crate) const LINE: usize = 64;
 
 /// A block of one of the call's buffers. A buffer that is not cut into blocks is the same for every index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -55,7 +67,7 @@ pub(crate) enum Step {
 
 /// One rank's part in one collective.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Schedule {
+pub(crate) struct Schedule<'a> {
     pub operation: Operation,
     pub algorithm: Algorithm,
     pub rank: usize,
@@ -63,6 +75,10 @@ pub(crate) struct Schedule {
     pub root: usize,
     /// May differ between ranks, so it never changes what is sent.
     pub in_place: bool,
+    /// Of `bcube`.
+    pub radix: usize,
+    /// Given if the transport is faster inside a host.
+    pub hosts: Option<&'a Hosts>,
 }
 
 impl Algorithm {
@@ -73,7 +89,15 @@ impl Algorithm {
             Barrier => &[Self::Bruck],
             Broadcast => &[Self::Tree, Self::Chain, Self::Direct],
             Reduce => &[Self::Tree, Self::Chain, Self::Direct, Self::TwoStep],
-            AllReduce => &[Self::RecursiveDoubling, Self::Ring, Self::Direct, Self::TwoStep],
+            AllReduce => &[
+                Self::RecursiveDoubling,
+                Self::ChunkedRing,
+                Self::HalvingDoubling,
+                Self::Bcube,
+                Self::Ring,
+                Self::Direct,
+                Self::TwoStep,
+            ],
             ReduceScatter | ReduceScatterV | AllGather | AllGatherV => &[Self::Bruck, Self::Ring, Self::Direct],
             Gather | Scatter => &[Self::Tree, Self::Direct],
             GatherV | ScatterV => &[Self::Direct],
@@ -89,11 +113,51 @@ impl Algorithm {
     }
 }
 
-impl Schedule {
-    /// Whether the buffers of an `all_reduce` or `reduce` are cut into a block for each rank.
-    pub fn cuts_buffers(&self) -> bool {
-        let whole = matches!(self.operation, Operation::AllReduce | Operation::Reduce);
-        whole && matches!(self.algorithm, Algorithm::Ring | Algorithm::TwoStep)
+impl<'a> Schedule<'a> {
+    /// How many blocks the buffers of an `all_reduce` or `reduce` are cut into, if they are.
+    #[inline]
+    pub fn blocks(&self) -> Option<usize> {
+        match self.algorithm {
+            Algorithm::ChunkedRing | Algorithm::TwoStep => Some(self.ranks),
+            Algorithm::HalvingDoubling | Algorithm::Bcube => Some(bcube::core(self.ranks, self.parts()).0),
+            _ => None,
+        }
+    }
+
+    fn parts(&self) -> usize {
+        if self.algorithm == Algorithm::Bcube { self.radix } else { 2 }
+    }
+
+    #[inline]
+    fn has_leaders(&self) -> bool {
+        let is_rooted = matches!(self.operation, Operation::Broadcast | Operation::Reduce);
+        let is_tree = is_rooted && matches!(self.algorithm, Algorithm::Tree | Algorithm::Chain);
+        self.hosts.is_some() && (is_tree || self.algorithm == Algorithm::RecursiveDoubling)
+    }
+
+    /// The hosts, if the algorithm has a form with two levels.
+    #[inline]
+    fn two_levels(&self) -> Option<&'a Hosts> {
+        self.hosts.filter(|_| self.has_leaders() || self.period().is_some())
+    }
+
+    /// If segments overlap, the rounds from the start of one to that of the next. No more than two are then under way,
+    /// and the pieces for one peer need not be next to each other.
+    #[inline]
+    pub fn period(&self) -> Option<usize> {
+        let hops = self.hosts?.count() - 1;
+        match self.algorithm {
+            Algorithm::ChunkedRing => Some(2 * hops),
+            Algorithm::Ring if self.operation != Operation::AllReduce => Some(hops),
+            _ => None,
+        }
+    }
+
+    /// The longest segment of a block that scratch memory and a transport's own limit allow.
+    #[inline]
+    pub fn segment_limit(&self, most: usize) -> usize {
+        let slots = self.scratch_slots() * if self.period().is_some() { 2 } else { 1 };
+        most.min(SCRATCH_BYTES / slots / LINE * LINE)
     }
 
     /// The scratch slots needed. It is the same on every rank, since the segment size follows from it.
@@ -102,7 +166,9 @@ impl Schedule {
         let reduces = matches!(self.operation, AllReduce | Reduce | ReduceScatter | ReduceScatterV);
         match (self.algorithm, self.operation) {
             (Algorithm::Direct | Algorithm::TwoStep, _) if reduces => self.ranks,
-            (Algorithm::Ring, _) if reduces => 2,
+            _ if self.has_leaders() => self.ranks.ilog2() as usize + 2,
+            (Algorithm::Ring, AllReduce) | (Algorithm::HalvingDoubling | Algorithm::Bcube, _) => self.ranks,
+            (Algorithm::Ring | Algorithm::ChunkedRing, _) if reduces => self.hosts.map_or(2, host_ring::scratch_slots),
             (Algorithm::Bruck, ReduceScatter | ReduceScatterV | AllToAll) => 2 * self.ranks,
             (Algorithm::Tree, Reduce) => self.ranks.ilog2() as usize + 1,
             (Algorithm::Tree, Gather | Scatter) => self.ranks,
@@ -117,6 +183,14 @@ impl Schedule {
             steps.extend((round == 0).then_some(Step::Copy { to: Block::Output(0), from: Block::Input(0) }));
             return round == 0;
         }
+        if let Some(hosts) = self.two_levels() {
+            return match self.operation {
+                _ if self.has_leaders() => Leaders { at: self, hosts }.round(round, steps),
+                AllReduce => host_ring::all_reduce(self, hosts, round, steps),
+                AllGather | AllGatherV => host_ring::all_gather(self, hosts, round, Block::Input(0), steps),
+                _ => host_ring::reduce_scatter(self, hosts, round, steps),
+            };
+        }
         match (self.operation, self.algorithm) {
             (Barrier, _) => bruck::barrier(self, round, steps),
             (Broadcast, _) => Tree::new(self).broadcast(round, steps),
@@ -127,7 +201,11 @@ impl Schedule {
                 direct::reduce(self, round, steps)
             }
             (Reduce, _) => Tree::new(self).reduce(round, steps),
-            (AllReduce, Algorithm::Ring) => ring::all_reduce(self, round, steps),
+            (AllReduce, Algorithm::Ring) => ring::all_reduce_whole(self, round, steps),
+            (AllReduce, Algorithm::ChunkedRing) => ring::all_reduce(self, round, steps),
+            (AllReduce, Algorithm::HalvingDoubling | Algorithm::Bcube) => {
+                bcube::all_reduce(self, self.parts(), round, steps)
+            }
             (AllReduce, _) => doubling::all_reduce(self, round, steps),
             (ReduceScatter | ReduceScatterV, Algorithm::Ring) => ring::reduce_scatter(self, round, steps),
             (ReduceScatter | ReduceScatterV, _) => bruck::reduce_scatter(self, round, steps),

@@ -4,7 +4,7 @@ use super::Block::{self, Input, Output, Scratch};
 use super::{Schedule, Step};
 
 /// Each partial result travels up the ring, and ends at the rank that owns its block.
-pub(super) fn reduce_scatter(at: &Schedule, round: usize, steps: &mut Vec<Step>) -> bool {
+pub(super) fn reduce_scatter(at: &Schedule<'_>, round: usize, steps: &mut Vec<Step>) -> bool {
     if round + 1 >= at.ranks {
         return false;
     }
@@ -21,7 +21,7 @@ pub(super) fn reduce_scatter(at: &Schedule, round: usize, steps: &mut Vec<Step>)
 }
 
 /// `own` is where this rank's block is at the start.
-pub(super) fn all_gather(at: &Schedule, round: usize, own: Block, steps: &mut Vec<Step>) -> bool {
+pub(super) fn all_gather(at: &Schedule<'_>, round: usize, own: Block, steps: &mut Vec<Step>) -> bool {
     if round + 1 >= at.ranks {
         return false;
     }
@@ -33,6 +33,18 @@ pub(super) fn all_gather(at: &Schedule, round: usize, own: Block, steps: &mut Ve
     true
 }
 
-pub(super) fn all_reduce(at: &Schedule, round: usize, steps: &mut Vec<Step>) -> bool {
+pub(super) fn all_reduce(at: &Schedule<'_>, round: usize, steps: &mut Vec<Step>) -> bool {
     reduce_scatter(at, round, steps) || all_gather(at, round + 1 - at.ranks, Output(at.rank), steps)
+}
+
+/// Every rank's whole buffer goes round the ring. All then fold the same buffers, in rank order.
+pub(super) fn all_reduce_whole(at: &Schedule<'_>, round: usize, steps: &mut Vec<Step>) -> bool {
+    if round + 1 >= at.ranks {
+        return false;
+    }
+    let of = |rank: usize| if rank == at.rank { Input(0) } else { Scratch { slot: rank, like: 0 } };
+    steps.push(Step::Send { to: at.above(1), block: of(at.below(round)) });
+    steps.push(Step::Recv { from: at.below(1), block: of(at.below(round + 1)) });
+    steps.extend((round + 2 == at.ranks).then_some(Step::FoldRanks { to: Output(0), index: 0 }));
+    true
 }

@@ -10,12 +10,12 @@ use crate::config::Algorithm;
 
 #[derive(Clone, Copy)]
 pub(super) struct Tree<'a> {
-    at: &'a Schedule,
+    at: &'a Schedule<'a>,
     node: usize,
 }
 
 impl<'a> Tree<'a> {
-    pub fn new(at: &'a Schedule) -> Self {
+    pub fn new(at: &'a Schedule<'a>) -> Self {
         Self { at, node: at.below(at.root) }
     }
 

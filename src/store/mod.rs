@@ -1,13 +1,26 @@
 //! Where the ranks of a new job find rank 0.
 
+mod broadcast;
+mod file;
+#[cfg(feature = "redis")]
+mod redis;
 mod tcp;
+mod torch;
 
 use std::collections::HashMap;
 use std::sync::{Mutex, OnceLock};
 
+pub(crate) use self::broadcast::{Broadcast, BroadcastStore};
+pub(crate) use self::file::FileStore;
+#[cfg(feature = "redis")]
+pub(crate) use self::redis::RedisStore;
 pub(crate) use self::tcp::{TcpStore, resolve};
+pub(crate) use self::torch::TorchStore;
 use crate::error::{Error, Result};
 use crate::sync::lock;
+
+/// No value of ours is nearly this long.
+const MAX_VALUE: u64 = 4096;
 
 /// A key-value store that all ranks of a job can reach. Implement it to meet through a service that you already have.
 ///

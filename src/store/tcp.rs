@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::{MemoryStore, Store};
 use crate::error::{OrFail, Result, error};
-use crate::net::{Channel, Door};
+use crate::net::{Channel, Door, Guard};
 use crate::os::poll::{PollSet, Waker};
 use crate::os::{process, socket};
 use crate::sync::lock;
@@ -19,7 +19,7 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 
 pub(crate) enum TcpStore {
     Server { served: Arc<Served>, thread: Option<JoinHandle<()>> },
-    Client { host: String, port: u16, deadline: Instant, ignored_since: Mutex<Option<Instant>> },
+    Client { host: String, port: u16, guard: Guard, deadline: Instant, ignored_since: Mutex<Option<Instant>> },
 }
 
 pub(crate) struct Served {
@@ -34,26 +34,26 @@ pub(crate) fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
 }
 
 impl TcpStore {
-    pub fn serve(door: Door) -> Result<Self> {
+    pub fn serve(doors: Vec<Door>) -> Result<Self> {
         let waker = Waker::new().or_fail("start the store")?;
         let served = Arc::new(Served { values: MemoryStore::default(), stop: AtomicBool::new(false), waker });
         let shared = Arc::clone(&served);
-        let thread = process::spawn_quiet("anyccl-store", move || shared.answer(door)).or_fail("start the store")?;
+        let thread = process::spawn_quiet("anyccl-store", move || shared.answer(doors)).or_fail("start the store")?;
         Ok(Self::Server { served, thread: Some(thread) })
     }
 
-    pub fn client(host: &str, port: u16, deadline: Instant) -> Self {
-        Self::Client { host: host.into(), port, deadline, ignored_since: Mutex::new(None) }
+    pub fn client((host, port): (&str, u16), guard: Guard, deadline: Instant) -> Self {
+        Self::Client { host: host.into(), port, guard, deadline, ignored_since: Mutex::new(None) }
     }
 }
 
 impl Served {
-    fn answer(&self, mut door: Door) {
+    fn answer(&self, mut doors: Vec<Door>) {
         let mut poll = PollSet::default();
         while !self.stop.load(Ordering::Acquire) {
-            match door.admit::<String>() {
+            match doors.iter_mut().map(Door::admit::<String>).collect::<io::Result<Vec<_>>>() {
                 Ok(requests) => {
-                    for (key, mut channel) in requests {
+                    for (key, mut channel) in requests.into_iter().flatten() {
                         channel.send(&self.values.get(&key).unwrap_or_default());
                     }
                 }
@@ -62,7 +62,7 @@ impl Served {
             }
             poll.clear();
             self.waker.watch(&mut poll);
-            let due = door.watch(&mut poll);
+            let due = doors.iter().filter_map(|door| door.watch(&mut poll)).min();
             poll.wait(due);
         }
     }
@@ -73,10 +73,11 @@ enum Reply {
     NobodyListens,
     Ignored,
     Junk,
+    Denied(io::Error),
 }
 
-fn request(address: SocketAddr, key: &str, deadline: Instant) -> io::Result<Reply> {
-    let mut channel = match Channel::dial(address) {
+fn request(address: SocketAddr, guard: &Guard, key: &str, deadline: Instant) -> io::Result<Reply> {
+    let mut channel = match Channel::dial(address, guard) {
         Ok(channel) => channel,
         Err(error) if socket::is_exhaustion(&error) => return Err(error),
         Err(_) => return Ok(Reply::NobodyListens),
@@ -88,6 +89,7 @@ fn request(address: SocketAddr, key: &str, deadline: Instant) -> io::Result<Repl
     let connected_at_once = was_connected(&channel);
     Ok(match channel.receive_by(Channel::STRANGER_LIMIT, limit) {
         Ok(Some(value)) => Reply::Value(value),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Reply::Denied(error),
         Err(error) if error.kind() == ErrorKind::InvalidData => Reply::Junk,
         Err(error) if error.kind() == ErrorKind::ConnectionReset => Reply::Ignored,
         _ if connected_at_once || was_connected(&channel) => Reply::Ignored,
@@ -104,15 +106,23 @@ impl Store for TcpStore {
     }
 
     fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        let (host, port, deadline, ignored_since) = match self {
+        let (host, port, guard, deadline, ignored_since) = match self {
             Self::Server { served, .. } => return served.values.get(key),
-            Self::Client { host, port, deadline, ignored_since } => (host, *port, *deadline, ignored_since),
+            Self::Client { host, port, guard, deadline, ignored_since } => {
+                (host, *port, guard, *deadline, ignored_since)
+            }
         };
         let mut ignored_since = lock(ignored_since);
         let since = ignored_since.take().unwrap_or_else(Instant::now);
-        for address in resolve(host, port)? {
-            match request(address, key, deadline).or_fail(format_args!("connect to {address}"))? {
+        // The name may appear only once rank 0 has started.
+        for address in resolve(host, port).unwrap_or_default() {
+            match request(address, guard, key, deadline).or_fail(format_args!("connect to {address}"))? {
                 Reply::Value(value) => return Ok(value),
+                Reply::Denied(cause) => {
+                    return Err(
+                        error!(Mismatch by 0, "connect: rank 0 at {address} and this rank do not admit each other: {cause}"),
+                    );
+                }
                 Reply::NobodyListens => {}
                 // The store of a job that has just formed also hangs up like this, but only once.
                 Reply::Ignored if since.elapsed() < ANSWER_WITHIN => *ignored_since = Some(since),

@@ -16,6 +16,8 @@ use crate::support::processes::{Job, connect, in_each_rank, say};
 #[case::shm_close("shm", Damage::Close)]
 #[case::tcp_reset("tcp", Damage::Reset)]
 #[case::tcp_close("tcp", Damage::Close)]
+#[case::hybrid_reset("hybrid hosts=aab", Damage::Reset)]
+#[case::hybrid_silence("hybrid hosts=abb timeout=5", Damage::DropPackets)]
 #[case::tcp_silence("tcp timeout=5", Damage::DropPackets)]
 #[ignore = "needs UCX"]
 #[case::ucx_reset("ucx", Damage::Reset)]

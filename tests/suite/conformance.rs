@@ -16,7 +16,7 @@ use crate::support::scenario::Placement::{self, *};
 use crate::support::scenario::{COLLECTIVES, REDUCTIONS, Scenario};
 use crate::support::{is_exact, on_threads};
 
-fn every_collective(comm: &mut dyn Communicator, setup: &str, dtype: DType, counts: &[usize]) {
+pub fn every_collective(comm: &mut dyn Communicator, setup: &str, dtype: DType, counts: &[usize]) {
     let mut seed = 0;
     for &count in counts {
         for operation in COLLECTIVES {
@@ -43,6 +43,9 @@ fn small_counts(#[case] setup: &str, #[values(1, 2, 3, 4, 5, 8, 13)] ranks: usiz
 #[case::shm_copy("shm shm_method=copy")]
 #[case::shm_stream("shm shm_method=stream")]
 #[case::shm_read("shm shm_method=read")]
+#[case::hybrid_read("hybrid hosts=aab shm_method=read")]
+#[ignore = "needs UCX"]
+#[case::hybrid_ucx("hybrid hosts=aab network=ucx")]
 #[case::tcp_exact_order("tcp exact_order=true")]
 #[case::outside("outside")]
 fn large_counts(#[case] setup: &str, #[values(2, 3)] ranks: usize) {
@@ -60,11 +63,25 @@ fn results_beyond_the_cache(#[case] setup: &str) {
 
 #[rstest]
 #[case::tcp("tcp")]
+#[case::hybrid("hybrid hosts=abaacbab radix=3")]
 #[ignore = "needs UCX"]
 #[case::ucx("ucx")]
 fn every_algorithm(
     #[case] backend: &str,
-    #[values("direct", "two_step", "recursive_doubling", "ring", "tree", "chain", "bruck", "pairwise")] algorithm: &str,
+    #[values(
+        "direct",
+        "two_step",
+        "recursive_doubling",
+        "halving_doubling",
+        "bcube",
+        "ring",
+        "chunked_ring",
+        "tree",
+        "chain",
+        "bruck",
+        "pairwise"
+    )]
+    algorithm: &str,
 ) {
     let setup = format!("{backend} algorithm={algorithm}");
     for ranks in [2, 3, 6, 8] {
@@ -86,18 +103,20 @@ fn every_algorithm(
 #[case::tcp_exact_order("tcp exact_order=true")]
 #[case::outside("outside")]
 fn every_type_and_reduction(#[case] setup: &str, #[values(1, 2, 5)] ranks: usize) {
-    on_threads(setup, ranks, |comm| {
-        for &dtype in DType::ALL {
-            every_collective(comm, setup, dtype, &[37]);
-            for &op in ReduceOp::ALL.iter().filter(|op| op.accepts(dtype)) {
-                for (operation, (count, placement)) in
-                    REDUCTIONS.into_iter().flat_map(|o| [(o, (139, InPlace)), (o, (4_200, Apart))])
-                {
-                    Scenario { operation, dtype, op, count, placement, seed: op as u64 }.check(comm, is_exact(setup));
-                }
+    on_threads(setup, ranks, |comm| every_reduction(comm, setup));
+}
+
+pub fn every_reduction(comm: &mut dyn Communicator, setup: &str) {
+    for &dtype in DType::ALL {
+        every_collective(comm, setup, dtype, &[37]);
+        for &op in ReduceOp::ALL.iter().filter(|op| op.accepts(dtype)) {
+            for (operation, (count, placement)) in
+                REDUCTIONS.into_iter().flat_map(|o| [(o, (139, InPlace)), (o, (4_200, Apart))])
+            {
+                Scenario { operation, dtype, op, count, placement, seed: op as u64 }.check(comm, is_exact(setup));
             }
         }
-    });
+    }
 }
 
 #[rstest]

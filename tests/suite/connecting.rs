@@ -18,11 +18,11 @@ fn member(setup: &str, rank: usize, size: usize, port: u16) -> ConfigBuilder {
     builder(setup).rank(rank).world_size(size).master("127.0.0.1", port)
 }
 
-fn join(builder: ConfigBuilder) -> Result<Box<dyn Communicator>> {
+pub fn join(builder: ConfigBuilder) -> Result<Box<dyn Communicator>> {
     anyccl::connect(&builder.build()?)
 }
 
-fn total(comm: &mut dyn Communicator, value: usize) -> usize {
+pub fn total(comm: &mut dyn Communicator, value: usize) -> usize {
     let mut sum = [value as u64];
     comm.all_reduce(Io::in_place(&mut sum), ReduceOp::Sum).unwrap();
     sum[0] as usize
@@ -36,7 +36,8 @@ fn with_no_settings_the_job_is_one_rank() {
 
 #[rstest]
 #[case::one_host(["a", "a", "a"], "shm", [0, 0, 0])]
-#[case::two_hosts(["a", "b", "b"], "tcp", [0, 1, 1])]
+#[case::two_hosts(["a", "b", "b"], "hybrid", [0, 1, 1])]
+#[case::a_host_each(["a", "b", "c"], "tcp", [0, 1, 2])]
 fn auto_picks_by_host(#[case] hosts: [&str; 3], #[case] backend: &str, #[case] leaders: [usize; 3]) {
     let port = Port::reserve();
     each_on_a_thread(0..3, |rank| {
@@ -118,7 +119,7 @@ fn s3_a_held_port_is_a_prompt_error(#[values("silent", "talks", "hangs up")] hol
     assert!(start.elapsed() < Duration::from_secs(15));
 }
 
-fn wait_until(mut condition: impl FnMut() -> bool) {
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
         assert!(start.elapsed() < crate::support::PATIENCE);
@@ -127,7 +128,7 @@ fn wait_until(mut condition: impl FnMut() -> bool) {
 }
 
 /// The TCP addresses that a process of ours listens on, as the kernel prints them, with their ports.
-fn listeners(pid: u32) -> Vec<(String, u16)> {
+pub fn listeners(pid: u32) -> Vec<(String, u16)> {
     let links =
         fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten().filter_map(|fd| fs::read_link(fd.path()).ok());
     let sockets: Vec<_> = links.map(|link| link.display().to_string()).collect();
@@ -143,12 +144,13 @@ fn listeners(pid: u32) -> Vec<(String, u16)> {
 
 /// Sends each of a process's ports junk, lies about length, and more silent callers than it will keep.
 fn pester(pid: u32) -> Vec<TcpStream> {
-    let greetings: [&[u8]; 5] = [
+    let greetings: [&[u8]; 6] = [
         b"GET / HTTP/1.1\r\n\r\n",
         b"accl\xff\xff\xff\xff",
         b"accl\x00\x01\x00\x00half",
         b"accl\x02\x00\x00\x00\xff\xff",
         b"ac",
+        b"accs\x02\x00\x00\x00\x00\x07",
     ];
     let mut callers = Vec::new();
     for (ip, port) in listeners(pid) {
@@ -162,8 +164,8 @@ fn pester(pid: u32) -> Vec<TcpStream> {
     callers
 }
 
-#[test]
-fn junk_and_silence_neither_break_nor_delay_a_job() {
+#[rstest]
+fn junk_and_silence_neither_break_nor_delay_a_job(#[values("tcp", "tcp secret=0123456789abcdef")] setup: &str) {
     in_each_rank(|| {
         let mut comm = processes::connect();
         say("ready");
@@ -171,7 +173,7 @@ fn junk_and_silence_neither_break_nor_delay_a_job() {
         wait_until(|| fs::exists(std::env::var("GO").unwrap()).unwrap());
         assert_eq!(total(&mut *comm, 1), 2);
     });
-    let (mut job, folder) = (Job::new("tcp", 2), tempfile::tempdir().unwrap());
+    let (mut job, folder) = (Job::new(setup, 2), tempfile::tempdir().unwrap());
     job.set("GO", folder.path().join("go").display());
     job.start_rank(0);
     wait_until(|| listeners(job.pid(0)).len() == 3);
@@ -206,7 +208,7 @@ fn a_store_of_ones_own_serves_one_job_after_another() {
         for job in 0..3 {
             // The others then find the last job's entry first.
             thread::sleep(Duration::from_millis(if rank == 0 { 50 } else { 0 }));
-            let mut comm = join(builder("auto").rank(rank).world_size(3).store(store.clone())).unwrap();
+            let mut comm = join(builder("auto interface=lo").rank(rank).world_size(3).store(store.clone())).unwrap();
             assert_eq!(total(&mut *comm, job), 3 * job);
         }
     });

@@ -26,6 +26,7 @@ use crate::support::{PATIENCE, allocations, assert_error, is_exact};
 #[case::rccl("rccl")]
 #[case::shm_cuda("shm")]
 #[case::tcp_rocm("tcp device=rocm")]
+#[case::hybrid_cuda("hybrid hosts=aba")]
 #[case::ucx_cuda("ucx")]
 #[ignore = "needs GPUs or the stand-ins"]
 fn device_backends(#[case] setup: &str) {}

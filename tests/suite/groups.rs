@@ -22,7 +22,7 @@ pub fn members(comm: &mut dyn Communicator) -> Vec<usize> {
     listed
 }
 
-fn exercise(comm: &mut dyn Communicator, count: usize, seed: u64) {
+pub fn exercise(comm: &mut dyn Communicator, count: usize, seed: u64) {
     COLLECTIVES
         .iter()
         .for_each(|&operation| Scenario::new(operation, count, Placement::Mixed, seed).check(comm, false));
@@ -96,7 +96,7 @@ fn a_group_on_one_host_gets_shared_memory() {
         let mut local = comm.split(Some(host as u32), 0).unwrap().unwrap();
         assert_eq!(
             (comm.group().backend(), local.group().backend(), local.group().host_of(1)),
-            ("tcp", "shm", Some(0))
+            ("hybrid", "shm", Some(0))
         );
         exercise(&mut *local, 100, 0);
     });

@@ -5,6 +5,7 @@ mod arithmetic;
 mod bad_input;
 mod broken_links;
 mod chaos;
+mod clusters;
 mod conformance;
 mod connecting;
 #[cfg(all_backends)]
@@ -18,6 +19,8 @@ mod guest;
 mod libraries;
 mod mismatch;
 mod posted;
+mod rendezvous;
+mod security;
 mod shrink;
 #[cfg(all_backends)]
 mod stand_ins;

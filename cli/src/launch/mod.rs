@@ -84,18 +84,30 @@ fn reserve_port() -> io::Result<(Socket, u16)> {
 impl Job {
     pub fn run(&self) -> Result<Outcome> {
         let (_reservation, port) = reserve_port().context("cannot reserve a port on 127.0.0.1")?;
+        let secret = match env::var("ANYCCL_SECRET") {
+            Ok(secret) if !secret.trim().is_empty() => secret,
+            _ => (0..4).map(|_| getrandom::u64().map(|word| format!("{word:016x}"))).collect::<Result<_, _>>()?,
+        };
         let (events, inbox) = mpsc::channel();
         let _signals = unix::watch_signals(events.clone())?;
         let family = Family::new()?;
         let mut relay = Relay::new(self.output == Output::Captured);
-        let started = (0..self.ranks).try_for_each(|rank| self.start(rank, port, &family, &mut relay, &events));
+        let started =
+            (0..self.ranks).try_for_each(|rank| self.start(rank, (port, &secret), &family, &mut relay, &events));
         let failure = started.map(|()| self.supervise(&family, &inbox));
         drop(family);
         let captured = relay.finish();
         Ok(Outcome { failure: failure?, captured })
     }
 
-    fn start(&self, rank: usize, port: u16, family: &Family, relay: &mut Relay, events: &Sender<Event>) -> Result<()> {
+    fn start(
+        &self,
+        rank: usize,
+        (port, secret): (u16, &str),
+        family: &Family,
+        relay: &mut Relay,
+        events: &Sender<Event>,
+    ) -> Result<()> {
         let (program, arguments) = self.command.split_first().context("there is no program to run")?;
         let mut command = Command::new(program);
         command.args(arguments).envs(self.settings.iter().cloned());
@@ -110,6 +122,8 @@ impl Job {
         for (name, value) in identity {
             command.env(name, value).env_remove(format!("ANYCCL_{name}"));
         }
+        // An outer launcher's meeting place is not this job's.
+        command.env("ANYCCL_SECRET", secret).env_remove("TORCHELASTIC_USE_AGENT_STORE").env_remove("ANYCCL_RENDEZVOUS");
         if env::var_os("PYTHONUNBUFFERED").is_none() {
             command.env("PYTHONUNBUFFERED", "1");
         }

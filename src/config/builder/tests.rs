@@ -25,7 +25,13 @@ fn assert_refused(outcome: Result<Config>, words: &[&str]) {
 fn the_version_1_file_opens_whole() {
     let config = with_file(SAMPLE, Config::builder(), &[]).unwrap();
     assert_eq!((config.rank, config.world_size, config.local_rank()), (1, 4, 0));
-    assert_eq!((config.master_addr.as_str(), config.master_port), ("node-0.example", Some(29500)));
+    assert_eq!((config.master_addr.as_deref(), config.master_port), (Some("node-0.example"), Some(29500)));
+    assert!(matches!(&config.meeting, Meeting::Redis(url) if url.0 == "redis://:sesame@cache.example/2"));
+    assert_eq!((config.job_name.as_str(), config.port_range.clone()), ("run-7", Some(50_000..=50_100)));
+    assert_eq!((config.interface.clone(), config.radix, config.network.name()), ("10.1.0.0/16".parse().ok(), 8, "ucx"));
+    assert_eq!(config.secret.as_ref().unwrap().0, "only an example of a secret");
+    assert_eq!(config.tls, ["rank.pem", "rank.key", "ca.pem"].map(|file| Some(PathBuf::from("/etc/job").join(file))));
+    assert_eq!(config.trace_dir, Some("/var/log/traces".into()));
     assert_eq!((config.backend.as_str(), config.host_id.as_deref()), ("tcp", Some("rack-7")));
     assert_eq!((config.device, config.timeout), (values::Device::Cuda(Some(1)), Duration::from_millis(2500)));
     assert_eq!((config.exact_order, config.tune.name()), (true, "off"));
@@ -81,6 +87,13 @@ fn timeouts(#[case] text: &str, #[case] millis: u128) {
 #[case("ANYCCL_TUNE", "fast", "off, safe, full")]
 #[case("ANYCCL_DEVICE", "cuda:x", "cuda:N")]
 #[case("ANYCCL_EXACT_ORDER", "maybe", "true, false")]
+#[case("ANYCCL_RENDEZVOUS", "http://a:1", "tcp://HOST:PORT")]
+#[case("ANYCCL_RENDEZVOUS", "tcp://a", "tcp://HOST:PORT")]
+#[case("ANYCCL_RENDEZVOUS", "file://here", "file:///FOLDER")]
+#[case("ANYCCL_RENDEZVOUS", "file:///a?job=../b", "letters, digits")]
+#[case("ANYCCL_INTERFACE", "10.0.0.0/40", "eth0")]
+#[case("ANYCCL_PORT_RANGE", "9-8", "50000-50100")]
+#[case("ANYCCL_RADIX", "1", "2 to 64")]
 #[case("WORLD_SIZE", "0", "1 to 8192")]
 #[case("MASTER_PORT", "70000", "1 to 65535")]
 fn a_bad_value_names_key_value_and_choices(#[case] name: &str, #[case] value: &str, #[case] choices: &str) {
@@ -105,6 +118,7 @@ fn settings_that_do_not_fit_together_are_refused() {
     assert_refused(build(Config::builder(), &[("RANK", "2"), ("WORLD_SIZE", "2")]), &["RANK is 2", "WORLD_SIZE"]);
     assert_refused(build(Config::builder(), &[("WORLD_SIZE", "2")]), &["RANK is not set"]);
     assert_refused(build(Config::builder().backend("nccl").set("device", "rocm"), &[]), &["expected cuda"]);
+    assert_refused(build(Config::builder().set("tls_cert", "a"), &[]), &["all three"]);
     assert_refused(build(Config::builder().set("colour", 1), &[]), &["colour", "timeout"]);
     assert_refused(build(Config::builder().file("missing.toml"), &[]), &["missing.toml", "cannot be read"]);
 }
@@ -113,4 +127,59 @@ fn settings_that_do_not_fit_together_are_refused() {
 fn the_manual_lists_every_key() {
     let manual = include_str!("../../../docs/settings.md");
     assert!(Key::ALL.iter().all(|key| manual.contains(&format!("| `{key}` |"))));
+}
+
+#[test]
+fn no_message_shows_a_secret() {
+    let builder = Config::builder().set("secret", "sesame sesame sesame").set("rendezvous", "redis://:sesame@a");
+    let texts = [
+        format!("{builder:?}"),
+        format!("{:?}", build(builder, &[]).unwrap()),
+        build(Config::builder(), &[("ANYCCL_SECRET", "sesame")]).unwrap_err().to_string(),
+        build(Config::builder(), &[("ANYCCL_RENDEZVOUS", "rediss://:sesame@a")]).unwrap_err().to_string(),
+        with_file("secret = \"sesame sesame sesame", Config::builder(), &[]).unwrap_err().to_string(),
+    ];
+    assert!(texts.iter().all(|text| !text.contains("sesame")), "{texts:#?}");
+}
+
+const SRUN: &str = "SLURM_PROCID=5 SLURM_NTASKS=64 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1 SLURM_JOB_ID=9 SLURM_STEP_ID=0 \
+                    SLURM_STEP_TASKS_PER_NODE=4(x2) SLURM_STEP_NODELIST=r[1-2]-n[07,09-12],z";
+const MPIRUN: &str = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=2";
+
+fn launched(variables: &[&str]) -> Config {
+    let pairs = variables.iter().flat_map(|text| text.split_whitespace()).filter_map(|pair| pair.split_once('='));
+    build(Config::builder(), &pairs.collect::<Vec<_>>()).unwrap()
+}
+
+#[rstest]
+#[case::srun(&[SRUN], (5, 8, Some(1)), "Master r1-n07")]
+#[case::srun_with_pmi2(&[SRUN, "PMI_RANK=5 PMI_SIZE=8 SLURM_STEP_NODELIST=a,b[1-2]"], (5, 8, Some(1)), "Master a")]
+#[case::srun_on_one_node(&[SRUN, "SLURM_STEP_TASKS_PER_NODE=8"], (5, 8, Some(1)), "Private")]
+#[case::batch_script(&["SLURM_PROCID=0 SLURM_NTASKS=8"], (0, 1, None), "Master")]
+#[case::mpirun_in_slurm(&[SRUN, MPIRUN], (3, 4, Some(2)), "Unknown")]
+#[case::mpirun_with_an_address(&[MPIRUN, "MASTER_ADDR=[::1] MASTER_PORT=1"], (3, 4, Some(2)), "Master ::1")]
+#[case::mpirun_on_one_host(&[MPIRUN, "OMPI_COMM_WORLD_LOCAL_SIZE=4"], (3, 4, Some(2)), "Private")]
+#[case::hydra_in_slurm(&[SRUN, "PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2"], (1, 2, Some(1)), "Private")]
+#[case::torchrun_in_all(&[SRUN, MPIRUN, "RANK=0 WORLD_SIZE=2 MASTER_PORT=1 TORCHELASTIC_USE_AGENT_STORE=True"], (0, 2, None), "Torchrun")]
+#[case::a_url_wins(&[SRUN, "ANYCCL_RENDEZVOUS=TCP://[fd00::1]:5/"], (5, 8, Some(1)), "Master fd00::1")]
+fn the_innermost_launcher_counts(
+    #[case] variables: &[&str],
+    #[case] identity: (usize, usize, Option<usize>),
+    #[case] place: &str,
+) {
+    let config = launched(variables);
+    let meeting = match config.meeting {
+        Meeting::Master => "Master",
+        Meeting::Torchrun => "Torchrun",
+        Meeting::Private => "Private",
+        _ => "Unknown",
+    };
+    assert_eq!((config.rank, config.world_size, config.local_rank), identity);
+    assert_eq!(format!("{meeting} {}", config.master_addr.unwrap_or_default()).trim(), place);
+}
+
+#[test]
+fn each_slurm_step_has_a_port_of_its_own() {
+    let port = |step| launched(&[SRUN, step]).master_port.unwrap();
+    assert!(port("SLURM_STEP_ID=0") != port("SLURM_STEP_ID=1") && (20_000..30_000).contains(&port("")));
 }

@@ -95,7 +95,7 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
     fn post_send(&mut self, index: usize, peer: usize) -> Result<()> {
         let transfer = &self.transfers[index];
         let body = Part::from(transfer.region);
-        let (lends, cost) = (self.mailbox.wire.lends(body), credit_for(body.span.len));
+        let (lends, cost) = (self.mailbox.wire.lends(peer, body), credit_for(body.span.len));
         let mut ticket = 0;
         if lends {
             self.access.settle()?;

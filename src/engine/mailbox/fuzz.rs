@@ -7,7 +7,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 
 use super::wire::{Frame, kind};
-use super::{Courier, HostAccess, Mailbox, Wire};
+use super::{Courier, HostAccess, Mailbox, Peers, Wire};
 use crate::control::Awaited;
 use crate::error::Result;
 use crate::group::Group;
@@ -31,7 +31,7 @@ impl Wire for Script {
         Ok(self.piece.min(head.len() + body.len()))
     }
 
-    fn senders(&mut self, _: &Group, _: impl Iterator<Item = usize>, found: &mut Vec<usize>) -> Result<()> {
+    fn senders(&mut self, _: &Group, _: impl Peers, found: &mut Vec<usize>) -> Result<()> {
         found.push(1);
         Ok(())
     }
@@ -46,7 +46,7 @@ impl Wire for Script {
         Awaited::Any
     }
 
-    fn sleep(&mut self, _: impl Iterator<Item = usize>, _: impl Iterator<Item = usize>, _: Duration) {}
+    fn sleep(&mut self, _: impl Peers, _: impl Peers, _: Duration) {}
 
     fn waker(&mut self) -> Waker {
         Waker::noop().clone()

@@ -15,7 +15,7 @@ use std::collections::VecDeque;
 pub(crate) use self::access::{Access, HostAccess, Part};
 pub(crate) use self::courier::Courier;
 use self::peer::{CREDIT_UNIT, Peer};
-pub(crate) use self::wire::Wire;
+pub(crate) use self::wire::{Peers, Wire};
 use crate::error::Result;
 use crate::group::{Group, Waiter};
 use crate::transfer::Transfer;
@@ -114,9 +114,7 @@ impl<W: Wire> Mailbox<W> {
             if courier.advance()? {
                 courier.waiter.progressed();
             } else {
-                let needed =
-                    |mailbox: &Self| mailbox.active.iter().copied().find(|&peer| mailbox.peers[peer].is_busy());
-                courier.mailbox.pause(courier.waiter, needed)?;
+                courier.mailbox.pause(courier.waiter, Self::first_needed)?;
             }
         }
         self.done.clear();
@@ -136,12 +134,19 @@ impl<W: Wire> Mailbox<W> {
             return Ok(());
         }
         self.wire.monopolise(false);
-        if let Some(limit) = waiter.pause(|| self.wire.awaited(needed(self)), W::POLL_COST)? {
-            let Self { wire, peers, active, posted_any, .. } = self;
-            let writing = active.iter().copied().filter(|&peer| !peers[peer].outgoing.is_empty());
-            wire.sleep(reading(peers, active, posted_any), writing, limit);
-        }
-        Ok(())
+        waiter
+            .pause(|| self.wire.awaited(needed(self)), W::POLL_COST)
+            .map(|limit| limit.map_or((), |limit| self.sleep(limit)))
+    }
+
+    pub fn first_needed(&self) -> Option<usize> {
+        self.active.iter().copied().find(|&peer| self.peers[peer].is_busy())
+    }
+
+    pub fn sleep(&mut self, limit: std::time::Duration) {
+        let Self { wire, peers, active, posted_any, .. } = self;
+        let writing = active.iter().copied().filter(|&peer| !peers[peer].outgoing.is_empty());
+        wire.sleep(reading(peers, active, posted_any), writing, limit);
     }
 
     /// Takes back a receive that has no message yet. Returns whether it did.
@@ -183,7 +188,7 @@ impl<W: Wire> Mailbox<W> {
 
 /// The peers that something is expected from.
 #[inline]
-fn reading(peers: &[Peer], active: &[usize], posted_any: &VecDeque<usize>) -> impl Iterator<Item = usize> {
+fn reading(peers: &[Peer], active: &[usize], posted_any: &VecDeque<usize>) -> impl Peers {
     let (anyone, named) = if posted_any.is_empty() { (0..0, active) } else { (0..peers.len(), &[][..]) };
     anyone.chain(named.iter().copied().filter(|&peer| peers[peer].expecting > 0))
 }

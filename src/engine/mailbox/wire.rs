@@ -13,6 +13,10 @@ use crate::error::Result;
 use crate::group::{Group, Waiter};
 use crate::transfer::Transfer;
 
+pub(crate) trait Peers: Iterator<Item = usize> + Clone {}
+
+impl<T: Iterator<Item = usize> + Clone> Peers for T {}
+
 /// An ordered stream of bytes to and from each peer. Nothing here blocks, except `sleep`, `fetch` and `finish`.
 pub(crate) trait Wire: Send + 'static {
     /// The longest message that is sent before its receiver has asked for it.
@@ -25,7 +29,7 @@ pub(crate) trait Wire: Send + 'static {
     fn write(&mut self, group: &Group, peer: usize, head: &[u8], body: &[u8], whole: usize) -> Result<usize>;
 
     /// Lists the peers that are worth reading from: of `expected`, or any others whose bytes are in the way.
-    fn senders(&mut self, group: &Group, expected: impl Iterator<Item = usize>, found: &mut Vec<usize>) -> Result<()>;
+    fn senders(&mut self, group: &Group, expected: impl Peers, found: &mut Vec<usize>) -> Result<()>;
 
     /// Returns 0 if nothing has arrived, and an error if nothing ever will.
     fn read(&mut self, peer: usize, into: &mut [u8], whole: usize) -> io::Result<usize>;
@@ -34,7 +38,7 @@ pub(crate) trait Wire: Send + 'static {
     fn awaited(&self, peer: Option<usize>) -> Awaited;
 
     /// Sleeps for at most `limit`, or until one of `reading` has sent something or one of `writing` has room.
-    fn sleep(&mut self, reading: impl Iterator<Item = usize>, writing: impl Iterator<Item = usize>, limit: Duration);
+    fn sleep(&mut self, reading: impl Peers, writing: impl Peers, limit: Duration);
 
     /// Ends a `sleep`, or the next one, from another thread.
     fn waker(&mut self) -> Waker;
@@ -60,7 +64,7 @@ pub(crate) trait Wire: Send + 'static {
     fn abandon(&mut self) {}
 
     /// Whether the receiver of this message should [`fetch`](Self::fetch) it.
-    fn lends(&self, _body: Part) -> bool {
+    fn lends(&self, _peer: usize, _body: Part) -> bool {
         false
     }
 

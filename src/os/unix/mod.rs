@@ -1,5 +1,6 @@
 #[cfg(loads_libraries)]
 pub(crate) mod dynamic;
+pub(crate) mod files;
 pub(crate) mod fork;
 #[cfg(feature = "shm")]
 pub(crate) mod futex;

@@ -2,15 +2,15 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::os::unix::net::{SocketAddr, UnixListener};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-    SocketAddrUnix,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
 /// Zeroed memory that can be handed to other processes.
@@ -35,38 +35,43 @@ impl Segment {
         Ok(memory)
     }
 
-    /// Leaves the segment in the named letterbox, without waiting for its owner.
+    /// Leaves the segment in the named letterbox, without waiting for its owner, who has to be this user.
     pub fn post(&self, name: u128, password: u128) -> io::Result<()> {
-        // A socket for each, because uncollected datagrams count against their sender's buffer.
-        let socket = UnixDatagram::unbound()?;
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+        rustix::net::connect(&socket, &SocketAddrUnix::new_abstract_name(socket_name(name).as_bytes())?)?;
+        if !is_own_user(&socket) {
+            return Err(io::Error::other("a rank belongs to another user"));
+        }
         let files = [self.0.as_fd()];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut attachment = SendAncillaryBuffer::new(&mut space);
         attachment.push(SendAncillaryMessage::ScmRights(&files));
-        let address = SocketAddrUnix::new_abstract_name(socket_name(name).as_bytes())?;
         let password = password.to_le_bytes();
-        rustix::net::sendmsg_addr(&socket, &address, &[IoSlice::new(&password)], &mut attachment, SendFlags::DONTWAIT)?;
+        rustix::net::sendmsg(&socket, &[IoSlice::new(&password)], &mut attachment, SendFlags::NOSIGNAL)?;
         Ok(())
     }
 }
 
 /// Where a process receives a segment. Any local user can see the name, so a password tells ours from theirs.
-pub(crate) struct Letterbox(UnixDatagram);
+pub(crate) struct Letterbox(UnixListener);
 
 impl Letterbox {
     pub fn open(name: u128) -> io::Result<Self> {
-        Ok(Self(UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(socket_name(name))?)?))
+        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(socket_name(name))?)?;
+        listener.set_nonblocking(true).map(|()| Self(listener))
     }
 
     /// Takes the segment that was already posted with this password.
     pub fn collect(&self, password: u128) -> io::Result<Segment> {
         loop {
-            let mut given = [0; 16];
+            let (mut given, (caller, _)) = ([0; 16], self.0.accept()?);
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
             let mut attachment = RecvAncillaryBuffer::new(&mut space);
             let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-            rustix::net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut given)], &mut attachment, flags)?;
-            if given == password.to_le_bytes()
+            if is_own_user(&caller)
+                && rustix::net::recvmsg(&caller, &mut [IoSliceMut::new(&mut given)], &mut attachment, flags).is_ok()
+                && given == password.to_le_bytes()
                 && let Some(RecvAncillaryMessage::ScmRights(mut files)) = attachment.drain().next()
                 && let Some(file) = files.next()
             {
@@ -74,6 +79,10 @@ impl Letterbox {
             }
         }
     }
+}
+
+fn is_own_user(socket: &impl AsRawFd) -> bool {
+    super::process::peer_of(socket.as_raw_fd()).is_ok_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
 }
 
 fn socket_name(name: u128) -> String {

@@ -44,6 +44,14 @@ impl Link {
         }
     }
 
+    /// What has arrived and has not been read.
+    #[cfg(feature = "tls")]
+    pub fn peek(&self) -> Vec<u8> {
+        let mut bytes = vec![0; 4096];
+        let count = std::net::TcpStream::from(self.socket.try_clone().unwrap()).peek(&mut bytes).unwrap_or(0);
+        bytes[..count].to_vec()
+    }
+
     /// Which of the job's processes has the other end.
     pub fn far_end(&self, processes: &[u32]) -> Option<usize> {
         let (table, ports) = (fs::read_to_string("/proc/self/net/tcp").ok()?, [self.ends.1.port(), self.ends.0.port()]);

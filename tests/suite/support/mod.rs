@@ -2,6 +2,7 @@ pub mod allocations;
 #[cfg(all_backends)]
 pub mod gpu;
 pub mod links;
+pub mod network;
 pub mod outside;
 pub mod process_state;
 pub mod processes;
@@ -20,13 +21,22 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 #[rstest]
 #[case::shm("shm")]
 #[case::tcp("tcp")]
+#[case::hybrid("hybrid hosts=abaacbab")]
 #[ignore = "needs UCX"]
 #[case::ucx("ucx")]
 pub fn host_backends(#[case] setup: &str) {}
 
+/// With `hosts=aba` in a setup, the ranks take these host ids in turn.
+pub fn host_id(setup: &str, rank: usize) -> Option<char> {
+    setup.split_whitespace().find_map(|word| word.strip_prefix("hosts="))?.chars().cycle().nth(rank)
+}
+
 /// A backend and any further settings, as in `tcp algorithm=ring`.
 pub fn settings(setup: &str) -> impl Iterator<Item = (&str, &str)> {
-    setup.split_whitespace().map(|word| word.split_once('=').unwrap_or(("backend", word)))
+    setup
+        .split_whitespace()
+        .map(|word| word.split_once('=').unwrap_or(("backend", word)))
+        .filter(|(key, _)| *key != "hosts")
 }
 
 pub fn builder(setup: &str) -> ConfigBuilder {
@@ -39,15 +49,24 @@ pub fn is_exact(setup: &str) -> bool {
     setup.starts_with("shm") || setup.contains("exact_order=true")
 }
 
+fn connect_all(setup: &str, ranks: usize) -> Vec<Box<dyn Communicator>> {
+    if host_id(setup, 0).is_none() {
+        return anyccl::connect_local(&builder(setup).build().unwrap(), ranks).unwrap();
+    }
+    let port = processes::Port::reserve();
+    each_on_a_thread(0..ranks, |rank| {
+        let builder = builder(setup).rank(rank).world_size(ranks).master("127.0.0.1", port.number());
+        anyccl::connect(&builder.set("host_id", host_id(setup, rank).unwrap()).build().unwrap()).unwrap()
+    })
+}
+
 /// Runs `body` on a thread for each rank. A rank drops its communicator as soon as it is done.
 pub fn on_threads<T: Send>(setup: &str, ranks: usize, body: impl Fn(&mut dyn Communicator) -> T + Sync) -> Vec<T> {
-    let comms = anyccl::connect_local(&builder(setup).build().unwrap(), ranks).unwrap();
-    each_on_a_thread(comms, |mut comm| body(&mut *comm))
+    each_on_a_thread(connect_all(setup, ranks), |mut comm| body(&mut *comm))
 }
 
 pub fn on_workers<T: Send>(setup: &str, ranks: usize, body: impl Fn(Worker) -> T + Sync) -> Vec<T> {
-    let comms = anyccl::connect_local(&builder(setup).build().unwrap(), ranks).unwrap();
-    each_on_a_thread(comms, |comm| body(Worker::new(comm).unwrap()))
+    each_on_a_thread(connect_all(setup, ranks), |comm| body(Worker::new(comm).unwrap()))
 }
 
 /// Keeps the worker from its later calls until the result is dropped.

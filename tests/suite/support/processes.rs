@@ -78,6 +78,7 @@ struct Rank {
 /// Dropping it kills the processes that it started.
 pub struct Job {
     pub port: Port,
+    setup: String,
     size: usize,
     variables: Vec<(String, String)>,
     ranks: Vec<Option<Rank>>,
@@ -89,7 +90,7 @@ impl Job {
         variables.extend(
             super::settings(setup).map(|(key, value)| (format!("ANYCCL_{}", key.to_uppercase()), value.into())),
         );
-        Self { port: Port::reserve(), size, variables, ranks: (0..size).map(|_| None).collect() }
+        Self { port: Port::reserve(), setup: setup.into(), size, variables, ranks: (0..size).map(|_| None).collect() }
     }
 
     pub fn start(setup: &str, size: usize) -> Self {
@@ -122,6 +123,7 @@ impl Job {
     pub fn start_command(&mut self, rank: usize, command: &mut Command) {
         let identity = [("RANK", rank), ("WORLD_SIZE", self.size), ("MASTER_PORT", self.port.number().into())];
         command.envs(identity.map(|(name, value)| (name, value.to_string()))).env("MASTER_ADDR", "127.0.0.1");
+        command.envs(super::host_id(&self.setup, rank).map(|host| ("ANYCCL_HOST_ID", host.to_string())));
         let mut child =
             command.envs(self.variables.clone()).stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
         let (output, (sender, lines)) = (BufReader::new(child.stdout.take().unwrap()), mpsc::channel());

@@ -1,0 +1,73 @@
+//! Where the ranks of a job find each other.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::{Config, values};
+use crate::error::{Result, error, require};
+use crate::store::{Broadcast, Store};
+
+/// Text that no message shows.
+#[derive(Clone)]
+pub(crate) struct Secret(pub String);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("(hidden)")
+    }
+}
+
+#[derive(Clone)]
+pub(crate) enum Meeting {
+    /// The store that rank 0 serves on the master port.
+    Master,
+    /// The store that torchrun serves there.
+    Torchrun,
+    /// A folder of this user's, for a job on one host whose launcher gives no address.
+    Private,
+    /// The launcher gives no address, and the job has several hosts.
+    Unknown,
+    Folder(PathBuf),
+    Redis(Secret),
+    Store(Arc<dyn Store>),
+    Broadcast(Arc<Broadcast>),
+}
+
+impl fmt::Debug for Meeting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Master => f.write_str("on the master port"),
+            Self::Torchrun => f.write_str("in torchrun's store"),
+            Self::Private | Self::Unknown => f.write_str("on this host"),
+            Self::Folder(folder) => write!(f, "in the folder {}", folder.display()),
+            Self::Redis(_) => f.write_str("in Redis"),
+            Self::Store(_) => f.write_str("in the store"),
+            Self::Broadcast(_) => f.write_str("after the broadcast"),
+        }
+    }
+}
+
+pub(super) fn apply_url(url: &str, config: &mut Config) -> Result<()> {
+    let expected =
+        || error!(InvalidArgument, "expected tcp://HOST:PORT, file:///FOLDER or redis://HOST, and perhaps ?job=NAME");
+    let (url, job) = url.rsplit_once('?').map_or((url, None), |(url, query)| (url, Some(query)));
+    if let Some(query) = job {
+        let name = query.strip_prefix("job=").ok_or_else(expected)?;
+        let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+        require!(is_plain && (1..=128).contains(&name.len()), "expected a job of 1 to 128 letters, digits, ., _ and -");
+        config.job_name = name.into();
+    }
+    let (scheme, rest) = url.split_once("://").ok_or_else(expected)?;
+    config.meeting = match scheme.to_ascii_lowercase().as_str() {
+        "tcp" => {
+            let (host, port) = rest.trim_end_matches('/').rsplit_once(':').ok_or_else(expected)?;
+            (config.master_addr, config.master_port) = (Some(values::host(host)?), Some(values::port(port)?));
+            Meeting::Master
+        }
+        "file" if rest.starts_with('/') => Meeting::Folder(rest.into()),
+        "redis" => Meeting::Redis(Secret(format!("redis://{rest}"))),
+        _ => return Err(expected()),
+    };
+    Ok(())
+}

@@ -1,0 +1,124 @@
+//! What a connection has to prove. `docs/security.md` has the protocol, and says what it protects.
+
+use std::io::{self, ErrorKind};
+use std::net::IpAddr;
+use std::path::Path;
+use std::sync::Arc;
+
+use hmac::{Hmac, KeyInit, Mac};
+use serde::{Deserialize, Serialize};
+use sha2::Sha256;
+
+use super::Connection;
+use crate::error::Result;
+use crate::os::socket::Stream;
+
+#[derive(Clone, Default)]
+pub(crate) struct Guard {
+    secret: Option<Arc<str>>,
+    #[cfg(feature = "tls")]
+    tls: Option<Arc<super::tls::Tls>>,
+}
+
+impl Guard {
+    /// `tls` has the files of this rank's certificate, its key, and the authority.
+    pub fn new(secret: Option<&str>, tls: Option<[&Path; 3]>) -> Result<Self> {
+        #[cfg(not(feature = "tls"))]
+        if tls.is_some() {
+            return Err(crate::error::error!(
+                Unavailable,
+                "TLS is not compiled in; build anyccl with the Cargo feature `tls`"
+            ));
+        }
+        Ok(Self {
+            secret: secret.map(Into::into),
+            #[cfg(feature = "tls")]
+            tls: tls.map(super::tls::Tls::load).transpose()?.map(Arc::new),
+        })
+    }
+
+    /// `callee` is given by the side that dials.
+    pub(super) fn wrap(&self, socket: Stream, callee: Option<IpAddr>) -> io::Result<(Connection, Gate)> {
+        #[cfg_attr(not(feature = "tls"), expect(unused_mut))]
+        let mut connection = Connection::plain(socket);
+        #[cfg(feature = "tls")]
+        {
+            connection.tls = self.tls.as_ref().map(|tls| tls.start(callee)).transpose()?;
+        }
+        let Some(secret) = self.secret.clone() else { return Ok((connection, Gate::Open)) };
+        let (own, is_caller) = (super::nonce().map_err(io::Error::other)?, callee.is_some());
+        Ok((connection, Gate::Shut(Exam { secret, is_caller, own, theirs: None })))
+    }
+}
+
+/// These must stay readable across protocol versions, so that a difference in version can be reported.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Word {
+    Knock(u128),
+    Challenge(u128),
+    Proof([u8; 32]),
+    Refusal,
+}
+
+pub(super) enum Gate {
+    Open,
+    Shut(Exam),
+}
+
+pub(super) struct Exam {
+    secret: Arc<str>,
+    is_caller: bool,
+    own: u128,
+    theirs: Option<u128>,
+}
+
+pub(super) fn denial() -> io::Error {
+    io::Error::new(ErrorKind::PermissionDenied, "the two differ in their secret (ANYCCL_SECRET), or in using TLS")
+}
+
+impl Exam {
+    /// Covers the side that makes it, so that neither's proof is of use as the other's.
+    fn mac(&self, by_caller: bool) -> io::Result<Hmac<Sha256>> {
+        let theirs = self.theirs.ok_or_else(denial)?;
+        let nonces = if self.is_caller { [self.own, theirs] } else { [theirs, self.own] };
+        let mac = Hmac::new_from_slice(self.secret.as_bytes()).map_err(io::Error::other)?;
+        let label = if by_caller { b"anyccl caller" } else { b"anyccl callee" };
+        Ok(mac.chain_update(label).chain_update(nonces.map(u128::to_le_bytes).as_flattened()))
+    }
+
+    fn proof(&self) -> io::Result<Word> {
+        Ok(Word::Proof(self.mac(self.is_caller)?.finalize().into_bytes().into()))
+    }
+}
+
+impl Gate {
+    pub fn is_open(&self) -> bool {
+        matches!(self, Self::Open)
+    }
+
+    pub fn first_word(&self) -> Option<Word> {
+        if let Self::Shut(Exam { is_caller: true, own, .. }) = self { Some(Word::Knock(*own)) } else { None }
+    }
+
+    /// Returns the answer. The caller proves itself first, so a stranger who calls gets nothing to guess the secret from.
+    pub fn hear(&mut self, word: Word) -> io::Result<Option<Word>> {
+        let Self::Shut(exam) = self else { return Err(denial()) };
+        match (word, exam.is_caller, exam.theirs) {
+            (Word::Knock(theirs), false, None) => {
+                exam.theirs = Some(theirs);
+                Ok(Some(Word::Challenge(exam.own)))
+            }
+            (Word::Challenge(theirs), true, None) => {
+                exam.theirs = Some(theirs);
+                exam.proof().map(Some)
+            }
+            (Word::Proof(proof), is_caller, Some(_)) => {
+                exam.mac(!is_caller)?.verify_slice(&proof).map_err(|_| denial())?;
+                let answer = (!is_caller).then(|| exam.proof()).transpose();
+                *self = Self::Open;
+                answer
+            }
+            _ => Err(denial()),
+        }
+    }
+}

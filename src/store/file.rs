@@ -1,0 +1,66 @@
+//! A folder that all ranks can see, with a file for each key.
+
+use std::fs;
+use std::io::{ErrorKind, Read, Write};
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+use super::{MAX_VALUE, Store};
+use crate::error::{Result, error};
+use crate::net;
+use crate::os::files;
+use crate::sync::lock;
+
+pub(crate) struct FileStore {
+    folder: PathBuf,
+    written: Mutex<Option<(String, Vec<u8>)>>,
+}
+
+impl FileStore {
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder, written: Mutex::new(None) }
+    }
+
+    fn path(&self, key: &str) -> PathBuf {
+        self.folder.join(key.replace('/', "-"))
+    }
+
+    fn failure(&self, cause: std::io::Error) -> crate::error::Error {
+        error!(Unavailable, "cannot use the folder {} to meet the other ranks: {cause}", self.folder.display())
+    }
+}
+
+impl Store for FileStore {
+    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        let draft = self.folder.join(format!(".anyccl-{:032x}", net::nonce()?));
+        let write = || {
+            fs::create_dir_all(&self.folder)?;
+            files::create_private(&draft)?.write_all(value)?;
+            fs::rename(&draft, self.path(key))
+        };
+        write().inspect_err(|_| _ = fs::remove_file(&draft)).map_err(|cause| self.failure(cause))?;
+        *lock(&self.written) = Some((key.into(), value.into()));
+        Ok(())
+    }
+
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        // Opening the folder makes NFS forget that the file was not there a moment ago.
+        let (_, mut value) = (fs::read_dir(&self.folder), Vec::new());
+        match fs::File::open(self.path(key)).and_then(|file| file.take(MAX_VALUE).read_to_end(&mut value)) {
+            Ok(_) => Ok(Some(value)),
+            Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle) => Ok(None),
+            Err(cause) => Err(self.failure(cause)),
+        }
+    }
+}
+
+impl Drop for FileStore {
+    fn drop(&mut self) {
+        let written = lock(&self.written).take();
+        if let Some((key, _)) =
+            written.filter(|(key, value)| self.get(key).is_ok_and(|now| now.as_ref() == Some(value)))
+        {
+            let _ = fs::remove_file(self.path(&key));
+        }
+    }
+}

@@ -1,0 +1,78 @@
+#!/usr/bin/env bash
+# Starts one unchanged program under the real torchrun, Open MPI, MPICH and Slurm, in a network of its own. Needs root,
+# and what `./test.sh --all` installs.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+[[ ${1:-} == --inside ]] || exec tests/hosts.sh 2 any unshare --uts --pid --fork --kill-child --mount-proc "$0" --inside
+
+program=$PWD/target/debug/examples/all_reduce
+torchrun=$PWD/third_party/torch/bin/torchrun
+scratch=/run/scratch
+mkdir $scratch
+hostname node0
+printf '127.0.0.1 localhost\n127.0.1.1 node0\n' >$scratch/hosts
+mount --bind $scratch/hosts /etc/hosts
+export ANYCCL_TIMEOUT=60
+
+# usage: expect NAME LINES PATTERN COMMAND...
+expect() {
+  local output status=0
+  output=$(timeout 180 "${@:4}" 2>&1 </dev/null) || status=$?
+  if [[ $(grep -o -- "$3" <<<"$output" | wc -l) -lt $2 ]] || [[ $status != 0 && $1 != *refused* ]]; then
+    printf 'FAILED: %s\n%s\n' "$1" "$output" && exit 1
+  fi
+  echo "ok: $1"
+}
+sum_of() { echo "the sums are [^ ]* $1.0"; }
+
+expect "torchrun" 3 "$(sum_of 3)" "$torchrun" --standalone --no-python --nproc-per-node 3 "$program"
+
+# Case S4. In the first attempt rank 0 leaves its entry in the store. In the second it comes last.
+cat >$scratch/flaky <<SCRIPT
+#!/bin/sh
+case \$TORCHELASTIC_RESTART_COUNT:\$RANK in 0:1) sleep 1 && exit 1 ;; 1:0) sleep 1 ;; esac
+exec $program
+SCRIPT
+chmod +x $scratch/flaky
+expect "torchrun with a restart" 3 "$(sum_of 3)" "$torchrun" --standalone --no-python --max-restarts 2 --nproc-per-node 3 $scratch/flaky
+
+cat >$scratch/two_nodes <<SCRIPT
+#!/bin/bash
+node() { ip netns exec host\$1 $torchrun --no-python --nnodes 2 --node-rank \$1 --nproc-per-node 2 --master-addr 10.77.0.1 $program; }
+node 1 & node 0 && wait \$!
+SCRIPT
+expect "torchrun on two hosts" 4 "$(sum_of 4)" bash $scratch/two_nodes
+
+ompi=(mpiexec.openmpi --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo)
+expect "Open MPI" 3 "$(sum_of 3)" "${ompi[@]}" -n 3 "$program"
+expect "MPICH" 3 "$(sum_of 3)" mpiexec.mpich -n 3 "$program"
+expect "MPICH through a wrapper, two jobs at once" 5 "$(sum_of '[23]')" bash -c \
+  "mpiexec.mpich -n 2 sh -c '$program; exit \$?' & mpiexec.mpich -n 3 sh -c '$program; exit \$?' && wait \$!"
+spread=(mpiexec.mpich -launcher fork -hosts "node0:2,localhost:2" -n 4)
+expect "MPICH on two hosts is refused without an address" 1 "set MASTER_ADDR" "${spread[@]}" "$program"
+expect "MPICH on two hosts" 4 "$(sum_of 4)" "${spread[@]}" -genv ANYCCL_RENDEZVOUS file://$scratch/shared "$program"
+
+export SLURM_CONF=$scratch/slurm.conf
+cat >$SLURM_CONF <<CONF
+ClusterName=test
+SlurmctldHost=node0(127.0.0.1)
+AuthType=auth/none
+CredType=cred/none
+ProctrackType=proctrack/pgid
+SlurmdParameters=config_overrides
+CommunicationParameters=NoAddrCache
+StateSaveLocation=$scratch/state
+SlurmdSpoolDir=$scratch/spool
+SlurmctldPidFile=$scratch/ctld.pid
+SlurmdPidFile=$scratch/d.pid
+NodeName=node0 NodeAddr=127.0.0.1 CPUs=8
+PartitionName=all Nodes=ALL Default=YES
+CONF
+# Slurm resolves nothing on a host that has only loopback.
+ip address add 10.77.0.254/24 dev switch
+slurmctld -D >$scratch/slurm.log 2>&1 &
+slurmd -D >>$scratch/slurm.log 2>&1 &
+timeout 60 sh -c 'until sinfo --noheader --format %T 2>/dev/null | grep -qx idle; do sleep 0.2; done' || { cat $scratch/slurm.log && exit 1; }
+expect "Slurm" 4 "$(sum_of 4)" srun --ntasks 4 "$program"
+expect "Slurm with the address and port of a larger job" 3 "$(sum_of 3)" srun --ntasks 3 env -u SLURM_STEP_TASKS_PER_NODE "$program"
+expect "a Slurm allocation without srun is one rank" 1 "$(sum_of 1)" salloc --ntasks 4 "$program"

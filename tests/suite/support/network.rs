@@ -1,0 +1,49 @@
+//! Test hosts, from `tests/hosts.sh`. They last for as long as the process that holds them.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+
+use super::processes::Job;
+
+pub struct Network(Child);
+
+impl Network {
+    pub fn new(hosts: usize) -> Self {
+        let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/hosts.sh"));
+        command.args([&hosts.to_string(), "any", "sh", "-c", "echo up && exec cat"]);
+        let mut holder = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        assert_eq!(BufReader::new(holder.stdout.take().unwrap()).lines().next().unwrap().unwrap(), "up");
+        Self(holder)
+    }
+
+    fn entry(&self) -> [String; 5] {
+        ["nsenter", "--net", "--mount", "--target", &self.0.id().to_string()].map(String::from)
+    }
+
+    /// Runs a script beside the switch.
+    pub fn run(&self, script: &str) {
+        let [program, arguments @ ..] = self.entry();
+        assert!(Command::new(program).args(arguments).args(["sh", "-ec", script]).status().unwrap().success());
+    }
+
+    /// With `names`, the rank's `/etc/hosts` is that file.
+    pub fn start(&self, job: &mut Job, rank: usize, host: usize, names: Option<&str>) {
+        let (entry, host) = (self.entry(), format!("host{host}"));
+        let script =
+            names.map_or("exec \"$@\"".into(), |file| format!("mount --bind {file} /etc/hosts && exec \"$@\""));
+        let rest = ["ip", "netns", "exec", &host, "sh", "-c", &script, "sh"];
+        job.start_rank_under(rank, &entry.iter().map(String::as_str).chain(rest).collect::<Vec<_>>());
+    }
+
+    /// Rank `r` is on host `hosts[r]`.
+    pub fn start_all(&self, job: &mut Job, hosts: &[usize]) {
+        hosts.iter().enumerate().for_each(|(rank, &host)| self.start(job, rank, host, None));
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
