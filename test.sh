@@ -1,8 +1,13 @@
 #!/usr/bin/env bash
-# Sets up what the checks need under target/ and third_party/, and runs the linters, the docs and every test suite.
+# Sets up what the checks need under target/ and third_party/, and runs the linters, the docs and the test suites.
+# With --all, as root, it also installs launchers and Redis, and runs the suites that need those or network namespaces.
 set -euo pipefail
 cd "$(dirname "$0")"
+[[ $* == "" || $* == --all ]] || { echo "usage: $0 [--all]" >&2 && exit 2; }
+all=${1:-}
 
+# Many tests spend their time waiting for a timeout.
+threads=$((2 * $(nproc)))
 step() { printf '\n== %s\n' "$*"; }
 
 step "tools and vendor libraries"
@@ -16,21 +21,31 @@ fi
 PATH=$tools:$PATH ./prepare_third_party.sh
 make --silent --jobs 2 --directory tests/stand_ins
 
+if [[ $all ]]; then
+  packages=(iproute2 mpich openmpi-bin redis-server slurm-client slurmctld slurmd)
+  if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${packages[@]}" >/dev/null
+  fi
+  [[ -x third_party/torch/bin/torchrun ]] ||
+    micromamba create -q -y -p "$PWD/third_party/torch" -c conda-forge pytorch-cpu 'libblas=*=*openblas'
+fi
+
 step "format and lint"
 cargo fmt --all --check
 cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
-for features in "" async shm tcp ucx cuda rocm nccl rccl ucx,rocm; do
+for features in "" async,redis,tls shm tcp shm,tcp ucx cuda rocm nccl rccl ucx,rocm; do
   cargo clippy --locked --package anyccl --no-default-features --features "$features" -- -D warnings
 done
 "$tools/ruff" check --quiet --no-cache
 "$tools/mypy" --strict --cache-dir target/mypy benches/peers/compare
-"$tools/shellcheck" ./*.sh .ci/run tests/*.sh benches/peers/run
+"$tools/shellcheck" ./*.sh .ci/run tests/*.sh benches/peers/{hosts,run}
 
 step "docs"
 RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --package anyccl --all-features
 
 step "tests that need only Rust"
-cargo test --locked --workspace
+cargo test --locked --workspace -- --test-threads "$threads"
 
 step "as another crate's dependency"
 tests/as_dependency.sh
@@ -47,16 +62,17 @@ done
 step "nothing links a vendor's library"
 if readelf --dynamic target/debug/anyccl | grep NEEDED | grep -E 'cuda|ccl|hip|uc[psmt]|nvrtc'; then exit 1; fi
 
-skips=()
+skips=(--skip clusters:: --skip redis --skip slowest)
 not_run() { echo "NOT RUN: $1" && for name in "${@:2}"; do skips+=(--skip "$name"); done; }
 unshare --user --map-root-user --pid --kill-child true 2>/dev/null ||
   not_run "tests in user namespaces, which this machine does not allow" namespaces
 [[ -d third_party/hip ]] || not_run "tests with HIP's headers and UCX 1.13, which come from Debian 12" debian rocm rccl amd
+grep -qs " lo$" /proc/net/if_inet6 || not_run "tests on IPv6 loopback" ipv6_loopback
 [[ ! -e /dev/nvidiactl && ! -e /dev/kfd ]] || not_run "tests that expect no GPU" the_real_
 
 for library in CUDA HIP NCCL RCCL; do export "ANYCCL_${library}_LIBRARY=$PWD/target/stand_ins"; done
 export ANYCCL_NVRTC_LIBRARY=$PWD/third_party/cuda/nvidia/cuda_nvrtc/lib UCX_NET_DEVICES=lo
-with_ucx() { SUITE_UCX_RELEASE=$1 ANYCCL_UCX_LIBRARY=$2 UCX_TLS=self,$3 cargo test --locked --workspace "${@:4}" "${skips[@]}"; }
+with_ucx() { SUITE_UCX_RELEASE=$1 ANYCCL_UCX_LIBRARY=$2 UCX_TLS=self,$3 cargo test --locked --workspace "${@:4}" "${skips[@]}" --test-threads "$threads"; }
 
 step "vendors' headers, stand-ins, and UCX 1.22 over shared memory"
 with_ucx 1.22 "$PWD/third_party/ucx/libucx/lib" sm --tests -- --ignored
@@ -68,4 +84,14 @@ if [[ -d third_party/ucx-1.13 ]]; then
     step "UCX 1.13 over $transport"
     LD_LIBRARY_PATH=$old with_ucx 1.13 "$old" $transport --test suite -- --ignored ucx
   done
+fi
+
+if [[ $all ]]; then
+  step "several hosts, 256 ranks, Redis, and schedules for 4,096 ranks"
+  skips=()
+  with_ucx 1.22 "$PWD/third_party/ucx/libucx/lib" tcp --tests -- --ignored clusters:: redis slowest
+  step "launchers"
+  tests/launchers.sh
+else
+  echo "NOT RUN: several hosts, 256 ranks, Redis, launchers and the largest schedules; use --all"
 fi

@@ -15,7 +15,8 @@ use crate::store::MemoryStore;
 
 /// Joins the job that `config` describes. Returns once all its ranks have, or fails at the timeout.
 pub fn connect(config: &Config) -> Result<Box<dyn Communicator>> {
-    let (start, mut candidates) = (Instant::now(), registry::candidates(config)?);
+    let (start, mut candidates) =
+        (Instant::now(), registry::candidates(config).inspect_err(|_| join::stay_away(config))?);
     let (roster, door) = match config.world_size {
         1 => (Roster::alone()?, None),
         _ => join::join(config, start).map(|(roster, door)| (roster, Some(door)))?,

@@ -14,6 +14,7 @@ use crate::named::named_enum;
 use crate::store::Store;
 
 named_enum! {
+    #[allow(clippy::enum_variant_names, reason = "each is the name of its setting")]
     enum Key {
         Rank = "rank",
         WorldSize = "world_size",
@@ -95,7 +96,8 @@ impl Key {
 
     /// A value as a message may show it.
     fn show(self, text: &str) -> String {
-        let is_hidden = self == Self::Secret || (self == Self::Rendezvous && text.contains('@'));
+        let is_hidden = self == Self::Secret
+            || (self == Self::Rendezvous && (text.contains('@') || text.to_ascii_lowercase().contains("redis")));
         if is_hidden { format!("{:?}", Secret(String::new())) } else { format!("{text:?}") }
     }
 

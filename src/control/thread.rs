@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::links::Link;
 use super::message::{Member, Message};
@@ -11,6 +11,9 @@ use crate::error::error;
 use crate::net::{Door, Guard};
 use crate::os::poll::PollSet;
 use crate::sync::lock;
+
+/// How long last words may take to go out, on a link that is still being opened.
+const LINGER: Duration = Duration::from_millis(200);
 
 pub(super) struct Thread<'a> {
     pub node: &'a Node,
@@ -32,6 +35,7 @@ pub(super) fn run(node: &Node, mut door: Door) {
     let (links, gone, lost, asked, early) = Default::default();
     let mut thread = Thread { node, guard: door.guard.clone(), links, gone, lost, asked, early, is_trace_due: false };
     let (mut poll, mut commands) = (PollSet::default(), Vec::with_capacity(64));
+    let mut stop_by: Option<Instant> = None;
     loop {
         poll.clear();
         for link in &thread.links {
@@ -39,7 +43,7 @@ pub(super) fn run(node: &Node, mut door: Door) {
         }
         waker.watch(&mut poll);
         let due = door.watch(&mut poll);
-        poll.wait(due);
+        poll.wait(due.into_iter().chain(stop_by.map(|end| end.saturating_duration_since(Instant::now()))).min());
 
         thread.read_links(&poll);
         match door.admit() {
@@ -58,7 +62,10 @@ pub(super) fn run(node: &Node, mut door: Door) {
         if std::mem::take(&mut thread.is_trace_due) {
             node.write_trace_after_failure();
         }
-        if !goes_on {
+        stop_by = stop_by.or_else(|| (!goes_on).then(|| Instant::now() + LINGER));
+        if stop_by
+            .is_some_and(|end| Instant::now() >= end || !thread.links.iter().any(|link| link.channel.has_unsent()))
+        {
             return thread.say_goodbye();
         }
     }

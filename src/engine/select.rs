@@ -98,10 +98,8 @@ mod tests {
         let at = Schedule { operation, algorithm, rank: 1, ranks, root: 0, in_place: false, radix: 4, hosts };
         let algorithm = cheapest(at, false, block, 512 << 10, Links::NETWORK);
         let millis = Schedule { algorithm, ..at }.cost(block, 512 << 10, Links::NETWORK) / 1e6;
-        #[expect(clippy::print_stdout)]
-        {
-            println!("{operation} of {block} B on {ranks} ranks, {per_host} a host: {algorithm}, {millis:.2} ms");
-        }
+
+        println!("{operation} of {block} B on {ranks} ranks, {per_host} a host: {algorithm}, {millis:.2} ms");
         assert!(expected.split(' ').any(|name| name == algorithm.name()), "{algorithm}");
     }
 }

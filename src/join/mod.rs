@@ -11,15 +11,17 @@ mod tests;
 mod venue;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
 use self::venue::Venue;
-use crate::config::Config;
+use crate::config::{Config, Meeting};
 use crate::error::{Error, Result, error};
 use crate::net::Door;
 use crate::os::process;
+use crate::store::BroadcastStore;
 use crate::sync;
 
 const REREAD_EVERY: Duration = Duration::from_millis(500);
@@ -83,6 +85,13 @@ pub(crate) fn join(config: &Config, start: Instant) -> Result<(Roster, Door)> {
             Ok((roster, door))
         }
         _ => Err(error!(Backend by 0, "rank 0 sent a roster that does not fit this job")),
+    }
+}
+
+/// For a rank that cannot even try. The others may be waiting for it in a broadcast, where no timeout applies.
+pub(crate) fn stay_away(config: &Config) {
+    if let (Meeting::Broadcast(broadcast), 2..) = (&config.meeting, config.world_size) {
+        drop(BroadcastStore::new(Arc::clone(broadcast)));
     }
 }
 

@@ -1,8 +1,6 @@
-use std::sync::Arc;
 use std::thread;
 
 use super::*;
-use crate::config::Meeting;
 use crate::error::ErrorKind;
 use crate::net::Channel;
 use crate::store::MemoryStore;

@@ -25,8 +25,8 @@ pub(crate) struct Channel {
     incoming: Vec<u8>,
     outgoing: Vec<u8>,
     held_back: Vec<u8>,
-    /// Why a write failed, if it was for credentials or because nobody listens. A later read would not tell.
-    refusal: Option<io::Error>,
+    /// Why a write failed, unless the other side hung up after its last words. A later read would not tell.
+    write_error: Option<io::Error>,
     has_spoken: bool,
 }
 
@@ -43,9 +43,10 @@ impl Channel {
 
     /// `callee` is given by the side that dials.
     pub fn new(socket: Stream, guard: &Guard, callee: Option<IpAddr>) -> io::Result<Self> {
-        let ((connection, gate), (incoming, held_back, refusal)) = (guard.wrap(socket, callee)?, Default::default());
+        let ((connection, gate), (incoming, held_back, write_error)) =
+            (guard.wrap(socket, callee)?, Default::default());
         let outgoing = gate.first_word().iter().flat_map(|word| frame(GATE_MAGIC, word)).collect();
-        Ok(Self { connection, gate, incoming, outgoing, held_back, refusal, has_spoken: false })
+        Ok(Self { connection, gate, incoming, outgoing, held_back, write_error, has_spoken: false })
     }
 
     pub fn dial(address: SocketAddr, guard: &Guard) -> io::Result<Self> {
@@ -70,6 +71,10 @@ impl Channel {
         self.has_spoken
     }
 
+    pub fn has_unsent(&self) -> bool {
+        !(self.outgoing.is_empty() && self.held_back.is_empty())
+    }
+
     /// Queues a frame and writes what the socket will take. A broken connection shows when reading, where it
     /// comes after whatever the peer said last.
     pub fn send(&mut self, value: &impl Serialize) {
@@ -86,11 +91,8 @@ impl Channel {
                 Err(error) => {
                     self.outgoing.clear();
                     let kind = error.kind();
-                    self.refusal = self.refusal.take().or(matches!(
-                        kind,
-                        ErrorKind::PermissionDenied | ErrorKind::ConnectionRefused
-                    )
-                    .then_some(error));
+                    let is_hang_up = matches!(kind, ErrorKind::BrokenPipe | ErrorKind::ConnectionReset);
+                    self.write_error = self.write_error.take().or((!is_hang_up).then_some(error));
                     return Err(kind.into());
                 }
             }
@@ -103,7 +105,7 @@ impl Channel {
     pub fn receive<T: DeserializeOwned>(&mut self, limit: usize) -> io::Result<Option<T>> {
         loop {
             let _ = self.flush();
-            self.refusal.take().map_or(Ok(()), Err)?;
+            self.write_error.take().map_or(Ok(()), Err)?;
             let limit = if self.gate.is_open() { limit } else { Self::STRANGER_LIMIT };
             let Some(bytes) = self.read_frame(limit)? else { return Ok(None) };
             let (is_word, body) = (bytes.starts_with(&GATE_MAGIC), &bytes[HEADER..]);
@@ -172,7 +174,7 @@ impl Channel {
     }
 
     pub fn watch(&self, poll: &mut PollSet) -> usize {
-        self.connection.watch(poll, true, !self.outgoing.is_empty() || self.refusal.is_some())
+        self.connection.watch(poll, true, !self.outgoing.is_empty() || self.write_error.is_some())
     }
 
     /// Discards unread input, since closing on top of it would reset the connection and drop our own last words.

@@ -100,6 +100,14 @@ fn a_broadcast_of_ones_own_is_made_once_by_every_rank(#[values("127.0.0.1", "non
 }
 
 #[test]
+fn a_rank_with_a_bad_backend_still_takes_part_in_the_broadcast() {
+    let (called, calls) = std::sync::mpsc::channel();
+    let builder = builder("nonesuch").rank(0).world_size(2).broadcast(move |_| called.send(()).or(Ok(())));
+    assert_error(&join(builder).unwrap_err(), ErrorKind::InvalidArgument, &["nonesuch"]);
+    assert_eq!(calls.try_iter().count(), 1);
+}
+
+#[test]
 fn a_full_port_range_is_a_prompt_error() {
     let (master, held) = (Port::reserve(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
     let range = format!("{0}-{0}", held.local_addr().unwrap().port());

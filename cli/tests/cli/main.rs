@@ -89,6 +89,15 @@ fn assert_all_end(pids: &[String]) {
 }
 
 #[test]
+fn run_gives_each_job_a_secret_of_its_own() {
+    let secrets =
+        || succeed(&mut shell(2, "echo $ANYCCL_SECRET")).lines().map(|line| line[4..].to_owned()).collect::<Vec<_>>();
+    let (first, second) = (secrets(), secrets());
+    assert!(first[0].len() == 64 && first[0] == first[1] && first[0] != second[0], "{first:?}");
+    assert_eq!(succeed(shell(1, "echo $ANYCCL_SECRET").env("ANYCCL_SECRET", "given")), "[0] given\n");
+}
+
+#[test]
 fn run_labels_output_and_sets_torchruns_variables() {
     let script = "echo $RANK $LOCAL_RANK $WORLD_SIZE $MASTER_ADDR; printf 'no newline' >&2";
     let Finished { code, out, err } = run(&mut shell(2, script));

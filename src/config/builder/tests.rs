@@ -137,6 +137,7 @@ fn no_message_shows_a_secret() {
         format!("{:?}", build(builder, &[]).unwrap()),
         build(Config::builder(), &[("ANYCCL_SECRET", "sesame")]).unwrap_err().to_string(),
         build(Config::builder(), &[("ANYCCL_RENDEZVOUS", "rediss://:sesame@a")]).unwrap_err().to_string(),
+        build(Config::builder(), &[("ANYCCL_RENDEZVOUS", "redis://a?password=sesame")]).unwrap_err().to_string(),
         with_file("secret = \"sesame sesame sesame", Config::builder(), &[]).unwrap_err().to_string(),
     ];
     assert!(texts.iter().all(|text| !text.contains("sesame")), "{texts:#?}");
