@@ -34,6 +34,10 @@ impl Thread<'_> {
 
     pub fn ask(&mut self, control: &Control, peer: Member) {
         if self.asked.insert((control.seat(), peer)) {
+            let _ = lock(&control.mailroom.mail)
+                .statuses
+                .extract_if(|&member, status| member == peer && status.is_none())
+                .next();
             self.write(control.seat(), peer, Message::Ask { calls: control.health.history.recent() });
         }
     }
@@ -119,7 +123,12 @@ impl Thread<'_> {
             }
             (Message::Status(status), _) => {
                 self.asked.remove(&(control.seat(), from));
-                mail().statuses.insert(from, status);
+                let mut mail = mail();
+                if let Some(None) = mail.statuses.get(&from) {
+                    drop(mail);
+                    return self.ask(control, from);
+                }
+                mail.statuses.insert(from, Some(status));
             }
             (_, None) => {}
             (Message::Parcel { serial, items }, Some(peer)) => drop(mail().parcels.insert((peer, serial), items)),

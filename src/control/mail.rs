@@ -20,7 +20,8 @@ pub(super) enum Lane {
 #[derive(Default)]
 pub(super) struct Mail {
     pub parcels: HashMap<(usize, u64), Vec<Vec<u8>>>,
-    pub statuses: HashMap<Member, Status>,
+    /// `None` while a question has yet to go out. An answer that comes meanwhile is to an older one.
+    pub statuses: HashMap<Member, Option<Status>>,
     pub lanes: HashMap<(usize, u8), Lane>,
     /// The latest of each kind, by attempt, kind and sender.
     pub motions: BTreeMap<(u32, u8, usize), Motion>,
@@ -44,12 +45,12 @@ impl Control {
     /// Has `peer` compare its calls with ours, and finds out if it is gone. It may be of another group. Its answer
     /// appears in [`answer_of`](Self::answer_of).
     pub fn ask(self: &Arc<Self>, peer: Member) {
-        lock(&self.mailroom.mail).statuses.remove(&peer);
+        lock(&self.mailroom.mail).statuses.insert(peer, None);
         self.node.command(Command::Ask(Arc::clone(self), peer));
     }
 
     pub fn answer_of(&self, peer: Member) -> Option<Status> {
-        lock(&self.mailroom.mail).statuses.get(&peer).cloned()
+        lock(&self.mailroom.mail).statuses.get(&peer).cloned().flatten()
     }
 
     /// Numbers the steps of exchanges, which all ranks make in the same order.

@@ -121,7 +121,7 @@ fn raw_buffers_that_overlap_as_in_place_are_in_place(#[case] setup: &str) {
 #[test]
 fn an_unknown_backend_lists_the_choices() {
     let error = anyccl::connect(&builder("mpi").build().unwrap()).unwrap_err();
-    assert_error(&error, ErrorKind::InvalidArgument, &["backend", "\"mpi\"", "auto, shm, tcp", "outside"]);
+    assert_error(&error, ErrorKind::InvalidArgument, &["backend", "\"mpi\"", "auto, shm, hybrid, tcp", "outside"]);
 }
 
 #[test]

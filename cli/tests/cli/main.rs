@@ -161,7 +161,7 @@ fn s3_four_jobs_at_once_get_four_ports() {
 #[case("bench --op allreduce", "all_reduce")]
 #[case("bench -d f8", "f16, bf16, f32")]
 #[case("bench -o bit_or", "bit_or cannot reduce f32")]
-#[case("bench --backend mpi", "auto, shm, tcp")]
+#[case("bench --backend mpi", "auto, shm, hybrid, tcp")]
 #[case("bench --plot no/such/folder.svg", "cannot write the plot")]
 fn bad_arguments_are_refused_with_the_reason(#[case] arguments: &str, #[case] reason: &str) {
     let Finished { code, out, err } = run(&mut anyccl(arguments));
