@@ -29,7 +29,7 @@ pub(crate) enum Meeting {
     /// The launcher gives no address, and the job has several hosts.
     Unknown,
     Folder(PathBuf),
-    Redis(Secret),
+    Redis(#[cfg_attr(not(feature = "redis"), allow(dead_code))] Secret),
     Store(Arc<dyn Store>),
     Broadcast(Arc<Broadcast>),
 }

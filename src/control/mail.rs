@@ -40,6 +40,13 @@ pub(super) struct Mailroom {
     pub posted: AtomicU64,
 }
 
+impl Mailroom {
+    /// With room for a call that waits long to ask its questions without allocating.
+    pub fn new() -> Self {
+        Self { mail: Mutex::new(Mail { statuses: HashMap::with_capacity(14), ..Mail::default() }), ..Self::default() }
+    }
+}
+
 /// Questions and exchanges.
 impl Control {
     /// Has `peer` compare its calls with ours, and finds out if it is gone. It may be of another group. Its answer

@@ -101,7 +101,7 @@ impl Membership {
             ranks_by_node: charter.members.iter().enumerate().map(|(rank, member)| (member.node, rank)).collect(),
             charter,
             awaited: Default::default(),
-            mailroom: Mailroom::default(),
+            mailroom: Mailroom::new(),
             excuse: Mutex::default(),
             aborts: AtomicUsize::new(0),
             offspring: Mutex::default(),

@@ -37,6 +37,9 @@ impl Port {
 /// To be called first in a test that starts processes. In those, it runs `body` and exits.
 pub fn in_each_rank(body: impl FnOnce()) {
     if env::var_os(IN_RANK).is_some() {
+        // UCX leaves its sockets open across exec, so these may belong to other tests, whose links a rank must not break.
+        // SAFETY: this process has opened nothing of its own yet.
+        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
         body();
         process::exit(0);
     }
