@@ -79,7 +79,7 @@ proptest! {
 
 proptest! {
     // These take a job each.
-    #![proptest_config(ProptestConfig { cases: ProptestConfig::default().cases.div_ceil(32), max_shrink_iters: 0, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 8, max_shrink_iters: 0, ..Default::default() })]
 
     #[test]
     fn fuzz_no_thread_of_a_job_panics(

@@ -39,7 +39,7 @@ proptest! {
 
 proptest! {
     // These take a connection each.
-    #![proptest_config(ProptestConfig::with_cases(ProptestConfig::default().cases.div_ceil(32)))]
+    #![proptest_config(ProptestConfig::with_cases(32))]
 
     #[test]
     fn fuzz_a_stream_is_read_to_its_end(

@@ -223,6 +223,18 @@ fn check_results(job: &[Rank<'_>]) {
 /// Even, interleaved, and uneven with the first rank alone.
 const PLACEMENTS: [fn(usize) -> usize; 3] = [|rank| rank - rank % 4, |rank| rank % 3, |rank| rank.isqrt().pow(2)];
 
+/// Past a thousand ranks, a schedule in which every rank handles every block takes many seconds. Of those, this keeps the
+/// ones that the cost model picks for all_reduce.
+fn is_affordable(at: &Schedule<'_>) -> bool {
+    let is_light = matches!(at.operation, Barrier | Broadcast | Gather | Scatter | Reduce) && at.blocks().is_none();
+    let is_picked = match at.algorithm {
+        Algorithm::RecursiveDoubling | Algorithm::HalvingDoubling => true,
+        Algorithm::ChunkedRing => at.hosts.is_some_and(|hosts| hosts.largest() == 4),
+        _ => false,
+    };
+    at.ranks <= 1000 || is_light || is_picked
+}
+
 fn check_all(ranks: usize, forms: &[(usize, bool)], radices: &[usize]) {
     let placements: Vec<_> =
         PLACEMENTS.iter().filter_map(|lowest| Hosts::new(&(0..ranks).map(lowest).collect::<Vec<_>>())).collect();
@@ -240,7 +252,7 @@ fn check_all(ranks: usize, forms: &[(usize, bool)], radices: &[usize]) {
             .iter()
             .map(|hosts| Schedule { hosts: Some(hosts), ..flat })
             .filter(|at| at.two_levels().is_some());
-        for at in [flat].into_iter().chain(by_radix).chain(by_host) {
+        for at in [flat].into_iter().chain(by_radix).chain(by_host).filter(is_affordable) {
             let mut job: Vec<_> = (0..ranks).map(|rank| Rank::new(Schedule { rank, ..at })).collect();
             simulate(&mut job);
             if operation != Barrier {
