@@ -40,7 +40,7 @@ pub struct Call<'a, 'b> {
 #[allow(missing_docs, reason = "each is the `Communicator` method of the same name")]
 impl<'a, 'b> Call<'a, 'b> {
     #[inline]
-    fn bare(operation: Operation) -> Self {
+    pub(crate) fn bare(operation: Operation) -> Self {
         Self {
             operation,
             input: Region::NONE,

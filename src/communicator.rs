@@ -38,6 +38,15 @@ pub trait Communicator: Send {
         self.group().end(result)
     }
 
+    /// Stands in for a call whose arguments the program, or a binding, has found wrong before it could build a [`Call`].
+    ///
+    /// A collective uses up its sequence number, as if [`run`](Self::run) had refused it, so ranks that did make it get
+    /// a `Mismatch` instead of this rank's next call. Returns the `InvalidArgument` to report, or an earlier failure.
+    fn refuse(&mut self, operation: Operation, reason: &str) -> Error {
+        let refused = || refuse(self.group(), &Call::bare(operation), error!(InvalidArgument, "{reason}"));
+        self.group().check_usable().err().unwrap_or_else(refused)
+    }
+
     /// This rank, from 0.
     fn rank(&self) -> usize {
         self.group().rank()

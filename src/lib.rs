@@ -22,6 +22,8 @@
 // In layers: each module imports only from the ones above it.
 mod error;
 
+#[cfg(feature = "logs")]
+mod logs;
 mod named;
 mod sync;
 
@@ -98,6 +100,8 @@ pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::fallback::Fallback;
 pub use crate::group::{AbortHandle, Group, Waiter};
 pub use crate::layout::Layout;
+#[cfg(feature = "logs")]
+pub use crate::logs::log_to_stderr;
 pub use crate::registry::{backends, register};
 pub use crate::signature::Operation;
 pub use crate::store::Store;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{env, fmt};
 
 use super::launcher::Launch;
-use super::{Config, Device, MAX_RANKS, Meeting, Secret, file, meeting, values};
+use super::{Config, Device, Interrupt, MAX_RANKS, Meeting, Secret, file, meeting, values};
 use crate::error::{Result, error, require};
 use crate::named::named_enum;
 use crate::store::Store;
@@ -129,6 +129,7 @@ pub struct ConfigBuilder {
     settings: Vec<(String, String)>,
     file: Option<PathBuf>,
     meeting: Option<Meeting>,
+    interrupt: Interrupt,
 }
 
 impl ConfigBuilder {
@@ -186,6 +187,14 @@ impl ConfigBuilder {
         Self { meeting: Some(Meeting::Broadcast(Arc::new(broadcast))), ..self }
     }
 
+    /// Lets the program end a long wait, say on Ctrl-C, in [`connect`](crate::connect) or in any later call.
+    ///
+    /// A thread that is waiting, which may be one of the library's, calls `is_wanted` several times a second. If that
+    /// returns true, the call fails with `Aborted`, on the other ranks too. It must not use a communicator.
+    pub fn interrupt(self, is_wanted: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        Self { interrupt: Interrupt(Some(Arc::new(is_wanted))), ..self }
+    }
+
     /// Fills in what was not set from the environment, the file and the defaults, and checks every value.
     pub fn build(self) -> Result<Config> {
         self.build_with(&env::vars_os().collect())
@@ -221,7 +230,7 @@ impl ConfigBuilder {
             found.insert(Key::named(&origin)?, Found { text, origin });
         }
 
-        let mut config = Config { job_name: launch.job_name.clone(), ..Config::default() };
+        let mut config = Config { job_name: launch.job_name.clone(), interrupt: self.interrupt, ..Config::default() };
         for key in Key::ALL {
             if let Some(Found { text, origin }) = found.get(key) {
                 key.apply(clean(text), &mut config)

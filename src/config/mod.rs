@@ -2,6 +2,7 @@
 
 mod builder;
 mod file;
+mod interrupt;
 mod launcher;
 mod meeting;
 mod values;
@@ -13,6 +14,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use self::builder::ConfigBuilder;
+pub(crate) use self::interrupt::Interrupt;
 pub(crate) use self::meeting::{Meeting, Secret};
 pub(crate) use self::values::{Algorithm, Device, Network, ShmMethod, Tune};
 use crate::error::Result;
@@ -55,6 +57,7 @@ pub struct Config {
     pub(crate) tls: [Option<PathBuf>; 3],
     pub(crate) network: Network,
     pub(crate) radix: usize,
+    pub(crate) interrupt: Interrupt,
 }
 
 impl Config {
@@ -148,6 +151,7 @@ impl Default for Config {
             tls: Default::default(),
             network: Network::Tcp,
             radix: 4,
+            interrupt: Interrupt::default(),
         }
     }
 }

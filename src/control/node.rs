@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use super::health::Notice;
 use super::message::{Doing, Member, Message};
 use super::{Control, thread};
-use crate::config::Config;
+use crate::config::{Config, Interrupt};
 use crate::error::{OrFail, Result};
 use crate::join::Roster;
 use crate::net::Door;
@@ -53,6 +53,7 @@ pub(crate) struct Node {
     pub rank: usize,
     pub roster: Roster,
     pub birth: Birth,
+    pub interrupt: Interrupt,
     pub(super) traces: Option<TraceFolder>,
     pub(super) commands: Mutex<Vec<Command>>,
     seats: Mutex<Seats>,
@@ -81,6 +82,7 @@ impl Presence {
             traces: config.trace_dir.as_deref().map(|folder| TraceFolder::new(folder, roster.job, config.rank)),
             roster,
             birth: Birth::here(),
+            interrupt: config.interrupt.clone(),
             commands: Mutex::new(Vec::with_capacity(64)),
             seats: Mutex::default(),
             waker: door.as_ref().map(|_| Waker::new()).transpose().or_fail("start the control thread")?,

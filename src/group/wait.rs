@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 use std::{hint, thread};
 
 use super::Group;
+use crate::config::Interrupt;
 use crate::control::{Awaited, Track};
 use crate::error::{Error, Result};
 use crate::sync;
@@ -50,13 +51,15 @@ pub struct Waiter<'g> {
     group: &'g Group,
     spins: u32,
     deadline: Option<Instant>,
+    /// When to ask whether the program wants to interrupt.
+    next_offer: Option<Instant>,
     stall: Option<Stall>,
 }
 
 impl<'g> Waiter<'g> {
     #[inline]
     pub(super) fn new(group: &'g Group) -> Self {
-        Self { group, spins: 0, deadline: None, stall: None }
+        Self { group, spins: 0, deadline: None, next_offer: None, stall: None }
     }
 
     #[inline]
@@ -169,6 +172,10 @@ impl<'g> Waiter<'g> {
         }
         if now >= deadline {
             return Err(group.blame_timeout(awaited));
+        }
+        if now >= *self.next_offer.get_or_insert(now + Interrupt::ASK_EVERY) {
+            self.next_offer = None;
+            control.node.interrupt.check(group.rank)?;
         }
         if stalled < YIELD_FOR && group.try_yield(now) {
             return Ok(None);

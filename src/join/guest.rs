@@ -25,6 +25,7 @@ pub(super) fn visit(venue: &Venue<'_>) -> Result<(Roster, Vec<Door>)> {
     let (mut pause, mut refused_since, mut warn_at) =
         (Duration::from_millis(1), None, Some(Instant::now() + WARN_AFTER));
     loop {
+        venue.check_interrupt()?;
         let invitation = venue.invitation()?;
         let reception = invitation.as_ref().map_or(Ok(Reception::Nobody), |invitation| accept(venue, invitation))?;
         let left = venue.deadline.saturating_duration_since(Instant::now());
@@ -72,6 +73,7 @@ fn accept(venue: &Venue<'_>, invitation: &Invitation) -> Result<Reception> {
 
     let (give_up, mut seated) = (deadline + VERDICT_WITHIN, false);
     loop {
+        venue.check_interrupt()?;
         match channel.receive_by(Channel::MEMBER_LIMIT, give_up.min(Instant::now() + REREAD_EVERY)) {
             Ok(Some(Answer::Seated)) => seated = true,
             Ok(Some(Answer::Complete(roster))) => return Ok(Reception::Joined(roster, doors)),

@@ -48,6 +48,7 @@ impl Table {
             poll.wait(Some(due.min(self.deadline.saturating_duration_since(Instant::now()))));
 
             if checked.elapsed() >= REREAD_EVERY {
+                venue.check_interrupt()?;
                 // Without the store, the ranks that are missing can no longer find us.
                 if venue.invitation()?.is_some_and(|posted| posted.job != self.own.job) {
                     let advice = "if they are of two jobs, give each its own ?job= in the rendezvous";

@@ -24,7 +24,7 @@ use crate::os::process;
 use crate::store::BroadcastStore;
 use crate::sync;
 
-const REREAD_EVERY: Duration = Duration::from_millis(500);
+const REREAD_EVERY: Duration = Duration::from_millis(250);
 /// Raised with every change to what ranks send each other, over any backend.
 const PROTOCOL_VERSION: u32 = 1;
 

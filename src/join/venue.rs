@@ -85,6 +85,10 @@ impl<'a> Venue<'a> {
         Ok(self.store.get(&self.key)?.and_then(|bytes| net::decode(&bytes)))
     }
 
+    pub fn check_interrupt(&self) -> Result<()> {
+        self.config.interrupt.check(self.config.rank).map_err(|error| error.during("connect"))
+    }
+
     /// Where a guest has looked for rank 0.
     pub fn place(&self) -> String {
         match (&self.config.meeting, master(self.config)) {
@@ -103,10 +107,14 @@ impl<'a> Venue<'a> {
             (Some(interface), ..) => interface.address(self.served_at.is_some_and(|ip| ip.is_ipv6())),
             (_, Some(ip), _) if ip.is_loopback() || !is_one_host => Ok(ip),
             _ if *is_one_host => Ok(Ipv4Addr::LOCALHOST.into()),
-            (.., Some(host)) => {
-                let doors = open_master(self.config, (host, 0), &self.guard, self.deadline)?;
-                Ok(doors.last().map_or(Ipv4Addr::LOCALHOST.into(), |door| door.address().ip()))
-            }
+            (.., Some(host)) => match open_master(self.config, (host, 0), &self.guard, self.deadline) {
+                Ok(doors) => Ok(doors.last().map_or(Ipv4Addr::LOCALHOST.into(), |door| door.address().ip())),
+                // With a store of its own, rank 0 may be on any host. The others reach it as they reach the master.
+                Err(error) if error.kind() == crate::error::ErrorKind::Unavailable => {
+                    store::resolve(host, 0)?.iter().find_map(|master| net::address_towards(master.ip())).ok_or(error)
+                }
+                Err(error) => Err(error),
+            },
             _ => net::outward_address(),
         }
     }
@@ -136,6 +144,7 @@ fn open_master(config: &Config, (host, port): (&str, u16), guard: &Guard, deadli
             Err(_) if Instant::now() < deadline => thread::sleep(Duration::from_millis(200)),
             resolved => break resolved?,
         }
+        config.interrupt.check(config.rank)?;
     };
     let open = |address: SocketAddr| match Door::open(address, guard.clone()) {
         Err(cause) if matches!(cause.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied) => {

@@ -50,15 +50,19 @@ impl Interface {
     }
 }
 
+/// The address that packets for `far` would come from.
+pub(crate) fn address_towards(far: IpAddr) -> Option<IpAddr> {
+    let any: IpAddr = if far.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    // Connecting a datagram socket only looks the route up.
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect((far, 9)).and_then(|()| socket.local_addr()).ok().map(|address| address.ip())
+}
+
 /// The address of the default route, or else any that another host might reach.
 pub(crate) fn outward_address() -> Result<IpAddr> {
-    // Connecting a datagram socket only looks the route up. These two are reserved for examples, and are nobody's.
-    let route = |own: IpAddr, far: IpAddr| {
-        let socket = UdpSocket::bind((own, 0)).ok()?;
-        socket.connect((far, 9)).and_then(|()| socket.local_addr()).ok().map(|address| address.ip())
-    };
-    let routed = route(Ipv4Addr::UNSPECIFIED.into(), [192, 0, 2, 1].into())
-        .or_else(|| route(Ipv6Addr::UNSPECIFIED.into(), [0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into()));
+    // These two are reserved for examples, and are nobody's.
+    let routed =
+        address_towards([192, 0, 2, 1].into()).or_else(|| address_towards([0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into()));
     let any = addresses()?.into_iter().map(|found| found.1).min_by_key(|ip| (ip.is_loopback(), ip.is_ipv6()));
     Ok(routed.or(any).unwrap_or(Ipv4Addr::LOCALHOST.into()))
 }

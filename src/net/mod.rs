@@ -14,7 +14,7 @@ pub(crate) use self::channel::Channel;
 pub(crate) use self::connection::Connection;
 pub(crate) use self::door::Door;
 pub(crate) use self::guard::Guard;
-pub(crate) use self::interface::{Interface, outward_address};
+pub(crate) use self::interface::{Interface, address_towards, outward_address};
 use crate::error::{OrFail, Result};
 
 /// A number that nobody else has and nobody can guess.

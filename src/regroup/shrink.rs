@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::found;
 use crate::communicator::Communicator;
+use crate::config::Interrupt;
 use crate::consensus::{Ballot, Consensus, Decision, Outcome};
 use crate::error::{Error, Result, error, require};
 use crate::group::Group;
@@ -83,10 +84,14 @@ impl Shrink<'_> {
     fn decide(&self, attempt: u32, candidates: Vec<usize>, ballot: Ballot) -> Result<Decision> {
         let (control, rank, start) = (self.group.control(), self.group.rank(), Instant::now());
         let mut consensus = Consensus::new(rank, candidates, ballot, self.group.timeout());
-        let mut last_news = start;
+        let (mut last_news, mut last_offer) = (start, start);
         loop {
             if control.aborts() != self.aborts {
                 return Err(error!(Aborted by rank, "rank {rank} aborted the communicator"));
+            }
+            if last_offer.elapsed() >= Interrupt::ASK_EVERY {
+                control.node.interrupt.check(rank)?;
+                last_offer = Instant::now();
             }
             let gone: BTreeSet<_> = control.health.leavers();
             let mut inbox = Vec::new();

@@ -9,6 +9,7 @@ mod postman;
 mod proxy;
 mod queue;
 mod request;
+mod turn;
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
@@ -24,10 +25,11 @@ use self::poster::{Poster, Posting};
 use self::proxy::Proxy;
 use self::queue::Queue;
 pub use self::request::{Failed, Request};
+use self::turn::Turns;
 use crate::buffer::Place;
 use crate::communicator::Communicator;
 use crate::control::Control;
-use crate::error::{Error, OrFail, Result, error};
+use crate::error::{Error, OrFail, Result, error, require};
 use crate::group::{AbortHandle, check_process};
 use crate::os::process;
 use crate::transfer::Transfer;
@@ -38,7 +40,14 @@ type Job = Box<dyn FnOnce(&mut dyn Communicator, &Shared) + Send>;
 struct Shared {
     calls: Queue<Job>,
     poster: Poster,
+    turns: Turns,
     control: Arc<Control>,
+}
+
+impl Shared {
+    fn with_communicator<T>(&self, calls: impl FnOnce(&mut dyn Communicator) -> T) -> Option<T> {
+        self.turns.with(|inner| calls(&mut Proxy { inner, poster: &self.poster }))
+    }
 }
 
 /// Runs a communicator's calls on another thread, so that they overlap with the program's own work.
@@ -65,7 +74,7 @@ struct Shared {
 pub struct Worker {
     shared: Arc<Shared>,
     /// `None` only during the drop.
-    thread: Option<JoinHandle<Box<dyn Communicator>>>,
+    thread: Option<JoinHandle<()>>,
 }
 
 impl Worker {
@@ -73,14 +82,13 @@ impl Worker {
     pub fn new(mut communicator: Box<dyn Communicator>) -> Result<Self> {
         communicator.group().check_process()?;
         let poster = Poster::new(communicator.channel(), communicator.group().for_posted());
-        let shared =
-            Arc::new(Shared { calls: Queue::new(), poster, control: Arc::clone(communicator.group().control()) });
+        let control = Arc::clone(communicator.group().control());
+        let shared = Arc::new(Shared { calls: Queue::new(), poster, turns: Turns::new(communicator), control });
         let theirs = Arc::clone(&shared);
         let serve = move || {
             while let Some(job) = theirs.calls.pop() {
-                job(&mut Proxy { inner: &mut *communicator, poster: &theirs.poster }, &theirs);
+                theirs.with_communicator(|communicator| job(communicator, &theirs));
             }
-            communicator
         };
         Ok(Self { shared, thread: Some(process::spawn_quiet("anyccl-worker", serve).or_fail("start a thread")?) })
     }
@@ -124,6 +132,26 @@ impl Worker {
         calls: impl FnOnce(&mut dyn Communicator, &mut B) -> Result<()> + Send + 'static,
     ) -> Request<B> {
         self.queue(buffers, calls, |buffers, ()| buffers)
+    }
+
+    /// Makes blocking calls on this thread, once the queued ones have ended. That saves waking a thread and being woken
+    /// by it, which takes longer than a small collective. Posted transfers go on meanwhile.
+    ///
+    /// ```
+    /// # use anyccl::{Config, Io, ReduceOp, Worker};
+    /// # let worker = Worker::new(anyccl::connect(&Config::default())?)?;
+    /// let mut loss = [0.25f32];
+    /// worker.blocking(|comm| comm.all_reduce(Io::in_place(&mut loss), ReduceOp::Avg))?;
+    /// # Ok::<(), anyccl::Error>(())
+    /// ```
+    pub fn blocking<T>(&self, calls: impl FnOnce(&mut dyn Communicator) -> Result<T>) -> Result<T> {
+        check_process(self.shared.control.node.birth)?;
+        require!(
+            !self.shared.turns.is_mine() && !self.shared.poster.is_own_thread(),
+            "blocking cannot be called from one of the worker's own calls or wakers"
+        );
+        self.shared.calls.wait_until_idle(Duration::MAX);
+        self.shared.with_communicator(calls).unwrap_or_else(|| Err(error!(Aborted, "the worker has been dropped")))
     }
 
     /// Waits for all calls and transfers to end, and gives the communicator back. This fails only in a forked child, or
@@ -200,7 +228,7 @@ impl Worker {
             Ok(()) => {
                 let posting = iter::once(Posting { transfer, timeout: None, finish });
                 // SAFETY: it is validated and admitted, and `finish` owns the buffer.
-                request.canceller = Some(unsafe { poster.post(posting) });
+                request.ticket = Some(unsafe { poster.post(posting) });
             }
             Err(refusal) => finish(Err(refusal)),
         }
@@ -208,7 +236,7 @@ impl Worker {
     }
 
     fn stop(&mut self) -> Option<Box<dyn Communicator>> {
-        let (thread, Shared { calls, poster, control }) = (self.thread.take()?, &*self.shared);
+        let (thread, Shared { calls, poster, turns, control }) = (self.thread.take()?, &*self.shared);
         if !control.node.birth.is_here() {
             std::mem::forget((thread, Arc::clone(&self.shared)));
             return None;
@@ -219,7 +247,7 @@ impl Worker {
         }
         calls.close();
         // The calls may be waiting for the poster's thread, so that one cannot wait for them.
-        poster.stop(abort).then(|| join(thread)).flatten()
+        poster.stop(abort).then(|| join(thread)).flatten().and_then(|()| turns.end())
     }
 }
 

@@ -29,6 +29,7 @@ pub(super) enum Order {
     /// With a ticket that no other has.
     Post(u64, Posting),
     Cancel(u64),
+    SetTimeout(u64, Duration),
     /// Cancels what can be, and aborts the communicator if anything is left.
     GiveUp,
 }
@@ -49,11 +50,15 @@ impl Desk {
     }
 }
 
-pub(super) struct Canceller(Weak<Desk>, u64);
+pub(super) struct Ticket(Weak<Desk>, u64);
 
-impl Canceller {
+impl Ticket {
     pub fn cancel(&self) {
         self.0.upgrade().inspect(|desk| desk.give([Order::Cancel(self.1)]));
+    }
+
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.0.upgrade().inspect(|desk| desk.give([Order::SetTimeout(self.1, timeout)]));
     }
 }
 
@@ -111,14 +116,14 @@ impl Poster {
         Stage::Unable(error!(Aborted, "the worker has been dropped"))
     }
 
-    /// Returns what cancels the first.
+    /// Returns the ticket of the first.
     ///
     /// # Safety
     /// Each transfer must have been validated and admitted, and its buffer be left alone until its `finish` is called.
-    pub unsafe fn post(&self, postings: impl ExactSizeIterator<Item = Posting>) -> Canceller {
+    pub unsafe fn post(&self, postings: impl ExactSizeIterator<Item = Posting>) -> Ticket {
         let first = self.tickets.fetch_add(postings.len() as u64, Ordering::Relaxed);
         self.desk.give((first..).zip(postings).map(|(ticket, posting)| Order::Post(ticket, posting)));
-        Canceller(Arc::downgrade(&self.desk), first)
+        Ticket(Arc::downgrade(&self.desk), first)
     }
 
     pub fn is_own_thread(&self) -> bool {

@@ -86,6 +86,7 @@ impl<'a> Postman<'a> {
             Order::Cancel(ticket) => {
                 self.ids_by_ticket.get(&ticket).copied().into_iter().for_each(|id| self.cancel(id))
             }
+            Order::SetTimeout(ticket, timeout) => self.set_timeout(ticket, timeout),
             Order::GiveUp => {
                 (0..self.pending.len()).for_each(|id| self.cancel(id));
                 if !self.deadlines.is_empty() {
@@ -126,6 +127,15 @@ impl<'a> Postman<'a> {
         match channel.and_then(|channel| unsafe { channel.post(&mut self.waiter, id, transfer) }) {
             Err(refusal) if refusal.is_refusal() => self.finish(id, Err(refusal)),
             posted => posted.unwrap_or_else(|error| self.fail(error)),
+        }
+    }
+
+    fn set_timeout(&mut self, ticket: u64, timeout: Duration) {
+        let Some(&id) = self.ids_by_ticket.get(&ticket) else { return };
+        if let Some(pending) = &mut self.pending[id] {
+            self.deadlines.remove(&(pending.deadline(), id));
+            (pending.start, pending.timeout, self.watched) = (Instant::now(), timeout, None);
+            self.deadlines.insert((pending.deadline(), id));
         }
     }
 

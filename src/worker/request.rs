@@ -5,7 +5,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 use std::{fmt, mem, panic};
 
-use super::poster::Canceller;
+use super::poster::Ticket;
 use crate::error::{Error, error};
 use crate::group::check_process;
 use crate::os::fork::Birth;
@@ -88,7 +88,7 @@ struct Shared<T, B> {
 pub struct Request<T, B = T> {
     shared: Arc<Shared<T, B>>,
     birth: Birth,
-    pub(super) canceller: Option<Canceller>,
+    pub(super) ticket: Option<Ticket>,
 }
 
 /// The worker's end of a request.
@@ -111,7 +111,7 @@ impl<T, B> Promise<T, B> {
 impl<T, B> Request<T, B> {
     pub(super) fn new() -> (Self, Promise<T, B>) {
         let shared = Arc::new(Shared { state: Mutex::new(State::Pending(None)), finished: Condvar::new() });
-        (Self { shared: Arc::clone(&shared), birth: Birth::here(), canceller: None }, Promise(shared))
+        (Self { shared: Arc::clone(&shared), birth: Birth::here(), ticket: None }, Promise(shared))
     }
 
     /// Whether the call has ended, so that [`wait`](Self::wait) would not block.
@@ -135,7 +135,13 @@ impl<T, B> Request<T, B> {
     /// Takes back a posted receive that no message has matched yet. It then fails with `Aborted`, and the communicator
     /// stays usable. Any other call goes on, since its peers may have begun theirs.
     pub fn cancel(&self) {
-        self.canceller.as_ref().filter(|_| self.birth.is_here()).inspect(|canceller| canceller.cancel());
+        self.ticket.as_ref().filter(|_| self.birth.is_here()).inspect(|ticket| ticket.cancel());
+    }
+
+    /// Gives a posted transfer another timeout, counted from now. It does nothing to a queued call, which takes its own
+    /// from [`Call::timeout`](crate::Call::timeout).
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.ticket.as_ref().filter(|_| self.birth.is_here()).inspect(|ticket| ticket.set_timeout(timeout));
     }
 
     fn check_process(&self) -> Result<(), Failed<B>> {

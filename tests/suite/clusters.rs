@@ -99,6 +99,17 @@ fn only_the_chosen_interface_and_ports_are_used(#[values("fast", "10.88.0.0/16")
     job.join_all();
 }
 
+/// As with a sub-group of PyTorch's.
+#[test]
+#[ignore = "needs root"]
+fn with_another_store_rank_0_need_not_be_on_the_masters_host() {
+    in_each_rank(work_and_tell);
+    let (network, mut job) = (Network::new(3), job("auto rendezvous=file:///run/shared", 2, "10.77.0.1"));
+    network.start_all(&mut job, &[2, 1]);
+    job.expect([0], &["03004D0A"]);
+    job.join_all();
+}
+
 #[test]
 #[ignore = "needs root"]
 fn a_shared_folder_is_all_that_hosts_need() {

@@ -15,6 +15,7 @@ mod failures;
 mod forking;
 mod groups;
 mod guest;
+mod interrupts;
 #[cfg(all_backends)]
 mod libraries;
 mod mismatch;

@@ -269,3 +269,22 @@ fn another_crates_channel_is_driven_and_its_panic_is_an_error() {
         assert_error(worker.recv([0], 0, 0).wait().unwrap_err().error(), ErrorKind::Backend, &["channel panicked"]);
     }
 }
+
+#[apply(host_backends)]
+fn a_transfer_takes_a_timeout_of_its_own(#[case] setup: &str) {
+    let over = std::sync::Barrier::new(2);
+    on_workers(setup, 2, |worker| {
+        if worker.rank() == 0 {
+            let (patient, hasty) = (worker.recv([0u8], 1, 1), worker.recv([0u8], 1, 2));
+            patient.set_timeout(Duration::from_millis(500));
+            patient.set_timeout(Duration::MAX);
+            assert!(!patient.wait_timeout(Duration::from_millis(700)));
+            hasty.set_timeout(Duration::from_millis(100));
+            let failed = hasty.wait();
+            over.wait();
+            assert_error(failed.unwrap_err().error(), ErrorKind::Timeout, &["100ms", "rank 1"]);
+        } else {
+            over.wait();
+        }
+    });
+}

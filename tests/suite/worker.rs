@@ -204,3 +204,22 @@ fn the_async_trait_queues_calls_as_they_are_made(#[case] setup: &str) {
     }
     on_workers(setup, 3, |worker| block_on(program(Box::new(worker))).unwrap());
 }
+
+#[apply(host_backends)]
+fn a_blocking_call_runs_on_its_own_thread_after_the_queued_ones(#[case] setup: &str) {
+    on_workers(setup, 2, |worker| {
+        let (rank, caller) = (worker.rank(), std::thread::current().id());
+        let incoming = worker.recv([0u8], 1 - rank, 0);
+        let queued = worker.submit((), |comm, ()| (std::thread::sleep(Duration::from_millis(50)), comm.barrier()).1);
+        let mut sum = [rank + 1].map(|value| value as u32);
+        let calls = worker.blocking(|comm| {
+            assert_eq!(std::thread::current().id(), caller);
+            assert_error(&worker.blocking(|_| Ok(())).unwrap_err(), ErrorKind::InvalidArgument, &["own calls"]);
+            comm.all_reduce(anyccl::Io::in_place(&mut sum), ReduceOp::Sum)?;
+            comm.send(Buf::new(&[rank as u8 + 7]), 1 - rank)
+        });
+        calls.unwrap();
+        assert_eq!((sum, incoming.wait().unwrap()), ([3], [8 - rank as u8]));
+        queued.wait().unwrap();
+    });
+}

@@ -8,6 +8,7 @@ mod pattern;
 mod plot;
 mod report;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use anyccl::{Communicator, Config, DType, ReduceOp, Stream};
@@ -20,7 +21,7 @@ pub use self::options::Options;
 use self::report::Report;
 use crate::launch::{self, Job, Output};
 
-pub fn main(options: &Options) -> Result<ExitCode> {
+pub fn main(options: &Options, arguments: &[OsString]) -> Result<ExitCode> {
     options.check()?;
     let config = Config::from_env()?;
     let is_rank =
@@ -46,7 +47,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     for config in options.configs(Config::builder().rank(0).world_size(1))? {
         anyccl::connect(&config)?;
     }
-    let command = launch::own_command(std::env::args_os().skip(1))?;
+    let command = launch::own_command(arguments)?;
     Ok(Job { ranks, command, settings: Vec::new(), pin: !options.no_pin, output: Output::RankZeroPlain }
         .run()?
         .report())

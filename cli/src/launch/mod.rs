@@ -8,6 +8,7 @@ use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::net::SocketAddr;
 use std::process::{Command, ExitCode, ExitStatus, Stdio};
+use std::sync::OnceLock;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -66,10 +67,15 @@ enum Event {
     Signalled(Signal),
 }
 
+pub static OWN_COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
+
 /// This program with other arguments.
 pub fn own_command(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Vec<OsString>> {
-    let program = env::current_exe().context("cannot find this program's own file")?;
-    Ok([program.into()].into_iter().chain(arguments.into_iter().map(Into::into)).collect())
+    let program = match OWN_COMMAND.get() {
+        Some(words) => words.clone(),
+        None => vec![env::current_exe().context("cannot find this program's own file")?.into()],
+    };
+    Ok(program.into_iter().chain(arguments.into_iter().map(Into::into)).collect())
 }
 
 /// Holds a free port without listening on it. The kernel gives it to nobody else, but rank 0 can still bind it.

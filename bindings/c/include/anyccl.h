@@ -1,0 +1,410 @@
+// anyccl: collective communication over NCCL, RCCL, UCX, shared memory and TCP.
+//
+// All ranks make the same collectives in the same order, each communicator from one thread at a time. A call on host
+// memory is complete when it returns. A call on device memory is ordered on its buffers' stream, and its result counts
+// once anyccl_synchronize has succeeded.
+//
+// A pointer may be NULL only where that is said. Set the `size` of each struct to its sizeof, so that a program and a
+// library of different releases understand each other. The functions at the end of this file do that.
+
+#ifndef ANYCCL_H
+#define ANYCCL_H
+
+// Generated from bindings/c/src. Rewrite it with `UPDATE_HEADER=1 cargo test -p anyccl-c`.
+
+#include <stddef.h>
+#include <stdint.h>
+
+// No rank, where one is reported.
+#define ANYCCL_NO_RANK -1
+
+// As the peer of a receive: whichever other rank sends first.
+#define ANYCCL_ANY_RANK -2
+
+// As the color in anyccl_split: this rank joins no group.
+#define ANYCCL_NO_COLOR -1
+
+// One rank's end of a job.
+typedef struct anyccl_comm anyccl_comm;
+
+// Settings that take precedence over those of the launcher, the environment and the config file.
+typedef struct anyccl_config anyccl_config;
+
+// How a call ended. After any failure but ANYCCL_INVALID_ARGUMENT and ANYCCL_UNSUPPORTED, the communicator's later
+// calls fail too, except anyccl_shrink. Later releases may add codes.
+typedef int32_t anyccl_status;
+
+// Copies rank 0's `length` bytes at `data` to all other ranks, as MPI_Bcast does. Returns 0 on success.
+typedef int (*anyccl_broadcast_fn)(void *context, void *data, size_t length);
+
+// The type of a buffer's elements.
+typedef int32_t anyccl_dtype;
+
+// Where a buffer is: ANYCCL_HOST, ANYCCL_CUDA or ANYCCL_ROCM.
+typedef int32_t anyccl_memory;
+
+// Elements in memory. A call's input and output agree in type, memory and stream. They are apart, or in place: the
+// same, or the smaller is this rank's own block of the larger. A buffer that only the root needs may be NULL elsewhere.
+typedef struct anyccl_buffer {
+  // sizeof(anyccl_buffer)
+  size_t size;
+  // The first element, aligned for its type. It may be NULL if there are none.
+  void *data;
+  // The number of elements.
+  size_t count;
+  // Their type.
+  anyccl_dtype dtype;
+  // Where they are.
+  anyccl_memory memory;
+  // For device memory, the cudaStream_t or hipStream_t that the call is ordered on. NULL is the default stream.
+  void *stream;
+} anyccl_buffer;
+
+// How a reduction combines the ranks' elements. Integers wrap.
+typedef int32_t anyccl_reduce_op;
+
+// How a buffer divides into one block for each rank, in elements.
+typedef struct anyccl_layout {
+  // sizeof(anyccl_layout)
+  size_t size;
+  // The length of each block.
+  const size_t *counts;
+  // Where each block starts. If this is NULL, they lie back to back and fill the buffer.
+  const size_t *offsets;
+  // The length of both arrays, which has to be the communicator's size.
+  size_t ranks;
+} anyccl_layout;
+
+// ANYCCL_SEND or ANYCCL_RECV.
+typedef int32_t anyccl_direction;
+
+// One send or receive in anyccl_batch. A receive matches the earliest message from its peer that has the same tag.
+typedef struct anyccl_transfer {
+  // sizeof(anyccl_transfer)
+  size_t size;
+  // Its count and type must equal those on the other side.
+  const struct anyccl_buffer *buffer;
+  // Which way it goes.
+  anyccl_direction direction;
+  // The other rank, or for a receive ANYCCL_ANY_RANK.
+  int peer;
+  // Any number. NCCL and RCCL take only 0.
+  uint32_t tag;
+  // Set on success: the rank that a receive came from, and ANYCCL_NO_RANK for a send.
+  int source;
+} anyccl_transfer;
+
+// It succeeded.
+#define ANYCCL_OK 0
+
+// A pointer, length, rank, layout, type or setting is wrong. Nothing was sent.
+#define ANYCCL_INVALID_ARGUMENT 1
+
+// The request is valid, but this backend cannot carry it out. Nothing was sent.
+#define ANYCCL_UNSUPPORTED 2
+
+// Something that the backend needs is missing here: a library, a device, a port or a permission.
+#define ANYCCL_UNAVAILABLE 3
+
+// Ranks disagree on a call or on a setting.
+#define ANYCCL_MISMATCH 4
+
+// The deadline passed.
+#define ANYCCL_TIMEOUT 5
+
+// A rank died, left while it was needed, or can no longer be reached.
+#define ANYCCL_PEER_LOST 6
+
+// A rank called anyccl_abort.
+#define ANYCCL_ABORTED 7
+
+// The operating system, a vendor's library or anyccl itself failed.
+#define ANYCCL_BACKEND 8
+
+// int8_t
+#define ANYCCL_I8 1
+
+// uint8_t
+#define ANYCCL_U8 2
+
+// int16_t
+#define ANYCCL_I16 3
+
+// uint16_t
+#define ANYCCL_U16 4
+
+// int32_t
+#define ANYCCL_I32 5
+
+// uint32_t
+#define ANYCCL_U32 6
+
+// int64_t
+#define ANYCCL_I64 7
+
+// uint64_t
+#define ANYCCL_U64 8
+
+// IEEE half precision
+#define ANYCCL_F16 9
+
+// bfloat16
+#define ANYCCL_BF16 10
+
+// float
+#define ANYCCL_F32 11
+
+// double
+#define ANYCCL_F64 12
+
+// The sum.
+#define ANYCCL_SUM 101
+
+// The product.
+#define ANYCCL_PROD 102
+
+// The least value.
+#define ANYCCL_MIN 103
+
+// The greatest value.
+#define ANYCCL_MAX 104
+
+// The sum divided by the number of ranks. Integers truncate.
+#define ANYCCL_AVG 105
+
+// Bitwise and, for integers.
+#define ANYCCL_BIT_AND 106
+
+// Bitwise or, for integers.
+#define ANYCCL_BIT_OR 107
+
+// Bitwise exclusive or, for integers.
+#define ANYCCL_BIT_XOR 108
+
+// Ordinary memory.
+#define ANYCCL_HOST 0
+
+// Memory of the CUDA device that the setting `device` names.
+#define ANYCCL_CUDA 1
+
+// Memory of the ROCm device that the setting `device` names.
+#define ANYCCL_ROCM 2
+
+// The transfer reads its buffer.
+#define ANYCCL_SEND 1
+
+// The transfer fills its buffer.
+#define ANYCCL_RECV 2
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The message of this thread's last failure, or "". It lasts until the thread's next failure, or its end.
+const char *anyccl_error_message(void);
+
+// The rank at fault in this thread's last failure, in the communicator whose call failed, or ANYCCL_NO_RANK.
+int anyccl_error_peer(void);
+
+// As anyccl_error_peer, but as that rank was numbered when the job formed.
+int anyccl_error_job_peer(void);
+
+// The library's release, such as "0.1.0".
+const char *anyccl_version(void);
+
+// This rank, from 0, or ANYCCL_NO_RANK for NULL.
+int anyccl_rank(const struct anyccl_comm *comm);
+
+// The number of ranks, or 0 for NULL.
+int anyccl_size(const struct anyccl_comm *comm);
+
+// The name of the backend in use, or "" for NULL. It lasts as long as the communicator.
+const char *anyccl_backend(const struct anyccl_comm *comm);
+
+// What `rank` was in the communicator that this one was split or shrunk from, or ANYCCL_NO_RANK if there is none such.
+int anyccl_former_rank(const struct anyccl_comm *comm, int rank);
+
+// Gives this communicator's later collectives and transfers another timeout than the one in its settings.
+anyccl_status anyccl_set_timeout(struct anyccl_comm *comm, double seconds);
+
+// Makes a new communicator for each `color`, from 0 to UINT32_MAX, of the ranks that give it, ordered by `key` and then
+// by rank. All ranks call it. One that gives ANYCCL_NO_COLOR gets NULL. The new communicator may outlive this one.
+anyccl_status anyccl_split(struct anyccl_comm *comm, int64_t color, int64_t key, struct anyccl_comm **group);
+
+// Makes a communicator of the ranks that are left, after a failure or without one, less the `count` ranks in `exclude`,
+// which may be NULL if there are none. All survivors call it. `comm` is then of no more use, but must still be closed.
+anyccl_status anyccl_shrink(struct anyccl_comm *comm, const int *exclude, size_t count, struct anyccl_comm **survivors);
+
+// Fails the blocked call, if any, and all later ones with ANYCCL_ABORTED, on the other ranks too. Any thread may call it
+// at any time before anyccl_close, but no signal handler. It returns at once.
+anyccl_status anyccl_abort(const struct anyccl_comm *comm);
+
+// Leaves the job and frees the communicator, without waiting for any other rank. It does nothing for NULL. No other
+// thread may be using the communicator.
+void anyccl_close(struct anyccl_comm *comm);
+
+// Makes a config with no settings.
+anyccl_status anyccl_config_new(struct anyccl_config **config);
+
+// Sets any setting by its key, such as "backend" to "tcp" or "timeout" to "30s". Both are checked when connecting.
+anyccl_status anyccl_config_set(struct anyccl_config *config, const char *key, const char *value);
+
+// Makes the ranks meet through a broadcast that the program already has. anyccl_connect calls it once, on the calling
+// thread, with `context`, which may be NULL. It must not throw.
+anyccl_status anyccl_config_set_broadcast(struct anyccl_config *config, anyccl_broadcast_fn broadcast, void *context);
+
+// Frees a config, which communicators made from it do not need. It does nothing for NULL.
+void anyccl_config_free(struct anyccl_config *config);
+
+// Joins a job, and returns once all its ranks have. `config` may be NULL. With no setting from anywhere, the job is
+// one rank.
+anyccl_status anyccl_connect(const struct anyccl_config *config, struct anyccl_comm **comm);
+
+// Makes a whole job inside this process, and on success fills `comms` with a communicator for each of `ranks` threads.
+// `config` may be NULL.
+anyccl_status anyccl_connect_local(const struct anyccl_config *config, size_t ranks, struct anyccl_comm **comms);
+
+// Copies the root's buffer to every other rank's.
+anyccl_status anyccl_broadcast(struct anyccl_comm *comm, const struct anyccl_buffer *buffer, int root);
+
+// Combines all ranks' inputs, element by element, and gives every rank the same result.
+anyccl_status anyccl_all_reduce(struct anyccl_comm *comm,
+                                const struct anyccl_buffer *input,
+                                const struct anyccl_buffer *output,
+                                anyccl_reduce_op op);
+
+// As anyccl_all_reduce, but only the root gets the result.
+anyccl_status anyccl_reduce(struct anyccl_comm *comm,
+                            const struct anyccl_buffer *input,
+                            const struct anyccl_buffer *output,
+                            anyccl_reduce_op op,
+                            int root);
+
+// Combines all ranks' inputs and gives rank r block r of the result.
+anyccl_status anyccl_reduce_scatter(struct anyccl_comm *comm,
+                                    const struct anyccl_buffer *input,
+                                    const struct anyccl_buffer *output,
+                                    anyccl_reduce_op op);
+
+// As anyccl_reduce_scatter, with the input cut by `layout`. All ranks give the same counts.
+anyccl_status anyccl_reduce_scatter_v(struct anyccl_comm *comm,
+                                      const struct anyccl_buffer *input,
+                                      const struct anyccl_buffer *output,
+                                      const struct anyccl_layout *layout,
+                                      anyccl_reduce_op op);
+
+// Puts rank r's input in block r of every rank's output.
+anyccl_status anyccl_all_gather(struct anyccl_comm *comm,
+                                const struct anyccl_buffer *input,
+                                const struct anyccl_buffer *output);
+
+// As anyccl_all_gather, with the output cut by `layout`. All ranks give the same counts.
+anyccl_status anyccl_all_gather_v(struct anyccl_comm *comm,
+                                  const struct anyccl_buffer *input,
+                                  const struct anyccl_buffer *output,
+                                  const struct anyccl_layout *layout);
+
+// Puts rank r's input in block r of the root's output.
+anyccl_status anyccl_gather(struct anyccl_comm *comm,
+                            const struct anyccl_buffer *input,
+                            const struct anyccl_buffer *output,
+                            int root);
+
+// As anyccl_gather, with the output cut by `layout`, which may be NULL but on the root.
+anyccl_status anyccl_gather_v(struct anyccl_comm *comm,
+                              const struct anyccl_buffer *input,
+                              const struct anyccl_buffer *output,
+                              const struct anyccl_layout *layout,
+                              int root);
+
+// Gives rank r block r of the root's input.
+anyccl_status anyccl_scatter(struct anyccl_comm *comm,
+                             const struct anyccl_buffer *input,
+                             const struct anyccl_buffer *output,
+                             int root);
+
+// As anyccl_scatter, with the input cut by `layout`, which may be NULL but on the root.
+anyccl_status anyccl_scatter_v(struct anyccl_comm *comm,
+                               const struct anyccl_buffer *input,
+                               const struct anyccl_buffer *output,
+                               const struct anyccl_layout *layout,
+                               int root);
+
+// Puts block j of rank i's input in block i of rank j's output.
+anyccl_status anyccl_all_to_all(struct anyccl_comm *comm,
+                                const struct anyccl_buffer *input,
+                                const struct anyccl_buffer *output);
+
+// As anyccl_all_to_all, with the input cut by `send` and the output by `recv`.
+anyccl_status anyccl_all_to_all_v(struct anyccl_comm *comm,
+                                  const struct anyccl_buffer *input,
+                                  const struct anyccl_buffer *output,
+                                  const struct anyccl_layout *send,
+                                  const struct anyccl_layout *recv);
+
+// Returns once every rank has called it.
+anyccl_status anyccl_barrier(struct anyccl_comm *comm);
+
+// Waits for this communicator's device work, and reports any failure of the job that is known by then.
+anyccl_status anyccl_synchronize(struct anyccl_comm *comm);
+
+// Makes up to 65,536 sends and receives progress together, so their order cannot cause a deadlock. No buffer that is
+// filled may overlap another.
+anyccl_status anyccl_batch(struct anyccl_comm *comm, struct anyccl_transfer *transfers, size_t count);
+
+// Sends a buffer to rank `to`. It may block until that rank receives it.
+anyccl_status anyccl_send(struct anyccl_comm *comm, const struct anyccl_buffer *buffer, int to, uint32_t tag);
+
+// Fills a buffer from rank `from`, which may be ANYCCL_ANY_RANK. On success `source`, unless it is NULL, gets the sender.
+anyccl_status anyccl_recv(struct anyccl_comm *comm,
+                          const struct anyccl_buffer *buffer,
+                          int from,
+                          uint32_t tag,
+                          int *source);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* ANYCCL_H */
+
+#ifndef ANYCCL_H_HELPERS
+#define ANYCCL_H_HELPERS
+
+// `count` elements in ordinary memory.
+static inline anyccl_buffer anyccl_host(const void *data, size_t count, anyccl_dtype dtype) {
+  anyccl_buffer buffer = {sizeof(anyccl_buffer), (void *)(uintptr_t)data, count, dtype, ANYCCL_HOST, NULL};
+  return buffer;
+}
+
+// `count` elements in CUDA memory, used on a cudaStream_t.
+static inline anyccl_buffer anyccl_cuda(const void *data, size_t count, anyccl_dtype dtype, void *stream) {
+  anyccl_buffer buffer = {sizeof(anyccl_buffer), (void *)(uintptr_t)data, count, dtype, ANYCCL_CUDA, stream};
+  return buffer;
+}
+
+// `count` elements in ROCm memory, used on a hipStream_t.
+static inline anyccl_buffer anyccl_rocm(const void *data, size_t count, anyccl_dtype dtype, void *stream) {
+  anyccl_buffer buffer = {sizeof(anyccl_buffer), (void *)(uintptr_t)data, count, dtype, ANYCCL_ROCM, stream};
+  return buffer;
+}
+
+// One block for each of `ranks` ranks. `offsets` may be NULL.
+static inline anyccl_layout anyccl_blocks(const size_t *counts, const size_t *offsets, size_t ranks) {
+  anyccl_layout layout = {sizeof(anyccl_layout), counts, offsets, ranks};
+  return layout;
+}
+
+// A send, for anyccl_batch.
+static inline anyccl_transfer anyccl_sending(const anyccl_buffer *buffer, int to, uint32_t tag) {
+  anyccl_transfer transfer = {sizeof(anyccl_transfer), buffer, ANYCCL_SEND, to, tag, ANYCCL_NO_RANK};
+  return transfer;
+}
+
+// A receive, for anyccl_batch. `from` may be ANYCCL_ANY_RANK.
+static inline anyccl_transfer anyccl_receiving(const anyccl_buffer *buffer, int from, uint32_t tag) {
+  anyccl_transfer transfer = {sizeof(anyccl_transfer), buffer, ANYCCL_RECV, from, tag, ANYCCL_NO_RANK};
+  return transfer;
+}
+
+#endif  // ANYCCL_H_HELPERS

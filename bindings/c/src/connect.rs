@@ -1,0 +1,120 @@
+use std::ffi::{c_char, c_int, c_void};
+use std::{mem, ptr};
+
+use anyccl::{Config, ConfigBuilder, Error, ErrorKind, Result};
+
+use crate::arguments::{pointer, text};
+use crate::communicator::{anyccl_comm, handle, slot};
+use crate::status::{anyccl_status, invalid, report};
+
+/// Settings that take precedence over those of the launcher, the environment and the config file.
+pub struct anyccl_config(ConfigBuilder);
+
+/// Copies rank 0's `length` bytes at `data` to all other ranks, as MPI_Bcast does. Returns 0 on success.
+pub type anyccl_broadcast_fn =
+    Option<unsafe extern "C" fn(context: *mut c_void, data: *mut c_void, length: usize) -> c_int>;
+
+/// Makes a config with no settings.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anyccl_config_new(config: *mut *mut anyccl_config) -> anyccl_status {
+    let new = || Box::into_raw(Box::new(anyccl_config(Config::builder())));
+    // SAFETY: the contract.
+    report(|| unsafe { slot("the place for the config", config) }.map(|config| *config = new()))
+}
+
+/// # Safety
+/// The contract.
+unsafe fn change(config: *mut anyccl_config, change: impl FnOnce(ConfigBuilder) -> ConfigBuilder) -> Result<()> {
+    // SAFETY: the contract.
+    let builder = unsafe { &mut (*pointer("the config", config)?).0 };
+    *builder = change(mem::take(builder));
+    Ok(())
+}
+
+/// Sets any setting by its key, such as "backend" to "tcp" or "timeout" to "30s". Both are checked when connecting.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anyccl_config_set(
+    config: *mut anyccl_config,
+    key: *const c_char,
+    value: *const c_char,
+) -> anyccl_status {
+    // SAFETY: the contract.
+    report(|| unsafe {
+        let (key, value) = (text("the key", key)?, text("the value", value)?);
+        change(config, |builder| builder.set(key, value))
+    })
+}
+
+/// Makes the ranks meet through a broadcast that the program already has. anyccl_connect calls it once, on the calling
+/// thread, with `context`, which may be NULL. It must not throw.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anyccl_config_set_broadcast(
+    config: *mut anyccl_config,
+    broadcast: anyccl_broadcast_fn,
+    context: *mut c_void,
+) -> anyccl_status {
+    report(|| {
+        let broadcast = broadcast.ok_or_else(|| invalid("the broadcast is a null pointer"))?;
+        let context = context.expose_provenance();
+        let call = move |bytes: &mut [u8]| {
+            // SAFETY: the program's own function, called as its type says.
+            match unsafe {
+                broadcast(ptr::with_exposed_provenance_mut(context), bytes.as_mut_ptr().cast(), bytes.len())
+            } {
+                0 => Ok(()),
+                code => Err(Error::new(ErrorKind::Backend, format!("the program's broadcast returned {code}"))),
+            }
+        };
+        // SAFETY: the contract.
+        unsafe { change(config, |builder| builder.broadcast(call)) }
+    })
+}
+
+/// Frees a config, which communicators made from it do not need. It does nothing for NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anyccl_config_free(config: *mut anyccl_config) {
+    if !config.is_null() {
+        // SAFETY: the contract, by which it came from `anyccl_config_new` and is not used again.
+        report(|| pointer("the config", config).map(|config| drop(unsafe { Box::from_raw(config) })));
+    }
+}
+
+/// # Safety
+/// The contract.
+unsafe fn build(config: *const anyccl_config) -> Result<Config> {
+    anyccl::log_to_stderr();
+    if config.is_null() {
+        return Config::from_env();
+    }
+    // SAFETY: the contract.
+    unsafe { &*pointer("the config", config)? }.0.clone().build()
+}
+
+/// Joins a job, and returns once all its ranks have. `config` may be NULL. With no setting from anywhere, the job is
+/// one rank.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anyccl_connect(config: *const anyccl_config, comm: *mut *mut anyccl_comm) -> anyccl_status {
+    // SAFETY: the contract.
+    report(|| unsafe {
+        let comm = slot("the place for the communicator", comm)?;
+        anyccl::connect(&build(config)?).map(|made| *comm = handle(made))
+    })
+}
+
+/// Makes a whole job inside this process, and on success fills `comms` with a communicator for each of `ranks` threads.
+/// `config` may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anyccl_connect_local(
+    config: *const anyccl_config,
+    ranks: usize,
+    comms: *mut *mut anyccl_comm,
+) -> anyccl_status {
+    // SAFETY: the contract, by which `comms` has room for all ranks.
+    report(|| unsafe {
+        let comms = pointer("the place for the communicators", comms)?;
+        for (rank, made) in anyccl::connect_local(&build(config)?, ranks)?.into_iter().enumerate() {
+            comms.add(rank).write(handle(made));
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,15 @@
+# Another project, which knows only where anyccl is installed.
+cmake_minimum_required(VERSION 3.19)
+project(consumer LANGUAGES C CXX)
+set(CMAKE_C_STANDARD 99)
+set(CMAKE_CXX_STANDARD 17)
+add_compile_options(-Wall -Wextra -Wpedantic -Wcast-qual -Werror)
+find_package(anyccl 0.1 REQUIRED)
+find_package(Threads REQUIRED)
+
+foreach(program operations bad_input devices)
+  add_executable(${program} ${program}.c)
+  target_link_libraries(${program} anyccl::anyccl ${CMAKE_DL_LIBS})
+endforeach()
+add_executable(failures failures.cc)
+target_link_libraries(failures anyccl::static Threads::Threads)

@@ -1,0 +1,270 @@
+package anyccl_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"reflect"
+	"runtime"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	. "anyccl"
+	"anyccl/internal/testgpu"
+)
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func equal(t *testing.T, got, expected any) {
+	t.Helper()
+	if !reflect.DeepEqual(got, expected) {
+		t.Errorf("got %v; expected %v", got, expected)
+	}
+}
+
+func fails(t *testing.T, err error, kind ErrorKind, words string) {
+	t.Helper()
+	if !errors.Is(err, kind) || !strings.Contains(err.Error(), words) {
+		t.Errorf("got %v; expected %v with %q", err, kind, words)
+	}
+}
+
+// inProcesses runs the calling test again in a process for each rank. Only the victim may fail.
+func inProcesses(t *testing.T, ranks, victim int, settings Settings, body func(*Communicator)) {
+	if os.Getenv("WORLD_SIZE") != "" {
+		comm, err := Connect(settings)
+		must(t, err)
+		defer comm.Close()
+		body(comm)
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	folder, pattern := t.TempDir(), "^"+strings.ReplaceAll(t.Name(), "/", "$/^")+"$"
+	var all sync.WaitGroup
+	for rank := 0; rank < ranks; rank++ {
+		command := exec.CommandContext(ctx, os.Args[0], "-test.v", "-test.run", pattern)
+		command.Env = append(os.Environ(), fmt.Sprint("RANK=", rank), fmt.Sprint("WORLD_SIZE=", ranks),
+			"ANYCCL_RENDEZVOUS=file://"+folder, "ANYCCL_INTERFACE=lo")
+		all.Add(1)
+		go func(rank int) {
+			defer all.Done()
+			output, _ := command.CombinedOutput()
+			if strings.Contains(string(output), "--- PASS: "+t.Name()) == (rank == victim) {
+				t.Errorf("rank %d: %s", rank, output)
+			}
+		}(rank)
+	}
+	all.Wait()
+}
+
+// elsewhere runs the call on a thread that ends with it.
+func elsewhere(call func() error) error {
+	result := make(chan error)
+	go func() {
+		runtime.LockOSThread()
+		result <- call()
+	}()
+	return <-result
+}
+
+func TestEveryOperationFromAnotherThreadEachTime(t *testing.T) {
+	for _, backend := range []string{"shm", "tcp"} {
+		t.Run(backend, func(t *testing.T) {
+			inProcesses(t, 3, NoRank, Settings{"backend": backend}, func(c *Communicator) { everyOperation(t, c, backend) })
+		})
+	}
+}
+
+func everyOperation(t *testing.T, c *Communicator, backend string) {
+	r := int32(c.Rank())
+	equal(t, []any{c.Size(), c.Backend()}, []any{3, backend})
+	gives := func(expected []int32, call func(output Buffer) error) {
+		t.Helper()
+		output := make([]int32, len(expected))
+		must(t, elsewhere(func() error { return call(Host(output)) }))
+		equal(t, output, expected)
+	}
+	onRoot := func(values ...int32) []int32 { return values[:len(values)*(1-min(c.Rank(), 1))] }
+	own, each := Host([]int32{r + 1}), Host([]int32{10 * r, 10*r + 1, 10*r + 2})
+	uneven, mine := Layout{Counts: []int{2, 0, 1}}, [][]int32{{0, 1}, {}, {2}}[r]
+
+	gives([]int32{6}, func(out Buffer) error { return c.AllReduce(own, out, Sum) })
+	gives(onRoot(3), func(out Buffer) error { return c.Reduce(own, out, Max, 0) })
+	gives([]int32{10 + r}, func(out Buffer) error { return c.ReduceScatter(each, out, Avg) })
+	gives([]int32{1, 2, 3}, func(out Buffer) error { return c.AllGather(own, out) })
+	gives(onRoot(1, 2, 3), func(out Buffer) error { return c.Gather(own, out, 0) })
+	gives([]int32{20 + r}, func(out Buffer) error { return c.Scatter(map[int32]Buffer{2: each}[r], out, 2) })
+	gives([]int32{r, 10 + r, 20 + r}, func(out Buffer) error { return c.AllToAll(each, out) })
+	gives(mine, func(out Buffer) error { return c.ReduceScatterV(each, out, uneven, Min) })
+	gives(mine, func(out Buffer) error { return c.ScatterV(each, out, map[int32]Layout{0: uneven}[r], 0) })
+	gives(onRoot(0, 1, 2), func(out Buffer) error { return c.GatherV(Host(mine), out, uneven, 0) })
+	gives([]int32{2, 0, 0, 1}, func(out Buffer) error {
+		return c.AllGatherV(Host(mine), out, Layout{Counts: uneven.Counts, Offsets: []int{2, 0, 0}})
+	})
+	gives([][]int32{{0, 1, 10, 11, 20, 21}, {}, {2, 12, 22}}[r], func(out Buffer) error {
+		return c.AllToAllV(each, out, uneven, Layout{Counts: []int{len(mine), len(mine), len(mine)}})
+	})
+	gives([]int32{(r+2)%3 + 1}, func(out Buffer) error {
+		sources, err := c.Batch(Sending(own, (c.Rank()+1)%3, 5), Receiving(out, AnyRank, 5))
+		equal(t, sources, []int{NoRank, (c.Rank() + 2) % 3})
+		return err
+	})
+
+	// Large enough for the collector and its signals to run meanwhile.
+	large := make([]float64, 1<<21)
+	large[len(large)-1] = float64(r)
+	go runtime.GC()
+	must(t, c.Broadcast(Host(large), 1))
+	equal(t, large[len(large)-1], 1.0)
+
+	pair, err := c.Split([]int{4, NoColor, 4}[r], -c.Rank())
+	must(t, err)
+	equal(t, pair == nil, r == 1)
+	if r == 2 {
+		must(t, pair.Send(own, 1, 7))
+	} else if r == 0 {
+		gives([]int32{3}, func(out Buffer) error { _, err := pair.Recv(out, 0, 7); return err })
+		equal(t, []int{pair.FormerRank(0), pair.FormerRank(2)}, []int{2, NoRank})
+	}
+	must(t, errors.Join(c.Synchronize(), c.Barrier()))
+}
+
+func onGoroutines(t *testing.T, ranks int, body func(*Communicator)) {
+	communicators, err := ConnectLocal(Settings{"timeout": "60s"}, ranks)
+	must(t, err)
+	var all sync.WaitGroup
+	for _, c := range communicators {
+		defer c.Close()
+		all.Add(1)
+		go func(c *Communicator) { defer all.Done(); body(c) }(c)
+	}
+	all.Wait()
+}
+
+func reduces[T Element](t *testing.T, c *Communicator, op ReduceOp, first, second, expected T) {
+	t.Helper()
+	values := []T{[]T{first, second}[c.Rank()], 77}
+	equal(t, c.AllReduce(Host(values[:1]), Host(values[:1]), op), nil)
+	equal(t, values, []T{expected, 77})
+}
+
+func TestEveryType(t *testing.T) {
+	onGoroutines(t, 2, func(c *Communicator) {
+		reduces[int8](t, c, Min, 1, -1, -1)
+		reduces[uint8](t, c, Max, 1, 255, 255)
+		reduces[int16](t, c, Min, 1, -300, -300)
+		reduces[uint16](t, c, Max, 1, 65000, 65000)
+		reduces[int32](t, c, Min, 1, -70000, -70000)
+		reduces[uint32](t, c, Max, 1, 1<<31, 1<<31)
+		reduces[int64](t, c, Min, 1, -1<<40, -1<<40)
+		reduces[uint64](t, c, Max, 1, 1<<63, 1<<63)
+		reduces[Float16](t, c, Sum, 0x3c00, 0x4000, 0x4200)
+		reduces[BFloat16](t, c, Sum, 0x3f80, 0x4000, 0x4040)
+		reduces[float32](t, c, Prod, 0.5, 3, 1.5)
+		reduces[float64](t, c, Avg, 1, 2, 1.5)
+		reduces[uint8](t, c, BitAnd, 3, 6, 2)
+		reduces[uint8](t, c, BitOr, 3, 6, 7)
+		reduces[uint8](t, c, BitXor, 3, 6, 5)
+	})
+}
+
+func TestBadInputIsAnErrorWithItsOwnMessage(t *testing.T) {
+	_, err := Connect(Settings{"colour": "red"})
+	fails(t, err, ErrInvalidArgument, "colour")
+	_, err = Connect(Settings{"backend": "tcp\x00"})
+	fails(t, err, ErrInvalidArgument, "zero byte")
+	_, err = ConnectLocal(nil, -1)
+	fails(t, err, ErrInvalidArgument, "ranks")
+
+	two := Host(make([]int32, 2))
+	onGoroutines(t, 8, func(c *Communicator) {
+		for round := 0; round < 200; round++ {
+			fails(t, c.Send(two, 100+c.Rank(), 0), ErrInvalidArgument, fmt.Sprint("peer is ", 100+c.Rank()))
+			runtime.Gosched()
+		}
+	})
+	onGoroutines(t, 1, func(c *Communicator) {
+		fails(t, c.AllReduce(two, Host(make([]float32, 2)), Sum), ErrInvalidArgument, "f32")
+		fails(t, c.AllGather(two, Host(make([]int32, 1))), ErrInvalidArgument, "elements")
+		fails(t, c.AllReduce(two, two, 0), ErrInvalidArgument, "op is 0")
+		fails(t, c.Broadcast(two, 1<<32), ErrInvalidArgument, "root")
+		fails(t, c.Broadcast(Buffer{}, 0), ErrInvalidArgument, "null")
+		fails(t, c.AllGatherV(two, two, Layout{Counts: []int{-2}}), ErrInvalidArgument, "sum")
+		fails(t, c.AllGatherV(two, two, Layout{Counts: []int{2}, Offsets: []int{}}), ErrInvalidArgument, "layout")
+		fails(t, c.Broadcast(CUDA[int32](4096, 1, 2), 0), ErrUnsupported, "device is none")
+		equal(t, c.Broadcast(Host[int32](nil), 0), nil)
+		c.Close()
+		c.Abort()
+		fails(t, c.Barrier(), ErrInvalidArgument, "closed")
+	})
+}
+
+func TestAContextEndsABlockedCall(t *testing.T) {
+	onGoroutines(t, 2, func(c *Communicator) {
+		if c.Rank() == 0 {
+			ctx, cancel := context.WithTimeout(context.Background(), 100*time.Millisecond)
+			defer cancel()
+			context.AfterFunc(ctx, c.Abort)
+			fails(t, c.Barrier(), ErrAborted, "rank 0 aborted")
+		}
+	})
+}
+
+func TestATimeoutNamesTheMissingRank(t *testing.T) {
+	onGoroutines(t, 2, func(c *Communicator) {
+		if c.Rank() == 0 {
+			equal(t, c.SetTimeout(200*time.Millisecond), nil)
+			fails(t, c.Barrier(), ErrTimeout, "rank 1")
+		}
+	})
+}
+
+func TestSurvivorsNameAKilledRankAndGoOn(t *testing.T) {
+	inProcesses(t, 3, 1, nil, func(c *Communicator) {
+		if self, _ := os.FindProcess(os.Getpid()); c.Rank() == 1 {
+			must(t, self.Kill())
+		}
+		var lost *Error
+		if !errors.As(c.Barrier(), &lost) {
+			t.Fatal("the barrier has passed")
+		}
+		equal(t, []any{lost.Kind, lost.Peer, lost.JobPeer}, []any{ErrPeerLost, 1, 1})
+		rest, err := c.Shrink()
+		must(t, err)
+		defer rest.Close()
+		reduces[int32](t, rest, Sum, 1, 2, 3)
+		equal(t, rest.FormerRank(1), 2)
+	})
+}
+
+func TestDeviceBuffers(t *testing.T) {
+	for _, setup := range [][3]string{
+		{"nccl", "cuda", "libcuda.so.1"}, {"shm", "cuda", "libcuda.so.1"}, {"rccl", "rocm", "libamdhip64.so"},
+	} {
+		t.Run(setup[0], func(t *testing.T) {
+			library := filepath.Join(os.Getenv("ANYCCL_CUDA_LIBRARY"), setup[2])
+			if _, err := os.Stat(library); err != nil {
+				t.Skip("ANYCCL_CUDA_LIBRARY does not lead to the stand-in ", setup[2])
+			}
+			inProcesses(t, 2, NoRank, Settings{"backend": setup[0], "device": setup[1]}, func(c *Communicator) {
+				gpu := testgpu.Open(library, setup[1] == "cuda", c.Rank(), [4]float32{float32(c.Rank() + 1), 10})
+				describe := map[string]func(uintptr, int, uintptr) Buffer{"cuda": CUDA[float32], "rocm": ROCm[float32]}[setup[1]]
+				first, second := describe(gpu.Memory, 2, gpu.Stream), describe(gpu.Memory+8, 2, gpu.Stream)
+				must(t, elsewhere(func() error { return c.AllReduce(first, second, Sum) }))
+				must(t, elsewhere(c.Synchronize))
+				equal(t, gpu.Read(), [4]float32{float32(c.Rank() + 1), 10, 3, 20})
+			})
+		})
+	}
+}

@@ -1,0 +1,3 @@
+module anyccl
+
+go 1.21

@@ -1,0 +1,33 @@
+"""Collective communication on arrays, and a backend for `torch.distributed`.
+
+    with anyccl.connect() as comm:
+        comm.all_reduce(gradients, op="avg")
+
+Importing this package also makes `dist.init_process_group("anyccl")` work.
+"""
+
+from . import _native, _torch
+from ._communicator import Array, Communicator, ReduceOp, Store, Transfer, connect, connect_local
+from ._errors import Aborted, Backend, Error, InvalidArgument, Mismatch, PeerLost, Timeout, Unavailable, Unsupported
+
+__all__ = [
+    "Aborted",
+    "Array",
+    "Backend",
+    "Communicator",
+    "Error",
+    "InvalidArgument",
+    "Mismatch",
+    "PeerLost",
+    "ReduceOp",
+    "Store",
+    "Timeout",
+    "Transfer",
+    "Unavailable",
+    "Unsupported",
+    "connect",
+    "connect_local",
+]
+__version__: str = _native.VERSION
+
+_torch.register_when_imported()

@@ -1,0 +1,291 @@
+"""Connecting, and the operations on arrays."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
+
+from . import _native
+from ._errors import InvalidArgument
+
+# The buffer protocol has no type before Python 3.12, and a capsule none before 3.13.
+Array: TypeAlias = Any
+"""Anything contiguous with the buffer protocol or `__dlpack__`, or a DLPack capsule. Its shape does not matter."""
+
+ReduceOp: TypeAlias = Literal["sum", "prod", "min", "max", "avg", "bit_and", "bit_or", "bit_xor"]
+
+_NO_LAYOUT = (None, None)
+
+
+class Store(Protocol):
+    """A key-value store that all ranks can reach, to meet through. It is called from another thread."""
+
+    def set(self, key: str, value: bytes, /) -> object:
+        """Stores `value` under `key`, replacing what was there."""
+
+    def get(self, key: str, /) -> bytes | None:
+        """The value under `key`, or `None` if there is none yet. It must not wait for one."""
+
+
+class Transfer(NamedTuple):
+    """One send or receive in a `Communicator.batch`."""
+
+    is_send: bool
+    array: Array
+    peer: int | None
+    tag: int
+
+    @classmethod
+    def send(cls, array: Array, peer: int, *, tag: int = 0) -> Self:
+        """Sends `array` to rank `peer`."""
+        return cls(True, array, peer, tag)
+
+    @classmethod
+    def recv(cls, array: Array, peer: int | None, *, tag: int = 0) -> Self:
+        """Fills `array` from rank `peer`, or with `None` from whichever other rank sends first."""
+        return cls(False, array, peer, tag)
+
+
+class Communicator:
+    """One rank's end of a job. Get one from `connect`.
+
+    All ranks must make the same collectives in the same order, each from one thread at a time. Arrays are used where
+    they are, and counts are in elements. An array that only the root needs may be `None` elsewhere. The smaller array of
+    a gather or scatter may be a view of the rank's own block of the larger.
+
+    A call on device arrays is ordered on `stream`, a `cudaStream_t` or `hipStream_t` as a number, or else on the default
+    stream. Keep the arrays until it has run. `timeout`, in seconds, replaces the communicator's for one call.
+    """
+
+    def __init__(self, handle: _native.Handle) -> None:
+        self._handle = handle
+
+    @property
+    def rank(self) -> int:
+        """This rank, from 0."""
+        return self._handle.rank
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return self._handle.size
+
+    @property
+    def backend(self) -> str:
+        """The name of the backend in use, which is never `auto`."""
+        return self._handle.backend
+
+    @property
+    def former_ranks(self) -> list[int]:
+        """What each rank was in the communicator that this one was split or shrunk from."""
+        return self._handle.former_ranks
+
+    def send(
+        self, array: Array, peer: int, *, tag: int = 0, stream: int | None = None, timeout: float | None = None
+    ) -> None:
+        """Sends `array` to rank `peer`. It may block until that rank receives it."""
+        self._handle.batch([Transfer(True, array, peer, tag)], stream, timeout)
+
+    def recv(
+        self, array: Array, peer: int | None, *, tag: int = 0, stream: int | None = None, timeout: float | None = None
+    ) -> int:
+        """Fills `array` from rank `peer`, or with `None` from any other. Returns the rank that it came from."""
+        return self._handle.batch([Transfer(False, array, peer, tag)], stream, timeout)[0] or 0
+
+    def batch(
+        self, transfers: Iterable[Transfer], *, stream: int | None = None, timeout: float | None = None
+    ) -> list[int | None]:
+        """Makes up to 65,536 transfers progress together. Returns each receive's source, and `None` for each send."""
+        return self._handle.batch(list(transfers), stream, timeout)
+
+    def broadcast(self, array: Array, *, root: int, stream: int | None = None, timeout: float | None = None) -> None:
+        """Copies the root's `array` to every other rank's."""
+        self._handle.run("broadcast", None, array, None, root, None, stream, timeout)
+
+    def all_reduce(
+        self,
+        input: Array,
+        output: Array | None = None,
+        *,
+        op: ReduceOp = "sum",
+        stream: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Combines all ranks' inputs, and gives every rank the same result. With no `output`, in place."""
+        self._handle.run("all_reduce", input, input if output is None else output, op, 0, None, stream, timeout)
+
+    def reduce(
+        self,
+        input: Array,
+        output: Array | None = None,
+        *,
+        root: int,
+        op: ReduceOp = "sum",
+        stream: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """As `all_reduce`, but only the root gets the result."""
+        output = input if output is None and root == self.rank else output
+        self._handle.run("reduce", input, output, op, root, None, stream, timeout)
+
+    def reduce_scatter(
+        self,
+        input: Array,
+        output: Array,
+        *,
+        op: ReduceOp = "sum",
+        stream: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Combines all ranks' inputs and gives rank `r` block `r` of the result."""
+        self._handle.run("reduce_scatter", input, output, op, 0, None, stream, timeout)
+
+    def reduce_scatter_v(
+        self,
+        input: Array,
+        output: Array,
+        counts: Sequence[int],
+        *,
+        offsets: Sequence[int] | None = None,
+        op: ReduceOp = "sum",
+        stream: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """As `reduce_scatter`, with the input cut by `counts`, which all ranks give alike."""
+        self._handle.run("reduce_scatter_v", input, output, op, 0, ((counts, offsets), _NO_LAYOUT), stream, timeout)
+
+    def all_gather(
+        self, input: Array, output: Array, *, stream: int | None = None, timeout: float | None = None
+    ) -> None:
+        """Puts rank `r`'s input in block `r` of every rank's output."""
+        self._handle.run("all_gather", input, output, None, 0, None, stream, timeout)
+
+    def all_gather_v(
+        self,
+        input: Array,
+        output: Array,
+        counts: Sequence[int],
+        *,
+        offsets: Sequence[int] | None = None,
+        stream: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """As `all_gather`, with the output cut by `counts`, which all ranks give alike."""
+        self._handle.run("all_gather_v", input, output, None, 0, (_NO_LAYOUT, (counts, offsets)), stream, timeout)
+
+    def gather(
+        self, input: Array, output: Array | None, *, root: int, stream: int | None = None, timeout: float | None = None
+    ) -> None:
+        """Puts rank `r`'s input in block `r` of the root's output."""
+        self._handle.run("gather", input, output, None, root, None, stream, timeout)
+
+    def gather_v(
+        self,
+        input: Array,
+        output: Array | None,
+        counts: Sequence[int] | None,
+        *,
+        root: int,
+        offsets: Sequence[int] | None = None,
+        stream: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """As `gather`, with the output cut by `counts`, which only the root needs."""
+        self._handle.run("gather_v", input, output, None, root, (_NO_LAYOUT, (counts, offsets)), stream, timeout)
+
+    def scatter(
+        self, input: Array | None, output: Array, *, root: int, stream: int | None = None, timeout: float | None = None
+    ) -> None:
+        """Gives rank `r` block `r` of the root's input."""
+        self._handle.run("scatter", input, output, None, root, None, stream, timeout)
+
+    def scatter_v(
+        self,
+        input: Array | None,
+        output: Array,
+        counts: Sequence[int] | None,
+        *,
+        root: int,
+        offsets: Sequence[int] | None = None,
+        stream: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """As `scatter`, with the input cut by `counts`, which only the root needs."""
+        self._handle.run("scatter_v", input, output, None, root, ((counts, offsets), _NO_LAYOUT), stream, timeout)
+
+    def all_to_all(
+        self, input: Array, output: Array | None = None, *, stream: int | None = None, timeout: float | None = None
+    ) -> None:
+        """Puts block `j` of rank `i`'s input in block `i` of rank `j`'s output. With no `output`, in place."""
+        self._handle.run("all_to_all", input, input if output is None else output, None, 0, None, stream, timeout)
+
+    def all_to_all_v(
+        self,
+        input: Array,
+        output: Array,
+        send_counts: Sequence[int],
+        recv_counts: Sequence[int],
+        *,
+        send_offsets: Sequence[int] | None = None,
+        recv_offsets: Sequence[int] | None = None,
+        stream: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """As `all_to_all`, with the input cut by `send_counts` and the output by `recv_counts`."""
+        layouts = (send_counts, send_offsets), (recv_counts, recv_offsets)
+        self._handle.run("all_to_all_v", input, output, None, 0, layouts, stream, timeout)
+
+    def barrier(self, *, timeout: float | None = None) -> None:
+        """Returns once every rank has called it."""
+        self._handle.run("barrier", None, None, None, 0, None, None, timeout)
+
+    def synchronize(self, *, timeout: float | None = None) -> None:
+        """Waits for this communicator's device work. The result of a call on device arrays counts only after this."""
+        self._handle.run("synchronize", None, None, None, 0, None, None, timeout)
+
+    def split(self, color: int | None, key: int = 0) -> "Communicator | None":
+        """Makes a communicator for each `color`, ordered by `key` and then by rank. A rank with no color gets `None`."""
+        handle = self._handle.split(color, key)
+        return None if handle is None else Communicator(handle)
+
+    def shrink(self, exclude: Iterable[int] = ()) -> "Communicator":
+        """Makes a communicator of the ranks that are left, less `exclude`. All survivors call it. This one is used up."""
+        return Communicator(self._handle.shrink(list(exclude)))
+
+    def abort(self) -> None:
+        """From any thread: fails the blocked call, if any, and all later ones with `Aborted`, on the other ranks too."""
+        self._handle.abort()
+
+    def close(self) -> None:
+        """Leaves the job, without waiting for any other rank. Collecting the communicator does the same."""
+        self._handle.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Communicator(rank {self.rank} of {self.size} on {self.backend})"
+
+
+def as_text(settings: Mapping[str, object]) -> list[tuple[str, str]]:
+    """Each setting that is not `None`, as the environment would have it."""
+    given = ((key, value) for key, value in settings.items() if value is not None)
+    return [(key, str(value.total_seconds() if isinstance(value, timedelta) else value)) for key, value in given]
+
+
+def connect(*, store: Store | None = None, **settings: object) -> Communicator:
+    """Joins a job, and returns once all its ranks have.
+
+    Any setting can be given by its key, as in `backend="tcp"` or `timeout=30`. The rest come from the launcher, the
+    environment and the config file. With none, the job is one rank.
+    """
+    return Communicator(_native.connect(as_text(settings), store, False))
+
+
+def connect_local(ranks: int, **settings: object) -> list[Communicator]:
+    """Makes a whole job inside this process: one communicator for each of `ranks` threads, in rank order."""
+    if ranks < 0:
+        raise InvalidArgument(f"there are {ranks} ranks; expected at least one")
+    return [Communicator(handle) for handle in _native.connect_local(as_text(settings), ranks)]

@@ -1,0 +1,76 @@
+"""A process group's communicators: one for the host, and one for a device from when a collective first needs it."""
+
+import ipaddress
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import _native
+from .._communicator import as_text
+from .collectives import Link
+
+
+class _Store:
+    def __init__(self, store: dist.Store, prefix: str) -> None:
+        self._store, self._prefix = store, prefix
+
+    def set(self, key: str, value: bytes, /) -> None:
+        store: Any = self._store
+        store.set(self._prefix + key, value)
+
+    def get(self, key: str, /) -> bytes | None:
+        key = self._prefix + key
+        return self._store.get(key) if self._store.check([key]) else None
+
+
+def _master_address(store: Any, job_size: int) -> str | None:
+    """An address on the network that the ranks share. Rank 0 listens on its own address in that network."""
+    if os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE") == str(job_size):
+        return "127.0.0.1"
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if not isinstance(store, dist.TCPStore):
+        return None
+    # The rank that serves the store may call it by a name that the others cannot.
+    try:
+        return None if ipaddress.ip_address(store.host).is_unspecified else store.host
+    except ValueError:
+        return store.host
+
+
+class Links:
+    def __init__(self, store: dist.Store, rank: int, size: int, job_size: int, timeout: float) -> None:
+        self.timeout = timeout
+        self._store = store
+        self._settings = {"rank": rank, "world_size": size, "master_addr": _master_address(store, job_size)}
+        self.host = self._connect("none", posts=True)
+        self.device: _native.Handle | None = None
+        self._device_index: int | None = None
+
+    def _connect(self, device: str, *, posts: bool) -> _native.Handle:
+        settings = as_text({**self._settings, "device": device, "timeout": self.timeout})
+        return _native.connect(settings, _Store(self._store, "host/" if posts else "device/"), posts)
+
+    def on_device(self, device: torch.device, timeout: float) -> Link:
+        """On the current stream. All ranks get here together, so the first time can connect."""
+        if self.device is None:
+            self.device = self._connect(f"{'rocm' if torch.version.hip else 'cuda'}:{device.index}", posts=False)
+            self._device_index = device.index
+        if device.index != self._device_index:
+            reason = f"a tensor is on {device}; expected cuda:{self._device_index}, as in this group's earlier calls"
+            raise self.device.refuse("barrier", reason)
+        return Link(self.device, torch.cuda.current_stream(device).cuda_stream, timeout)
+
+    def synchronize(self) -> None:
+        if self.device is not None:
+            self.device.run("synchronize", None, None, None, 0, None, None, self.timeout)
+
+    def abort(self) -> None:
+        for handle in filter(None, (self.host, self.device)):
+            handle.abort()
+
+    def close(self) -> None:
+        for handle in filter(None, (self.host, self.device)):
+            handle.close()

@@ -1,0 +1,104 @@
+//! The memory of a Python object, through the buffer protocol or DLPack, with no copy.
+
+use anyccl::{Buf, BufMut, Buffer, DType};
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+
+use crate::buffer::Export;
+use crate::dlpack;
+use crate::errors::Unfit;
+use crate::view::{Element, View};
+
+/// What keeps the memory where it is.
+#[expect(dead_code, reason = "they are held, not read")]
+enum Owner {
+    Nobody,
+    Buffer(Export),
+    Capsule(Py<PyCapsule>),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+pub struct Array {
+    view: View,
+    _owner: Owner,
+}
+
+// SAFETY: the address is of plain numbers, which the owner keeps alive on any thread.
+unsafe impl Send for Array {}
+
+impl Array {
+    pub fn new(name: &str, object: &Bound<'_, PyAny>, access: Access, stream: usize) -> Result<Self, Unfit> {
+        let refuse = |reason: &str| Unfit::Because(format!("{name} {reason}"));
+        let found = Self::find(object, stream).map_err(|raised| Unfit::from_python(object.py(), name, raised))?;
+        let array = found.map_err(|reason| refuse(&reason))?;
+        if !array.view.is_contiguous {
+            return Err(refuse("is strided, or not in row-major order; expected a contiguous array, such as a copy"));
+        }
+        if access == Access::Write && !array.view.is_writable {
+            return Err(refuse("is read-only; expected an array that can be written"));
+        }
+        Ok(array)
+    }
+
+    fn find(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<Result<Self, String>> {
+        let held = |capsule: Bound<'_, PyCapsule>| {
+            dlpack::view(&capsule, stream).map(|view| Self { view, _owner: Owner::Capsule(capsule.unbind()) })
+        };
+        if let Ok(capsule) = object.cast::<PyCapsule>() {
+            return Ok(held(capsule.clone()));
+        }
+        let of_buffer =
+            |export: Export| export.view(object.py()).map(|view| Self { view, _owner: Owner::Buffer(export) });
+        match Export::new(object) {
+            Some(Ok(export)) => Ok(of_buffer(export)),
+            // NumPy exports the `bfloat16` of ml_dtypes in neither way.
+            Some(Err(_)) if is_numpy_bfloat16(object) => {
+                let bits = Self::find(&object.call_method1("view", ("u2",))?, stream)?;
+                let element = Element::Number(DType::BF16);
+                Ok(bits.and_then(|bits| match bits.view.element {
+                    Element::Number(DType::U16) => Ok(Self { view: View { element, ..bits.view }, ..bits }),
+                    _ => Err("has a bfloat16 type that is not two bytes wide".into()),
+                }))
+            }
+            _ if object.hasattr("__dlpack__")? => dlpack::export(object, stream).map(held),
+            Some(Err(raised)) => Err(raised),
+            None => Ok(Err(format!("is a {}; expected an array with DLPack or a buffer", object.get_type().name()?))),
+        }
+    }
+
+    pub fn empty_like(&self) -> Self {
+        Self { view: View { count: 0, is_writable: true, ..self.view }, _owner: Owner::Nobody }
+    }
+
+    pub fn element(&self) -> Element {
+        self.view.element
+    }
+
+    fn len(&self) -> usize {
+        self.view.count.saturating_mul(self.view.element.width())
+    }
+}
+
+// That no other thread uses an array during a call is up to the program, as it is with NumPy's own functions.
+impl Buffer for Array {
+    fn as_buf(&self) -> Buf<'_> {
+        // SAFETY: the exporter describes this memory, and keeps it for as long as the owner lives.
+        unsafe { Buf::from_raw(self.view.address, self.len(), self.view.element.dtype(), self.view.place) }
+    }
+
+    fn as_buf_mut(&mut self) -> BufMut<'_> {
+        let len = if self.view.is_writable { self.len() } else { 0 };
+        // SAFETY: as above, and nothing of a read-only array is lent.
+        unsafe { BufMut::from_raw(self.view.address, len, self.view.element.dtype(), self.view.place) }
+    }
+}
+
+fn is_numpy_bfloat16(object: &Bound<'_, PyAny>) -> bool {
+    let name = object.getattr("dtype").and_then(|dtype| dtype.getattr("name"));
+    object.hasattr("__array_interface__").unwrap_or(false) && name.and_then(|name| name.eq("bfloat16")).unwrap_or(false)
+}

@@ -1,0 +1,66 @@
+//! The buffer protocol. PyO3's own type for it refuses scalars and the arrays of ctypes.
+
+use std::ffi::{CStr, c_char};
+
+use anyccl::Place;
+use pyo3::ffi;
+use pyo3::prelude::*;
+
+use crate::view::{Element, View};
+
+/// Boxed, since an exporter may point from one field to another.
+pub struct Export(Box<ffi::Py_buffer>);
+
+impl Export {
+    /// `None` for an object without the protocol.
+    pub fn new(object: &Bound<'_, PyAny>) -> Option<PyResult<Self>> {
+        let mut buffer = Box::new(ffi::Py_buffer::new());
+        // SAFETY: the object is alive and this thread is attached. The buffer is released only if it was filled.
+        unsafe {
+            (ffi::PyObject_CheckBuffer(object.as_ptr()) != 0).then(|| {
+                match ffi::PyObject_GetBuffer(object.as_ptr(), &mut *buffer, ffi::PyBUF_FULL_RO) {
+                    0 => Ok(Self(buffer)),
+                    _ => Err(PyErr::fetch(object.py())),
+                }
+            })
+        }
+    }
+
+    pub fn view(&self, _: Python<'_>) -> Result<View, String> {
+        let ffi::Py_buffer { buf, len, itemsize, readonly, format, .. } = *self.0;
+        // SAFETY: the exporter has filled the buffer, with a format that is null or a string.
+        let (format, is_contiguous) = unsafe {
+            let format = if format.is_null() { c"B" } else { CStr::from_ptr(format) };
+            (format, ffi::PyBuffer_IsContiguous(&*self.0, b'C' as c_char) != 0)
+        };
+        let element = element(format.to_bytes(), itemsize as usize).ok_or_else(|| {
+            format!("has the format {format:?}; expected numbers or bools in this machine's byte order")
+        })?;
+        let count = len as usize / itemsize as usize;
+        Ok(View { address: buf, count, element, place: Place::host(), is_contiguous, is_writable: readonly == 0 })
+    }
+}
+
+impl Drop for Export {
+    fn drop(&mut self) {
+        // SAFETY: it was filled, and is released once, by an attached thread.
+        Python::try_attach(|_| unsafe { ffi::PyBuffer_Release(&mut *self.0) });
+    }
+}
+
+/// From a format of the `struct` module. Anything else may hold pointers, or be in another byte order.
+fn element(format: &[u8], bytes: usize) -> Option<Element> {
+    let own_order = if cfg!(target_endian = "little") { b'<' } else { b'>' };
+    let code = match format {
+        [order, code @ ..] if [b'@', b'=', own_order].contains(order) => code,
+        code => code,
+    };
+    match code {
+        [b'b' | b'h' | b'i' | b'l' | b'q' | b'n'] => Element::signed(bytes),
+        [b'B' | b'H' | b'I' | b'L' | b'Q' | b'N' | b'c'] => Element::unsigned(bytes),
+        [b'e' | b'f' | b'd'] => Element::float(bytes),
+        [b'Z', b'f' | b'd'] | [b'F' | b'D'] => Element::complex(bytes),
+        [b'?'] if bytes == 1 => Some(Element::Bool),
+        _ => None,
+    }
+}

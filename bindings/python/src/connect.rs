@@ -1,0 +1,84 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use anyccl::{Config, Error, ErrorKind, Result, Store};
+use pyo3::prelude::*;
+
+use crate::errors::exception;
+use crate::handle::Handle;
+use crate::signals;
+
+/// Long enough for an interrupted attempt to free its port, unless it is stuck on a server.
+const WIND_UP_WITHIN: Duration = Duration::from_millis(500);
+
+struct PythonStore(Py<PyAny>);
+
+impl PythonStore {
+    fn ask<T>(&self, ask: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> Result<T> {
+        let answer = Python::try_attach(|py| ask(self.0.bind(py)).map_err(|raised| raised.to_string()));
+        let answer = answer.unwrap_or_else(|| Err("Python is shutting down".into()));
+        answer.map_err(|reason| Error::new(ErrorKind::Backend, format!("the store failed: {reason}")))
+    }
+}
+
+impl Store for PythonStore {
+    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.ask(|store| store.call_method1("set", (key, value)).map(drop))
+    }
+
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        self.ask(|store| store.call_method1("get", (key,))?.extract())
+    }
+}
+
+/// On a thread of its own, since a name server or a store may keep it for seconds, in which Ctrl-C has to work.
+fn form<T: Send + 'static>(
+    py: Python<'_>,
+    settings: Vec<(String, String)>,
+    store: Option<Py<PyAny>>,
+    join: impl FnOnce(&Config) -> Result<T> + Send + 'static,
+) -> PyResult<T> {
+    let given_up = Arc::new(AtomicBool::new(false));
+    let has_given_up = Arc::clone(&given_up);
+    let mut builder =
+        Config::builder().interrupt(move || has_given_up.load(Ordering::Relaxed) || signals::has_raised());
+    builder = settings.iter().fold(builder, |builder, (key, value)| builder.set(key, value));
+    if let Some(store) = store {
+        builder = builder.store(Arc::new(PythonStore(store)));
+    }
+    let config = builder.build().map_err(|error| exception(py, &error))?;
+
+    let (sender, mut outcome) = mpsc::channel();
+    thread::Builder::new().name("anyccl-connect".into()).spawn(move || drop(sender.send(join(&config))))?;
+    let receiver = &mut outcome;
+    let waited = signals::wait(py, move |limit| match receiver.recv_timeout(limit) {
+        Ok(result) => Some(result),
+        Err(RecvTimeoutError::Timeout) => None,
+        Err(RecvTimeoutError::Disconnected) => Some(Err(Error::new(ErrorKind::Backend, "connecting has panicked"))),
+    });
+    if waited.is_err() {
+        given_up.store(true, Ordering::Relaxed);
+        py.detach(move || drop(outcome.recv_timeout(WIND_UP_WITHIN)));
+    }
+    waited?.map_err(|error| exception(py, &error))
+}
+
+#[pyfunction]
+pub fn connect(
+    py: Python<'_>,
+    settings: Vec<(String, String)>,
+    store: Option<Py<PyAny>>,
+    posts: bool,
+) -> PyResult<Handle> {
+    let communicator = form(py, settings, store, anyccl::connect)?;
+    if posts { Handle::posting(communicator).map_err(|error| exception(py, &error)) } else { Ok(communicator.into()) }
+}
+
+#[pyfunction]
+pub fn connect_local(py: Python<'_>, settings: Vec<(String, String)>, ranks: usize) -> PyResult<Vec<Handle>> {
+    let communicators = form(py, settings, None, move |config| anyccl::connect_local(config, ranks))?;
+    Ok(communicators.into_iter().map(Handle::from).collect())
+}

@@ -1,0 +1,123 @@
+//! Reads a DLPack capsule. It is kept and not consumed, so its own destructor gives the memory back.
+
+use std::ffi::c_void;
+use std::slice;
+
+use anyccl::{DType, Place};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyDict};
+
+use crate::view::{Element, View};
+
+const READ_ONLY: u64 = 1;
+const IS_COPIED: u64 = 2;
+
+#[repr(C)]
+struct Tensor {
+    data: *mut c_void,
+    device_type: i32,
+    device_id: i32,
+    dimensions: i32,
+    code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    /// In elements. Null stands for row-major order.
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+#[repr(C)]
+struct Versioned {
+    major: u32,
+    minor: u32,
+    context: *mut c_void,
+    deleter: *mut c_void,
+    flags: u64,
+    tensor: Tensor,
+}
+
+/// The producer orders its own work on the array before whatever follows on `stream`.
+pub fn export<'py>(object: &Bound<'py, PyAny>, stream: usize) -> PyResult<Bound<'py, PyCapsule>> {
+    let (py, options) = (object.py(), PyDict::new(object.py()));
+    if stream != 0 {
+        let (device_type, _): (i32, i32) = object.call_method0("__dlpack_device__")?.extract()?;
+        if place(device_type, stream).is_ok_and(|place| !place.is_host()) {
+            options.set_item("stream", stream)?;
+        }
+    }
+    let older = options.copy()?;
+    options.set_item("max_version", (1, 0))?;
+    options.set_item("copy", false)?;
+    let capsule = match object.call_method("__dlpack__", (), Some(&options)) {
+        Err(raised) if raised.is_instance_of::<PyTypeError>(py) => object.call_method("__dlpack__", (), Some(&older)),
+        exported => exported,
+    };
+    Ok(capsule?.cast_into()?)
+}
+
+pub fn view(capsule: &Bound<'_, PyCapsule>, stream: usize) -> Result<View, String> {
+    let pointer =
+        |name| capsule.is_valid_checked(Some(name)).then(|| capsule.pointer_checked(Some(name)).ok()).flatten();
+    // SAFETY: by the protocol, a live capsule of either name points to the matching struct. Every version starts with
+    // its number, and the older struct starts with its tensor.
+    let (tensor, flags) = unsafe {
+        match (pointer(c"dltensor"), pointer(c"dltensor_versioned")) {
+            (Some(plain), _) => (plain.cast::<Tensor>().as_ref(), 0),
+            (_, Some(versioned)) if versioned.cast::<u32>().read() == 1 => {
+                let versioned = versioned.cast::<Versioned>().as_ref();
+                (&versioned.tensor, versioned.flags)
+            }
+            _ => return Err("is a capsule of another kind or version, or a used one; expected DLPack 1".into()),
+        }
+    };
+    let numbers = |first: *const i64| match usize::try_from(tensor.dimensions) {
+        // SAFETY: the shape, and the strides if there are any, have a number for each dimension.
+        Ok(count @ 1..) if !first.is_null() => unsafe { slice::from_raw_parts(first, count) },
+        _ => &[],
+    };
+    let (shape, strides) = (numbers(tensor.shape), numbers(tensor.strides));
+    let (mut count, mut is_contiguous) = (1usize, true);
+    for (axis, &extent) in shape.iter().enumerate().rev() {
+        is_contiguous &= extent == 1 || strides.get(axis).is_none_or(|&stride| stride == count as i64);
+        let extent = usize::try_from(extent).ok();
+        count = extent.and_then(|extent| count.checked_mul(extent)).ok_or("has an impossible shape")?;
+    }
+    let &Tensor { code, bits, lanes, .. } = tensor;
+    let element = element(code, bits.into()).filter(|_| lanes == 1);
+    Ok(View {
+        address: tensor.data.wrapping_byte_add(tensor.byte_offset as usize),
+        count,
+        element: element.ok_or_else(|| format!("has DLPack type {code} of {lanes} x {bits} bits; expected numbers"))?,
+        place: place(tensor.device_type, stream)?,
+        is_contiguous: is_contiguous || count == 0,
+        is_writable: flags & (READ_ONLY | IS_COPIED) == 0,
+    })
+}
+
+fn element(code: u8, bits: usize) -> Option<Element> {
+    let bytes = Some(bits / 8).filter(|_| bits.is_multiple_of(8))?;
+    match (code, bytes) {
+        (0, _) => Element::signed(bytes),
+        (1, _) => Element::unsigned(bytes),
+        (2, _) => Element::float(bytes),
+        (4, 2) => Some(Element::Number(DType::BF16)),
+        (5, _) => Element::complex(bytes),
+        (6, 1) => Some(Element::Bool),
+        (7..=14, 1) => Some(Element::Float8),
+        _ => None,
+    }
+}
+
+fn place(device_type: i32, stream: usize) -> Result<Place, String> {
+    let stream = std::ptr::with_exposed_provenance_mut(stream);
+    match device_type {
+        // Ordinary memory, and that pinned by CUDA or ROCm.
+        1 | 3 | 11 => Ok(Place::host()),
+        // Device memory and managed memory.
+        2 | 13 => Ok(Place::cuda(stream)),
+        10 => Ok(Place::rocm(stream)),
+        _ => Err(format!("is on DLPack device type {device_type}; expected the host, CUDA or ROCm")),
+    }
+}

@@ -1,0 +1,185 @@
+//! A communicator that Python's threads may all hold.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+
+use anyccl::{AbortHandle, Communicator, Error, ErrorKind, Operation, Result, Worker};
+use pyo3::prelude::*;
+
+use crate::errors::{Unfit, argument, exception};
+use crate::operation::{Arguments, Batch, Collective, Message};
+use crate::posted::Posted;
+use crate::signals;
+
+enum Engine {
+    Direct(Mutex<Box<dyn Communicator>>),
+    /// Can also post transfers, but its blocking ones then cross a thread.
+    Posting(Worker),
+}
+
+fn invalid(message: &str) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
+}
+
+impl Engine {
+    fn with<T>(&self, calls: impl FnOnce(&mut dyn Communicator) -> Result<T>) -> Result<T> {
+        match self {
+            Self::Posting(worker) => worker.blocking(calls),
+            Self::Direct(communicator) => match communicator.try_lock() {
+                Ok(mut communicator) => calls(&mut **communicator),
+                Err(TryLockError::WouldBlock) => Err(invalid(
+                    "the communicator is in another call; expected one at a time, or a split for each thread",
+                )),
+                Err(TryLockError::Poisoned(_)) => Err(Error::new(ErrorKind::Backend, "an earlier call has panicked")),
+            },
+        }
+    }
+}
+
+#[pyclass(frozen, module = "anyccl._native")]
+pub struct Handle {
+    /// A call holds a share, so closing frees nothing that is in use.
+    engine: Mutex<Option<Arc<Engine>>>,
+    abort: AbortHandle,
+    #[pyo3(get)]
+    rank: usize,
+    #[pyo3(get)]
+    size: usize,
+    #[pyo3(get)]
+    backend: String,
+    #[pyo3(get)]
+    former_ranks: Vec<usize>,
+}
+
+impl From<Box<dyn Communicator>> for Handle {
+    fn from(communicator: Box<dyn Communicator>) -> Self {
+        Self::describing(&*communicator).driving(Engine::Direct(Mutex::new(communicator)))
+    }
+}
+
+impl Handle {
+    pub fn posting(communicator: Box<dyn Communicator>) -> Result<Self> {
+        Ok(Self::describing(&*communicator).driving(Engine::Posting(Worker::new(communicator)?)))
+    }
+
+    fn describing(communicator: &dyn Communicator) -> Self {
+        let group = communicator.group();
+        Self {
+            engine: Mutex::new(None),
+            abort: communicator.abort_handle(),
+            rank: group.rank(),
+            size: group.size(),
+            backend: group.backend().into(),
+            former_ranks: (0..).map_while(|rank| group.former_rank(rank)).collect(),
+        }
+    }
+
+    fn driving(self, engine: Engine) -> Self {
+        *self.slot() = Some(Arc::new(engine));
+        self
+    }
+
+    fn slot(&self) -> MutexGuard<'_, Option<Arc<Engine>>> {
+        self.engine.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn with_engine<T: Send>(&self, py: Python<'_>, body: impl FnOnce(&Engine) -> Result<T> + Send) -> PyResult<T> {
+        let engine = self.slot().clone();
+        signals::call(py, move || body(&*engine.ok_or_else(|| invalid("the communicator is closed"))?))
+    }
+
+    /// The arguments outlive the call, so that they are released with the GIL at hand.
+    fn call<A: Send, T: Send>(
+        &self,
+        py: Python<'_>,
+        (operation, arguments): (Operation, std::result::Result<A, Unfit>),
+        run: impl FnOnce(&mut A, &mut dyn Communicator) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        let mut arguments = arguments.map_err(|unfit| self.turn_down(py, operation, unfit))?;
+        self.with_engine(py, |engine| engine.with(|communicator| run(&mut arguments, communicator)))
+    }
+
+    fn turn_down(&self, py: Python<'_>, operation: Operation, unfit: Unfit) -> PyErr {
+        let reason = if let Unfit::Because(reason) = &unfit { reason } else { "it was interrupted" };
+        let refused =
+            self.with_engine(py, |engine| engine.with(|communicator| Ok(communicator.refuse(operation, reason))));
+        match unfit {
+            Unfit::Raised(raised) => raised,
+            Unfit::Because(_) => refused.map_or_else(|raised| raised, |error| exception(py, &error)),
+        }
+    }
+}
+
+fn operation_named(py: Python<'_>, name: &str) -> PyResult<Operation> {
+    let found = Operation::ALL.iter().copied().find(|operation| operation.name() == name);
+    found.ok_or_else(|| exception(py, &invalid("there is no such operation")))
+}
+
+#[pymethods]
+impl Handle {
+    #[expect(clippy::too_many_arguments, reason = "positional arguments are the fastest way in from Python")]
+    fn run<'py>(
+        &self,
+        operation: &str,
+        input: &Bound<'py, PyAny>,
+        output: &Bound<'py, PyAny>,
+        op: &Bound<'py, PyAny>,
+        root: &Bound<'py, PyAny>,
+        layouts: &Bound<'py, PyAny>,
+        stream: &Bound<'py, PyAny>,
+        timeout: &Bound<'py, PyAny>,
+    ) -> PyResult<()> {
+        let (py, given) = (input.py(), Arguments { input, output, op, root, layouts, stream, timeout });
+        let operation = operation_named(py, operation)?;
+        self.call(py, (operation, Collective::new(operation, given)), Collective::run)
+    }
+
+    fn batch(
+        &self,
+        transfers: &Bound<'_, PyAny>,
+        stream: &Bound<'_, PyAny>,
+        timeout: &Bound<'_, PyAny>,
+    ) -> PyResult<Vec<Option<usize>>> {
+        self.call(transfers.py(), (Operation::Batch, Batch::new(transfers, stream, timeout)), Batch::run)
+    }
+
+    fn post(&self, py: Python<'_>, transfer: &Bound<'_, PyAny>) -> PyResult<Posted> {
+        let message = Message::new(transfer, 0).map_err(|unfit| unfit.into_exception(py))?;
+        self.with_engine(py, |engine| match engine {
+            Engine::Posting(worker) => Posted::new(worker, message),
+            Engine::Direct(_) => Err(invalid("the communicator was not made for posting")),
+        })
+    }
+
+    /// Returns the exception to raise.
+    fn refuse(&self, py: Python<'_>, operation: &str, reason: String) -> PyResult<PyErr> {
+        Ok(self.turn_down(py, operation_named(py, operation)?, Unfit::Because(reason)))
+    }
+
+    fn split(&self, color: &Bound<'_, PyAny>, key: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+        let arguments = argument("the color", color).and_then(|color| Ok((color, argument("the key", key)?)));
+        self.call(color.py(), (Operation::Split, arguments), |&mut (color, key), communicator| {
+            Ok(communicator.split(color, key)?.map(Self::from))
+        })
+    }
+
+    fn shrink(&self, py: Python<'_>, exclude: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let exclude: Vec<usize> = argument("exclude", exclude).map_err(|unfit| unfit.into_exception(py))?;
+        self.with_engine(py, |engine| engine.with(|communicator| communicator.shrink(&exclude).map(Self::from)))
+    }
+
+    fn abort(&self) {
+        self.abort.abort();
+    }
+
+    /// Without the GIL, since the threads that it waits for may be releasing arrays.
+    fn close(&self, py: Python<'_>) {
+        let engine = self.slot().take();
+        py.detach(|| drop(engine));
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        Python::try_attach(|py| self.close(py));
+    }
+}

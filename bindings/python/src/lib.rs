@@ -1,0 +1,34 @@
+//! `anyccl._native`, which the Python code beside it wraps. `anyccl/_native.pyi` has the signatures.
+
+mod array;
+mod buffer;
+mod connect;
+mod dlpack;
+mod errors;
+mod handle;
+mod operation;
+mod posted;
+mod signals;
+mod view;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use pyo3::prelude::*;
+
+#[pyfunction]
+fn run_command(py: Python<'_>, arguments: Vec<OsString>, own_command: Vec<OsString>) -> u8 {
+    let code = py.detach(|| anyccl_cli::main(&arguments, Some(own_command)));
+    (0..=u8::MAX).find(|&number| ExitCode::from(number) == code).unwrap_or(1)
+}
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    anyccl::log_to_stderr();
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<handle::Handle>()?;
+    module.add_class::<posted::Posted>()?;
+    module.add_function(wrap_pyfunction!(connect::connect, module)?)?;
+    module.add_function(wrap_pyfunction!(connect::connect_local, module)?)?;
+    module.add_function(wrap_pyfunction!(run_command, module)?)
+}

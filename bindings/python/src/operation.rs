@@ -1,0 +1,187 @@
+//! From Python's arguments to the library's calls.
+
+use std::time::Duration;
+
+use anyccl::{Buffer, Call, Communicator, Io, Layout, Operation, ReduceOp, Transfer};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+
+use crate::array::{Access, Array};
+use crate::errors::{Unfit, argument, seconds};
+
+type Object<'a, 'py> = &'a Bound<'py, PyAny>;
+
+fn stream(value: Object<'_, '_>) -> Result<usize, Unfit> {
+    argument::<Option<usize>>("the stream", value).map(Option::unwrap_or_default)
+}
+
+fn timed<'a, 'b>(call: Call<'a, 'b>, timeout: Option<Duration>) -> Call<'a, 'b> {
+    match timeout {
+        Some(timeout) => call.timeout(timeout),
+        None => call,
+    }
+}
+
+#[derive(Default)]
+struct Blocks {
+    counts: Vec<usize>,
+    offsets: Option<Vec<usize>>,
+}
+
+impl Blocks {
+    fn new((counts, offsets): (Option<Vec<usize>>, Option<Vec<usize>>), width: usize) -> Self {
+        let widen = |numbers: Vec<usize>| numbers.into_iter().map(|number| number.saturating_mul(width)).collect();
+        Self { counts: counts.map(widen).unwrap_or_default(), offsets: offsets.map(widen) }
+    }
+
+    fn layout(&self) -> Layout<'_> {
+        let layout = Layout::counts(&self.counts);
+        self.offsets.as_ref().map_or(layout, |offsets| layout.offsets(offsets))
+    }
+}
+
+pub struct Arguments<'a, 'py> {
+    pub input: Object<'a, 'py>,
+    pub output: Object<'a, 'py>,
+    pub op: Object<'a, 'py>,
+    pub root: Object<'a, 'py>,
+    pub layouts: Object<'a, 'py>,
+    pub stream: Object<'a, 'py>,
+    pub timeout: Object<'a, 'py>,
+}
+
+pub struct Collective {
+    operation: Operation,
+    /// The input and the output.
+    arrays: Option<(Array, Array)>,
+    op: ReduceOp,
+    root: usize,
+    blocks: [Blocks; 2],
+    timeout: Option<Duration>,
+}
+
+impl Collective {
+    pub fn new(operation: Operation, given: Arguments<'_, '_>) -> Result<Self, Unfit> {
+        let (timeout, blocks) = (seconds(given.timeout)?, Default::default());
+        let bare = Self { operation, arrays: None, op: ReduceOp::Sum, root: 0, blocks, timeout };
+        if matches!(operation, Operation::Barrier | Operation::Synchronize) {
+            return Ok(bare);
+        }
+        let stream = stream(given.stream)?;
+        let find = |name, object: Object<'_, '_>, access| {
+            (!object.is_none()).then(|| Array::new(name, object, access, stream)).transpose()
+        };
+        let arrays = (find("the input", given.input, Access::Read)?, find("the output", given.output, Access::Write)?);
+        let (input, output) = match arrays {
+            (Some(input), Some(output)) => (input, output),
+            (None, Some(output)) => (output.empty_like(), output),
+            (Some(input), None) => {
+                let output = input.empty_like();
+                (input, output)
+            }
+            (None, None) => return Err(Unfit::Because("the array is None; expected an array".into())),
+        };
+        let op = match argument::<Option<PyBackedStr>>("op", given.op)? {
+            None if !is_reduction(operation) => ReduceOp::Sum,
+            name => {
+                let name = name.as_deref().unwrap_or("None");
+                let op = name.parse().map_err(|expected| format!("op is {name:?}; {expected}"));
+                let op = op.and_then(|op| output.element().lower(op).and(input.element().lower(op)));
+                op.map_err(Unfit::Because)?
+            }
+        };
+        let blocks = match argument::<Option<[_; 2]>>("a count or an offset", given.layouts)? {
+            Some([of_input, of_output]) => {
+                [Blocks::new(of_input, input.element().width()), Blocks::new(of_output, output.element().width())]
+            }
+            None => bare.blocks,
+        };
+        Ok(Self { arrays: Some((input, output)), op, root: argument("the root", given.root)?, blocks, ..bare })
+    }
+
+    pub fn run(&mut self, communicator: &mut dyn Communicator) -> anyccl::Result<()> {
+        use Operation::*;
+        let (op, root, [of_input, of_output]) = (self.op, self.root, self.blocks.each_ref().map(Blocks::layout));
+        let call = match (self.operation, &mut self.arrays) {
+            (Synchronize, _) => Call::synchronize(),
+            (_, None) => Call::barrier(),
+            (Broadcast, Some((_, output))) => Call::broadcast(output.as_buf_mut(), root),
+            (operation, Some((input, output))) => {
+                let io = Io::from_bufs(input.as_buf(), output.as_buf_mut());
+                match operation {
+                    AllReduce => Call::all_reduce(io, op),
+                    Reduce => Call::reduce(io, op, root),
+                    ReduceScatter => Call::reduce_scatter(io, op),
+                    ReduceScatterV => Call::reduce_scatter_v(io, of_input, op),
+                    AllGather => Call::all_gather(io),
+                    AllGatherV => Call::all_gather_v(io, of_output),
+                    Gather => Call::gather(io, root),
+                    GatherV => Call::gather_v(io, of_output, root),
+                    Scatter => Call::scatter(io, root),
+                    ScatterV => Call::scatter_v(io, of_input, root),
+                    AllToAll => Call::all_to_all(io),
+                    AllToAllV => Call::all_to_all_v(io, of_input, of_output),
+                    other => return Err(communicator.refuse(other, "it is no collective on arrays")),
+                }
+            }
+        };
+        communicator.run(timed(call, self.timeout))
+    }
+}
+
+fn is_reduction(operation: Operation) -> bool {
+    use Operation::*;
+    matches!(operation, AllReduce | Reduce | ReduceScatter | ReduceScatterV)
+}
+
+#[derive(Clone, Copy)]
+pub enum Route {
+    To(usize),
+    From(usize),
+    FromAny,
+}
+
+/// An `anyccl.Transfer`.
+pub struct Message {
+    pub array: Array,
+    pub route: Route,
+    pub tag: u32,
+}
+
+impl Message {
+    pub fn new(transfer: Object<'_, '_>, stream: usize) -> Result<Self, Unfit> {
+        let (is_send, array, peer, tag): (bool, Bound<'_, PyAny>, Bound<'_, PyAny>, Bound<'_, PyAny>) =
+            argument("a transfer", transfer)?;
+        let (route, access) = match is_send {
+            true => (Route::To(argument("the peer", &peer)?), Access::Read),
+            false => (argument::<Option<_>>("the peer", &peer)?.map_or(Route::FromAny, Route::From), Access::Write),
+        };
+        Ok(Self { array: Array::new("the array", &array, access, stream)?, route, tag: argument("the tag", &tag)? })
+    }
+
+    fn transfer(&mut self) -> Transfer<'_> {
+        let transfer = match self.route {
+            Route::To(peer) => Transfer::send(self.array.as_buf(), peer),
+            Route::From(peer) => Transfer::recv(self.array.as_buf_mut(), peer),
+            Route::FromAny => Transfer::recv_any(self.array.as_buf_mut()),
+        };
+        transfer.tag(self.tag)
+    }
+}
+
+pub struct Batch(Vec<Message>, Option<Duration>);
+
+impl Batch {
+    pub fn new(transfers: Object<'_, '_>, on: Object<'_, '_>, timeout: Object<'_, '_>) -> Result<Self, Unfit> {
+        let (transfers, stream) = (argument::<Vec<Bound<'_, PyAny>>>("the transfers", transfers)?, stream(on)?);
+        let messages = transfers.iter().map(|transfer| Message::new(transfer, stream));
+        Ok(Self(messages.collect::<Result<_, _>>()?, seconds(timeout)?))
+    }
+
+    /// Returns where each receive came from.
+    pub fn run(&mut self, communicator: &mut dyn Communicator) -> anyccl::Result<Vec<Option<usize>>> {
+        let mut transfers: Vec<_> = self.0.iter_mut().map(Message::transfer).collect();
+        communicator.run(timed(Call::batch(&mut transfers), self.1))?;
+        Ok(transfers.iter().map(Transfer::source).collect())
+    }
+}

@@ -1,0 +1,98 @@
+//! A send or receive that goes on by itself. As in PyTorch, its timeout starts only when it is waited for.
+
+use std::pin::Pin;
+use std::sync::{Mutex, PoisonError, RwLock};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use anyccl::{Request, Result, Worker};
+use pyo3::prelude::*;
+
+use crate::array::Array;
+use crate::errors::{exception, seconds};
+use crate::operation::{Message, Route};
+use crate::signals;
+
+enum Pending {
+    With(usize, Request<Array>),
+    WithAny(Request<(Array, usize), Array>),
+}
+
+impl Pending {
+    fn wait_timeout(&self, limit: Duration) -> bool {
+        match self {
+            Self::With(_, request) => request.wait_timeout(limit),
+            Self::WithAny(request) => request.wait_timeout(limit),
+        }
+    }
+
+    fn set_timeout(&self, timeout: Duration) {
+        match self {
+            Self::With(_, request) => request.set_timeout(timeout),
+            Self::WithAny(request) => request.set_timeout(timeout),
+        }
+    }
+
+    /// Gives the peer.
+    fn poll(&mut self) -> Poll<Result<usize>> {
+        let context = &mut Context::from_waker(Waker::noop());
+        match self {
+            Self::With(peer, request) => Pin::new(request).poll(context).map_ok(|_| *peer),
+            Self::WithAny(request) => Pin::new(request).poll(context).map_ok(|(_, peer)| peer),
+        }
+        .map_err(Into::into)
+    }
+}
+
+#[pyclass(frozen, module = "anyccl._native")]
+pub struct Posted {
+    pending: RwLock<Pending>,
+    /// A request gives its result once, and any number of threads may ask.
+    outcome: Mutex<Option<Result<usize>>>,
+}
+
+impl Posted {
+    /// Fails if the transfer is refused at once.
+    pub fn new(worker: &Worker, Message { array, route, tag }: Message) -> Result<Self> {
+        let pending = match route {
+            Route::To(peer) => Pending::With(peer, worker.send(array, peer, tag)),
+            Route::From(peer) => Pending::With(peer, worker.recv(array, peer, tag)),
+            Route::FromAny => Pending::WithAny(worker.recv_any(array, tag)),
+        };
+        pending.set_timeout(Duration::MAX);
+        let posted = Self { pending: RwLock::new(pending), outcome: Mutex::new(None) };
+        posted.wait_for(Duration::ZERO).transpose().map(|_| posted)
+    }
+
+    fn with_pending<T>(&self, look: impl FnOnce(&Pending) -> T) -> T {
+        look(&self.pending.read().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    fn wait_for(&self, limit: Duration) -> Option<Result<usize>> {
+        self.with_pending(|pending| pending.wait_timeout(limit)).then_some(())?;
+        let mut outcome = self.outcome.lock().unwrap_or_else(PoisonError::into_inner);
+        if outcome.is_none()
+            && let Poll::Ready(result) = self.pending.write().unwrap_or_else(PoisonError::into_inner).poll()
+        {
+            *outcome = Some(result);
+        }
+        outcome.clone()
+    }
+}
+
+#[pymethods]
+impl Posted {
+    fn is_done(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.wait_for(Duration::ZERO).is_some())
+    }
+
+    /// Returns the peer.
+    fn wait(&self, py: Python<'_>, timeout: &Bound<'_, PyAny>) -> PyResult<usize> {
+        let mut timeout = seconds(timeout).map_err(|unfit| unfit.into_exception(py))?;
+        let outcome = signals::wait(py, |limit| {
+            timeout.take().inspect(|&timeout| self.with_pending(|pending| pending.set_timeout(timeout)));
+            self.wait_for(limit)
+        });
+        outcome?.map_err(|error| exception(py, &error))
+    }
+}

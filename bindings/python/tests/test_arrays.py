@@ -1,0 +1,204 @@
+"""The operations, and the objects that they take."""
+
+import array
+import ctypes
+
+import anyccl
+import ml_dtypes
+import numpy as np
+import pytest
+from gpu import DeviceArray, Gpu, library_of
+from support import in_processes, on_threads
+
+
+class OnlyDlpack:
+    def __init__(self, inner):
+        self.__dlpack__, self.__dlpack_device__ = inner.__dlpack__, inner.__dlpack_device__
+
+
+def unwrapped(values):
+    return values
+
+
+both_protocols = pytest.mark.parametrize("wrap", [unwrapped, OnlyDlpack])
+
+
+@pytest.fixture
+def alone():
+    with anyccl.connect() as comm:
+        yield comm
+
+
+@both_protocols
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+@pytest.mark.parametrize("unit", [np.int32(1), np.complex64(1 + 2j)])
+def test_every_operation(backend, wrap, unit):
+    def body(comm):
+        r, counts = comm.rank, [2, 0, 1]
+        assert (comm.size, comm.backend, comm.former_ranks) == (3, backend, [0, 1, 2])
+
+        def of(values):
+            return wrap(np.array(values, unit.dtype) * unit)
+
+        def gives(expected, call):
+            output = np.zeros(len(expected or []), unit.dtype)
+            call(None if expected is None else wrap(output))
+            assert output.tolist() == [value * unit for value in expected or []]
+
+        own, each, mine = of([r + 1]), of([10 * r, 10 * r + 1, 10 * r + 2]), [[0, 1], [], [2]][r]
+        gives([6], lambda out: comm.all_reduce(own, out))
+        gives([2] if r == 1 else None, lambda out: comm.reduce(own, out, root=1, op="avg"))
+        gives([30 + 3 * r], lambda out: comm.reduce_scatter(each, out))
+        gives([30 + 3 * index for index in mine], lambda out: comm.reduce_scatter_v(each, out, counts))
+        gives([1, 2, 3], lambda out: comm.all_gather(own, out))
+        gives([2, 0, 0, 1], lambda out: comm.all_gather_v(of(mine), out, counts, offsets=[2, 0, 0]))
+        gives([1, 2, 3] if r == 2 else None, lambda out: comm.gather(own, out, root=2))
+        gives(None if r else [0, 1, 2], lambda out: comm.gather_v(of(mine), out, None if r else counts, root=0))
+        gives([20 + r], lambda out: comm.scatter(each if r == 2 else None, out, root=2))
+        gives(mine, lambda out: comm.scatter_v(None if r else each, out, None if r else np.array(counts), root=0))
+        gives([r, 10 + r, 20 + r], lambda out: comm.all_to_all(each, out))
+        from_each = [10 * peer + index for peer in range(3) for index in mine]
+        gives(from_each, lambda out: comm.all_to_all_v(each, out, counts, [len(mine)] * 3))
+        ring = anyccl.Transfer.send(own, (r + 1) % 3, tag=4)
+        gives([(r + 2) % 3 + 1], lambda out: comm.batch([ring, anyccl.Transfer.recv(out, (r + 2) % 3, tag=4)]))
+        comm.broadcast(own, root=2)
+        gives([9], lambda out: comm.all_reduce(own, out))
+        if r == 2:
+            comm.send(own, 1, tag=8)
+        if r == 1:
+            assert comm.recv(of([0]), None, tag=8) == 2
+        comm.barrier()
+        comm.synchronize()
+
+    on_threads(3, body, backend=backend)
+
+
+def test_in_place():
+    def body(comm):
+        values = np.full((2, 3), comm.rank + 1.0)
+        comm.all_reduce(values, op="prod")
+        comm.reduce(values, root=0)
+        assert (values == [4, 2][comm.rank]).all()
+        comm.all_gather(values[comm.rank], values)
+        assert values.tolist() == [[4] * 3, [2] * 3]
+        comm.all_to_all(values)
+        assert (values == [4, 2][comm.rank]).all()
+
+    on_threads(2, body)
+
+
+@both_protocols
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "q", "f2", "f4", "f8", "?"])
+def test_reductions_match_numpy(dtype, wrap):
+    ops = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
+    if "f" not in dtype:
+        ops |= {"bit_and": np.bitwise_and, "bit_or": np.bitwise_or, "bit_xor": np.bitwise_xor}
+    inputs = np.array([[0, 0, 5, -3, 6], [0, 7, 0, 2, 3]]).astype(dtype)
+
+    def body(comm):
+        for op, reference in ops.items():
+            values = inputs[comm.rank].copy()
+            comm.all_reduce(wrap(values), op=op)
+            assert values.tobytes() == reference(*inputs).tobytes(), op
+
+    on_threads(2, body)
+
+
+def test_other_objects():
+    def body(comm):
+        doubles, shorts, scalar = array.array("d", [0.5, 1]), (ctypes.c_int16 * 2)(-1, 2), np.array(3.0)
+        halves, text, capsule_of = np.array([1.5], ml_dtypes.bfloat16), bytearray(4), np.ones(2)
+        for values in doubles, shorts, scalar, halves, capsule_of.__dlpack__(), np.zeros((0, 3))[:, ::2]:
+            comm.all_reduce(values)
+        comm.all_gather([b"ab", b"cd"][comm.rank], text)
+        assert (list(doubles), list(shorts), scalar, float(halves[0])) == ([1, 2], [-2, 4], 6, 3)
+        assert (text, capsule_of.tolist()) == (b"abcd", [2, 2])
+        text.extend(b"no longer held")
+
+    on_threads(2, body)
+
+
+@both_protocols
+@pytest.mark.parametrize("view", [lambda a: a[:, 0], lambda a: a.T, lambda a: a[::-1], lambda a: a[0, ::-1]])
+def test_a_strided_array_is_refused_and_untouched(view, wrap):
+    def body(comm):
+        whole = np.arange(12.0).reshape(3, 4)
+        for arguments in [wrap(view(whole))], [wrap(view(whole)), view(whole).copy()]:
+            with pytest.raises(anyccl.InvalidArgument, match="contiguous"):
+                comm.all_reduce(*arguments)
+        comm.all_reduce(wrap(whole[1:2, 1:3]))
+        assert whole.ravel().tolist() == [0, 1, 2, 3, 4, 10, 12, 7, 8, 9, 10, 11]
+
+    on_threads(2, body)
+
+
+@both_protocols
+def test_a_read_only_array_can_only_be_read(alone, wrap):
+    frozen, output = np.ones(2), np.zeros(2)
+    frozen.flags.writeable = False
+    for call in lambda: alone.all_reduce(output, wrap(frozen)), lambda: alone.recv(wrap(frozen), 0):
+        with pytest.raises(anyccl.InvalidArgument, match="read-only"):
+            call()
+    alone.all_reduce(wrap(frozen), output)
+    assert output.tolist() == frozen.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda comm: comm.all_reduce([1.0]), "is a list"),
+        (lambda comm: comm.all_reduce(None), "None"),
+        (lambda comm: comm.broadcast(np.array([object()]), root=0), "format"),
+        (lambda comm: comm.all_reduce(np.ones(2, ">f4")), "byte order"),
+        (lambda comm: comm.all_reduce(np.ones(2, "f4,i4")), "format"),
+        (lambda comm: comm.all_reduce(np.zeros(2, "M8[s]")), "cannot be used"),
+        (lambda comm: comm.all_reduce(np.frombuffer(bytearray(9), "f4", offset=1)), "aligned"),
+        (lambda comm: comm.all_reduce(np.ones(2, "c8"), op="max"), "complex"),
+        (lambda comm: comm.all_reduce(np.ones(2, "?"), op="avg"), "bools"),
+        (lambda comm: comm.all_reduce(np.ones(2), op="bit_or"), "integer"),
+        (lambda comm: comm.all_reduce(np.ones(2), op="mean"), "avg"),
+        (lambda comm: comm.all_reduce(np.ones(2), op=None), "sum"),
+        (lambda comm: comm.all_reduce(np.ones(2), np.ones(2, "i8")), "i64"),
+        (lambda comm: comm.all_reduce(np.ones(2), timeout=float("nan")), "timeout"),
+        (lambda comm: comm.broadcast(np.ones(2), root=-1), "root"),
+        (lambda comm: comm.gather(np.ones(2), None, root=0), "0 elements"),
+        (lambda comm: comm.all_gather_v(np.ones(2), np.ones(2), [-2]), "count"),
+        (lambda comm: comm.send(np.ones(2), 0, tag=2**32), "tag"),
+        (lambda comm: comm.split(-1), "color"),
+        (lambda comm: comm.shrink([1]), "exclude"),
+    ],
+)
+def test_bad_input_is_refused(alone, call, words):
+    with pytest.raises(anyccl.InvalidArgument, match=words):
+        call(alone)
+    alone.barrier()
+
+
+def test_a_capsule_that_was_consumed_is_refused(alone):
+    class Once:
+        capsule = np.ones(2).__dlpack__()
+
+        def __dlpack__(self, **_):
+            return self.capsule
+
+    np.from_dlpack(Once())
+    with pytest.raises(anyccl.InvalidArgument, match="a used one"):
+        alone.all_reduce(Once.capsule)
+
+
+@pytest.mark.parametrize(("backend", "vendor"), [("nccl", "cuda"), ("rccl", "rocm"), ("shm", "cuda")])
+def test_device_arrays(backend, vendor):
+    library_of(vendor)
+
+    def body(rank, folder):
+        place = {"rank": rank, "world_size": 2, "rendezvous": f"file://{folder}", "interface": "lo"}
+        with anyccl.connect(backend=backend, device=vendor, **place) as comm:
+            gpu = Gpu(vendor, rank)
+            own, both = DeviceArray(gpu, [rank + 1, 10]), DeviceArray(gpu, [0] * 4)
+            comm.all_gather(own, both, stream=gpu.stream)
+            comm.all_reduce(both, stream=gpu.stream)
+            comm.synchronize()
+            assert both.tolist() == [2, 20, 4, 20]
+            assert own.streams_asked_for == [gpu.stream]
+
+    in_processes(2, body)

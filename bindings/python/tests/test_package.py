@@ -1,0 +1,34 @@
+"""The wheel as it is installed: its command, its stubs, its imports and its examples."""
+
+import sys
+from importlib.util import find_spec
+
+import anyccl
+import pytest
+from support import EXAMPLES, program, run
+
+ALL_REDUCE = "import anyccl, array; a = array.array('i', [21]); anyccl.connect().all_reduce(a); print(a[0])"
+
+
+def test_the_command(tmp_path):
+    (tmp_path / "anyccl.py").write_text("raise SystemExit('a file in the current folder was imported')")
+    command = program("anyccl")
+    assert anyccl.__version__ in run(command, "--version")
+    assert "all_reduce" in run(command, "bench", "-b", "1K", "-e", "1K", cwd=tmp_path)
+    assert run(command, "run", "-n", "2", "--", sys.executable, "-c", ALL_REDUCE).count("42") == 2
+    assert "exited with code 3" in run(command, "run", "-n", "1", "--", "sh", "-c", "exit 3", status=3)
+
+
+def test_the_stub_matches_the_native_module(tmp_path):
+    assert "Success" in run(sys.executable, "-m", "mypy.stubtest", "anyccl._native", cwd=tmp_path)
+
+
+def test_importing_needs_neither_torch_nor_numpy():
+    assert "21" in run(sys.executable, "-c", "import sys; sys.modules.update(torch=None, numpy=None);" + ALL_REDUCE)
+    run(sys.executable, "-c", "import anyccl, sys; assert not {'torch', 'numpy'} & set(sys.modules)")
+
+
+@pytest.mark.skipif(not find_spec("tensorflow"), reason="needs TensorFlow")
+def test_the_tensorflow_example():
+    output = run(program("anyccl"), "run", "-n", "2", "--", sys.executable, EXAMPLES / "tensorflow_average.py")
+    assert output.count("[1.0, 2.0, 5.0]") == 2

@@ -1,0 +1,78 @@
+//! The `anyccl` command. It is a library so that the Python package can carry it, and has no stable API.
+
+mod bench;
+mod doctor;
+mod launch;
+mod trace;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::launch::{Job, Output};
+
+/// Launches, benchmarks and checks anyccl jobs.
+#[derive(Parser)]
+#[command(name = "anyccl", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start the ranks of a program on this machine
+    Run {
+        /// Number of ranks
+        #[arg(short = 'n', long, value_parser = launch::rank_count())]
+        ranks: u16,
+        /// Give each rank a core of its own, if there are enough
+        #[arg(long)]
+        pin: bool,
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true)]
+        program: Vec<OsString>,
+    },
+    /// Time collectives and check their results
+    Bench(bench::Options),
+    /// Say which backends work here, and test each on two ranks
+    Doctor,
+    /// Say from a job's trace files where its ranks diverged or who was slow
+    Trace(trace::Options),
+    #[command(hide = true)]
+    SelfTest,
+    #[command(hide = true)]
+    Guard,
+}
+
+/// Runs the command. `own_command` starts it anew, if that takes more than running this process's file.
+#[doc(hidden)]
+pub fn main(arguments: &[OsString], own_command: Option<Vec<OsString>>) -> ExitCode {
+    let command = Cli::parse_from(arguments).command;
+    if let Some(words) = own_command {
+        launch::OWN_COMMAND.get_or_init(|| words);
+    }
+    anyccl::log_to_stderr();
+
+    let outcome = match command {
+        Command::Run { ranks, pin, program } => {
+            Job { ranks: ranks.into(), command: program, settings: Vec::new(), pin, output: Output::Labelled }
+                .run()
+                .map(launch::Outcome::report)
+        }
+        Command::Bench(options) => bench::main(&options, &arguments[1..]),
+        Command::Doctor => doctor::main(),
+        Command::Trace(options) => trace::main(&options),
+        Command::SelfTest => doctor::self_test(),
+        Command::Guard => launch::guard(),
+    };
+    outcome.unwrap_or_else(|error| {
+        let reader_left =
+            error.downcast_ref::<std::io::Error>().is_some_and(|io| io.kind() == std::io::ErrorKind::BrokenPipe);
+        if !reader_left {
+            eprintln!("anyccl: {error:#}");
+        }
+        ExitCode::FAILURE
+    })
+}
