@@ -65,7 +65,7 @@ install_wheel() {
   third_party/torch/bin/python -m venv --without-pip --system-site-packages "$scratch/torch"
   python3 -m venv --without-pip "$scratch/tensorflow"
   echo "$source/third_party/tensorflow" >"$(echo "$scratch"/tensorflow/lib/python*/site-packages)/framework.pth"
-  "$tools/pip" --quiet --python "$scratch/torch" install "$scratch"/wheel/*-abi3-*.whl pytest
+  "$tools/pip" --quiet --python "$scratch/torch" install "$scratch"/wheel/*-abi3-*.whl pytest expecttest
   "$tools/pip" --quiet --python "$scratch/tensorflow" install "$scratch"/wheel/*-abi3-*.whl pytest mypy
 }
 
