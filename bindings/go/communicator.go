@@ -117,7 +117,8 @@ func (c *Communicator) FormerRank(rank int) int {
 	return c.formerRanks[rank]
 }
 
-// SetTimeout gives later collectives and transfers another timeout than the one in the settings.
+// SetTimeout gives later collectives and transfers another timeout than the one in the settings. That one still holds
+// for Split and Shrink, and for the communicators that they make.
 func (c *Communicator) SetTimeout(timeout time.Duration) error {
 	return c.call(func(*arena) C.anyccl_status { return C.anyccl_set_timeout(c.handle, C.double(timeout.Seconds())) })
 }
@@ -160,7 +161,8 @@ func (c *Communicator) Abort() {
 }
 
 // Close leaves the job. It waits for this communicator's own call, if one is under way, but for no other rank.
-func (c *Communicator) Close() {
+// The others take a program that ends without it for dead, since Go runs no exit handlers. The error is always nil.
+func (c *Communicator) Close() error {
 	c.calling.Lock()
 	defer c.calling.Unlock()
 	c.aborting.Lock()
@@ -168,4 +170,5 @@ func (c *Communicator) Close() {
 	c.handle = nil
 	c.aborting.Unlock()
 	C.anyccl_close(handle)
+	return nil
 }

@@ -96,6 +96,14 @@ impl Config {
         self.device != Device::None
     }
 
+    /// The index of the device that a rank with this local rank uses, if there is a device.
+    pub fn device_index(&self, local_rank: usize) -> Option<usize> {
+        match self.device {
+            Device::None => None,
+            Device::Cuda(index) | Device::Rocm(index) => Some(index.unwrap_or(local_rank)),
+        }
+    }
+
     pub(crate) fn has_tls(&self) -> bool {
         self.tls[0].is_some()
     }

@@ -113,13 +113,11 @@ pub(crate) struct Device {
 impl Device {
     /// The device that the settings name.
     pub fn open(config: &Config) -> Result<Arc<Self>> {
-        let (memory, index) = match config.device {
-            config::Device::None => return Err(error!(InvalidArgument, "device is none; expected cuda or rocm")),
-            config::Device::Cuda(index) => (Memory::Cuda, index),
-            config::Device::Rocm(index) => (Memory::Rocm, index),
-        };
+        let index = config.device_index(config.local_rank());
+        let index = index.ok_or_else(|| error!(InvalidArgument, "device is none; expected cuda or rocm"))?;
+        let memory = if matches!(config.device, config::Device::Cuda(_)) { Memory::Cuda } else { Memory::Rocm };
         config.device.require_feature()?;
-        let (runtime, index) = (Runtime::load(memory, config)?, index.unwrap_or(config.local_rank()));
+        let runtime = Runtime::load(memory, config)?;
         if index >= runtime.devices {
             let (vendor, count) = (config.device.vendor(), runtime.devices);
             return Err(error!(

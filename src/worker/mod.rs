@@ -135,7 +135,8 @@ impl Worker {
     }
 
     /// Makes blocking calls on this thread, once the queued ones have ended. That saves waking a thread and being woken
-    /// by it, which takes longer than a small collective. Posted transfers go on meanwhile.
+    /// by it, which takes longer than a small collective. Posted transfers go on meanwhile. Queued calls do not, so
+    /// `calls` must not wait for one.
     ///
     /// ```
     /// # use anyccl::{Config, Io, ReduceOp, Worker};

@@ -128,7 +128,8 @@ pub unsafe extern "C" fn anyccl_former_rank(comm: *const anyccl_comm, rank: c_in
     unsafe { look(comm, former) }.flatten().unwrap_or(ANYCCL_NO_RANK)
 }
 
-/// Gives this communicator's later collectives and transfers another timeout than the one in its settings.
+/// Gives this communicator's later collectives and transfers another timeout than the one in its settings. That one
+/// still holds for anyccl_split and anyccl_shrink, and for the communicators that they make.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyccl_set_timeout(comm: *mut anyccl_comm, seconds: f64) -> anyccl_status {
     let set = |state: &mut State| {

@@ -6,6 +6,8 @@
 Importing this package also makes `dist.init_process_group("anyccl")` work.
 """
 
+import os
+
 from . import _native, _torch
 from ._communicator import Array, Communicator, ReduceOp, Store, Transfer, connect, connect_local
 from ._errors import Aborted, Backend, Error, InvalidArgument, Mismatch, PeerLost, Timeout, Unavailable, Unsupported
@@ -30,4 +32,6 @@ __all__ = [
 ]
 __version__: str = _native.VERSION
 
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_native.after_fork)
 _torch.register_when_imported()

@@ -99,7 +99,8 @@ class Communicator:
 
     def broadcast(self, array: Array, *, root: int, stream: int | None = None, timeout: float | None = None) -> None:
         """Copies the root's `array` to every other rank's."""
-        self._handle.run("broadcast", None, array, None, root, None, stream, timeout)
+        input, output = (array, None) if root == self.rank else (None, array)
+        self._handle.run("broadcast", input, output, None, root, None, stream, timeout)
 
     def all_reduce(
         self,

@@ -15,12 +15,20 @@ enum Owner {
     Nobody,
     Buffer(Export),
     Capsule(Py<PyCapsule>),
+    Copy(Vec<u64>),
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
     Read,
     Write,
+}
+
+/// Where a call's device arrays are to be used.
+#[derive(Clone, Copy, Default)]
+pub struct Target {
+    pub device: Option<usize>,
+    pub stream: usize,
 }
 
 pub struct Array {
@@ -32,12 +40,16 @@ pub struct Array {
 unsafe impl Send for Array {}
 
 impl Array {
-    pub fn new(name: &str, object: &Bound<'_, PyAny>, access: Access, stream: usize) -> Result<Self, Unfit> {
+    pub fn new(name: &str, object: &Bound<'_, PyAny>, access: Access, target: Target) -> Result<Self, Unfit> {
         let refuse = |reason: &str| Unfit::Because(format!("{name} {reason}"));
-        let found = Self::find(object, stream).map_err(|raised| Unfit::from_python(object.py(), name, raised))?;
+        let found =
+            Self::find(object, target.stream).map_err(|raised| Unfit::from_python(object.py(), name, raised))?;
         let array = found.map_err(|reason| refuse(&reason))?;
         if !array.view.is_contiguous {
             return Err(refuse("is strided, or not in row-major order; expected a contiguous array, such as a copy"));
+        }
+        if let Some(own) = target.device.filter(|&own| !array.view.place.is_host() && own != array.view.device) {
+            return Err(refuse(&format!("is on device {}; expected the communicator's, {own}", array.view.device)));
         }
         if access == Access::Write && !array.view.is_writable {
             return Err(refuse("is read-only; expected an array that can be written"));
@@ -69,6 +81,20 @@ impl Array {
             Some(Err(raised)) => Err(raised),
             None => Ok(Err(format!("is a {}; expected an array with DLPack or a buffer", object.get_type().name()?))),
         }
+    }
+
+    /// For the root of a broadcast, which the library is free to write to. A read-only array is copied.
+    pub fn into_writable(self) -> Result<Self, Unfit> {
+        if self.view.is_writable {
+            return Ok(self);
+        }
+        let refusal = || Unfit::Because("the array is read-only; expected that only in host memory".into());
+        let bytes = self.as_buf().as_bytes().ok_or_else(refusal)?;
+        let mut words = vec![0u64; bytes.len().div_ceil(8)];
+        // SAFETY: the words are new, and cover the bytes.
+        unsafe { words.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        let view = View { address: words.as_mut_ptr().cast(), is_writable: true, ..self.view };
+        Ok(Self { view, _owner: Owner::Copy(words) })
     }
 
     pub fn empty_like(&self) -> Self {

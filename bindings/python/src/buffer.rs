@@ -37,7 +37,15 @@ impl Export {
             format!("has the format {format:?}; expected numbers or bools in this machine's byte order")
         })?;
         let count = len as usize / itemsize as usize;
-        Ok(View { address: buf, count, element, place: Place::host(), is_contiguous, is_writable: readonly == 0 })
+        Ok(View {
+            address: buf,
+            count,
+            element,
+            place: Place::host(),
+            device: 0,
+            is_contiguous,
+            is_writable: readonly == 0,
+        })
     }
 }
 

@@ -73,12 +73,15 @@ pub fn connect(
     store: Option<Py<PyAny>>,
     posts: bool,
 ) -> PyResult<Handle> {
-    let communicator = form(py, settings, store, anyccl::connect)?;
-    if posts { Handle::posting(communicator).map_err(|error| exception(py, &error)) } else { Ok(communicator.into()) }
+    form(py, settings, store, move |config| {
+        Handle::new(anyccl::connect(config)?, config.device_index(config.local_rank()), posts)
+    })
 }
 
 #[pyfunction]
 pub fn connect_local(py: Python<'_>, settings: Vec<(String, String)>, ranks: usize) -> PyResult<Vec<Handle>> {
-    let communicators = form(py, settings, None, move |config| anyccl::connect_local(config, ranks))?;
-    Ok(communicators.into_iter().map(Handle::from).collect())
+    form(py, settings, None, move |config| {
+        let handle = |(rank, communicator)| Handle::new(communicator, config.device_index(rank), false);
+        anyccl::connect_local(config, ranks)?.into_iter().enumerate().map(handle).collect()
+    })
 }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::slice;
 
 use anyccl::{DType, Place};
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 
@@ -41,11 +41,13 @@ struct Versioned {
 /// The producer orders its own work on the array before whatever follows on `stream`.
 pub fn export<'py>(object: &Bound<'py, PyAny>, stream: usize) -> PyResult<Bound<'py, PyCapsule>> {
     let (py, options) = (object.py(), PyDict::new(object.py()));
-    if stream != 0 {
-        let (device_type, _): (i32, i32) = object.call_method0("__dlpack_device__")?.extract()?;
-        if place(device_type, stream).is_ok_and(|place| !place.is_host()) {
-            options.set_item("stream", stream)?;
-        }
+    let (device_type, _): (i32, i32) = object.call_method0("__dlpack_device__")?.extract()?;
+    let is_on_device = place(device_type, stream).is_ok_and(|place| !place.is_host());
+    // `None` is the default stream. With no argument at all, PyTorch would order nothing.
+    options.set_item("stream", Some(stream).filter(|&stream| is_on_device && stream != 0))?;
+    // PyTorch exports such a view's memory, which holds other values.
+    if object.hasattr("is_neg")? && object.call_method0("is_neg")?.is_truthy()? {
+        return Err(PyValueError::new_err("it is a negated view; call resolve_neg"));
     }
     let older = options.copy()?;
     options.set_item("max_version", (1, 0))?;
@@ -90,6 +92,7 @@ pub fn view(capsule: &Bound<'_, PyCapsule>, stream: usize) -> Result<View, Strin
         address: tensor.data.wrapping_byte_add(tensor.byte_offset as usize),
         count,
         element: element.ok_or_else(|| format!("has DLPack type {code} of {lanes} x {bits} bits; expected numbers"))?,
+        device: tensor.device_id as usize,
         place: place(tensor.device_type, stream)?,
         is_contiguous: is_contiguous || count == 0,
         is_writable: flags & (READ_ONLY | IS_COPIED) == 0,
@@ -105,7 +108,7 @@ fn element(code: u8, bits: usize) -> Option<Element> {
         (4, 2) => Some(Element::Number(DType::BF16)),
         (5, _) => Element::complex(bytes),
         (6, 1) => Some(Element::Bool),
-        (7..=14, 1) => Some(Element::Float8),
+        (7..=14, 1) => Some(Element::Float8(code)),
         _ => None,
     }
 }

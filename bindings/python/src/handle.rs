@@ -40,6 +40,7 @@ pub struct Handle {
     /// A call holds a share, so closing frees nothing that is in use.
     engine: Mutex<Option<Arc<Engine>>>,
     abort: AbortHandle,
+    device: Option<usize>,
     #[pyo3(get)]
     rank: usize,
     #[pyo3(get)]
@@ -50,32 +51,21 @@ pub struct Handle {
     former_ranks: Vec<usize>,
 }
 
-impl From<Box<dyn Communicator>> for Handle {
-    fn from(communicator: Box<dyn Communicator>) -> Self {
-        Self::describing(&*communicator).driving(Engine::Direct(Mutex::new(communicator)))
-    }
-}
-
 impl Handle {
-    pub fn posting(communicator: Box<dyn Communicator>) -> Result<Self> {
-        Ok(Self::describing(&*communicator).driving(Engine::Posting(Worker::new(communicator)?)))
-    }
-
-    fn describing(communicator: &dyn Communicator) -> Self {
+    pub fn new(communicator: Box<dyn Communicator>, device: Option<usize>, posts: bool) -> Result<Self> {
         let group = communicator.group();
-        Self {
-            engine: Mutex::new(None),
+        Ok(Self {
             abort: communicator.abort_handle(),
+            device,
             rank: group.rank(),
             size: group.size(),
             backend: group.backend().into(),
             former_ranks: (0..).map_while(|rank| group.former_rank(rank)).collect(),
-        }
-    }
-
-    fn driving(self, engine: Engine) -> Self {
-        *self.slot() = Some(Arc::new(engine));
-        self
+            engine: Mutex::new(Some(Arc::new(match posts {
+                true => Engine::Posting(Worker::new(communicator)?),
+                false => Engine::Direct(Mutex::new(communicator)),
+            }))),
+        })
     }
 
     fn slot(&self) -> MutexGuard<'_, Option<Arc<Engine>>> {
@@ -128,7 +118,8 @@ impl Handle {
         stream: &Bound<'py, PyAny>,
         timeout: &Bound<'py, PyAny>,
     ) -> PyResult<()> {
-        let (py, given) = (input.py(), Arguments { input, output, op, root, layouts, stream, timeout });
+        let (py, given) =
+            (input.py(), Arguments { input, output, op, root, layouts, device: self.device, stream, timeout });
         let operation = operation_named(py, operation)?;
         self.call(py, (operation, Collective::new(operation, given)), Collective::run)
     }
@@ -139,11 +130,11 @@ impl Handle {
         stream: &Bound<'_, PyAny>,
         timeout: &Bound<'_, PyAny>,
     ) -> PyResult<Vec<Option<usize>>> {
-        self.call(transfers.py(), (Operation::Batch, Batch::new(transfers, stream, timeout)), Batch::run)
+        self.call(transfers.py(), (Operation::Batch, Batch::new(transfers, (self.device, stream), timeout)), Batch::run)
     }
 
     fn post(&self, py: Python<'_>, transfer: &Bound<'_, PyAny>) -> PyResult<Posted> {
-        let message = Message::new(transfer, 0).map_err(|unfit| unfit.into_exception(py))?;
+        let message = Message::new(transfer, Default::default()).map_err(|unfit| unfit.into_exception(py))?;
         self.with_engine(py, |engine| match engine {
             Engine::Posting(worker) => Posted::new(worker, message),
             Engine::Direct(_) => Err(invalid("the communicator was not made for posting")),
@@ -158,13 +149,15 @@ impl Handle {
     fn split(&self, color: &Bound<'_, PyAny>, key: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
         let arguments = argument("the color", color).and_then(|color| Ok((color, argument("the key", key)?)));
         self.call(color.py(), (Operation::Split, arguments), |&mut (color, key), communicator| {
-            Ok(communicator.split(color, key)?.map(Self::from))
+            communicator.split(color, key)?.map(|made| Self::new(made, self.device, false)).transpose()
         })
     }
 
     fn shrink(&self, py: Python<'_>, exclude: &Bound<'_, PyAny>) -> PyResult<Self> {
         let exclude: Vec<usize> = argument("exclude", exclude).map_err(|unfit| unfit.into_exception(py))?;
-        self.with_engine(py, |engine| engine.with(|communicator| communicator.shrink(&exclude).map(Self::from)))
+        self.with_engine(py, |engine| {
+            engine.with(|communicator| Self::new(communicator.shrink(&exclude)?, self.device, false))
+        })
     }
 
     fn abort(&self) {

@@ -30,5 +30,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<posted::Posted>()?;
     module.add_function(wrap_pyfunction!(connect::connect, module)?)?;
     module.add_function(wrap_pyfunction!(connect::connect_local, module)?)?;
+    module.add_function(wrap_pyfunction!(signals::after_fork, module)?)?;
     module.add_function(wrap_pyfunction!(run_command, module)?)
 }

@@ -6,13 +6,13 @@ use anyccl::{Buffer, Call, Communicator, Io, Layout, Operation, ReduceOp, Transf
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 
-use crate::array::{Access, Array};
+use crate::array::{Access, Array, Target};
 use crate::errors::{Unfit, argument, seconds};
 
 type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 
-fn stream(value: Object<'_, '_>) -> Result<usize, Unfit> {
-    argument::<Option<usize>>("the stream", value).map(Option::unwrap_or_default)
+fn target(device: Option<usize>, stream: Object<'_, '_>) -> Result<Target, Unfit> {
+    Ok(Target { device, stream: argument::<Option<usize>>("the stream", stream)?.unwrap_or_default() })
 }
 
 fn timed<'a, 'b>(call: Call<'a, 'b>, timeout: Option<Duration>) -> Call<'a, 'b> {
@@ -46,6 +46,7 @@ pub struct Arguments<'a, 'py> {
     pub op: Object<'a, 'py>,
     pub root: Object<'a, 'py>,
     pub layouts: Object<'a, 'py>,
+    pub device: Option<usize>,
     pub stream: Object<'a, 'py>,
     pub timeout: Object<'a, 'py>,
 }
@@ -67,13 +68,18 @@ impl Collective {
         if matches!(operation, Operation::Barrier | Operation::Synchronize) {
             return Ok(bare);
         }
-        let stream = stream(given.stream)?;
+        let target = target(given.device, given.stream)?;
         let find = |name, object: Object<'_, '_>, access| {
-            (!object.is_none()).then(|| Array::new(name, object, access, stream)).transpose()
+            (!object.is_none()).then(|| Array::new(name, object, access, target)).transpose()
         };
         let arrays = (find("the input", given.input, Access::Read)?, find("the output", given.output, Access::Write)?);
         let (input, output) = match arrays {
+            (Some(input), Some(output)) if input.element() != output.element() => {
+                let (theirs, ours) = (output.element(), input.element());
+                return Err(Unfit::Because(format!("the output is {theirs}; expected {ours}, like the input")));
+            }
             (Some(input), Some(output)) => (input, output),
+            (Some(input), None) if operation == Operation::Broadcast => (input.empty_like(), input.into_writable()?),
             (None, Some(output)) => (output.empty_like(), output),
             (Some(input), None) => {
                 let output = input.empty_like();
@@ -86,7 +92,7 @@ impl Collective {
             name => {
                 let name = name.as_deref().unwrap_or("None");
                 let op = name.parse().map_err(|expected| format!("op is {name:?}; {expected}"));
-                let op = op.and_then(|op| output.element().lower(op).and(input.element().lower(op)));
+                let op = op.and_then(|op| input.element().lower(op));
                 op.map_err(Unfit::Because)?
             }
         };
@@ -149,14 +155,14 @@ pub struct Message {
 }
 
 impl Message {
-    pub fn new(transfer: Object<'_, '_>, stream: usize) -> Result<Self, Unfit> {
+    pub fn new(transfer: Object<'_, '_>, target: Target) -> Result<Self, Unfit> {
         let (is_send, array, peer, tag): (bool, Bound<'_, PyAny>, Bound<'_, PyAny>, Bound<'_, PyAny>) =
             argument("a transfer", transfer)?;
         let (route, access) = match is_send {
             true => (Route::To(argument("the peer", &peer)?), Access::Read),
             false => (argument::<Option<_>>("the peer", &peer)?.map_or(Route::FromAny, Route::From), Access::Write),
         };
-        Ok(Self { array: Array::new("the array", &array, access, stream)?, route, tag: argument("the tag", &tag)? })
+        Ok(Self { array: Array::new("the array", &array, access, target)?, route, tag: argument("the tag", &tag)? })
     }
 
     fn transfer(&mut self) -> Transfer<'_> {
@@ -172,9 +178,14 @@ impl Message {
 pub struct Batch(Vec<Message>, Option<Duration>);
 
 impl Batch {
-    pub fn new(transfers: Object<'_, '_>, on: Object<'_, '_>, timeout: Object<'_, '_>) -> Result<Self, Unfit> {
-        let (transfers, stream) = (argument::<Vec<Bound<'_, PyAny>>>("the transfers", transfers)?, stream(on)?);
-        let messages = transfers.iter().map(|transfer| Message::new(transfer, stream));
+    pub fn new(
+        transfers: Object<'_, '_>,
+        (device, stream): (Option<usize>, Object<'_, '_>),
+        timeout: Object<'_, '_>,
+    ) -> Result<Self, Unfit> {
+        let (transfers, target) =
+            (argument::<Vec<Bound<'_, PyAny>>>("the transfers", transfers)?, target(device, stream)?);
+        let messages = transfers.iter().map(|transfer| Message::new(transfer, target));
         Ok(Self(messages.collect::<Result<_, _>>()?, seconds(timeout)?))
     }
 

@@ -1,16 +1,18 @@
 //! What an exporter says about its memory.
 
 use std::ffi::c_void;
+use std::fmt;
 
 use anyccl::{DType, Place, ReduceOp};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Element {
     Number(DType),
     /// A pair of these.
     Complex(DType),
     Bool,
-    Float8,
+    /// With its code in DLPack.
+    Float8(u8),
 }
 
 impl Element {
@@ -38,7 +40,7 @@ impl Element {
     pub fn dtype(self) -> DType {
         match self {
             Self::Number(dtype) | Self::Complex(dtype) => dtype,
-            Self::Bool | Self::Float8 => DType::U8,
+            Self::Bool | Self::Float8(_) => DType::U8,
         }
     }
 
@@ -56,7 +58,18 @@ impl Element {
             (Self::Bool, Prod | Min | BitAnd) => Ok(Min),
             (Self::Bool, _) => Err(format!("{op} cannot reduce bools; expected numbers")),
             (Self::Complex(_), _) => Err(format!("{op} cannot reduce complex numbers; expected sum or avg")),
-            (Self::Float8, _) => Err(format!("{op} cannot reduce 8-bit floats; expected a wider type")),
+            (Self::Float8(_), _) => Err(format!("{op} cannot reduce 8-bit floats; expected a wider type")),
+        }
+    }
+}
+
+impl fmt::Display for Element {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(dtype) => write!(f, "{dtype}"),
+            Self::Complex(dtype) => write!(f, "complex {dtype}"),
+            Self::Bool => f.write_str("bool"),
+            Self::Float8(code) => write!(f, "DLPack's 8-bit float {code}"),
         }
     }
 }
@@ -67,6 +80,8 @@ pub struct View {
     pub count: usize,
     pub element: Element,
     pub place: Place,
+    /// Its index, for device memory.
+    pub device: usize,
     pub is_contiguous: bool,
     pub is_writable: bool,
 }

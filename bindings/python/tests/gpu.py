@@ -55,7 +55,7 @@ class DeviceArray:
     def __dlpack_device__(self):
         return DEVICE_TYPES[self.gpu.vendor], self.gpu.index
 
-    def __dlpack__(self, stream=None):
+    def __dlpack__(self, stream="unordered"):
         """NumPy's capsule, with the device's address and type put in."""
         self.streams_asked_for.append(stream)
         capsule = self.host.__dlpack__()

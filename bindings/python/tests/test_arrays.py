@@ -113,6 +113,8 @@ def test_other_objects():
         comm.all_gather([b"ab", b"cd"][comm.rank], text)
         assert (list(doubles), list(shorts), scalar, float(halves[0])) == ([1, 2], [-2, 4], 6, 3)
         assert (text, capsule_of.tolist()) == (b"abcd", [2, 2])
+        comm.broadcast(text if comm.rank else b"wxyz", root=0)
+        assert text == [b"abcd", b"wxyz"][comm.rank]
         text.extend(b"no longer held")
 
     on_threads(2, body)
@@ -159,6 +161,8 @@ def test_a_read_only_array_can_only_be_read(alone, wrap):
         (lambda comm: comm.all_reduce(np.ones(2), op="mean"), "avg"),
         (lambda comm: comm.all_reduce(np.ones(2), op=None), "sum"),
         (lambda comm: comm.all_reduce(np.ones(2), np.ones(2, "i8")), "i64"),
+        (lambda comm: comm.all_reduce(np.ones(2, "u1"), np.ones(2, "?")), "bool"),
+        (lambda comm: comm.all_gather(np.ones(2, "f4"), np.ones(1, "c8")), "complex"),
         (lambda comm: comm.all_reduce(np.ones(2), timeout=float("nan")), "timeout"),
         (lambda comm: comm.broadcast(np.ones(2), root=-1), "root"),
         (lambda comm: comm.gather(np.ones(2), None, root=0), "0 elements"),
@@ -199,6 +203,10 @@ def test_device_arrays(backend, vendor):
             comm.all_reduce(both, stream=gpu.stream)
             comm.synchronize()
             assert both.tolist() == [2, 20, 4, 20]
-            assert own.streams_asked_for == [gpu.stream]
+            comm.all_reduce(own)
+            comm.synchronize()
+            assert own.streams_asked_for == [gpu.stream, None, None]
+            with pytest.raises(anyccl.InvalidArgument, match="on device 5"):
+                comm.all_reduce(DeviceArray(Gpu(vendor, 5), [1]))
 
     in_processes(2, body)

@@ -1,5 +1,6 @@
 """Errors, recovery, threads and signals."""
 
+import ctypes
 import pickle
 import signal
 import socket
@@ -170,3 +171,19 @@ def test_a_signal_whose_handler_returns_is_handled_and_ends_nothing():
         comm.barrier()
 
     in_processes(1, body)
+
+
+def test_a_call_on_another_thread_goes_on_while_the_gil_is_held():
+    def body(rank, folder):
+        with join(rank, 2, folder, timeout=PATIENCE) as comm:
+            values = np.ones(1 << 20)
+            if rank == 1:
+                time.sleep(1)
+                return comm.all_reduce(values, timeout=1.5)
+            calling = threading.Thread(target=comm.all_reduce, args=[values])
+            calling.start()
+            time.sleep(0.3)
+            ctypes.PyDLL(None).sleep(3)
+            calling.join()
+
+    in_processes(2, body)

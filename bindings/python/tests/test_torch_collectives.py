@@ -2,9 +2,11 @@
 
 import functools
 import operator
+from datetime import timedelta
 
 import anyccl
 import pytest
+from support import in_processes, on_threads
 from torch_support import dist, in_group, same, torch
 
 Op = dist.ReduceOp
@@ -198,3 +200,70 @@ def test_calls_show_in_the_profiler():
         assert "anyccl:all_reduce" in [event.name for event in profile.events()]
 
     in_group(2, body)
+
+
+def test_what_surrounds_a_call_does_not_change_it():
+    def body(rank):
+        saved = torch.ones(2, 3).T.requires_grad_() * 1
+        loss = saved.square().sum()
+        dist.all_reduce(saved)
+        loss.backward()
+
+        with torch.autocast("cpu"):
+            dist.scatter(half := torch.zeros(1).half(), None if rank else [half + 1, half + 2])
+        same(half, [rank + 1])
+
+        dist.reduce_scatter_tensor((whole := torch.arange(4.0))[:2], whole)
+        same(whole[:2], [[0, 2], [4, 6]][rank])
+        dist.all_gather_into_tensor(whole, whole[:2])
+        same(whole, [0, 2, 4, 6])
+
+        if rank == 1:
+            dist.recv(half, 0)
+        dist.barrier(async_op=True)
+        work = dist.all_reduce(swapped := torch.ones(1), async_op=True)
+        first, swapped.data = swapped.data, torch.zeros(1)
+        if rank == 0:
+            dist.send(half, 1)
+        work.wait()
+        same(first, [2])
+
+    in_group(2, body)
+
+
+def test_the_shorthand_methods_of_a_group():
+    def body(rank):
+        group, values = dist.group.WORLD, torch.tensor([rank + 2.0])
+        group.reduce(values, root=1, op=Op.PRODUCT, timeout=timedelta(minutes=1)).wait()
+        group.broadcast(values, 1).wait()
+        group.allreduce([values]).wait()
+        group.allreduce(values, Op.MAX).wait()
+        same(values, [12])
+
+    in_group(2, body)
+
+
+def test_tensors_that_have_no_memory():
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    def body(_):
+        dist.all_reduce(torch.ones(8, device="meta"))
+        with torch._subclasses.FakeTensorMode():
+            dist.all_reduce(torch.ones(8)[4:])
+        with pytest.raises(anyccl.InvalidArgument, match="TwoTensor"):
+            dist.broadcast(TwoTensor(torch.ones(8), torch.ones(8))[4:], 0)
+        with pytest.raises(anyccl.Unsupported, match="trace"):
+            make_fx(lambda values: dist.all_reduce(values))(torch.ones(1))
+
+    in_group(2, body)
+
+
+def test_the_array_api_takes_tensors():
+    def body(comm):
+        comm.all_reduce(values := torch.tensor([1.5, comm.rank], dtype=torch.bfloat16))
+        same(values, [3, 1])
+        with pytest.raises(anyccl.InvalidArgument, match="negated"):
+            comm.all_reduce(torch.tensor([1 + 2j]).conj().imag)
+
+    in_processes(1, lambda *_: on_threads(2, body))

@@ -53,6 +53,21 @@ def test_a_callback_may_make_a_collective_and_wait_for_it():
     in_group(2, body)
 
 
+def test_a_callback_that_waits_holds_up_no_collective():
+    def body(rank):
+        if rank == 1:
+            store().wait(["attached"])
+        lock, (first, second) = threading.Lock(), (dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2))
+        with lock:
+            later = second.get_future()
+            result = first.get_future().then(lambda _: (later.wait(), lock.acquire(), first.wait()))
+            store().set("attached", "")
+            dist.barrier()
+        result.wait()
+
+    in_group(2, body)
+
+
 @pytest.mark.parametrize("way", ["blocking", "wait", "future", "recv", "ddp"])
 def test_a_dead_rank_is_named(way):
     def body(rank):

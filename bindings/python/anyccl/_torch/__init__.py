@@ -16,9 +16,16 @@ def _create(options: Any, _backend_options: object) -> object:
     return ProcessGroup(options)
 
 
+def device_types() -> list[str]:
+    # Torch puts some tensors of its own on whatever device is listed beside the CPU.
+    from torch import version
+
+    return ["cpu", "cuda"] if version.cuda or version.hip else ["cpu"]
+
+
 def _register(dist: Any) -> None:
     if dist.is_available():
-        dist.Backend.register_backend("anyccl", _create, extended_api=True, devices=["cpu", "cuda"])
+        dist.Backend.register_backend("anyccl", _create, extended_api=True, devices=device_types())
 
 
 class _Loader:

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from .._errors import Mismatch
 from .._native import Handle
-from .tensors import counts_of, packed, readable, room_for, store, unpack, writable
+from .tensors import counts_of, packed, readable, room_for, store, to_dlpack, unpack, writable
 
 _NO_LAYOUT = (None, None)
 
@@ -37,9 +36,18 @@ class Link:
         self.handle.run(operation, source, target, op, root, layouts, self.stream, self.timeout)
 
     def run_into(self, operation: str, input: Tensor | None, output: Tensor, *more: Any) -> None:
-        result = writable(output)
-        self.run(operation, None if input is None else readable(input), result, *more)
+        source, result = None if input is None else readable(input), writable(output)
+        if source is not None and self._clash(operation, source, result):
+            source = source.detach().clone()
+        self.run(operation, source, result, *more)
         store(output, result)
+
+    def _clash(self, operation: str, input: Tensor, output: Tensor) -> bool:
+        """Whether the two overlap in another way than the library's own for working in place."""
+        part, whole = (input, output) if input.nbytes <= output.nbytes else (output, input)
+        offset = part.data_ptr() - whole.data_ptr()
+        is_in_place = operation != "all_to_all_v" and offset == self.handle.rank * part.nbytes
+        return -part.nbytes < offset < whole.nbytes and not is_in_place
 
     def counts_for_ranks(self, tensors: Sequence[Tensor], each: int | None = None) -> list[int]:
         counts = counts_of(tensors)
@@ -145,7 +153,7 @@ def gather(link: Link, outputs: Sequence[Tensor], input: Tensor, root: int) -> N
     unpack(outputs, flat)
 
 
-def gather_single(link: Link, output: Tensor, input: Tensor, root: int) -> None:
+def gather_single(link: Link, input: Tensor, output: Tensor, root: int) -> None:
     if root != link.handle.rank:
         return link.run("gather", readable(input), None, None, root)
     link.run_into("gather", input, output, None, root)

@@ -1,67 +1,56 @@
 """The process group. Torch calls these methods by name, from Python and from C++, and releases differ in the names."""
 
 import os
+import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import profiler
-from torch.utils.dlpack import to_dlpack
 
 from .._communicator import Transfer
-from .._errors import Error, Timeout, Unsupported
-from . import collectives
+from .._errors import Error, InvalidArgument, Timeout, Unsupported
+from . import collectives, device_types
+from .arguments import one, op_of, options_from, several
 from .collectives import Link
 from .links import Links
-from .tensors import readable, writable
+from .tensors import as_they_are_now, readable, to_dlpack, writable
 from .turns import Turns
 from .work import NO_LIMIT, Finished, OnStream, Transferring
 
-_NAMES = {"PRODUCT": "prod", "BAND": "bit_and", "BOR": "bit_or", "BXOR": "bit_xor"}
-_OPS = {op.value: _NAMES.get(name, name.lower()) for name, op in dist.ReduceOp.RedOpType.__members__.items()}
-_FINISH_AT_EXIT_WITHIN = 1.0
+_END_ABORTED_WITHIN = 1.0
 
 # Its stubs describe only some of the overloads, and other ones in each release.
 _Base: Any = dist.ProcessGroup
 
 
-def _op(options: Any) -> str:
-    """Also takes a bare `ReduceOp`, as the shorthand methods do. An unknown name is refused with the call."""
-    if options is None:
-        return "sum"
-    op = getattr(options, "reduceOp", options)
-    op = getattr(op, "op", op)
-    return _OPS[op.value]
-
-
-def _root(options: Any) -> int:
-    return 0 if options is None else int(getattr(options, "rootRank", options))
-
-
-def _one(tensors: Tensor | Sequence[Tensor]) -> Tensor:
-    if isinstance(tensors, Tensor):
-        return tensors
-    if len(tensors) != 1:
-        raise Unsupported(f"there are {len(tensors)} tensors; expected one, or a coalesced call")
-    return tensors[0]
-
-
-def _list(tensors: Sequence[Any]) -> list[Tensor]:
-    """Torch wraps a list of tensors in another, which is empty on a rank that has no use for it."""
-    return list(tensors[0] if len(tensors) == 1 and not isinstance(tensors[0], Tensor) else tensors)
-
-
-def _close(links: Links, turns: Turns, process: int, limit: float | None) -> None:
-    if os.getpid() == process:
-        if not turns.stop(limit):
+def _close(links: Links, turns: Turns, process: int, *, is_explicit: bool = False) -> None:
+    """Lets the collectives that were made finish, unless the program is ending on an exception."""
+    if os.getpid() != process:
+        return
+    is_failing = not is_explicit and hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    try:
+        if turns.stop(0.1 if is_failing else None) and not is_failing:
+            links.synchronize()
+    finally:
+        if not turns.stop(0):
             links.abort()
-            turns.stop(_FINISH_AT_EXIT_WITHIN)
+            turns.stop(_END_ABORTED_WITHIN)
         links.close()
+
+
+def _refuse_tracing() -> None:
+    from torch.fx.experimental import proxy_tensor
+
+    if proxy_tensor.get_proxy_mode() is not None:
+        raise Unsupported("a trace would leave this call out; use torch.compile, or the functional collectives")
 
 
 class ProcessGroup(_Base):  # type: ignore[misc]
@@ -79,7 +68,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             raise
         self._links, self._turns = links, Turns()
         self._close = partial(_close, links, self._turns, os.getpid())
-        self._finalizer = weakref.finalize(self, self._close, _FINISH_AT_EXIT_WITHIN)
+        self._finalizer = weakref.finalize(self, self._close)
 
     def _explain(self, error: Error) -> None:
         """Adds what only torch knows."""
@@ -93,114 +82,120 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             error.args = (f"{error} ({'; '.join(notes)})",)
 
     def _start(
-        self,
-        name: str,
-        options: Any,
-        sample: Tensor | None,
-        results: list[Tensor],
-        body: Callable[..., None],
-        *arguments: object,
+        self, name: str, options: Any, results: list[Tensor], body: Callable[..., None], *given: object
     ) -> Finished:
-        """`sample` is any of the call's tensors, and tells where they are."""
+        """`body` gets a link and `given`. The first of the results, or else of `given`, tells where the tensors are."""
         links, own_timeout = self._links, getattr(options, "timeout", NO_LIMIT)
         timeout = own_timeout.total_seconds() if own_timeout > NO_LIMIT else links.timeout
+        sample = results[0] if results else next((each for each in given if isinstance(each, Tensor)), None)
+        if torch._C._len_torch_dispatch_stack():
+            _refuse_tracing()
+        if sample is not None and (sample.is_meta or type(sample) is FakeTensor):
+            return Finished(results)
         device = sample.device if sample is not None and sample.is_cuda else None
-
-        def job() -> None:
-            try:
-                link = Link(links.host, None, timeout) if device is None else links.on_device(device, timeout)
-                try:
-                    if profiler._is_profiler_enabled:
-                        with profiler.record_function(f"anyccl:{name}"):
-                            body(link, *arguments)
-                    else:
-                        body(link, *arguments)
-                except Error:
-                    raise
-                # Otherwise the other ranks could take this rank's next call for this one.
-                except Exception as cause:
-                    raise link.handle.refuse(name, str(cause)) from cause
-            except Error as error:
-                self._explain(error)
-                raise
-
         is_async = getattr(options, "asyncOp", True)
         if is_async and device is None:
-            return self._turns.enqueue(results, job)
-        self._turns.run_now(job)
+            return self._turns.enqueue(results, partial(self._run, name, None, timeout, body, as_they_are_now(given)))
+        self._turns.run_now(partial(self._run, name, device, timeout, body, given))
         return OnStream(results, device) if is_async and device is not None else Finished(results)
 
-    def barrier(self, opts: Any = None) -> Finished:
+    def _run(
+        self, name: str, device: torch.device | None, timeout: float, body: Callable[..., None], given: Any
+    ) -> None:
+        try:
+            link = Link(self._links.host, None, timeout) if device is None else self._links.on_device(device, timeout)
+            try:
+                if profiler._is_profiler_enabled:
+                    with profiler.record_function(f"anyccl:{name}"):
+                        body(link, *given)
+                else:
+                    body(link, *given)
+            except Error:
+                raise
+            except Exception as cause:
+                # Otherwise the other ranks could take this rank's next call for this one.
+                refusal = link.handle.refuse(name, str(cause))
+                if isinstance(refusal, InvalidArgument):
+                    raise refusal from cause
+                raise
+        except Error as error:
+            self._explain(error)
+            raise
+
+    def barrier(self, *more: Any, **named: Any) -> Finished:
         def wait_for_all(link: Link) -> None:
             self._links.synchronize()
             collectives.barrier(link)
 
-        return self._start("barrier", opts, None, [], wait_for_all)
+        return self._start("barrier", options_from(more, named), [], wait_for_all)
 
-    def broadcast(self, tensors: Any, opts: Any = None, *, root: int | None = None) -> Finished:
-        tensor, root = _one(tensors), _root(opts) if root is None else root
-        return self._start("broadcast", opts, tensor, [tensor], collectives.broadcast, tensor, root)
+    def broadcast(self, tensors: Any, *more: Any, **named: Any) -> Finished:
+        tensor, options = one(tensors), options_from(more, named)
+        return self._start("broadcast", options, [tensor], collectives.broadcast, tensor, options.rootRank)
 
-    def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Finished:
-        tensor, name = _one(tensors), _op(opts if op is None else op)
-        return self._start("all_reduce", opts, tensor, [tensor], collectives.all_reduce, tensor, name)
+    def allreduce(self, tensors: Any, *more: Any, **named: Any) -> Finished:
+        tensor, options = one(tensors), options_from(more, named)
+        return self._start("all_reduce", options, [tensor], collectives.all_reduce, tensor, op_of(options))
 
-    def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Finished:
-        own, body = list(tensors), collectives.all_reduce_coalesced
-        return self._start("all_reduce", opts, next(iter(own), None), own, body, own, _op(opts))
+    def allreduce_coalesced(self, tensors: Any, *more: Any, **named: Any) -> Finished:
+        own, options = list(tensors), options_from(more, named)
+        return self._start("all_reduce", options, own, collectives.all_reduce_coalesced, own, op_of(options))
 
-    def reduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Finished:
-        tensor, name = _one(tensors), _op(opts if hasattr(opts, "reduceOp") else op)
-        return self._start("reduce", opts, tensor, [tensor], collectives.reduce, tensor, name, _root(opts))
+    def reduce(self, tensors: Any, *more: Any, **named: Any) -> Finished:
+        tensor, options = one(tensors), options_from(more, named)
+        return self._start("reduce", options, [tensor], collectives.reduce, tensor, op_of(options), options.rootRank)
 
-    def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Finished:
-        outputs, input = _list(output_tensors), _one(input_tensors)
-        return self._start("all_gather", opts, input, outputs, collectives.all_gather, outputs, input)
+    def allgather(self, output_tensors: Any, input_tensors: Any, *more: Any, **named: Any) -> Finished:
+        outputs, options = several(output_tensors), options_from(more, named)
+        return self._start("all_gather", options, outputs, collectives.all_gather, outputs, one(input_tensors))
 
-    def allgather_coalesced(self, output_lists: Any, input_list: Sequence[Tensor], opts: Any = None) -> Finished:
-        lists, inputs, body = [list(each) for each in output_lists], list(input_list), collectives.all_gather_coalesced
+    def allgather_coalesced(self, output_lists: Any, input_list: Any, *more: Any, **named: Any) -> Finished:
+        lists, options = [list(outputs) for outputs in output_lists], options_from(more, named)
         results = [output for outputs in lists for output in outputs]
-        return self._start("all_gather", opts, next(iter(inputs), None), results, body, lists, inputs)
+        return self._start("all_gather", options, results, collectives.all_gather_coalesced, lists, list(input_list))
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Finished:
-        return self.all_gather_single_coalesced([output], [input], opts)
+    def all_gather_single(self, output: Tensor, input: Tensor, *more: Any, **named: Any) -> Finished:
+        return self.all_gather_single_coalesced([output], [input], *more, **named)
 
-    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Finished:
-        results, body = list(outputs), collectives.all_gather_singles
-        return self._start("all_gather", opts, next(iter(results), None), results, body, results, list(inputs))
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, *more: Any, **named: Any) -> Finished:
+        results, options = list(outputs), options_from(more, named)
+        return self._start("all_gather", options, results, collectives.all_gather_singles, results, list(inputs))
 
-    def gather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Finished:
-        outputs, input = _list(output_tensors), _one(input_tensors)
-        return self._start("gather", opts, input, outputs, collectives.gather, outputs, input, _root(opts))
+    def gather(self, output_tensors: Any, input_tensors: Any, *more: Any, **named: Any) -> Finished:
+        outputs, input, options = several(output_tensors), one(input_tensors), options_from(more, named)
+        return self._start("gather", options, outputs, collectives.gather, outputs, input, options.rootRank)
 
-    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Finished:
-        return self._start("gather", opts, input, [output], collectives.gather_single, output, input, _root(opts))
+    def gather_single(self, output: Tensor, input: Tensor, *more: Any, **named: Any) -> Finished:
+        options = options_from(more, named)
+        results = [output] if options.rootRank == self.rank() else []
+        return self._start("gather", options, results, collectives.gather_single, input, output, options.rootRank)
 
-    def scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Finished:
-        output, inputs = _one(output_tensors), _list(input_tensors)
-        return self._start("scatter", opts, output, [output], collectives.scatter, output, inputs, _root(opts))
+    def scatter(self, output_tensors: Any, input_tensors: Any, *more: Any, **named: Any) -> Finished:
+        output, inputs, options = one(output_tensors), several(input_tensors), options_from(more, named)
+        return self._start("scatter", options, [output], collectives.scatter, output, inputs, options.rootRank)
 
-    def reduce_scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Finished:
-        output, inputs, body = _one(output_tensors), _list(input_tensors), collectives.reduce_scatter
-        return self._start("reduce_scatter", opts, output, [output], body, output, inputs, _op(opts))
+    def reduce_scatter(self, output_tensors: Any, input_tensors: Any, *more: Any, **named: Any) -> Finished:
+        output, inputs, options = one(output_tensors), several(input_tensors), options_from(more, named)
+        return self._start(
+            "reduce_scatter", options, [output], collectives.reduce_scatter, output, inputs, op_of(options)
+        )
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Finished:
-        return self.reduce_scatter_single_coalesced([output], [input], opts)
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, *more: Any, **named: Any) -> Finished:
+        return self.reduce_scatter_single_coalesced([output], [input], *more, **named)
 
-    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Finished:
-        results, body = list(outputs), collectives.reduce_scatter_singles
-        sample = next(iter(results), None)
-        return self._start("reduce_scatter", opts, sample, results, body, results, list(inputs), _op(opts))
+    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, *more: Any, **named: Any) -> Finished:
+        results, options, body = list(outputs), options_from(more, named), collectives.reduce_scatter_singles
+        return self._start("reduce_scatter", options, results, body, results, list(inputs), op_of(options))
 
-    def alltoall(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Finished:
-        outputs, body = list(output_tensors), collectives.all_to_all
-        return self._start("all_to_all", opts, next(iter(outputs), None), outputs, body, outputs, list(input_tensors))
+    def alltoall(self, output_tensors: Any, input_tensors: Any, *more: Any, **named: Any) -> Finished:
+        outputs, options = list(output_tensors), options_from(more, named)
+        return self._start("all_to_all", options, outputs, collectives.all_to_all, outputs, list(input_tensors))
 
     def all_to_all_single(
-        self, output: Tensor, input: Tensor, output_split_sizes: Any, input_split_sizes: Any, opts: Any = None
+        self, output: Tensor, input: Tensor, output_split_sizes: Any, input_split_sizes: Any, *more: Any, **named: Any
     ) -> Finished:
-        rows, body = (list(output_split_sizes), list(input_split_sizes)), collectives.all_to_all_single
-        return self._start("all_to_all", opts, input, [output], body, output, input, *rows)
+        rows, options = (list(output_split_sizes), list(input_split_sizes)), options_from(more, named)
+        return self._start("all_to_all", options, [output], collectives.all_to_all_single, output, input, *rows)
 
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
@@ -212,11 +207,11 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     # A device's tensors go through the host. NCCL has no tags, and on one stream two ranks that both send would hang.
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Finished:
-        tensor = _one(tensors)
+        tensor = one(tensors)
         return self._post(tensor, None, Transfer.send(to_dlpack(readable(tensor).cpu()), dstRank, tag=tag))
 
     def recv(self, tensors: Any, srcRank: int | None, tag: int = 0) -> Finished:
-        tensor = _one(tensors)
+        tensor = one(tensors)
         inbox = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") if tensor.is_cuda else writable(tensor)
         return self._post(tensor, inbox, Transfer.recv(to_dlpack(inbox), srcRank, tag=tag))
 
@@ -235,12 +230,17 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def abort(self) -> None:
         self._links.abort()
-        self._finalizer()
+        with suppress(Error):
+            self.shutdown()
 
     def shutdown(self) -> None:
-        """Lets the collectives that were made finish."""
-        self._close(None)
-        self._finalizer.detach()
+        if self._finalizer.detach():
+            self._close(is_explicit=True)
+
+    def split_group(self, *_: Any, **__: Any) -> NoReturn:
+        raise Unsupported("split_group needs a C++ backend; use new_group")
+
+    splitGroup = split_group
 
     # Torch would get these from the group's C++ backends, of which there are none.
 
@@ -271,4 +271,4 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device(name) for name in ("cpu", "cuda")]
+        return [torch.device(name) for name in device_types()]

@@ -1,11 +1,10 @@
 """A process group's communicators: one for the host, and one for a device from when a collective first needs it."""
 
-import ipaddress
 import os
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from .. import _native
 from .._communicator import as_text
@@ -13,7 +12,7 @@ from .collectives import Link
 
 
 class _Store:
-    def __init__(self, store: dist.Store, prefix: str) -> None:
+    def __init__(self, store: Store, prefix: str) -> None:
         self._store, self._prefix = store, prefix
 
     def set(self, key: str, value: bytes, /) -> None:
@@ -29,19 +28,13 @@ def _master_address(store: Any, job_size: int) -> str | None:
     """An address on the network that the ranks share. Rank 0 listens on its own address in that network."""
     if os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE") == str(job_size):
         return "127.0.0.1"
-    while isinstance(store, dist.PrefixStore):
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
-    if not isinstance(store, dist.TCPStore):
-        return None
-    # The rank that serves the store may call it by a name that the others cannot.
-    try:
-        return None if ipaddress.ip_address(store.host).is_unspecified else store.host
-    except ValueError:
-        return store.host
+    return store.host if isinstance(store, TCPStore) and store.host not in ("0.0.0.0", "::") else None
 
 
 class Links:
-    def __init__(self, store: dist.Store, rank: int, size: int, job_size: int, timeout: float) -> None:
+    def __init__(self, store: Store, rank: int, size: int, job_size: int, timeout: float) -> None:
         self.timeout = timeout
         self._store = store
         self._settings = {"rank": rank, "world_size": size, "master_addr": _master_address(store, job_size)}

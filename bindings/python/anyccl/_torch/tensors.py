@@ -1,17 +1,32 @@
 """Brings tensors into the one contiguous form that the library takes, and results back out of it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+# Unlike the method, this takes a tensor that requires a gradient, and it is several times as fast.
+to_dlpack = torch._C._to_dlpack
+
 
 def plain(tensor: Tensor) -> Tensor:
     """The tensor itself, or the one inside the result of a functional collective."""
-    if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
-        inner: Tensor = tensor.trigger_wait()
-        return inner
-    return tensor
+    if type(tensor) is Tensor or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return tensor
+    if not hasattr(tensor, "trigger_wait"):
+        raise ValueError(
+            f"a tensor is a {type(tensor).__name__}, which has no memory of its own; expected what it wraps"
+        )
+    inner: Tensor = tensor.trigger_wait()
+    return inner
+
+
+def as_they_are_now(arguments: Any) -> Any:
+    """For a call that runs later, by when the program may have given a tensor another shape or other memory."""
+    if isinstance(arguments, list | tuple):
+        return [as_they_are_now(argument) for argument in arguments]
+    return arguments.detach() if isinstance(arguments, Tensor) and not arguments.is_sparse else arguments
 
 
 def _is_direct(tensor: Tensor) -> bool:
@@ -37,7 +52,8 @@ def store(target: Tensor, result: Tensor) -> None:
     if result is not target:
         # This may run on another thread than the one that made the call, and so in other modes.
         with torch.inference_mode(target.is_inference()), torch.no_grad():
-            target.copy_(result)
+            # As with Gloo, autograd does not count this as a change.
+            (target if target.is_sparse else target.data).copy_(result)
 
 
 def _check_alike(tensors: Sequence[Tensor]) -> None:
@@ -54,8 +70,9 @@ def counts_of(tensors: Sequence[Tensor]) -> list[int]:
 
 
 def packed(tensors: Sequence[Tensor]) -> Tensor:
-    _check_alike(tensors)
-    return torch.cat([readable(tensor).detach().view(-1) for tensor in tensors])
+    # With `out`, autocast leaves the type alone.
+    flat = room_for(tensors)
+    return torch.cat([readable(tensor).detach().view(-1) for tensor in tensors], out=flat)
 
 
 def room_for(tensors: Sequence[Tensor]) -> Tensor:

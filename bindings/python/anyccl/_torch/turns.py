@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from .work import Queued
 
 LIMIT = 65_536
+_MOST_BLOCKED_CALLBACKS = 256
 
 
 class Turns:
@@ -17,11 +19,12 @@ class Turns:
 
     def __init__(self) -> None:
         self._waiting: deque[Queued] = deque()
-        # Held through a collective and its future's callbacks, which may make further ones.
         self._running = threading.RLock()
-        self._callers: list[int] = []
         self._bell: SimpleQueue[bool] = SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._is_stopped = False
+        # A future's callbacks may wait for anything, later collectives included. A thread starts only if all are busy.
+        self._callbacks = ThreadPoolExecutor(_MOST_BLOCKED_CALLBACKS, "anyccl-future")
 
     def run_now(self, job: Callable[[], None]) -> None:
         with self._running:
@@ -36,33 +39,32 @@ class Turns:
                 self._run_next()
         work = Queued(tensors, job, self._help_with)
         self._waiting.append(work)
-        if threading.get_ident() in self._callers:
-            # A callback may go on to wait for the future, which no other thread could complete meanwhile.
-            self._help_with(work)
-        else:
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="anyccl-torch", daemon=True)
-                self._thread.start()
-            self._bell.put(True)
+        if self._is_stopped:
+            self.run_now(lambda: None)
+        elif self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="anyccl-torch", daemon=True)
+            self._thread.start()
+        self._bell.put(True)
         return work
 
     def _run_next(self) -> None:
         if self._waiting:
-            self._callers.append(threading.get_ident())
-            try:
-                self._waiting.popleft().run()
-            finally:
-                self._callers.pop()
+            self._waiting.popleft().run(self._call_back)
 
-    def _help_with(self, work: Queued) -> bool:
-        if not self._running.acquire(blocking=False):
-            return False
+    def _call_back(self, callbacks: Callable[[], None]) -> None:
         try:
-            while self._waiting and not work.is_completed():
-                self._run_next()
-        finally:
-            self._running.release()
-        return work.is_completed()
+            self._callbacks.submit(callbacks)
+        # The group or the interpreter is shutting down.
+        except RuntimeError:
+            callbacks()
+
+    def _help_with(self, work: Queued) -> None:
+        if self._running.acquire(blocking=False):
+            try:
+                while self._waiting and not work.is_completed():
+                    self._run_next()
+            finally:
+                self._running.release()
 
     def _serve(self) -> None:
         while self._bell.get():
@@ -70,10 +72,12 @@ class Turns:
                 self._run_next()
 
     def stop(self, limit: float | None) -> bool:
-        """Lets the thread end once the queue is empty. Returns whether it has, within `limit` seconds."""
-        thread = self._thread
-        if thread is None or thread is threading.current_thread():
-            return True
+        """Lets the threads end once the queue is empty. Returns whether it is, within `limit` seconds."""
+        self._is_stopped, thread = True, self._thread
         self._bell.put(False)
-        thread.join(limit)
-        return not thread.is_alive()
+        if thread is not None and thread is not threading.current_thread():
+            thread.join(limit)
+            if thread.is_alive():
+                return False
+        self._callbacks.shutdown(wait=False)
+        return True

@@ -63,11 +63,11 @@ class Finished(dist.Work):
             self._keep(promise)
         return future
 
-    def end(self, error: BaseException | None) -> None:
+    def _end(self, error: BaseException | None) -> "Future[Any] | None":
+        """Returns the promise that has to be kept now, if there is one."""
         with _futures:
-            self._error, self._is_over, promise = error, True, self._promise
-        if promise is not None:
-            self._keep(promise)
+            self._error, self._is_over = error, True
+            return self._promise
 
     def _keep(self, promise: "Future[Any]") -> None:
         if self._error is None:
@@ -99,31 +99,43 @@ class Queued(Finished):
     """A collective that waits for its turn. `help_with` runs it on the calling thread, if no other is at it."""
 
     _is_over = False
+    # The thread that runs the future's callbacks, which may themselves wait for this.
+    _teller = 0
 
-    def __init__(self, tensors: list[Tensor], job: Callable[[], None], help_with: Callable[["Queued"], bool]) -> None:
+    def __init__(self, tensors: list[Tensor], job: Callable[[], None], help_with: Callable[["Queued"], None]) -> None:
         super().__init__(tensors)
         self._job: Callable[[], None] | None = job
         self._help_with, self._latch = help_with, threading.Lock()
         self._latch.acquire()
 
-    def run(self) -> None:
+    def run(self, call_back: Callable[[Callable[[], None]], None]) -> None:
         job, self._job, error = self._job, None, None
         try:
             if job is not None:
                 job()
         except BaseException as raised:  # noqa: BLE001 (whoever waits gets it)
             error = raised
-        try:
-            self.end(error)
-        finally:
+        promise = self._end(error)
+        if promise is None:
             self._latch.release()
+        else:
+            call_back(lambda: self._tell(promise))
         # Ctrl-C belongs to the thread that is running this, whatever it was waiting for.
         if error is not None and not isinstance(error, Exception):
             raise error
 
+    def _tell(self, promise: "Future[Any]") -> None:
+        self._teller = threading.get_ident()
+        try:
+            self._keep(promise)
+        finally:
+            self._latch.release()
+
     def wait(self, timeout: timedelta = NO_LIMIT) -> bool:
         limit = timeout.total_seconds() if timeout > NO_LIMIT else -1
-        if self._latch.locked() and not ((limit < 0 or self._is_over) and self._help_with(self)):
+        if self._latch.locked() and self._teller != threading.get_ident():
+            if limit < 0:
+                self._help_with(self)
             if not self._latch.acquire(timeout=min(limit, threading.TIMEOUT_MAX)):
                 raise Timeout(f"wait timed out after {limit} s; the collective goes on until the group's timeout")
             self._latch.release()
@@ -141,7 +153,7 @@ class Transferring(Finished):
     ) -> None:
         super().__init__([tensor])
         self._inbox, self._posted, self._timeout, self._explain = inbox, posted, timeout, explain
-        self._ending = threading.RLock()
+        self._ending = threading.Lock()
 
     def _finish(self, timeout: float) -> None:
         error: Exception | None = None
@@ -158,7 +170,9 @@ class Transferring(Finished):
                     store(self._tensors[0], self._inbox)
             except RuntimeError as raised:
                 error = raised
-            self.end(error)
+            promise = self._end(error)
+        if promise is not None:
+            self._keep(promise)
 
     def wait(self, timeout: timedelta = NO_LIMIT) -> bool:
         if not self._is_over:

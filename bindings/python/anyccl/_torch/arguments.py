@@ -1,0 +1,46 @@
+"""Torch's methods each take a struct of options, or as a shorthand the options themselves."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .._errors import Unsupported
+
+_NAMES = {"PRODUCT": "prod", "BAND": "bit_and", "BOR": "bit_or", "BXOR": "bit_xor"}
+_OPS = {op.value: _NAMES.get(name, name.lower()) for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+
+
+def options_from(positional: Sequence[Any], named: dict[str, Any]) -> Any:
+    if len(positional) == 1 and hasattr(positional[0], "timeout"):
+        return positional[0]
+    if "opts" in named:
+        return named["opts"]
+    options = SimpleNamespace(rootRank=0, reduceOp=dist.ReduceOp.SUM)
+    for value in *positional, *named.values():
+        if value is not None:
+            field = "timeout" if isinstance(value, timedelta) else "rootRank" if isinstance(value, int) else "reduceOp"
+            setattr(options, field, value)
+    return options
+
+
+def op_of(options: Any) -> str:
+    """One that the library does not have is refused with the call."""
+    op = options.reduceOp
+    return _OPS[getattr(op, "op", op).value]
+
+
+def one(tensors: Tensor | Sequence[Tensor]) -> Tensor:
+    if isinstance(tensors, Tensor):
+        return tensors
+    if len(tensors) != 1:
+        raise Unsupported(f"there are {len(tensors)} tensors; expected one, or a coalesced call")
+    return tensors[0]
+
+
+def several(tensors: Sequence[Any]) -> list[Tensor]:
+    """Torch wraps a list of tensors in another, which is empty on a rank that has no use for it."""
+    return list(tensors[0] if len(tensors) == 1 and not isinstance(tensors[0], Tensor) else tensors)
