@@ -9,6 +9,8 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 for library in CUDA HIP NCCL RCCL; do export "ANYCCL_${library}_LIBRARY=$source/target/stand_ins"; done
 export ANYCCL_TIMEOUT=60 PYTHONDONTWRITEBYTECODE=1
+# These tests move little data, and optimising would double the time to build.
+export CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=0 CARGO_TARGET_DIR=$source/target/bindings
 step() { printf '\n== %s\n' "$*"; }
 
 # usage: ranks N BACKEND PROGRAM...
@@ -19,7 +21,7 @@ ranks() {
 
 c_and_go() {
   step "C and C++"
-  cmake -S cmake -B "$scratch/build" -DCMAKE_BUILD_TYPE=Debug -DANYCCL_TARGET_DIR="$source/target" >/dev/null
+  cmake -S cmake -B "$scratch/build" -DCMAKE_BUILD_TYPE=Debug -DANYCCL_TARGET_DIR="$CARGO_TARGET_DIR" >/dev/null
   cmake --build "$scratch/build"
   cmake --install "$scratch/build" --prefix "$scratch/staged" >/dev/null
   local prefix=$scratch/moved made=$scratch/consumer
@@ -72,8 +74,9 @@ install_wheel() {
 python() {
   install_wheel
   step "Python"
-  "$tools/mypy" --strict --cache-dir target/mypy --python-executable third_party/torch/bin/python bindings/python/anyccl
-  local pytest=(-m pytest --quiet -ra --durations 5 -p no:cacheprovider "$source/bindings/python/tests")
+  "$tools/mypy" --strict --cache-dir target/mypy --python-executable third_party/torch/bin/python \
+    bindings/python/anyccl
+  local pytest=(-m pytest --quiet -ra -p no:cacheprovider "$source/bindings/python/tests")
   (cd "$scratch" && tensorflow/bin/python "${pytest[@]}" --ignore-glob '*/test_torch_*')
   step "PyTorch"
   (cd "$scratch" && torch/bin/python "${pytest[@]}" --ignore-glob '*/test_[!t]*')

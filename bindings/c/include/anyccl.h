@@ -224,7 +224,8 @@ const char *anyccl_backend(const struct anyccl_comm *comm);
 // What `rank` was in the communicator that this one was split or shrunk from, or ANYCCL_NO_RANK if there is none such.
 int anyccl_former_rank(const struct anyccl_comm *comm, int rank);
 
-// Gives this communicator's later collectives and transfers another timeout than the one in its settings.
+// Gives this communicator's later collectives and transfers another timeout than the one in its settings. That one
+// still holds for anyccl_split and anyccl_shrink, and for the communicators that they make.
 anyccl_status anyccl_set_timeout(struct anyccl_comm *comm, double seconds);
 
 // Makes a new communicator for each `color`, from 0 to UINT32_MAX, of the ranks that give it, ordered by `key` and then

@@ -57,9 +57,11 @@ def test_a_callback_that_waits_holds_up_no_collective():
     def body(rank):
         if rank == 1:
             store().wait(["attached"])
-        lock, (first, second) = threading.Lock(), (dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2))
+        first, second = (dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2))
+        if rank == 1:
+            return dist.barrier()
+        lock, later = threading.Lock(), second.get_future()
         with lock:
-            later = second.get_future()
             result = first.get_future().then(lambda _: (later.wait(), lock.acquire(), first.wait()))
             store().set("attached", "")
             dist.barrier()

@@ -11,7 +11,8 @@ from torch import Tensor
 from .._errors import Unsupported
 
 _NAMES = {"PRODUCT": "prod", "BAND": "bit_and", "BOR": "bit_or", "BXOR": "bit_xor"}
-_OPS = {op.value: _NAMES.get(name, name.lower()) for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+# A ReduceOp hashes as its kind does, which is the quickest way to ask for that.
+_OPS = {hash(op): _NAMES.get(name, name.lower()) for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 def options_from(positional: Sequence[Any], named: dict[str, Any]) -> Any:
@@ -29,8 +30,7 @@ def options_from(positional: Sequence[Any], named: dict[str, Any]) -> Any:
 
 def op_of(options: Any) -> str:
     """One that the library does not have is refused with the call."""
-    op = options.reduceOp
-    return _OPS[getattr(op, "op", op).value]
+    return _OPS[hash(options.reduceOp)]
 
 
 def one(tensors: Tensor | Sequence[Tensor]) -> Tensor:

@@ -1,6 +1,9 @@
 """A process group's communicators: one for the host, and one for a device from when a collective first needs it."""
 
 import os
+import threading
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,6 +40,7 @@ class Links:
     def __init__(self, store: Store, rank: int, size: int, job_size: int, timeout: float) -> None:
         self.timeout = timeout
         self._store = store
+        self._watchers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._settings = {"rank": rank, "world_size": size, "master_addr": _master_address(store, job_size)}
         self.host = self._connect("none", posts=True)
         self.device: _native.Handle | None = None
@@ -60,6 +64,12 @@ class Links:
         if self.device is not None:
             self.device.run("synchronize", None, None, None, 0, None, None, self.timeout)
 
+    def watch(self, wait: Callable[[], None]) -> None:
+        """Waits for a transfer on a thread of its own."""
+        thread = threading.Thread(target=wait, name="anyccl-future", daemon=True)
+        thread.start()
+        self._watchers.add(thread)
+
     def abort(self) -> None:
         for handle in filter(None, (self.host, self.device)):
             handle.abort()
@@ -67,3 +77,6 @@ class Links:
     def close(self) -> None:
         for handle in filter(None, (self.host, self.device)):
             handle.close()
+        # A thread that is inside torch when the interpreter ends would abort the process.
+        for thread in set(self._watchers) - {threading.current_thread()}:
+            thread.join(1)

@@ -12,6 +12,7 @@ from torch.futures import Future
 
 from .._errors import Error, Timeout
 from .._native import Posted
+from .links import Links
 from .tensors import store
 
 NO_LIMIT = timedelta(0)
@@ -149,10 +150,10 @@ class Transferring(Finished):
     _peer = -1
 
     def __init__(
-        self, tensor: Tensor, inbox: Tensor | None, posted: Posted, timeout: float, explain: Callable[[Error], None]
+        self, tensor: Tensor, inbox: Tensor | None, posted: Posted, links: Links, explain: Callable[[Error], None]
     ) -> None:
         super().__init__([tensor])
-        self._inbox, self._posted, self._timeout, self._explain = inbox, posted, timeout, explain
+        self._inbox, self._posted, self._links, self._explain = inbox, posted, links, explain
         self._ending = threading.Lock()
 
     def _finish(self, timeout: float) -> None:
@@ -176,17 +177,17 @@ class Transferring(Finished):
 
     def wait(self, timeout: timedelta = NO_LIMIT) -> bool:
         if not self._is_over:
-            self._finish(timeout.total_seconds() if timeout > NO_LIMIT else self._timeout)
+            self._finish(timeout.total_seconds() if timeout > NO_LIMIT else self._links.timeout)
         return super().wait()
 
     def is_completed(self) -> bool:
         if not self._is_over and self._posted.is_done():
-            self._finish(self._timeout)
+            self._finish(self._links.timeout)
         return self._is_over
 
     def get_future(self) -> "Future[Any]":
         if self._future is None and not self.is_completed():
-            threading.Thread(target=self._finish, args=[self._timeout], name="anyccl-future", daemon=True).start()
+            self._links.watch(lambda: self._finish(self._links.timeout))
         return super().get_future()
 
     def _source_rank(self) -> int:
