@@ -64,11 +64,11 @@ install_wheel() {
   step "the wheel"
   "$tools/maturin" build --quiet --locked --profile dev --manifest-path bindings/python/Cargo.toml --out "$scratch/wheel"
   # Two releases of Python take the one wheel. Each sees one framework, and not the other.
-  third_party/torch/bin/python -m venv --without-pip --system-site-packages "$scratch/torch"
-  python3 -m venv --without-pip "$scratch/tensorflow"
-  echo "$source/third_party/tensorflow" >"$(echo "$scratch"/tensorflow/lib/python*/site-packages)/framework.pth"
-  "$tools/pip" --quiet --python "$scratch/torch" install "$scratch"/wheel/*-abi3-*.whl pytest expecttest
-  "$tools/pip" --quiet --python "$scratch/tensorflow" install "$scratch"/wheel/*-abi3-*.whl pytest mypy
+  third_party/torch/bin/python -m venv --without-pip --system-site-packages "$scratch/with-torch"
+  python3 -m venv --without-pip "$scratch/with-tensorflow"
+  echo "$source/third_party/tensorflow" >"$(echo "$scratch"/with-tensorflow/lib/python*/site-packages)/framework.pth"
+  "$tools/pip" --quiet --python "$scratch/with-torch" install "$scratch"/wheel/*-abi3-*.whl pytest expecttest
+  "$tools/pip" --quiet --python "$scratch/with-tensorflow" install "$scratch"/wheel/*-abi3-*.whl pytest mypy
 }
 
 python() {
@@ -76,16 +76,16 @@ python() {
   step "Python"
   "$tools/mypy" --strict --cache-dir target/mypy --python-executable third_party/torch/bin/python \
     bindings/python/anyccl
-  local pytest=(-m pytest --quiet -ra -p no:cacheprovider "$source/bindings/python/tests")
-  (cd "$scratch" && tensorflow/bin/python "${pytest[@]}" --ignore-glob '*/test_torch_*')
+  local pytest=(-m pytest --quiet -ra -p no:cacheprovider) tests=$source/bindings/python/tests
+  (cd "$scratch" && with-tensorflow/bin/python "${pytest[@]}" "$tests"/test_[!t]*.py)
   step "PyTorch"
-  (cd "$scratch" && torch/bin/python "${pytest[@]}" --ignore-glob '*/test_[!t]*')
+  (cd "$scratch" && with-torch/bin/python "${pytest[@]}" "$tests"/test_torch_*.py)
 }
 
 torch_suite() {
   install_wheel
   step "PyTorch's own suite"
-  (cd "$scratch" && timeout 900 torch/bin/python "$source/bindings/python/tests/torch_suite.py")
+  (cd "$scratch" && timeout 900 with-torch/bin/python "$source/bindings/python/tests/torch_suite.py")
 }
 
 export PIP_DISABLE_PIP_VERSION_CHECK=1
