@@ -48,8 +48,11 @@ mod join;
 #[cfg(loads_libraries)]
 mod library;
 
+#[cfg(feature = "shm")]
+mod allocations;
 mod consensus;
 mod trace;
+mod tune;
 
 mod control;
 
@@ -68,11 +71,10 @@ mod communicator;
 #[cfg(device)]
 mod device;
 mod regroup;
+mod shared;
 
 mod backend;
 mod engine;
-#[cfg(feature = "shm")]
-mod tune;
 
 mod fallback;
 
@@ -103,6 +105,7 @@ pub use crate::layout::Layout;
 #[cfg(feature = "logs")]
 pub use crate::logs::log_to_stderr;
 pub use crate::registry::{backends, register};
+pub use crate::shared::SharedBuffer;
 pub use crate::signature::Operation;
 pub use crate::store::Store;
 pub use crate::transfer::Transfer;

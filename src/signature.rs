@@ -30,6 +30,8 @@ named_enum! {
         Synchronize = "synchronize",
         /// The library carries this out itself, so no backend sees it.
         Split = "split",
+        /// [`SharedBuffer::new`](crate::SharedBuffer::new), which no backend sees either.
+        Allocate = "allocate",
     }
 }
 
@@ -109,7 +111,7 @@ impl Signature {
     /// What the call has besides its operation and its number, if anything.
     pub fn arguments(self) -> Option<String> {
         use Operation::*;
-        let operation = self.operation().filter(|operation| !matches!(operation, Barrier | Split))?;
+        let operation = self.operation().filter(|operation| !matches!(operation, Barrier | Split | Allocate))?;
         let (dtype, count, detail) = (DType::ALL.get(self.field(5, 4))?, self.0[1], self.0[2] as u32);
         let op = self.field(9, 4).checked_sub(1).and_then(|index| ReduceOp::ALL.get(index));
         let parts = [

@@ -1,5 +1,6 @@
 //! The direct paths. A rank writes its data once, and whoever needs it copies or folds it from there.
 
+use super::direct::Peers;
 use super::ring::Ring;
 use super::rounds::Rounds;
 use super::{Host, large, small};
@@ -15,11 +16,17 @@ pub(super) struct Collectives {
     ring: Ring,
     offsets: OffsetTables,
     sources: Sources,
+    peers: Peers,
 }
 
 impl Collectives {
     pub fn new(rank: usize, ranks: usize) -> Self {
-        Self { ring: Ring::new(rank, ranks), offsets: OffsetTables::new(ranks), sources: Sources::new(ranks) }
+        Self {
+            ring: Ring::new(rank, ranks),
+            offsets: OffsetTables::new(ranks),
+            sources: Sources::new(ranks),
+            peers: Peers::new(ranks),
+        }
     }
 
     /// # Safety
@@ -36,8 +43,9 @@ impl Collectives {
             let blocks = self.offsets.cut(call, pattern.ranks);
             large::Exchange::new(rounds, &mut self.sources, call, pattern, blocks).run(
                 call,
-                &mut host.methods,
+                (host.methods, &mut host.tuner),
                 &host.lending,
+                &mut self.peers,
             )
         }
     }

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use super::direct::Peers;
 use super::lending::Lending;
 use super::map::{SLOT_BYTES, Slot};
-use super::method::{self, Method, Methods};
+use super::method::{Method, Methods, SMALL_BELOW};
 use super::rounds::Rounds;
 use crate::blocks::{Blocks, Span};
 use crate::call::Call;
@@ -12,21 +13,21 @@ use crate::error::Result;
 use crate::kernels::{self, Reduction, Sources, Stores};
 use crate::pattern::Pattern;
 use crate::signature::Operation;
-use crate::tune::Costs;
+use crate::tune::{Case, Choice, Kind, Tuner};
 
 /// One rank's part in one collective.
 ///
 /// Its unsafe methods all need the same: that it was made from a validated call on host memory.
 pub(super) struct Exchange<'a> {
-    rounds: Rounds<'a>,
-    sources: &'a mut Sources,
-    rank: usize,
-    ranks: usize,
-    pattern: Pattern,
-    input: Blocks<'a>,
-    output: Blocks<'a>,
-    reduction: Option<Reduction>,
-    result_stores: Stores,
+    pub rounds: Rounds<'a>,
+    pub sources: &'a mut Sources,
+    pub rank: usize,
+    pub ranks: usize,
+    pub pattern: Pattern,
+    pub input: Blocks<'a>,
+    pub output: Blocks<'a>,
+    pub reduction: Option<Reduction>,
+    pub result_stores: Stores,
 }
 
 /// How one round's data lies in a slot: a lane for each other rank, or one for all.
@@ -37,10 +38,10 @@ struct Lanes {
 }
 
 impl Lanes {
-    /// As wide as `longest` needs and a slot allows. A width is a whole number of elements of any type.
+    /// As wide as `longest` needs, and as the segment and a slot allow. A width is a whole number of elements of any type.
     #[inline]
-    fn new(count: usize, longest: usize) -> Self {
-        let width = longest.max(1).next_multiple_of(if longest < 64 { 8 } else { 64 }).min(method::chunk(longest));
+    fn new(count: usize, longest: usize, choice: Choice) -> Self {
+        let width = longest.max(1).next_multiple_of(if longest < 64 { 8 } else { 64 }).min(8.max(1 << choice.segment));
         if width * count <= SLOT_BYTES {
             return Self { count, width };
         }
@@ -70,8 +71,13 @@ impl<'a> Exchange<'a> {
     }
 
     #[inline(never)]
-    pub unsafe fn run(&mut self, call: &Call<'_, '_>, methods: &mut Methods, lending: &Option<Lending>) -> Result<()> {
-        use Operation::*;
+    pub unsafe fn run(
+        &mut self,
+        call: &Call<'_, '_>,
+        (methods, tuner): (Methods, &mut Tuner),
+        lending: &Option<Lending>,
+        peers: &mut Peers,
+    ) -> Result<()> {
         let (operation, mut longest) = (call.operation, self.input.longest().max(self.output.longest()));
         if self.ranks == 1 {
             // SAFETY: the caller's promise.
@@ -81,24 +87,43 @@ impl<'a> Exchange<'a> {
         if operation.is_irregular() {
             longest = self.agree_on_lengths(call.input.dtype.size())?;
         }
-        let choice = methods.choose(operation, call.op.is_some(), longest);
-        let (method, overwrites) = (choice.method, call.in_place && matches!(operation, AllToAll | AllToAllV));
+        let table = self.rounds.group().control().allocations.table().filter(|_| longest >= SMALL_BELOW);
+        let shared = table.as_ref().map_or(Ok(None), |table| self.find_peers(call, table, peers))?;
+        let case = Case::new(operation, shared.unwrap_or(Kind::Plain), longest);
         // SAFETY: the caller's promise. All ranks that pass the check of signatures take the same path.
+        let carry_out = |this: &mut Self, choice| unsafe {
+            match shared {
+                Some(_) => this.read_directly(call.root, peers, choice),
+                None => this.relay(call, longest, lending, choice),
+            }
+        };
+        tuner.run((case, longest), |_| methods.space(case), self, Self::agree_on_longest, carry_out)
+    }
+
+    #[inline]
+    unsafe fn relay(
+        &mut self,
+        call: &Call<'_, '_>,
+        longest: usize,
+        lending: &Option<Lending>,
+        choice: Choice,
+    ) -> Result<()> {
+        let overwrites = call.in_place && matches!(call.operation, Operation::AllToAll | Operation::AllToAllV);
+        let method = Method::of(choice);
+        self.result_stores = Stores::new(choice.streams_result);
+        // SAFETY: passed on from `run`.
         unsafe {
             match lending {
-                Some(lending) if call.op.is_none() && method.lends(longest) && self.lend(lending, overwrites)? => {}
-                _ if matches!(operation, AllReduce | Reduce) && method::splits(longest, self.ranks) => {
-                    self.split_reduction(call.root, method)?;
-                }
-                _ => self.through_slots(longest, method)?,
+                Some(lending) if method.lends(longest) && self.lend(lending, overwrites)? => Ok(()),
+                _ if method.splits() => self.split_reduction(call.root, choice),
+                _ => self.through_slots(longest, choice),
             }
         }
-        methods.record(choice, |costs| self.sum_costs(costs))
     }
 
     /// The other ranks of a range, starting after this one, so that not all turn to the same peer first.
     #[inline]
-    fn others(&self, range: Range<usize>) -> impl Iterator<Item = usize> + use<> {
+    pub fn others(&self, range: Range<usize>) -> impl Iterator<Item = usize> + use<> {
         (range.start.max(self.rank + 1)..range.end).chain(range.start..range.end.min(self.rank))
     }
 
@@ -148,7 +173,7 @@ impl<'a> Exchange<'a> {
     }
 
     #[inline]
-    unsafe fn keep_own(&self, offset: usize, limit: usize) {
+    pub unsafe fn keep_own(&self, offset: usize, limit: usize) {
         if self.pattern.takes.contains(&self.rank) {
             let Span { ptr, len } = self.output.get(self.rank).window(offset, limit);
             // SAFETY: validation found our two blocks equally long, and the same or apart.
@@ -159,9 +184,9 @@ impl<'a> Exchange<'a> {
     /// Any collective, a stretch of every block in each round. A stretch is given before it is overwritten, so this
     /// works in place.
     #[inline]
-    unsafe fn through_slots(&mut self, longest: usize, method: Method) -> Result<()> {
-        let stores = method.stores(longest);
-        let lanes = Lanes::new(if self.pattern.personal { self.ranks - 1 } else { 1 }, longest);
+    unsafe fn through_slots(&mut self, longest: usize, choice: Choice) -> Result<()> {
+        let stores = Method::of(choice).stores(longest);
+        let lanes = Lanes::new(if self.pattern.personal { self.ranks - 1 } else { 1 }, longest, choice);
         let mut offset = 0;
         loop {
             // SAFETY: passed on from `run`.
@@ -190,12 +215,12 @@ impl<'a> Exchange<'a> {
     }
 
     /// `all_reduce` or `reduce` with the work split: each rank folds one block, and the next round spreads the results.
-    unsafe fn split_reduction(&mut self, root: Option<usize>, method: Method) -> Result<()> {
+    unsafe fn split_reduction(&mut self, root: Option<usize>, choice: Choice) -> Result<()> {
         let Some(reduction) = self.reduction else { return Ok(()) };
-        let stores = method.stores(self.input.bytes());
+        let stores = Method::of(choice).stores(self.input.bytes());
         (self.input, self.output) = (self.input.cut_evenly(self.ranks), self.output.cut_evenly(self.ranks));
         let longest = self.input.longest();
-        let parts = Lanes::new(self.ranks - 1, longest);
+        let parts = Lanes::new(self.ranks - 1, longest, choice);
         let results = Lanes { count: 1, ..parts };
         for offset in (0..longest.max(1)).step_by(parts.width) {
             let kept = self.output.get(self.rank).window(offset, parts.width);
@@ -237,16 +262,16 @@ impl<'a> Exchange<'a> {
         Ok((self.rounds.receive_word(peer, 1 + self.rank)?, self.rounds.receive_word(peer, 0)?))
     }
 
-    /// A round in which all ranks learn the sum of their timings.
-    fn sum_costs(&mut self, mut costs: Costs) -> Result<Costs> {
-        self.rounds.publish_words(costs.into_iter())?;
+    /// A round in which each of the tuner's times becomes the longest of all ranks'.
+    fn agree_on_longest(&mut self, times: &mut [u64]) -> Result<()> {
+        self.rounds.publish_words(times.iter().copied())?;
         for peer in self.others(0..self.ranks) {
-            for (method, sum) in costs.iter_mut().enumerate() {
-                *sum = sum.wrapping_add(self.rounds.receive_word(peer, method)?);
+            for (at, time) in times.iter_mut().enumerate() {
+                *time = self.rounds.receive_word(peer, at)?.max(*time);
             }
         }
         self.rounds.finish();
-        Ok(costs)
+        Ok(())
     }
 
     /// A round in which ranks that know only their own lengths compare them, and all learn the longest.

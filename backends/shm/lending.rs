@@ -55,10 +55,7 @@ impl Lending {
     /// Copies from `address` in `peer`, and then makes sure that it was still in its call.
     pub fn fetch(&self, map: &Map, group: &Group, peer: usize, address: u64, into: &mut [u8]) -> Result<()> {
         let read = peer_memory::read(self.processes[peer], address, into);
-        fence(Ordering::SeqCst);
-        if map.of(peer).withdrawn.0.load(Ordering::Relaxed) != 0 {
-            return Err(group.blame_link(peer, "it gave up the call"));
-        }
+        confirm(map, group, [peer].into_iter())?;
         read.map_err(|cause| match cause.kind() {
             std::io::ErrorKind::PermissionDenied => error!(
                 Backend by peer,
@@ -67,6 +64,13 @@ impl Lending {
             _ => group.blame_link(peer, cause),
         })
     }
+}
+
+/// To be called after reading from the buffers of `peers`. Makes sure that they were still in the call.
+pub(super) fn confirm(map: &Map, group: &Group, mut peers: impl Iterator<Item = usize>) -> Result<()> {
+    fence(Ordering::SeqCst);
+    let gone = peers.find(|&peer| map.of(peer).withdrawn.0.load(Ordering::Relaxed) != 0);
+    gone.map_or(Ok(()), |peer| Err(group.blame_link(peer, "it gave up the call")))
 }
 
 /// To be called before a failed call returns its buffers to the program.

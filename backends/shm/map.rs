@@ -1,7 +1,6 @@
 //! The layout of the shared segment: one [`Region`] for each rank, all zero at first.
 
 use std::cell::UnsafeCell;
-use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
@@ -10,7 +9,9 @@ use memmap2::MmapRaw;
 use super::bell::Bell;
 use super::inbox::InboxWords;
 use super::ring::RingWords;
-use crate::os::segment::Segment;
+use crate::error::Result;
+use crate::group::Group;
+use crate::shared::segments;
 
 const SLOTS: usize = 8;
 const CELLS: usize = 16;
@@ -85,12 +86,10 @@ pub(super) struct Map {
 }
 
 impl Map {
-    pub fn bytes(ranks: usize) -> usize {
-        ranks * size_of::<Region>()
-    }
-
-    pub fn new(segment: &Segment, ranks: usize) -> io::Result<Self> {
-        let memory = Arc::new(segment.map(Self::bytes(ranks))?);
+    /// It has a region for every rank, but those of other hosts' are never touched.
+    pub fn share(group: &Group) -> Result<Self> {
+        let ranks = group.size();
+        let memory = Arc::new(segments::share(group, ranks * size_of::<Region>())?);
         Ok(Self { start: memory.as_ptr().expose_provenance(), _memory: memory, ranks })
     }
 

@@ -1,15 +1,16 @@
-//! Chooses how data crosses between cores. No choice changes a result's bits.
+//! The ways in which data can cross between cores. None changes a result's bits.
 //!
 //! Which is fastest depends on whether the ranks share a cache, and in a virtual machine that changes while the job
-//! runs. So unless a method is forced, each operation and size has a search that keeps timing them.
+//! runs. So this only lists the ways that suit a call, for the tuner.
 
-use std::time::{Duration, Instant};
+use std::ops::RangeInclusive;
 
 use super::map::SLOT_BYTES;
-use crate::config::{Config, ShmMethod, Tune};
+use crate::config::{Config, ShmMethod};
 use crate::kernels::Stores;
+use crate::named::named_enum;
 use crate::signature::Operation;
-use crate::tune::{Costs, Search};
+use crate::tune::{self, Case, Choice, Kind, Space};
 
 /// Below this, a call is mostly latency, and ordinary stores have the least.
 pub(super) const SMALL_BELOW: usize = 4 << 10;
@@ -17,99 +18,107 @@ pub(super) const SMALL_BELOW: usize = 4 << 10;
 const LEND_FROM: usize = 32 << 10;
 /// A reduction over fewer bytes than this, on all ranks together, is not worth a second round.
 const SPLIT_FROM: usize = 16 << 10;
-const SIZE_CLASSES: usize = usize::BITS as usize;
+/// Over more than this, more than two ranks always split it, or the work of each would grow with their number.
+const WHOLE_UP_TO: usize = 256 << 10;
+const LONGEST_SEGMENT: u8 = SLOT_BYTES.ilog2() as u8;
+const SEGMENTS: RangeInclusive<u8> = 13..=LONGEST_SEGMENT;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Method {
-    Copy,
-    Stream,
-    Lend,
+named_enum! {
+    pub(super) enum Method {
+        Copy = "copy",
+        Stream = "stream",
+        Lend = "read",
+        /// Each rank folds one block of a reduction, and a second round spreads the results.
+        SplitCopy = "split_copy",
+        SplitStream = "split_stream",
+        /// These two are for shared buffers.
+        Whole = "whole",
+        Split = "split",
+    }
 }
 
 impl Method {
-    const ALL: [Self; 3] = [Self::Copy, Self::Stream, Self::Lend];
+    #[inline]
+    pub fn of(choice: Choice) -> Self {
+        Self::ALL[usize::from(choice.method)]
+    }
 
     /// How to write `bytes` bytes into shared memory.
     #[inline]
     pub fn stores(self, bytes: usize) -> Stores {
-        if self == Self::Stream && bytes >= SMALL_BELOW { Stores::Streaming } else { Stores::Cached }
+        Stores::new(matches!(self, Self::Stream | Self::SplitStream) && bytes >= SMALL_BELOW)
     }
 
     #[inline]
     pub fn lends(self, bytes: usize) -> bool {
         self == Self::Lend && bytes >= LEND_FROM
     }
+
+    #[inline]
+    pub fn splits(self) -> bool {
+        matches!(self, Self::SplitCopy | Self::SplitStream | Self::Split)
+    }
 }
 
-/// Bytes of a block in one round: several rounds for a pipeline, but each long enough to hide its latency.
-#[inline]
-pub(super) fn chunk(longest: usize) -> usize {
-    (longest / 4).clamp(SLOT_BYTES / 4, SLOT_BYTES) & !63
-}
-
-/// Whether each rank should fold one block of a reduction, rather than one or all of them folding everything.
-#[inline]
-pub(super) fn splits(bytes: usize, ranks: usize) -> bool {
-    ranks > 2 && bytes.saturating_mul(ranks) >= SPLIT_FROM
-}
-
-/// The method for one call, to be given back to [`Methods::record`].
 #[derive(Clone, Copy)]
-pub(super) struct Choice {
-    pub method: Method,
-    search: Option<usize>,
-    start: Option<Instant>,
-}
-
-#[derive(Clone)]
 pub(super) struct Methods {
-    forced: Option<Method>,
+    forced: ShmMethod,
     can_lend: bool,
-    /// By operation and size class. Empty with tuning off.
-    searches: Vec<Option<Box<Search>>>,
+    ranks: usize,
 }
 
 impl Methods {
-    pub fn new(config: &Config, can_lend: bool) -> Self {
-        let forced = match config.shm_method {
-            ShmMethod::Auto => None,
-            ShmMethod::Copy => Some(Method::Copy),
-            ShmMethod::Stream => Some(Method::Stream),
-            ShmMethod::Read => Some(Method::Lend),
+    pub fn new(config: &Config, can_lend: bool, ranks: usize) -> Self {
+        Self { forced: config.shm_method, can_lend, ranks }
+    }
+
+    /// It depends only on what all ranks share.
+    #[cold]
+    pub fn space(self, case: Case) -> Space {
+        use Method::*;
+        use Operation::*;
+        let (Self { forced, can_lend, ranks }, Case { operation, kind, .. }, bytes) = (self, case, case.least_bytes());
+        let (can_split, total) = (matches!(operation, AllReduce | Reduce), bytes.saturating_mul(ranks));
+        let reduces = can_split || matches!(operation, ReduceScatter | ReduceScatterV);
+        let is_small = bytes < SMALL_BELOW;
+
+        let [whole, split]: [&[Method]; 2] = match (kind, forced) {
+            (Kind::Shared, _) => [&[Whole], &[Method::Split]],
+            (Kind::SharedInPlace, _) => [&[], &[Method::Split]],
+            (_, ShmMethod::Stream) => [&[Stream], &[SplitStream]],
+            (_, ShmMethod::Read) if !reduces => [&[Lend], &[]],
+            (_, ShmMethod::Copy | ShmMethod::Read) => [&[Copy], &[SplitCopy]],
+            _ if is_small => [&[Copy], &[SplitCopy]],
+            _ if Stores::for_result(bytes) == Stores::Streaming => [&[Stream, Copy], &[SplitStream, SplitCopy]],
+            _ => [&[Copy, Stream], &[SplitCopy, SplitStream]],
         };
-        let searches =
-            if config.tune == Tune::Off || forced.is_some() { 0 } else { Operation::ALL.len() * SIZE_CLASSES };
-        Self { forced, can_lend, searches: vec![None; searches] }
-    }
+        let mut methods = match ranks {
+            _ if !can_split => whole.to_vec(),
+            3.. if total > WHOLE_UP_TO => split.to_vec(),
+            3.. if total >= SPLIT_FROM => [split, whole].concat(),
+            _ if is_small => whole.to_vec(),
+            _ => [whole, split].concat(),
+        };
+        if (kind, forced) == (Kind::Plain, ShmMethod::Auto) && can_lend && !reduces && Lend.lends(bytes) {
+            methods.push(Lend);
+        }
 
-    /// `bytes` is the longest block. For a collective, all ranks give the same arguments and get the same method.
-    #[inline]
-    pub fn choose(&mut self, operation: Operation, reduces: bool, bytes: usize) -> Choice {
-        let fixed = |method| Choice { method, search: None, start: None };
-        if bytes < SMALL_BELOW {
-            return fixed(Method::Copy);
-        }
-        let beyond_cache = Stores::for_result(bytes) == Stores::Streaming;
-        let usual = if beyond_cache { Method::Stream } else { Method::Copy };
-        let index = operation as usize * SIZE_CLASSES + bytes.ilog2() as usize;
-        let Some(search) = self.searches.get_mut(index) else { return fixed(self.forced.unwrap_or(usual)) };
-        let methods = if self.can_lend && !reduces && Method::Lend.lends(bytes) { 3 } else { 2 };
-        let search = search.get_or_insert_with(|| Box::new(Search::new(methods, usual as usize, bytes)));
-        Choice {
-            method: Method::ALL[search.method()],
-            search: Some(index),
-            start: search.is_timing().then(Instant::now),
-        }
-    }
-
-    /// Counts a finished call. When a search has timings to compare, `agree` sums them over the ranks that share it.
-    #[inline]
-    pub fn record<E>(&mut self, choice: Choice, agree: impl FnOnce(Costs) -> Result<Costs, E>) -> Result<(), E> {
-        if let Some(search) = choice.search.and_then(|index| self.searches[index].as_mut())
-            && let Some(costs) = search.record(choice.start.map_or(Duration::ZERO, |start| start.elapsed()))
-        {
-            search.conclude(agree(costs)?);
-        }
-        Ok(())
+        let has_segments = |method: Method| method != Whole && !method.lends(bytes) && operation != Batch;
+        let describe = |method: Method| tune::Method {
+            number: method as u8,
+            name: method.name(),
+            has_segments: has_segments(method),
+        };
+        let gathers = matches!(operation, AllGather | AllGatherV | Gather | GatherV | AllToAll | AllToAllV);
+        let result = if operation == Batch {
+            0
+        } else if gathers {
+            total
+        } else {
+            bytes
+        };
+        // Several rounds for a pipeline, but each long enough to hide its latency.
+        let segment = case.class.saturating_sub(3).clamp(LONGEST_SEGMENT - 2, LONGEST_SEGMENT);
+        Space::new(case, methods.into_iter().map(describe).collect(), SEGMENTS, segment, result)
     }
 }

@@ -3,6 +3,7 @@
 
 mod bell;
 mod collective;
+mod direct;
 mod inbox;
 mod large;
 mod lending;
@@ -10,7 +11,6 @@ mod map;
 mod method;
 mod ring;
 mod rounds;
-mod setup;
 mod small;
 mod wire;
 
@@ -29,6 +29,8 @@ use crate::config::Config;
 use crate::engine::host::{self, HostBackend};
 use crate::error::{Result, error};
 use crate::group::Group;
+use crate::shared::segments;
+use crate::tune::Tuner;
 
 pub(crate) struct ShmBackend;
 
@@ -38,7 +40,7 @@ impl Backend for ShmBackend {
     }
 
     fn probe(&self, _: &Config) -> Result<String> {
-        setup::probe()
+        segments::probe()
     }
 
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
@@ -60,12 +62,15 @@ struct Host {
     map: Map,
     lending: Option<Lending>,
     methods: Methods,
+    tuner: Tuner,
 }
 
 impl Host {
     fn connect(group: &Group, config: &Config) -> Result<Self> {
-        let (map, lending) = (setup::share(group)?, Lending::agree(group, config.shm_method)?);
-        Ok(Self { map, methods: Methods::new(config, lending.is_some()), lending })
+        let (map, lending) = (Map::share(group)?, Lending::agree(group, config.shm_method)?);
+        let (methods, tuner) =
+            (Methods::new(config, lending.is_some(), group.size()), Tuner::new(config.tune, &group.control().book));
+        Ok(Self { map, lending, methods, tuner })
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::inbox::{Reader, Ticket, Writer};
 use super::map::{CELL_BYTES, Cell, Inbox, Map};
-use super::method::{Choice, SMALL_BELOW};
+use super::method::{Method, SMALL_BELOW};
 use super::{Host, lending};
 use crate::control::Awaited;
 use crate::engine::mailbox::{Part, Peers, Wire};
@@ -17,6 +17,7 @@ use crate::group::{Group, Waiter};
 use crate::kernels::{self, Stores};
 use crate::signature::Operation;
 use crate::transfer::Transfer;
+use crate::tune::{Case, Kind, Turn};
 
 /// Wakes the owner of an inbox as a message would.
 struct Alarm {
@@ -35,7 +36,9 @@ impl Wake for Alarm {
 
 pub(crate) struct Inboxes {
     host: Host,
-    choice: Choice,
+    method: Method,
+    /// `None` for a batch that is too small to tune.
+    turn: Option<Turn>,
     rank: usize,
     writers: Vec<Writer>,
     reader: Reader,
@@ -45,10 +48,10 @@ pub(crate) struct Inboxes {
 }
 
 impl Inboxes {
-    pub(super) fn new(mut host: Host, rank: usize, ranks: usize) -> Self {
+    pub(super) fn new(host: Host, rank: usize, ranks: usize) -> Self {
         let alarm = Arc::new(Alarm { map: host.map.clone(), rank, is_set: AtomicBool::new(false) });
-        let (choice, writers) = (host.methods.choose(Operation::Batch, false, 0), vec![Writer::default(); ranks]);
-        Self { host, choice, rank, writers, reader: Reader::default(), consumed: 0, alarm }
+        let writers = vec![Writer::default(); ranks];
+        Self { host, method: Method::Copy, turn: None, rank, writers, reader: Reader::default(), consumed: 0, alarm }
     }
 
     #[inline]
@@ -81,7 +84,7 @@ impl Wire for Inboxes {
         // At once, so that if we stall before the cell is posted, the owner knows whom it is waiting for.
         cell.sender.store(self.rank as u32, Ordering::Relaxed);
         let body = &body[..body.len().min(CELL_BYTES).min(Cell::CAPACITY - head.len())];
-        let stores = self.choice.method.stores(whole);
+        let stores = self.method.stores(whole);
         // SAFETY: the ticket makes the cell ours, and the two parts fit it. The head shares a line with the stamp that
         // the reader is polling, so it goes last.
         unsafe {
@@ -151,13 +154,18 @@ impl Wire for Inboxes {
     #[inline]
     fn begin(&mut self, transfers: &[Transfer<'_>]) {
         let longest = transfers.iter().filter(|transfer| transfer.is_send).map(|send| send.region.bytes()).max();
-        self.choice = self.host.methods.choose(Operation::Batch, false, longest.unwrap_or(0));
+        let Host { methods, tuner, .. } = &mut self.host;
+        self.turn = longest.filter(|&bytes| bytes >= SMALL_BELOW).map(|bytes| {
+            let case = Case::new(Operation::Batch, Kind::Plain, bytes);
+            tuner.begin(case, bytes, || methods.space(case))
+        });
+        self.method = self.turn.map_or(Method::Copy, |turn| Method::of(turn.choice));
     }
 
     #[inline]
     fn finish(&mut self, _: &Group) -> Result<()> {
         // Each message says how it is sent, so a sender can choose alone.
-        self.host.methods.record(self.choice, Ok)
+        self.turn.map_or(Ok(()), |turn| self.host.tuner.end(turn, |_| Ok(())))
     }
 
     fn abandon(&mut self) {
@@ -166,7 +174,7 @@ impl Wire for Inboxes {
 
     #[inline]
     fn lends(&self, _: usize, body: Part) -> bool {
-        body.is_host && self.choice.method.lends(body.span.len)
+        body.is_host && self.method.lends(body.span.len)
     }
 
     unsafe fn fetch(&mut self, waiter: &mut Waiter<'_>, peer: usize, address: u64, into: Part) -> Result<bool> {

@@ -162,6 +162,7 @@ impl Stepwise for Rounds {
 
 impl Transport for Rounds {
     const SEGMENT: usize = 512 << 10;
+    const LONGEST_SEGMENT: usize = 4 << 20;
 
     unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
         // SAFETY: the caller's promise.

@@ -61,7 +61,9 @@ inline double batch(const Job& job, const Call& call, long calls) {
 }
 
 // Prints a row op,bytes,us,ns_before,ns_after for each of five batches of about 20 ms.
-inline void report(const Job& job, const std::string& op, size_t bytes, const Call& call) {
+inline void report(const Job& job, const std::string& op, size_t bytes, Call call, std::vector<float>& input) {
+  if (std::getenv("PEERS_REWRITE")) call = [&input, call](int root) { std::fill(input.begin(), input.end(), root + 1.0f), call(root); };
+  if (const char* calls = std::getenv("PEERS_WARM_UP")) batch(job, call, std::atol(calls));
   batch(job, call, job.ranks);
   double estimate = batch(job, call, job.ranks);
   long calls = job.ranks * std::clamp<long>(20000 / std::max(estimate, 0.05) / job.ranks, 1, 50000);

@@ -36,6 +36,8 @@ enum Command {
     },
     /// Time collectives and check their results
     Bench(bench::Options),
+    /// Search for the fastest methods ahead of time, and save them for later jobs
+    Tune(bench::tune::Options),
     /// Say which backends work here, and test each on two ranks
     Doctor,
     /// Say from a job's trace files where its ranks diverged or who was slow
@@ -62,6 +64,7 @@ pub fn main(arguments: &[OsString], own_command: Option<Vec<OsString>>) -> ExitC
                 .map(launch::Outcome::report)
         }
         Command::Bench(options) => bench::main(&options, &arguments[1..]),
+        Command::Tune(options) => bench::tune::main(&options, &arguments[1..]),
         Command::Doctor => doctor::main(),
         Command::Trace(options) => trace::main(&options),
         Command::SelfTest => doctor::self_test(),

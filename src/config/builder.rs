@@ -40,6 +40,7 @@ named_enum! {
         ShmMethod = "shm_method",
         CompareCalls = "compare_calls",
         TraceDir = "trace_dir",
+        ProfileDir = "profile_dir",
         NcclLibrary = "nccl_library",
         RcclLibrary = "rccl_library",
         UcxLibrary = "ucx_library",
@@ -84,6 +85,7 @@ impl Key {
             Self::ShmMethod => config.shm_method = text.parse()?,
             Self::CompareCalls => config.compare_calls = values::switch(text)?,
             Self::TraceDir => config.trace_dir = Some(values::path(text)?),
+            Self::ProfileDir => config.profile_dir = Some(values::path(text)?),
             Self::NcclLibrary
             | Self::RcclLibrary
             | Self::UcxLibrary
@@ -231,6 +233,8 @@ impl ConfigBuilder {
         }
 
         let mut config = Config { job_name: launch.job_name.clone(), interrupt: self.interrupt, ..Config::default() };
+        let cache = variable("XDG_CACHE_HOME").or_else(|| variable("HOME").map(|home| home + "/.cache"));
+        config.profile_dir = cache.map(|cache| PathBuf::from(cache).join("anyccl"));
         for key in Key::ALL {
             if let Some(Found { text, origin }) = found.get(key) {
                 key.apply(clean(text), &mut config)

@@ -10,7 +10,7 @@ mod values;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use self::builder::ConfigBuilder;
@@ -43,6 +43,7 @@ pub struct Config {
     pub(crate) shm_method: ShmMethod,
     pub(crate) compare_calls: bool,
     pub(crate) trace_dir: Option<PathBuf>,
+    pub(crate) profile_dir: Option<PathBuf>,
     /// Files or folders, by setting.
     pub(crate) libraries: BTreeMap<&'static str, PathBuf>,
     pub(crate) meeting: Meeting,
@@ -104,6 +105,11 @@ impl Config {
         }
     }
 
+    /// Where tuning profiles are kept, if anywhere.
+    pub fn profile_dir(&self) -> Option<&Path> {
+        self.profile_dir.as_deref()
+    }
+
     pub(crate) fn has_tls(&self) -> bool {
         self.tls[0].is_some()
     }
@@ -149,6 +155,7 @@ impl Default for Config {
             shm_method: ShmMethod::Auto,
             compare_calls: false,
             trace_dir: None,
+            profile_dir: None,
             libraries: BTreeMap::new(),
             meeting: Meeting::Master,
             job_name: String::new(),

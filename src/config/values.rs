@@ -12,6 +12,8 @@ named_enum! {
         Off = "off",
         Safe = "safe",
         Full = "full",
+        /// As `Safe`, but with another choice for every call. It is for tests.
+        Restless = "restless",
     }
 }
 

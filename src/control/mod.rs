@@ -26,9 +26,12 @@ use self::mail::Mailroom;
 pub(crate) use self::message::{Doing, Member, Status};
 use self::node::Command;
 pub(crate) use self::node::{Node, Presence, Reservation};
+#[cfg(feature = "shm")]
+use crate::allocations::Allocations;
 use crate::error::{Error, error};
 use crate::sync::lock;
 use crate::trace::Recorder;
+use crate::tune::Book;
 
 /// Who is in a group, and where it comes from.
 pub(crate) struct Charter {
@@ -67,6 +70,9 @@ pub(crate) struct Control {
     pub charter: Charter,
     pub health: Health,
     pub recorder: Recorder,
+    pub book: Arc<Book>,
+    #[cfg(feature = "shm")]
+    pub allocations: Allocations,
     /// For each rank, the lowest rank on its host.
     pub hosts: Vec<usize>,
     ranks_by_node: HashMap<usize, usize>,
@@ -98,6 +104,9 @@ impl Membership {
             node: Arc::clone(&presence.0),
             health: Health::new(rank, charter.members.len()),
             recorder: Recorder::default(),
+            book: Arc::default(),
+            #[cfg(feature = "shm")]
+            allocations: Allocations::default(),
             ranks_by_node: charter.members.iter().enumerate().map(|(rank, member)| (member.node, rank)).collect(),
             charter,
             awaited: Default::default(),

@@ -1,6 +1,7 @@
 //! What all the groups of one rank share: the control thread, and a seat for each group.
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Once, Weak};
 use std::thread::JoinHandle;
 
@@ -54,6 +55,7 @@ pub(crate) struct Node {
     pub roster: Roster,
     pub birth: Birth,
     pub interrupt: Interrupt,
+    pub profile_dir: Option<PathBuf>,
     pub(super) traces: Option<TraceFolder>,
     pub(super) commands: Mutex<Vec<Command>>,
     seats: Mutex<Seats>,
@@ -83,6 +85,7 @@ impl Presence {
             roster,
             birth: Birth::here(),
             interrupt: config.interrupt.clone(),
+            profile_dir: config.profile_dir.clone(),
             commands: Mutex::new(Vec::with_capacity(64)),
             seats: Mutex::default(),
             waker: door.as_ref().map(|_| Waker::new()).transpose().or_fail("start the control thread")?,

@@ -5,16 +5,23 @@ use super::compute::Compute;
 use super::select::Selector;
 use super::{Header, Piece, Transport};
 use crate::blocks::{Blocks, OffsetTables, Span};
+use crate::buffer::Io;
 use crate::call::Call;
 use crate::config::{Algorithm, Config};
 use crate::dtype::ReduceOp;
 use crate::error::Result;
-use crate::group::Group;
+use crate::group::{Group, Waiter};
 use crate::kernels::{Stores, Terms};
 use crate::schedule::{Block, Hosts, LINE, Schedule, Step};
+use crate::tune::{Choice, Tuner};
 
 pub(crate) struct Executor {
     selector: Selector,
+    tuner: Tuner,
+    runner: Runner,
+}
+
+struct Runner {
     offsets: OffsetTables,
     radix: usize,
     hosts: Option<Hosts>,
@@ -59,52 +66,105 @@ impl Segment<'_> {
 impl Executor {
     pub fn new(config: &Config, group: &Group) -> Self {
         let ranks = group.size();
-        Self {
-            selector: Selector::new(config, group),
+        let runner = Runner {
             radix: config.radix,
             hosts: None,
             offsets: OffsetTables::new(ranks),
             steps: Vec::with_capacity(3 * ranks),
             sends: Vec::with_capacity(ranks),
             recvs: Vec::with_capacity(ranks),
-        }
+        };
+        Self { selector: Selector::new(config, group), tuner: Tuner::new(config.tune, &group.control().book), runner }
     }
 
     /// For a transport that is faster inside a host.
-    pub fn over_hosts(self, hosts: Option<Hosts>) -> Self {
-        Self { hosts, ..self }
+    pub fn over_hosts(mut self, hosts: Option<Hosts>) -> Self {
+        self.runner.hosts = hosts;
+        self
     }
 
     /// # Safety
     /// `call` must be a validated collective, in the kind of memory that `compute` and `transport` work on.
-    pub unsafe fn run<T: Transport>(
+    pub unsafe fn run<T: Transport, C: Compute>(
         &mut self,
         transport: &mut T,
-        compute: &mut impl Compute,
+        compute: &mut C,
         group: &Group,
         call: &Call<'_, '_>,
     ) -> Result<()> {
+        let Self { selector, tuner, runner } = self;
+        let (input, output) = runner.offsets.cut(call, group.size());
+        let block = input.longest().max(output.longest());
+        let (case, segments) = (selector.case(call, block), (T::SEGMENT, T::LONGEST_SEGMENT));
+        let space = |runner: &Runner| selector.space(case, runner.schedule(group, call), segments);
+        // One waiter, so that the tuner's exchanges share the call's deadline.
+        let mut means = Means { transport, compute, waiter: group.waiter() };
+        // The ranks' times could not be exchanged through a device's memory, and one rank has nothing to choose.
+        if !call.place().is_host() || group.size() == 1 {
+            let choice = tuner.usual(case, || space(runner));
+            // SAFETY: the caller's promise.
+            return unsafe { runner.run(&mut means, call, choice) };
+        }
+        let longest = |(runner, means): &mut (&mut Runner, Means<'_, T, C>), times: &mut [u64]| {
+            let method = Algorithm::RecursiveDoubling as u8;
+            let choice = Choice { method, segment: T::SEGMENT.ilog2() as u8, streams_result: false };
+            // SAFETY: a call on a whole slice of host memory needs no validating.
+            unsafe { runner.run(means, &Call::all_reduce(Io::in_place(times), ReduceOp::Max), choice) }
+        };
+        // SAFETY: the caller's promise.
+        let carry_out =
+            |(runner, means): &mut (&mut Runner, Means<'_, T, C>), choice| unsafe { runner.run(means, call, choice) };
+        tuner.run((case, block), |parts| space(parts.0), &mut (runner, means), longest, carry_out)
+    }
+}
+
+struct Means<'a, T, C> {
+    transport: &'a mut T,
+    compute: &'a mut C,
+    waiter: Waiter<'a>,
+}
+
+#[inline]
+fn schedule<'a>(
+    group: &Group,
+    call: &Call<'_, '_>,
+    algorithm: Algorithm,
+    radix: usize,
+    hosts: Option<&'a Hosts>,
+) -> Schedule<'a> {
+    let (operation, root, in_place) = (call.operation, call.root.unwrap_or(0), call.in_place);
+    Schedule { operation, algorithm, rank: group.rank(), ranks: group.size(), root, in_place, radix, hosts }
+}
+
+impl Runner {
+    #[inline]
+    fn schedule(&self, group: &Group, call: &Call<'_, '_>) -> Schedule<'_> {
+        schedule(group, call, Algorithm::Auto, self.radix, self.hosts.as_ref())
+    }
+
+    /// # Safety
+    /// As for [`Executor::run`]. All ranks must give the same choice.
+    unsafe fn run(
+        &mut self,
+        Means { transport, compute, waiter }: &mut Means<'_, impl Transport, impl Compute>,
+        call: &Call<'_, '_>,
+        choice: Choice,
+    ) -> Result<()> {
+        let group = waiter.group();
         let (rank, ranks) = (group.rank(), group.size());
         let (mut input, mut output) = self.offsets.cut(call, ranks);
-        let (operation, root, in_place) = (call.operation, call.root.unwrap_or(0), call.in_place);
-        let (algorithm, radix, hosts) = (Algorithm::Auto, self.radix, self.hosts.as_ref());
-        let mut schedule = Schedule { operation, algorithm, rank, ranks, root, in_place, radix, hosts };
-        schedule.algorithm = self.selector.pick(call, schedule, input.longest().max(output.longest()), T::SEGMENT);
+        let schedule =
+            schedule(group, call, Algorithm::ALL[usize::from(choice.method)], self.radix, self.hosts.as_ref());
         if let Some(blocks) = schedule.blocks() {
             (input, output) = (input.cut_evenly(blocks), output.cut_evenly(blocks));
         }
         let longest = input.longest().max(output.longest());
-        let len = longest.next_multiple_of(LINE).clamp(LINE, schedule.segment_limit(T::SEGMENT));
+        let len = longest.next_multiple_of(LINE).clamp(LINE, schedule.segment_limit(LINE.max(1 << choice.segment)));
         let scratch = compute.scratch();
 
         let (signature, dtype) = (group.signature(), call.input.dtype);
         let kind = (dtype, call.op.unwrap_or(ReduceOp::Sum));
-        let result_stores = Stores::for_result(output.bytes());
-        // A result that is about to be sent on has to stay in the cache.
-        let is_sent_on = operation == crate::signature::Operation::AllReduce && ranks > 2;
-        let stores =
-            |to: Block| if matches!(to, Block::Output(_)) && !is_sent_on { result_stores } else { Stores::Cached };
-        let mut waiter = group.waiter();
+        let stores = |to: Block| Stores::new(choice.streams_result && matches!(to, Block::Output(_)));
 
         // An empty block is still sent, once, so that its header is compared.
         let (segments, period) = (longest.div_ceil(len).max(1), schedule.period());
@@ -146,10 +206,10 @@ impl Executor {
                 }
             }
             if !(self.sends.is_empty() && self.recvs.is_empty()) {
-                compute.settle(&mut waiter)?;
+                compute.settle(waiter)?;
                 // SAFETY: every span is inside a validated buffer or a scratch slot, and no schedule receives into a
                 // block that the same round uses otherwise, which its symbolic test proves. Segments share no memory.
-                unsafe { transport.exchange(&mut waiter, &self.sends, &self.recvs) }?;
+                unsafe { transport.exchange(waiter, &self.sends, &self.recvs) }?;
             }
             for (segment, step) in steps {
                 let source = |block| segment.span(block).ptr.cast_const();

@@ -1,48 +1,82 @@
-//! Picks the algorithm that the cost model finds fastest. It looks only at what all ranks share, so all pick the same.
+//! Lists the algorithms that suit a call, for the tuner. The cost model's pick comes first. It looks only at what all
+//! ranks share, so all get the same list.
 
 use crate::call::Call;
-use crate::config::{Algorithm, Config};
+use crate::config::{Algorithm, Config, Tune};
 use crate::dtype::ReduceOp;
 use crate::group::Group;
 use crate::schedule::{Links, Schedule};
 use crate::signature::Operation;
+use crate::tune::{Case, Kind, Method, Space};
 
-const SIZE_CLASSES: usize = usize::BITS as usize + 1;
+/// An algorithm that the model finds this many times slower than its pick is not worth a trial.
+const HOPELESS: f64 = 4.0;
+/// Above this, no trial opens a link to every rank.
+const MOST_PEERS: usize = 32;
+const SHORTEST_SEGMENT: u8 = 15;
 
+#[derive(Clone, Copy)]
 pub(super) struct Selector {
     forced: Algorithm,
     exact_order: bool,
+    mode: Tune,
     links: Links,
-    /// By operation, size class, and whether the order is exact. `Auto` until first needed.
-    picks: Vec<Algorithm>,
 }
 
 impl Selector {
     pub fn new(config: &Config, group: &Group) -> Self {
         let links = if group.control().hosts.iter().all(|&host| host == 0) { Links::LOOPBACK } else { Links::NETWORK };
-        let picks = vec![Algorithm::Auto; 2 * Operation::ALL.len() * SIZE_CLASSES];
-        Self { forced: config.algorithm, exact_order: config.exact_order, links, picks }
+        Self { forced: config.algorithm, exact_order: config.exact_order, mode: config.tune, links }
     }
 
     /// `block` is the bytes in the longest block; for an operation that has no blocks, in the buffer.
     #[inline]
-    pub fn pick(&mut self, call: &Call<'_, '_>, at: Schedule<'_>, block: usize, segment: usize) -> Algorithm {
-        // An average of 16-bit floats may not round to 16 bits on the way, where it could overflow.
+    pub fn case(self, call: &Call<'_, '_>, block: usize) -> Case {
         let dtype = call.input.dtype;
-        let narrow_average = call.op == Some(ReduceOp::Avg) && dtype.is_float() && dtype.size() == 2;
-        let (exact, class) =
-            (call.op.is_some() && (self.exact_order || narrow_average), usize::BITS - block.leading_zeros());
-        let pick = &mut self.picks[2 * (call.operation as usize * SIZE_CLASSES + class as usize) + usize::from(exact)];
-        if *pick == Algorithm::Auto {
-            *pick = cheapest(
-                Schedule { algorithm: self.forced, ..at },
-                exact,
-                (1 << class.min(48)) / 2,
-                segment,
-                self.links,
-            );
+        let kind = match call.op {
+            Some(_) if self.exact_order => Kind::Exact,
+            // An average of 16-bit floats may not round to 16 bits on the way, where it could overflow.
+            Some(ReduceOp::Avg) if dtype.is_float() && dtype.size() == 2 => Kind::Exact,
+            Some(ReduceOp::Sum | ReduceOp::Prod | ReduceOp::Avg) if dtype.is_float() => Kind::Rounding,
+            _ => Kind::Plain,
+        };
+        // Ranks know only their own lengths there, so they could not agree on a class.
+        Case::new(call.operation, kind, if call.operation.is_irregular() { 0 } else { block })
+    }
+
+    /// The segments are the transport's usual and longest.
+    #[cold]
+    pub fn space(self, case: Case, at: Schedule<'_>, (segment, longest): (usize, usize)) -> Space {
+        let (bytes, at) = (case.least_bytes(), Schedule { algorithm: self.forced, root: 0, in_place: false, ..at });
+        let first = cheapest(at, case.kind == Kind::Exact, bytes, segment, self.links);
+        let describe =
+            |algorithm: Algorithm| Method { number: algorithm as u8, name: algorithm.name(), has_segments: true };
+        if case.operation.is_irregular() {
+            return Space::fixed(describe(first), segment.ilog2() as u8);
         }
-        *pick
+        let keeps_bits = |algorithm: Algorithm| match case.kind {
+            Kind::Exact => algorithm.keeps_rank_order(),
+            Kind::Rounding if self.mode != Tune::Full => algorithm.keeps_rank_order() && first.keeps_rank_order(),
+            _ => true,
+        };
+        let cost = |algorithm| Schedule { algorithm, ..at }.cost(bytes, segment, self.links);
+        let limit = std::cell::LazyCell::new(|| HOPELESS * cost(first));
+        // Between two ranks, they all come to one exchange, or to something worse.
+        let is_open = first != self.forced && at.ranks > 2 && self.mode != Tune::Off;
+        let is_affordable = |other| {
+            at.ranks <= MOST_PEERS || !matches!(other, Algorithm::Direct | Algorithm::TwoStep | Algorithm::Pairwise)
+        };
+        let others = Algorithm::of(case.operation).iter().copied().filter(|&other| {
+            is_open
+                && other != first
+                && is_affordable(other)
+                && keeps_bits(other)
+                && (self.mode == Tune::Restless || cost(other) <= *limit)
+        });
+        let methods = [first].into_iter().chain(others).map(describe).collect();
+        // A result that is about to be sent on has to stay in the cache.
+        let result = if case.operation == Operation::AllReduce && at.ranks > 2 { 0 } else { bytes };
+        Space::new(case, methods, SHORTEST_SEGMENT..=longest.ilog2() as u8, segment.ilog2() as u8, result)
     }
 }
 

@@ -45,8 +45,10 @@ pub(crate) struct Piece {
 }
 
 pub(crate) trait Transport {
-    /// The most bytes in one piece. Larger blocks are cut into segments, and the schedule runs once for each.
+    /// The most bytes in one piece, until the tuner finds a better number. Larger blocks are cut into segments, and the
+    /// schedule runs once for each. Both are powers of two.
     const SEGMENT: usize;
+    const LONGEST_SEGMENT: usize = Self::SEGMENT;
 
     /// Progresses all of the pieces together until each is done, and checks every header that it receives. Pieces
     /// for one peer are next to each other, and keep their order.

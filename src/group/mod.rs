@@ -13,9 +13,10 @@ use std::time::{Duration, Instant};
 use self::wait::Pace;
 pub use self::wait::Waiter;
 use crate::control::{Awaited, Charter, Control, Membership, Reservation, Track};
+use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result, error, require};
 use crate::os::fork::Birth;
-use crate::signature::Signature;
+use crate::signature::{Operation, Signature};
 
 /// The most that a rank may contribute to [`Group::exchange`].
 const MAX_EXCHANGE_BYTES: usize = 16 << 10;
@@ -128,6 +129,14 @@ impl Group {
         self.check_process().and_then(|()| self.control().node.write_trace())
     }
 
+    /// Saves what the tuner has found so far in the folder that `profile_dir` names, and returns the file's path. Call it
+    /// on rank 0. Later groups with the same backend, hardware and layout then start from those choices.
+    pub fn write_profile(&self) -> Result<PathBuf> {
+        self.check_process()?;
+        let folder = self.control.node.profile_dir.as_ref();
+        self.control.book.write(folder.ok_or_else(|| error!(InvalidArgument, "profile_dir is not set"))?)
+    }
+
     /// For backends: the way to wait during the current call. Make one for each call, as it holds the deadline.
     #[inline]
     pub fn waiter(&self) -> Waiter<'_> {
@@ -169,6 +178,28 @@ impl Group {
             Some(Err(error)) if self.size == 1 => Err(error),
             Some(Err(error)) => Err(error.with_peer(rank).during(format_args!("on rank {rank}"))),
             None => Err(error!(Backend by rank, "rank {rank} sent a malformed control message")),
+        };
+        all.into_iter().enumerate().map(read).collect()
+    }
+
+    /// Starts a collective that the library carries out itself, over the control links.
+    pub(crate) fn begin_own_collective(&self, operation: Operation) -> Result<()> {
+        self.check_usable()?;
+        self.begin(operation.name(), Some(Signature::new(operation, DType::U8, None, 0, 0)), None);
+        self.control.recorder.begin(self.signature().into(), 0);
+        Ok(())
+    }
+
+    /// The first exchange of such a collective, which also finds a rank that is in another.
+    pub(crate) fn agree_in_collective<T>(&self, own: T) -> Result<Vec<T>>
+    where
+        T: serde::Serialize + serde::de::DeserializeOwned,
+    {
+        self.check_can_send(std::iter::empty())?;
+        let all = self.agree(Ok((self.signature(), crate::net::encode(&own))))?;
+        let read = |(rank, (theirs, bytes)): (usize, (Signature, Vec<u8>))| match crate::net::decode(&bytes) {
+            _ if theirs != self.signature() => Err(self.blame_header(rank, theirs)),
+            value => value.ok_or_else(|| error!(Backend by rank, "rank {rank} sent a malformed control message")),
         };
         all.into_iter().enumerate().map(read).collect()
     }

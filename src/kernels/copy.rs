@@ -12,10 +12,15 @@ impl Stores {
     /// A result this large would push itself out of a core's share of the cache before anyone reads it.
     const BEYOND_CACHE: usize = 16 << 20;
 
+    #[inline]
+    pub fn new(is_streaming: bool) -> Self {
+        if is_streaming { Self::Streaming } else { Self::Cached }
+    }
+
     /// How to write part of a result that has `bytes` bytes in all.
     #[inline]
     pub fn for_result(bytes: usize) -> Self {
-        if bytes >= Self::BEYOND_CACHE { Self::Streaming } else { Self::Cached }
+        Self::new(bytes >= Self::BEYOND_CACHE)
     }
 }
 

@@ -154,18 +154,30 @@ impl Stored for bf16 {
     // bf16 has all of f32's range, so even a sum in f32 can overflow. f32's 16 further bits make this scaling exact.
     const HEADROOM: Option<(f32, f32)> = Some((1.0 / 16384.0, 16384.0));
 
+    // Two neighbours are taken as one word, and go to the two halves of the tile. That needs no moves between lanes.
     #[inline(always)]
     unsafe fn widen<I: Isa, const N: usize>(values: [Self; N]) -> [f32; N] {
-        each(values, |value| f32::from_bits(u32::from(value.to_bits()) << 16))
+        let mut wide = [f32::from_bits(u32::from(values[N - 1].to_bits()) << 16); N];
+        for lane in 0..N / 2 {
+            let word: u32 = bytemuck::cast([values[2 * lane], values[2 * lane + 1]]);
+            (wide[lane], wide[N / 2 + lane]) = (f32::from_bits(word << 16), f32::from_bits(word & 0xffff_0000));
+        }
+        wide
     }
 
     #[inline(always)]
     unsafe fn narrow<I: Isa, const N: usize>(values: [f32; N]) -> [Self; N] {
         // SAFETY: the caller's promise.
-        each(unsafe { f32::narrow::<I, N>(values) }, |value| {
+        let rounded = each(unsafe { f32::narrow::<I, N>(values) }, |value| {
             let bits = value.to_bits();
             let to_nearest_even = 0x7fff + (bits >> 16 & 1);
-            Self::from_bits((bits.wrapping_add(to_nearest_even) >> 16) as u16)
-        })
+            bits.wrapping_add(to_nearest_even)
+        });
+        let mut narrow = [Self::from_bits((rounded[N - 1] >> 16) as u16); N];
+        for lane in 0..N / 2 {
+            let word = rounded[lane] >> 16 | rounded[N / 2 + lane] & 0xffff_0000;
+            [narrow[2 * lane], narrow[2 * lane + 1]] = bytemuck::cast(word);
+        }
+        narrow
     }
 }

@@ -12,6 +12,7 @@ use crate::communicator::Communicator;
 use crate::control::{Charter, Member, Reservation};
 use crate::error::{Result, error};
 use crate::group::Group;
+use crate::tune::{Identity, Offer};
 
 /// Connects a backend for a group whose ranks all call it together. Every group of a job carries the same one.
 pub(crate) struct Connector(pub Box<Connect>);
@@ -22,11 +23,21 @@ impl Connector {
     /// A failure reaches all of the group's ranks.
     pub fn connect(group: &Group) -> Result<Box<dyn Communicator>> {
         let connector = group.connector::<Self>().ok_or_else(|| error!(Backend, "the group has no way to connect"))?;
-        let connected = connector.0(group).and_then(|comm| comm.group().exchange(&[]).map(|_| comm));
+        let connected = connector.0(group).and_then(|comm| open_book(comm.group()).map(|()| comm));
         let communicator = connected.inspect_err(|error| group.announce(error))?;
         tracing::debug!("connected as {:?}", communicator.group());
         Ok(communicator)
     }
+}
+
+/// The last exchange of connecting.
+fn open_book(group: &Group) -> Result<()> {
+    let control = group.control();
+    let identity = Identity::new(group.backend(), &control.hosts);
+    let folder = control.node.profile_dir.as_deref().filter(|_| group.rank() == 0);
+    let offers = group.agree(Ok(Offer::new(&identity, folder)))?;
+    control.book.open(identity, offers, folder);
+    Ok(())
 }
 
 /// Connects the group of `members`, which are ranks of `parent` with their new seats. An error is in the parent's terms.

@@ -1,15 +1,11 @@
 use super::found;
 use crate::communicator::Communicator;
-use crate::dtype::DType;
 use crate::error::{Result, error};
 use crate::group::Group;
-use crate::signature::{Operation, Signature};
+use crate::signature::Operation;
 
 pub(crate) fn split(group: &Group, color: Option<u32>, key: i64) -> Result<Option<Box<dyn Communicator>>> {
-    group.check_usable()?;
-    let signature = Signature::new(Operation::Split, DType::U8, None, 0, 0);
-    group.begin(Operation::Split.name(), Some(signature), None);
-    group.control().recorder.begin(group.signature().into(), 0);
+    group.begin_own_collective(Operation::Split)?;
     // The seat is given up only after a failure has been announced, or its absence would be taken for the cause.
     let reservation = group.reserve_seat();
     let members = find_members(group, (color, key), reservation.seat).map_err(|error| group.fail(error))?;
@@ -26,15 +22,9 @@ pub(crate) fn split(group: &Group, color: Option<u32>, key: i64) -> Result<Optio
 
 /// The ranks that gave the same color, with their seats, in their new order.
 fn find_members(group: &Group, (color, key): (Option<u32>, i64), seat: u64) -> Result<Vec<(usize, u64)>> {
-    group.check_can_send(std::iter::empty())?;
-    let mut members = Vec::new();
-    for (rank, theirs) in group.agree(Ok((group.signature(), color, key, seat)))?.into_iter().enumerate() {
-        match theirs {
-            (signature, ..) if signature != group.signature() => return Err(group.blame_header(rank, signature)),
-            (_, their_color, key, seat) if their_color == color => members.push((key, rank, seat)),
-            _ => {}
-        }
-    }
+    let all = group.agree_in_collective((color, key, seat))?.into_iter().enumerate();
+    let mut members: Vec<_> =
+        all.filter(|(_, theirs)| theirs.0 == color).map(|(rank, (_, key, seat))| (key, rank, seat)).collect();
     members.sort_unstable();
     Ok(members.into_iter().map(|(_, rank, seat)| (rank, seat)).collect())
 }

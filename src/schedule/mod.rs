@@ -103,7 +103,7 @@ impl Algorithm {
             GatherV | ScatterV => &[Self::Direct],
             AllToAll => &[Self::Bruck, Self::Pairwise],
             AllToAllV => &[Self::Pairwise],
-            Batch | Synchronize | Split => &[],
+            Batch | Synchronize | Split | Allocate => &[],
         }
     }
 
@@ -214,7 +214,7 @@ impl<'a> Schedule<'a> {
             (AllGather | AllGatherV, _) => bruck::all_gather(self, round, steps),
             (AllToAll, Algorithm::Bruck) => bruck::all_to_all(self, round, steps),
             (AllToAll | AllToAllV, _) => direct::all_to_all_pairwise(self, round, steps),
-            (Batch | Synchronize | Split, _) => false,
+            (Batch | Synchronize | Split | Allocate, _) => false,
         }
     }
 

@@ -26,7 +26,7 @@ macro_rules! slice_owners {
     )*};
 }
 
-slice_owners!([] Vec<T>, [] Box<[T]>, [const N: usize] [T; N]);
+slice_owners!([] Vec<T>, [] Box<[T]>, [] crate::shared::SharedBuffer<T>, [const N: usize] [T; N]);
 
 #[cfg(device)]
 impl<T: Element> Buffer for crate::device::DeviceBuffer<T> {

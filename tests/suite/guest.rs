@@ -45,12 +45,14 @@ fn repeat_every_operation(comm: &mut dyn Communicator, block: usize, times: usiz
 #[apply(host_backends)]
 #[case::tcp_exact_order("tcp exact_order=true")]
 fn a_warm_call_allocates_nothing(#[case] setup: &str, #[values(2, 5)] ranks: usize) {
-    on_threads(setup, ranks, |comm| {
+    // An algorithm's first call opens its links. A restless tuner has been through all of them within ten.
+    let (mode, warm_up) = if ranks == 2 { ("safe", 2) } else { ("restless", 10) };
+    on_threads(&format!("{setup} tune={mode}"), ranks, |comm| {
         for block in [2, 5_000, 100_000] {
             let (input, mut output, counts) = (vec![1.0; block * ranks], vec![0.0; block * ranks], vec![block; ranks]);
             let mut calls = |times| (0..times).for_each(|_| every_operation(comm, &input, &mut output, &counts));
-            calls(2);
-            assert_eq!(allocations::during(|| calls(30)), 0, "with blocks of {block}");
+            calls(warm_up);
+            assert_eq!(allocations::during(|| calls(32 - warm_up)), 0, "with blocks of {block}");
         }
         // A rank that has left makes the others prepare an error, in case they still need it.
         comm.barrier().unwrap();

@@ -22,9 +22,11 @@ mod mismatch;
 mod posted;
 mod rendezvous;
 mod security;
+mod shared_buffers;
 mod shrink;
 #[cfg(all_backends)]
 mod stand_ins;
 mod support;
 mod transfers;
+mod tuning;
 mod worker;

@@ -30,6 +30,9 @@ typedef struct anyccl_comm anyccl_comm;
 // Settings that take precedence over those of the launcher, the environment and the config file.
 typedef struct anyccl_config anyccl_config;
 
+// Memory that the other ranks on the host can read where it is.
+typedef struct anyccl_shared anyccl_shared;
+
 // How a call ended. After any failure but ANYCCL_INVALID_ARGUMENT and ANYCCL_UNSUPPORTED, the communicator's later
 // calls fail too, except anyccl_shrink. Later releases may add codes.
 typedef int32_t anyccl_status;
@@ -348,6 +351,16 @@ anyccl_status anyccl_barrier(struct anyccl_comm *comm);
 
 // Waits for this communicator's device work, and reports any failure of the job that is known by then.
 anyccl_status anyccl_synchronize(struct anyccl_comm *comm);
+
+// Makes `bytes` zero bytes, aligned for any type. All ranks call it, as they would a collective. A collective on `comm`
+// makes no staging copy when every rank's input is in such memory. On any backend but shm it is ordinary memory.
+anyccl_status anyccl_shared_new(struct anyccl_comm *comm, size_t bytes, struct anyccl_shared **shared);
+
+// The first byte, or NULL for NULL. A forked child must not touch it.
+void *anyccl_shared_data(const struct anyccl_shared *shared);
+
+// Frees the memory, before or after its communicator is closed, and needs no other rank. It does nothing for NULL.
+void anyccl_shared_free(struct anyccl_shared *shared);
 
 // Makes up to 65,536 sends and receives progress together, so their order cannot cause a deadlock. No buffer that is
 // filled may overlap another.

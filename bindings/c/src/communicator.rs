@@ -21,7 +21,7 @@ pub struct anyccl_comm {
 }
 
 pub(crate) struct State {
-    communicator: Box<dyn Communicator>,
+    pub communicator: Box<dyn Communicator>,
     timeout: Option<Duration>,
 }
 

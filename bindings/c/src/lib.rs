@@ -17,6 +17,7 @@ mod communicator;
 mod connect;
 
 mod collectives;
+mod shared;
 mod transfers;
 
 #[cfg(test)]

@@ -252,6 +252,14 @@ class Communicator:
         """Makes a communicator of the ranks that are left, less `exclude`. All survivors call it. This one is used up."""
         return Communicator(self._handle.shrink(list(exclude)))
 
+    def shared_buffer(self, nbytes: int) -> memoryview:
+        """Makes zero bytes that the host's other ranks can read where they are. All ranks call it.
+
+        Wrap them with `numpy.frombuffer` or `torch.frombuffer`. A collective makes no staging copy when every rank's input
+        is in such a buffer. On any backend but `shm` it is ordinary memory. A forked child must not touch it.
+        """
+        return self._handle.allocate(nbytes)
+
     def abort(self) -> None:
         """From any thread: fails the blocked call, if any, and all later ones with `Aborted`, on the other ranks too."""
         self._handle.abort()

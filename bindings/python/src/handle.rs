@@ -2,12 +2,14 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 
-use anyccl::{AbortHandle, Communicator, Error, ErrorKind, Operation, Result, Worker};
+use anyccl::{AbortHandle, Communicator, Error, ErrorKind, Operation, Result, SharedBuffer, Worker};
 use pyo3::prelude::*;
+use pyo3::types::PyMemoryView;
 
 use crate::errors::{Unfit, argument, exception};
 use crate::operation::{Arguments, Batch, Collective, Message};
 use crate::posted::Posted;
+use crate::shared::SharedMemory;
 use crate::signals;
 
 enum Engine {
@@ -158,6 +160,13 @@ impl Handle {
         self.with_engine(py, |engine| {
             engine.with(|communicator| Self::new(communicator.shrink(&exclude)?, self.device, false))
         })
+    }
+
+    fn allocate<'py>(&self, bytes: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyMemoryView>> {
+        let arguments = (Operation::Allocate, argument("the size", bytes));
+        let buffer =
+            self.call(bytes.py(), arguments, |&mut bytes, communicator| SharedBuffer::new(communicator, bytes))?;
+        PyMemoryView::from(Bound::new(bytes.py(), SharedMemory::from(buffer))?.as_any())
     }
 
     fn abort(&self) {

@@ -8,6 +8,7 @@ mod errors;
 mod handle;
 mod operation;
 mod posted;
+mod shared;
 mod signals;
 mod view;
 

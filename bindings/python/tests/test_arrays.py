@@ -104,6 +104,19 @@ def test_reductions_match_numpy(dtype, wrap):
     on_threads(2, body)
 
 
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+def test_a_shared_buffer_lasts_as_long_as_its_arrays(backend):
+    def body(comm):
+        values = np.frombuffer(comm.shared_buffer(40_000), np.float32)
+        values[1:] = comm.rank + 1
+        comm.all_reduce(values)
+        with pytest.raises(anyccl.InvalidArgument, match="size"):
+            comm.shared_buffer(-1)
+        return values
+
+    assert [values.tolist() for values in on_threads(2, body, backend=backend)] == [[0] + [3] * 9_999] * 2
+
+
 def test_other_objects():
     def body(comm):
         doubles, shorts, scalar = array.array("d", [0.5, 1]), (ctypes.c_int16 * 2)(-1, 2), np.array(3.0)

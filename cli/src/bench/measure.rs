@@ -39,7 +39,7 @@ fn micros_since(start: Instant) -> f64 {
 }
 
 /// The mean of back-to-back calls, with no clock between them.
-fn mean_time(comm: &mut dyn Communicator, case: &mut dyn Case, calls: usize) -> Result<f64> {
+pub fn mean_time(comm: &mut dyn Communicator, case: &mut dyn Case, calls: usize) -> Result<f64> {
     comm.barrier()?;
     let (ranks, start) = (comm.size(), Instant::now());
     (0..calls).try_for_each(|call| case.call(comm, call % ranks))?;

@@ -7,6 +7,7 @@ mod options;
 mod pattern;
 mod plot;
 mod report;
+pub mod tune;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -24,33 +25,48 @@ use crate::launch::{self, Job, Output};
 pub fn main(options: &Options, arguments: &[OsString]) -> Result<ExitCode> {
     options.check()?;
     let config = Config::from_env()?;
-    let is_rank =
-        ["RANK", "ANYCCL_RANK"].iter().any(|name| std::env::var_os(name).is_some_and(|rank| !rank.is_empty()));
-    if is_rank || config.world_size() > 1 {
-        let size = config.world_size();
-        ensure!(
-            options.ranks.is_none_or(|ranks| usize::from(ranks) == size),
-            "-n disagrees with the launcher's {size} ranks"
-        );
+    let launch = Launch { ranks: options.ranks, max_bytes: options.max_bytes, pin: !options.no_pin, arguments };
+    if launch.is_rank(&config)? {
         return run_rank(options, config.rank());
     }
+    launch.start(&options.configs(Config::builder().rank(0).world_size(1))?)
+}
 
-    let ranks = options.ranks.unwrap_or(2).into();
-    let (needed, present) = (2 * options.max_bytes as u64 * ranks as u64, launch::memory_bytes());
-    ensure!(
-        needed <= present,
-        "the buffers need {} MiB, but this machine has {} MiB; lower -e or -n",
-        needed >> 20,
-        present >> 20
-    );
-    // Here a wrong name is one message, rather than one from every rank.
-    for config in options.configs(Config::builder().rank(0).world_size(1))? {
-        anyccl::connect(&config)?;
+/// For a command that starts its own ranks, unless it is one.
+struct Launch<'a> {
+    ranks: Option<u16>,
+    max_bytes: usize,
+    pin: bool,
+    arguments: &'a [OsString],
+}
+
+impl Launch<'_> {
+    fn is_rank(&self, config: &Config) -> Result<bool> {
+        let is_set = |name: &&str| std::env::var_os(name).is_some_and(|rank| !rank.is_empty());
+        let size = config.world_size();
+        let is_rank = ["RANK", "ANYCCL_RANK"].iter().any(is_set) || size > 1;
+        let agrees = self.ranks.is_none_or(|ranks| usize::from(ranks) == size);
+        ensure!(!is_rank || agrees, "-n disagrees with the launcher's {size} ranks");
+        Ok(is_rank)
     }
-    let command = launch::own_command(arguments)?;
-    Ok(Job { ranks, command, settings: Vec::new(), pin: !options.no_pin, output: Output::RankZeroPlain }
-        .run()?
-        .report())
+
+    /// `alone` are the job's settings, for one rank.
+    fn start(&self, alone: &[Config]) -> Result<ExitCode> {
+        let ranks = self.ranks.unwrap_or(2).into();
+        let (needed, present) = (2 * self.max_bytes as u64 * ranks as u64, launch::memory_bytes());
+        ensure!(
+            needed <= present,
+            "the buffers need {} MiB, but this machine has {} MiB; lower -e or -n",
+            needed >> 20,
+            present >> 20
+        );
+        // Here a wrong name is one message, rather than one from every rank.
+        for config in alone {
+            anyccl::connect(config)?;
+        }
+        let command = launch::own_command(self.arguments)?;
+        Ok(Job { ranks, command, settings: Vec::new(), pin: self.pin, output: Output::RankZeroPlain }.run()?.report())
+    }
 }
 
 fn stream_for(config: &Config) -> Result<Option<Stream>> {

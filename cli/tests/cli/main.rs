@@ -275,3 +275,24 @@ fn doctor_and_bench_use_the_devices() {
     assert!(rows.len() == 45 && rows[0]["backend"] == "nccl");
     assert!(rows.iter().all(|row| row["wrong"] == 0 && row["on_device"] == true));
 }
+
+#[rstest]
+fn tune_saves_a_profile_and_says_what_it_chose(#[values("shm", "tcp")] backend: &str) {
+    let folder = tempfile::tempdir().unwrap();
+    let tune = |mode| {
+        let mut command = anyccl("tune --ops all_reduce,all_gather -b 128K -e 256K");
+        run(command.env("ANYCCL_PROFILE_DIR", folder.path()).env("ANYCCL_BACKEND", backend).env("ANYCCL_TUNE", mode))
+    };
+    let refused = tune("off");
+    assert!(refused.code == Some(1) && refused.err.contains("nothing to choose"), "{}", refused.err);
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+
+    let tuned = tune("safe");
+    assert_eq!(tuned.code, Some(0), "{}", tuned.err);
+    let saved: Vec<_> = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert!(saved.len() == 1 && tuned.out.contains(saved[0].to_str().unwrap()) && tuned.out.contains("Gain"));
+    let profile: serde_json::Value = serde_json::from_slice(&fs::read(&saved[0]).unwrap()).unwrap();
+    let choices = profile["choices"].as_array().unwrap();
+    assert_eq!((choices.len(), profile["backend"].as_str()), (4, Some(backend)));
+    assert!(choices.iter().all(|choice| tuned.out.contains(choice["method"].as_str().unwrap())), "{}", tuned.out);
+}

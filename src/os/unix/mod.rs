@@ -4,6 +4,7 @@ pub(crate) mod files;
 pub(crate) mod fork;
 #[cfg(feature = "shm")]
 pub(crate) mod futex;
+pub(crate) mod machine;
 #[cfg(feature = "shm")]
 pub(crate) mod peer_memory;
 pub(crate) mod poll;

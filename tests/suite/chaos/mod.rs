@@ -33,6 +33,9 @@ fn no_fault_gives_a_hang_a_wrong_result_a_leak_or_false_blame(#[case] setup: &st
         if seed % 2 == 1 {
             job.set("ANYCCL_SECRET", "0123456789abcdef");
         }
+        if seed % 3 == 2 {
+            job.set("ANYCCL_TUNE", "restless");
+        }
         job.start_all();
         let is_lost = |rank| {
             Some(rank) == plan.second_victim || (rank == plan.victim && matches!(plan.fault, Fault::Kill | Fault::Stop))

@@ -1,0 +1,156 @@
+//! The path for shared buffers. Ranks say where their inputs are, and read each other's with no copy in between.
+
+use super::large::Exchange;
+use super::lending;
+use super::method::Method;
+use crate::allocations::Table;
+use crate::blocks::Span;
+use crate::call::Call;
+use crate::error::{Result, error};
+use crate::kernels::{self, Reduction, Sources, Stores};
+use crate::signature::Operation;
+use crate::tune::{Choice, Kind};
+
+const INPUT_IS_SHARED: u64 = 1;
+const OUTPUT_IS_SHARED: u64 = 2;
+const IS_APART: u64 = 4;
+
+/// Where the other ranks' buffers are mapped here.
+pub(super) struct Peers {
+    /// What each has for this rank.
+    inputs: Sources,
+    outputs: Sources,
+    has_outputs: bool,
+}
+
+impl Peers {
+    pub fn new(ranks: usize) -> Self {
+        Self { inputs: Sources::new(ranks), outputs: Sources::new(ranks), has_outputs: false }
+    }
+}
+
+impl Exchange<'_> {
+    /// The root of a `reduce` gives nothing, unless the work is split.
+    fn is_read(&self) -> bool {
+        self.pattern.gives || self.reduction.is_some()
+    }
+
+    /// A round in which all ranks learn whether the call can take this path, and if so as what kind.
+    pub(super) fn find_peers(&mut self, call: &Call<'_, '_>, table: &Table, peers: &mut Peers) -> Result<Option<Kind>> {
+        let (rank, ranks, input) = (self.rank, self.ranks, self.input);
+        let locate = |Span { ptr, len }: Span| if len == 0 { Some(0) } else { table.locate(ptr, len) };
+        let given = if self.is_read() { locate(call.input.into()) } else { Some(0) };
+        let kept = locate(call.output.into());
+        let flags = given.map_or(0, |_| INPUT_IS_SHARED)
+            | kept.map_or(0, |_| OUTPUT_IS_SHARED)
+            | if call.in_place { 0 } else { IS_APART };
+        let block = |reader| given.unwrap_or(0) + (input.get(reader).ptr.addr() - call.input.ptr.addr()) as u64;
+        self.rounds.publish_words([flags, kept.unwrap_or(0)].into_iter().chain((0..ranks).map(block)))?;
+        let mut of_all = flags;
+        for peer in self.others(0..ranks) {
+            of_all &= self.rounds.receive_word(peer, 0)?;
+        }
+
+        let kind = match call.operation {
+            _ if of_all & INPUT_IS_SHARED == 0 => None,
+            // In place, these would change what the others are reading.
+            Operation::AllToAll | Operation::AllToAllV if of_all & IS_APART == 0 => None,
+            Operation::AllReduce if of_all & IS_APART == 0 => Some(Kind::SharedInPlace),
+            _ => Some(Kind::Shared),
+        };
+        peers.has_outputs = call.operation == Operation::AllReduce && of_all & OUTPUT_IS_SHARED != 0;
+        peers.inputs.list(ranks)[rank] = input.get(rank).ptr;
+        let read = if self.reduction.is_some() { 0..ranks } else { self.pattern.takes.clone() };
+        for peer in self.others(if kind.is_some() { read } else { 0..0 }) {
+            let bytes = if self.reduction.is_some() { input.get(rank).len } else { self.output.get(peer).len };
+            let mut resolve = |word, bytes| {
+                let location = self.rounds.receive_word(peer, word)?;
+                let found = if bytes == 0 { Some(std::ptr::null()) } else { table.resolve(location, bytes) };
+                found.ok_or_else(|| error!(Backend by peer, "rank {peer} names a shared buffer that is not there"))
+            };
+            peers.inputs.list(ranks)[peer] = resolve(2 + rank, bytes)?;
+            peers.outputs.list(ranks)[peer] = resolve(1, if peers.has_outputs { bytes } else { 0 })?;
+        }
+        self.rounds.finish();
+        Ok(kind)
+    }
+
+    /// # Safety
+    /// `peers` must have been found for this call, and their table be held.
+    pub(super) unsafe fn read_directly(
+        &mut self,
+        root: Option<usize>,
+        peers: &mut Peers,
+        choice: Choice,
+    ) -> Result<()> {
+        let (rank, ranks, takes) = (self.rank, self.ranks, self.pattern.takes.clone());
+        self.result_stores = Stores::new(choice.streams_result);
+        let (inputs, mut read) = (&*peers.inputs.list(ranks), takes.clone());
+        // SAFETY: each pointer was checked for as many bytes as are read from it, and nobody writes to those.
+        unsafe {
+            match self.reduction {
+                Some(reduction) if Method::of(choice).splits() => {
+                    self.split_directly(reduction, root, peers, 1 << choice.segment)?;
+                    read = 0..ranks;
+                }
+                Some(_) if takes.is_empty() => {}
+                Some(reduction) => {
+                    let Span { ptr, len } = self.output.get(rank);
+                    reduction.fold(ptr, inputs, len, ranks, self.result_stores);
+                }
+                None => {
+                    self.keep_own(0, usize::MAX);
+                    for peer in self.others(takes) {
+                        let Span { ptr, len } = self.output.get(peer);
+                        kernels::copy(ptr, inputs[peer], len, self.result_stores);
+                    }
+                }
+            }
+        }
+        lending::confirm(self.rounds.map(), self.rounds.group(), self.others(read))?;
+        // This round tells the others that we have done with their buffers.
+        self.rounds.finish();
+        if self.is_read() { self.rounds.settle() } else { Ok(()) }
+    }
+
+    /// Each rank folds one block, a stretch in each round. A stretch of a block is overwritten only after its one reader
+    /// has published the result for it, so this works in place.
+    unsafe fn split_directly(
+        &mut self,
+        reduction: Reduction,
+        root: Option<usize>,
+        peers: &mut Peers,
+        width: usize,
+    ) -> Result<()> {
+        let (rank, ranks, has_outputs) = (self.rank, self.ranks, peers.has_outputs);
+        let (input, output) = (self.input.cut_evenly(ranks), self.output.cut_evenly(ranks));
+        for offset in (0..input.longest()).step_by(width) {
+            let position = |owner| input.get(owner).window(offset, width).ptr.addr() - input.get(0).ptr.addr();
+            let (own, kept) = (input.get(rank).window(offset, width), output.get(rank).window(offset, width));
+            let sources = self.sources.list(ranks);
+            for (source, start) in sources.iter_mut().zip(peers.inputs.list(ranks)) {
+                *source = start.wrapping_add(position(rank));
+            }
+            // SAFETY: passed on from `read_directly`. A slot is claimed before it is written, and read once it has arrived.
+            unsafe {
+                if root == Some(rank) {
+                    reduction.fold(kept.ptr, sources, own.len, ranks, self.result_stores);
+                } else {
+                    let slot = self.rounds.claim(0)?.data(width);
+                    let result = if has_outputs { kept.ptr } else { slot };
+                    reduction.fold(result, sources, own.len, ranks, Stores::Cached);
+                    self.rounds.publish();
+                    kernels::copy(kept.ptr, result, kept.len, self.result_stores);
+                }
+                for peer in self.others(self.pattern.takes.clone()) {
+                    let (slot, to) = (self.rounds.receive(peer)?.data(width), output.get(peer).window(offset, width));
+                    let from =
+                        if has_outputs { peers.outputs.list(ranks)[peer].wrapping_add(position(peer)) } else { slot };
+                    kernels::copy(to.ptr, from, to.len, self.result_stores);
+                }
+            }
+            self.rounds.finish();
+        }
+        Ok(())
+    }
+}

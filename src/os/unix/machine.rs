@@ -1,0 +1,15 @@
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+
+/// The kind and number of processors, whichever of them this process is bound to.
+pub(crate) fn describe() -> String {
+    // Only the first processor's lines, since the kernel is slow to list many.
+    let lines = File::open("/proc/cpuinfo").into_iter().flat_map(|file| BufReader::new(file).lines().take(16));
+    let name = lines.map_while(Result::ok).find_map(|line| {
+        let (key, value) = line.split_once(':')?;
+        matches!(key.trim(), "model name" | "CPU part").then(|| value.trim().to_owned())
+    });
+    // SAFETY: it takes a plain number.
+    let count = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) };
+    format!("{}, {count} processors", name.as_deref().unwrap_or(std::env::consts::ARCH))
+}

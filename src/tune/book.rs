@@ -1,0 +1,45 @@
+//! A group's best choices so far: those of its profile, and then those that its searches have come to.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::sync::{Mutex, OnceLock};
+
+use super::profile::Identity;
+use super::space::{Case, Choice, Space};
+use crate::sync::lock;
+
+/// A choice, with its method by name.
+#[derive(Clone)]
+pub(super) struct Entry {
+    pub method: Cow<'static, str>,
+    pub segment: u8,
+    pub streams_result: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Book {
+    /// With a digest of all ranks' hardware. Set once the group has connected.
+    pub(super) identity: OnceLock<(Identity, String)>,
+    /// `None` for a search with no result yet.
+    pub(super) entries: Mutex<HashMap<Case, Option<Entry>>>,
+}
+
+impl Book {
+    /// A choice outside the space was made under other settings, which may have allowed another order of reduction.
+    pub(super) fn recall(&self, case: Case, space: &Space) -> Option<Choice> {
+        let Entry { method, segment, streams_result } = lock(&self.entries).get(&case)?.clone()?;
+        let method = space.methods.iter().find(|known| known.name == method)?.number;
+        Some(Choice { method, segment, streams_result }).filter(|&choice| space.contains(choice))
+    }
+
+    /// So that `note` allocates nothing.
+    pub(super) fn make_room(&self, case: Case) {
+        lock(&self.entries).entry(case).or_default();
+    }
+
+    pub(super) fn note(&self, case: Case, space: &Space, choice: Choice) {
+        let Choice { segment, streams_result, .. } = choice;
+        let entry = space.method(choice).map(|method| Entry { method: method.name.into(), segment, streams_result });
+        lock(&self.entries).entry(case).and_modify(|known| *known = entry);
+    }
+}

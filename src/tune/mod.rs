@@ -1,0 +1,122 @@
+//! Finds the fastest way to make each kind of call, by timing the job's own.
+
+mod book;
+mod profile;
+mod search;
+mod space;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+pub(crate) use self::book::Book;
+pub(crate) use self::profile::{Identity, Offer};
+use self::search::{Search, Temper};
+pub(crate) use self::space::{Case, Choice, Kind, Method, Space};
+use crate::config::Tune;
+use crate::error::Result;
+use crate::signature::Operation;
+
+/// The calls of a class differ in size. Their times are compared as if starting one cost as much as this many bytes.
+const LATENCY_BYTES: u128 = 32 << 10;
+
+type Row = [Option<Box<Search>>; Case::CLASSES];
+
+/// One communicator's searches.
+#[derive(Clone)]
+pub(crate) struct Tuner {
+    temper: Temper,
+    /// By operation and kind.
+    rows: Vec<Option<Box<Row>>>,
+    book: Arc<Book>,
+}
+
+/// A call that is under way.
+#[derive(Clone, Copy)]
+pub(crate) struct Turn {
+    pub choice: Choice,
+    case: Case,
+    bytes: usize,
+    start: Option<Instant>,
+}
+
+impl Tuner {
+    pub fn new(mode: Tune, book: &Arc<Book>) -> Self {
+        let temper = match mode {
+            Tune::Off => Temper::Fixed,
+            Tune::Safe | Tune::Full => Temper::Thrifty,
+            Tune::Restless => Temper::Restless,
+        };
+        Self { temper, rows: vec![None; Operation::ALL.len() * Kind::ALL.len()], book: Arc::clone(book) }
+    }
+
+    #[inline]
+    fn slot(rows: &mut [Option<Box<Row>>], case: Case) -> &mut Option<Box<Search>> {
+        let row = &mut rows[case.operation as usize * Kind::ALL.len() + case.kind as usize];
+        &mut row.get_or_insert_with(|| Box::new([const { None }; _]))[usize::from(case.class)]
+    }
+
+    #[inline]
+    fn search(&mut self, case: Case, space: impl FnOnce() -> Space) -> &mut Search {
+        Self::slot(&mut self.rows, case).get_or_insert_with(|| open(case, space(), self.temper, &self.book))
+    }
+
+    /// The choice for a call that takes no part in the search.
+    #[inline]
+    pub fn usual(&mut self, case: Case, space: impl FnOnce() -> Space) -> Choice {
+        self.search(case, space).space.usual
+    }
+
+    /// Starts a call that this rank decides about alone. `bytes` is its longest block.
+    #[inline]
+    pub fn begin(&mut self, case: Case, bytes: usize, space: impl FnOnce() -> Space) -> Turn {
+        let (choice, is_timed) = self.search(case, space).turn();
+        Turn { choice, case, bytes, start: is_timed.then(Instant::now) }
+    }
+
+    #[inline]
+    pub fn end(&mut self, turn: Turn, longest: impl FnOnce(&mut [u64]) -> Result<()>) -> Result<()> {
+        let Some(search) = Self::slot(&mut self.rows, turn.case) else { return Ok(()) };
+        let scaled = |start: Instant| {
+            let (actual, standard) = (turn.bytes as u128, turn.case.least_bytes() as u128);
+            (start.elapsed().as_nanos() * (standard + LATENCY_BYTES) / (actual + LATENCY_BYTES)) as u64
+        };
+        if let Some(times) = search.record(turn.start.map_or(0, scaled)) {
+            longest(times)?;
+            search.conclude();
+            self.book.note(turn.case, &search.space, search.best);
+        }
+        Ok(())
+    }
+
+    /// Makes a collective, for which all ranks give the same case and space. `longest` has to replace each number by the
+    /// greatest of all ranks', and so to wait for them all.
+    #[inline]
+    pub fn run<C>(
+        &mut self,
+        (case, bytes): (Case, usize),
+        space: impl FnOnce(&C) -> Space,
+        context: &mut C,
+        longest: impl Fn(&mut C, &mut [u64]) -> Result<()>,
+        call: impl FnOnce(&mut C, Choice) -> Result<()>,
+    ) -> Result<()> {
+        let mut turn = self.begin(case, bytes, || space(context));
+        if turn.start.is_some() {
+            // The clocks start together, or they would time the rank that came late.
+            longest(context, &mut [0])?;
+            turn.start = Some(Instant::now());
+        }
+        call(context, turn.choice)?;
+        self.end(turn, |times| longest(context, times))
+    }
+}
+
+#[cold]
+fn open(case: Case, space: Space, temper: Temper, book: &Book) -> Box<Search> {
+    let known = book.recall(case, &space).filter(|_| temper != Temper::Fixed);
+    let search = Search::new(space, case.least_bytes(), temper, known);
+    let search = Box::new(if case.operation.is_collective() { search } else { search.alone(case.least_bytes()) });
+    if !search.is_fixed() {
+        book.make_room(case);
+    }
+    search
+}

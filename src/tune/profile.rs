@@ -1,0 +1,207 @@
+//! A book as a file. Rank 0 alone reads it and offers it to the others, so all ranks use it or none does.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::book::{Book, Entry};
+use super::space::{Case, Kind};
+use crate::error::{OrFail, Result, error};
+use crate::os::{files, machine};
+use crate::signature::Operation;
+use crate::sync::lock;
+
+const FORMAT: &str = "anyccl-profile";
+const VERSION: u32 = 1;
+const MAX_BYTES: u64 = 1 << 20;
+/// With names this short, they fit one exchange.
+const MAX_CHOICES: usize = 600;
+const MAX_NAME: usize = 20;
+
+static HARDWARE: LazyLock<String> = LazyLock::new(machine::describe);
+
+fn digest(text: &str) -> String {
+    Sha256::digest(text)[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// What a profile is for.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    backend: String,
+    /// Rank 0's.
+    hardware: String,
+    /// For each rank, the lowest rank on its host.
+    hosts: Vec<usize>,
+}
+
+impl Identity {
+    pub fn new(backend: &str, hosts: &[usize]) -> Self {
+        Self { backend: backend.into(), hardware: HARDWARE.clone(), hosts: hosts.to_vec() }
+    }
+
+    fn path(&self, folder: &Path) -> PathBuf {
+        let hosts: Vec<_> = self.hosts.iter().map(usize::to_string).collect();
+        let key = digest(&format!("{}/{}", self.hardware, hosts.join(",")));
+        folder.join(format!("{}-{}-{key}.json", self.backend, hosts.len()))
+    }
+}
+
+#[derive(Deserialize)]
+struct Preamble {
+    format: String,
+    version: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct File {
+    format: String,
+    version: u32,
+    #[serde(flatten)]
+    identity: Identity,
+    /// A digest of every kind of hardware in the group.
+    all_hardware: String,
+    choices: Vec<Line>,
+}
+
+#[derive(Serialize, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+struct Line {
+    operation: String,
+    kind: String,
+    /// Of the longest block. The line holds for up to twice as many.
+    from_bytes: usize,
+    method: String,
+    segment_bytes: usize,
+    streams_result: bool,
+}
+
+/// A line as it is exchanged.
+type Packed = (u8, u8, u8, String, u8, bool);
+
+impl Line {
+    fn pack(self) -> std::result::Result<Packed, String> {
+        let operation = self.operation.parse::<Operation>().map_err(|expected| format!("an operation: {expected}"))?;
+        let case =
+            Case::new(operation, self.kind.parse().map_err(|expected| format!("a kind: {expected}"))?, self.from_bytes);
+        if case.least_bytes() != self.from_bytes
+            || !self.segment_bytes.is_power_of_two()
+            || self.method.len() > MAX_NAME
+        {
+            return Err("a choice has a size that is no power of two, or too long a method".into());
+        }
+        let segment = self.segment_bytes.ilog2() as u8;
+        Ok((operation as u8, case.kind as u8, case.class, self.method, segment, self.streams_result))
+    }
+}
+
+fn parse(text: &[u8]) -> std::result::Result<(Identity, String, Vec<Packed>), String> {
+    let Preamble { format, version } = serde_json::from_slice(text).map_err(|cause| cause.to_string())?;
+    if (format.as_str(), version) != (FORMAT, VERSION) {
+        return Err(format!("it is version {version} of its format; expected version {VERSION} of {FORMAT}"));
+    }
+    let File { identity, all_hardware, choices, .. } =
+        serde_json::from_slice(text).map_err(|cause| cause.to_string())?;
+    if choices.len() > MAX_CHOICES || all_hardware.len() > MAX_NAME {
+        return Err(format!("it has over {MAX_CHOICES} choices, or too long a digest"));
+    }
+    Ok((identity, all_hardware, choices.into_iter().map(Line::pack).collect::<std::result::Result<_, _>>()?))
+}
+
+fn warn(path: &Path, reason: &str) {
+    tracing::warn!("the profile {} is ignored: {reason}; run `anyccl tune` again", path.display());
+}
+
+/// What a rank brings to the group's last exchange.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Offer {
+    hardware: String,
+    profile: Option<(String, Vec<Packed>)>,
+}
+
+impl Offer {
+    /// With a folder, it reads the profile there, if there is one.
+    pub fn new(identity: &Identity, folder: Option<&Path>) -> Self {
+        let read = |path: PathBuf| {
+            let text = match fs::metadata(&path) {
+                Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return None,
+                // Such as another user's home folder.
+                Err(cause) if cause.kind() == ErrorKind::PermissionDenied => return None,
+                Ok(found) if !found.is_file() || found.len() > MAX_BYTES => {
+                    Err("it is no file of at most 1 MiB".into())
+                }
+                _ => fs::read(&path).map_err(|cause| cause.to_string()),
+            };
+            let fitting = text.and_then(|text| parse(&text)).and_then(|(theirs, all_hardware, choices)| {
+                (theirs == *identity)
+                    .then_some((all_hardware, choices))
+                    .ok_or("it is for another machine or layout".into())
+            });
+            fitting.inspect_err(|reason| warn(&path, reason)).ok()
+        };
+        Self { hardware: digest(&HARDWARE), profile: folder.map(|folder| identity.path(folder)).and_then(read) }
+    }
+}
+
+impl Book {
+    /// `offers` are in rank order. `folder` is given on the rank that read from it.
+    pub fn open(&self, identity: Identity, mut offers: Vec<Offer>, folder: Option<&Path>) {
+        let kinds: BTreeSet<_> = offers.iter().map(|offer| offer.hardware.as_str()).collect();
+        let all_hardware = digest(&Vec::from_iter(kinds).join(","));
+        match offers.first_mut().and_then(|first| first.profile.take()) {
+            Some((theirs, choices)) if theirs == all_hardware => {
+                lock(&self.entries).extend(choices.into_iter().filter_map(unpack))
+            }
+            Some(_) => {
+                folder.into_iter().for_each(|folder| warn(&identity.path(folder), "other ranks have other hardware"))
+            }
+            None => {}
+        }
+        self.identity.get_or_init(|| (identity, all_hardware));
+    }
+
+    pub fn write(&self, folder: &Path) -> Result<PathBuf> {
+        let (identity, all_hardware) =
+            self.identity.get().cloned().ok_or_else(|| error!(InvalidArgument, "the group is still connecting"))?;
+        let line = |(case, entry): (&Case, &Option<Entry>)| {
+            let Entry { method, segment, streams_result } = entry.clone()?;
+            let (operation, kind, from_bytes) = (case.operation.to_string(), case.kind.to_string(), case.least_bytes());
+            Some(Line {
+                operation,
+                kind,
+                from_bytes,
+                method: method.into(),
+                segment_bytes: 1 << segment,
+                streams_result,
+            })
+        };
+        let mut choices: Vec<_> = lock(&self.entries).iter().filter_map(line).collect();
+        choices.sort();
+        choices.truncate(MAX_CHOICES);
+        let (path, format) = (identity.path(folder), FORMAT.into());
+        let text = serde_json::to_vec_pretty(&File { format, version: VERSION, identity, all_hardware, choices });
+        let written = text.map_err(Into::into).and_then(|text| files::replace(&path, &text));
+        written.or_fail(format_args!("write the profile {}", path.display())).map(|()| path)
+    }
+}
+
+fn unpack((operation, kind, class, method, segment, streams_result): Packed) -> Option<(Case, Option<Entry>)> {
+    let (&operation, &kind) = Operation::ALL.get(usize::from(operation)).zip(Kind::ALL.get(usize::from(kind)))?;
+    let is_sane = usize::from(class) < Case::CLASSES && u32::from(segment) < usize::BITS;
+    is_sane.then(|| (Case { operation, kind, class }, Some(Entry { method: method.into(), segment, streams_result })))
+}
+
+#[cfg(test)]
+#[test]
+fn the_sample_of_version_1_opens_whole() {
+    let (identity, all_hardware, choices) = parse(include_bytes!("../../tests/formats/profile-v1.json")).unwrap();
+    assert_eq!(identity.path("".as_ref()), Path::new("shm-2-f0b7ef3428ff45f2.json"));
+    assert_eq!((identity.hosts, all_hardware.len()), (vec![0, 0], 16));
+    let (case, entry) = choices.into_iter().filter_map(unpack).nth(1).unwrap();
+    let Entry { method, segment, streams_result } = entry.unwrap();
+    assert_eq!(case, Case::new(Operation::Broadcast, Kind::Plain, 4 << 20));
+    assert_eq!((&*method, segment, streams_result), ("stream", 17, true));
+}

@@ -1,0 +1,258 @@
+//! The search for one case. A *heat* times a few choices, one after another. The first heat has every method, and the
+//! next ones descend from the best method, and from a close second, a step in one coordinate at a time.
+//!
+//! It moves on by counting calls and by the times given to [`Search::conclude`], never by its own clock. Ranks that make
+//! the same calls and agree on those times therefore always make the same choice.
+
+use super::space::{Choice, Space};
+use crate::signature::checksum;
+
+const MOST_ENTRANTS: usize = 8;
+const MOST_SAMPLES: usize = 5;
+const MOST_STEPS: u32 = 4;
+/// The first calls also pay for page faults and for opening links.
+const UNTIMED_AT_FIRST: u32 = 2;
+/// The choice in use is timed again after about this many nanoseconds of calls.
+const CHECK_EVERY: u64 = 10_000_000;
+/// Some changes help only the other choices. They are tried again once the calls have taken this many times what
+/// trying them lost.
+const THRIFT: u64 = 100;
+const SOONEST_RETRIAL: u64 = 256;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Fixed,
+    /// With the calls until the next check.
+    Settled(u32),
+    Check,
+    Methods,
+    /// With the steps so far.
+    Descent(u32),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Temper {
+    Fixed,
+    Thrifty,
+    /// Changes with every call, whatever the times say.
+    Restless,
+}
+
+#[derive(Clone)]
+pub(super) struct Search {
+    pub space: Space,
+    pub best: Choice,
+    is_restless: bool,
+    phase: Phase,
+    /// The first is `best`.
+    entrants: [Choice; MOST_ENTRANTS],
+    entrant_count: usize,
+    /// Calls that only move the caches to their new state, and timed ones, for each entrant.
+    warm_ups: usize,
+    samples: usize,
+    /// The calls in one sample.
+    stride: usize,
+    /// For a rank that searches alone, the calls between checks.
+    fixed_rest: Option<u64>,
+    calls: usize,
+    times: [u64; MOST_ENTRANTS * MOST_SAMPLES],
+    /// What `best` took when it was last compared with others, or 0.
+    expected: u64,
+    /// Checks in a row that were far from that, and how many it takes to search again.
+    drifts: u32,
+    patience: u32,
+    /// What the current trial started from, and the nanoseconds that it has lost.
+    former: Choice,
+    lost: u64,
+    calls_until_trial: u64,
+}
+
+impl Search {
+    /// With a `known` choice, it does not begin with a trial.
+    pub fn new(space: Space, bytes: usize, temper: Temper, known: Option<Choice>) -> Self {
+        let (best, is_restless) = (known.unwrap_or(space.usual), temper == Temper::Restless);
+        // A long call washes out the caches and evens out noise by itself.
+        let (warm_ups, samples) = match bytes >> 20 {
+            _ if is_restless => (0, 1),
+            32.. => (0, 1),
+            2.. => (1, 3),
+            _ => (((512 << 10) / bytes.max(1)).clamp(1, 8), MOST_SAMPLES),
+        };
+        let phase = match temper == Temper::Fixed || !space.has_alternatives() {
+            true => Phase::Fixed,
+            false => Phase::Settled(if samples == 1 { 1 } else { UNTIMED_AT_FIRST }),
+        };
+        Self {
+            space,
+            best,
+            is_restless,
+            phase,
+            entrants: [best; _],
+            entrant_count: 1,
+            warm_ups,
+            samples,
+            stride: 1,
+            fixed_rest: None,
+            calls: 0,
+            times: [0; _],
+            expected: 0,
+            drifts: 0,
+            patience: 2,
+            former: best,
+            lost: 0,
+            calls_until_trial: if known.is_some() && !is_restless { 4 * SOONEST_RETRIAL } else { 0 },
+        }
+    }
+
+    /// For transfers, whose ranks cannot wait for each other or agree. Two ranks that exchange take turns at being ahead,
+    /// so a sample is several calls. And each one's time depends on the other's choice, so their trials keep in step by
+    /// going by counts alone.
+    pub fn alone(self, bytes: usize) -> Self {
+        let stride = if self.is_restless { 1 } else { self.warm_ups.next_multiple_of(2).max(2) };
+        Self { stride, fixed_rest: Some(((16 << 20) / bytes.max(1)).clamp(16, 2048) as u64), ..self }
+    }
+
+    pub fn is_fixed(&self) -> bool {
+        self.phase == Phase::Fixed
+    }
+
+    /// The choice for the next call, and whether that call is to be timed.
+    #[inline]
+    pub fn turn(&self) -> (Choice, bool) {
+        match self.phase {
+            Phase::Fixed | Phase::Settled(_) => (self.best, false),
+            _ => self.place().map_or_else(|entrant| (self.entrants[entrant], false), |at| (self.entrants[at.0], true)),
+        }
+    }
+
+    /// The entrant of the next call, with the number of its sample unless it is a warm-up.
+    fn place(&self) -> Result<(usize, usize), usize> {
+        let (entrant, call) = (self.calls / self.calls_each(), self.calls % self.calls_each());
+        let timed = call.checked_sub(self.calls_each() - self.samples * self.stride);
+        timed.map(|call| (entrant, call / self.stride)).ok_or(entrant)
+    }
+
+    fn calls_each(&self) -> usize {
+        self.samples * self.stride + if self.phase == Phase::Check { 0 } else { self.warm_ups }
+    }
+
+    /// Counts a call. If this returns times, each has to become the longest of all ranks', and `conclude` be called.
+    #[inline]
+    pub fn record(&mut self, nanos: u64) -> Option<&mut [u64]> {
+        match &mut self.phase {
+            Phase::Fixed => None,
+            Phase::Settled(left @ 2..) => {
+                *left -= 1;
+                None
+            }
+            _ => self.record_in_heat(nanos),
+        }
+    }
+
+    #[inline(never)]
+    fn record_in_heat(&mut self, nanos: u64) -> Option<&mut [u64]> {
+        if let Phase::Settled(_) = self.phase {
+            match self.calls_until_trial {
+                0 => self.begin_trial(),
+                _ => self.begin(Phase::Check, [self.best; _], 1),
+            }
+            return None;
+        }
+        let place = self.place();
+        self.calls += 1;
+        let (entrant, sample) = place.ok()?;
+        self.times[entrant * self.samples + sample] += (nanos / self.stride as u64).max(1);
+        let is_over = self.calls == self.entrant_count * self.calls_each();
+        is_over.then(|| &mut self.times[..self.entrant_count * self.samples])
+    }
+
+    fn begin(&mut self, phase: Phase, entrants: [Choice; MOST_ENTRANTS], count: usize) {
+        (self.phase, self.entrants, self.entrant_count, self.calls) = (phase, entrants, count, 0);
+        self.times.fill(0);
+    }
+
+    /// `best`, and as many of the others as there is room for.
+    fn field(&self, others: impl Iterator<Item = Choice>) -> ([Choice; MOST_ENTRANTS], usize) {
+        let (mut entrants, mut count) = ([self.best; _], 1);
+        for choice in others.filter(|&choice| choice != self.best).take(MOST_ENTRANTS - 1) {
+            entrants[count] = choice;
+            count += 1;
+        }
+        (entrants, count)
+    }
+
+    fn begin_trial(&mut self) {
+        (self.former, self.lost) = (self.best, 0);
+        let (entrants, count) =
+            self.field(self.space.methods.iter().map(|method| Choice { method: method.number, ..self.best }));
+        if count > 1 { self.begin(Phase::Methods, entrants, count) } else { self.descend(0, self.best, None) }
+    }
+
+    /// `left` is the choice that the last step came from.
+    fn descend(&mut self, steps: u32, left: Choice, runner_up: Option<Choice>) {
+        let starts = [Some(self.best), runner_up].into_iter().flatten();
+        let (entrants, count) =
+            self.field(starts.flat_map(|start| self.space.neighbours(start)).filter(|&choice| choice != left));
+        if count > 1 && steps < MOST_STEPS { self.begin(Phase::Descent(steps), entrants, count) } else { self.settle() }
+    }
+
+    fn settle(&mut self) {
+        // Drift that changes nothing is noise, of which a shared machine has much.
+        self.patience = if self.best == self.former && self.drifts > 0 { (2 * self.patience).min(16) } else { 2 };
+        self.drifts = 0;
+        let earned = THRIFT.saturating_mul(self.lost) / self.expected.max(1);
+        self.calls_until_trial = self.fixed_rest.map_or(earned, |rest| 32 * rest).max(SOONEST_RETRIAL);
+        if self.is_restless { self.begin_trial() } else { self.rest(self.expected) }
+    }
+
+    fn rest(&mut self, nanos: u64) {
+        let calls = self.fixed_rest.unwrap_or((CHECK_EVERY / nanos.max(1)).clamp(8, 2048));
+        self.calls_until_trial = self.calls_until_trial.saturating_sub(calls);
+        self.phase = Phase::Settled(calls as u32);
+    }
+
+    pub fn conclude(&mut self) {
+        let (mut medians, count) = ([0; MOST_ENTRANTS], self.entrant_count);
+        for (median, times) in medians.iter_mut().zip(self.times.chunks_exact_mut(self.samples)).take(count) {
+            times.sort_unstable();
+            *median = times[times.len() / 2];
+        }
+        let medians = &medians[..count];
+        if self.phase == Phase::Check {
+            return self.conclude_check(medians[0]);
+        }
+        // A small lead may be noise.
+        let margin = medians[0] / if self.samples == 1 { 12 } else { 32 };
+        let winner = match self.is_restless {
+            true => checksum(medians.iter().copied()) as usize % count,
+            false => {
+                (1..count).min_by_key(|&at| medians[at]).filter(|&at| medians[at] < medians[0] - margin).unwrap_or(0)
+            }
+        };
+        let (left, won) = (self.best, medians[winner]);
+        let losses = medians.iter().fold(0u64, |sum, median| sum.saturating_add(median.saturating_sub(won)));
+        self.lost = self.lost.saturating_add(losses.saturating_mul(self.calls_each() as u64));
+        (self.best, self.expected) = (self.entrants[winner], won);
+        match self.phase {
+            Phase::Descent(_) if winner == 0 || self.is_restless => self.settle(),
+            Phase::Descent(steps) => self.descend(steps + 1, left, None),
+            _ => {
+                let second = (0..count).filter(|&at| at != winner).min_by_key(|&at| medians[at]);
+                let is_close = |&at: &usize| self.samples > 1 && medians[at].saturating_sub(won) < won / 8;
+                self.descend(0, self.best, second.filter(is_close).map(|at| self.entrants[at]))
+            }
+        }
+    }
+
+    fn conclude_check(&mut self, nanos: u64) {
+        if self.expected == 0 {
+            self.expected = nanos;
+        }
+        let ratio = nanos.max(self.expected) as f64 / nanos.min(self.expected).max(1) as f64;
+        self.drifts = if ratio > 1.4 { self.drifts + 1 } else { 0 };
+        if self.drifts >= self.patience { self.begin_trial() } else { self.rest(nanos) }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,96 @@
+use rstest::rstest;
+
+use super::*;
+use crate::signature::Operation;
+use crate::tune::{Case, Kind, Method};
+
+const BYTES: usize = 1 << 20;
+
+fn search(temper: Temper, known: Option<Choice>) -> Search {
+    let methods = (0..4).map(|number| Method { number, name: "", has_segments: true }).collect();
+    let case = Case::new(Operation::AllReduce, Kind::Plain, BYTES);
+    Search::new(Space::new(case, methods, 14..=20, 17, 4 << 20), BYTES, temper, known)
+}
+
+/// Costs that rise with the distance from a planted choice.
+fn valley(floor: Choice, nanos: u64) -> impl Fn(Choice) -> u64 + Copy {
+    move |choice| {
+        let percent = 40 * u64::from(choice.method != floor.method)
+            + 12 * u64::from(choice.segment.abs_diff(floor.segment))
+            + 10 * u64::from(choice.streams_result != floor.streams_result);
+        nanos * (100 + percent) / 100
+    }
+}
+
+/// Returns the mean cost of the calls.
+fn drive(search: &mut Search, calls: u64, mut cost: impl FnMut(Choice) -> u64) -> u64 {
+    let call = |_| {
+        let nanos = cost(search.turn().0);
+        if search.record(nanos).is_some() {
+            search.conclude();
+        }
+        nanos
+    };
+    (0..calls).map(call).sum::<u64>() / calls
+}
+
+#[rstest]
+fn finds_a_planted_choice_in_200_calls_and_then_costs_under_2_percent(
+    #[values(0, 3)] method: u8,
+    #[values(14, 17, 20)] segment: u8,
+    #[values(false, true)] streams_result: bool,
+) {
+    let (floor, mut search) = (Choice { method, segment, streams_result }, search(Temper::Thrifty, None));
+    drive(&mut search, 200, valley(floor, 100_000));
+    assert_eq!(search.best, floor);
+    assert!(drive(&mut search, 100_000, valley(floor, 100_000)) < 102_000);
+}
+
+#[test]
+fn searches_again_soon_after_the_times_change() {
+    let (before, after) = (
+        Choice { method: 1, segment: 17, streams_result: false },
+        Choice { method: 2, segment: 19, streams_result: false },
+    );
+    let mut search = search(Temper::Thrifty, None);
+    drive(&mut search, 300, valley(before, 100_000));
+    drive(&mut search, 250, valley(after, 5_000_000));
+    assert_eq!(search.best, after);
+}
+
+#[test]
+fn finds_a_method_that_became_faster_while_unused() {
+    let mut search = search(Temper::Thrifty, None);
+    drive(&mut search, 300, |choice| if choice.method == 0 { 1000 } else { 1400 });
+    drive(&mut search, 10_000, |choice| [1000, 1400, 500, 1400][usize::from(choice.method)]);
+    assert_eq!(search.best.method, 2);
+}
+
+#[rstest]
+fn a_slow_call_now_and_then_decides_nothing(#[values(0, 1, 2, 3)] phase: u64) {
+    let (floor, mut search) = (Choice { method: 2, segment: 18, streams_result: false }, search(Temper::Thrifty, None));
+    let mut calls = phase;
+    drive(&mut search, 200, |choice| {
+        calls += 1;
+        valley(floor, 100_000)(choice) * if calls.is_multiple_of(4) { 50 } else { 1 }
+    });
+    assert_eq!(search.best, floor);
+}
+
+#[test]
+fn a_known_choice_is_used_from_the_first_call() {
+    let known = Choice { method: 3, segment: 15, streams_result: true };
+    assert_eq!(drive(&mut search(Temper::Thrifty, Some(known)), 500, valley(known, 100_000)), 100_000);
+}
+
+#[test]
+fn a_restless_search_keeps_changing_and_a_fixed_one_never_does() {
+    let changes = |temper| {
+        let (mut search, mut choices) = (search(temper, None), Vec::new());
+        drive(&mut search, 200, |choice| (choices.push(choice), choices.len() as u64).1);
+        assert!(choices.iter().all(|&choice| search.space.contains(choice)));
+        choices.windows(2).filter(|pair| pair[0] != pair[1]).count()
+    };
+    assert!(changes(Temper::Restless) > 150);
+    assert_eq!(changes(Temper::Fixed), 0);
+}

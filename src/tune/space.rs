@@ -1,0 +1,115 @@
+//! What there is to choose from, and for which calls.
+
+use std::ops::RangeInclusive;
+
+use crate::kernels::Stores;
+use crate::named::named_enum;
+use crate::signature::Operation;
+
+named_enum! {
+    /// What, besides its operation and size, decides which methods a call may use.
+    pub(crate) enum Kind {
+        Plain = "plain",
+        /// A sum or product of floats, whose bits depend on the order.
+        Rounding = "rounding",
+        /// Promised to fold ranks in order.
+        Exact = "exact",
+        Shared = "shared",
+        SharedInPlace = "shared_in_place",
+    }
+}
+
+/// Calls that share a search.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Case {
+    pub operation: Operation,
+    pub kind: Kind,
+    /// The longest block has this many bits in its length.
+    pub class: u8,
+}
+
+impl Case {
+    pub const CLASSES: usize = 48;
+
+    #[inline]
+    pub fn new(operation: Operation, kind: Kind, bytes: usize) -> Self {
+        Self { operation, kind, class: (usize::BITS - bytes.leading_zeros()).min(Self::CLASSES as u32 - 1) as u8 }
+    }
+
+    pub fn least_bytes(self) -> usize {
+        (1 << self.class) / 2
+    }
+}
+
+/// How to make one call.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Choice {
+    /// The backend's own number for an algorithm, or for a way to copy.
+    pub method: u8,
+    /// The logarithm of a segment's bytes.
+    pub segment: u8,
+    /// Whether the result is written past the cache.
+    pub streams_result: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Method {
+    pub number: u8,
+    /// Profiles have this, so it never changes.
+    pub name: &'static str,
+    pub has_segments: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Space {
+    pub methods: Vec<Method>,
+    pub segments: RangeInclusive<u8>,
+    pub may_stream_result: bool,
+    /// Where a search starts, and what is used without one.
+    pub usual: Choice,
+}
+
+impl Space {
+    /// A smaller result is better left in the cache for the program, which no timing of ours would show.
+    const STREAMS_FROM: usize = 2 << 20;
+
+    /// The first method is the usual one. A segment that holds the whole block is the longest worth trying.
+    pub fn new(case: Case, methods: Vec<Method>, segments: RangeInclusive<u8>, segment: u8, result: usize) -> Self {
+        let longest = case.class.min(*segments.end());
+        let (method, segment) = (methods[0].number, segment.min(longest));
+        Self {
+            methods,
+            segments: longest.min(*segments.start())..=longest,
+            may_stream_result: result >= Self::STREAMS_FROM,
+            usual: Choice { method, segment, streams_result: Stores::for_result(result) == Stores::Streaming },
+        }
+    }
+
+    /// One method, with one length of segment.
+    pub fn fixed(method: Method, segment: u8) -> Self {
+        let usual = Choice { method: method.number, segment, streams_result: false };
+        Self { methods: vec![method], segments: segment..=segment, may_stream_result: false, usual }
+    }
+
+    pub fn method(&self, choice: Choice) -> Option<&Method> {
+        self.methods.iter().find(|method| method.number == choice.method)
+    }
+
+    pub fn contains(&self, choice: Choice) -> bool {
+        self.method(choice).is_some()
+            && self.segments.contains(&choice.segment)
+            && (self.may_stream_result || !choice.streams_result)
+    }
+
+    /// The choices that differ from this one by a step in one coordinate.
+    pub fn neighbours(&self, of: Choice) -> impl Iterator<Item = Choice> {
+        let has_segments = self.method(of).is_some_and(|method| method.has_segments);
+        let segments = [of.segment.wrapping_sub(1), of.segment + 1].into_iter().filter(move |_| has_segments);
+        let flipped = Choice { streams_result: !of.streams_result, ..of };
+        segments.map(move |segment| Choice { segment, ..of }).chain([flipped]).filter(|&choice| self.contains(choice))
+    }
+
+    pub fn has_alternatives(&self) -> bool {
+        self.methods.len() > 1 || self.neighbours(self.usual).next().is_some()
+    }
+}
