@@ -46,7 +46,12 @@ fn repeat_every_operation(comm: &mut dyn Communicator, block: usize, times: usiz
 #[case::tcp_exact_order("tcp exact_order=true")]
 fn a_warm_call_allocates_nothing(#[case] setup: &str, #[values(2, 5)] ranks: usize) {
     // An algorithm's first call opens its links. A restless tuner has been through all of them within ten.
-    let (mode, warm_up) = if ranks == 2 { ("safe", 2) } else { ("restless", 10) };
+    // On the other backends, timing decides which call first fills a new algorithm's queues.
+    let (mode, warm_up) = match ranks {
+        2 => ("safe", 2),
+        _ if setup.starts_with("shm") || setup.starts_with("tcp") => ("restless", 10),
+        _ => ("off", 2),
+    };
     on_threads(&format!("{setup} tune={mode}"), ranks, |comm| {
         for block in [2, 5_000, 100_000] {
             let (input, mut output, counts) = (vec![1.0; block * ranks], vec![0.0; block * ranks], vec![block; ranks]);
