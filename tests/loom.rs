@@ -189,7 +189,7 @@ fn an_inbox_keeps_each_writers_order_and_loses_nothing() {
     explore(3, |inbox: &Inbox, index| {
         let mut writer = Writer::default();
         for &value in [&[][..], &[11, 12], &[21]][index] {
-            let ticket = until(|| writer.claim(inbox))?;
+            let ticket = until(|| writer.claim(inbox, index))?;
             inbox.cells[ticket.cell::<Inbox>()].write(value);
             Writer::post(inbox, ticket);
         }
@@ -204,5 +204,24 @@ fn an_inbox_keeps_each_writers_order_and_loses_nothing() {
             assert_eq!(got, [11, 12, 21]);
         }
         Some(())
+    });
+}
+
+#[test]
+fn an_inbox_names_a_writer_that_stops_right_after_its_claim() {
+    loom::model(|| {
+        let (inbox, mut reader) = (Inbox::default(), Reader::default());
+        let claim = |rank| Writer::default().claim(&inbox, rank).unwrap();
+        assert_eq!(reader.laggard(&inbox), None);
+        let first = claim(7);
+        assert_eq!(reader.laggard(&inbox), Some(7));
+        Writer::post(&inbox, claim(3));
+        assert!(reader.front(&inbox).is_none());
+        assert_eq!(reader.laggard(&inbox), Some(7));
+        Writer::post(&inbox, first);
+        (0..2).for_each(|_| reader.release(&inbox));
+        assert_eq!(reader.laggard(&inbox), None);
+        claim(65_535);
+        assert_eq!(reader.laggard(&inbox), Some(65_535));
     });
 }

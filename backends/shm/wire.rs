@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
-use super::inbox::{Reader, Ticket, Writer};
+use super::inbox::{RANK_BITS, Reader, Writer};
 use super::map::{CELL_BYTES, Cell, Inbox, Map};
 use super::method::{Method, SMALL_BELOW};
 use super::{Host, lending};
+use crate::config::MAX_RANKS;
 use crate::control::Awaited;
 use crate::engine::mailbox::{Part, Peers, Wire};
 use crate::error::Result;
@@ -18,6 +19,8 @@ use crate::kernels::{self, Stores};
 use crate::signature::Operation;
 use crate::transfer::Transfer;
 use crate::tune::{Case, Kind, Turn};
+
+const _: () = assert!(MAX_RANKS <= 1 << RANK_BITS);
 
 /// Wakes the owner of an inbox as a message would.
 struct Alarm {
@@ -59,16 +62,11 @@ impl Inboxes {
         &self.host.map.of(self.rank).inbox
     }
 
-    #[inline]
-    fn cell(&self, ticket: Ticket) -> (usize, &Cell) {
-        let cell = &self.own().cells[ticket.cell::<Inbox>()];
-        ((cell.sender.load(Ordering::Relaxed) as usize).min(self.writers.len() - 1), cell)
-    }
-
     /// The oldest cell and its sender.
     #[inline]
     fn front(&self) -> Option<(usize, &Cell)> {
-        self.reader.front(self.own()).map(|ticket| self.cell(ticket))
+        let cell = &self.own().cells[self.reader.front(self.own())?.cell::<Inbox>()];
+        Some(((cell.sender.load(Ordering::Relaxed) as usize).min(self.writers.len() - 1), cell))
     }
 }
 
@@ -79,9 +77,8 @@ impl Wire for Inboxes {
     #[inline]
     fn write(&mut self, _: &Group, peer: usize, head: &[u8], body: &[u8], whole: usize) -> Result<usize> {
         let inbox = &self.host.map.of(peer).inbox;
-        let Some(ticket) = self.writers[peer].claim(inbox) else { return Ok(0) };
+        let Some(ticket) = self.writers[peer].claim(inbox, self.rank) else { return Ok(0) };
         let cell = &inbox.cells[ticket.cell::<Inbox>()];
-        // At once, so that if we stall before the cell is posted, the owner knows whom it is waiting for.
         cell.sender.store(self.rank as u32, Ordering::Relaxed);
         let body = &body[..body.len().min(CELL_BYTES).min(Cell::CAPACITY - head.len())];
         let stores = self.method.stores(whole);
@@ -129,8 +126,9 @@ impl Wire for Inboxes {
 
     // What `peer` sent, perhaps before it left, may be queued behind a cell that another rank is still filling.
     fn awaited(&self, peer: Option<usize>) -> Awaited {
-        match self.reader.claimed_front(self.own()) {
-            Some(ticket) => Awaited::Link(self.cell(ticket).0),
+        let laggard = self.reader.laggard(self.own()).map(|rank| rank.min(self.writers.len() - 1));
+        match self.front().map(|(sender, _)| sender).or(laggard) {
+            Some(sender) => Awaited::Link(sender),
             None => peer.map_or(Awaited::Any, Awaited::Rank),
         }
     }

@@ -119,7 +119,10 @@ impl Thread<'_> {
             (Message::Ask { calls }, peer) => {
                 let compare = |peer| control.health.history.compare(control.health.rank, peer, &calls);
                 peer.and_then(compare).into_iter().for_each(|mismatch| self.raise(control, mismatch));
-                self.write(control.seat(), from, Message::Status(control.status()));
+                // A failure of our own may still be waiting its turn to spread, and has to arrive before the answer.
+                let (status, notices) = (control.status(), control.health.standing_notices());
+                let answers = notices.into_iter().map(Message::Notice).chain([Message::Status(status)]);
+                answers.for_each(|answer| self.write(control.seat(), from, answer));
             }
             (Message::Status(status), _) => {
                 self.asked.remove(&(control.seat(), from));
