@@ -76,6 +76,7 @@ struct Rings {
 
 impl RingWords for Rings {
     const SLOTS: u64 = 2;
+    const LEAD: u64 = 1;
 
     fn stamp(&self, rank: usize, slot: usize) -> &AtomicU64 {
         &self.slots[rank][slot].stamp
@@ -103,7 +104,7 @@ impl Rings {
         for (round, &root) in (1..).zip(roots) {
             if rank == root {
                 self.write(&mut ring, rank, 0, round)?;
-                ring.publish(self);
+                ring.publish(self, 0);
             } else {
                 assert_eq!(self.read(&mut ring, root)?, round);
             }
@@ -119,6 +120,23 @@ fn a_root_never_laps_its_reader() {
 }
 
 #[test]
+fn a_rank_that_publishes_ahead_is_not_taken_to_have_finished() {
+    explore(2, |rings: &Rings, rank| {
+        let (mut ring, mut given) = (Ring::new(rank, 2), 0);
+        for round in 0..3 {
+            while given < 3 && given <= round + Rings::LEAD * rank as u64 {
+                rings.write(&mut ring, rank, given - round, given + 1)?;
+                ring.publish(rings, given - round);
+                given += 1;
+            }
+            assert_eq!(rings.read(&mut ring, 1 - rank)?, round + 1);
+            ring.finish(rings);
+        }
+        Some(())
+    });
+}
+
+#[test]
 fn a_root_waits_for_all_its_readers() {
     explore(3, |rings: &Rings, rank| rings.broadcasts(rank, 3, &[0, 0, 0]));
 }
@@ -130,11 +148,11 @@ fn exchanges_may_write_a_round_ahead() {
         let mut ring = Ring::new(rank, 2);
         for pass in [10, 20] {
             rings.write(&mut ring, rank, 0, pass)?;
-            ring.publish(rings);
+            ring.publish(rings, 0);
             let theirs = rings.read(&mut ring, 1 - rank)?;
             rings.write(&mut ring, rank, 1, theirs + 1)?;
             ring.finish(rings);
-            ring.publish(rings);
+            ring.publish(rings, 0);
             assert_eq!(rings.read(&mut ring, 1 - rank)?, pass + 1);
             ring.finish(rings);
         }
@@ -148,7 +166,7 @@ fn a_lent_buffer_comes_back_only_after_its_reader() {
         let mut ring = Ring::new(rank, 2);
         if rank == 0 {
             rings.lent.write(7);
-            ring.publish(rings);
+            ring.publish(rings, 0);
             ring.finish(rings);
             until(|| ring.straggler(rings).is_none().then_some(()))?;
             rings.lent.write(8);

@@ -139,7 +139,7 @@ impl Exchange<'_> {
                     let slot = self.rounds.claim(0)?.data(width);
                     let result = if has_outputs { kept.ptr } else { slot };
                     reduction.fold(result, sources, own.len, ranks, Stores::Cached);
-                    self.rounds.publish();
+                    self.rounds.publish(0);
                     kernels::copy(kept.ptr, result, kept.len, self.result_stores);
                 }
                 for peer in self.others(self.pattern.takes.clone()) {

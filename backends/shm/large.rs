@@ -127,16 +127,16 @@ impl<'a> Exchange<'a> {
         (range.start.max(self.rank + 1)..range.end).chain(range.start..range.end.min(self.rank))
     }
 
-    /// Fills our slot with the stretch of each block that starts at `offset`, and publishes it.
+    /// Fills our slot for the round `ahead` with the stretch of each block that starts at `offset`, and publishes it.
     #[inline]
-    unsafe fn give(&mut self, lanes: Lanes, offset: usize, stores: Stores) -> Result<()> {
-        let slot = self.rounds.claim(0)?;
+    unsafe fn give(&mut self, lanes: Lanes, offset: usize, ahead: u64, stores: Stores) -> Result<()> {
+        let slot = self.rounds.claim(ahead)?;
         for reader in self.others(0..self.ranks).take(lanes.count) {
             let Span { ptr, len } = self.input.get(reader).window(offset, lanes.width);
             // SAFETY: the slot is ours, and a window is no wider than its lane.
             unsafe { kernels::copy(lanes.locate(slot, self.rank, reader), ptr, len, stores) };
         }
-        self.rounds.publish();
+        self.rounds.publish(ahead);
         Ok(())
     }
 
@@ -187,12 +187,13 @@ impl<'a> Exchange<'a> {
     unsafe fn through_slots(&mut self, longest: usize, choice: Choice) -> Result<()> {
         let stores = Method::of(choice).stores(longest);
         let lanes = Lanes::new(if self.pattern.personal { self.ranks - 1 } else { 1 }, longest, choice);
-        let mut offset = 0;
+        let (mut offset, mut given, mut ahead) = (0, 0, 0);
         loop {
             // SAFETY: passed on from `run`.
             unsafe {
-                if self.pattern.gives {
-                    self.give(lanes, offset, stores)?;
+                while self.pattern.gives && given < longest.max(1) && ahead < 1 << choice.depth {
+                    self.give(lanes, given, ahead, stores)?;
+                    (given, ahead) = (given + lanes.width, ahead + 1);
                 }
                 match self.reduction {
                     Some(_) if self.pattern.takes.is_empty() => {}
@@ -207,7 +208,7 @@ impl<'a> Exchange<'a> {
                 }
             }
             self.rounds.finish();
-            offset += lanes.width;
+            (offset, ahead) = (offset + lanes.width, ahead.saturating_sub(1));
             if offset >= longest {
                 return Ok(());
             }
@@ -226,7 +227,13 @@ impl<'a> Exchange<'a> {
             let kept = self.output.get(self.rank).window(offset, parts.width);
             // SAFETY: passed on from `run`. The next round's slot is claimed before it is written.
             unsafe {
-                self.give(parts, offset, stores)?;
+                if offset == 0 || choice.depth == 0 {
+                    self.give(parts, offset, 0, stores)?;
+                }
+                // A stretch takes two rounds, so the ring has room for no deeper pipeline than this.
+                if choice.depth > 0 && offset + parts.width < longest {
+                    self.give(parts, offset + parts.width, 2, stores)?;
+                }
                 if root == Some(self.rank) {
                     self.fold(reduction, parts, offset, kept.ptr, self.result_stores)?;
                     self.rounds.finish();
@@ -241,7 +248,7 @@ impl<'a> Exchange<'a> {
                         self.fold(reduction, parts, offset, shared, stores)?;
                     }
                     self.rounds.finish();
-                    self.rounds.publish();
+                    self.rounds.publish(0);
                     kernels::copy(kept.ptr, shared, if via_output { 0 } else { kept.len }, self.result_stores);
                 }
                 self.take(results, offset)?;

@@ -2,7 +2,7 @@
 
 use std::cell::UnsafeCell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use memmap2::MmapRaw;
 
@@ -14,6 +14,8 @@ use crate::group::Group;
 use crate::shared::segments;
 
 const SLOTS: usize = 8;
+/// The logarithm of the most rounds that are under way at once.
+pub(super) const DEEPEST: u8 = 2;
 const CELLS: usize = 16;
 /// Bytes of data in a slot and in a cell, when it starts on a cache line of its own.
 pub(super) const SLOT_BYTES: usize = 256 << 10;
@@ -42,7 +44,9 @@ impl Slot {
 #[repr(C, align(128))]
 pub(super) struct Cell {
     stamp: AtomicU64,
-    pub sender: AtomicU32,
+    pub sender: AtomicU16,
+    /// The size class of the sender's batch, or 0, and the method that it has for it.
+    pub example: [AtomicU8; 2],
     pub len: AtomicU32,
     data: UnsafeCell<[u8; Cell::CAPACITY]>,
 }
@@ -105,6 +109,7 @@ impl Map {
 
 impl RingWords for Map {
     const SLOTS: u64 = SLOTS as u64;
+    const LEAD: u64 = (1 << DEEPEST) - 1;
 
     #[inline]
     fn stamp(&self, rank: usize, slot: usize) -> &AtomicU64 {

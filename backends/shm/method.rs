@@ -5,7 +5,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::map::SLOT_BYTES;
+use super::map::{DEEPEST, SLOT_BYTES};
 use crate::config::{Config, ShmMethod};
 use crate::kernels::Stores;
 use crate::named::named_enum;
@@ -119,6 +119,10 @@ impl Methods {
         };
         // Several rounds for a pipeline, but each long enough to hide its latency.
         let segment = case.class.saturating_sub(3).clamp(LONGEST_SEGMENT - 2, LONGEST_SEGMENT);
-        Space::new(case, methods.into_iter().map(describe).collect(), SEGMENTS, segment, result)
+        // Where ranks only give or only take, the giver runs ahead anyway.
+        let is_one_way = matches!(operation, Batch | Broadcast | Gather | GatherV | Scatter | ScatterV);
+        let has_pipeline = kind == Kind::Plain && !is_one_way && case.class > *SEGMENTS.start();
+        let space = Space::new(case, methods.into_iter().map(describe).collect(), SEGMENTS, segment, result);
+        Space { depths: 0..=if has_pipeline { DEEPEST } else { 0 }, ..space }
     }
 }

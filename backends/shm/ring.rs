@@ -7,6 +7,8 @@ use super::atomic::{AtomicU64, Ordering};
 /// The shared words, which all start at 0.
 pub trait RingWords {
     const SLOTS: u64;
+    /// The most rounds that a rank may publish ahead of the one that it is in.
+    const LEAD: u64;
 
     /// One more than the round that this slot was last published for.
     fn stamp(&self, rank: usize, slot: usize) -> &AtomicU64;
@@ -68,8 +70,9 @@ impl Ring {
     }
 
     #[inline]
-    pub fn publish<W: RingWords>(&self, words: &W) {
-        words.stamp(self.rank, self.slot::<W>(0)).store(self.round + 1, Ordering::Release);
+    pub fn publish<W: RingWords>(&self, words: &W, ahead: u64) {
+        debug_assert!(ahead <= W::LEAD);
+        words.stamp(self.rank, self.slot::<W>(ahead)).store(self.round + ahead + 1, Ordering::Release);
     }
 
     /// Whether `peer` has published this round's slot, which may then be read until we finish the round.
@@ -77,7 +80,7 @@ impl Ring {
     pub fn has_arrived<W: RingWords>(&mut self, words: &W, peer: usize) -> bool {
         let arrived = words.stamp(peer, self.slot::<W>(0)).load(Ordering::Acquire) == self.round + 1;
         if arrived {
-            self.known[peer] = self.known[peer].max(self.round);
+            self.known[peer] = self.known[peer].max(self.round.saturating_sub(W::LEAD));
         }
         arrived
     }

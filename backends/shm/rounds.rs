@@ -37,7 +37,7 @@ impl<'a> Rounds<'a> {
     /// Takes back from its last readers' caches the start of a slot that we will soon write, while we wait anyway.
     #[inline]
     pub fn prepare(&self, bytes: usize) {
-        let slot = &self.map.of(self.rank).slots[self.ring.slot::<Map>(2)];
+        let slot = self.slot(self.rank, 2);
         kernels::prefetch_for_write(std::ptr::from_ref(slot).cast(), slot.data(bytes).wrapping_add(bytes));
     }
 
@@ -53,26 +53,25 @@ impl<'a> Rounds<'a> {
         Ok(())
     }
 
-    /// This round's slot of a rank.
     #[inline]
-    fn slot(&self, rank: usize) -> &'a Slot {
-        &self.map.of(rank).slots[self.ring.slot::<Map>(0)]
+    fn slot(&self, rank: usize, ahead: u64) -> &'a Slot {
+        &self.map.of(rank).slots[self.ring.slot::<Map>(ahead)]
     }
 
     /// Our slot for the round `ahead` after this one, once it may be written.
     #[inline]
     pub fn claim(&mut self, ahead: u64) -> Result<&'a Slot> {
         self.wait(|ring, map| ring.reader_in_the_way(map, ahead))?;
-        Ok(&self.map.of(self.rank).slots[self.ring.slot::<Map>(ahead)])
+        Ok(self.slot(self.rank, ahead))
     }
 
-    /// Publishes our slot, which must have been claimed.
+    /// Publishes a slot that has been claimed.
     #[inline]
-    pub fn publish(&mut self) {
-        for (word, value) in self.slot(self.rank).signature.iter().zip(self.signature.0) {
+    pub fn publish(&mut self, ahead: u64) {
+        for (word, value) in self.slot(self.rank, ahead).signature.iter().zip(self.signature.0) {
             word.store(value, Ordering::Relaxed);
         }
-        self.ring.publish(self.map);
+        self.ring.publish(self.map, ahead);
         self.map.of(self.rank).bell.0.ring();
     }
 
@@ -80,7 +79,7 @@ impl<'a> Rounds<'a> {
     #[inline(always)]
     pub fn receive(&mut self, peer: usize) -> Result<&'a Slot> {
         self.wait(|ring, map| (!ring.has_arrived(map, peer)).then_some(peer))?;
-        let slot = self.slot(peer);
+        let slot = self.slot(peer, 0);
         let theirs = Signature(slot.signature.each_ref().map(|word| word.load(Ordering::Relaxed)));
         if theirs != self.signature {
             return Err(self.waiter.group().blame_header(peer, theirs));
@@ -93,7 +92,7 @@ impl<'a> Rounds<'a> {
         let data = self.claim(0)?.data(0).cast::<u64>();
         // SAFETY: the slot is ours, its data is aligned, and the words are cut to fit.
         words.take(WORDS).enumerate().for_each(|(at, word)| unsafe { data.add(at).write(word) });
-        self.publish();
+        self.publish(0);
         Ok(())
     }
 

@@ -41,7 +41,7 @@ pub(super) unsafe fn run(
     unsafe {
         if gives {
             kernels::copy(rounds.claim(0)?.data(given), input, given, Stores::Cached);
-            rounds.publish();
+            rounds.publish(0);
         }
         rounds.prepare(given);
         let own = input.wrapping_add(our_part);

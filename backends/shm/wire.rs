@@ -40,8 +40,13 @@ impl Wake for Alarm {
 pub(crate) struct Inboxes {
     host: Host,
     method: Method,
-    /// `None` for a batch that is too small to tune.
+    /// The size class of the batch, or 0 if it is too small to tune.
+    class: u8,
+    /// `None` for such a batch, and for one that follows another rank's method.
     turn: Option<Turn>,
+    /// For each class, what a lower rank used in the last batch. If two ranks that exchange differ, one has most of the
+    /// copying to do. So the lower searches, and the higher follows.
+    examples: [Option<Method>; Case::CLASSES],
     rank: usize,
     writers: Vec<Writer>,
     reader: Reader,
@@ -54,7 +59,8 @@ impl Inboxes {
     pub(super) fn new(host: Host, rank: usize, ranks: usize) -> Self {
         let alarm = Arc::new(Alarm { map: host.map.clone(), rank, is_set: AtomicBool::new(false) });
         let writers = vec![Writer::default(); ranks];
-        Self { host, method: Method::Copy, turn: None, rank, writers, reader: Reader::default(), consumed: 0, alarm }
+        let (reader, examples) = (Reader::default(), [None; _]);
+        Self { host, method: Method::Copy, class: 0, turn: None, examples, rank, writers, reader, consumed: 0, alarm }
     }
 
     #[inline]
@@ -79,7 +85,6 @@ impl Wire for Inboxes {
         let inbox = &self.host.map.of(peer).inbox;
         let Some(ticket) = self.writers[peer].claim(inbox, self.rank) else { return Ok(0) };
         let cell = &inbox.cells[ticket.cell::<Inbox>()];
-        cell.sender.store(self.rank as u32, Ordering::Relaxed);
         let body = &body[..body.len().min(CELL_BYTES).min(Cell::CAPACITY - head.len())];
         let stores = self.method.stores(whole);
         // SAFETY: the ticket makes the cell ours, and the two parts fit it. The head shares a line with the stamp that
@@ -88,6 +93,9 @@ impl Wire for Inboxes {
             kernels::copy(cell.data().add(head.len()), body.as_ptr(), body.len(), stores);
             kernels::copy(cell.data(), head.as_ptr(), head.len(), Stores::Cached);
         }
+        cell.sender.store(self.rank as u16, Ordering::Relaxed);
+        cell.example[0].store(self.class, Ordering::Relaxed);
+        cell.example[1].store(self.method as u8, Ordering::Relaxed);
         cell.len.store((head.len() + body.len()) as u32, Ordering::Relaxed);
         Writer::post(inbox, ticket);
         inbox.filled.0.ring();
@@ -115,6 +123,10 @@ impl Wire for Inboxes {
         let count = len.saturating_sub(self.consumed).min(into.len());
         // SAFETY: the cell is ours until it is released, and the range is inside it.
         unsafe { kernels::copy(into.as_mut_ptr(), cell.data().add(self.consumed), count, Stores::for_result(whole)) };
+        let [class, method] = cell.example.each_ref().map(|byte| byte.load(Ordering::Relaxed));
+        if peer < self.rank && class == self.class && class != 0 {
+            self.examples[usize::from(class)] = Method::ALL.get(usize::from(method)).copied();
+        }
         self.consumed += count;
         if self.consumed >= len {
             self.consumed = 0;
@@ -153,11 +165,15 @@ impl Wire for Inboxes {
     fn begin(&mut self, transfers: &[Transfer<'_>]) {
         let longest = transfers.iter().filter(|transfer| transfer.is_send).map(|send| send.region.bytes()).max();
         let Host { methods, tuner, .. } = &mut self.host;
-        self.turn = longest.filter(|&bytes| bytes >= SMALL_BELOW).map(|bytes| {
-            let case = Case::new(Operation::Batch, Kind::Plain, bytes);
-            tuner.begin(case, bytes, || methods.space(case))
-        });
-        self.method = self.turn.map_or(Method::Copy, |turn| Method::of(turn.choice));
+        let Some(bytes) = longest.filter(|&bytes| bytes >= SMALL_BELOW) else {
+            (self.class, self.turn, self.method) = (0, None, Method::Copy);
+            return;
+        };
+        let case = Case::new(Operation::Batch, Kind::Plain, bytes);
+        let example = self.examples[usize::from(case.class)].take();
+        (self.class, self.turn) =
+            (case.class, example.is_none().then(|| tuner.begin(case, bytes, || methods.space(case))));
+        self.method = example.or(self.turn.map(|turn| Method::of(turn.choice))).unwrap_or(Method::Copy);
     }
 
     #[inline]

@@ -4,7 +4,9 @@
 mod compare;
 mod enqueue;
 mod library;
+mod plugin;
 mod setup;
+mod tuning;
 mod watchdog;
 
 use std::sync::Arc;
@@ -12,6 +14,7 @@ use std::sync::Arc;
 use self::compare::Comparer;
 use self::enqueue::Enqueuer;
 use self::library::Loaded;
+use self::tuning::{Site, Tuning};
 use self::watchdog::{Watch, Watchdog};
 use crate::backend::{self, Backend};
 use crate::buffer::Memory;
@@ -59,8 +62,11 @@ impl Backend for XcclBackend {
             (connect_host()?, config.compare_calls.then(connect_host).transpose()?.map(Comparer::new));
         let watchdog = Watchdog::start(library, device, &group)?;
         setup::initialise(watchdog.watch(), &group)?;
-        let enqueuer = Enqueuer::new(group.size(), config);
-        Ok(Box::new(Xccl { watchdog: NotInherited::new(watchdog), enqueuer, comparer, host }))
+        // RCCL numbers its algorithms differently.
+        let is_tunable = self.vendor.memory == Memory::Cuda;
+        let tuning = if is_tunable { Tuning::agree(watchdog.watch(), &group, config)? } else { None };
+        let (enqueuer, tuning) = (Enqueuer::new(group.size(), config), NotInherited::new(tuning));
+        Ok(Box::new(Xccl { watchdog: NotInherited::new(watchdog), enqueuer, tuning, comparer, host }))
     }
 }
 
@@ -68,6 +74,7 @@ struct Xccl {
     // Before the host, so that device work ends before the goodbye.
     watchdog: NotInherited<Watchdog>,
     enqueuer: Enqueuer,
+    tuning: NotInherited<Option<Tuning>>,
     comparer: Option<Comparer>,
     host: Box<dyn Communicator>,
 }
@@ -84,15 +91,28 @@ impl Xccl {
         }
         let (group, current) = (self.host.group(), watch.device.enter()?);
         // SAFETY: the caller's promise, which covers the stream. The lock keeps the communicator from being aborted.
-        unsafe {
+        let business = unsafe {
             let is_captured = current.is_capturing(stream)?;
-            let mut session = watch.session(group)?;
-            let code = self.enqueuer.enqueue(&watch.library, (session.comm, stream), group, call);
-            session.finish(&watch.library, code, group)?;
+            let session = &mut *watch.session(group)?;
+            let target = (session.comm, stream);
+            let mut enqueue = || self.enqueuer.enqueue(&watch.library, target, group, call);
+            let business = match &mut *self.tuning {
+                Some(tuning) => {
+                    let site = &mut Site { watch, session, current: &current, stream, group };
+                    tuning.enqueue(site, (call, is_captured), enqueue)?
+                }
+                None => session.finish(&watch.library, enqueue(), group).map(|()| None)?,
+            };
             session.has_graphs |= is_captured;
-            self.watchdog.rouse(&mut session);
-            if is_captured { Ok(()) } else { session.track(&current, stream, group, call) }
-        }
+            self.watchdog.rouse(session);
+            if !is_captured {
+                session.track(&current, stream, group, call)?;
+            }
+            business
+        };
+        business
+            .zip(self.tuning.as_mut())
+            .map_or(Ok(()), |(business, tuning)| tuning.settle(business, &mut *self.host, watch))
     }
 
     /// A replay may be on any stream, so this waits for the whole device, on a thread that can be left behind.

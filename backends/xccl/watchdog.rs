@@ -10,7 +10,7 @@ use super::library::Loaded;
 use crate::backends::sys::nccl::{Code, Comm};
 use crate::call::Call;
 use crate::control::Awaited;
-use crate::device::{Current, Device, Event, StreamHandle};
+use crate::device::{Allocation, Current, Device, Event, StreamHandle};
 use crate::error::{Error, OrFail, Result, error};
 use crate::group::{Group, Snapshot};
 use crate::os::process;
@@ -42,6 +42,8 @@ pub(super) struct Session {
     pub comm: Comm,
     /// Whether a call has been captured, and may be replayed without our knowing.
     pub has_graphs: bool,
+    /// For the tuner. It is freed after the abort and on that thread, since freeing waits for the device.
+    pub spare_byte: Option<Allocation>,
     pending: VecDeque<Pending>,
     spare: Vec<Event>,
     /// When the oldest pending call was first seen to be the oldest. Time behind others does not count against it.
@@ -232,6 +234,8 @@ impl Watch {
         // Also after a clean end, because destroying it would wait for the other ranks on this host.
         let comm = std::mem::take(&mut lock(&self.session).comm);
         abort(&self.library, comm, group);
+        let byte = lock(&self.session).spare_byte.take();
+        drop(byte);
     }
 }
 
@@ -253,6 +257,7 @@ impl Watchdog {
             spare,
             oldest_since: None,
             has_graphs: false,
+            spare_byte: None,
             is_dozing: false,
             was_used: false,
         };

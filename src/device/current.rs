@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::marker::PhantomData;
+use std::time::Duration;
 
 use super::resources::Event;
 use super::runtime::{Device, Flavour};
@@ -111,6 +112,17 @@ impl Current<'_> {
         }
     }
 
+    /// For two timed events that were recorded in this order on one stream. `None` until it has passed both.
+    pub fn time_between(&self, start: &Event, end: &Event) -> Result<Option<Duration>> {
+        if !self.has_passed(end)? {
+            return Ok(None);
+        }
+        let mut millis = 0.0;
+        // SAFETY: the events are alive, and it writes one number.
+        self.call("read a time", |api| unsafe { (api.elapsed)(&mut millis, start.handle(), end.handle()) })?;
+        Ok(Some(Duration::try_from_secs_f32(millis / 1e3).unwrap_or_default()))
+    }
+
     /// Blocks until all streams of the device are idle.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: it takes no arguments.
@@ -119,8 +131,17 @@ impl Current<'_> {
 
     /// For our own threads. Otherwise their queries would invalidate a graph that the program is capturing.
     pub fn ignore_captures_on_this_thread(&self) -> Result<()> {
-        let mut mode = CaptureMode::RELAXED;
+        self.swap_capture_mode(CaptureMode::RELAXED).map(drop)
+    }
+
+    /// The same for a moment, on a thread of the program's.
+    pub fn beside_captures(&self, queries: impl FnOnce() -> Result<()>) -> Result<()> {
+        let theirs = self.swap_capture_mode(CaptureMode::RELAXED)?;
+        queries().and(self.swap_capture_mode(theirs).map(drop))
+    }
+
+    fn swap_capture_mode(&self, mut mode: CaptureMode) -> Result<CaptureMode> {
         // SAFETY: it swaps one value.
-        self.call("set the capture mode", |api| unsafe { (api.swap_capture_mode)(&mut mode) })
+        self.call("set the capture mode", |api| unsafe { (api.swap_capture_mode)(&mut mode) }).map(|()| mode)
     }
 }

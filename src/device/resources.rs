@@ -55,7 +55,15 @@ impl<H: Copy> Drop for Owned<H> {
 #[allow(clippy::undocumented_unsafe_blocks, reason = "the comment above is for all of them")]
 impl Device {
     pub fn event(self: &Arc<Self>) -> Result<Event> {
-        let create = |api: &Driver, event| unsafe { (api.create_event)(event, Flags::UNTIMED_EVENT) };
+        self.event_with(Flags::UNTIMED_EVENT)
+    }
+
+    pub fn timed_event(self: &Arc<Self>) -> Result<Event> {
+        self.event_with(Flags::TIMED_EVENT)
+    }
+
+    fn event_with(self: &Arc<Self>, flags: Flags) -> Result<Event> {
+        let create = |api: &Driver, event| unsafe { (api.create_event)(event, flags) };
         Owned::create(self, "create an event", create, |api, event| unsafe { (api.destroy_event)(event) })
     }
 

@@ -15,6 +15,7 @@ codes!(CaptureStatus(c_int) { NONE = 0, ["CU_STREAM_CAPTURE_STATUS_NONE", "hipSt
 codes!(CaptureMode(c_int) { RELAXED = 2, ["CU_STREAM_CAPTURE_MODE_RELAXED", "hipStreamCaptureModeRelaxed"]; });
 codes!(Flags(c_uint) {
     NON_BLOCKING_STREAM = 1, ["CU_STREAM_NON_BLOCKING", "hipStreamNonBlocking"];
+    TIMED_EVENT = 0, ["CU_EVENT_DEFAULT", "hipEventDefault"];
     UNTIMED_EVENT = 2, ["CU_EVENT_DISABLE_TIMING", "hipEventDisableTiming"];
 });
 codes!(Attribute(c_int) {
@@ -47,6 +48,7 @@ function_table! {
         destroy_event: ["cuEventDestroy_v2", "hipEventDestroy"] fn(EventHandle) -> Status;
         record: ["cuEventRecord", "hipEventRecord"] fn(EventHandle, StreamHandle) -> Status;
         query: ["cuEventQuery", "hipEventQuery"] fn(EventHandle) -> Status;
+        elapsed: ["cuEventElapsedTime", "hipEventElapsedTime"] fn(*mut f32, EventHandle, EventHandle) -> Status;
     }
 }
 

@@ -107,7 +107,7 @@ impl Executor {
         }
         let longest = |(runner, means): &mut (&mut Runner, Means<'_, T, C>), times: &mut [u64]| {
             let method = Algorithm::RecursiveDoubling as u8;
-            let choice = Choice { method, segment: T::SEGMENT.ilog2() as u8, streams_result: false };
+            let choice = Choice { method, segment: T::SEGMENT.ilog2() as u8, ..Choice::default() };
             // SAFETY: a call on a whole slice of host memory needs no validating.
             unsafe { runner.run(means, &Call::all_reduce(Io::in_place(times), ReduceOp::Max), choice) }
         };

@@ -34,6 +34,11 @@ pub(crate) struct Library {
 }
 
 impl Library {
+    #[cfg(xccl)]
+    pub fn already_loaded(path: PathBuf) -> Option<Self> {
+        Some(Self { handle: Handle::open(&path).ok()?, path, was_loaded: true })
+    }
+
     /// The address of the first of `names` that exists.
     pub fn require(&self, names: &[&str]) -> std::result::Result<*mut c_void, String> {
         let found = names.iter().find_map(|name| self.handle.symbol(name));

@@ -26,6 +26,7 @@ macro_rules! function_table {
             $($(pub $extra: Option<unsafe extern "C" fn($($extra_parameter),*) -> $extra_result>,)+)?
         }
 
+        $(#[$meta])*
         impl $table {
             /// Fails with the name of a function that the library lacks.
             #[allow(clippy::missing_transmute_annotations, reason = "each field gives the type")]

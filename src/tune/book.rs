@@ -12,8 +12,8 @@ use crate::sync::lock;
 #[derive(Clone)]
 pub(super) struct Entry {
     pub method: Cow<'static, str>,
-    pub segment: u8,
-    pub streams_result: bool,
+    /// But for its method, whose number means nothing outside a space.
+    pub choice: Choice,
 }
 
 #[derive(Default)]
@@ -27,9 +27,9 @@ pub(crate) struct Book {
 impl Book {
     /// A choice outside the space was made under other settings, which may have allowed another order of reduction.
     pub(super) fn recall(&self, case: Case, space: &Space) -> Option<Choice> {
-        let Entry { method, segment, streams_result } = lock(&self.entries).get(&case)?.clone()?;
+        let Entry { method, choice } = lock(&self.entries).get(&case)?.clone()?;
         let method = space.methods.iter().find(|known| known.name == method)?.number;
-        Some(Choice { method, segment, streams_result }).filter(|&choice| space.contains(choice))
+        Some(Choice { method, ..choice }).filter(|&choice| space.contains(choice))
     }
 
     /// So that `note` allocates nothing.
@@ -38,8 +38,7 @@ impl Book {
     }
 
     pub(super) fn note(&self, case: Case, space: &Space, choice: Choice) {
-        let Choice { segment, streams_result, .. } = choice;
-        let entry = space.method(choice).map(|method| Entry { method: method.name.into(), segment, streams_result });
+        let entry = space.method(choice).map(|method| Entry { method: method.name.into(), choice });
         lock(&self.entries).entry(case).and_modify(|known| *known = entry);
     }
 }

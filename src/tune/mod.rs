@@ -6,7 +6,7 @@ mod search;
 mod space;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub(crate) use self::book::Book;
 pub(crate) use self::profile::{Identity, Offer};
@@ -37,6 +37,18 @@ pub(crate) struct Turn {
     case: Case,
     bytes: usize,
     start: Option<Instant>,
+}
+
+impl Turn {
+    pub fn is_timed(self) -> bool {
+        self.start.is_some()
+    }
+
+    /// What the shortest call of its class would have taken, in nanoseconds.
+    pub fn scale(self, time: Duration) -> u64 {
+        let (actual, standard) = (self.bytes as u128, self.case.least_bytes() as u128);
+        (time.as_nanos() * (standard + LATENCY_BYTES) / (actual + LATENCY_BYTES)) as u64
+    }
 }
 
 impl Tuner {
@@ -76,11 +88,7 @@ impl Tuner {
     #[inline]
     pub fn end(&mut self, turn: Turn, longest: impl FnOnce(&mut [u64]) -> Result<()>) -> Result<()> {
         let Some(search) = Self::slot(&mut self.rows, turn.case) else { return Ok(()) };
-        let scaled = |start: Instant| {
-            let (actual, standard) = (turn.bytes as u128, turn.case.least_bytes() as u128);
-            (start.elapsed().as_nanos() * (standard + LATENCY_BYTES) / (actual + LATENCY_BYTES)) as u64
-        };
-        if let Some(times) = search.record(turn.start.map_or(0, scaled)) {
+        if let Some(times) = search.record(turn.start.map_or(0, |start| turn.scale(start.elapsed()))) {
             longest(times)?;
             search.conclude();
             self.book.note(turn.case, &search.space, search.best);
@@ -100,7 +108,7 @@ impl Tuner {
         call: impl FnOnce(&mut C, Choice) -> Result<()>,
     ) -> Result<()> {
         let mut turn = self.begin(case, bytes, || space(context));
-        if turn.start.is_some() {
+        if turn.is_timed() {
             // The clocks start together, or they would time the rank that came late.
             longest(context, &mut [0])?;
             turn.start = Some(Instant::now());
@@ -110,11 +118,36 @@ impl Tuner {
     }
 }
 
+/// For calls whose times are known only later.
+#[cfg(xccl)]
+impl Tuner {
+    pub fn best(&mut self, case: Case, space: impl FnOnce() -> Space) -> Choice {
+        self.search(case, space).best
+    }
+
+    /// Returns whether a heat is over. The case then has no more turns until [`conclude`](Self::conclude).
+    pub fn end_untimed(&mut self, turn: Turn) -> bool {
+        Self::slot(&mut self.rows, turn.case).as_mut().and_then(|search| search.record(0)).is_some()
+    }
+
+    /// With the scaled times of the heat's timed turns, in order, and the same on all ranks.
+    pub fn conclude(&mut self, case: Case, times: &[u64]) {
+        let Some(search) = Self::slot(&mut self.rows, case) else { return };
+        search.times().iter_mut().zip(times).for_each(|(time, late)| *time = *late.max(&1));
+        search.conclude();
+        self.book.note(case, &search.space, search.best);
+    }
+}
+
 #[cold]
 fn open(case: Case, space: Space, temper: Temper, book: &Book) -> Box<Search> {
     let known = book.recall(case, &space).filter(|_| temper != Temper::Fixed);
     let search = Search::new(space, case.least_bytes(), temper, known);
-    let search = Box::new(if case.operation.is_collective() { search } else { search.alone(case.least_bytes()) });
+    let search = Box::new(match case {
+        Case { operation: Operation::Batch, .. } => search.alone(),
+        Case { kind: Kind::Device | Kind::DeviceRounding, .. } => search.on_device(),
+        _ => search,
+    });
     if !search.is_fixed() {
         book.make_room(case);
     }

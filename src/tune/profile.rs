@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::book::{Book, Entry};
-use super::space::{Case, Kind};
+use super::space::{Case, Choice, Kind};
 use crate::error::{OrFail, Result, error};
 use crate::os::{files, machine};
 use crate::signature::Operation;
@@ -75,12 +75,14 @@ struct Line {
     /// Of the longest block. The line holds for up to twice as many.
     from_bytes: usize,
     method: String,
-    segment_bytes: usize,
+    /// These two are null where they are left to NCCL.
+    segment_bytes: Option<usize>,
+    depth: Option<usize>,
     streams_result: bool,
 }
 
 /// A line as it is exchanged.
-type Packed = (u8, u8, u8, String, u8, bool);
+type Packed = (u8, u8, u8, String, u8, u8, bool);
 
 impl Line {
     fn pack(self) -> std::result::Result<Packed, String> {
@@ -88,13 +90,14 @@ impl Line {
         let case =
             Case::new(operation, self.kind.parse().map_err(|expected| format!("a kind: {expected}"))?, self.from_bytes);
         if case.least_bytes() != self.from_bytes
-            || !self.segment_bytes.is_power_of_two()
+            || [self.segment_bytes, self.depth].iter().flatten().any(|size| !size.is_power_of_two())
             || self.method.len() > MAX_NAME
         {
             return Err("a choice has a size that is no power of two, or too long a method".into());
         }
-        let segment = self.segment_bytes.ilog2() as u8;
-        Ok((operation as u8, case.kind as u8, case.class, self.method, segment, self.streams_result))
+        let [segment, depth] =
+            [self.segment_bytes, self.depth].map(|size| size.map_or(Choice::UNSET, |size| size.ilog2() as u8));
+        Ok((operation as u8, case.kind as u8, case.class, self.method, segment, depth, self.streams_result))
     }
 }
 
@@ -167,14 +170,15 @@ impl Book {
         let (identity, all_hardware) =
             self.identity.get().cloned().ok_or_else(|| error!(InvalidArgument, "the group is still connecting"))?;
         let line = |(case, entry): (&Case, &Option<Entry>)| {
-            let Entry { method, segment, streams_result } = entry.clone()?;
+            let Entry { method, choice: Choice { segment, depth, streams_result, .. } } = entry.clone()?;
             let (operation, kind, from_bytes) = (case.operation.to_string(), case.kind.to_string(), case.least_bytes());
             Some(Line {
                 operation,
                 kind,
                 from_bytes,
                 method: method.into(),
-                segment_bytes: 1 << segment,
+                segment_bytes: Choice::power(segment),
+                depth: Choice::power(depth),
                 streams_result,
             })
         };
@@ -188,10 +192,10 @@ impl Book {
     }
 }
 
-fn unpack((operation, kind, class, method, segment, streams_result): Packed) -> Option<(Case, Option<Entry>)> {
+fn unpack((operation, kind, class, method, segment, depth, streams_result): Packed) -> Option<(Case, Option<Entry>)> {
     let (&operation, &kind) = Operation::ALL.get(usize::from(operation)).zip(Kind::ALL.get(usize::from(kind)))?;
-    let is_sane = usize::from(class) < Case::CLASSES && u32::from(segment) < usize::BITS;
-    is_sane.then(|| (Case { operation, kind, class }, Some(Entry { method: method.into(), segment, streams_result })))
+    let entry = Entry { method: method.into(), choice: Choice { method: 0, segment, depth, streams_result } };
+    (usize::from(class) < Case::CLASSES).then_some((Case { operation, kind, class }, Some(entry)))
 }
 
 #[cfg(test)]
@@ -200,8 +204,22 @@ fn the_sample_of_version_1_opens_whole() {
     let (identity, all_hardware, choices) = parse(include_bytes!("../../tests/formats/profile-v1.json")).unwrap();
     assert_eq!(identity.path("".as_ref()), Path::new("shm-2-f0b7ef3428ff45f2.json"));
     assert_eq!((identity.hosts, all_hardware.len()), (vec![0, 0], 16));
-    let (case, entry) = choices.into_iter().filter_map(unpack).nth(1).unwrap();
-    let Entry { method, segment, streams_result } = entry.unwrap();
-    assert_eq!(case, Case::new(Operation::Broadcast, Kind::Plain, 4 << 20));
-    assert_eq!((&*method, segment, streams_result), ("stream", 17, true));
+    let flatten = |(case, entry): (Case, Option<Entry>)| {
+        let Entry { method, choice } = entry.unwrap();
+        (case, method.into_owned(), choice.segment, choice.depth, choice.streams_result)
+    };
+    assert_eq!(
+        choices.into_iter().filter_map(unpack).map(flatten).collect::<Vec<_>>(),
+        [
+            (Case::new(Operation::AllReduce, Kind::SharedInPlace, 16 << 10), "split".into(), 13, 0, false),
+            (Case::new(Operation::Broadcast, Kind::Plain, 4 << 20), "stream".into(), 17, 1, true),
+            (
+                Case::new(Operation::Reduce, Kind::Device, 1 << 20),
+                "ring_ll".into(),
+                Choice::UNSET,
+                Choice::UNSET,
+                false
+            ),
+        ]
+    );
 }

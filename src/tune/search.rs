@@ -9,7 +9,7 @@ use crate::signature::checksum;
 
 const MOST_ENTRANTS: usize = 8;
 const MOST_SAMPLES: usize = 5;
-const MOST_STEPS: u32 = 4;
+const MOST_STEPS: u32 = 6;
 /// The first calls also pay for page faults and for opening links.
 const UNTIMED_AT_FIRST: u32 = 2;
 /// The choice in use is timed again after about this many nanoseconds of calls.
@@ -52,8 +52,6 @@ pub(super) struct Search {
     samples: usize,
     /// The calls in one sample.
     stride: usize,
-    /// For a rank that searches alone, the calls between checks.
-    fixed_rest: Option<u64>,
     calls: usize,
     times: [u64; MOST_ENTRANTS * MOST_SAMPLES],
     /// What `best` took when it was last compared with others, or 0.
@@ -92,7 +90,6 @@ impl Search {
             warm_ups,
             samples,
             stride: 1,
-            fixed_rest: None,
             calls: 0,
             times: [0; _],
             expected: 0,
@@ -105,11 +102,15 @@ impl Search {
     }
 
     /// For transfers, whose ranks cannot wait for each other or agree. Two ranks that exchange take turns at being ahead,
-    /// so a sample is several calls. And each one's time depends on the other's choice, so their trials keep in step by
-    /// going by counts alone.
-    pub fn alone(self, bytes: usize) -> Self {
-        let stride = if self.is_restless { 1 } else { self.warm_ups.next_multiple_of(2).max(2) };
-        Self { stride, fixed_rest: Some(((16 << 20) / bytes.max(1)).clamp(16, 2048) as u64), ..self }
+    /// so a sample is several calls, and the one that follows the other's choice does so a call late.
+    pub fn alone(self) -> Self {
+        let (stride, warm_ups) = (self.warm_ups.next_multiple_of(2).max(2), self.warm_ups + 1);
+        if self.is_restless { self } else { Self { stride, warm_ups, ..self } }
+    }
+
+    /// A device has no caches to warm, but the first use of an algorithm connects it.
+    pub fn on_device(self) -> Self {
+        if self.is_restless { self } else { Self { warm_ups: 1, samples: 3, ..self } }
     }
 
     pub fn is_fixed(&self) -> bool {
@@ -163,7 +164,11 @@ impl Search {
         let (entrant, sample) = place.ok()?;
         self.times[entrant * self.samples + sample] += (nanos / self.stride as u64).max(1);
         let is_over = self.calls == self.entrant_count * self.calls_each();
-        is_over.then(|| &mut self.times[..self.entrant_count * self.samples])
+        is_over.then(|| self.times())
+    }
+
+    pub fn times(&mut self) -> &mut [u64] {
+        &mut self.times[..self.entrant_count * self.samples]
     }
 
     fn begin(&mut self, phase: Phase, entrants: [Choice; MOST_ENTRANTS], count: usize) {
@@ -201,12 +206,12 @@ impl Search {
         self.patience = if self.best == self.former && self.drifts > 0 { (2 * self.patience).min(16) } else { 2 };
         self.drifts = 0;
         let earned = THRIFT.saturating_mul(self.lost) / self.expected.max(1);
-        self.calls_until_trial = self.fixed_rest.map_or(earned, |rest| 32 * rest).max(SOONEST_RETRIAL);
+        self.calls_until_trial = earned.max(SOONEST_RETRIAL);
         if self.is_restless { self.begin_trial() } else { self.rest(self.expected) }
     }
 
     fn rest(&mut self, nanos: u64) {
-        let calls = self.fixed_rest.unwrap_or((CHECK_EVERY / nanos.max(1)).clamp(8, 2048));
+        let calls = (CHECK_EVERY / nanos.max(1)).clamp(8, 2048);
         self.calls_until_trial = self.calls_until_trial.saturating_sub(calls);
         self.phase = Phase::Settled(calls as u32);
     }

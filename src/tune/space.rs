@@ -16,6 +16,9 @@ named_enum! {
         Exact = "exact",
         Shared = "shared",
         SharedInPlace = "shared_in_place",
+        /// These two are for a vendor's library.
+        Device = "device",
+        DeviceRounding = "device_rounding",
     }
 }
 
@@ -50,6 +53,17 @@ pub(crate) struct Choice {
     pub segment: u8,
     /// Whether the result is written past the cache.
     pub streams_result: bool,
+    /// The logarithm of how many segments are under way at once: in a pipeline, or on NCCL's channels.
+    pub depth: u8,
+}
+
+impl Choice {
+    /// For a logarithm that is left to the vendor's library.
+    pub const UNSET: u8 = u8::MAX;
+
+    pub fn power(logarithm: u8) -> Option<usize> {
+        1usize.checked_shl(logarithm.into())
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -64,6 +78,7 @@ pub(crate) struct Method {
 pub(crate) struct Space {
     pub methods: Vec<Method>,
     pub segments: RangeInclusive<u8>,
+    pub depths: RangeInclusive<u8>,
     pub may_stream_result: bool,
     /// Where a search starts, and what is used without one.
     pub usual: Choice,
@@ -80,15 +95,21 @@ impl Space {
         Self {
             methods,
             segments: longest.min(*segments.start())..=longest,
+            depths: 0..=0,
             may_stream_result: result >= Self::STREAMS_FROM,
-            usual: Choice { method, segment, streams_result: Stores::for_result(result) == Stores::Streaming },
+            usual: Choice {
+                method,
+                segment,
+                depth: 0,
+                streams_result: Stores::for_result(result) == Stores::Streaming,
+            },
         }
     }
 
     /// One method, with one length of segment.
     pub fn fixed(method: Method, segment: u8) -> Self {
-        let usual = Choice { method: method.number, segment, streams_result: false };
-        Self { methods: vec![method], segments: segment..=segment, may_stream_result: false, usual }
+        let usual = Choice { method: method.number, segment, ..Choice::default() };
+        Self { methods: vec![method], segments: segment..=segment, depths: 0..=0, may_stream_result: false, usual }
     }
 
     pub fn method(&self, choice: Choice) -> Option<&Method> {
@@ -97,19 +118,31 @@ impl Space {
 
     pub fn contains(&self, choice: Choice) -> bool {
         self.method(choice).is_some()
-            && self.segments.contains(&choice.segment)
+            && (self.segments.contains(&choice.segment) || choice.segment == self.usual.segment)
+            && (self.depths.contains(&choice.depth) || choice.depth == self.usual.depth)
             && (self.may_stream_result || !choice.streams_result)
     }
 
     /// The choices that differ from this one by a step in one coordinate.
     pub fn neighbours(&self, of: Choice) -> impl Iterator<Item = Choice> {
         let has_segments = self.method(of).is_some_and(|method| method.has_segments);
-        let segments = [of.segment.wrapping_sub(1), of.segment + 1].into_iter().filter(move |_| has_segments);
+        let segments = steps(of.segment, &self.segments).map(|segment| Choice { segment, ..of });
+        let depths = steps(of.depth, &self.depths).map(|depth| Choice { depth, ..of });
         let flipped = Choice { streams_result: !of.streams_result, ..of };
-        segments.map(move |segment| Choice { segment, ..of }).chain([flipped]).filter(|&choice| self.contains(choice))
+        let adjusted = segments.into_iter().chain(depths).filter(move |_| has_segments);
+        adjusted.chain([flipped]).filter(move |&choice| choice != of && self.contains(choice))
     }
 
     pub fn has_alternatives(&self) -> bool {
         self.methods.len() > 1 || self.neighbours(self.usual).next().is_some()
+    }
+}
+
+/// A value that was left to the vendor may be anywhere, so from there the steps are to two places far apart.
+fn steps(from: u8, range: &RangeInclusive<u8>) -> [u8; 2] {
+    let third = (range.end() - range.start()) / 3;
+    match from {
+        Choice::UNSET => [range.start() + third, range.end() - third],
+        _ => [from.saturating_sub(1), from + 1],
     }
 }

@@ -16,11 +16,11 @@ $(OUT)/libcuda.so.1: gpu.cc gpu.h kernels_on_host.cc ../../src/device/fold.cu
 	$(BUILD) -isystem $(VENDORS)/cuda/nvidia/cuda_runtime/include
 $(OUT)/libamdhip64.so: gpu.cc gpu.h
 	$(BUILD) -DHIP -isystem $(VENDORS)/hip/usr/include
-$(OUT)/libnccl.so.2: nccl.cc $(OUT)/libcuda.so.1
+$(OUT)/libnccl.so.2: nccl.cc tuner.h $(OUT)/libcuda.so.1
 	$(BUILD) $(NCCL) -DRELEASE=23207 $(OUT)/libcuda.so.1
-$(OUT)/nccl-%/libnccl.so.2: nccl.cc $(OUT)/libcuda.so.1
+$(OUT)/nccl-%/libnccl.so.2: nccl.cc tuner.h $(OUT)/libcuda.so.1
 	$(BUILD) $(NCCL) -DRELEASE=$* $(OUT)/libcuda.so.1
-$(OUT)/librccl.so.1: nccl.cc $(OUT)/libamdhip64.so
+$(OUT)/librccl.so.1: nccl.cc tuner.h $(OUT)/libamdhip64.so
 	$(BUILD) $(NCCL) -DRCCL -DRELEASE=22005 $(OUT)/libamdhip64.so
 $(OUT)/cuda-aware/libucp_with_cuda.so: cuda_aware_ucp.cc $(OUT)/libcuda.so.1
 	$(BUILD) -isystem $(UCX)/include $(OUT)/libcuda.so.1 -Wl,--no-as-needed,-rpath,$(UCX)/lib $(UCX)/lib/libucp.so.0

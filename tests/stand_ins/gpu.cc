@@ -90,7 +90,8 @@ struct Stream {
 struct Event {
   int device;
   std::atomic<long> recorded{0}, passed{0};
-  bool captured = false;
+  std::atomic<long> time{0};
+  bool captured = false, timed = false;
 };
 
 struct Allocation {
@@ -174,6 +175,11 @@ int gpu::current() { return current_device; }
 char* gpu::backing(const void* address, size_t bytes) { return locate(state.device_memory, address, bytes); }
 bool gpu::stream_is_on(void* stream, int device) { return find_stream(stream, device) != nullptr; }
 void gpu::enqueue(void* stream, int device, Task task) { find_stream(stream, device)->push(std::move(task)); }
+
+long& gpu::clock() {
+  thread_local long microseconds;
+  return microseconds;
+}
 
 void gpu::violation(const char* what) {
   fprintf(stderr, "stand-in: %s\n", what);
@@ -302,10 +308,10 @@ Status EITHER(cuLaunchHostFunc, hipLaunchHostFunc)(StreamHandle handle, void (*f
   return stream->push([=] { function(argument); }), OK;
 }
 
-Status EITHER(cuEventCreate, hipEventCreateWithFlags)(EventHandle* handle, unsigned) {
+Status EITHER(cuEventCreate, hipEventCreateWithFlags)(EventHandle* handle, unsigned flags) {
   NEEDS_DEVICE;
   auto event = std::make_shared<Event>();
-  event->device = current_device;
+  event->device = current_device, event->timed = !(flags & 2);
   std::lock_guard held(state.lock);
   return state.events[*handle = (EventHandle)event.get()] = event, OK;
 }
@@ -322,7 +328,7 @@ Status EITHER(cuEventRecord, hipEventRecord)(EventHandle handle, StreamHandle on
   if (!event) return INVALID_HANDLE;
   event->captured = stream->capture != nullptr;
   long turn = ++event->recorded;
-  return stream->push([=] { event->passed = std::max(turn, event->passed.load()); }), OK;
+  return stream->push([=] { event->time = gpu::clock(), event->passed = std::max(turn, event->passed.load()); }), OK;
 }
 
 Status EITHER(cuEventQuery, hipEventQuery)(EventHandle handle) {
@@ -330,6 +336,24 @@ Status EITHER(cuEventQuery, hipEventQuery)(EventHandle handle) {
   auto event = find(state.events, handle, current_device);
   if (!event) return INVALID_HANDLE;
   return event->captured ? CAPTURED_EVENT : event->passed == event->recorded ? OK : NOT_READY;
+}
+
+Status EITHER(cuEventElapsedTime, hipEventElapsedTime)(float* milliseconds, EventHandle from, EventHandle to) {
+  NOT_DURING_CAPTURE;
+  auto start = find(state.events, from, current_device), end = find(state.events, to, current_device);
+  for (auto& event : {start, end}) {
+    if (!event || !event->timed || !event->recorded) return INVALID_HANDLE;
+    if (event->passed != event->recorded) return NOT_READY;
+  }
+  return *milliseconds = (end->time - start->time) / 1e3, OK;
+}
+
+// For the tests: waits for the stream, and moves and returns its clock.
+int stand_in_pass_time(StreamHandle handle, long microseconds) {
+  auto stream = find_stream(handle, current_device);
+  long now = 0;
+  stream->push([&] { now = gpu::clock() += microseconds; });
+  return stream->drain(), now;
 }
 
 Status EITHER(cuThreadExchangeStreamCaptureMode, hipThreadExchangeStreamCaptureMode)(CaptureMode* mode) {

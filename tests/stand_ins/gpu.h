@@ -12,6 +12,8 @@ char* backing(const void* address, size_t bytes);
 bool stream_is_on(void* stream, int device);
 // Runs the task on the stream's thread, or adds it to the graph being captured.
 void enqueue(void* stream, int device, std::function<void()> task);
+// For a task: its stream's clock, in microseconds. Events read it, and it moves only when it is moved.
+long& clock();
 // Ends the process: the caller has broken a rule that a real library would punish less predictably.
 [[noreturn]] void violation(const char* what);
 }  // namespace gpu

@@ -1,6 +1,7 @@
 // A stand-in for NCCL, or with -DRCCL for RCCL, in the release -DRELEASE. Ranks talk over Unix sockets, on their
 // streams' threads. It keeps to the documented rules:
-// - a send finishes only once its receive is running, so ungrouped ones deadlock, as do calls that do not match;
+// - a send finishes only once its receive is running, so ungrouped ones deadlock, as do calls that do not match
+//   or that a tuner has steered apart;
 // - a dead peer is not noticed: the stream waits until the communicator is aborted, and then runs on;
 // - a non-blocking communicator returns ncclInProgress, and has not touched the stream until it says otherwise;
 // - buffers must be device memory, the device must be current, and no thread may be inside during an abort.
@@ -17,12 +18,14 @@
 #include <cstring>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "gpu.h"
+#include "tuner.h"
 
 using namespace std::chrono_literals;
 
@@ -61,6 +64,9 @@ struct Message {
 struct Kernel {
   std::vector<Message> messages;
   std::vector<std::function<void()>> afterwards;
+  // For the collectives that a tuner is asked about.
+  std::optional<std::pair<Function, size_t>> question;
+  Plan plan;
 };
 
 thread_local int group_depth;
@@ -75,6 +81,7 @@ thread_local struct {
 struct ncclComm {
   std::shared_ptr<State> state;
   std::thread job;
+  Tuner tuner;
   std::atomic<int> inside{0};
 };
 
@@ -136,14 +143,16 @@ void run(State& state, const Kernel& kernel) {
       auto& lane = entry->second;
       const Message& message = *lane.queue[lane.next];
       int socket = state.sockets[entry->first];
-      long ours[2] = {message.kind, (long)message.bytes}, theirs[2];
+      const Plan& plan = kernel.plan;
+      long ours[] = {gpu::clock(), message.kind, (long)message.bytes, plan.method, plan.channels, (long)plan.chunk}, theirs[6];
       ssize_t moved = -1;
       errno = EAGAIN;
       if (!lane.is_ready && !message.is_send) {
         lane.is_ready = (moved = send(socket, ours, sizeof ours, MSG_NOSIGNAL)) > 0;
       } else if (!lane.is_ready) {
         lane.is_ready = (moved = recv(socket, theirs, sizeof theirs, MSG_DONTWAIT)) > 0;
-        if (lane.is_ready && memcmp(ours, theirs, sizeof ours)) return state.hang();
+        if (lane.is_ready && memcmp(ours + 1, theirs + 1, sizeof ours - sizeof(long))) return state.hang();
+        if (lane.is_ready) gpu::clock() = std::max(gpu::clock(), theirs[0]);
       } else if (lane.done < message.bytes) {
         char* at = message.memory() + lane.done;
         size_t left = message.bytes - lane.done;
@@ -162,6 +171,7 @@ void run(State& state, const Kernel& kernel) {
     if (!waiting.empty()) poll(waiting.data(), waiting.size(), 2);
   }
   for (auto& work : kernel.afterwards) work();
+  if (kernel.question) gpu::clock() += kernel.plan.microseconds(kernel.question->first);
 }
 
 ncclResult_t launch() {
@@ -170,25 +180,31 @@ ncclResult_t launch() {
   Inside inside(comm);
   auto state = comm->state;
   bool fails_later = state->fault == "fail_later" && state->calls == 3;
-  auto task = [state, fails_later, turn = state->launched++, kernel = std::exchange(group.kernel, {})] {
+  auto kernel = std::make_shared<Kernel>(std::exchange(group.kernel, {}));
+  auto tune = [comm, kernel] {
+    if (kernel->question) kernel->plan = comm->tuner.plan(kernel->question->first, kernel->question->second);
+  };
+  auto task = [state, fails_later, turn = state->launched++, kernel] {
     // A captured kernel runs any number of times, or never, so this waits only so long for it.
     for (int patience = 1000; state->finished < turn && patience-- && !state->aborted;) std::this_thread::sleep_for(1ms);
     if (fails_later) {
       state->status = ncclRemoteError;
       state->hang();
     }
-    run(*state, kernel);
+    run(*state, *kernel);
     state->finished = std::max(turn + 1, state->finished.load());
   };
   // Connections are set up lazily, so the first calls, and then one now and again, are finished in the background.
   if (state->blocking || (state->calls++ > 2 && state->calls % 1000 != 7)) {
+    tune();
     gpu::enqueue(group.stream, state->device, task);
     return ncclSuccess;
   }
   if (comm->job.joinable()) comm->job.join();
   state->status = ncclInProgress;
-  comm->job = std::thread([state, task, stream = group.stream] {
+  comm->job = std::thread([state, tune, task, stream = group.stream] {
     std::this_thread::sleep_for(3ms);
+    tune();
     gpu::enqueue(stream, state->device, task);
     auto expected = ncclInProgress;
     state->status.compare_exchange_strong(expected, ncclSuccess);
@@ -239,6 +255,11 @@ struct Call {
   void give(int peer, const void* base, size_t block) { add(peer, true, device(base, block)); }
   void take(int peer, void* base, size_t block) { add(peer, false, device(base, block)); }
   void take_and_reduce(void* to, ncclDataType_t type, ncclRedOp_t op);
+
+  ncclResult_t end(Function function, int blocks = 1) {
+    group.kernel.question = {function, bytes * blocks};
+    return end();
+  }
 
   ncclResult_t end() {
     if (result != ncclSuccess) group.kernel = {}, group.comm = nullptr;
@@ -295,13 +316,15 @@ ncclResult_t init(ncclComm_t* made, int ranks, ncclUniqueId id, int rank, bool b
   auto state = std::make_shared<State>();
   state->rank = rank, state->ranks = ranks, state->device = gpu::current(), state->blocking = blocking;
   state->fault = rank == 1 && getenv("STAND_IN_FAULT") ? getenv("STAND_IN_FAULT") : "";
-  auto connect = [state, name = std::string(id.internal)] {
+  ncclComm_t comm = *made = new ncclComm{state};
+  auto connect = [comm, state, name = std::string(id.internal)] {
+    if (RELEASE >= 22200) comm->tuner.open(state->ranks);
     if (state->fault == "hang_in_init") state->hang();
     state->status = state->fault != "fail_init" && connect_all(*state, name) ? ncclSuccess : ncclSystemError;
   };
-  *made = new ncclComm{state, std::thread(connect)};
+  comm->job = std::thread(connect);
   if (!blocking) return ncclInProgress;
-  (*made)->job.join();
+  comm->job.join();
   return state->status;
 }
 
@@ -328,6 +351,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   auto state = comm->state;
   state->aborted = true;
   if (comm->job.joinable()) comm->job.join();
+  comm->tuner.close();
   comm->state = std::make_shared<State>();
   comm->state->aborted = true;
   return ncclSuccess;
@@ -345,34 +369,34 @@ ncclResult_t ncclBroadcast(const void* from, void* to, size_t count, ncclDataTyp
   Call call(comm, stream, __LINE__, count, type, 0, root);
   EACH_PEER if (call.state.rank == root) call.give(peer, from, 0);
   call.take(root, to, 0);
-  return call.end();
+  return call.end(BROADCAST);
 }
 
 ncclResult_t ncclReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
   Call call(comm, stream, __LINE__, count, type, op, root);
   call.give(root, from, 0);
   if (call.state.rank == root) call.take_and_reduce(to, type, op);
-  return call.end();
+  return call.end(REDUCE);
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   Call call(comm, stream, __LINE__, count, type, op);
   EACH_PEER call.give(peer, from, 0);
   call.take_and_reduce(to, type, op);
-  return call.end();
+  return call.end(ALL_REDUCE);
 }
 
 ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   Call call(comm, stream, __LINE__, count, type, op);
   EACH_PEER call.give(peer, from, peer);
   call.take_and_reduce(to, type, op);
-  return call.end();
+  return call.end(REDUCE_SCATTER, call.state.ranks);
 }
 
 ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
   Call call(comm, stream, __LINE__, count, type);
   EACH_PEER call.give(peer, from, 0), call.take(peer, to, peer);
-  return call.end();
+  return call.end(ALL_GATHER, call.state.ranks);
 }
 
 #if RELEASE >= 2700

@@ -19,6 +19,8 @@ mod interrupts;
 #[cfg(all_backends)]
 mod libraries;
 mod mismatch;
+#[cfg(all_backends)]
+mod nccl_tuner;
 mod posted;
 mod rendezvous;
 mod security;

@@ -81,7 +81,7 @@ fn write_profile(setup: &str, ranks: usize, calls: usize) -> (PathBuf, Value) {
 fn planted(mut profile: Value, method: &str) -> Value {
     profile["choices"] = json!([{
         "operation": "all_reduce", "kind": "rounding", "from_bytes": 524_288,
-        "method": method, "segment_bytes": 32_768, "streams_result": false,
+        "method": method, "segment_bytes": 32_768, "depth": 1, "streams_result": false,
     }]);
     profile
 }

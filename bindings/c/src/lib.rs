@@ -20,6 +20,9 @@ mod collectives;
 mod shared;
 mod transfers;
 
+// So that NCCL can load this library as its tuner.
+use anyccl_nccl_tuner as _;
+
 #[cfg(test)]
 #[test]
 fn the_header_is_up_to_date() {

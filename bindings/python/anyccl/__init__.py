@@ -13,6 +13,7 @@ from ._communicator import Array, Communicator, ReduceOp, Store, Transfer, conne
 from ._errors import Aborted, Backend, Error, InvalidArgument, Mismatch, PeerLost, Timeout, Unavailable, Unsupported
 
 __all__ = [
+    "NCCL_TUNER_PLUGIN",
     "Aborted",
     "Array",
     "Backend",
@@ -31,6 +32,8 @@ __all__ = [
     "connect_local",
 ]
 __version__: str = _native.VERSION
+NCCL_TUNER_PLUGIN: str = _native.__file__
+"""The value of the environment variable of this name that lets anyccl tune NCCL."""
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_native.after_fork)

@@ -15,6 +15,8 @@ mod view;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
+// So that NCCL can load this library as its tuner.
+use anyccl_nccl_tuner as _;
 use pyo3::prelude::*;
 
 #[pyfunction]

@@ -50,7 +50,8 @@ struct Line {
     operation: String,
     from_bytes: usize,
     method: String,
-    segment_bytes: u64,
+    segment_bytes: Option<u64>,
+    depth: Option<u64>,
     streams_result: bool,
 }
 
@@ -115,7 +116,7 @@ fn report(profile: &Profile, specs: &[Spec], times: &[(f64, f64)], ranks: usize)
     let mut out = io::stdout();
     writeln!(
         out,
-        "{:16} {:>11}  {:44} {:>12} {:>12} {:>6}",
+        "{:16} {:>11}  {:52} {:>12} {:>12} {:>6}",
         "operation", "size", "choice", "untuned us", "tuned us", "gain"
     )?;
     for (spec, (untuned, tuned)) in specs.iter().zip(times) {
@@ -126,10 +127,13 @@ fn report(profile: &Profile, specs: &[Spec], times: &[(f64, f64)], ranks: usize)
             |line: &&Line| line.operation == operation && (line.from_bytes..2 * line.from_bytes).contains(&block);
         let choice = profile.choices.iter().find(fits).map_or("the only one".into(), |line| {
             let result = if line.streams_result { ", result streamed" } else { "" };
-            format!("{}, {}{result}", line.method, HumanBytes(line.segment_bytes))
+            let segment = line.segment_bytes.map_or(String::new(), |bytes| format!(", {}", HumanBytes(bytes)));
+            let depth =
+                line.depth.filter(|&depth| depth > 1).map_or(String::new(), |depth| format!(", {depth} at once"));
+            format!("{}{segment}{depth}{result}", line.method)
         });
         let size = HumanBytes(bytes as u64).to_string();
-        writeln!(out, "{name:16} {size:>11}  {choice:44} {untuned:12.2} {tuned:12.2} {:5.2}x", untuned / tuned)?;
+        writeln!(out, "{name:16} {size:>11}  {choice:52} {untuned:12.2} {tuned:12.2} {:5.2}x", untuned / tuned)?;
     }
     let mean = times.iter().map(|(untuned, tuned)| (untuned / tuned).ln()).sum::<f64>() / times.len() as f64;
     Ok(writeln!(out, "Gain over tune=off: {:.2}x (geometric mean)", mean.exp())?)

@@ -9,7 +9,7 @@ const BYTES: usize = 1 << 20;
 fn search(temper: Temper, known: Option<Choice>) -> Search {
     let methods = (0..4).map(|number| Method { number, name: "", has_segments: true }).collect();
     let case = Case::new(Operation::AllReduce, Kind::Plain, BYTES);
-    Search::new(Space::new(case, methods, 14..=20, 17, 4 << 20), BYTES, temper, known)
+    Search::new(Space { depths: 0..=2, ..Space::new(case, methods, 14..=20, 17, 4 << 20) }, BYTES, temper, known)
 }
 
 /// Costs that rise with the distance from a planted choice.
@@ -17,6 +17,7 @@ fn valley(floor: Choice, nanos: u64) -> impl Fn(Choice) -> u64 + Copy {
     move |choice| {
         let percent = 40 * u64::from(choice.method != floor.method)
             + 12 * u64::from(choice.segment.abs_diff(floor.segment))
+            + 8 * u64::from(choice.depth.abs_diff(floor.depth))
             + 10 * u64::from(choice.streams_result != floor.streams_result);
         nanos * (100 + percent) / 100
     }
@@ -38,9 +39,10 @@ fn drive(search: &mut Search, calls: u64, mut cost: impl FnMut(Choice) -> u64) -
 fn finds_a_planted_choice_in_200_calls_and_then_costs_under_2_percent(
     #[values(0, 3)] method: u8,
     #[values(14, 17, 20)] segment: u8,
+    #[values(0, 1)] depth: u8,
     #[values(false, true)] streams_result: bool,
 ) {
-    let (floor, mut search) = (Choice { method, segment, streams_result }, search(Temper::Thrifty, None));
+    let (floor, mut search) = (Choice { method, segment, depth, streams_result }, search(Temper::Thrifty, None));
     drive(&mut search, 200, valley(floor, 100_000));
     assert_eq!(search.best, floor);
     assert!(drive(&mut search, 100_000, valley(floor, 100_000)) < 102_000);
@@ -49,8 +51,8 @@ fn finds_a_planted_choice_in_200_calls_and_then_costs_under_2_percent(
 #[test]
 fn searches_again_soon_after_the_times_change() {
     let (before, after) = (
-        Choice { method: 1, segment: 17, streams_result: false },
-        Choice { method: 2, segment: 19, streams_result: false },
+        Choice { method: 1, segment: 17, depth: 0, streams_result: false },
+        Choice { method: 2, segment: 19, depth: 0, streams_result: false },
     );
     let mut search = search(Temper::Thrifty, None);
     drive(&mut search, 300, valley(before, 100_000));
@@ -68,7 +70,8 @@ fn finds_a_method_that_became_faster_while_unused() {
 
 #[rstest]
 fn a_slow_call_now_and_then_decides_nothing(#[values(0, 1, 2, 3)] phase: u64) {
-    let (floor, mut search) = (Choice { method: 2, segment: 18, streams_result: false }, search(Temper::Thrifty, None));
+    let (floor, mut search) =
+        (Choice { method: 2, segment: 18, depth: 0, streams_result: false }, search(Temper::Thrifty, None));
     let mut calls = phase;
     drive(&mut search, 200, |choice| {
         calls += 1;
@@ -79,7 +82,7 @@ fn a_slow_call_now_and_then_decides_nothing(#[values(0, 1, 2, 3)] phase: u64) {
 
 #[test]
 fn a_known_choice_is_used_from_the_first_call() {
-    let known = Choice { method: 3, segment: 15, streams_result: true };
+    let known = Choice { method: 3, segment: 15, depth: 0, streams_result: true };
     assert_eq!(drive(&mut search(Temper::Thrifty, Some(known)), 500, valley(known, 100_000)), 100_000);
 }
 
