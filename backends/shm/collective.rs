@@ -17,6 +17,8 @@ pub(super) struct Collectives {
     offsets: OffsetTables,
     sources: Sources,
     peers: Peers,
+    /// How much of each slot has had its page faults.
+    faulted: usize,
 }
 
 impl Collectives {
@@ -26,6 +28,7 @@ impl Collectives {
             offsets: OffsetTables::new(ranks),
             sources: Sources::new(ranks),
             peers: Peers::new(ranks),
+            faulted: 0,
         }
     }
 
@@ -45,7 +48,7 @@ impl Collectives {
                 call,
                 (host.methods, &mut host.tuner),
                 &host.lending,
-                &mut self.peers,
+                (&mut self.peers, &mut self.faulted),
             )
         }
     }

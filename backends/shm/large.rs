@@ -15,6 +15,9 @@ use crate::pattern::Pattern;
 use crate::signature::Operation;
 use crate::tune::{Case, Choice, Kind, Tuner};
 
+/// Of the others' slots for one round. With many ranks, each reads too little of them to map them all.
+const MOST_FAULTED_IN: usize = 2 << 20;
+
 /// One rank's part in one collective.
 ///
 /// Its unsafe methods all need the same: that it was made from a validated call on host memory.
@@ -76,7 +79,7 @@ impl<'a> Exchange<'a> {
         call: &Call<'_, '_>,
         (methods, tuner): (Methods, &mut Tuner),
         lending: &Option<Lending>,
-        peers: &mut Peers,
+        (peers, faulted): (&mut Peers, &mut usize),
     ) -> Result<()> {
         let (operation, mut longest) = (call.operation, self.input.longest().max(self.output.longest()));
         if self.ranks == 1 {
@@ -89,6 +92,11 @@ impl<'a> Exchange<'a> {
         }
         let table = self.rounds.group().control().allocations.table().filter(|_| longest >= SMALL_BELOW);
         let shared = table.as_ref().map_or(Ok(None), |table| self.find_peers(call, table, peers))?;
+        let reach = longest.saturating_mul(if self.pattern.personal { self.ranks - 1 } else { 1 }).min(SLOT_BYTES);
+        if reach > *faulted && longest >= SMALL_BELOW {
+            *faulted = reach.next_power_of_two();
+            self.fault_in(*faulted)?;
+        }
         let case = Case::new(operation, shared.unwrap_or(Kind::Plain), longest);
         // SAFETY: the caller's promise. All ranks that pass the check of signatures take the same path.
         let carry_out = |this: &mut Self, choice| unsafe {
@@ -98,6 +106,17 @@ impl<'a> Exchange<'a> {
             }
         };
         tuner.run((case, longest), |_| methods.space(case), self, Self::agree_on_longest, carry_out)
+    }
+
+    /// Page faults would otherwise count against whichever method the tuner tries first.
+    #[cold]
+    fn fault_in(&mut self, bytes: usize) -> Result<()> {
+        self.rounds.map().fault_in(self.rank, bytes, true);
+        // Owners go first, so that each page is near the core that writes it.
+        self.agree_on_longest(&mut [0])?;
+        let peers = self.others(0..self.ranks).take(MOST_FAULTED_IN / bytes);
+        peers.for_each(|peer| self.rounds.map().fault_in(peer, bytes, false));
+        Ok(())
     }
 
     #[inline]

@@ -11,6 +11,7 @@ use super::inbox::InboxWords;
 use super::ring::RingWords;
 use crate::error::Result;
 use crate::group::Group;
+use crate::os::segment;
 use crate::shared::segments;
 
 const SLOTS: usize = 8;
@@ -83,7 +84,7 @@ pub(super) struct Region {
 
 #[derive(Clone)]
 pub(super) struct Map {
-    _memory: Arc<MmapRaw>,
+    memory: Arc<MmapRaw>,
     /// The address of the memory, which is then one load away.
     start: usize,
     ranks: usize,
@@ -94,7 +95,14 @@ impl Map {
     pub fn share(group: &Group) -> Result<Self> {
         let ranks = group.size();
         let memory = Arc::new(segments::share(group, ranks * size_of::<Region>())?);
-        Ok(Self { start: memory.as_ptr().expose_provenance(), _memory: memory, ranks })
+        Ok(Self { start: memory.as_ptr().expose_provenance(), memory, ranks })
+    }
+
+    /// Takes the page faults for the first `bytes` of each of a rank's slots now, if the system can.
+    pub fn fault_in(&self, rank: usize, bytes: usize, writes: bool) {
+        for slot in &self.of(rank).slots {
+            segment::fault_in(&self.memory, slot.data(bytes).addr() - self.start, bytes, writes);
+        }
     }
 
     #[inline]

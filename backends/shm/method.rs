@@ -22,6 +22,8 @@ const SPLIT_FROM: usize = 16 << 10;
 const WHOLE_UP_TO: usize = 256 << 10;
 const LONGEST_SEGMENT: u8 = SLOT_BYTES.ilog2() as u8;
 const SEGMENTS: RangeInclusive<u8> = 13..=LONGEST_SEGMENT;
+/// Long enough to hide the latency of a round, and short enough that a few stay in a core's own cache.
+const USUAL_SEGMENT: u8 = 16;
 
 named_enum! {
     pub(super) enum Method {
@@ -117,12 +119,11 @@ impl Methods {
         } else {
             bytes
         };
-        // Several rounds for a pipeline, but each long enough to hide its latency.
-        let segment = case.class.saturating_sub(3).clamp(LONGEST_SEGMENT - 2, LONGEST_SEGMENT);
         // Where ranks only give or only take, the giver runs ahead anyway.
         let is_one_way = matches!(operation, Batch | Broadcast | Gather | GatherV | Scatter | ScatterV);
-        let has_pipeline = kind == Kind::Plain && !is_one_way && case.class > *SEGMENTS.start();
-        let space = Space::new(case, methods.into_iter().map(describe).collect(), SEGMENTS, segment, result);
-        Space { depths: 0..=if has_pipeline { DEEPEST } else { 0 }, ..space }
+        let has_pipeline = kind == Kind::Plain && !is_one_way && case.class > USUAL_SEGMENT;
+        let space = Space::new(case, methods.into_iter().map(describe).collect(), SEGMENTS, USUAL_SEGMENT, result);
+        let usual = Choice { depth: has_pipeline.into(), ..space.usual };
+        Space { depths: 0..=if has_pipeline { DEEPEST } else { 0 }, usual, ..space }
     }
 }

@@ -93,6 +93,21 @@ pub(super) fn finish_streaming() {
     };
 }
 
+/// How far ahead of its reads a fold fetches. A plain copy is faster left to the processor's own prefetcher.
+pub(super) const READ_AHEAD: usize = 1024;
+
+/// Hints at what will be read a little after the `bytes` at `from`.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub(super) fn read_ahead(from: *const u8, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for at in (0..bytes).step_by(LINE) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a hint, which cannot fault and changes no state.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at + READ_AHEAD).cast()) };
+    }
+}
+
 /// Hints that the lines from `start` up to `end` are about to be written.
 #[cfg(feature = "shm")]
 #[inline(always)]

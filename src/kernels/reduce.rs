@@ -171,6 +171,8 @@ fn kernel<T: Stored, R: Rule<T::Wide>, const N: usize>(level: Level) -> Kernel {
 }
 
 const SHORT_TILE: usize = 8;
+/// From this many bytes, stores that straddle two lines cost more than single elements at the start do.
+const ALIGN_FROM: usize = 4096;
 
 /// Whole tiles of `N` elements, then short tiles, with single elements at both ends.
 #[inline(always)]
@@ -178,12 +180,19 @@ unsafe fn run<I: Isa, T: Stored, R: Rule<T::Wide>, const N: usize>(job: &Job<'_>
     let &Job { to, sources, count, divisor, stores } = job;
     let Some((&first, rest)) = sources.split_first() else { return };
     let (to, streaming) = (to.cast::<T>(), stores == Stores::Streaming);
-    let head = if streaming { (to.addr().wrapping_neg() % LINE / size_of::<T>()).min(count) } else { 0 };
+    let head = if streaming || count * size_of::<T>() >= ALIGN_FROM {
+        (to.addr().wrapping_neg() % LINE / size_of::<T>()).min(count)
+    } else {
+        0
+    };
     let tail = head + (count - head) / N * N;
     // SAFETY: every index is below `count`. A tile is read in full before it is written, so `to` may be a source.
     // When streaming, tiles start on a line of `to` and are whole lines long.
     unsafe {
         for at in (head..tail).step_by(N) {
+            if (tail - at) * size_of::<T>() > isa::READ_AHEAD {
+                sources.iter().for_each(|source| isa::read_ahead(source.add(at * size_of::<T>()), size_of::<[T; N]>()));
+            }
             let tile = fold_tile::<I, T, R, N>(first, rest, at, divisor);
             if streaming {
                 for offset in (0..size_of::<[T; N]>()).step_by(LINE) {

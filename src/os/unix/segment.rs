@@ -88,3 +88,9 @@ fn is_own_user(socket: &impl AsRawFd) -> bool {
 fn socket_name(name: u128) -> String {
     format!("anyccl-{name:032x}")
 }
+
+/// Takes the page faults of a range at once. Linux before 5.14 leaves them for later.
+pub(crate) fn fault_in(memory: &memmap2::MmapRaw, offset: usize, bytes: usize, writes: bool) {
+    let advice = if writes { memmap2::Advice::PopulateWrite } else { memmap2::Advice::PopulateRead };
+    let _ = memory.advise_range(advice, offset, bytes);
+}
