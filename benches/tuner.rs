@@ -1,10 +1,11 @@
 //! usage: tuner OP BYTES METHOD[,METHOD...] [COMMAND...]   (one process per rank)
 //!
 //! Times the tuner against the best fixed choice among those methods. A choice is fixed by planting it in a profile. With
-//! a command, such as one that limits a link, rank 0 runs that once the tuner has settled.
+//! a command, such as one that limits a link, rank 0 runs that once the tuner has settled. With `LATE` set,
+//! rank 1 comes late to the calls that the tuner learns from, by up to ten times their length.
 
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use anyccl::ReduceOp::{Max, Sum};
@@ -26,23 +27,37 @@ struct Bench {
 }
 
 impl Bench {
+    fn call(&mut self, comm: &mut Comm, root: usize) -> Result<()> {
+        let (Self { op, input, output, .. }, ranks) = (self, comm.size());
+        let block = &input[..input.len() / ranks];
+        Ok(match op.as_str() {
+            "all_reduce" => comm.all_reduce(Io::new(input, output), Sum),
+            "all_gather" => comm.all_gather(Io::new(block, output)),
+            "gather" => comm.gather(Io::new(block, output), root),
+            "all_to_all" => comm.all_to_all(Io::new(input, output)),
+            _ => return Err("expected all_reduce, all_gather, gather or all_to_all".into()),
+        }?)
+    }
+
     /// Microseconds for a call, on the slowest rank.
     fn time(&mut self, comm: &mut Comm, calls: usize) -> Result<f64> {
-        let block = self.input.len() / comm.size();
         comm.barrier()?;
         let start = Instant::now();
-        for root in (0..comm.size()).cycle().take(calls) {
-            match self.op.as_str() {
-                "all_reduce" => comm.all_reduce(Io::new(&self.input, &mut self.output), Sum),
-                "all_gather" => comm.all_gather(Io::new(&self.input[..block], &mut self.output)),
-                "gather" => comm.gather(Io::new(&self.input[..block], &mut self.output), root),
-                "all_to_all" => comm.all_to_all(Io::new(&self.input, &mut self.output)),
-                _ => return Err("expected all_reduce, all_gather, gather or all_to_all".into()),
-            }?;
-        }
+        (0..comm.size()).cycle().take(calls).try_for_each(|root| self.call(comm, root))?;
         let mut micros = [start.elapsed().as_secs_f64() * 1e6 / calls as f64];
         comm.all_reduce(Io::in_place(&mut micros), Max)?;
         Ok(micros[0])
+    }
+
+    fn learn(&mut self, comm: &mut Comm) -> Result<()> {
+        let delay = Duration::from_secs_f64(self.time(comm, 2)? / 1e6);
+        let is_late = comm.rank() == 1 && env::var_os("LATE").is_some();
+        for call in 2..LEARNING_CALLS {
+            let start = Instant::now();
+            while is_late && start.elapsed() < delay * (call as u32 * 7 % 11) {}
+            self.call(comm, call % comm.size())?;
+        }
+        Ok(())
     }
 
     fn connect(&self) -> Result<Comm> {
@@ -85,13 +100,13 @@ fn main() -> Result<()> {
     let mut tuned = Vec::new();
     let (mut first, searches) = (bench.connect()?, if command.is_empty() { SEARCHES } else { 1 });
     let is_first = first.rank() == 0;
-    bench.time(&mut first, LEARNING_CALLS)?;
+    bench.learn(&mut first)?;
     let learned = Bench::profile(&first)?;
     if let [program, arguments @ ..] = command {
         if is_first && !Command::new(program).args(arguments).status()?.success() {
             return Err("the command failed".into());
         }
-        bench.time(&mut first, LEARNING_CALLS)?;
+        bench.learn(&mut first)?;
     }
     let calls = ((4000.0 / bench.time(&mut first, 4)?) as usize).clamp(2, 100).next_multiple_of(2);
 
@@ -120,7 +135,7 @@ fn main() -> Result<()> {
     for _ in 0..searches {
         if command.is_empty() {
             first = bench.connect()?;
-            bench.time(&mut first, LEARNING_CALLS)?;
+            bench.learn(&mut first)?;
         }
         let mut rivals =
             sweep.iter().take(FINALISTS).map(|(_, planted)| bench.fixed(planted, calls)).collect::<Result<Vec<_>>>()?;

@@ -73,8 +73,10 @@ impl Search {
         let (warm_ups, samples) = match bytes >> 20 {
             _ if is_restless => (0, 1),
             32.. => (0, 1),
-            2.. => (1, 3),
-            _ => (((512 << 10) / bytes.max(1)).clamp(1, 8), MOST_SAMPLES),
+            8.. => (1, 3),
+            // These fit a shared cache, which takes some calls to fill.
+            2.. => (3, 3),
+            _ => (((512 << 10) / bytes.max(1)).clamp(2, 8), MOST_SAMPLES),
         };
         let phase = match temper == Temper::Fixed || !space.has_alternatives() {
             true => Phase::Fixed,
