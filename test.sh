@@ -45,7 +45,7 @@ for features in "" async,logs,redis,tls shm tcp shm,tcp ucx cuda rocm nccl rccl 
   cargo clippy --locked --package anyccl --no-default-features --features "$features" -- -D warnings
 done
 "$tools/ruff" check --quiet --no-cache
-"$tools/mypy" --strict --cache-dir target/mypy benches/peers/compare
+"$tools/mypy" --strict --cache-dir target/mypy --scripts-are-modules benches/peers/{compare,plot}
 "$tools/shellcheck" ./*.sh .ci/run tests/*.sh benches/peers/{hosts,run}
 
 step "docs"

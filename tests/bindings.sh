@@ -41,6 +41,7 @@ c_and_go() {
 
   local library flags
   library=$(dirname "$prefix"/lib*/libanyccl.so)
+  nm --dynamic --defined-only "$library/libanyccl.so" | grep -c ncclTunerPlugin_v | grep -qx 4
   local -x PKG_CONFIG_PATH=$library/pkgconfig LD_LIBRARY_PATH=$library
   read -ra flags < <(pkg-config --cflags --libs anyccl)
   cc bindings/c/examples/all_reduce.c -o "$scratch/from_c" "${flags[@]}"

@@ -14,7 +14,7 @@ use crate::device::{Current, Event, StreamHandle};
 use crate::dtype::ReduceOp;
 use crate::error::Result;
 use crate::group::Group;
-use crate::tune::{Case, Kind, Space, Tuner, Turn};
+use crate::tune::{Case, Choice, Kind, Space, Tuner, Turn};
 
 /// The most calls between two looks at a heat's times.
 const LONGEST_PAUSE: u32 = 64;
@@ -125,7 +125,9 @@ impl Tuning {
             _ => return steer(site, None).map(|_| None),
         };
         if is_captured || trial.overtime.is_some() {
-            steer(site, Some(self.tuner.best(case, || trial.space.clone())))?;
+            let best = self.tuner.best(case, || trial.space.clone());
+            // NCCL registers a graph's buffers with the network, and its kernels and proxy then agree only on its own chunks.
+            steer(site, Some(if is_captured { Choice { segment: Choice::UNSET, ..best } } else { best }))?;
             let Some(calls) = trial.overtime.as_mut().filter(|_| !is_captured) else { return Ok(None) };
             *calls += 1;
             return Ok(

@@ -29,6 +29,8 @@ const SHARED_CORE: Duration = Duration::from_micros(2);
 /// A yield that takes this long gave a whole time slice away. A sleeper would have been woken sooner.
 const LOST_SLICE: Duration = Duration::from_millis(1);
 const SHUN_YIELD_FOR: Duration = Duration::from_millis(200);
+/// Or for this many waits, by when sleeping has cost more than trying again can. The busy thread may be long gone.
+const SHUNNED_WAITS: u32 = 1000;
 
 /// What earlier waits showed about this rank's core.
 #[derive(Clone, Copy, Default)]
@@ -36,6 +38,7 @@ pub(super) struct Pace {
     shares_core: bool,
     lost_slice_at: Option<Instant>,
     no_yield_until: Option<Instant>,
+    shunned_waits: u32,
 }
 
 /// A stretch of waiting with no progress.
@@ -197,7 +200,8 @@ impl Group {
     /// Yields, unless that has lately been handing whole time slices to some busy thread.
     fn try_yield(&self, now: Instant) -> bool {
         let mut pace = self.pace.get();
-        if pace.no_yield_until.is_some_and(|until| now < until) {
+        if pace.no_yield_until.is_some_and(|until| now < until) && pace.shunned_waits < SHUNNED_WAITS {
+            self.pace.set(Pace { shunned_waits: pace.shunned_waits + 1, ..pace });
             return false;
         }
         thread::yield_now();
@@ -207,7 +211,7 @@ impl Group {
         if after - now >= LOST_SLICE
             && pace.lost_slice_at.replace(after).is_some_and(|last| now - last < 4 * LOST_SLICE)
         {
-            pace.no_yield_until = Some(after + SHUN_YIELD_FOR);
+            (pace.no_yield_until, pace.shunned_waits) = (Some(after + SHUN_YIELD_FOR), 0);
         }
         self.pace.set(pace);
         true

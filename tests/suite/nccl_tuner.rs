@@ -65,6 +65,12 @@ fn the_planted_optimum_is_found_although_a_rank_comes_late(#[values(3, 4, 5, 6)]
         let (mut comm, gpu) = gpu::connect("nccl");
         let time = settled(&mut *comm, &gpu, 0u32, |call| call * 7919 % 13 * 100);
         assert_eq!(time, OPTIMUM + if version < 6 { 30 } else { 0 });
+
+        let mut values = gpu.buffer(&[0u32; 1000]);
+        let replay = gpu.capture(|| comm.all_reduce(values.buf_mut(..).unwrap().into(), Sum).unwrap());
+        let start = clock(&gpu, 0);
+        replay();
+        assert_eq!(clock(&gpu, 0) - start, OPTIMUM + 30, "a graph keeps NCCL's chunks");
     });
     job("nccl", 3, version).join_all();
 }

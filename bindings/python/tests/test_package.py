@@ -1,5 +1,6 @@
 """The wheel as it is installed: its command, its stubs, its imports and its examples."""
 
+import ctypes
 import sys
 from importlib.util import find_spec
 
@@ -21,6 +22,10 @@ def test_the_command(tmp_path):
 
 def test_the_stub_matches_the_native_module(tmp_path):
     assert "Success" in run(sys.executable, "-m", "mypy.stubtest", "anyccl._native", cwd=tmp_path)
+
+
+def test_the_native_module_is_a_tuner_plugin():
+    assert ctypes.c_char_p.in_dll(ctypes.CDLL(anyccl.NCCL_TUNER_PLUGIN), "ncclTunerPlugin_v6").value == b"anyccl"
 
 
 def test_importing_needs_neither_torch_nor_numpy():
