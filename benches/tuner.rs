@@ -4,6 +4,7 @@
 //! a command, such as one that limits a link, rank 0 runs that once the tuner has settled. With `LATE` set,
 //! rank 1 comes late to the calls that the tuner learns from, by up to ten times their length.
 
+use std::collections::HashSet;
 use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, fs};
@@ -16,7 +17,6 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 type Comm = Box<dyn Communicator>;
 
 const LEARNING_CALLS: usize = 200;
-const FINALISTS: usize = 4;
 const SEARCHES: usize = 7;
 
 struct Bench {
@@ -113,7 +113,9 @@ fn main() -> Result<()> {
     let mut sweep = Vec::new();
     let (is_shm, block) =
         (first.group().backend() == "shm", learned.0["choices"][0]["from_bytes"].as_u64().unwrap_or(0));
-    let segments = (if is_shm { 13..=18 } else { 15..=22 }).map(|log| 1 << log).filter(|&bytes| bytes <= 2 * block);
+    let segments = (if is_shm { 13..=18 } else { 15..=22 })
+        .map(|log| 1 << log)
+        .filter(|&bytes| bytes <= (2 * block).max(32 << 10));
     for (method, segment) in methods.split(',').flat_map(|method| segments.clone().map(move |bytes| (method, bytes))) {
         let depths = if is_shm && op != "gather" { &[1, 2, 4][..] } else { &[1] };
         for (depth, streams) in depths.iter().flat_map(|depth| [(depth, false), (depth, true)]) {
@@ -129,16 +131,18 @@ fn main() -> Result<()> {
         }
     }
     sweep.sort_by(|one, other| one.0.total_cmp(&other.0));
+    // The best of every method stays in, since another may be ahead once the cores have been moved.
+    let (swept, mut place, mut seen) = (sweep.len(), 0.., HashSet::new());
+    sweep.retain(|(_, planted)| (place.next() < Some(3)) | seen.insert(planted.0["choices"][0]["method"].to_string()));
 
     // Batches take turns, since the machine's own speed changes.
-    let mut ratios = [(); FINALISTS].map(|()| Vec::new());
+    let mut ratios = vec![Vec::new(); sweep.len()];
     for _ in 0..searches {
         if command.is_empty() {
             first = bench.connect()?;
             bench.learn(&mut first)?;
         }
-        let mut rivals =
-            sweep.iter().take(FINALISTS).map(|(_, planted)| bench.fixed(planted, calls)).collect::<Result<Vec<_>>>()?;
+        let mut rivals = sweep.iter().map(|(_, planted)| bench.fixed(planted, calls)).collect::<Result<Vec<_>>>()?;
         for _ in 0..7 {
             for (rival, ratios) in rivals.iter_mut().zip(&mut ratios) {
                 let mut warm = |comm: &mut Comm| bench.time(comm, 2).and_then(|_| bench.time(comm, calls));
@@ -147,14 +151,20 @@ fn main() -> Result<()> {
         }
         tuned.push(describe(&Bench::profile(&first)?.0));
     }
-    let ratios = ratios.into_iter().filter(|ratios| !ratios.is_empty()).map(median).zip(&sweep);
+    // Long enough to take in the tuner's checks and new searches, so this is a mean.
+    let (mut untuned, mut totals) = (anyccl::connect(&Config::builder().set("tune", "off").build()?)?, [0.0; 2]);
+    for _ in 0..if command.is_empty() { 20_000 / calls } else { 1 }.min(300) {
+        totals = [totals[0] + bench.time(&mut first, calls)?, totals[1] + bench.time(&mut untuned, calls)?];
+    }
+    let ratios = ratios.into_iter().map(median).zip(&sweep);
     let (ratio, (micros, best)) = ratios.max_by(|one, other| one.0.total_cmp(&other.0)).ok_or("no choice to fix")?;
     if is_first {
         println!(
             "{op} {bytes}: {ratio:.3} times as long as {} ({micros:.1} us), the best of {}",
             describe(&best.0),
-            sweep.len()
+            swept
         );
+        println!("  in the long run, {:.3} times as long as tune=off", totals[0] / totals[1]);
         println!("  first {}; chose {}", describe(&learned.0), tuned.join(", "));
     }
     Ok(())

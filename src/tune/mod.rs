@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use self::book::Book;
 pub(crate) use self::profile::{Identity, Offer};
-use self::search::{Search, Temper};
+use self::search::{Search, Temper, Timing};
 pub(crate) use self::space::{Case, Choice, Kind, Method, Space};
 use crate::config::Tune;
 use crate::error::Result;
@@ -36,6 +36,7 @@ pub(crate) struct Turn {
     pub choice: Choice,
     case: Case,
     bytes: usize,
+    timing: Timing,
     start: Option<Instant>,
 }
 
@@ -81,8 +82,8 @@ impl Tuner {
     /// Starts a call that this rank decides about alone. `bytes` is its longest block.
     #[inline]
     pub fn begin(&mut self, case: Case, bytes: usize, space: impl FnOnce() -> Space) -> Turn {
-        let (choice, is_timed) = self.search(case, space).turn();
-        Turn { choice, case, bytes, start: is_timed.then(Instant::now) }
+        let (choice, timing) = self.search(case, space).turn();
+        Turn { choice, case, bytes, timing, start: (timing != Timing::None).then(Instant::now) }
     }
 
     #[inline]
@@ -110,7 +111,7 @@ impl Tuner {
         let mut turn = self.begin(case, bytes, || space(context));
         if turn.is_timed() {
             // The clocks start together, or they would time the rank that came late.
-            longest(context, &mut [0])?;
+            (0..turn.timing as u8).try_for_each(|_| longest(context, &mut [0]))?;
             turn.start = Some(Instant::now());
         }
         call(context, turn.choice)?;

@@ -4,6 +4,7 @@
 //! It moves on by counting calls and by the times given to [`Search::conclude`], never by its own clock. Ranks that make
 //! the same calls and agree on those times therefore always make the same choice.
 
+use super::LATENCY_BYTES;
 use super::space::{Choice, Space};
 use crate::signature::checksum;
 
@@ -14,9 +15,9 @@ const MOST_STEPS: u32 = 6;
 const UNTIMED_AT_FIRST: u32 = 2;
 /// The choice in use is timed again after about this many nanoseconds of calls.
 const CHECK_EVERY: u64 = 10_000_000;
-/// Some changes help only the other choices. They are tried again once the calls have taken this many times what
-/// trying them lost.
-const THRIFT: u64 = 100;
+/// Checks and trials wait until the calls have taken this many times what the last one lost. Trials are repeated without
+/// any drift, since some changes help only the other choices.
+const THRIFT: u64 = 150;
 const SOONEST_RETRIAL: u64 = 256;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -38,6 +39,15 @@ pub(super) enum Temper {
     Restless,
 }
 
+/// How a call is timed. Its number is that of the rounds in which the ranks first wait for each other.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Timing {
+    None,
+    Rough,
+    /// A rank that waited long in the first round is asleep, and would be timed waking up.
+    Careful,
+}
+
 #[derive(Clone)]
 pub(super) struct Search {
     pub space: Space,
@@ -52,6 +62,8 @@ pub(super) struct Search {
     samples: usize,
     /// The calls in one sample.
     stride: usize,
+    /// About how many rounds between the ranks take as long as one call.
+    rounds_per_call: u64,
     calls: usize,
     times: [u64; MOST_ENTRANTS * MOST_SAMPLES],
     /// What `best` took when it was last compared with others, or 0.
@@ -92,6 +104,7 @@ impl Search {
             warm_ups,
             samples,
             stride: 1,
+            rounds_per_call: 1 + bytes as u64 / LATENCY_BYTES as u64,
             calls: 0,
             times: [0; _],
             expected: 0,
@@ -119,24 +132,38 @@ impl Search {
         self.phase == Phase::Fixed
     }
 
-    /// The choice for the next call, and whether that call is to be timed.
+    /// The choice for the next call, and how that call is to be timed.
     #[inline]
-    pub fn turn(&self) -> (Choice, bool) {
+    pub fn turn(&self) -> (Choice, Timing) {
         match self.phase {
-            Phase::Fixed | Phase::Settled(_) => (self.best, false),
-            _ => self.place().map_or_else(|entrant| (self.entrants[entrant], false), |at| (self.entrants[at.0], true)),
+            Phase::Fixed | Phase::Settled(_) => (self.best, Timing::None),
+            _ => match self.place() {
+                Ok((entrant, _)) => {
+                    (self.entrants[entrant], if self.is_routine() { Timing::Rough } else { Timing::Careful })
+                }
+                Err(entrant) => (self.entrants[entrant], Timing::None),
+            },
         }
+    }
+
+    /// Whether this is a check with nothing to suspect.
+    fn is_routine(&self) -> bool {
+        self.phase == Phase::Check && self.drifts == 0 && self.expected != 0
+    }
+
+    fn samples(&self) -> usize {
+        if self.is_routine() { 1 } else { self.samples }
     }
 
     /// The entrant of the next call, with the number of its sample unless it is a warm-up.
     fn place(&self) -> Result<(usize, usize), usize> {
         let (entrant, call) = (self.calls / self.calls_each(), self.calls % self.calls_each());
-        let timed = call.checked_sub(self.calls_each() - self.samples * self.stride);
+        let timed = call.checked_sub(self.calls_each() - self.samples() * self.stride);
         timed.map(|call| (entrant, call / self.stride)).ok_or(entrant)
     }
 
     fn calls_each(&self) -> usize {
-        self.samples * self.stride + if self.phase == Phase::Check { 0 } else { self.warm_ups }
+        self.samples() * self.stride + if self.phase == Phase::Check { 0 } else { self.warm_ups }
     }
 
     /// Counts a call. If this returns times, each has to become the longest of all ranks', and `conclude` be called.
@@ -170,7 +197,8 @@ impl Search {
     }
 
     pub fn times(&mut self) -> &mut [u64] {
-        &mut self.times[..self.entrant_count * self.samples]
+        let count = self.entrant_count * self.samples();
+        &mut self.times[..count]
     }
 
     fn begin(&mut self, phase: Phase, entrants: [Choice; MOST_ENTRANTS], count: usize) {
@@ -213,14 +241,15 @@ impl Search {
     }
 
     fn rest(&mut self, nanos: u64) {
-        let calls = (CHECK_EVERY / nanos.max(1)).clamp(8, 2048);
+        // A routine check takes two rounds.
+        let calls = (CHECK_EVERY / nanos.max(1)).clamp((2 * THRIFT / self.rounds_per_call).max(8), 2048);
         self.calls_until_trial = self.calls_until_trial.saturating_sub(calls);
         self.phase = Phase::Settled(calls as u32);
     }
 
     pub fn conclude(&mut self) {
-        let (mut medians, count) = ([0; MOST_ENTRANTS], self.entrant_count);
-        for (median, times) in medians.iter_mut().zip(self.times.chunks_exact_mut(self.samples)).take(count) {
+        let (mut medians, count, samples) = ([0; MOST_ENTRANTS], self.entrant_count, self.samples());
+        for (median, times) in medians.iter_mut().zip(self.times.chunks_exact_mut(samples)).take(count) {
             times.sort_unstable();
             *median = times[times.len() / 2];
         }
@@ -238,7 +267,8 @@ impl Search {
         };
         let (left, won) = (self.best, medians[winner]);
         let losses = medians.iter().fold(0u64, |sum, median| sum.saturating_add(median.saturating_sub(won)));
-        self.lost = self.lost.saturating_add(losses.saturating_mul(self.calls_each() as u64));
+        let waits = won.saturating_mul(2 * (count * samples) as u64 + 1) / self.rounds_per_call;
+        self.lost = self.lost.saturating_add(losses.saturating_mul(self.calls_each() as u64)).saturating_add(waits);
         (self.best, self.expected) = (self.entrants[winner], won);
         match self.phase {
             Phase::Descent(_) if winner == 0 || self.is_restless => self.settle(),
@@ -257,7 +287,12 @@ impl Search {
         }
         let ratio = nanos.max(self.expected) as f64 / nanos.min(self.expected).max(1) as f64;
         self.drifts = if ratio > 1.4 { self.drifts + 1 } else { 0 };
-        if self.drifts >= self.patience { self.begin_trial() } else { self.rest(nanos) }
+        match self.drifts {
+            drifts if drifts >= self.patience => self.begin_trial(),
+            // Several times as slow, and every call that goes by costs more than looking again does.
+            1.. if nanos > 4 * self.expected => self.phase = Phase::Settled(8),
+            _ => self.rest(nanos),
+        }
     }
 }
 

@@ -48,6 +48,18 @@ fn finds_a_planted_choice_in_200_calls_and_then_costs_under_2_percent(
     assert!(drive(&mut search, 100_000, valley(floor, 100_000)) < 102_000);
 }
 
+/// The worst case: no choice is slower than another, and a round between the ranks takes as long as a call.
+#[test]
+fn waiting_for_the_other_ranks_costs_under_2_percent() {
+    let mut search = Search::new(search(Temper::Thrifty, None).space, 32, Temper::Thrifty, None);
+    let rounds = |_| {
+        let (waits, is_over) = (search.turn().1 as u64, search.record(100_000).is_some());
+        is_over.then(|| search.conclude());
+        waits + u64::from(is_over)
+    };
+    assert!((0..200_000).map(rounds).sum::<u64>() < 200_000 / 50);
+}
+
 #[test]
 fn searches_again_soon_after_the_times_change() {
     let (before, after) = (
@@ -64,7 +76,7 @@ fn searches_again_soon_after_the_times_change() {
 fn finds_a_method_that_became_faster_while_unused() {
     let mut search = search(Temper::Thrifty, None);
     drive(&mut search, 300, |choice| if choice.method == 0 { 1000 } else { 1400 });
-    drive(&mut search, 10_000, |choice| [1000, 1400, 500, 1400][usize::from(choice.method)]);
+    drive(&mut search, 20_000, |choice| [1000, 1400, 500, 1400][usize::from(choice.method)]);
     assert_eq!(search.best.method, 2);
 }
 
