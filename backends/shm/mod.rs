@@ -68,8 +68,10 @@ struct Host {
 impl Host {
     fn connect(group: &Group, config: &Config) -> Result<Self> {
         let (map, lending) = (Map::share(group)?, Lending::agree(group, config.shm_method)?);
-        let (methods, tuner) =
-            (Methods::new(config, lending.is_some(), group.size()), Tuner::new(config.tune, &group.control().book));
+        let (methods, tuner) = (
+            Methods::new(config, lending.is_some(), group.size()),
+            Tuner::new(config.tune, &group.control().book).sensing_latency(),
+        );
         Ok(Self { map, lending, methods, tuner })
     }
 }

@@ -179,7 +179,7 @@ impl Wire for Inboxes {
     #[inline]
     fn finish(&mut self, _: &Group) -> Result<()> {
         // Each message says how it is sent, so a sender can choose alone.
-        self.turn.map_or(Ok(()), |turn| self.host.tuner.end(turn, |_| Ok(())))
+        self.turn.map_or(Ok(()), |turn| self.host.tuner.end(turn, |_| Ok(0)))
     }
 
     fn abandon(&mut self) {

@@ -18,6 +18,8 @@ use crate::signature::Operation;
 
 /// The calls of a class differ in size. Their times are compared as if starting one cost as much as this many bytes.
 const LATENCY_BYTES: u128 = 32 << 10;
+/// Shorter calls are many, so their next trial is never far.
+const SENSE_FROM: usize = 128 << 10;
 
 type Row = [Option<Box<Search>>; Case::CLASSES];
 
@@ -25,6 +27,7 @@ type Row = [Option<Box<Search>>; Case::CLASSES];
 #[derive(Clone)]
 pub(crate) struct Tuner {
     temper: Temper,
+    senses_latency: bool,
     /// By operation and kind.
     rows: Vec<Option<Box<Row>>>,
     book: Arc<Book>,
@@ -59,7 +62,14 @@ impl Tuner {
             Tune::Safe | Tune::Full => Temper::Thrifty,
             Tune::Restless => Temper::Restless,
         };
-        Self { temper, rows: vec![None; Operation::ALL.len() * Kind::ALL.len()], book: Arc::clone(book) }
+        let rows = vec![None; Operation::ALL.len() * Kind::ALL.len()];
+        Self { temper, senses_latency: false, rows, book: Arc::clone(book) }
+    }
+
+    /// For ranks whose rounds are cheap. When their cores are moved, the method in use may take as long as before while
+    /// another becomes twice as fast. The time of a round shows such a move.
+    pub fn sensing_latency(self) -> Self {
+        Self { senses_latency: true, ..self }
     }
 
     #[inline]
@@ -86,12 +96,13 @@ impl Tuner {
         Turn { choice, case, bytes, timing, start: (timing != Timing::None).then(Instant::now) }
     }
 
+    /// `agree` gets the times of a heat that is over, and returns the latency between the ranks, or 0.
     #[inline]
-    pub fn end(&mut self, turn: Turn, longest: impl FnOnce(&mut [u64]) -> Result<()>) -> Result<()> {
+    pub fn end(&mut self, turn: Turn, agree: impl FnOnce(&mut [u64]) -> Result<u64>) -> Result<()> {
         let Some(search) = Self::slot(&mut self.rows, turn.case) else { return Ok(()) };
         if let Some(times) = search.record(turn.start.map_or(0, |start| turn.scale(start.elapsed()))) {
-            longest(times)?;
-            search.conclude();
+            let latency = agree(times)?;
+            search.conclude(latency);
             self.book.note(turn.case, &search.space, search.best);
         }
         Ok(())
@@ -115,7 +126,11 @@ impl Tuner {
             turn.start = Some(Instant::now());
         }
         call(context, turn.choice)?;
-        self.end(turn, |times| longest(context, times))
+        let senses = self.senses_latency && case.least_bytes() >= SENSE_FROM;
+        self.end(turn, |times| {
+            longest(context, times)?;
+            if senses { latency(|numbers| longest(context, numbers)) } else { Ok(0) }
+        })
     }
 }
 
@@ -135,9 +150,20 @@ impl Tuner {
     pub fn conclude(&mut self, case: Case, times: &[u64]) {
         let Some(search) = Self::slot(&mut self.rows, case) else { return };
         search.times().iter_mut().zip(times).for_each(|(time, late)| *time = *late.max(&1));
-        search.conclude();
+        search.conclude(0);
         self.book.note(case, &search.space, search.best);
     }
+}
+
+/// The nanoseconds that a few rounds take, the same on all ranks.
+fn latency(mut longest: impl FnMut(&mut [u64]) -> Result<()>) -> Result<u64> {
+    let mut least = [u64::MAX];
+    for _ in 0..3 {
+        let start = Instant::now();
+        (0..4).try_for_each(|_| longest(&mut [0]))?;
+        least[0] = least[0].min(start.elapsed().as_nanos() as u64);
+    }
+    longest(&mut least).map(|()| least[0])
 }
 
 #[cold]

@@ -68,7 +68,9 @@ pub(super) struct Search {
     times: [u64; MOST_ENTRANTS * MOST_SAMPLES],
     /// What `best` took when it was last compared with others, or 0.
     expected: u64,
-    /// Checks in a row that were far from that, and how many it takes to search again.
+    /// The latency between the ranks at that time, or 0.
+    latency: u64,
+    /// Checks in a row that were far from either, and how many it takes to search again.
     drifts: u32,
     patience: u32,
     /// What the current trial started from, and the nanoseconds that it has lost.
@@ -108,6 +110,7 @@ impl Search {
             calls: 0,
             times: [0; _],
             expected: 0,
+            latency: 0,
             drifts: 0,
             patience: 2,
             former: best,
@@ -247,7 +250,7 @@ impl Search {
         self.phase = Phase::Settled(calls as u32);
     }
 
-    pub fn conclude(&mut self) {
+    pub fn conclude(&mut self, latency: u64) {
         let (mut medians, count, samples) = ([0; MOST_ENTRANTS], self.entrant_count, self.samples());
         for (median, times) in medians.iter_mut().zip(self.times.chunks_exact_mut(samples)).take(count) {
             times.sort_unstable();
@@ -255,7 +258,7 @@ impl Search {
         }
         let medians = &medians[..count];
         if self.phase == Phase::Check {
-            return self.conclude_check(medians[0]);
+            return self.conclude_check(medians[0], latency);
         }
         // A small lead may be noise.
         let margin = medians[0] / if self.samples == 1 { 12 } else { 32 };
@@ -270,6 +273,10 @@ impl Search {
         let waits = won.saturating_mul(2 * (count * samples) as u64 + 1) / self.rounds_per_call;
         self.lost = self.lost.saturating_add(losses.saturating_mul(self.calls_each() as u64)).saturating_add(waits);
         (self.best, self.expected) = (self.entrants[winner], won);
+        // A move during the descent has to show at the next check, since the methods were compared before it.
+        if matches!(self.phase, Phase::Methods) || self.space.methods.len() == 1 {
+            self.latency = latency;
+        }
         match self.phase {
             Phase::Descent(_) if winner == 0 || self.is_restless => self.settle(),
             Phase::Descent(steps) => self.descend(steps + 1, left, None),
@@ -281,12 +288,13 @@ impl Search {
         }
     }
 
-    fn conclude_check(&mut self, nanos: u64) {
+    fn conclude_check(&mut self, nanos: u64, latency: u64) {
         if self.expected == 0 {
-            self.expected = nanos;
+            (self.expected, self.latency) = (nanos, latency);
         }
-        let ratio = nanos.max(self.expected) as f64 / nanos.min(self.expected).max(1) as f64;
-        self.drifts = if ratio > 1.4 { self.drifts + 1 } else { 0 };
+        let ratio = |now: u64, then: u64| now.max(then) as f64 / now.min(then).max(1) as f64;
+        self.drifts =
+            if ratio(nanos, self.expected) > 1.4 || ratio(latency, self.latency) > 1.8 { self.drifts + 1 } else { 0 };
         match self.drifts {
             drifts if drifts >= self.patience => self.begin_trial(),
             // Several times as slow, and every call that goes by costs more than looking again does.

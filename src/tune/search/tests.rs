@@ -24,11 +24,15 @@ fn valley(floor: Choice, nanos: u64) -> impl Fn(Choice) -> u64 + Copy {
 }
 
 /// Returns the mean cost of the calls.
-fn drive(search: &mut Search, calls: u64, mut cost: impl FnMut(Choice) -> u64) -> u64 {
+fn drive(search: &mut Search, calls: u64, cost: impl FnMut(Choice) -> u64) -> u64 {
+    drive_with_latency(search, calls, 0, cost)
+}
+
+fn drive_with_latency(search: &mut Search, calls: u64, latency: u64, mut cost: impl FnMut(Choice) -> u64) -> u64 {
     let call = |_| {
         let nanos = cost(search.turn().0);
         if search.record(nanos).is_some() {
-            search.conclude();
+            search.conclude(latency);
         }
         nanos
     };
@@ -54,7 +58,7 @@ fn waiting_for_the_other_ranks_costs_under_2_percent() {
     let mut search = Search::new(search(Temper::Thrifty, None).space, 32, Temper::Thrifty, None);
     let rounds = |_| {
         let (waits, is_over) = (search.turn().1 as u64, search.record(100_000).is_some());
-        is_over.then(|| search.conclude());
+        is_over.then(|| search.conclude(0));
         waits + u64::from(is_over)
     };
     assert!((0..200_000).map(rounds).sum::<u64>() < 200_000 / 50);
@@ -70,6 +74,14 @@ fn searches_again_soon_after_the_times_change() {
     drive(&mut search, 300, valley(before, 100_000));
     drive(&mut search, 250, valley(after, 5_000_000));
     assert_eq!(search.best, after);
+}
+
+#[test]
+fn searches_again_soon_after_the_latency_changes() {
+    let mut search = search(Temper::Thrifty, None);
+    drive_with_latency(&mut search, 300, 1600, |choice| if choice.method == 0 { 400_000 } else { 600_000 });
+    drive_with_latency(&mut search, 150, 500, |choice| if choice.method == 2 { 200_000 } else { 400_000 });
+    assert_eq!(search.best.method, 2);
 }
 
 #[test]
