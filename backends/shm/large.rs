@@ -93,7 +93,7 @@ impl<'a> Exchange<'a> {
         let table = self.rounds.group().control().allocations.table().filter(|_| longest >= SMALL_BELOW);
         let shared = table.as_ref().map_or(Ok(None), |table| self.find_peers(call, table, peers))?;
         let reach = longest.saturating_mul(if self.pattern.personal { self.ranks - 1 } else { 1 }).min(SLOT_BYTES);
-        if reach > *faulted && longest >= SMALL_BELOW {
+        if reach > *faulted && longest >= SMALL_BELOW && shared.is_none() {
             *faulted = reach.next_power_of_two();
             self.fault_in(*faulted)?;
         }
