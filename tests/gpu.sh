@@ -10,6 +10,7 @@ if [[ ${1:-} == build ]]; then
   cargo build --locked --release --workspace --bin anyccl --test suite --bench nccl_overhead --message-format json-render-diagnostics |
     sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' |
     while read -r binary; do strip -o "$out/$(basename "${binary%-????????????????}")" "$binary"; done
+  strip -o $out/tuner.so target/release/deps/libanyccl_nccl_tuner.so
   megabytes=$(du -sm $out | cut -f1)
   echo "$out has $megabytes MiB"
   exit $((megabytes >= 50))
@@ -33,6 +34,9 @@ done
 $out/suite --ignored devices:: --test-threads 1 "${skips[@]}" || status=1
 
 if [[ $vendor == cuda ]] && works nccl; then
+  # Again with the tuner's plugin, and another algorithm, protocol, channel count or chunk size for every call.
+  NCCL_TUNER_PLUGIN=$PWD/$out/tuner.so ANYCCL_TUNE=restless \
+    $out/suite --ignored devices:: --test-threads 1 "${skips[@]}" --skip cuda --skip ucx || status=1
   $out/nccl_overhead || status=1
   if ((SUITE_GPUS > 1)); then $out/anyccl run -n 2 -- $out/nccl_overhead || status=1; fi
 fi
