@@ -13,7 +13,7 @@ const PRELUDE: &str = "
 #include <cstdint>
 #include <type_traits>
 using c_void = void; using c_char = char; using c_int = int; using c_uint = unsigned; using usize = size_t;
-using u8 = unsigned char; using u64 = uint64_t;
+using u8 = unsigned char; using u64 = uint64_t; using f32 = float;
 template <class T> struct Plain { using type = T; };
 template <class T> using plain = typename Plain<std::remove_const_t<T>>::type;
 template <class T> struct Plain<T*> { using type = plain<T>*; };
