@@ -9,7 +9,7 @@ pub(crate) mod shm;
 mod sys;
 #[cfg(feature = "tcp")]
 pub(crate) mod tcp;
-#[cfg(feature = "ucx")]
+#[cfg(ucx)]
 pub(crate) mod ucx;
 #[cfg(xccl)]
 pub(crate) mod xccl;

@@ -9,9 +9,9 @@ pub(crate) const NCCL: Vendor = Vendor {
     library: Wanted {
         title: "NCCL",
         setting: "nccl_library",
-        files: &["libnccl.so.2", "libnccl.so"],
-        pip_folders: &["nvidia/nccl/lib"],
+        files: &["libnccl.so.2", "libnccl.so", "nccl.dll", "libnccl.dll"],
+        pip_folders: &["nvidia/nccl/lib", "nvidia/nccl/bin"],
         homes: CUDA_HOMES,
-        remedy: "pip install nvidia-nccl-cu12",
+        remedy: "on Linux, pip install nvidia-nccl-cu12",
     },
 };

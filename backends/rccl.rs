@@ -9,7 +9,7 @@ pub(crate) const RCCL: Vendor = Vendor {
     library: Wanted {
         title: "RCCL",
         setting: "rccl_library",
-        files: &["librccl.so.1", "librccl.so"],
+        files: &["librccl.so.1", "librccl.so", "rccl.dll"],
         pip_folders: &["torch/lib", "_rocm_sdk_libraries/lib"],
         homes: ROCM_HOMES,
         remedy: "install ROCm's rccl package",

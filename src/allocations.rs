@@ -5,16 +5,15 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use memmap2::{MmapRaw, UncheckedAdvice};
-
 use crate::os::fork::NotInherited;
+use crate::os::mapping::Mapping;
 use crate::sync::lock;
 
 const OFFSET_BITS: u32 = 48;
 
 /// One segment, with a part for each rank.
 pub(crate) struct Allocation {
-    memory: NotInherited<MmapRaw>,
+    memory: NotInherited<Mapping>,
     /// Whole pages.
     own: Range<usize>,
     is_released: AtomicBool,
@@ -23,12 +22,12 @@ pub(crate) struct Allocation {
 impl Allocation {
     pub const MAX_BYTES: usize = 1 << (OFFSET_BITS - 2);
 
-    pub fn new(memory: MmapRaw, own: Range<usize>) -> Self {
+    pub fn new(memory: Mapping, own: Range<usize>) -> Self {
         Self { memory: NotInherited::new(memory), own, is_released: AtomicBool::new(false) }
     }
 
     pub fn start(&self) -> *mut u8 {
-        self.memory.as_mut_ptr().wrapping_add(self.own.start)
+        self.memory.start().wrapping_add(self.own.start)
     }
 
     /// Gives this rank's pages back. The segment stays mapped, for the others' parts, until all ranks have done so.
@@ -36,8 +35,8 @@ impl Allocation {
     /// # Safety
     /// Nothing in this process may use the part any more.
     pub unsafe fn release(&self) {
-        // SAFETY: the caller's promise. A peer that is still reading, after a failure, gets zeros and discards them.
-        let _ = unsafe { self.memory.unchecked_advise_range(UncheckedAdvice::Remove, self.own.start, self.own.len()) };
+        // SAFETY: the caller's promise. A peer that is still reading, after a failure, discards what it gets.
+        unsafe { self.memory.discard(self.own.clone()) };
         self.is_released.store(true, Ordering::Relaxed);
     }
 }
@@ -65,7 +64,7 @@ impl Table {
     pub fn locate(&self, start: *const u8, bytes: usize) -> Option<u64> {
         (0u64..).zip(&self.0).find_map(|(place, entry)| {
             let Allocation { memory, own, .. } = &**entry.as_ref()?;
-            let offset = start.addr().checked_sub(memory.as_ptr().addr())?;
+            let offset = start.addr().checked_sub(memory.start().addr())?;
             (own.contains(&offset) && bytes <= own.end - offset).then_some(place << OFFSET_BITS | offset as u64)
         })
     }
@@ -74,7 +73,7 @@ impl Table {
     pub fn resolve(&self, location: u64, bytes: usize) -> Option<*const u8> {
         let memory = &self.0.get((location >> OFFSET_BITS) as usize)?.as_ref()?.memory;
         let offset = (location % (1 << OFFSET_BITS)) as usize;
-        (bytes <= memory.len().checked_sub(offset)?).then(|| memory.as_ptr().wrapping_add(offset))
+        (bytes <= memory.bytes().checked_sub(offset)?).then(|| memory.start().wrapping_add(offset).cast_const())
     }
 }
 

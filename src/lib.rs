@@ -14,7 +14,7 @@
 
 #![warn(missing_docs)]
 // Backends share helpers, so only a build with all of them can tell what is unused.
-#![cfg_attr(not(all_backends), allow(dead_code, unused_imports))]
+#![cfg_attr(not(all(all_backends, ucx)), allow(dead_code, unused_imports))]
 // The library is a guest in someone's process.
 #![deny(clippy::panic, clippy::unwrap_used, clippy::expect_used, clippy::exit)]
 #![deny(clippy::print_stdout, clippy::print_stderr)]

@@ -28,7 +28,7 @@ fn own_backends() -> Vec<Arc<dyn Backend>> {
 /// Every backend that this program can use: those compiled in, then those registered.
 pub fn backends() -> Vec<Arc<dyn Backend>> {
     let vendors: Vec<Arc<dyn Backend>> = vec![
-        #[cfg(feature = "ucx")]
+        #[cfg(ucx)]
         Arc::new(built_in::ucx::UcxBackend),
         #[cfg(feature = "nccl")]
         Arc::new(built_in::xccl::XcclBackend { vendor: &built_in::nccl::NCCL, hosts: own_backends() }),
@@ -65,6 +65,9 @@ pub(crate) fn candidates(config: &Config) -> Result<Vec<Arc<dyn Backend>>> {
         wanted.iter().filter_map(|&name| all.iter().find(|backend| backend.name() == name)).cloned().collect();
     if !found.is_empty() {
         return Ok(found);
+    }
+    if name == "ucx" && cfg!(feature = "ucx") {
+        return Err(error!(Unavailable, "backend = \"ucx\" exists only on Linux; use tcp or hybrid"));
     }
     if BUILT_IN_NAMES.contains(&wanted[0]) {
         let feature = if name == "hybrid" { "shm` and `tcp".into() } else { wanted.join("` or `") };

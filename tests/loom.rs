@@ -1,5 +1,6 @@
 //! Explores the interleavings of the two shared-memory protocols. Their source is compiled here against loom's
 //! atomics, and loom reports any access to a slot or cell that the protocol has not ordered.
+#![cfg(unix)]
 
 #[path = "../backends/shm/inbox.rs"]
 #[allow(dead_code, reason = "the backend uses the rest")]

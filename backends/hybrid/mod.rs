@@ -38,12 +38,13 @@ impl Backend for HybridBackend {
         let executor = Executor::new(config, &group).over_hosts(hosts);
         match config.network {
             Network::Tcp => assemble(executor, near, tcp::links(&group), group, config),
-            #[cfg(feature = "ucx")]
+            #[cfg(ucx)]
             Network::Ucx => assemble(executor, near, super::ucx::links(&group, config)?, group, config),
-            #[cfg(not(feature = "ucx"))]
-            Network::Ucx => {
-                Err(error!(Unavailable, "network = ucx is not compiled in; build anyccl with the Cargo feature `ucx`"))
-            }
+            #[cfg(not(ucx))]
+            Network::Ucx => Err(error!(
+                Unavailable,
+                "network = ucx is not compiled in; build anyccl for Linux with the Cargo feature `ucx`"
+            )),
         }
     }
 }

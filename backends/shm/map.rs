@@ -4,14 +4,12 @@ use std::cell::UnsafeCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
-use memmap2::MmapRaw;
-
 use super::bell::Bell;
 use super::inbox::InboxWords;
 use super::ring::RingWords;
 use crate::error::Result;
 use crate::group::Group;
-use crate::os::segment;
+use crate::os::mapping::Mapping;
 use crate::shared::segments;
 
 const SLOTS: usize = 8;
@@ -84,7 +82,7 @@ pub(super) struct Region {
 
 #[derive(Clone)]
 pub(super) struct Map {
-    memory: Arc<MmapRaw>,
+    memory: Arc<Mapping>,
     /// The address of the memory, which is then one load away.
     start: usize,
     ranks: usize,
@@ -95,13 +93,14 @@ impl Map {
     pub fn share(group: &Group) -> Result<Self> {
         let ranks = group.size();
         let memory = Arc::new(segments::share(group, ranks * size_of::<Region>())?);
-        Ok(Self { start: memory.as_ptr().expose_provenance(), memory, ranks })
+        Ok(Self { start: memory.start().expose_provenance(), memory, ranks })
     }
 
     /// Takes the page faults for the first `bytes` of each of a rank's slots now, if the system can.
     pub fn fault_in(&self, rank: usize, bytes: usize, writes: bool) {
         for slot in &self.of(rank).slots {
-            segment::fault_in(&self.memory, slot.data(bytes).addr() - self.start, bytes, writes);
+            let offset = slot.data(bytes).addr() - self.start;
+            self.memory.fault_in(offset..offset + bytes, writes);
         }
     }
 

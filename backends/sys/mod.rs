@@ -2,5 +2,5 @@
 
 #[cfg(xccl)]
 pub(crate) mod nccl;
-#[cfg(feature = "ucx")]
+#[cfg(ucx)]
 pub(crate) mod ucp;

@@ -1,6 +1,5 @@
 //! Lets several threads sleep on one worker. Whichever drives it may finish another's request, and so has to wake it.
 
-use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -51,7 +50,7 @@ impl Doorbell {
     }
 
     /// Sleeps unless it has rung more than `heard` times. Returns whether it was `events` that ended the sleep.
-    pub fn sleep(&self, heard: u64, events: BorrowedFd<'_>, limit: Duration) -> bool {
+    pub fn sleep(&self, heard: u64, events: std::ffi::c_int, limit: Duration) -> bool {
         let (mut shelf, mut has_events) = (lock(&self.poll), false);
         match (self.rings() == heard).then(|| shelf.take()) {
             None => drop(shelf),

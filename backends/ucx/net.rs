@@ -325,12 +325,11 @@ impl Held<'_> {
         if news > 0 {
             return Ok(());
         }
-        // SAFETY: the worker is live, and its descriptor is open for as long.
-        let (status, events) =
-            unsafe { ((self.api.arm)(self.worker), std::os::fd::BorrowedFd::borrow_raw(hub.events)) };
+        // SAFETY: the worker is live.
+        let status = unsafe { (self.api.arm)(self.worker) };
         let has_events = status != Status::OK || {
             hub.doorbell.lie_down();
-            self.unlocked(|| hub.doorbell.sleep(heard, events, limit))?
+            self.unlocked(|| hub.doorbell.sleep(heard, hub.events, limit))?
         };
         // While a send waits for room or for its connection, UCX reports events that lead to nothing.
         if has_events && !self.progress() && hub.doorbell.rings() == heard {

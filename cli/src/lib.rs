@@ -3,6 +3,7 @@
 mod bench;
 mod doctor;
 mod launch;
+mod os;
 mod trace;
 
 use std::ffi::OsString;
@@ -68,7 +69,7 @@ pub fn main(arguments: &[OsString], own_command: Option<Vec<OsString>>) -> ExitC
         Command::Doctor => doctor::main(),
         Command::Trace(options) => trace::main(&options),
         Command::SelfTest => doctor::self_test(),
-        Command::Guard => launch::guard(),
+        Command::Guard => os::guard(),
     };
     outcome.unwrap_or_else(|error| {
         let reader_left =

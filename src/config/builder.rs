@@ -11,6 +11,7 @@ use super::launcher::Launch;
 use super::{Config, Device, Interrupt, MAX_RANKS, Meeting, Secret, file, meeting, values};
 use crate::error::{Result, error, require};
 use crate::named::named_enum;
+use crate::os::files;
 use crate::store::Store;
 
 named_enum! {
@@ -233,8 +234,7 @@ impl ConfigBuilder {
         }
 
         let mut config = Config { job_name: launch.job_name.clone(), interrupt: self.interrupt, ..Config::default() };
-        let cache = variable("XDG_CACHE_HOME").or_else(|| variable("HOME").map(|home| home + "/.cache"));
-        config.profile_dir = cache.map(|cache| PathBuf::from(cache).join("anyccl"));
+        config.profile_dir = files::cache_folder(variable).map(|cache| cache.join("anyccl"));
         for key in Key::ALL {
             if let Some(Found { text, origin }) = found.get(key) {
                 key.apply(clean(text), &mut config)

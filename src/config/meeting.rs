@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::{Config, values};
 use crate::error::{Result, error, require};
+use crate::os::files;
 use crate::store::{Broadcast, Store};
 
 /// Text that no message shows.
@@ -65,7 +66,7 @@ pub(super) fn apply_url(url: &str, config: &mut Config) -> Result<()> {
             (config.master_addr, config.master_port) = (Some(values::host(host)?), Some(values::port(port)?));
             Meeting::Master
         }
-        "file" if rest.starts_with('/') => Meeting::Folder(rest.into()),
+        "file" => Meeting::Folder(files::path_of_url(rest).ok_or_else(expected)?),
         "redis" => Meeting::Redis(Secret(format!("redis://{rest}"))),
         _ => return Err(expected()),
     };

@@ -9,7 +9,7 @@ use super::health::Departure;
 use super::mail::Lane;
 use super::message::{Frame, Hello, LaneName, Member};
 use super::node::Seat;
-use super::thread::Thread;
+use super::thread::{LINGER, Thread};
 use crate::error::{Error, error};
 use crate::net::Channel;
 use crate::os::poll::PollSet;
@@ -239,9 +239,9 @@ impl Thread<'_> {
     }
 
     pub fn say_goodbye(self) {
-        for mut link in self.links.into_iter().filter(|link| link.lane.is_none()) {
-            link.channel.send(&Frame::Goodbye);
-            link.channel.close();
-        }
+        let mut links: Vec<_> = self.links.into_iter().filter(|link| link.lane.is_none()).collect();
+        links.iter_mut().for_each(|link| link.channel.send(&Frame::Goodbye));
+        socket::await_hang_ups(links.iter().map(|link| link.channel.stream()), LINGER);
+        links.into_iter().for_each(|link| link.channel.close());
     }
 }

@@ -13,7 +13,7 @@ use crate::os::poll::PollSet;
 use crate::sync::lock;
 
 /// How long last words may take to go out, on a link that is still being opened.
-const LINGER: Duration = Duration::from_millis(200);
+pub(super) const LINGER: Duration = Duration::from_millis(200);
 
 pub(super) struct Thread<'a> {
     pub node: &'a Node,

@@ -2,9 +2,9 @@
 
 mod buffer;
 mod current;
-#[cfg(all(feature = "cuda", feature = "ucx"))]
+#[cfg(all(feature = "cuda", ucx))]
 pub(crate) mod kernels;
-#[cfg(all(feature = "cuda", feature = "ucx"))]
+#[cfg(all(feature = "cuda", ucx))]
 mod nvrtc;
 mod resources;
 pub(crate) mod runtime;

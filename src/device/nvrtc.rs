@@ -12,8 +12,22 @@ use crate::library::{self, Wanted};
 const NVRTC: Wanted = Wanted {
     title: "NVRTC",
     setting: "nvrtc_library",
-    files: &["libnvrtc.so.12", "libnvrtc.so.13", "libnvrtc.so.11.2", "libnvrtc.so"],
-    pip_folders: &["nvidia/cuda_nvrtc/lib", "nvidia/cu13/lib"],
+    files: &[
+        "libnvrtc.so.12",
+        "libnvrtc.so.13",
+        "libnvrtc.so.11.2",
+        "libnvrtc.so",
+        "nvrtc64_120_0.dll",
+        "nvrtc64_130_0.dll",
+        "nvrtc64_112_0.dll",
+    ],
+    pip_folders: &[
+        "nvidia/cuda_nvrtc/lib",
+        "nvidia/cu13/lib",
+        "nvidia/cuda_nvrtc/bin",
+        "nvidia/cu13/bin/x86_64",
+        "torch/lib",
+    ],
     homes: CUDA_HOMES,
     remedy: "pip install nvidia-cuda-nvrtc-cu12",
 };
@@ -38,7 +52,9 @@ function_table! {
 
 /// Gives machine code for an architecture like `sm_90`, and PTX for one like `compute_90`.
 pub(super) fn compile(config: &Config, source: &str, architecture: &str) -> Result<Vec<u8>> {
-    let (_, api) = NVRTC.load(config, Nvrtc::load)?;
+    let (library, api) = NVRTC.load(config, Nvrtc::load)?;
+    // The DLL asks for this one by its bare name.
+    library.load_neighbours("nvrtc-builtins");
     let text = |text: String| CString::new(text).or_fail("compile the kernels");
     let (source, target) = (text(source.into())?, text(format!("--gpu-architecture={architecture}"))?);
     // A fused multiply-add would round differently from the host.

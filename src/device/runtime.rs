@@ -10,13 +10,13 @@ use crate::error::{Error, ErrorKind, Result, error};
 use crate::library::{self, Library, Wanted};
 
 pub(crate) const CUDA_HOMES: (&[&str], &str) = (&["CUDA_HOME", "CUDA_PATH"], "/usr/local/cuda");
-pub(crate) const ROCM_HOMES: (&[&str], &str) = (&["ROCM_PATH", "ROCM_HOME"], "/opt/rocm");
+pub(crate) const ROCM_HOMES: (&[&str], &str) = (&["ROCM_PATH", "ROCM_HOME", "HIP_PATH"], "/opt/rocm");
 
 /// The driver's library belongs to the kernel module, so no environment has a copy that works.
 const CUDA: Wanted = Wanted {
     title: "the CUDA driver",
     setting: "cuda_library",
-    files: &["libcuda.so.1"],
+    files: &["libcuda.so.1", "nvcuda.dll"],
     pip_folders: &[],
     homes: (&[], ""),
     remedy: "install NVIDIA's driver",
@@ -24,8 +24,16 @@ const CUDA: Wanted = Wanted {
 const HIP: Wanted = Wanted {
     title: "HIP",
     setting: "hip_library",
-    files: &["libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"],
-    pip_folders: &["torch/lib", "_rocm_sdk_core/lib"],
+    files: &[
+        "libamdhip64.so",
+        "libamdhip64.so.7",
+        "libamdhip64.so.6",
+        "libamdhip64.so.5",
+        "amdhip64_7.dll",
+        "amdhip64_6.dll",
+        "amdhip64.dll",
+    ],
+    pip_folders: &["torch/lib", "_rocm_sdk_core/lib", "_rocm_sdk_core/bin"],
     homes: ROCM_HOMES,
     remedy: "install ROCm",
 };

@@ -20,7 +20,7 @@ use self::venue::Venue;
 use crate::config::{Config, Meeting};
 use crate::error::{Error, Result, error};
 use crate::net::Door;
-use crate::os::process;
+use crate::os::machine;
 use crate::store::BroadcastStore;
 use crate::sync;
 
@@ -115,7 +115,7 @@ fn make_card(venue: &Venue<'_>, job: u128, ip: IpAddr) -> Result<(Card, Vec<Door
         rank: config.rank,
         settings,
         time_left: deadline.saturating_duration_since(Instant::now()),
-        fingerprint: process::host_fingerprint(),
+        fingerprint: machine::fingerprint(),
         host_id: config.host_id.clone(),
         addresses: doors.iter().map(Door::address).collect(),
     };

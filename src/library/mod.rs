@@ -17,7 +17,7 @@ pub(crate) struct Wanted {
     pub title: &'static str,
     /// The setting that gives its file or folder.
     pub setting: &'static str,
-    /// Best first.
+    /// For all systems, best first.
     pub files: &'static [&'static str],
     /// Below `site-packages`.
     pub pip_folders: &'static [&'static str],
@@ -39,6 +39,14 @@ impl Library {
         Some(Self { handle: Handle::open(&path).ok()?, path, was_loaded: true })
     }
 
+    /// Loads the libraries in the same folder whose names start so, for a library that would not look there itself.
+    pub fn load_neighbours(&self, prefix: &str) {
+        let entries = self.path.parent().and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
+        entries
+            .filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
+            .for_each(|entry| _ = Handle::open(&entry.path()));
+    }
+
     /// The address of the first of `names` that exists.
     pub fn require(&self, names: &[&str]) -> std::result::Result<*mut c_void, String> {
         let found = names.iter().find_map(|name| self.handle.symbol(name));
@@ -47,18 +55,20 @@ impl Library {
 }
 
 impl Wanted {
+    fn own_files(&self) -> impl Iterator<Item = &'static str> {
+        self.files.iter().copied().filter(|file| file.contains(dynamic::SUFFIX))
+    }
+
     /// Whether a file is some version of this library. A wheel may have put a hash in its name.
     fn matches(&self, path: &Path) -> bool {
-        let (name, stem) = (path.file_name().unwrap_or_default().to_string_lossy(), self.files[0].split('.').next());
-        let Some(rest) = stem.and_then(|stem| name.strip_prefix(stem)) else { return false };
-        let hash = rest.split_once(".so").map(|(hash, _)| hash);
-        hash.is_some_and(|hash| {
-            hash.is_empty() || hash.strip_prefix('-').is_some_and(|hash| u32::from_str_radix(hash, 16).is_ok())
-        })
+        let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+        let Some((stem, _)) = name.split_once(dynamic::SUFFIX) else { return false };
+        let hashed = stem.rsplit_once('-').filter(|(_, hash)| hash.bytes().all(|digit| digit.is_ascii_hexdigit()));
+        self.own_files().any(|file| file.split('.').next() == Some(hashed.map_or(stem, |(stem, _)| stem)))
     }
 
     fn files_in(&self, folder: &Path) -> Vec<PathBuf> {
-        self.files.iter().map(|file| folder.join(file)).collect()
+        self.own_files().map(|file| folder.join(file)).collect()
     }
 
     /// Tries the setting; or else a copy that is loaded already; or else pip, conda, the vendor's folders and the
@@ -106,7 +116,8 @@ impl Wanted {
         }
         searched.dedup();
         rejected.dedup();
-        rejected.extend((!searched.is_empty()).then(|| format!("no {} at {}", self.files[0], searched.join(", "))));
+        let file = self.own_files().next().unwrap_or_default();
+        rejected.extend((!searched.is_empty()).then(|| format!("no {file} at {}", searched.join(", "))));
         let Self { title, remedy, .. } = self;
         let (variable, tried) = (format!("ANYCCL_{}", self.setting.to_ascii_uppercase()), rejected.join("; "));
         Err(error!(Unavailable, "{title} cannot be used ({remedy}, or set {variable} to its file): {tried}"))

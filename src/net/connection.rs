@@ -1,4 +1,4 @@
-use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::net::TcpStream;
 
 #[cfg(feature = "tls")]
@@ -43,16 +43,13 @@ impl Connection {
         if let Some(tls) = &mut self.tls {
             return tls.read(&self.socket, pieces);
         }
-        match pieces {
-            [only] => self.socket().read(only),
-            _ => self.socket().read_vectored(pieces),
-        }
+        socket::receive(&self.socket, pieces)
     }
 
     /// Adds the socket to `poll`, and returns its position there.
     pub fn watch(&self, poll: &mut PollSet, reads: bool, writes: bool) -> usize {
         #[cfg(feature = "tls")]
         let (reads, writes) = self.tls.as_ref().map_or((reads, writes), |tls| tls.interest(reads, writes));
-        poll.add(&self.socket, reads, writes)
+        poll.add(self.socket(), reads, writes)
     }
 }

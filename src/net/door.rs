@@ -35,7 +35,7 @@ impl Door {
 
     /// Adds the door's sockets, and returns how soon [`admit`](Self::admit) is due even if none becomes ready.
     pub fn watch(&self, poll: &mut PollSet) -> Option<Duration> {
-        poll.add(&self.listener, true, false);
+        poll.add(&*self.listener, true, false);
         for (channel, _) in &self.waiting {
             channel.watch(poll);
         }
@@ -71,7 +71,7 @@ impl Door {
 
     fn has_caller(&self) -> bool {
         let mut poll = PollSet::default();
-        let position = poll.add(&self.listener, true, false);
+        let position = poll.add(&*self.listener, true, false);
         poll.wait(Some(Duration::ZERO));
         poll.is_ready(position)
     }

@@ -118,10 +118,16 @@ impl ServerCertVerifier for AnyName {
     }
 }
 
-/// Writes without SIGPIPE.
-struct Outlet<'a>(&'a TcpStream);
+/// The socket as rustls wants it.
+struct Raw<'a>(&'a TcpStream);
 
-impl Write for Outlet<'_> {
+impl Read for Raw<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        socket::receive(self.0, &mut [IoSliceMut::new(bytes)])
+    }
+}
+
+impl Write for Raw<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.write_vectored(&[IoSlice::new(bytes)])
     }
@@ -145,14 +151,14 @@ pub(super) struct Session {
 impl Session {
     fn flush(&mut self, socket: &TcpStream) -> io::Result<()> {
         while self.state.wants_write() {
-            self.state.write_tls(&mut Outlet(socket))?;
+            self.state.write_tls(&mut Raw(socket))?;
         }
         Ok(())
     }
 
     /// Takes in what has arrived, and answers it.
-    fn fill(&mut self, mut socket: &TcpStream) -> io::Result<()> {
-        if self.state.read_tls(&mut socket)? == 0 {
+    fn fill(&mut self, socket: &TcpStream) -> io::Result<()> {
+        if self.state.read_tls(&mut Raw(socket))? == 0 {
             return Err(ErrorKind::UnexpectedEof.into());
         }
         let processed = self.state.process_new_packets();

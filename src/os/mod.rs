@@ -1,9 +1,26 @@
-//! Everything that differs between operating systems.
+//! Everything that differs between operating systems. Each of `unix` and `windows` has the same modules, with the same
+//! items.
 
-#[cfg(target_os = "linux")]
-mod unix;
-#[cfg(target_os = "linux")]
-pub(crate) use unix::*;
+#[cfg(not(any(target_os = "linux", target_os = "macos", windows)))]
+compile_error!("anyccl runs on Linux, Windows and macOS");
 
-#[cfg(not(target_os = "linux"))]
-compile_error!("anyccl runs on Linux only");
+#[cfg_attr(unix, path = "unix/mod.rs")]
+#[cfg_attr(windows, path = "windows/mod.rs")]
+mod system;
+
+pub(crate) mod files;
+#[cfg(feature = "shm")]
+pub(crate) mod peer_memory;
+pub(crate) mod poll;
+#[cfg(all(feature = "shm", not(target_os = "linux")))]
+#[path = "named_segment.rs"]
+pub(crate) mod segment;
+pub(crate) mod socket;
+
+#[cfg(loads_libraries)]
+pub(crate) use self::system::dynamic;
+#[cfg(all(feature = "shm", target_os = "linux"))]
+pub(crate) use self::system::segment;
+pub(crate) use self::system::{fork, machine, process};
+#[cfg(feature = "shm")]
+pub(crate) use self::system::{futex, mapping};

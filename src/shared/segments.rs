@@ -2,12 +2,11 @@
 
 use std::io;
 
-use memmap2::MmapRaw;
-
 use crate::error::{Result, error};
 use crate::group::Group;
 use crate::net;
-use crate::os::segment::{Letterbox, Segment};
+use crate::os::mapping::Mapping;
+use crate::os::segment::{CREATE, Letterbox, PASS, Segment};
 
 fn or_unavailable<T>(result: io::Result<T>, attempt: &str) -> Result<T> {
     result.map_err(|cause| {
@@ -15,8 +14,9 @@ fn or_unavailable<T>(result: io::Result<T>, attempt: &str) -> Result<T> {
     })
 }
 
-fn create(bytes: usize) -> Result<Segment> {
-    or_unavailable(Segment::create(bytes), "create shared memory (memfd_create)")
+fn create(bytes: usize) -> Result<(Segment, u128)> {
+    let name = net::nonce()?;
+    Ok((or_unavailable(Segment::create(bytes, name), CREATE)?, name))
 }
 
 fn open_letterbox() -> Result<(Letterbox, u128, u128)> {
@@ -24,33 +24,36 @@ fn open_letterbox() -> Result<(Letterbox, u128, u128)> {
     Ok((or_unavailable(Letterbox::open(name), "open a Unix socket")?, name, net::nonce()?))
 }
 
-const PASS: &str = "pass shared memory over a Unix socket";
 const MAP: &str = "map shared memory";
 
 /// Each host gets a segment of its own.
-pub(crate) fn share(group: &Group, bytes: usize) -> Result<MmapRaw> {
+pub(crate) fn share(group: &Group, bytes: usize) -> Result<Mapping> {
     let here = group.host_of(group.rank());
     if group.size() == 1 {
-        return or_unavailable(create(bytes)?.map(bytes), MAP);
+        return or_unavailable(create(bytes)?.0.map(bytes), MAP);
     }
     let letterbox = open_letterbox();
     let addresses =
         group.agree(letterbox.as_ref().map(|&(_, name, password)| (name, password)).map_err(Clone::clone))?;
     let (letterbox, _, password) = letterbox?;
     let post_to_all = || {
-        let segment = create(bytes)?;
+        let (segment, name) = create(bytes)?;
         let mut locals = addresses.iter().enumerate().filter(|(rank, _)| group.host_of(*rank) == here);
-        locals.try_for_each(|(_, &(name, password))| or_unavailable(segment.post(name, password), PASS))
+        locals.try_for_each(|(_, &(letterbox, password))| or_unavailable(segment.post(letterbox, password), PASS))?;
+        Ok((segment, name))
     };
-    group.agree(if Some(group.rank()) == here { post_to_all() } else { Ok(()) })?;
-    let segment = or_unavailable(letterbox.collect(password), PASS);
+    // Held until all have it.
+    let made: Result<_> = (Some(group.rank()) == here).then(post_to_all).transpose();
+    let names = group.agree(made.as_ref().map(|made| made.as_ref().map(|made| made.1)).map_err(Clone::clone))?;
+    let name = here.and_then(|maker| names[maker]).unwrap_or_default();
+    let segment = or_unavailable(letterbox.collect(password, name), PASS);
     group.agree_on(segment.and_then(|segment| or_unavailable(segment.map(bytes), MAP)))
 }
 
 pub(crate) fn probe() -> Result<String> {
     const BYTES: usize = 4096;
-    let (letterbox, name, password) = open_letterbox()?;
-    or_unavailable(create(BYTES)?.post(name, password), PASS)?;
-    or_unavailable(or_unavailable(letterbox.collect(password), PASS)?.map(BYTES), MAP)?;
-    Ok("can create, pass and map anonymous shared memory".into())
+    let ((letterbox, address, password), (segment, name)) = (open_letterbox()?, create(BYTES)?);
+    or_unavailable(segment.post(address, password), PASS)?;
+    or_unavailable(or_unavailable(letterbox.collect(password, name), PASS)?.map(BYTES), MAP)?;
+    Ok("can create, pass and map shared memory".into())
 }

@@ -5,8 +5,6 @@
 // - queries, waits and allocations invalidate a capture, on any thread that has not relaxed its capture mode.
 #include "gpu.h"
 
-#include <sys/mman.h>
-
 #include <atomic>
 #include <condition_variable>
 #include <cstdio>
@@ -21,6 +19,8 @@
 #include <thread>
 #include <utility>
 #include <vector>
+
+#include "memory.h"
 
 #ifdef HIP
 #define __HIP_PLATFORM_AMD__
@@ -48,6 +48,7 @@ constexpr Status OK{}, INVALID_VALUE = Status(1), OUT_OF_MEMORY = Status(2), NOT
                        NOT_READY = Status(600), CAPTURE_UNSUPPORTED = Status(900), CAPTURE_INVALIDATED = Status(901),
                        CAPTURED_EVENT = Status(907);
 constexpr int DEVICES = 16;
+constexpr std::align_val_t ALIGNMENT{256};
 
 struct Stream {
   int device;
@@ -228,8 +229,8 @@ static Status allocate(bool on_device, void** address, size_t bytes) {
   NOT_DURING_CAPTURE;
   if (bytes == 0) return INVALID_VALUE;
   if (bytes > size_t(1) << 34) return OUT_OF_MEMORY;
-  char* backing = (char*)memset(aligned_alloc(256, (bytes + 255) / 256 * 256), 0xcd, bytes);
-  *address = on_device ? mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) : backing;
+  char* backing = (char*)memset(operator new(bytes, ALIGNMENT), 0xcd, bytes);
+  *address = on_device ? reserve_addresses(bytes) : backing;
   std::lock_guard held(state.lock);
   (on_device ? state.device_memory : state.pinned)[(char*)*address] = {bytes, backing};
   return OK;
@@ -241,8 +242,8 @@ static Status release(bool on_device, void* address) {
   std::lock_guard held(state.lock);
   auto allocation = (on_device ? state.device_memory : state.pinned).extract((char*)address);
   if (!allocation) return INVALID_VALUE;
-  if (on_device) munmap(address, allocation.mapped().bytes);
-  return free(allocation.mapped().backing), OK;
+  if (on_device) release_addresses(address, allocation.mapped().bytes);
+  return operator delete(allocation.mapped().backing, ALIGNMENT), OK;
 }
 
 Status EITHER(cuMemAlloc, hipMalloc)(Address* address, size_t bytes) { return allocate(true, (void**)address, bytes); }
@@ -403,19 +404,19 @@ Status hipSetDevice(int device) { return device >= 0 && device < DEVICES ? (curr
 // NVRTC asks a driver that it finds loaded for its private tables.
 Status cuGetExportTable(const void** table, const CUuuid*) { return *table = nullptr, INVALID_VALUE; }
 Status cuGetErrorName(Status, const char** name) { return *name = "a stand-in error", OK; }
-Status cuCtxGetCurrent(CUcontext* context) { return *context = (CUcontext)(long)(current_device + 1), OK; }
+Status cuCtxGetCurrent(CUcontext* context) { return *context = (CUcontext)(intptr_t)(current_device + 1), OK; }
 
-Status cuStreamGetCtx(CUstream stream, CUcontext* context) { return *context = (CUcontext)(long)(((Stream*)stream)->device + 1), OK; }
+Status cuStreamGetCtx(CUstream stream, CUcontext* context) { return *context = (CUcontext)(intptr_t)(((Stream*)stream)->device + 1), OK; }
 
 Status cuCtxSetCurrent(CUcontext context) {
   std::lock_guard held(state.lock);
-  int device = (long)context - 1;
+  int device = (intptr_t)context - 1;
   return device < 0 || (device < DEVICES && state.retained[device] > 0) ? (current_device = device, OK) : INVALID_CONTEXT;
 }
 
 Status cuDevicePrimaryCtxRetain(CUcontext* context, int device) {
   std::lock_guard held(state.lock);
-  return state.retained[device]++, *context = (CUcontext)(long)(device + 1), OK;
+  return state.retained[device]++, *context = (CUcontext)(intptr_t)(device + 1), OK;
 }
 
 Status cuDevicePrimaryCtxRelease(int device) {

@@ -1,4 +1,4 @@
-// A stand-in for NCCL, or with -DRCCL for RCCL, in the release -DRELEASE. Ranks talk over Unix sockets, on their
+// A stand-in for NCCL, or with -DRCCL for RCCL, in the release -DRELEASE. Ranks talk over sockets, on their
 // streams' threads. It keeps to the documented rules:
 // - a send finishes only once its receive is running, so ungrouped ones deadlock, as do calls that do not match
 //   or that a tuner has steered apart;
@@ -7,11 +7,6 @@
 // - buffers must be device memory, the device must be current, and no thread may be inside during an abort.
 // STAND_IN_FAULT is `hang_in_init`, `fail_init`, `fail_enqueue` or `fail_later`, and hits rank 1.
 #include <nccl.h>
-#include <poll.h>
-#include <sys/random.h>
-#include <sys/socket.h>
-#include <sys/un.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <cmath>
@@ -19,12 +14,14 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <random>
 #include <string>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "gpu.h"
+#include "sockets.h"
 #include "tuner.h"
 
 using namespace std::chrono_literals;
@@ -43,7 +40,7 @@ struct State {
   long calls = 0;
 
   ~State() {
-    for (int socket : sockets) close(socket);
+    for (int socket : sockets) sockets::close(socket);
   }
 
   void hang() {
@@ -98,33 +95,27 @@ struct Inside {
 
 // Each pair has a socket for each direction. Its receiver announces what it is ready for, and only then is it sent.
 bool connect_all(State& state, const std::string& id) {
-  auto address = [&](int rank) {
-    sockaddr_un address{AF_UNIX, {}};
-    snprintf(address.sun_path + 1, 100, "stand-in-%s-%d", id.c_str(), rank);
-    return address;
-  };
-  int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), accepted = 0, dialled = 0;
-  auto own = address(state.rank);
-  if (bind(listener, (sockaddr*)&own, sizeof own) || listen(listener, 1024)) gpu::violation("a rank joined twice");
+  auto name = [&](int rank) { return "stand-in-" + id + "-" + std::to_string(rank); };
+  int listener = sockets::listen(name(state.rank)), accepted = 0, dialled = 0;
+  if (listener < 0) gpu::violation("a rank joined twice");
   state.sockets.assign(2 * state.ranks, -1);
   while ((accepted < state.ranks || dialled < state.ranks) && !state.aborted) {
-    int peer, link = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    auto theirs = address(dialled);
-    if (dialled < state.ranks && connect(link, (sockaddr*)&theirs, sizeof theirs) == 0) {
-      send(link, &state.rank, sizeof(int), MSG_NOSIGNAL);
+    int peer, link = dialled < state.ranks ? sockets::dial(name(dialled)) : -1;
+    if (link >= 0) {
+      sockets::send(link, &state.rank, sizeof(int));
       state.sockets[2 * dialled++ + 1] = link;
       continue;
     }
-    close(link);
-    link = accept4(listener, nullptr, nullptr, SOCK_CLOEXEC);
-    if (link >= 0 && recv(link, &peer, sizeof peer, MSG_WAITALL) == sizeof peer) {
+    long got = link = sockets::accept(listener);
+    while (link >= 0 && (got = sockets::receive(link, &peer, sizeof peer)) < 0 && errno == EAGAIN) std::this_thread::sleep_for(100us);
+    if (link >= 0 && got == sizeof peer) {
       state.sockets[2 * peer] = link;
       accepted++;
     } else {
       std::this_thread::sleep_for(1ms);
     }
   }
-  close(listener);
+  sockets::close(listener);
   return !state.aborted;
 }
 
@@ -148,15 +139,15 @@ void run(State& state, const Kernel& kernel) {
       ssize_t moved = -1;
       errno = EAGAIN;
       if (!lane.is_ready && !message.is_send) {
-        lane.is_ready = (moved = send(socket, ours, sizeof ours, MSG_NOSIGNAL)) > 0;
+        lane.is_ready = (moved = sockets::send(socket, ours, sizeof ours)) > 0;
       } else if (!lane.is_ready) {
-        lane.is_ready = (moved = recv(socket, theirs, sizeof theirs, MSG_DONTWAIT)) > 0;
+        lane.is_ready = (moved = sockets::receive(socket, theirs, sizeof theirs)) > 0;
         if (lane.is_ready && memcmp(ours + 1, theirs + 1, sizeof ours - sizeof(long))) return state.hang();
         if (lane.is_ready) gpu::clock() = std::max(gpu::clock(), theirs[0]);
       } else if (lane.done < message.bytes) {
         char* at = message.memory() + lane.done;
         size_t left = message.bytes - lane.done;
-        moved = message.is_send ? send(socket, at, left, MSG_DONTWAIT | MSG_NOSIGNAL) : recv(socket, at, left, MSG_DONTWAIT);
+        moved = message.is_send ? sockets::send(socket, at, left) : sockets::receive(socket, at, left);
         lane.done += std::max<ssize_t>(moved, 0);
       }
       if (moved == 0 || (moved < 0 && errno != EAGAIN && errno != EINTR)) return state.hang();
@@ -165,10 +156,10 @@ void run(State& state, const Kernel& kernel) {
         if (++lane.next == lane.queue.size()) entry = lanes.erase(entry);
         continue;
       }
-      waiting.push_back({socket, short(message.is_send && lane.is_ready ? POLLOUT : POLLIN), 0});
+      waiting.push_back({decltype(pollfd::fd)(socket), short(message.is_send && lane.is_ready ? POLLOUT : POLLIN), 0});
       entry++;
     }
-    if (!waiting.empty()) poll(waiting.data(), waiting.size(), 2);
+    if (!waiting.empty()) sockets::poll(waiting.data(), waiting.size(), 2);
   }
   for (auto& work : kernel.afterwards) work();
   if (kernel.question) gpu::clock() += kernel.plan.microseconds(kernel.question->first);
@@ -294,7 +285,7 @@ void reduce(char* to, const char* all, size_t bytes, int ranks, ncclRedOp_t op) 
         total = T(op == ncclProd ? Wide(total) * Wide(next) : Wide(total) + Wide(next));
       }
     }
-    if (op == ncclAvg) total = total < 0 || !std::is_integral_v<T> ? T(total / (std::conditional_t<std::is_integral_v<T>, long, Wide>)ranks) : T(Wide(total) / ranks);
+    if (op == ncclAvg) total = total < 0 || !std::is_integral_v<T> ? T(total / (std::conditional_t<std::is_integral_v<T>, long long, Wide>)ranks) : T(Wide(total) / ranks);
     ((T*)to)[at] = total;
   }
 }
@@ -338,9 +329,8 @@ ncclResult_t ncclGetVersion(int* version) { return *version = RELEASE, ncclSucce
 const char* ncclGetErrorString(ncclResult_t) { return "a stand-in error"; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
-  unsigned long random;
-  if (getrandom(&random, sizeof random, 0) != sizeof random) return ncclSystemError;
-  return snprintf(id->internal, sizeof id->internal, "%016lx", random), ncclSuccess;
+  std::random_device random;
+  return snprintf(id->internal, sizeof id->internal, "%08x%08x", random(), random()), ncclSuccess;
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank) { return init(comm, ranks, id, rank, true); }

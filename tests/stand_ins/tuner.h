@@ -2,7 +2,13 @@
 // newest table in the library that NCCL_TUNER_PLUGIN names, keeps the context inside the communicator, and gives the
 // costs as one flat array. STAND_IN_TUNER_VERSION hides the tables above that version.
 #pragma once
+#ifdef _WIN32
+#include <windows.h>
+#define dlopen(name, flags) (void*)LoadLibraryA(name)
+#define dlsym(library, name) GetProcAddress((HMODULE)library, name)
+#else
 #include <dlfcn.h>
+#endif
 
 #include <algorithm>
 #include <cmath>

@@ -6,9 +6,9 @@ use anyccl::{ErrorKind, ReduceOp, Worker};
 use rstest::rstest;
 
 use crate::support::hold_up;
-use crate::support::links::{self, Damage};
 use crate::support::process_state::{self, Holdings};
 use crate::support::processes::{Job, connect, in_each_rank, say};
+use crate::support::{Damage, links};
 
 /// Shared memory has control links only, and loses nothing while those are silent.
 #[rstest]

@@ -8,8 +8,9 @@ use anyccl::{BufMut, DType, Io, Operation, ReduceOp, Worker};
 use rstest::rstest;
 
 use crate::conformance::every_collective;
-use crate::connecting::{listeners, total};
+use crate::connecting::total;
 use crate::groups::{exercise, members};
+use crate::listening::listeners;
 use crate::support::network::Network;
 use crate::support::processes::{self, Job, connect, in_each_rank, say, say_error};
 use crate::support::scenario::{Placement, Scenario};
@@ -209,9 +210,9 @@ fn a_rank_that_is_only_busy_is_never_declared_dead() {
     let (network, mut job) = (Network::new(3), job("auto", 4, "10.77.0.1"));
     network.start_all(&mut job, &[0, 1, 2, 0]);
     job.expect(0..4, &["ready"]);
-    job.signal(2, rustix::process::Signal::STOP);
+    job.signal(2, crate::support::processes::Signal::STOP);
     sleep(Duration::from_secs(35));
-    job.signal(2, rustix::process::Signal::CONT);
+    job.signal(2, crate::support::processes::Signal::CONT);
     job.join_all();
 }
 

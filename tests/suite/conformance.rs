@@ -42,7 +42,9 @@ fn small_counts(#[case] setup: &str, #[values(1, 2, 3, 4, 5, 8, 13)] ranks: usiz
 #[apply(host_backends)]
 #[case::shm_copy("shm shm_method=copy")]
 #[case::shm_stream("shm shm_method=stream")]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 #[case::shm_read("shm shm_method=read")]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 #[case::hybrid_read("hybrid hosts=aab shm_method=read")]
 #[ignore = "needs UCX"]
 #[case::hybrid_ucx("hybrid hosts=aab network=ucx")]
@@ -121,6 +123,7 @@ pub fn every_reduction(comm: &mut dyn Communicator, setup: &str) {
 
 #[rstest]
 #[case::auto("auto")]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 #[case::shm_read("shm shm_method=read")]
 #[case::tcp("tcp")]
 #[ignore = "needs UCX"]

@@ -1,17 +1,16 @@
-//! Forming a job: cases S3 and S5, disagreements, strangers and stores.
+//! Forming a job: case S3, disagreements and stores.
 
 use std::collections::HashMap;
 use std::io::Write;
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpListener;
 use std::sync::{Arc, Mutex};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
-use anyccl::{Communicator, ConfigBuilder, ErrorKind, Io, Operation, ReduceOp, Result, Store};
+use anyccl::{Communicator, ConfigBuilder, ErrorKind, Io, ReduceOp, Result, Store};
 use rstest::rstest;
 
-use crate::support::processes::{self, Job, Port, in_each_rank, say, say_error};
-use crate::support::scenario::{COLLECTIVES, Placement, Scenario};
+use crate::support::processes::Port;
 use crate::support::{assert_error, builder, each_on_a_thread};
 
 fn member(setup: &str, rank: usize, size: usize, port: u16) -> ConfigBuilder {
@@ -74,18 +73,6 @@ fn ranks_that_disagree_are_all_told(#[case] key: &str, #[case] value: &str, #[ca
     });
 }
 
-#[rstest]
-fn a_rank_that_dies_while_the_job_forms_is_named(#[values(0, 1)] victim: usize) {
-    in_each_rank(|| say_error(&anyccl::connect(&processes::config()).unwrap_err()));
-    let mut job = Job::new("auto", 3);
-    (0..2).for_each(|rank| job.start_rank(rank));
-    // Rank 1 listens from just before it hands in its card.
-    wait_until(|| !listeners(job.pid(1)).is_empty());
-    thread::sleep(Duration::from_secs(1));
-    job.signal(victim, rustix::process::Signal::KILL);
-    job.expect([1 - victim], &[&format!("PeerLost by Some({victim})")]);
-}
-
 #[test]
 fn s3_fifty_jobs_on_one_port_and_four_at_once() {
     each_on_a_thread(["shm", "tcp", "shm", "tcp"], |setup| {
@@ -127,66 +114,6 @@ pub fn wait_until(mut condition: impl FnMut() -> bool) {
     }
 }
 
-/// The TCP addresses that a process of ours listens on, as the kernel prints them, with their ports.
-pub fn listeners(pid: u32) -> Vec<(String, u16)> {
-    let links =
-        fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten().filter_map(|fd| fs::read_link(fd.path()).ok());
-    let sockets: Vec<_> = links.map(|link| link.display().to_string()).collect();
-    let tables = ["tcp", "tcp6"]
-        .map(|table| fs::read_to_string(format!("/proc/{pid}/net/{table}")).unwrap_or_default())
-        .concat();
-    let rows = tables.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
-    let listening = rows.filter(|row| row[3] == "0A" && sockets.contains(&format!("socket:[{}]", row[9])));
-    let split =
-        |row: Vec<&str>| row[1].split_once(':').map(|(ip, port)| (ip.into(), u16::from_str_radix(port, 16).unwrap()));
-    listening.filter_map(split).collect()
-}
-
-/// Sends each of a process's ports junk, lies about length, and more silent callers than it will keep.
-fn pester(pid: u32) -> Vec<TcpStream> {
-    let greetings: [&[u8]; 6] = [
-        b"GET / HTTP/1.1\r\n\r\n",
-        b"accl\xff\xff\xff\xff",
-        b"accl\x00\x01\x00\x00half",
-        b"accl\x02\x00\x00\x00\xff\xff",
-        b"ac",
-        b"accs\x02\x00\x00\x00\x00\x07",
-    ];
-    let mut callers = Vec::new();
-    for (ip, port) in listeners(pid) {
-        assert_eq!(ip, "0100007F", "a job on one host has to listen on loopback only");
-        for greeting in greetings.into_iter().chain([&b""[..]; 70]) {
-            callers.push(TcpStream::connect(("127.0.0.1", port)).unwrap());
-            let _ = callers.last().unwrap().write_all(greeting);
-        }
-    }
-    assert!(!callers.is_empty());
-    callers
-}
-
-#[rstest]
-fn junk_and_silence_neither_break_nor_delay_a_job(#[values("tcp", "tcp secret=0123456789abcdef")] setup: &str) {
-    in_each_rank(|| {
-        let mut comm = processes::connect();
-        say("ready");
-        // The data links are opened after this, past the strangers.
-        wait_until(|| fs::exists(std::env::var("GO").unwrap()).unwrap());
-        assert_eq!(total(&mut *comm, 1), 2);
-    });
-    let (mut job, folder) = (Job::new(setup, 2), tempfile::tempdir().unwrap());
-    job.set("GO", folder.path().join("go").display());
-    job.start_rank(0);
-    wait_until(|| listeners(job.pid(0)).len() == 3);
-    let (_before, start) = (pester(job.pid(0)), Instant::now());
-    job.start_rank(1);
-    job.expect(0..2, &["ready"]);
-    assert_eq!(listeners(job.pid(0)).len(), 1, "the store and the rendezvous have to close");
-    let _after = [pester(job.pid(0)), pester(job.pid(1))];
-    fs::write(folder.path().join("go"), "").unwrap();
-    job.join_all();
-    assert!(start.elapsed() < Duration::from_secs(9), "a silent caller is dropped only after 10 s");
-}
-
 #[derive(Default)]
 struct OwnStore(Mutex<HashMap<String, Vec<u8>>>);
 
@@ -208,80 +135,9 @@ fn a_store_of_ones_own_serves_one_job_after_another() {
         for job in 0..3 {
             // The others then find the last job's entry first.
             thread::sleep(Duration::from_millis(if rank == 0 { 50 } else { 0 }));
-            let mut comm = join(builder("auto interface=lo").rank(rank).world_size(3).store(store.clone())).unwrap();
+            let mut comm =
+                join(builder("auto interface=127.0.0.1").rank(rank).world_size(3).store(store.clone())).unwrap();
             assert_eq!(total(&mut *comm, job), 3 * job);
         }
     });
-}
-
-/// Makes one system call fail in this thread and those that it starts, as a container's filter would.
-fn forbid(call: libc::c_long) {
-    let step = |code: u32, k: u32, jf: u8| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut filter = [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, call as u32, 1),
-        step(libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
-        step(libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_ALLOW, 0),
-    ];
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-    rustix::thread::set_no_new_privs(true).unwrap();
-    // SAFETY: the program outlives the call, which copies it.
-    assert_eq!(unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) }, 0);
-}
-
-fn restrict(how: &str, rank: usize) {
-    match how {
-        "seccomp" if rank == 1 => forbid(libc::SYS_process_vm_readv),
-        "not dumpable" => {
-            // Without this, root could read the memory anyway.
-            let mut sets = rustix::thread::capabilities(None).unwrap();
-            sets.effective = rustix::thread::CapabilitySet::empty();
-            rustix::thread::set_capabilities(None, sets).unwrap();
-            if rank == 1 {
-                rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable).unwrap();
-            }
-        }
-        _ => {}
-    }
-}
-
-fn ranks_that_cannot_read_each_other(how: &str, wrapper: &[&str]) {
-    in_each_rank(|| {
-        restrict(how, processes::config().rank());
-        let mut comm = processes::connect();
-        assert_eq!(comm.group().backend(), "shm");
-        // Enough calls of a large enough size that the search would try reading, if it thought it could.
-        for operation in [Operation::AllGather; 100].into_iter().chain(COLLECTIVES) {
-            Scenario::new(operation, 20_000, Placement::Apart, 1).check(&mut *comm, true);
-        }
-        say_error(&join(anyccl::Config::builder().backend("shm").set("shm_method", "read")).unwrap_err());
-    });
-    let mut job = Job::new("auto", 3);
-    (0..3).for_each(|rank| job.start_rank_under(rank, wrapper));
-    job.expect(0..3, &["Unavailable", "shm_method = read cannot read the memory of rank"]);
-    job.join_all();
-}
-
-#[rstest]
-fn s5_all_ranks_fall_back_together(#[values("seccomp", "not dumpable")] how: &str) {
-    ranks_that_cannot_read_each_other(how, &[]);
-}
-
-#[test]
-#[ignore = "needs unshare and the right to make user namespaces"]
-fn s5_in_user_and_pid_namespaces() {
-    ranks_that_cannot_read_each_other("", &["unshare", "--user", "--map-root-user", "--pid", "--kill-child"]);
-}
-
-#[test]
-fn s5_without_shared_memory_auto_takes_tcp_on_all_ranks() {
-    in_each_rank(|| {
-        if processes::config().rank() == 0 {
-            forbid(libc::SYS_memfd_create);
-        }
-        let mut comm = processes::connect();
-        assert_eq!((total(&mut *comm, 1), comm.group().backend()), (2, "tcp"));
-        say_error(&join(anyccl::Config::builder().backend("shm")).unwrap_err());
-    });
-    Job::start("auto", 2).expect(0..2, &["Unavailable by Some(0)", "memfd_create", "Operation not permitted"]);
 }

@@ -3,6 +3,7 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use crate::support::processes::Signal;
 use anyccl::Operation::{AllToAll, AllToAllV};
 use anyccl::ReduceOp::Sum;
 use anyccl::{
@@ -10,7 +11,6 @@ use anyccl::{
 };
 use rstest::rstest;
 use rstest_reuse::{apply, template};
-use rustix::process::Signal;
 
 use crate::support::gpu::{self, Gpu};
 use crate::support::processes::{self, in_each_rank, say, say_error};

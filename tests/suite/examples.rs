@@ -11,7 +11,13 @@ use crate::support::host_backends;
 use crate::support::processes::Job;
 
 fn built(example: &str) -> PathBuf {
-    let path = env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(example);
+    let path = env::current_exe()
+        .unwrap()
+        .parent()
+        .unwrap()
+        .with_file_name("examples")
+        .join(example)
+        .with_extension(env::consts::EXE_EXTENSION);
     assert!(path.exists(), "{} is missing; `cargo test` with no --test builds it", path.display());
     path
 }
@@ -58,7 +64,7 @@ fn training_survives_killed_ranks_and_ends_as_it_would_have(#[case] setup: &str)
     // Rank 1 reports once rank 0 is gone.
     for (reporter, ranks, victim) in [(0, 4, 0), (1, 3, 2)] {
         assert!(job.next_line(reporter).contains(&format!("on {ranks} ranks")));
-        job.signal(victim, rustix::process::Signal::KILL);
+        job.signal(victim, crate::support::processes::Signal::KILL);
     }
     let last = job.join(1).pop().unwrap();
     assert!(last.starts_with("step 600 on 2 ranks"), "{last}");

@@ -4,10 +4,10 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
+use crate::support::processes::Signal;
 use anyccl::{Buf, BufMut, Call, Communicator, ErrorKind, Io, ReduceOp, Result};
 use rstest::rstest;
 use rstest_reuse::apply;
-use rustix::process::Signal;
 
 use crate::support::host_backends;
 use crate::support::process_state::cpu_time;
@@ -180,6 +180,7 @@ fn a_clean_exit_fails_only_the_calls_that_need_that_rank(#[case] setup: &str) {
 
 /// The sender's offer is still in the receiver's inbox when the sender gives up and reuses its buffer.
 #[rstest]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 #[case::shm_read("shm shm_method=read")]
 #[case::tcp("tcp")]
 #[ignore = "needs UCX"]
@@ -209,7 +210,9 @@ fn a_buffer_is_not_delivered_after_its_owner_gave_up(#[case] setup: &str, #[valu
 fn f6_a_killed_job_leaves_nothing_behind(#[case] setup: &str) {
     in_each_rank(|| drop(sum_until_failure(&mut *connect(), 50_000, PATIENCE)));
     let (mut job, folder) = (Job::new(setup, 3), tempfile::tempdir().unwrap());
-    ["TMPDIR", "HOME", "XDG_RUNTIME_DIR"].iter().for_each(|name| job.set(name, folder.path().display()));
+    ["TMPDIR", "HOME", "XDG_RUNTIME_DIR", "TEMP", "LOCALAPPDATA"]
+        .iter()
+        .for_each(|name| job.set(name, folder.path().display()));
     for attempt in 0..20 {
         // Old data would give a wrong sum, and then the rank would never be ready.
         job.set("BASE", 1000 * attempt);
@@ -218,10 +221,13 @@ fn f6_a_killed_job_leaves_nothing_behind(#[case] setup: &str) {
             sleep(Duration::from_millis(attempt));
         } else {
             job.expect(0..3, &["ready"]);
-            let maps = fs::read_to_string(format!("/proc/{}/maps", job.pid(1))).unwrap();
-            let shared: Vec<_> = maps.lines().filter(|line| line.contains(" rw-s ")).collect();
-            assert!(setup != "shm" || (shared.len() == 1 && shared[0].contains("/memfd:anyccl")), "{shared:?}");
-            assert!(shared.iter().all(|line| line.ends_with(" (deleted)")), "{shared:?}");
+            #[cfg(target_os = "linux")]
+            {
+                let maps = fs::read_to_string(format!("/proc/{}/maps", job.pid(1))).unwrap();
+                let shared: Vec<_> = maps.lines().filter(|line| line.contains(" rw-s ")).collect();
+                assert!(setup != "shm" || (shared.len() == 1 && shared[0].contains("/memfd:anyccl")), "{shared:?}");
+                assert!(shared.iter().all(|line| line.ends_with(" (deleted)")), "{shared:?}");
+            }
         }
         (0..3).for_each(|rank| job.signal(rank, Signal::STOP));
         job.kill_all();
@@ -250,6 +256,7 @@ fn f8_a_long_wait_uses_little_cpu(#[case] setup: &str) {
 
 /// A rank that spun through its time slice would burn milliseconds of CPU on every step. CPU time shows that whatever
 /// else the machine is doing, where wall time would not.
+#[cfg(target_os = "linux")]
 #[apply(host_backends)]
 fn f8_crowded_ranks_do_not_spin_away_their_slices(#[case] setup: &str) {
     const STEPS: u32 = 2_000;

@@ -3,12 +3,12 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
+use crate::support::processes::Signal;
 use anyccl::{Buf, BufMut, Call, Communicator, ErrorKind, Io, ReduceOp, Transfer};
 use rstest::rstest;
 use rstest_reuse::apply;
-use rustix::process::Signal;
 
-use crate::support::process_state::{self, Holdings};
+use crate::support::process_state::Holdings;
 use crate::support::processes::{self, Job, connect, in_each_rank, say, say_error};
 use crate::support::scenario::{COLLECTIVES, Placement, Scenario};
 use crate::support::{assert_error, each_on_a_thread, host_backends, on_threads};
@@ -108,8 +108,11 @@ fn a_group_on_one_host_gets_shared_memory() {
     job.join_all();
 }
 
+#[cfg(target_os = "linux")]
 #[apply(host_backends)]
 fn sixty_four_groups_fit_the_descriptor_limit_and_idle_for_free(#[case] setup: &str) {
+    use crate::support::process_state;
+
     in_each_rank(|| {
         process_state::limit_descriptors(1024);
         let mut comm = connect();

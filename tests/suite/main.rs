@@ -3,8 +3,10 @@
 
 mod arithmetic;
 mod bad_input;
+#[cfg(target_os = "linux")]
 mod broken_links;
 mod chaos;
+#[cfg(target_os = "linux")]
 mod clusters;
 mod conformance;
 mod connecting;
@@ -12,21 +14,26 @@ mod connecting;
 mod devices;
 mod examples;
 mod failures;
+#[cfg(unix)]
 mod forking;
 mod groups;
 mod guest;
 mod interrupts;
-#[cfg(all_backends)]
+#[cfg(all(all_backends, target_os = "linux"))]
 mod libraries;
+#[cfg(target_os = "linux")]
+mod listening;
 mod mismatch;
-#[cfg(all_backends)]
+#[cfg(all(all_backends, target_os = "linux"))]
 mod nccl_tuner;
 mod posted;
 mod rendezvous;
+#[cfg(target_os = "linux")]
+mod sandboxes;
 mod security;
 mod shared_buffers;
 mod shrink;
-#[cfg(all_backends)]
+#[cfg(all(all_backends, target_os = "linux"))]
 mod stand_ins;
 mod support;
 mod transfers;

@@ -3,10 +3,10 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
+use crate::support::processes::Signal;
 use anyccl::{Buf, BufMut, Channel, ErrorKind, ReduceOp, Transfer, Waiter, Worker};
 use rstest::rstest;
 use rstest_reuse::apply;
-use rustix::process::Signal;
 
 use crate::support::process_state;
 use crate::support::processes::{self, Job, connect, in_each_rank};
@@ -91,8 +91,10 @@ fn a_large_message_stays_with_its_sender_and_blocks_no_later_tag(#[case] setup: 
             worker.send([1], 1, 3).wait().unwrap();
             return drop(large.wait().unwrap());
         }
+        #[cfg(target_os = "linux")]
         let before = process_state::kib("VmRSS");
         [2, 3].into_iter().for_each(|tag| assert_eq!(worker.recv([0], 0, tag).wait().unwrap(), [1]));
+        #[cfg(target_os = "linux")]
         assert!(process_state::kib("VmRSS") < before + (4 << 10));
         assert!(worker.recv(vec![0u8; BYTES], 0, 1).wait().unwrap().iter().all(|&byte| byte == 7));
     });

@@ -47,11 +47,9 @@ fn a_folder_serves_two_jobs_after_a_crash_and_is_left_empty() {
     crash_in(&url, || folder.join("anyccl-a-invitation").exists());
     two_jobs_share(&url);
     assert_eq!(fs::read_dir(folder).unwrap().count(), 0);
-    assert_error(
-        &join(member("file:///dev/null/x", 0, 2)).unwrap_err(),
-        ErrorKind::Unavailable,
-        &["folder /dev/null/x"],
-    );
+    let in_a_file = std::env::current_exe().unwrap().join("x").display().to_string();
+    let error = join(member(&format!("file://{in_a_file}"), 0, 2)).unwrap_err();
+    assert_error(&error, ErrorKind::Unavailable, &[&format!("folder {in_a_file}")]);
 }
 
 #[test]

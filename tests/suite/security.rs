@@ -121,7 +121,7 @@ mod tls {
     use tempfile::TempDir;
 
     use super::*;
-    use crate::support::{links, on_threads, settings};
+    use crate::support::{on_threads, settings};
 
     /// A folder with an authority, and a certificate from it.
     fn credentials() -> TempDir {
@@ -156,6 +156,7 @@ mod tls {
         });
     }
 
+    #[cfg(target_os = "linux")]
     #[rstest]
     fn data_on_the_wire_is_encrypted(#[values(true, false)] has_tls: bool) {
         crate::support::processes::in_each_rank(|| {
@@ -164,7 +165,7 @@ mod tls {
             on_threads(&setup, 2, |comm| {
                 if comm.rank() == 0 {
                     comm.send(anyccl::Buf::new(text.as_bytes()), 1).unwrap();
-                    assert_eq!(links::all().iter().any(|link| contains(&link.peek(), text)), !has_tls);
+                    assert_eq!(crate::support::links::all().iter().any(|link| contains(&link.peek(), text)), !has_tls);
                 }
                 step.wait();
             });

@@ -3,12 +3,10 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use anyccl::{Call, Communicator, DType, ErrorKind, Io, Place, ReduceOp, SharedBuffer};
+use anyccl::{Call, Communicator, DType, ErrorKind, Place, ReduceOp, SharedBuffer};
 use rstest::rstest;
 use rstest_reuse::apply;
 
-use crate::support::process_state::{Holdings, kib};
-use crate::support::processes::{Job, connect, in_each_rank};
 use crate::support::scenario::Placement::*;
 use crate::support::scenario::{COLLECTIVES, Home, Scenario};
 use crate::support::{assert_error, host_backends, is_exact, on_threads, on_workers};
@@ -76,8 +74,14 @@ fn every_collective_on_all_some_or_only_the_inputs(#[case] setup: &str, #[case] 
 }
 
 /// Staging would make the library's own shared pages real.
+#[cfg(target_os = "linux")]
 #[test]
 fn a_collective_makes_no_staging_copy_and_a_drop_gives_the_memory_back() {
+    use anyccl::Io;
+
+    use crate::support::process_state::{Holdings, kib};
+    use crate::support::processes::{Job, connect, in_each_rank};
+
     in_each_rank(|| {
         let (before, mut comm) = (Holdings::now(), connect());
         let start = kib("RssShmem");

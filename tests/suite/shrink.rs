@@ -3,10 +3,10 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
+use crate::support::processes::Signal;
 use anyccl::{Call, Communicator, ErrorKind, Io, ReduceOp, Result};
 use rstest::rstest;
 use rstest_reuse::apply;
-use rustix::process::Signal;
 
 use crate::groups::members;
 use crate::support::process_state::Holdings;

@@ -18,6 +18,7 @@ fn message(from: usize, tag: u32, count: usize) -> Vec<u32> {
 #[apply(host_backends)]
 #[case::shm_copy("shm shm_method=copy")]
 #[case::shm_stream("shm shm_method=stream")]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 #[case::shm_read("shm shm_method=read")]
 #[case::outside("outside")]
 fn messages_of_every_size_arrive_in_order(#[case] setup: &str) {
@@ -89,6 +90,7 @@ fn a_batch_may_talk_to_every_rank_and_itself(#[case] setup: &str) {
 }
 
 #[apply(host_backends)]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 #[case::shm_read("shm shm_method=read")]
 #[case::outside("outside")]
 fn tags_match_out_of_order(#[case] setup: &str) {
@@ -175,9 +177,7 @@ fn a_send_outlives_its_sender(#[case] setup: &str, #[values("drop", "exit", "kil
             comm.send(Buf::new(&message(0, 0, 2_000)), 1).unwrap();
             match end {
                 "exit" => std::process::exit(0),
-                "kill" => {
-                    rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL).unwrap()
-                }
+                "kill" => processes::signal_self_after(Duration::ZERO, processes::Signal::KILL),
                 _ => return,
             }
         }
@@ -204,6 +204,7 @@ fn recv_any_notices_the_end_of_the_last_sender(#[case] setup: &str) {
 }
 
 /// Rank 2 stalls while it fills a cell of rank 0's inbox, on a page fault whose handler sleeps.
+#[cfg(target_os = "linux")]
 #[test]
 fn a_stalled_writer_does_not_lose_the_message_behind_it() {
     static PAGE: std::sync::atomic::AtomicPtr<libc::c_void> = std::sync::atomic::AtomicPtr::new(std::ptr::null_mut());

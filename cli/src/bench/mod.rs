@@ -21,6 +21,7 @@ use self::operation::Op;
 pub use self::options::Options;
 use self::report::Report;
 use crate::launch::{self, Job, Output};
+use crate::os;
 
 pub fn main(options: &Options, arguments: &[OsString]) -> Result<ExitCode> {
     options.check()?;
@@ -53,7 +54,7 @@ impl Launch<'_> {
     /// `alone` are the job's settings, for one rank.
     fn start(&self, alone: &[Config]) -> Result<ExitCode> {
         let ranks = self.ranks.unwrap_or(2).into();
-        let (needed, present) = (2 * self.max_bytes as u64 * ranks as u64, launch::memory_bytes());
+        let (needed, present) = (2 * self.max_bytes as u64 * ranks as u64, os::memory_bytes());
         ensure!(
             needed <= present,
             "the buffers need {} MiB, but this machine has {} MiB; lower -e or -n",

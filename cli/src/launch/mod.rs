@@ -1,12 +1,10 @@
 //! Starts the ranks of a job on this machine, and sees to it that none outlives the launcher.
 
 mod relay;
-mod unix;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
-use std::net::SocketAddr;
 use std::process::{Command, ExitCode, ExitStatus, Stdio};
 use std::sync::OnceLock;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -15,11 +13,9 @@ use std::{env, thread};
 
 use anyhow::{Context, Result};
 use clap::builder::RangedI64ValueParser;
-use socket2::{Domain, Socket, Type};
 
 use self::relay::Relay;
-use self::unix::{Family, Signal};
-pub use self::unix::{guard, memory_bytes};
+use crate::os::{self, Family, Signal};
 
 /// After a failure, the other ranks get this long to report it themselves.
 const TIME_TO_REPORT: Duration = Duration::from_millis(500);
@@ -78,25 +74,17 @@ pub fn own_command(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> 
     Ok(program.into_iter().chain(arguments.into_iter().map(Into::into)).collect())
 }
 
-/// Holds a free port without listening on it. The kernel gives it to nobody else, but rank 0 can still bind it.
-fn reserve_port() -> io::Result<(Socket, u16)> {
-    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
-    socket.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into())?;
-    socket.set_reuse_address(true)?;
-    let port = socket.local_addr()?.as_socket().map_or(0, |address| address.port());
-    Ok((socket, port))
-}
-
 impl Job {
     pub fn run(&self) -> Result<Outcome> {
-        let (_reservation, port) = reserve_port().context("cannot reserve a port on 127.0.0.1")?;
+        let (_reservation, port) = os::reserve_port().context("cannot reserve a port on 127.0.0.1")?;
         let secret = match env::var("ANYCCL_SECRET") {
             Ok(secret) if !secret.trim().is_empty() => secret,
             _ => (0..4).map(|_| getrandom::u64().map(|word| format!("{word:016x}"))).collect::<Result<_, _>>()?,
         };
         let (events, inbox) = mpsc::channel();
-        let _signals = unix::watch_signals(events.clone())?;
-        let family = Family::new()?;
+        let signals = events.clone();
+        let _signals = os::watch_signals(move |signal| _ = signals.send(Event::Signalled(signal)))?;
+        let family = Family::new(&own_command(["guard"])?)?;
         let mut relay = Relay::new(self.output == Output::Captured);
         let started =
             (0..self.ranks).try_for_each(|rank| self.start(rank, (port, &secret), &family, &mut relay, &events));
@@ -140,9 +128,9 @@ impl Job {
         if rank != 0 || self.output != Output::RankZeroPlain {
             command.stdout(Stdio::piped()).stderr(Stdio::piped());
         }
-        family.adopt(&mut command, self.pin.then(|| unix::core_for(rank, self.ranks)).flatten());
 
-        let mut child = command.spawn().with_context(|| format!("cannot start {}", program.display()))?;
+        let child = family.spawn(&mut command, self.pin.then_some((rank, self.ranks)));
+        let mut child = child.with_context(|| format!("cannot start {}", program.display()))?;
         relay.attach(rank, &mut child)?;
         let events = events.clone();
         thread::Builder::new().spawn(move || events.send(Event::Exited(rank, child.wait())).is_ok())?;
@@ -159,7 +147,7 @@ impl Job {
                 Ok(Event::Exited(rank, status)) => {
                     running.remove(&rank);
                     if failure.is_none()
-                        && let Some((how, code)) = unix::describe_failure(status)
+                        && let Some((how, code)) = os::describe_failure(status)
                     {
                         failure = Some((format!("rank {rank} {how}"), code));
                         next_step = Some((Instant::now() + TIME_TO_REPORT, Signal::TERM));
@@ -169,7 +157,8 @@ impl Job {
                 // A second signal means that the user will not wait.
                 Ok(Event::Signalled(_)) if failure.is_some() => Signal::KILL,
                 Ok(Event::Signalled(signal)) => {
-                    failure = Some((format!("ended by {}", unix::name(signal.as_raw())), unix::code(signal.as_raw())));
+                    let (name, code) = os::describe_signal(signal);
+                    failure = Some((format!("ended by {name}"), code));
                     signal
                 }
                 Err(_) => next_step.map_or(Signal::KILL, |(_, signal)| signal),

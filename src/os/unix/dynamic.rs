@@ -1,10 +1,18 @@
 //! Shared libraries. None is ever unloaded, since vendors' libraries leave threads and exit handlers behind.
 
-use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::ffi::{CStr, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
+
+/// What the name of a library's file has in it.
+pub(crate) const SUFFIX: &str = ".so";
+/// Where a vendor's or conda's folder has its libraries.
+pub(crate) const FOLDERS: &[&str] = &["lib64", "lib"];
+/// The variable with further folders, if the system's own search does not take them in.
+pub(crate) const SEARCH_PATH: Option<&str> = None;
+pub(crate) const PYTHON: &str = "python3";
 
 #[derive(Clone, Copy)]
 pub(crate) struct Handle(&'static Library);
@@ -30,8 +38,9 @@ impl Handle {
 }
 
 /// The files of all libraries in the process.
+#[cfg(target_os = "linux")]
 pub(crate) fn loaded() -> Vec<PathBuf> {
-    unsafe extern "C" fn add(info: *mut libc::dl_phdr_info, _: usize, paths: *mut c_void) -> c_int {
+    unsafe extern "C" fn add(info: *mut libc::dl_phdr_info, _: usize, paths: *mut c_void) -> std::ffi::c_int {
         // SAFETY: the loader passes a valid entry, and the pointer that `loaded` gave it.
         let (name, paths) = unsafe { ((*info).dlpi_name, &mut *paths.cast::<Vec<PathBuf>>()) };
         // SAFETY: a name that is not null is a C string.
@@ -42,4 +51,14 @@ pub(crate) fn loaded() -> Vec<PathBuf> {
     // SAFETY: the callback matches, and `paths` outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut paths).cast()) };
     paths
+}
+
+#[cfg(target_os = "macos")]
+pub(crate) fn loaded() -> Vec<PathBuf> {
+    unsafe extern "C" {
+        safe fn _dyld_get_image_name(index: u32) -> *const std::ffi::c_char;
+    }
+    let names = (0..).map(|index| _dyld_get_image_name(index)).take_while(|name| !name.is_null());
+    // SAFETY: a name that is not null is a C string.
+    names.map(|name| OsStr::from_bytes(unsafe { CStr::from_ptr(name) }.to_bytes()).into()).collect()
 }

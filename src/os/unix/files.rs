@@ -1,7 +1,5 @@
-//! Private files, and files that are never seen half written.
-
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -21,11 +19,11 @@ pub(crate) fn private_folder() -> io::Result<PathBuf> {
     Ok(path)
 }
 
-/// Makes the folder too. A reader finds the old content or the new, also after a crash or beside another writer.
-pub(crate) fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let draft = path
-        .with_extension(format!("{:x}.part", getrandom::u64().map_err(|cause| io::Error::other(cause.to_string()))?));
-    let written = File::create_new(&draft).and_then(|mut file| file.write_all(content).and_then(|()| file.sync_data()));
-    written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| _ = fs::remove_file(&draft))
+pub(crate) fn cache_folder(variable: impl Fn(&str) -> Option<String>) -> Option<PathBuf> {
+    variable("XDG_CACHE_HOME").or_else(|| variable("HOME").map(|home| home + "/.cache")).map(PathBuf::from)
+}
+
+/// For what follows `file://`, if that is absolute.
+pub(crate) fn path_of_url(rest: &str) -> Option<PathBuf> {
+    rest.starts_with('/').then(|| rest.into())
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, Once};
 
@@ -116,13 +116,6 @@ impl<S: AsFd> Deref for Private<S> {
     #[inline]
     fn deref(&self) -> &S {
         &self.socket
-    }
-}
-
-impl<S: AsFd> AsFd for Private<S> {
-    #[inline]
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
     }
 }
 

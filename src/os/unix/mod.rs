@@ -1,14 +1,16 @@
 #[cfg(loads_libraries)]
 pub(crate) mod dynamic;
-pub(crate) mod files;
+pub(super) mod files;
 pub(crate) mod fork;
+#[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
+#[cfg_attr(target_os = "macos", path = "macos/mod.rs")]
+mod kernel;
 #[cfg(feature = "shm")]
-pub(crate) mod futex;
-pub(crate) mod machine;
-#[cfg(feature = "shm")]
-pub(crate) mod peer_memory;
-pub(crate) mod poll;
+pub(crate) mod mapping;
+pub(super) mod poll;
 pub(crate) mod process;
+pub(super) mod socket;
+
+pub(crate) use self::kernel::machine;
 #[cfg(feature = "shm")]
-pub(crate) mod segment;
-pub(crate) mod socket;
+pub(crate) use self::kernel::{futex, segment};

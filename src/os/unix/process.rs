@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 use std::thread::{Builder, JoinHandle};
-use std::{fs, io, ptr};
+use std::{io, ptr};
 
 /// Starts a thread that takes none of the program's signals.
 pub(crate) fn spawn_quiet<T: Send + 'static>(
@@ -32,29 +32,9 @@ pub(crate) fn at_exit(hook: extern "C" fn()) {
     unsafe { libc::atexit(hook) };
 }
 
-/// Equal for processes that share a kernel and a network namespace, and so a loopback and local sockets.
-pub(crate) fn host_fingerprint() -> String {
-    let kernel = fs::read_to_string("/proc/sys/kernel/random/boot_id")
-        .unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().into_owned());
-    let network = fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
-    format!("{} {}", kernel.trim(), network.display())
-}
-
-/// Who is at the other end of a local socket.
-pub(super) fn peer_of(socket: std::os::fd::RawFd) -> io::Result<libc::ucred> {
-    let (mut peer, mut length) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
-    // SAFETY: it writes at most `length` bytes, and fails for a descriptor that is no open socket.
-    match unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length) }
-    {
-        0 => Ok(peer),
-        _ => Err(io::Error::last_os_error()),
-    }
-}
-
 /// The same for the ranks that one `mpiexec` has started on this host. It made the socket that they talk to it over,
 /// which a wrapper script passes on.
 pub(crate) fn launcher_id() -> u32 {
-    let maker = |descriptor: i32| peer_of(descriptor).ok().map(|peer| peer.pid as u32).filter(|&process| process != 0);
     let descriptor = std::env::var("PMI_FD").ok().and_then(|text| text.parse().ok()).filter(|&number| number >= 0);
-    descriptor.and_then(maker).unwrap_or_else(std::os::unix::process::parent_id)
+    descriptor.and_then(super::kernel::process_behind).unwrap_or_else(std::os::unix::process::parent_id)
 }

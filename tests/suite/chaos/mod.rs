@@ -24,6 +24,10 @@ fn no_fault_gives_a_hang_a_wrong_result_a_leak_or_false_blame(#[case] setup: &st
     for seed in seeds() {
         let plan = Plan::new(seed);
         println!("seed {seed}: {:?} on rank {} of {}", plan.fault, plan.victim, plan.ranks);
+        if matches!(plan.fault, Fault::Cut(_)) && !cfg!(target_os = "linux") {
+            println!("NOT RUN: cutting a link needs Linux");
+            continue;
+        }
         let mut job = Job::new(setup, plan.ranks);
         job.set("CHAOS_SEEDS", format!("{seed}..{}", seed + 1));
         // With any other fault, reaching the timeout would be a hang.

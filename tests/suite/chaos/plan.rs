@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyccl::{DType, ReduceOp};
 
-use crate::support::links::Damage;
+use crate::support::Damage;
 use crate::support::reference::mix;
 use crate::support::scenario::{COLLECTIVES, Placement, Scenario};
 

@@ -2,11 +2,10 @@
 
 use std::thread::{self, JoinHandle};
 
+use crate::support::processes::Signal;
 use anyccl::{AbortHandle, Buf, BufMut, Communicator, Io, Operation, Result, Transfer, Worker};
-use rustix::process::Signal;
 
 use super::plan::{Action, Fault, Plan};
-use crate::support::links;
 use crate::support::process_state::Holdings;
 use crate::support::processes::{self, connect, say};
 use crate::support::scenario::{Placement, Scenario};
@@ -61,9 +60,12 @@ fn strike(plan: &Plan, handle: AbortHandle, processes: Vec<u32>) -> JoinHandle<(
         Fault::Stop => processes::signal_self_after(delay, Signal::STOP),
         Fault::Mismatch => {}
         Fault::Abort => (thread::sleep(delay), handle.abort()).1,
+        #[cfg(not(target_os = "linux"))]
+        Fault::Cut(_) => unreachable!("{step} {processes:?}"),
+        #[cfg(target_os = "linux")]
         Fault::Cut(damage) => {
             thread::sleep(delay);
-            let links = links::all();
+            let links = crate::support::links::all();
             let mut turn = links.iter().cycle().skip(step).take(links.len());
             let (link, far_end) = turn.find_map(|link| Some((link, link.far_end(&processes)?))).unwrap();
             say(format_args!("cut {far_end}"));

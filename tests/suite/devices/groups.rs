@@ -3,6 +3,7 @@
 use anyccl::Worker;
 
 use super::*;
+#[cfg(unix)]
 use crate::forking;
 
 #[apply(device_backends)]
@@ -70,6 +71,7 @@ fn survivors_shrink_and_go_on_with_their_devices(#[case] setup: &str) {
     job.expect(1..3, &["2 ranks"]);
 }
 
+#[cfg(unix)]
 #[apply(device_backends)]
 fn f7_a_forked_child_leaves_the_device_alone(#[case] setup: &str) {
     in_each_rank(|| {

@@ -1,7 +1,6 @@
 //! Ranks with a GPU each, real or stand-in.
 
 use std::ffi::{c_int, c_void};
-use std::path::{Path, PathBuf};
 use std::{env, ptr};
 
 use anyccl::{Communicator, Config, DeviceBuffer, Element, Place, Stream};
@@ -9,8 +8,9 @@ use anyccl::{Communicator, Config, DeviceBuffer, Element, Place, Stream};
 use super::processes::{self, Job};
 use super::scenario::Home;
 
-pub fn in_repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+#[cfg(target_os = "linux")]
+pub fn in_repository(path: &str) -> std::path::PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
 /// The setup's device has no index yet. Each rank gets one that is not its rank, and shares it if there are too few.
@@ -64,7 +64,7 @@ impl Gpu {
         type Function = unsafe extern "C" fn(usize, usize, usize, usize) -> c_int;
         // SAFETY: the library is loaded already, and each caller passes what its function takes.
         unsafe {
-            let driver = libloading::Library::new("libcuda.so.1").unwrap();
+            let driver = libloading::Library::new(if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" }).unwrap();
             driver.get::<Function>(name).unwrap()(arguments[0], arguments[1], arguments[2], arguments[3])
         }
     }

@@ -6,12 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use socket2::{SockFilter, SockRef, Socket};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Damage {
-    Reset,
-    Close,
-    DropPackets,
-}
+use super::Damage;
 
 pub struct Link {
     socket: Socket,

@@ -1,13 +1,18 @@
 pub mod allocations;
 #[cfg(all_backends)]
 pub mod gpu;
+#[cfg(target_os = "linux")]
 pub mod links;
+#[cfg(target_os = "linux")]
 pub mod network;
 pub mod outside;
 pub mod process_state;
 pub mod processes;
 pub mod reference;
 pub mod scenario;
+#[cfg_attr(unix, path = "system/unix.rs")]
+#[cfg_attr(windows, path = "system/windows.rs")]
+mod system;
 
 use std::thread;
 use std::time::Duration;
@@ -89,4 +94,12 @@ pub fn assert_error(error: &Error, kind: ErrorKind, words: &[&str]) {
     for word in words {
         assert!(error.to_string().contains(word), "{word:?} is not in: {error}");
     }
+}
+
+/// What a network may do to a connection.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Damage {
+    Reset,
+    Close,
+    DropPackets,
 }

@@ -10,27 +10,31 @@ use std::time::{Duration, Instant};
 use std::{env, process, thread};
 
 use anyccl::{Communicator, Config, Error};
-use rustix::process::{Pid, Signal};
 use socket2::{Domain, Socket, Type};
 
-use super::PATIENCE;
+pub use super::system::Signal;
+use super::{PATIENCE, system};
 
 const IN_RANK: &str = "SUITE_IN_RANK";
 const MARK: &str = "rank says: ";
 
-/// A port that nobody else can get while this lives, but that rank 0 can listen on.
-pub struct Port(Socket);
+/// A free port. On Linux nobody else can get it while this lives, but rank 0 can listen on it.
+pub struct Port {
+    number: u16,
+    _held: Option<Socket>,
+}
 
 impl Port {
     pub fn reserve() -> Self {
         let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
         socket.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
         socket.set_reuse_address(true).unwrap();
-        Self(socket)
+        let number = socket.local_addr().unwrap().as_socket().unwrap().port();
+        Self { number, _held: cfg!(target_os = "linux").then_some(socket) }
     }
 
     pub fn number(&self) -> u16 {
-        self.0.local_addr().unwrap().as_socket().unwrap().port()
+        self.number
     }
 }
 
@@ -38,8 +42,11 @@ impl Port {
 pub fn in_each_rank(body: impl FnOnce()) {
     if env::var_os(IN_RANK).is_some() {
         // UCX leaves its sockets open across exec, so these may belong to other tests, whose links a rank must not break.
+        #[cfg(target_os = "linux")]
         // SAFETY: this process has opened nothing of its own yet.
-        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+        unsafe {
+            libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0)
+        };
         body();
         process::exit(0);
     }
@@ -68,9 +75,7 @@ pub fn wait_to_be_killed() {
 
 pub fn signal_self_after(delay: Duration, signal: Signal) {
     thread::sleep(delay);
-    // To this very thread, which would otherwise run on for a moment.
-    // SAFETY: it takes a plain number.
-    unsafe { libc::raise(signal.as_raw()) };
+    system::signal_self(signal);
 }
 
 struct Rank {
@@ -116,7 +121,10 @@ impl Job {
 
     /// `wrapper` is a program, and its arguments, that runs the rest of the command line.
     pub fn start_rank_under(&mut self, rank: usize, wrapper: &[&str]) {
-        let words: Vec<_> = wrapper.iter().map(PathBuf::from).chain([env::current_exe().unwrap()]).collect();
+        // For a kernel that cannot start this program by itself.
+        let emulator = env::var_os("SUITE_EMULATOR").map(PathBuf::from);
+        let words: Vec<_> =
+            wrapper.iter().map(PathBuf::from).chain(emulator).chain([env::current_exe().unwrap()]).collect();
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
         command.args(["--exact", thread::current().name().unwrap(), "--nocapture", "--include-ignored"]);
@@ -162,12 +170,13 @@ impl Job {
         }
     }
 
+    #[cfg(target_os = "linux")]
     pub fn pid(&mut self, rank: usize) -> u32 {
         self.rank(rank).child.id()
     }
 
     pub fn signal(&mut self, rank: usize, signal: Signal) {
-        rustix::process::kill_process(Pid::from_child(&self.rank(rank).child), signal).unwrap();
+        system::signal(&self.rank(rank).child, signal);
     }
 
     pub fn kill_all(&mut self) {

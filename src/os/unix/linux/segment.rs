@@ -6,18 +6,23 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
     SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
+use crate::os::mapping::Mapping;
+
+/// The steps, as an error names them.
+pub(crate) const CREATE: &str = "create shared memory (memfd_create)";
+pub(crate) const PASS: &str = "pass shared memory over a Unix socket";
+
 /// Zeroed memory that can be handed to other processes.
 pub(crate) struct Segment(OwnedFd);
 
 impl Segment {
-    pub fn create(bytes: usize) -> io::Result<Self> {
+    pub fn create(bytes: usize, _name: u128) -> io::Result<Self> {
         let file = rustix::fs::memfd_create("anyccl", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         rustix::fs::ftruncate(&file, bytes as u64)?;
         // Nobody can then cut it short under a mapping, which would be a bus error.
@@ -25,14 +30,8 @@ impl Segment {
         Ok(Self(file))
     }
 
-    pub fn map(&self, bytes: usize) -> io::Result<MmapRaw> {
-        if rustix::fs::fstat(&self.0)?.st_size as u64 != bytes as u64 {
-            return Err(io::Error::other("the segment has the wrong size"));
-        }
-        let memory = MmapOptions::new().len(bytes).map_raw(&self.0)?;
-        // A forked child would keep it alive after the job.
-        memory.advise(Advice::DontFork)?;
-        Ok(memory)
+    pub fn map(&self, bytes: usize) -> io::Result<Mapping> {
+        Mapping::new(&self.0, bytes)
     }
 
     /// Leaves the segment in the named letterbox, without waiting for its owner, who has to be this user.
@@ -63,7 +62,7 @@ impl Letterbox {
     }
 
     /// Takes the segment that was already posted with this password.
-    pub fn collect(&self, password: u128) -> io::Result<Segment> {
+    pub fn collect(&self, password: u128, _segment_name: u128) -> io::Result<Segment> {
         loop {
             let (mut given, (caller, _)) = ([0; 16], self.0.accept()?);
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -82,15 +81,9 @@ impl Letterbox {
 }
 
 fn is_own_user(socket: &impl AsRawFd) -> bool {
-    super::process::peer_of(socket.as_raw_fd()).is_ok_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
+    super::peer_of(socket.as_raw_fd()).is_ok_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
 }
 
 fn socket_name(name: u128) -> String {
     format!("anyccl-{name:032x}")
-}
-
-/// Takes the page faults of a range at once. Linux before 5.14 leaves them for later.
-pub(crate) fn fault_in(memory: &memmap2::MmapRaw, offset: usize, bytes: usize, writes: bool) {
-    let advice = if writes { memmap2::Advice::PopulateWrite } else { memmap2::Advice::PopulateRead };
-    let _ = memory.advise_range(advice, offset, bytes);
 }

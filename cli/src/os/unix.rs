@@ -1,18 +1,15 @@
 //! Process groups, signals and cores.
 
 use std::cell::Cell;
+use std::ffi::OsString;
 use std::io::{self, Read};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
-use std::sync::mpsc::Sender;
 
 use anyhow::{Context, Result};
-pub(super) use rustix::process::Signal;
+pub use rustix::process::Signal;
 use rustix::process::{self, Pid};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use signal_hook::iterator::{Handle, Signals};
-
-use super::Event;
 
 const FORWARDED: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
 
@@ -20,16 +17,16 @@ const FORWARDED: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SI
 ///
 /// Its leader is a guard process that waits on a pipe from us. However we end, even by SIGKILL, the pipe closes and
 /// the guard kills the group. Until we reap the guard, the group's id cannot pass to a stranger.
-pub(super) struct Family {
+pub struct Family {
     guard: Child,
     killed: Cell<bool>,
 }
 
 impl Family {
-    pub fn new() -> Result<Self> {
-        let own = super::own_command(["guard"])?;
-        let mut command = Command::new(&own[0]);
-        command.args(&own[1..]).stdin(Stdio::piped()).stdout(Stdio::null()).process_group(0);
+    /// `guard` is the command that runs [`guard`].
+    pub fn new(guard: &[OsString]) -> Result<Self> {
+        let mut command = Command::new(&guard[0]);
+        command.args(&guard[1..]).stdin(Stdio::piped()).stdout(Stdio::null()).process_group(0);
         // SAFETY: `signal` is safe to call between fork and exec. What is ignored here stays so after exec.
         unsafe {
             command.pre_exec(|| {
@@ -40,16 +37,9 @@ impl Family {
         Ok(Self { guard: command.spawn().context("cannot start the guard process")?, killed: Cell::new(false) })
     }
 
-    /// Makes the command's process a member, on the given core if any.
-    pub fn adopt(&self, command: &mut Command, core: Option<CpuSet>) {
-        command.process_group(self.guard.id() as i32);
-        // SAFETY: the closure makes only system calls, which are safe between fork and exec.
-        unsafe {
-            command.pre_exec(move || {
-                process::set_parent_process_death_signal(Some(Signal::KILL))?;
-                Ok(core.as_ref().map_or(Ok(()), |core| sched_setaffinity(None, core))?)
-            })
-        };
+    /// Starts a member. With `pin`, which is its rank and their number, it gets a core of its own if all can.
+    pub fn spawn(&self, command: &mut Command, pin: Option<(usize, usize)>) -> io::Result<Child> {
+        tie_down(command.process_group(self.guard.id() as i32), pin).spawn()
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -91,7 +81,7 @@ fn is_ignored(signal: i32) -> bool {
     }
 }
 
-pub(super) struct SignalWatch(Handle);
+pub struct SignalWatch(Handle);
 
 impl Drop for SignalWatch {
     fn drop(&mut self) {
@@ -99,31 +89,31 @@ impl Drop for SignalWatch {
     }
 }
 
-pub(super) fn watch_signals(events: Sender<Event>) -> Result<SignalWatch> {
+pub fn watch_signals(mut report: impl FnMut(Signal) + Send + 'static) -> Result<SignalWatch> {
     // Under `nohup`, a hang-up is to stay ignored.
     let wanted = FORWARDED.into_iter().filter(|&signal| signal != libc::SIGHUP || !is_ignored(signal));
     let mut signals = Signals::new(wanted).context("cannot watch for signals")?;
     let watch = SignalWatch(signals.handle());
-    std::thread::Builder::new().spawn(move || {
-        signals
-            .forever()
-            .filter_map(Signal::from_named_raw)
-            .try_for_each(|signal| events.send(Event::Signalled(signal)))
-            .is_ok()
-    })?;
+    std::thread::Builder::new()
+        .spawn(move || signals.forever().filter_map(Signal::from_named_raw).for_each(&mut report))?;
     Ok(watch)
 }
 
-pub(super) fn name(signal: i32) -> String {
+/// Its name, and the exit code that stands for it.
+pub fn describe_signal(signal: Signal) -> (String, u8) {
+    (name(signal.as_raw()), code(signal.as_raw()))
+}
+
+fn name(signal: i32) -> String {
     signal_hook::low_level::signal_name(signal).map_or_else(|| format!("signal {signal}"), String::from)
 }
 
 /// The exit code with which a shell reports a signal.
-pub(super) fn code(signal: i32) -> u8 {
+fn code(signal: i32) -> u8 {
     (128 + signal) as u8
 }
 
-pub(super) fn describe_failure(status: io::Result<ExitStatus>) -> Option<(String, u8)> {
+pub fn describe_failure(status: io::Result<ExitStatus>) -> Option<(String, u8)> {
     match status.map(|status| (status.code(), status.signal())) {
         Ok((Some(0), _)) => None,
         Ok((_, Some(signal))) => Some((format!("was killed by {}", name(signal)), code(signal))),
@@ -132,15 +122,32 @@ pub(super) fn describe_failure(status: io::Result<ExitStatus>) -> Option<(String
     }
 }
 
-/// The core for a rank, if every rank can have one.
-pub(super) fn core_for(rank: usize, ranks: usize) -> Option<CpuSet> {
-    let allowed = sched_getaffinity(None).ok().filter(|allowed| allowed.count() as usize >= ranks)?;
-    let mut core = CpuSet::new();
-    core.set((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).nth(rank)?);
-    Some(core)
+/// To its core, and to our life even if it leaves the process group.
+#[cfg(target_os = "linux")]
+fn tie_down(command: &mut Command, pin: Option<(usize, usize)>) -> &mut Command {
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+    let core = pin.and_then(|(rank, ranks)| {
+        let allowed = sched_getaffinity(None).ok().filter(|allowed| allowed.count() as usize >= ranks)?;
+        let mut core = CpuSet::new();
+        core.set((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).nth(rank)?);
+        Some(core)
+    });
+    // SAFETY: the closure makes only system calls, which are safe between fork and exec.
+    unsafe {
+        command.pre_exec(move || {
+            process::set_parent_process_death_signal(Some(Signal::KILL))?;
+            Ok(core.as_ref().map_or(Ok(()), |core| sched_setaffinity(None, core))?)
+        })
+    }
+}
+
+/// macOS can do neither.
+#[cfg(target_os = "macos")]
+fn tie_down(command: &mut Command, _: Option<(usize, usize)>) -> &mut Command {
+    command
 }
 
 pub fn memory_bytes() -> u64 {
-    let system = rustix::system::sysinfo();
-    system.totalram * u64::from(system.mem_unit)
+    // SAFETY: it takes plain numbers.
+    unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as u64 * libc::sysconf(libc::_SC_PAGESIZE) as u64 }
 }

@@ -1,5 +1,3 @@
-//! What this process holds, as the kernel tells it.
-
 use std::fs;
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -28,17 +26,6 @@ pub fn status(field: &str) -> String {
 
 pub fn kib(field: &str) -> usize {
     status(field).trim_end_matches(" kB").parse().unwrap()
-}
-
-pub fn cpu_time() -> Duration {
-    rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap()
-}
-
-/// The processor time that all threads use while this one sleeps for a second.
-pub fn cpu_while_idle() -> Duration {
-    let before = cpu_time();
-    std::thread::sleep(Duration::from_secs(1));
-    cpu_time() - before
 }
 
 #[derive(Debug, PartialEq)]

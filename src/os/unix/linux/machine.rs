@@ -1,4 +1,4 @@
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 
 /// The kind and number of processors, whichever of them this process is bound to.
@@ -12,4 +12,12 @@ pub(crate) fn describe() -> String {
     // SAFETY: it takes a plain number.
     let count = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) };
     format!("{}, {count} processors", name.as_deref().unwrap_or(std::env::consts::ARCH))
+}
+
+/// Equal for processes that share a kernel and a network namespace, and so a loopback and local sockets.
+pub(crate) fn fingerprint() -> String {
+    let kernel = fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().into_owned());
+    let network = fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
+    format!("{} {}", kernel.trim(), network.display())
 }

@@ -3,6 +3,7 @@
 use std::io;
 
 /// Fills `into` from `address` in process `pid`. A wrong address is an error, not a fault.
+#[cfg(target_os = "linux")]
 pub(crate) fn read(pid: u32, address: u64, into: &mut [u8]) -> io::Result<()> {
     let mut done = 0;
     while done < into.len() {
@@ -17,4 +18,10 @@ pub(crate) fn read(pid: u32, address: u64, into: &mut [u8]) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// Elsewhere this is a debugger's call, which macOS forbids and Windows' virus scanners object to.
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn read(_: u32, _: u64, _: &mut [u8]) -> io::Result<()> {
+    Err(io::Error::new(io::ErrorKind::Unsupported, "only Linux has that"))
 }

@@ -1,0 +1,99 @@
+//! `anyccl run` with shells and signals.
+
+use std::io::{BufRead, BufReader, Read};
+use std::process::Command;
+
+use rstest::rstest;
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::{Finished, Running, anyccl, finish, run, start, succeed, wait_until};
+
+fn shell(ranks: usize, script: &str) -> Command {
+    let mut command = anyccl(&format!("run -n {ranks} -- sh -c"));
+    command.arg(script);
+    command
+}
+
+/// Starts ranks that each say their own and a child's process id, and then sleep.
+fn sleepers(ranks: usize, before: &str, after: &str) -> (Running, Vec<String>) {
+    let mut running = start(&mut shell(ranks, &format!("{before} sleep 600 & echo $$ $!; {after} wait")));
+    let mut output = BufReader::new(running.0.stdout.take().unwrap());
+    let lines: Vec<_> = output.by_ref().lines().take(ranks).map(Result::unwrap).collect();
+    running.0.stdout = Some(output.into_inner());
+    (running, lines.iter().flat_map(|line| line.split(' ').skip(1).map(String::from)).collect())
+}
+
+fn assert_all_end(pids: &[String]) {
+    let state = |pid| run(Command::new("ps").args(["-o", "stat=", "-p"]).arg(pid)).out;
+    let is_running = |pid| state(pid).trim().chars().next().is_some_and(|letter| letter != 'Z');
+    assert!(!pids.is_empty());
+    wait_until(|| !pids.iter().any(is_running));
+}
+
+#[test]
+fn run_gives_each_job_a_secret_of_its_own() {
+    let secrets =
+        || succeed(&mut shell(2, "echo $ANYCCL_SECRET")).lines().map(|line| line[4..].to_owned()).collect::<Vec<_>>();
+    let (first, second) = (secrets(), secrets());
+    assert!(first[0].len() == 64 && first[0] == first[1] && first[0] != second[0], "{first:?}");
+    assert_eq!(succeed(shell(1, "echo $ANYCCL_SECRET").env("ANYCCL_SECRET", "given")), "[0] given\n");
+}
+
+#[test]
+fn run_labels_output_and_sets_torchruns_variables() {
+    let script = "echo $RANK $LOCAL_RANK $WORLD_SIZE $MASTER_ADDR; printf 'no newline' >&2";
+    let Finished { code, out, err } = run(&mut shell(2, script));
+    let sorted = |text: &str| {
+        let mut lines: Vec<_> = text.lines().collect();
+        lines.sort();
+        lines.join("|")
+    };
+    assert_eq!(code, Some(0));
+    assert_eq!(sorted(&out), "[0] 0 0 2 127.0.0.1|[1] 1 1 2 127.0.0.1");
+    assert_eq!(sorted(&err), "[0] no newline|[1] no newline");
+}
+
+#[test]
+fn run_passes_arguments_as_they_are() {
+    assert_eq!(succeed(anyccl("run -n 1 -- echo").args(["$(id)", "a  b;", "--help"])), "[0] $(id) a  b; --help\n");
+}
+
+#[rstest]
+#[case("exit 7", "rank 1 exited with code 7", 7)]
+#[case("kill -SEGV $$", "rank 1 was killed by SIGSEGV", 139)]
+fn run_names_the_failed_rank_and_ends_the_rest(#[case] failure: &str, #[case] said: &str, #[case] code: i32) {
+    let (running, pids) = sleepers(3, "trap '' TERM;", &format!("[ $RANK = 1 ] && {failure};"));
+    let finished = finish(running);
+    assert!(finished.err.contains(said), "{}", finished.err);
+    assert_eq!(finished.code, Some(code));
+    assert_all_end(&pids);
+}
+
+#[test]
+fn run_forwards_ctrl_c() {
+    let (running, pids) = sleepers(2, "trap 'echo saved; exit' INT;", "");
+    kill_process(Pid::from_child(&running.0), Signal::INT).unwrap();
+    let finished = finish(running);
+    assert_eq!((finished.code, finished.out.matches("saved").count()), (Some(130), 2), "{}", finished.out);
+    assert_all_end(&pids);
+}
+
+#[test]
+fn nothing_outlives_a_killed_launcher() {
+    let (running, pids) = sleepers(2, "", "");
+    drop(running);
+    assert_all_end(&pids);
+}
+
+/// A limit on file sizes also applies to shared memory.
+#[cfg(target_os = "linux")]
+#[test]
+fn doctor_says_why_a_backend_does_not_work() {
+    let report =
+        succeed(Command::new("sh").args(["-c", "trap '' XFSZ; ulimit -f 1; exec \"$0\" doctor", crate::ANYCCL]));
+    assert!(
+        report.contains("shm    no  cannot create shared memory") && report.contains("use the tcp backend"),
+        "{report}"
+    );
+    assert!(report.split_once("Self-test").unwrap().1.contains("tcp    ok"), "{report}");
+}

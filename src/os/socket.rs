@@ -1,0 +1,99 @@
+//! Non-blocking TCP sockets, which report their troubles as Linux's do.
+
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::time::Duration;
+
+use socket2::{SockRef, TcpKeepalive};
+
+use super::fork::Private;
+use super::system::socket as system;
+pub(crate) use super::system::socket::{await_hang_ups, is_exhaustion};
+
+pub(crate) type Stream = Private<TcpStream>;
+pub(crate) type Listener = Private<TcpListener>;
+
+pub(crate) fn listen(address: SocketAddr) -> io::Result<Listener> {
+    let listener = Listener::open(|| system::create(address).map(Into::into))?;
+    SockRef::from(&*listener).bind(&address.into())?;
+    SockRef::from(&*listener).listen(i32::MAX)?;
+    Ok(listener)
+}
+
+pub(crate) fn accept(listener: &Listener) -> io::Result<Stream> {
+    Private::open(|| SockRef::from(&**listener).accept().map(|(stream, _)| stream.into()))
+}
+
+/// Starts to connect. Until that is done, reads and writes would block; if it fails, they give the reason.
+pub(crate) fn dial(address: SocketAddr) -> io::Result<Stream> {
+    let stream = Stream::open(|| system::create(address).map(Into::into))?;
+    stream.set_nodelay(true)?;
+    system::start_connecting(&stream, address)?;
+    // With nothing listening on a local port, the kernel may pick that same port and connect the socket to itself.
+    if stream.local_addr().is_ok_and(|own| own == address) {
+        return Err(ErrorKind::ConnectionRefused.into());
+    }
+    Ok(stream)
+}
+
+/// Has the kernel report a silent host within about 20 s. A stopped or busy process still answers, through its kernel.
+pub(crate) fn keep_alive(stream: &TcpStream) -> io::Result<()> {
+    keep_data_alive(stream)?;
+    system::limit_resending(stream, Duration::from_secs(20))
+}
+
+/// As [`keep_alive`], but only while nothing is waiting to be sent: a receiver may leave its window shut for any time.
+pub(crate) fn keep_data_alive(stream: &TcpStream) -> io::Result<()> {
+    let probes = TcpKeepalive::new().with_time(Duration::from_secs(5)).with_interval(Duration::from_secs(3));
+    SockRef::from(stream).set_tcp_keepalive(&probes.with_retries(5))
+}
+
+/// Writes without raising SIGPIPE, which `write_vectored` would.
+#[inline]
+pub(crate) fn send(stream: &TcpStream, pieces: &[IoSlice<'_>]) -> io::Result<usize> {
+    match pieces {
+        [only] => SockRef::from(stream).send_with_flags(only, system::SEND_FLAGS),
+        _ => SockRef::from(stream).send_vectored_with_flags(pieces, system::SEND_FLAGS),
+    }
+    .map_err(|error| explain(stream, error))
+}
+
+#[inline]
+pub(crate) fn receive(mut stream: &TcpStream, pieces: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+    match pieces {
+        [only] => stream.read(only),
+        _ => stream.read_vectored(pieces),
+    }
+    .map_err(|error| explain(stream, error))
+}
+
+/// Other systems say "not connected" both while they are connecting and after that has failed.
+#[inline]
+fn explain(stream: &TcpStream, error: io::Error) -> io::Error {
+    if cfg!(target_os = "linux") {
+        return error;
+    }
+    let error = match error.kind() {
+        ErrorKind::NotConnected => stream.take_error().unwrap_or_else(Some).unwrap_or(ErrorKind::WouldBlock.into()),
+        _ => error,
+    };
+    // Windows' word for a write that was answered with a reset.
+    if error.kind() == ErrorKind::ConnectionAborted { ErrorKind::ConnectionReset.into() } else { error }
+}
+
+/// Loopback has no congestion to control, and an algorithm that paces its packets, such as BBR, only slows it down.
+#[cfg(feature = "tcp")]
+pub(crate) fn tune_for_data(stream: &TcpStream) {
+    if stream.peer_addr().is_ok_and(|address| address.ip().is_loopback()) {
+        #[cfg(target_os = "linux")]
+        let _ = SockRef::from(stream).set_tcp_congestion(b"reno");
+    }
+}
+
+/// Reads and drops what has arrived, up to a bound, so that closing sends a FIN and not a reset. Returns whether more
+/// may come.
+pub(crate) fn discard_input(mut stream: &TcpStream) -> bool {
+    let mut bin = [0; 16 << 10];
+    let last = (0..1024).map(|_| stream.read(&mut bin)).find(|read| !matches!(read, Ok(1..)));
+    last.is_none_or(|read| read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock))
+}

@@ -1,0 +1,23 @@
+#[cfg(feature = "shm")]
+pub(crate) mod futex;
+pub(crate) mod machine;
+#[cfg(feature = "shm")]
+pub(crate) mod segment;
+
+use std::io;
+use std::os::fd::RawFd;
+
+/// Who is at the other end of a local socket.
+pub(super) fn peer_of(socket: RawFd) -> io::Result<libc::ucred> {
+    let (mut peer, mut length) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: it writes at most `length` bytes, and fails for a descriptor that is no open socket.
+    match unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length) }
+    {
+        0 => Ok(peer),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+pub(super) fn process_behind(socket: RawFd) -> Option<u32> {
+    peer_of(socket).ok().map(|peer| peer.pid as u32).filter(|&process| process != 0)
+}

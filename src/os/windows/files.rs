@@ -1,0 +1,27 @@
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// It is as private as its folder, whose access list it inherits.
+pub(crate) fn create_private(path: &Path) -> io::Result<File> {
+    File::create_new(path)
+}
+
+/// The same for all of this user's processes on this host.
+pub(crate) fn private_folder() -> io::Result<PathBuf> {
+    let folder = cache_folder(|name| std::env::var(name).ok()).ok_or(io::Error::other("LOCALAPPDATA is not set"))?;
+    let path = folder.join(r"anyccl\jobs");
+    fs::create_dir_all(&path).map(|()| path)
+}
+
+pub(crate) fn cache_folder(variable: impl Fn(&str) -> Option<String>) -> Option<PathBuf> {
+    variable("LOCALAPPDATA").map(PathBuf::from)
+}
+
+/// For what follows `file://`, if that is absolute: `/C:/jobs`, `C:\jobs`, or `//server/share` after any slashes.
+pub(crate) fn path_of_url(rest: &str) -> Option<PathBuf> {
+    let bare = rest.trim_start_matches('/');
+    let path =
+        PathBuf::from(if rest.starts_with("//") && !bare.contains(':') { format!("//{bare}") } else { bare.into() });
+    path.is_absolute().then_some(path)
+}

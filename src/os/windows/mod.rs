@@ -1,0 +1,15 @@
+#[cfg(loads_libraries)]
+pub(crate) mod dynamic;
+pub(super) mod files;
+pub(crate) mod fork;
+#[cfg(feature = "shm")]
+pub(crate) mod futex;
+pub(crate) mod machine;
+#[cfg(feature = "shm")]
+pub(crate) mod mapping;
+pub(super) mod poll;
+pub(crate) mod process;
+#[cfg(feature = "shm")]
+pub(crate) mod segment;
+pub(super) mod socket;
+mod win32;

@@ -1,0 +1,73 @@
+use std::io::{self, ErrorKind};
+use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::os::windows::io::AsRawSocket;
+use std::ptr::null_mut;
+use std::sync::Once;
+use std::time::{Duration, Instant};
+
+use socket2::{Domain, SockRef, Socket, Type};
+use windows_sys::Win32::Networking::WinSock::{
+    IOC_IN, IOC_VENDOR, IPPROTO_TCP, TCP_MAXRT, WSADATA, WSAEMFILE, WSAENOBUFS, WSAIoctl, WSAStartup, setsockopt,
+};
+
+use crate::os::poll::PollSet;
+use crate::os::socket::discard_input;
+
+pub(crate) const SEND_FLAGS: i32 = 0;
+
+/// Without `SO_REUSEADDR`, which here would let two jobs listen on one port. `TIME_WAIT` is no obstacle anyway.
+pub(crate) fn create(address: SocketAddr) -> io::Result<Socket> {
+    // Never undone. The last `WSACleanup`, as when Rust's `main` returns, would drop what closed sockets have yet to send.
+    static STARTED: Once = Once::new();
+    // SAFETY: it fills in the struct.
+    STARTED.call_once(|| _ = unsafe { WSAStartup(0x202, &mut WSADATA::default()) });
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_nonblocking(true).map(|()| socket)
+}
+
+pub(crate) fn start_connecting(stream: &TcpStream, address: SocketAddr) -> io::Result<()> {
+    if address.ip().is_loopback() {
+        take_no_for_an_answer(stream);
+    }
+    match SockRef::from(stream).connect(&address.into()) {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(()),
+        outcome => outcome,
+    }
+}
+
+/// Windows otherwise tries a refused connection again for two seconds, and a refusal is what proves a rank dead.
+fn take_no_for_an_answer(stream: &TcpStream) {
+    const SIO_TCP_INITIAL_RTO: u32 = IOC_IN | IOC_VENDOR | 17;
+    /// `TCP_INITIAL_RTO_PARAMETERS`, with `TCP_INITIAL_RTO_UNSPECIFIED_RTT` and `TCP_INITIAL_RTO_NO_SYN_RETRANSMISSIONS`.
+    static PARAMETERS: [u16; 2] = [0xffff, 0xfe];
+    let (socket, input, mut written) = (stream.as_raw_socket() as _, PARAMETERS.as_ptr().cast(), 0);
+    // SAFETY: it reads the four bytes, has no room for output, and is done when it returns.
+    unsafe { WSAIoctl(socket, SIO_TCP_INITIAL_RTO, input, 4, null_mut(), 0, &mut written, null_mut(), None) };
+}
+
+pub(crate) fn limit_resending(stream: &TcpStream, limit: Duration) -> io::Result<()> {
+    let seconds = limit.as_secs() as u32;
+    // SAFETY: it reads the one number.
+    match unsafe { setsockopt(stream.as_raw_socket() as _, IPPROTO_TCP, TCP_MAXRT, (&raw const seconds).cast(), 4) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Whether an error means that this process, rather than the network or the peer, is short of something.
+pub(crate) fn is_exhaustion(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(WSAEMFILE | WSAENOBUFS))
+}
+
+/// Waits a little for peers to read our last words and close. If one wrote after we had closed, the reset would make
+/// Windows drop what that peer had not yet read.
+pub(crate) fn await_hang_ups<'a>(streams: impl Iterator<Item = &'a TcpStream>, limit: Duration) {
+    let mut open: Vec<_> = streams.filter(|stream| stream.shutdown(Shutdown::Write).is_ok()).collect();
+    let start = Instant::now();
+    while let Some(left) = limit.checked_sub(start.elapsed()).filter(|_| !open.is_empty()) {
+        let mut poll = PollSet::default();
+        open.iter().for_each(|stream| _ = poll.add(*stream, true, false));
+        poll.wait(Some(left));
+        open.retain(|stream| discard_input(stream));
+    }
+}

@@ -1,0 +1,19 @@
+use std::process::Child;
+use std::time::Duration;
+
+use rustix::process::Pid;
+pub use rustix::process::Signal;
+
+pub fn signal(child: &Child, signal: Signal) {
+    rustix::process::kill_process(Pid::from_child(child), signal).unwrap();
+}
+
+pub fn signal_self(signal: Signal) {
+    // To this very thread, which would otherwise run on for a moment.
+    // SAFETY: it takes a plain number.
+    unsafe { libc::raise(signal.as_raw()) };
+}
+
+pub fn cpu_time() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap()
+}
