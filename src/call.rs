@@ -37,7 +37,6 @@ pub struct Call<'a, 'b> {
     borrow: PhantomData<&'a mut [u8]>,
 }
 
-#[allow(missing_docs, reason = "each is the `Communicator` method of the same name")]
 impl<'a, 'b> Call<'a, 'b> {
     #[inline]
     pub(crate) fn bare(operation: Operation) -> Self {
@@ -61,81 +60,97 @@ impl<'a, 'b> Call<'a, 'b> {
         Self { input: io.input, output: io.output, in_place: io.in_place, ..Self::bare(operation) }
     }
 
+    /// See [`Communicator::batch`](crate::Communicator::batch).
     #[inline]
     pub fn batch(transfers: &'b mut [Transfer<'a>]) -> Self {
         Self { transfers, ..Self::bare(Operation::Batch) }
     }
 
+    /// See [`Communicator::barrier`](crate::Communicator::barrier).
     #[inline]
     pub fn barrier() -> Self {
         Self::bare(Operation::Barrier)
     }
 
+    /// See [`Communicator::synchronize`](crate::Communicator::synchronize).
     #[inline]
     pub fn synchronize() -> Self {
         Self::bare(Operation::Synchronize)
     }
 
+    /// See [`Communicator::broadcast`](crate::Communicator::broadcast).
     #[inline]
     pub fn broadcast(buf: BufMut<'a>, root: usize) -> Self {
         Self { root: Some(root), ..Self::on(Operation::Broadcast, buf.into()) }
     }
 
+    /// See [`Communicator::all_reduce`](crate::Communicator::all_reduce).
     #[inline]
     pub fn all_reduce(io: Io<'a>, op: ReduceOp) -> Self {
         Self { op: Some(op), ..Self::on(Operation::AllReduce, io) }
     }
 
+    /// See [`Communicator::reduce`](crate::Communicator::reduce).
     #[inline]
     pub fn reduce(io: Io<'a>, op: ReduceOp, root: usize) -> Self {
         Self { op: Some(op), root: Some(root), ..Self::on(Operation::Reduce, io) }
     }
 
+    /// See [`Communicator::reduce_scatter`](crate::Communicator::reduce_scatter).
     #[inline]
     pub fn reduce_scatter(io: Io<'a>, op: ReduceOp) -> Self {
         Self { op: Some(op), ..Self::on(Operation::ReduceScatter, io) }
     }
 
+    /// See [`Communicator::reduce_scatter_v`](crate::Communicator::reduce_scatter_v).
     #[inline]
     pub fn reduce_scatter_v(io: Io<'a>, layout: Layout<'a>, op: ReduceOp) -> Self {
         Self { op: Some(op), input_layout: Some(layout), ..Self::on(Operation::ReduceScatterV, io) }
     }
 
+    /// See [`Communicator::all_gather`](crate::Communicator::all_gather).
     #[inline]
     pub fn all_gather(io: Io<'a>) -> Self {
         Self::on(Operation::AllGather, io)
     }
 
+    /// See [`Communicator::all_gather_v`](crate::Communicator::all_gather_v).
     #[inline]
     pub fn all_gather_v(io: Io<'a>, layout: Layout<'a>) -> Self {
         Self { output_layout: Some(layout), ..Self::on(Operation::AllGatherV, io) }
     }
 
+    /// See [`Communicator::gather`](crate::Communicator::gather).
     #[inline]
     pub fn gather(io: Io<'a>, root: usize) -> Self {
         Self { root: Some(root), ..Self::on(Operation::Gather, io) }
     }
 
+    /// See [`Communicator::gather_v`](crate::Communicator::gather_v).
     #[inline]
     pub fn gather_v(io: Io<'a>, layout: Layout<'a>, root: usize) -> Self {
         Self { root: Some(root), output_layout: Some(layout), ..Self::on(Operation::GatherV, io) }
     }
 
+    /// See [`Communicator::scatter`](crate::Communicator::scatter).
     #[inline]
     pub fn scatter(io: Io<'a>, root: usize) -> Self {
         Self { root: Some(root), ..Self::on(Operation::Scatter, io) }
     }
 
+    /// See [`Communicator::scatter_v`](crate::Communicator::scatter_v).
     #[inline]
     pub fn scatter_v(io: Io<'a>, layout: Layout<'a>, root: usize) -> Self {
         Self { root: Some(root), input_layout: Some(layout), ..Self::on(Operation::ScatterV, io) }
     }
 
+    /// See [`Communicator::all_to_all`](crate::Communicator::all_to_all).
     #[inline]
     pub fn all_to_all(io: Io<'a>) -> Self {
         Self::on(Operation::AllToAll, io)
     }
 
+    /// See [`Communicator::all_to_all_v`](crate::Communicator::all_to_all_v).
     #[inline]
     pub fn all_to_all_v(io: Io<'a>, send: Layout<'a>, recv: Layout<'a>) -> Self {
         Self { input_layout: Some(send), output_layout: Some(recv), ..Self::on(Operation::AllToAllV, io) }

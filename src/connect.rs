@@ -4,13 +4,13 @@ use std::time::Instant;
 
 use crate::backend;
 use crate::communicator::Communicator;
+use crate::communicator::regroup::Connector;
 use crate::config::{Config, MAX_RANKS, Meeting, Network};
 use crate::control::{Charter, Membership, Presence};
 use crate::error::{Error, OrFail, Result, error, require};
 use crate::group::Group;
 use crate::join::{self, Roster};
 use crate::registry;
-use crate::regroup::Connector;
 use crate::store::MemoryStore;
 
 /// Joins the job that `config` describes. Returns once all its ranks have, or fails at the timeout.
@@ -49,6 +49,13 @@ pub fn connect(config: &Config) -> Result<Box<dyn Communicator>> {
 /// Makes a whole job inside this process: one communicator for each of `ranks` threads, in rank order.
 ///
 /// The rank, size, address, interface and store in `config` are ignored.
+///
+/// ```
+/// let ranks = anyccl::connect_local(&anyccl::Config::default(), 4)?;
+/// let threads: Vec<_> = ranks.into_iter().map(|mut comm| std::thread::spawn(move || comm.barrier())).collect();
+/// threads.into_iter().try_for_each(|thread| thread.join().unwrap())?;
+/// # Ok::<(), anyccl::Error>(())
+/// ```
 pub fn connect_local(config: &Config, ranks: usize) -> Result<Vec<Box<dyn Communicator>>> {
     require!((1..=MAX_RANKS).contains(&ranks), "there are {ranks} ranks; expected 1 to {MAX_RANKS}");
     let store = Arc::new(MemoryStore::default());

@@ -1,6 +1,11 @@
 /// How a buffer divides into one block for each rank, in elements.
 ///
 /// Without offsets the blocks lie back to back and fill the buffer exactly.
+///
+/// ```
+/// let layout = anyccl::Layout::counts(&[2, 3]).offsets(&[8, 0]);
+/// assert!(layout.blocks().eq([8..10, 0..3]));
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Layout<'a> {
     pub(crate) counts: &'a [usize],

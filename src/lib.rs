@@ -11,8 +11,17 @@
 //!
 //! Start the ranks with `anyccl run -n 4 -- PROGRAM`, or as threads with [`connect_local`]. [`Communicator`] lists the
 //! operations. A call that cannot finish returns an [`Error`] that names the rank at fault.
+//!
+//! | Cargo feature | Adds |
+//! |---|---|
+//! | `shm`, `tcp` (default) | Those backends, and with both `hybrid` |
+//! | `nccl`, `rccl`, `ucx` | Those backends. Their libraries are loaded at run time. |
+//! | `cuda`, `rocm` | Device buffers on the host backends, `DeviceBuffer` and `Stream` |
+//! | `async` | `AsyncCommunicator`. A [`Request`] can be awaited without it. |
+//! | `tls`, `redis` | Mutual TLS, and meeting through `redis://` |
+//! | `logs` | `log_to_stderr` |
 
-#![warn(missing_docs)]
+#![deny(missing_docs)]
 // Backends share helpers, so only a build with all of them can tell what is unused.
 #![cfg_attr(not(all(all_backends, ucx)), allow(dead_code, unused_imports))]
 // The library is a guest in someone's process.
@@ -70,7 +79,6 @@ mod channel;
 mod communicator;
 #[cfg(device)]
 mod device;
-mod regroup;
 mod shared;
 
 mod backend;

@@ -9,24 +9,38 @@ use crate::named::named_enum;
 
 named_enum! {
     /// Which method of [`Communicator`](crate::Communicator) a [`Call`](crate::Call) stands for.
-    #[allow(missing_docs, reason = "each variant is the method of the same name")]
     pub enum Operation {
         /// Also `send` and `recv`, which are batches of one.
         Batch = "batch",
+        /// [`barrier`](crate::Communicator::barrier).
         Barrier = "barrier",
+        /// [`broadcast`](crate::Communicator::broadcast).
         Broadcast = "broadcast",
+        /// [`all_reduce`](crate::Communicator::all_reduce).
         AllReduce = "all_reduce",
+        /// [`reduce`](crate::Communicator::reduce).
         Reduce = "reduce",
+        /// [`reduce_scatter`](crate::Communicator::reduce_scatter).
         ReduceScatter = "reduce_scatter",
+        /// [`reduce_scatter_v`](crate::Communicator::reduce_scatter_v).
         ReduceScatterV = "reduce_scatter_v",
+        /// [`all_gather`](crate::Communicator::all_gather).
         AllGather = "all_gather",
+        /// [`all_gather_v`](crate::Communicator::all_gather_v).
         AllGatherV = "all_gather_v",
+        /// [`gather`](crate::Communicator::gather).
         Gather = "gather",
+        /// [`gather_v`](crate::Communicator::gather_v).
         GatherV = "gather_v",
+        /// [`scatter`](crate::Communicator::scatter).
         Scatter = "scatter",
+        /// [`scatter_v`](crate::Communicator::scatter_v).
         ScatterV = "scatter_v",
+        /// [`all_to_all`](crate::Communicator::all_to_all).
         AllToAll = "all_to_all",
+        /// [`all_to_all_v`](crate::Communicator::all_to_all_v).
         AllToAllV = "all_to_all_v",
+        /// [`synchronize`](crate::Communicator::synchronize).
         Synchronize = "synchronize",
         /// The library carries this out itself, so no backend sees it.
         Split = "split",

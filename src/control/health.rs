@@ -15,6 +15,7 @@ use crate::sync::lock;
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Notice {
     pub origin: usize,
+    #[serde(with = "crate::error::wire")]
     pub error: Error,
     pub reach: Reach,
 }

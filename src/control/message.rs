@@ -88,5 +88,5 @@ pub(crate) enum Doing {
     WaitingForAny,
     WaitingForDevice,
     /// A call has failed, and it has made none in this group since.
-    GaveUp(Error),
+    GaveUp(#[serde(with = "crate::error::wire")] Error),
 }

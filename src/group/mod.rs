@@ -1,5 +1,7 @@
 //! The ranks of a communicator, and the state that all its calls share.
 
+mod abort;
+mod agree;
 mod blame;
 mod wait;
 
@@ -7,19 +9,16 @@ use std::any::Any;
 use std::cell::Cell;
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use self::abort::AbortHandle;
 use self::wait::Pace;
 pub use self::wait::Waiter;
 use crate::control::{Awaited, Charter, Control, Membership, Reservation, Track};
-use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result, error, require};
 use crate::os::fork::Birth;
-use crate::signature::{Operation, Signature};
-
-/// The most that a rank may contribute to [`Group::exchange`].
-const MAX_EXCHANGE_BYTES: usize = 16 << 10;
+use crate::signature::Signature;
 
 /// The ranks of a communicator. A backend gets one at connect, and keeps it for as long as it lives.
 pub struct Group {
@@ -141,72 +140,6 @@ impl Group {
     #[inline]
     pub fn waiter(&self) -> Waiter<'_> {
         Waiter::new(self)
-    }
-
-    /// For backends, while connecting: gives every rank the `bytes` of every rank, in rank order. The limit is 16 KiB.
-    pub fn exchange(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        require!(bytes.len() <= MAX_EXCHANGE_BYTES, "exchange takes at most {MAX_EXCHANGE_BYTES} bytes a rank");
-        let (control, mut waiter) = (self.control(), self.waiter());
-        // Bruck's all-gather: item i is from the rank i places above us.
-        let mut items = vec![bytes.to_vec()];
-        while items.len() < self.size {
-            let (distance, serial) = (items.len(), control.next_serial());
-            let count = distance.min(self.size - distance);
-            let (below, above) = ((self.rank + self.size - distance) % self.size, (self.rank + distance) % self.size);
-            control.post(below, serial, items[..count].to_vec());
-            let more = waiter.until(Some(above), || control.collect(above, serial))?;
-            if more.len() != count {
-                return Err(error!(Backend by above, "rank {above} sent a malformed control message"));
-            }
-            items.extend(more);
-        }
-        // Otherwise a rank that is killed right after it has connected could fail a peer that has not yet.
-        waiter.until_device(|| Ok(control.has_posted_all()))?;
-        items.rotate_right(self.rank);
-        Ok(items)
-    }
-
-    /// Gives every rank all the values, or else the same error: that of the lowest rank that failed.
-    pub(crate) fn agree<T>(&self, own: Result<T>) -> Result<Vec<T>>
-    where
-        T: serde::Serialize + serde::de::DeserializeOwned,
-    {
-        let own = own.map_err(|error| error.shortened(MAX_EXCHANGE_BYTES - 64));
-        let all = self.exchange(&crate::net::encode(&own))?;
-        let read = |(rank, bytes): (usize, Vec<u8>)| match crate::net::decode::<Result<T>>(&bytes) {
-            Some(Ok(value)) => Ok(value),
-            Some(Err(error)) if self.size == 1 => Err(error),
-            Some(Err(error)) => Err(error.with_peer(rank).during(format_args!("on rank {rank}"))),
-            None => Err(error!(Backend by rank, "rank {rank} sent a malformed control message")),
-        };
-        all.into_iter().enumerate().map(read).collect()
-    }
-
-    /// Starts a collective that the library carries out itself, over the control links.
-    pub(crate) fn begin_own_collective(&self, operation: Operation) -> Result<()> {
-        self.check_usable()?;
-        self.begin(operation.name(), Some(Signature::new(operation, DType::U8, None, 0, 0)), None);
-        self.control.recorder.begin(self.signature().into(), 0);
-        Ok(())
-    }
-
-    /// The first exchange of such a collective, which also finds a rank that is in another.
-    pub(crate) fn agree_in_collective<T>(&self, own: T) -> Result<Vec<T>>
-    where
-        T: serde::Serialize + serde::de::DeserializeOwned,
-    {
-        self.check_can_send(std::iter::empty())?;
-        let all = self.agree(Ok((self.signature(), crate::net::encode(&own))))?;
-        let read = |(rank, (theirs, bytes)): (usize, (Signature, Vec<u8>))| match crate::net::decode(&bytes) {
-            _ if theirs != self.signature() => Err(self.blame_header(rank, theirs)),
-            value => value.ok_or_else(|| error!(Backend by rank, "rank {rank} sent a malformed control message")),
-        };
-        all.into_iter().enumerate().map(read).collect()
-    }
-
-    /// Keeps our value if every rank has one, and otherwise gives all ranks the same error.
-    pub(crate) fn agree_on<T>(&self, own: Result<T>) -> Result<T> {
-        self.agree(own.as_ref().map(drop).map_err(Clone::clone)).and(own)
     }
 
     /// Another view of the same ranks, at the same point, for a second backend or thread.
@@ -407,24 +340,5 @@ pub(crate) fn check_process(birth: Birth) -> Result<()> {
 impl fmt::Debug for Group {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "rank {} of {} on {}", self.rank, self.size, self.backend)
-    }
-}
-
-/// Ends a communicator's calls from any thread. It does not keep the communicator alive.
-#[derive(Clone, Debug)]
-pub struct AbortHandle(Weak<Control>);
-
-impl AbortHandle {
-    pub(crate) fn new(control: &Arc<Control>) -> Self {
-        Self(Arc::downgrade(control))
-    }
-
-    /// Makes the blocked call, if any, and all later ones fail with [`ErrorKind::Aborted`], on the other ranks too.
-    /// It needs no peer and returns at once.
-    pub fn abort(&self) {
-        if let Some(control) = self.0.upgrade() {
-            let rank = control.health.rank;
-            control.abort(error!(Aborted by rank, "rank {rank} aborted the communicator"));
-        }
     }
 }

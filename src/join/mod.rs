@@ -68,7 +68,7 @@ struct Card {
 enum Answer {
     Seated,
     Complete(Roster),
-    Failed(Error),
+    Failed(#[serde(with = "crate::error::wire")] Error),
 }
 
 /// Meets the other ranks. Returns the roster, and the door that it lists for this rank.

@@ -19,6 +19,7 @@ const VERSION: u32 = 1;
 
 #[derive(Serialize)]
 pub(crate) struct Failure {
+    #[serde(with = "crate::error::wire::Kind")]
     kind: ErrorKind,
     /// A rank of the job.
     peer: Option<usize>,

@@ -26,15 +26,21 @@ macro_rules! async_communicator {
         ///     Ok(comm.all_reduce(gradients, ReduceOp::Avg).await?)
         /// }
         /// ```
-        #[allow(missing_docs, reason = "each is the worker's method of the same name")]
         #[async_trait]
         pub trait AsyncCommunicator<B: Buffer = Vec<f32>>: Send + Sync {
+            /// See [`Worker::rank`].
             fn rank(&self) -> usize;
+            /// See [`Worker::size`].
             fn size(&self) -> usize;
+            /// See [`Worker::former_rank`].
             fn former_rank(&self, rank: usize) -> Option<usize>;
-            $(async fn $name(&self, $($argument: $type),*) -> std::result::Result<$output, Failed<$buffers>>;)*
+            $(#[doc = concat!("See [`Worker::", stringify!($name), "`].")]
+            async fn $name(&self, $($argument: $type),*) -> std::result::Result<$output, Failed<$buffers>>;)*
+            /// See [`Worker::split`].
             async fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Box<dyn AsyncCommunicator<B>>>>;
+            /// See [`Worker::shrink`].
             async fn shrink(&self, exclude: Vec<usize>) -> Result<Box<dyn AsyncCommunicator<B>>>;
+            /// See [`Worker::into_inner`].
             async fn into_inner(self: Box<Self>) -> Result<Box<dyn Communicator>>;
         }
 

@@ -9,54 +9,64 @@ fn io<'a>((input, output): &'a mut (impl Buffer, impl Buffer)) -> Io<'a> {
     Io::from_bufs(input.as_buf(), output.as_buf_mut())
 }
 
-/// Each queues the [`Communicator`](crate::Communicator) method of the same name, and gives its buffers back. One
-/// buffer means in place. For any other form, use [`submit`](Self::submit).
-#[allow(missing_docs, reason = "the comment above is for all of them")]
+/// Each request gives its buffers back. For any other form of a collective, use [`submit`](Self::submit).
 impl Worker {
+    /// Queues [`Communicator::broadcast`](crate::Communicator::broadcast).
     pub fn broadcast<B: Buffer>(&self, buffer: B, root: usize) -> Request<B> {
         self.submit(buffer, move |comm, buffer| comm.broadcast(buffer.as_buf_mut(), root))
     }
 
+    /// Queues [`Communicator::all_reduce`](crate::Communicator::all_reduce), in place.
     pub fn all_reduce<B: Buffer>(&self, buffer: B, op: ReduceOp) -> Request<B> {
         self.submit(buffer, move |comm, buffer| comm.all_reduce(buffer.as_buf_mut().into(), op))
     }
 
+    /// Queues [`Communicator::reduce`](crate::Communicator::reduce), in place.
     pub fn reduce<B: Buffer>(&self, buffer: B, op: ReduceOp, root: usize) -> Request<B> {
         self.submit(buffer, move |comm, buffer| comm.reduce(buffer.as_buf_mut().into(), op, root))
     }
 
+    /// Queues [`Communicator::reduce_scatter`](crate::Communicator::reduce_scatter).
     pub fn reduce_scatter<B: Buffer>(&self, input: B, output: B, op: ReduceOp) -> Request<(B, B)> {
         self.submit((input, output), move |comm, buffers| comm.reduce_scatter(io(buffers), op))
     }
 
+    /// Queues [`Communicator::all_gather`](crate::Communicator::all_gather).
     pub fn all_gather<B: Buffer>(&self, input: B, output: B) -> Request<(B, B)> {
         self.submit((input, output), |comm, buffers| comm.all_gather(io(buffers)))
     }
 
+    /// Queues [`Communicator::gather`](crate::Communicator::gather).
     pub fn gather<B: Buffer>(&self, input: B, output: B, root: usize) -> Request<(B, B)> {
         self.submit((input, output), move |comm, buffers| comm.gather(io(buffers), root))
     }
 
+    /// Queues [`Communicator::scatter`](crate::Communicator::scatter).
     pub fn scatter<B: Buffer>(&self, input: B, output: B, root: usize) -> Request<(B, B)> {
         self.submit((input, output), move |comm, buffers| comm.scatter(io(buffers), root))
     }
 
+    /// Queues [`Communicator::all_to_all`](crate::Communicator::all_to_all).
     pub fn all_to_all<B: Buffer>(&self, input: B, output: B) -> Request<(B, B)> {
         self.submit((input, output), |comm, buffers| comm.all_to_all(io(buffers)))
     }
 
+    /// Queues [`Communicator::barrier`](crate::Communicator::barrier).
     pub fn barrier(&self) -> Request<()> {
         self.submit((), |comm, ()| comm.barrier())
     }
 
+    /// Queues [`Communicator::synchronize`](crate::Communicator::synchronize).
     pub fn synchronize(&self) -> Request<()> {
         self.submit((), |comm, ()| comm.synchronize())
     }
 
+    /// Queues [`Communicator::split`](crate::Communicator::split), and puts the new communicator on a worker of its own.
     pub fn split(&self, color: Option<u32>, key: i64) -> Request<Option<Self>, ()> {
         self.queue((), move |comm, ()| comm.split(color, key)?.map(Self::new).transpose(), |(), child| child)
     }
 
+    /// Queues [`Communicator::shrink`](crate::Communicator::shrink), and puts the new communicator on a worker of its own.
     pub fn shrink(&self, exclude: &[usize]) -> Request<Self, ()> {
         let exclude = exclude.to_vec();
         self.queue((), move |comm, ()| Self::new(comm.shrink(&exclude)?), |(), child| child)

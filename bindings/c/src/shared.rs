@@ -7,7 +7,7 @@ use crate::communicator::{anyccl_comm, slot, with_state};
 use crate::status::{anyccl_status, report};
 
 /// Memory that the other ranks on the host can read where it is.
-pub struct anyccl_shared {
+pub struct anyccl_shared_buffer {
     _buffer: SharedBuffer<u8>,
     data: *mut c_void,
 }
@@ -15,10 +15,10 @@ pub struct anyccl_shared {
 /// Makes `bytes` zero bytes, aligned for any type. All ranks call it, as they would a collective. A collective on `comm`
 /// makes no staging copy when every rank's input is in such memory. On any backend but shm it is ordinary memory.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn anyccl_shared_new(
+pub unsafe extern "C" fn anyccl_shared_buffer_new(
     comm: *mut anyccl_comm,
     bytes: usize,
-    shared: *mut *mut anyccl_shared,
+    shared: *mut *mut anyccl_shared_buffer,
 ) -> anyccl_status {
     // SAFETY: the contract.
     unsafe {
@@ -26,7 +26,8 @@ pub unsafe extern "C" fn anyccl_shared_new(
         with_state(comm, |state| {
             let shared = shared.map_err(|wrong| state.communicator.refuse(Operation::Allocate, &wrong.to_string()))?;
             let mut buffer = SharedBuffer::<u8>::new(&mut *state.communicator, bytes)?;
-            *shared = Box::into_raw(Box::new(anyccl_shared { data: buffer.as_mut_ptr().cast(), _buffer: buffer }));
+            *shared =
+                Box::into_raw(Box::new(anyccl_shared_buffer { data: buffer.as_mut_ptr().cast(), _buffer: buffer }));
             Ok(())
         })
     }
@@ -34,7 +35,7 @@ pub unsafe extern "C" fn anyccl_shared_new(
 
 /// The first byte, or NULL for NULL. A forked child must not touch it.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn anyccl_shared_data(shared: *const anyccl_shared) -> *mut c_void {
+pub unsafe extern "C" fn anyccl_shared_buffer_data(shared: *const anyccl_shared_buffer) -> *mut c_void {
     let mut data = std::ptr::null_mut();
     // SAFETY: the contract.
     report(|| pointer("the memory", shared).map(|shared| data = unsafe { (*shared).data }));
@@ -43,9 +44,9 @@ pub unsafe extern "C" fn anyccl_shared_data(shared: *const anyccl_shared) -> *mu
 
 /// Frees the memory, before or after its communicator is closed, and needs no other rank. It does nothing for NULL.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn anyccl_shared_free(shared: *mut anyccl_shared) {
+pub unsafe extern "C" fn anyccl_shared_buffer_free(shared: *mut anyccl_shared_buffer) {
     if !shared.is_null() {
-        // SAFETY: the contract, by which it came from `anyccl_shared_new` and is not used again.
+        // SAFETY: the contract, by which it came from `anyccl_shared_buffer_new` and is not used again.
         report(|| pointer("the memory", shared).map(|shared| drop(unsafe { Box::from_raw(shared) })));
     }
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, Literal, Protocol, Self, TypeAlias
 
 from . import _native
 from ._errors import InvalidArgument
@@ -26,23 +26,23 @@ class Store(Protocol):
         """The value under `key`, or `None` if there is none yet. It must not wait for one."""
 
 
-class Transfer(NamedTuple):
-    """One send or receive in a `Communicator.batch`."""
+class Transfer:
+    """One send or receive in a `Communicator.batch`. Get one from `send` or `recv`."""
 
-    is_send: bool
-    array: Array
-    peer: int | None
-    tag: int
+    __slots__ = ("_parts",)
+
+    def __init__(self, parts: tuple[bool, Array, int | None, int]) -> None:
+        self._parts = parts
 
     @classmethod
     def send(cls, array: Array, peer: int, *, tag: int = 0) -> Self:
         """Sends `array` to rank `peer`."""
-        return cls(True, array, peer, tag)
+        return cls((True, array, peer, tag))
 
     @classmethod
     def recv(cls, array: Array, peer: int | None, *, tag: int = 0) -> Self:
         """Fills `array` from rank `peer`, or with `None` from whichever other rank sends first."""
-        return cls(False, array, peer, tag)
+        return cls((False, array, peer, tag))
 
 
 class Communicator:
@@ -74,28 +74,27 @@ class Communicator:
         """The name of the backend in use, which is never `auto`."""
         return self._handle.backend
 
-    @property
-    def former_ranks(self) -> list[int]:
-        """What each rank was in the communicator that this one was split or shrunk from."""
-        return self._handle.former_ranks
+    def former_rank(self, rank: int) -> int | None:
+        """What `rank` was in the communicator that this one was split or shrunk from, or `None` if there is none such."""
+        return self._handle.former_ranks[rank] if 0 <= rank < self.size else None
 
     def send(
         self, array: Array, peer: int, *, tag: int = 0, stream: int | None = None, timeout: float | None = None
     ) -> None:
         """Sends `array` to rank `peer`. It may block until that rank receives it."""
-        self._handle.batch([Transfer(True, array, peer, tag)], stream, timeout)
+        self._handle.batch([(True, array, peer, tag)], stream, timeout)
 
     def recv(
         self, array: Array, peer: int | None, *, tag: int = 0, stream: int | None = None, timeout: float | None = None
     ) -> int:
         """Fills `array` from rank `peer`, or with `None` from any other. Returns the rank that it came from."""
-        return self._handle.batch([Transfer(False, array, peer, tag)], stream, timeout)[0] or 0
+        return self._handle.batch([(False, array, peer, tag)], stream, timeout)[0] or 0
 
     def batch(
         self, transfers: Iterable[Transfer], *, stream: int | None = None, timeout: float | None = None
     ) -> list[int | None]:
         """Makes up to 65,536 transfers progress together. Returns each receive's source, and `None` for each send."""
-        return self._handle.batch(list(transfers), stream, timeout)
+        return self._handle.batch([transfer._parts for transfer in transfers], stream, timeout)
 
     def broadcast(self, array: Array, *, root: int, stream: int | None = None, timeout: float | None = None) -> None:
         """Copies the root's `array` to every other rank's."""

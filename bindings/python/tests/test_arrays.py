@@ -35,7 +35,7 @@ def alone():
 def test_every_operation(backend, wrap, unit):
     def body(comm):
         r, counts = comm.rank, [2, 0, 1]
-        assert (comm.size, comm.backend, comm.former_ranks) == (3, backend, [0, 1, 2])
+        assert (comm.size, comm.backend, *map(comm.former_rank, (-1, 2, 3))) == (3, backend, None, 2, None)
 
         def of(values):
             return wrap(np.array(values, unit.dtype) * unit)

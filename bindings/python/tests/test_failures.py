@@ -64,7 +64,7 @@ def test_survivors_name_a_killed_rank_and_go_on():
             comm.barrier()
         rest, values = comm.shrink(), np.array([rank + 1])
         rest.all_reduce(values)
-        return raised.value.peer, rest.former_ranks, values[0]
+        return raised.value.peer, [rest.former_rank(rank) for rank in range(rest.size)], values[0]
 
     assert in_processes(3, body, victim=1) == [(1, [0, 2], 4), None, (1, [0, 2], 4)]
 
@@ -72,7 +72,7 @@ def test_survivors_name_a_killed_rank_and_go_on():
 def test_split():
     def body(comm):
         pair = comm.split(None if comm.rank == 1 else 5, key=-comm.rank)
-        return pair and (pair.rank, pair.former_ranks)
+        return pair and (pair.rank, [pair.former_rank(rank) for rank in range(pair.size)])
 
     assert on_threads(3, body) == [(1, [2, 0]), None, (0, [2, 0])]
 

@@ -101,5 +101,6 @@ pub fn assert_error(error: &Error, kind: ErrorKind, words: &[&str]) {
 pub enum Damage {
     Reset,
     Close,
+    #[cfg(target_os = "linux")]
     DropPackets,
 }

@@ -107,15 +107,15 @@ static void groups(void) {
 }
 
 static void shared_memory(void) {
-  anyccl_shared *shared;
-  OK(anyccl_shared_new(comm, 5000 * sizeof(int32_t), &shared));
-  int32_t *values = anyccl_shared_data(shared);
+  anyccl_shared_buffer *shared;
+  OK(anyccl_shared_buffer_new(comm, 5000 * sizeof(int32_t), &shared));
+  int32_t *values = anyccl_shared_buffer_data(shared);
   values[4999] = rank + 1;
   OK(anyccl_all_reduce(comm, ints(values, 5000), ints(values, 5000), ANYCCL_SUM));
   CHECK(values[0] == 0 && values[4999] == 6);
-  anyccl_shared_free(shared);
-  REFUSED(anyccl_shared_new(comm, SIZE_MAX, &shared), "1 TiB");
-  CHECK(anyccl_shared_data(shared) == NULL);
+  anyccl_shared_buffer_free(shared);
+  REFUSED(anyccl_shared_buffer_new(comm, SIZE_MAX, &shared), "1 TiB");
+  CHECK(anyccl_shared_buffer_data(shared) == NULL);
 }
 
 int main(void) {

@@ -220,7 +220,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def _post(self, tensor: Tensor, inbox: Tensor | None, transfer: Transfer) -> Finished:
         try:
-            return Transferring(tensor, inbox, self._links.host.post(transfer), self._links, self._explain)
+            return Transferring(tensor, inbox, self._links.host.post(transfer._parts), self._links, self._explain)
         except Error as error:
             self._explain(error)
             raise

@@ -1,7 +1,7 @@
+pub(crate) mod wire;
+
 use std::fmt;
 use std::sync::Arc;
-
-use serde::{Deserialize, Serialize};
 
 /// The result of every fallible call in this crate.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -11,7 +11,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// `InvalidArgument` and `Unsupported` are found before anything is sent and leave the communicator usable. After any
 /// other kind, every later call on that communicator fails at once, except
 /// [`shrink`](crate::Communicator::shrink).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// A length, rank, layout, type or setting is wrong.
@@ -34,11 +34,20 @@ pub enum ErrorKind {
 }
 
 /// A failure, with the rank at fault where there is one.
+///
+/// ```
+/// # use anyccl::{BufMut, ErrorKind};
+/// # let mut comm = anyccl::connect(&anyccl::Config::default())?;
+/// let error = comm.broadcast(BufMut::new(&mut [0u8]), 5).unwrap_err();
+/// assert_eq!((error.kind(), error.peer()), (ErrorKind::InvalidArgument, None));
+/// # Ok::<(), anyccl::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 struct Details {
+    #[serde(with = "wire::Kind")]
     kind: ErrorKind,
     peer: Option<usize>,
     /// Set once the error has been out of the group that it arose in, unless that is the whole job.
@@ -126,19 +135,6 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
-
-impl Serialize for Error {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
-        (self.0.kind, self.0.peer, self.0.job_peer, &self.0.message).serialize(serializer)
-    }
-}
-
-impl<'de> Deserialize<'de> for Error {
-    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
-        let (kind, peer, job_peer, message) = Deserialize::deserialize(deserializer)?;
-        Ok(Self(Arc::new(Details { kind, peer, job_peer, message })))
-    }
-}
 
 /// `error!(Kind, "format", ..)`, or `error!(Kind by rank, "format", ..)` to name the rank at fault.
 macro_rules! error {

@@ -1,3 +1,5 @@
+pub(crate) mod regroup;
+
 use crate::buffer::{Buf, BufMut, Io};
 use crate::call::Call;
 use crate::channel::Channel;
@@ -5,7 +7,6 @@ use crate::dtype::ReduceOp;
 use crate::error::{Error, Result, error};
 use crate::group::{AbortHandle, Group};
 use crate::layout::Layout;
-use crate::regroup;
 use crate::signature::{Operation, Signature};
 use crate::trace::Subject;
 use crate::transfer::Transfer;
@@ -15,6 +16,8 @@ use crate::validate::validate;
 ///
 /// All ranks must make the same collectives in the same order. Counts are in elements. A call on host memory is
 /// complete when it returns. Where a buffer is needed only on the root, other ranks may pass an empty one.
+///
+/// The examples here are for two ranks. `examples/` has a whole program for each operation.
 ///
 /// A backend writes [`group`](Self::group) and [`execute`](Self::execute), and leaves the rest as provided.
 pub trait Communicator: Send {
@@ -68,16 +71,52 @@ pub trait Communicator: Send {
     }
 
     /// Makes up to 65,536 sends and receives progress together, so their order cannot cause a deadlock.
+    ///
+    /// ```
+    /// # use anyccl::*;
+    /// # let ranks = connect_local(&Config::default(), 2)?;
+    /// # let threads: Vec<_> = ranks.into_iter().map(|mut comm| std::thread::spawn(move || -> Result<()> {
+    /// let (other, own, mut got) = (1 - comm.rank(), [comm.rank() as u32], [9]);
+    /// comm.batch(&mut [Transfer::recv(BufMut::new(&mut got), other), Transfer::send(Buf::new(&own), other)])?;
+    /// assert_eq!(got, [other as u32]);
+    /// # Ok(()) })).collect();
+    /// # threads.into_iter().try_for_each(|thread| thread.join().unwrap())?;
+    /// # Ok::<(), Error>(())
+    /// ```
     fn batch(&mut self, transfers: &mut [Transfer<'_>]) -> Result<()> {
         self.run(Call::batch(transfers))
     }
 
     /// Copies the root's `buf` to every other rank's.
+    ///
+    /// ```
+    /// # use anyccl::*;
+    /// # let ranks = connect_local(&Config::default(), 2)?;
+    /// # let threads: Vec<_> = ranks.into_iter().map(|mut comm| std::thread::spawn(move || -> Result<()> {
+    /// let mut seed = [if comm.rank() == 0 { 42u64 } else { 0 }];
+    /// comm.broadcast(BufMut::new(&mut seed), 0)?;
+    /// assert_eq!(seed, [42]);
+    /// # Ok(()) })).collect();
+    /// # threads.into_iter().try_for_each(|thread| thread.join().unwrap())?;
+    /// # Ok::<(), Error>(())
+    /// ```
     fn broadcast(&mut self, buf: BufMut<'_>, root: usize) -> Result<()> {
         self.run(Call::broadcast(buf, root))
     }
 
     /// Combines all ranks' inputs, element by element, and gives every rank the same result.
+    ///
+    /// ```
+    /// # use anyccl::*;
+    /// # let ranks = connect_local(&Config::default(), 2)?;
+    /// # let threads: Vec<_> = ranks.into_iter().map(|mut comm| std::thread::spawn(move || -> Result<()> {
+    /// let mut values = [comm.rank() as f32, 4.0];
+    /// comm.all_reduce(Io::in_place(&mut values), ReduceOp::Avg)?;
+    /// assert_eq!(values, [0.5, 4.0]);
+    /// # Ok(()) })).collect();
+    /// # threads.into_iter().try_for_each(|thread| thread.join().unwrap())?;
+    /// # Ok::<(), Error>(())
+    /// ```
     fn all_reduce(&mut self, io: Io<'_>, op: ReduceOp) -> Result<()> {
         self.run(Call::all_reduce(io, op))
     }
@@ -88,6 +127,18 @@ pub trait Communicator: Send {
     }
 
     /// Combines all ranks' inputs and gives rank `r` block `r` of the result. The input is `size()` times the output.
+    ///
+    /// ```
+    /// # use anyccl::*;
+    /// # let ranks = connect_local(&Config::default(), 2)?;
+    /// # let threads: Vec<_> = ranks.into_iter().map(|mut comm| std::thread::spawn(move || -> Result<()> {
+    /// let mut own = [0];
+    /// comm.reduce_scatter(Io::new(&[1, 10], &mut own), ReduceOp::Sum)?;
+    /// assert_eq!(own[0], [2, 20][comm.rank()]);
+    /// # Ok(()) })).collect();
+    /// # threads.into_iter().try_for_each(|thread| thread.join().unwrap())?;
+    /// # Ok::<(), Error>(())
+    /// ```
     fn reduce_scatter(&mut self, io: Io<'_>, op: ReduceOp) -> Result<()> {
         self.run(Call::reduce_scatter(io, op))
     }
@@ -103,6 +154,18 @@ pub trait Communicator: Send {
     }
 
     /// As [`all_gather`](Self::all_gather), with the output cut by `layout`. All ranks give the same counts.
+    ///
+    /// ```
+    /// # use anyccl::*;
+    /// # let ranks = connect_local(&Config::default(), 2)?;
+    /// # let threads: Vec<_> = ranks.into_iter().map(|mut comm| std::thread::spawn(move || -> Result<()> {
+    /// let (own, mut all) = (vec![comm.rank() as u8; 1 + comm.rank()], [9; 3]);
+    /// comm.all_gather_v(Io::new(&own, &mut all), Layout::counts(&[1, 2]))?;
+    /// assert_eq!(all, [0, 1, 1]);
+    /// # Ok(()) })).collect();
+    /// # threads.into_iter().try_for_each(|thread| thread.join().unwrap())?;
+    /// # Ok::<(), Error>(())
+    /// ```
     fn all_gather_v(&mut self, io: Io<'_>, layout: Layout<'_>) -> Result<()> {
         self.run(Call::all_gather_v(io, layout))
     }
@@ -128,6 +191,18 @@ pub trait Communicator: Send {
     }
 
     /// Puts block `j` of rank `i`'s input in block `i` of rank `j`'s output.
+    ///
+    /// ```
+    /// # use anyccl::*;
+    /// # let ranks = connect_local(&Config::default(), 2)?;
+    /// # let threads: Vec<_> = ranks.into_iter().map(|mut comm| std::thread::spawn(move || -> Result<()> {
+    /// let mut blocks = [[0, 1], [10, 11]][comm.rank()];
+    /// comm.all_to_all(Io::in_place(&mut blocks))?;
+    /// assert_eq!(blocks, [[0, 10], [1, 11]][comm.rank()]);
+    /// # Ok(()) })).collect();
+    /// # threads.into_iter().try_for_each(|thread| thread.join().unwrap())?;
+    /// # Ok::<(), Error>(())
+    /// ```
     fn all_to_all(&mut self, io: Io<'_>) -> Result<()> {
         self.run(Call::all_to_all(io))
     }
@@ -157,6 +232,17 @@ pub trait Communicator: Send {
     /// ranks call it, as they would a collective; one that gives no color gets `None`.
     ///
     /// The new communicator is independent of this one. It may outlive it, be used by another thread, and be split again.
+    ///
+    /// ```
+    /// # use anyccl::*;
+    /// # let ranks = connect_local(&Config::default(), 2)?;
+    /// # let threads: Vec<_> = ranks.into_iter().map(|mut comm| std::thread::spawn(move || -> Result<()> {
+    /// let reversed = comm.split(Some(0), -(comm.rank() as i64))?.unwrap();
+    /// assert_eq!(reversed.rank(), 1 - comm.rank());
+    /// # Ok(()) })).collect();
+    /// # threads.into_iter().try_for_each(|thread| thread.join().unwrap())?;
+    /// # Ok::<(), Error>(())
+    /// ```
     fn split(&mut self, color: Option<u32>, key: i64) -> Result<Option<Box<dyn Communicator>>> {
         regroup::split(self.group(), color, key)
     }
@@ -167,6 +253,21 @@ pub trait Communicator: Send {
     /// are the ranks that are dead or have dropped this communicator, those in any survivor's `exclude`, and those
     /// that do not call in time. A rank that is left out gets `Aborted`. Only a majority can leave out ranks that may
     /// be alive, so a cut network never leaves two jobs running; the other side gets `Timeout`.
+    ///
+    /// ```
+    /// # use anyccl::*;
+    /// # let ranks = connect_local(&Config::default(), 2)?;
+    /// # let threads: Vec<_> = ranks.into_iter().map(|mut comm| std::thread::spawn(move || -> Result<()> {
+    /// if comm.rank() == 0 {
+    ///     return Ok(());
+    /// }
+    /// assert_eq!(comm.barrier().unwrap_err().peer(), Some(0));
+    /// let rest = comm.shrink(&[])?;
+    /// assert_eq!((rest.size(), rest.group().former_rank(0)), (1, Some(1)));
+    /// # Ok(()) })).collect();
+    /// # threads.into_iter().try_for_each(|thread| thread.join().unwrap())?;
+    /// # Ok::<(), Error>(())
+    /// ```
     fn shrink(&mut self, exclude: &[usize]) -> Result<Box<dyn Communicator>> {
         regroup::shrink(self, exclude)
     }
