@@ -10,6 +10,7 @@ use crate::control::Awaited;
 use crate::engine::mailbox::{Peers, Wire};
 use crate::error::Result;
 use crate::group::Group;
+use crate::os::socket::LONGEST_PIECE;
 
 const BUFFER: usize = 2048;
 
@@ -38,6 +39,7 @@ impl Wire for Streams {
     fn write(&mut self, group: &Group, peer: usize, head: &[u8], body: &[u8], _: usize) -> Result<usize> {
         self.lane.refresh(group);
         if head.len() + body.len() > BUFFER {
+            let body = &body[..body.len().min(LONGEST_PIECE)];
             return self.lane.write(group, peer, &[IoSlice::new(head), IoSlice::new(body)]);
         }
         self.joined.clear();
@@ -56,7 +58,8 @@ impl Wire for Streams {
         let ReadAhead { bytes, unread } = &mut self.ahead[peer];
         if Range::is_empty(unread) {
             if into.len() >= BUFFER {
-                return self.lane.read(peer, &mut [IoSliceMut::new(into)]);
+                let len = into.len().min(LONGEST_PIECE);
+                return self.lane.read(peer, &mut [IoSliceMut::new(&mut into[..len])]);
             }
             *unread = 0..self.lane.read(peer, &mut [IoSliceMut::new(bytes)])?;
         }

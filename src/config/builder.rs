@@ -2,16 +2,16 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
+use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fmt};
 
 use super::launcher::Launch;
 use super::{Config, Device, Interrupt, MAX_RANKS, Meeting, Secret, file, meeting, values};
 use crate::error::{Result, error, require};
 use crate::named::named_enum;
-use crate::os::files;
+use crate::os::{files, process};
 use crate::store::Store;
 
 named_enum! {
@@ -200,7 +200,7 @@ impl ConfigBuilder {
 
     /// Fills in what was not set from the environment, the file and the defaults, and checks every value.
     pub fn build(self) -> Result<Config> {
-        self.build_with(&env::vars_os().collect())
+        self.build_with(&process::environment().collect())
     }
 
     fn build_with(self, environment: &HashMap<OsString, OsString>) -> Result<Config> {

@@ -63,12 +63,9 @@ impl Thread<'_> {
     fn dial(&mut self, node: usize, lane: Option<LaneName>, attempt: u32, frames: Vec<Frame>) {
         let roster = &self.node.roster;
         let Some(&address) = roster.addresses.get(node).filter(|_| !self.gone.contains(&node)) else { return };
-        match Channel::dial(address, &self.guard) {
+        let dial = if lane.is_none() { Channel::dial_watched } else { Channel::dial };
+        match dial(address, &self.guard) {
             Ok(mut channel) => {
-                // From the start, so that a host which never answers is given up as soon as one that stops to.
-                if lane.is_none() {
-                    let _ = socket::keep_alive(channel.stream());
-                }
                 channel.send(&Hello { job: roster.job, from: self.node.rank, to: node, lane });
                 let mut link = Link { node, lane, channel, dialling: Some((attempt, Vec::new())) };
                 frames.into_iter().for_each(|frame| link.send(frame));

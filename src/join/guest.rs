@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::{Answer, Invitation, REREAD_EVERY, Roster, Venue, make_card};
 use crate::error::{Error, OrFail, Result, error};
-use crate::net::{Channel, Door};
+use crate::net::{self, Channel, Door};
 use crate::os::socket;
 
 /// Rank 0 knows who is missing, and says so at our deadline. This is how much longer we wait to hear it.
@@ -58,15 +58,21 @@ pub(super) fn visit(venue: &Venue<'_>) -> Result<(Roster, Vec<Door>)> {
 
 fn accept(venue: &Venue<'_>, invitation: &Invitation) -> Result<Reception> {
     let &Venue { config, deadline, .. } = venue;
-    let mut channel = match Channel::dial(invitation.address, &venue.guard) {
+    let mut channel = match Channel::dial_watched(invitation.address, &venue.guard) {
         Err(error) if !socket::is_exhaustion(&error) => return Ok(Reception::Nobody),
         dialled => dialled.or_fail("connect to rank 0")?,
     };
-    let _ = socket::keep_alive(channel.stream());
     let ip = match &config.interface {
         Some(interface) => interface.address(invitation.address.is_ipv6())?,
         // The address that reaches rank 0 is the one at which the others can reach us, whatever our name resolves to.
-        None => channel.stream().local_addr().or_fail("connect to rank 0")?.ip(),
+        None => {
+            // Windows tells it only once it has connected.
+            let own = channel.stream().local_addr().ok().map(|own| own.ip()).filter(|ip| !ip.is_unspecified());
+            let Some(ip) = own.or_else(|| net::address_towards(invitation.address.ip())) else {
+                return Ok(Reception::Nobody);
+            };
+            ip
+        }
     };
     let (card, doors) = make_card(venue, invitation.job, ip)?;
     channel.send(&card);

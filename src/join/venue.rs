@@ -32,6 +32,11 @@ fn master(config: &Config) -> Result<(&str, u16)> {
     Ok((config.master_addr.as_deref().unwrap_or("127.0.0.1"), port))
 }
 
+/// Windows denies the ports that it has reserved, as for Hyper-V.
+fn is_port_taken(cause: &io::Error) -> bool {
+    matches!(cause.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied)
+}
+
 impl<'a> Venue<'a> {
     pub fn open(config: &'a Config, deadline: Instant) -> Result<Self> {
         // First, so that whatever else fails, this rank takes part in the broadcast.
@@ -124,8 +129,7 @@ impl<'a> Venue<'a> {
         let ports = self.config.port_range.clone().unwrap_or(0..=0);
         // Ranks on one host would otherwise all try the same ports first.
         let mut turn = ports.clone().cycle().skip(net::nonce()? as usize % ports.len()).take(ports.len());
-        let is_taken =
-            |opened: &io::Result<Door>| opened.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::AddrInUse);
+        let is_taken = |opened: &io::Result<Door>| opened.as_ref().is_err_and(is_port_taken);
         let opened = turn.find_map(|port| {
             Some(Door::open(SocketAddr::new(ip, port), self.guard.clone())).filter(|door| !is_taken(door))
         });
@@ -147,7 +151,7 @@ fn open_master(config: &Config, (host, port): (&str, u16), guard: &Guard, deadli
         config.interrupt.check(config.rank)?;
     };
     let open = |address: SocketAddr| match Door::open(address, guard.clone()) {
-        Err(cause) if matches!(cause.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied) => {
+        Err(cause) if is_port_taken(&cause) => {
             Some(Err(error!(Unavailable, "cannot listen on {address}: {cause}; choose another MASTER_PORT")))
         }
         opened => opened.inspect_err(|cause| tracing::debug!("cannot listen on {address}: {cause}")).ok().map(Ok),

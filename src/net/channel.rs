@@ -50,7 +50,12 @@ impl Channel {
     }
 
     pub fn dial(address: SocketAddr, guard: &Guard) -> io::Result<Self> {
-        Self::new(socket::dial(address)?, guard, Some(address.ip()))
+        Self::new(socket::dial(address, false)?, guard, Some(address.ip()))
+    }
+
+    /// A host that never answers is then given up as soon as one that stops to.
+    pub fn dial_watched(address: SocketAddr, guard: &Guard) -> io::Result<Self> {
+        Self::new(socket::dial(address, true)?, guard, Some(address.ip()))
     }
 
     pub fn stream(&self) -> &TcpStream {

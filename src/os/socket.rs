@@ -7,8 +7,12 @@ use std::time::Duration;
 use socket2::{SockRef, TcpKeepalive};
 
 use super::fork::Private;
-use super::system::socket as system;
 pub(crate) use super::system::socket::{await_hang_ups, is_exhaustion};
+use super::system::{poll, socket as system};
+
+/// The most to give to one read or write. macOS refuses 2 GiB, and Windows would hold on to all of it.
+#[cfg(feature = "tcp")]
+pub(crate) const LONGEST_PIECE: usize = 16 << 20;
 
 pub(crate) type Stream = Private<TcpStream>;
 pub(crate) type Listener = Private<TcpListener>;
@@ -16,7 +20,7 @@ pub(crate) type Listener = Private<TcpListener>;
 pub(crate) fn listen(address: SocketAddr) -> io::Result<Listener> {
     let listener = Listener::open(|| system::create(address).map(Into::into))?;
     SockRef::from(&*listener).bind(&address.into())?;
-    SockRef::from(&*listener).listen(i32::MAX)?;
+    SockRef::from(&*listener).listen(system::BACKLOG)?;
     Ok(listener)
 }
 
@@ -25,15 +29,24 @@ pub(crate) fn accept(listener: &Listener) -> io::Result<Stream> {
 }
 
 /// Starts to connect. Until that is done, reads and writes would block; if it fails, they give the reason.
-pub(crate) fn dial(address: SocketAddr) -> io::Result<Stream> {
+/// `is_watched` applies [`keep_alive`], which Windows would refuse while it is connecting.
+pub(crate) fn dial(address: SocketAddr, is_watched: bool) -> io::Result<Stream> {
     let stream = Stream::open(|| system::create(address).map(Into::into))?;
     stream.set_nodelay(true)?;
+    let _ = is_watched.then(|| keep_alive(&stream));
     system::start_connecting(&stream, address)?;
     // With nothing listening on a local port, the kernel may pick that same port and connect the socket to itself.
     if stream.local_addr().is_ok_and(|own| own == address) {
         return Err(ErrorKind::ConnectionRefused.into());
     }
     Ok(stream)
+}
+
+/// Having a peer's address is not enough, since Windows tells that from the start.
+pub(crate) fn is_connected(stream: &TcpStream) -> bool {
+    let mut entries = [poll::entry(stream, false, true)];
+    poll::wait(&mut entries, Some(Duration::ZERO));
+    entries[0].revents == entries[0].events
 }
 
 /// Has the kernel report a silent host within about 20 s. A stopped or busy process still answers, through its kernel.

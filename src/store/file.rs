@@ -36,7 +36,7 @@ impl Store for FileStore {
         let write = || {
             fs::create_dir_all(&self.folder)?;
             files::create_private(&draft)?.write_all(value)?;
-            fs::rename(&draft, self.path(key))
+            files::patiently(|| fs::rename(&draft, self.path(key)))
         };
         write().inspect_err(|_| _ = fs::remove_file(&draft)).map_err(|cause| self.failure(cause))?;
         *lock(&self.written) = Some((key.into(), value.into()));
@@ -46,7 +46,9 @@ impl Store for FileStore {
     fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
         // Opening the folder makes NFS forget that the file was not there a moment ago.
         let (_, mut value) = (fs::read_dir(&self.folder), Vec::new());
-        match fs::File::open(self.path(key)).and_then(|file| file.take(MAX_VALUE).read_to_end(&mut value)) {
+        match files::patiently(|| fs::File::open(self.path(key)))
+            .and_then(|file| file.take(MAX_VALUE).read_to_end(&mut value))
+        {
             Ok(_) => Ok(Some(value)),
             Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle) => Ok(None),
             Err(cause) => Err(self.failure(cause)),

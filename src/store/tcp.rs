@@ -85,14 +85,13 @@ fn request(address: SocketAddr, guard: &Guard, key: &str, deadline: Instant) -> 
     channel.send(&key);
     // A moment past the deadline, so that the last attempt is a real one.
     let limit = deadline.clamp(Instant::now() + Duration::from_millis(50), Instant::now() + ANSWER_WITHIN);
-    let was_connected = |channel: &Channel| channel.stream().peer_addr().is_ok();
-    let connected_at_once = was_connected(&channel);
+    let connected_at_once = socket::is_connected(channel.stream());
     Ok(match channel.receive_by(Channel::STRANGER_LIMIT, limit) {
         Ok(Some(value)) => Reply::Value(value),
         Err(error) if error.kind() == ErrorKind::PermissionDenied => Reply::Denied(error),
         Err(error) if error.kind() == ErrorKind::InvalidData => Reply::Junk,
-        Err(error) if error.kind() == ErrorKind::ConnectionReset => Reply::Ignored,
-        _ if connected_at_once || was_connected(&channel) => Reply::Ignored,
+        Err(error) if matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof) => Reply::Ignored,
+        _ if connected_at_once || socket::is_connected(channel.stream()) => Reply::Ignored,
         _ => Reply::NobodyListens,
     })
 }

@@ -163,7 +163,7 @@ fn a_clean_exit_fails_only_the_calls_that_need_that_rank(#[case] setup: &str) {
     in_each_rank(|| {
         let mut comm = connect();
         match comm.rank() {
-            3 => std::process::exit(0),
+            3 => processes::exit(),
             2 => return say_error(&comm.recv(BufMut::new(&mut [0]), 3).unwrap_err()),
             0 => {
                 sleep(Duration::from_millis(500));

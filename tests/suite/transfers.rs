@@ -176,7 +176,7 @@ fn a_send_outlives_its_sender(#[case] setup: &str, #[values("drop", "exit", "kil
         if comm.rank() == 0 {
             comm.send(Buf::new(&message(0, 0, 2_000)), 1).unwrap();
             match end {
-                "exit" => std::process::exit(0),
+                "exit" => processes::exit(),
                 "kill" => processes::signal_self_after(Duration::ZERO, processes::Signal::KILL),
                 _ => return,
             }

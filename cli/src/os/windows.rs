@@ -76,7 +76,8 @@ impl Family {
 
     /// Starts a member. With `pin`, which is its rank and their number, it gets a core of its own if all can.
     pub fn spawn(&self, command: &mut Command, pin: Option<(usize, usize)>) -> io::Result<Child> {
-        let mut child = command.spawn()?;
+        // Once it is set, it is searched before our own folder, where under pip there is the wrong Python.
+        let mut child = command.envs(std::env::var_os("PATH").map(|folders| ("PATH", folders))).spawn()?;
         // One that has ended already cannot be added.
         if let Err(cause) = self.job.add(child.as_raw_handle())
             && child.try_wait()?.is_none()

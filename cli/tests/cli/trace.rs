@@ -114,8 +114,12 @@ fn transfers_and_refusals_are_recorded_too() {
 fn a_trace_that_cannot_be_written_hides_no_error() {
     let unset = anyccl::connect(&Config::default()).unwrap().group().write_trace().unwrap_err();
     assert!(unset.kind() == ErrorKind::InvalidArgument && unset.to_string().contains("ANYCCL_TRACE_DIR"));
-    run_job(Path::new("/dev/null/traces"), "shm", 2, |comm| {
-        assert_says(&comm.group().write_trace().unwrap_err().to_string(), &["cannot write the trace /dev/null/traces"]);
+    let in_a_file = std::env::current_exe().unwrap().join("traces");
+    run_job(&in_a_file, "shm", 2, |comm| {
+        assert_says(
+            &comm.group().write_trace().unwrap_err().to_string(),
+            &[&format!("cannot write the trace {}", in_a_file.display())],
+        );
         let count = 1 + comm.rank();
         assert_eq!(sum(comm, count).unwrap_err().kind(), ErrorKind::Mismatch);
     });

@@ -1,6 +1,7 @@
 use rstest::rstest;
 
 use super::*;
+use crate::config::{Network, ShmMethod, Tune};
 use crate::error::ErrorKind;
 
 const SAMPLE: &str = include_str!("../../../tests/formats/config-v1.toml");
@@ -124,9 +125,31 @@ fn settings_that_do_not_fit_together_are_refused() {
 }
 
 #[test]
-fn the_manual_lists_every_key() {
+fn the_manual_has_just_these_keys_with_their_defaults_and_choices() {
     let manual = include_str!("../../../docs/settings.md");
-    assert!(Key::ALL.iter().all(|key| manual.contains(&format!("| `{key}` |"))));
+    let mut listed: Vec<_> =
+        manual.lines().filter_map(|row| Some(row.strip_prefix("| `")?.split_once('`')?.0)).collect();
+    let mut keys: Vec<_> = Key::ALL.iter().map(|key| key.name()).collect();
+    listed.sort();
+    keys.sort();
+    assert_eq!(listed, keys);
+    let row = |key: Key| manual.lines().find(|row| row.starts_with(&format!("| `{key}` |"))).unwrap();
+    let described = |config: Config| format!("{config:?}");
+    for &key in Key::ALL.iter().filter(|key| ![Key::MasterAddr, Key::ProfileDir].contains(key)) {
+        let default = row(key).split('|').nth(2).unwrap().trim();
+        if default.starts_with(|first: char| first == '`' || first.is_ascii_digit()) {
+            let with_default = build(Config::builder().set(key.name(), default.trim_matches('`')), &[]).unwrap();
+            assert_eq!(described(with_default), described(build(Config::builder(), &[]).unwrap()), "{key}");
+        }
+    }
+    let choices = [
+        (Key::Tune, Tune::ALL.iter().map(|value| value.name()).collect::<Vec<_>>()),
+        (Key::Network, Network::ALL.iter().map(|value| value.name()).collect()),
+        (Key::ShmMethod, ShmMethod::ALL.iter().map(|value| value.name()).collect()),
+    ];
+    for (key, names) in choices {
+        assert!(names.iter().all(|name| row(key).contains(&format!("`{name}`"))), "{key}");
+    }
 }
 
 #[test]

@@ -27,3 +27,8 @@ pub(crate) fn cache_folder(variable: impl Fn(&str) -> Option<String>) -> Option<
 pub(crate) fn path_of_url(rest: &str) -> Option<PathBuf> {
     rest.starts_with('/').then(|| rest.into())
 }
+
+/// No other process's use of a file is ever in the way.
+pub(crate) fn patiently<T>(attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    attempt()
+}

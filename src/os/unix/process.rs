@@ -38,3 +38,5 @@ pub(crate) fn launcher_id() -> u32 {
     let descriptor = std::env::var("PMI_FD").ok().and_then(|text| text.parse().ok()).filter(|&number| number >= 0);
     descriptor.and_then(super::kernel::process_behind).unwrap_or_else(std::os::unix::process::parent_id)
 }
+
+pub(crate) use std::env::vars_os as environment;

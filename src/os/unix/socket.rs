@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, Type};
 
+pub(crate) const BACKLOG: i32 = i32::MAX;
 /// On macOS, `socket2` sets `SO_NOSIGPIPE` instead.
 #[cfg(target_os = "macos")]
 pub(crate) const SEND_FLAGS: i32 = 0;

@@ -1,6 +1,9 @@
 use std::fs::{self, File};
-use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{io, thread};
+
+use windows_sys::Win32::Foundation::{ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION};
 
 /// It is as private as its folder, whose access list it inherits.
 pub(crate) fn create_private(path: &Path) -> io::Result<File> {
@@ -24,4 +27,16 @@ pub(crate) fn path_of_url(rest: &str) -> Option<PathBuf> {
     let path =
         PathBuf::from(if rest.starts_with("//") && !bare.contains(':') { format!("//{bare}") } else { bare.into() });
     path.is_absolute().then_some(path)
+}
+
+/// Tries for up to a second, since a file cannot be replaced while it is read, nor opened while it is replaced.
+pub(crate) fn patiently<T>(attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    let is_busy = |code| matches!(code as u32, ERROR_ACCESS_DENIED | ERROR_SHARING_VIOLATION);
+    for _ in 0..50 {
+        match attempt() {
+            Err(cause) if cause.raw_os_error().is_some_and(is_busy) => thread::sleep(Duration::from_millis(20)),
+            outcome => return outcome,
+        }
+    }
+    attempt()
 }

@@ -1,7 +1,17 @@
-//! Windows cannot fork, and starts programs without our sockets, so there is nothing to guard against.
+//! Windows cannot fork, and starts programs without our sockets, so there is nothing to guard against. Sockets
+//! are listed for another reason: a process that ends with one open resets it, and the peer loses what it had not read.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::ops::{Deref, DerefMut};
+use std::os::windows::io::{AsRawSocket, RawSocket};
+use std::sync::Mutex;
+
+use windows_sys::Win32::Networking::WinSock::{SD_SEND, shutdown};
+
+use crate::sync::lock;
+
+static SOCKETS: Mutex<BTreeSet<RawSocket>> = Mutex::new(BTreeSet::new());
 
 #[derive(Clone, Copy)]
 pub(crate) struct Birth;
@@ -19,15 +29,9 @@ impl Birth {
 
 pub(crate) struct NotInherited<T>(T);
 
-pub(crate) type Private<S> = NotInherited<S>;
-
 impl<T> NotInherited<T> {
     pub fn new(value: T) -> Self {
         Self(value)
-    }
-
-    pub fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
-        open().map(Self)
     }
 }
 
@@ -44,5 +48,35 @@ impl<T> DerefMut for NotInherited<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
         &mut self.0
+    }
+}
+
+pub(crate) struct Private<S: AsRawSocket>(S);
+
+impl<S: AsRawSocket> Private<S> {
+    pub fn open(open: impl FnOnce() -> io::Result<S>) -> io::Result<Self> {
+        open().inspect(|socket| _ = lock(&SOCKETS).insert(socket.as_raw_socket())).map(Self)
+    }
+}
+
+impl<S: AsRawSocket> Deref for Private<S> {
+    type Target = S;
+
+    #[inline]
+    fn deref(&self) -> &S {
+        &self.0
+    }
+}
+
+impl<S: AsRawSocket> Drop for Private<S> {
+    fn drop(&mut self) {
+        lock(&SOCKETS).remove(&self.0.as_raw_socket());
+    }
+}
+
+pub(super) fn shut_down_sockets() {
+    for &socket in lock(&SOCKETS).iter() {
+        // SAFETY: it is ours, and open for as long as it is listed.
+        unsafe { shutdown(socket as _, SD_SEND) };
     }
 }

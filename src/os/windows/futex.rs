@@ -23,10 +23,10 @@ pub(crate) struct Futex {
 }
 
 impl Futex {
-    fn event_name(&self, value: u32) -> Vec<u16> {
+    fn event_name(&self, value: u32) -> [u16; 64] {
         let draw = |key| (key == 0).then(|| getrandom::u64().unwrap_or(0) | 1);
         let _ = self.key.fetch_update(Ordering::SeqCst, Ordering::SeqCst, draw);
-        wide(&format!(r"Local\anyccl-{:016x}-{value}", self.key.load(Ordering::SeqCst)))
+        wide(format_args!(r"Local\anyccl-{:016x}-{value}", self.key.load(Ordering::SeqCst)))
     }
 
     /// Sleeps while the word holds `expected`, for at most `limit`. May return early for any reason.

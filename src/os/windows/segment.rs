@@ -12,8 +12,8 @@ use super::win32::{own, wide};
 /// Zeroed memory that this session's processes can open. The default access list keeps other users out.
 pub(crate) struct Segment(OwnedHandle);
 
-fn path(name: u128) -> Vec<u16> {
-    wide(&format!(r"Local\anyccl-{name:032x}"))
+fn path(name: u128) -> [u16; 64] {
+    wide(format_args!(r"Local\anyccl-{name:032x}"))
 }
 
 impl Segment {

@@ -13,6 +13,8 @@ use windows_sys::Win32::Networking::WinSock::{
 use crate::os::poll::PollSet;
 use crate::os::socket::discard_input;
 
+/// `SOMAXCONN_HINT(65535)`. Plain `SOMAXCONN` is about 200, and a caller past that is refused as if we were dead.
+pub(crate) const BACKLOG: i32 = -65535;
 pub(crate) const SEND_FLAGS: i32 = 0;
 
 /// Without `SO_REUSEADDR`, which here would let two jobs listen on one port. `TIME_WAIT` is no obstacle anyway.

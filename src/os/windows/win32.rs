@@ -15,7 +15,10 @@ pub(super) unsafe fn own(handle: RawHandle) -> io::Result<OwnedHandle> {
     Ok(unsafe { OwnedHandle::from_raw_handle(handle) })
 }
 
+/// A name of up to 63 bytes and the zeros that end it, made without allocating.
 #[cfg(feature = "shm")]
-pub(super) fn wide(text: &str) -> Vec<u16> {
-    text.encode_utf16().chain([0]).collect()
+pub(super) fn wide(name: std::fmt::Arguments<'_>) -> [u16; 64] {
+    let mut bytes = [0; 64];
+    let _ = io::Write::write_fmt(&mut &mut bytes[..63], name);
+    bytes.map(u16::from)
 }

@@ -69,6 +69,14 @@ pub fn say_error(error: &Error) {
     say(format_args!("{:?} by {:?}: {error}", error.kind(), error.peer()));
 }
 
+/// The C library's, which on Windows Rust's own does not go through.
+pub fn exit() -> ! {
+    unsafe extern "C" {
+        safe fn exit(status: i32) -> !;
+    }
+    exit(0)
+}
+
 pub fn wait_to_be_killed() {
     thread::sleep(2 * PATIENCE);
 }
