@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
-# Sets up what the checks need under target/ and third_party/, and runs the linters, the docs and the test suites.
-# With --all, as root, it also installs launchers, Redis and what the bindings need, and runs the suites that need those
-# or network namespaces.
+# usage: ./test.sh             the linters, the docs, and the suites that need only Python, g++ and make
+#        ./test.sh --all       everything, the parts below included
+#        ./test.sh PART...     only these: windows, arm, type-check, packages
+# It sets up what it needs under target/ and third_party/. All but the first form also need root, Debian and micromamba.
 set -euo pipefail
 cd "$(dirname "$0")"
-[[ $* == "" || $* == --all ]] || { echo "usage: $0 [--all]" >&2 && exit 2; }
-all=${1:-}
+for word; do [[ $* == --all || $word =~ ^(windows|arm|type-check|packages)$ ]] || { sed -n '2,5s/^# //p' "$0" >&2 && exit 2; }; done
+all=$([[ $* != --all ]] || echo yes)
 
 # Many tests spend their time waiting for a timeout.
 threads=$((2 * $(nproc)))
-step() { printf '\n== %s\n' "$*"; }
+step() { printf '\n== %s (after %d s)\n' "$*" $SECONDS; }
 
 step "tools and vendor libraries"
 cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
@@ -22,21 +23,28 @@ fi
 PATH=$tools:$PATH ./prepare_third_party.sh
 make --silent --jobs 2 --directory tests/stand_ins
 
-install_the_rest() {
-  local packages=(cmake iproute2 mpich openmpi-bin pkg-config redis-server slurm-client slurmctld slurmd)
-  if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
-    apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${packages[@]}" >/dev/null
-  fi
-  [[ -x third_party/torch/bin/torchrun ]] ||
-    micromamba create -q -y -p "$PWD/third_party/torch" -c conda-forge pytorch-cpu=2.13 'libblas=*=*openblas'
-  [[ -x third_party/go/bin/go ]] || micromamba create -q -y -p "$PWD/third_party/go" -c conda-forge go-nocgo
-  [[ -d third_party/tensorflow ]] ||
-    "$tools/pip" install --quiet --disable-pip-version-check --no-compile --target third_party/tensorflow 'tensorflow-cpu==2.22.*'
-}
-# Beside the linters, since much of its time goes in downloads.
-if [[ $all ]]; then install_the_rest; fi &
-installing=$!
+if [[ $# != 0 && ! $all ]]; then
+  tests/install.sh "$@"
+  for part; do
+    case $part in
+      packages) tests/packages.sh ;;
+      windows) cargo build --locked --workspace && tests/platforms.sh build windows && tests/platforms.sh run windows ;;
+      *) tests/platforms.sh build "$part" && tests/platforms.sh run "$part" ;;
+    esac || exit 1
+  done
+  exit
+fi
+
+if [[ $all ]]; then
+  # On whatever time the rest leaves, which spends much of its own waiting. It has a process group, to be ended by.
+  set -m
+  nice -n 19 sh -ec 'tests/install.sh suites windows arm type-check packages
+    tests/packages.sh
+    tests/platforms.sh build windows arm type-check' >target/beside.log 2>&1 </dev/null &
+  beside=$!
+  set +m
+  trap 'kill -- -$beside 2>/dev/null || true' EXIT
+fi
 
 step "format and lint"
 cargo fmt --all --check
@@ -45,16 +53,17 @@ for features in "" async,logs,redis,tls shm tcp shm,tcp ucx cuda rocm nccl rccl 
   cargo clippy --locked --package anyccl --no-default-features --features "$features" -- -D warnings
 done
 "$tools/ruff" check --quiet --no-cache
-"$tools/mypy" --strict --cache-dir target/mypy --scripts-are-modules benches/peers/{compare,plot}
-"$tools/shellcheck" ./*.sh .ci/run tests/*.sh benches/peers/{hosts,run}
+"$tools/mypy" --strict --cache-dir target/mypy --scripts-are-modules benches/peers/{compare,plot} tests/api.py
+"$tools/shellcheck" --external-sources ./*.sh .ci/run tests/*.sh benches/peers/{hosts,run}
 
 step "docs"
 RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --package anyccl --all-features
 
-wait $installing
-
 step "tests that need only Rust"
 cargo test --locked --workspace -- --test-threads "$threads"
+
+step "the public API"
+tests/api.py
 
 step "as another crate's dependency"
 tests/as_dependency.sh
@@ -97,6 +106,13 @@ if [[ -d third_party/ucx-1.13 ]]; then
 fi
 
 if [[ $all ]]; then
+  step "packages, and builds for other systems"
+  wait $beside || failed=yes
+  cat target/beside.log
+  [[ ! ${failed:-} ]]
+  PATH=$tools:$PATH third_party/cross/bin/actionlint
+  tests/platforms.sh run windows arm
+
   step "several hosts, 256 ranks, Redis, and schedules for 4,096 ranks"
   skips=()
   with_ucx 1.22 "$PWD/third_party/ucx/libucx/lib" tcp --tests -- --ignored clusters:: redis slowest
@@ -104,5 +120,5 @@ if [[ $all ]]; then
   tests/launchers.sh
   tests/bindings.sh
 else
-  echo "NOT RUN: several hosts, 256 ranks, Redis, launchers, the bindings and the largest schedules; use --all"
+  echo "NOT RUN: several hosts, 256 ranks, Redis, launchers, the bindings, the largest schedules, other systems and packages; use --all"
 fi

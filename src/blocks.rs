@@ -3,7 +3,7 @@
 use crate::buffer::Region;
 use crate::call::Call;
 use crate::layout::Layout;
-use crate::signature::Operation;
+use crate::operation::Operation;
 
 /// Bytes somewhere in a call's buffers.
 #[derive(Clone, Copy, Debug)]
@@ -12,7 +12,7 @@ pub(crate) struct Span {
     pub len: usize,
 }
 
-// SAFETY: a span is used only during the call that lent its memory. Between calls it is a stale number in a list.
+// SAFETY: a span is used only while its memory is lent, to a call or a posted transfer. After that it is a stale number in a list.
 unsafe impl Send for Span {}
 
 impl Span {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::buffer::{Buf, BufMut, Io, Place, Region};
 use crate::dtype::ReduceOp;
 use crate::layout::Layout;
-use crate::signature::Operation;
+use crate::operation::Operation;
 use crate::transfer::Transfer;
 
 /// An operation with its arguments, for [`Communicator::run`](crate::Communicator::run).
@@ -165,6 +165,14 @@ impl<'a, 'b> Call<'a, 'b> {
 
 /// For backends. Validation has put the call in one form: in place, the smaller buffer is the rank's own block of the
 /// larger; and a buffer or layout that this rank ignores is empty or `None`.
+///
+/// ```
+/// # use anyccl::{Call, Io, Layout, Operation, ReduceOp};
+/// let (input, mut output) = ([1, 2, 3], [0; 2]);
+/// let call = Call::reduce_scatter_v(Io::new(&input, &mut output), Layout::counts(&[2, 1]), ReduceOp::Max);
+/// assert_eq!((call.operation(), call.reduce_op(), call.root()), (Operation::ReduceScatterV, Some(ReduceOp::Max), None));
+/// assert!(call.input_layout().unwrap().blocks().eq([0..2, 2..3]) && call.output_layout().is_none());
+/// ```
 impl<'a> Call<'a, '_> {
     /// Which operation this is.
     #[inline]

@@ -17,8 +17,11 @@ use crate::transfer::Transfer;
 pub unsafe trait Channel: Send {
     /// Starts a transfer. `InvalidArgument` and `Unsupported` refuse just this one.
     ///
+    /// Its peer has been checked against the group of whichever communicator handed out the channel. That may be a
+    /// wrapper, so memory safety must not rest on it.
+    ///
     /// # Safety
-    /// The transfer must be valid for this group, and in a place that the channel [`carries`](Self::carries). Its buffer
+    /// The transfer must be in a place that the channel [`carries`](Self::carries). Its buffer
     /// must be left alone until it is done or cancelled, or the channel is dropped. `id` must be below 65,536, and that
     /// of no other unfinished transfer.
     unsafe fn post(&mut self, waiter: &mut Waiter<'_>, id: usize, transfer: Transfer<'static>) -> Result<()>;

@@ -5,7 +5,7 @@ use crate::engine::compute::HostCompute;
 use crate::engine::{Executor, Header, Piece, Transport};
 use crate::error::{Result, error};
 use crate::group::{Group, Waiter};
-use crate::signature::Operation;
+use crate::operation::Operation;
 use crate::transfer::Transfer;
 
 /// Lowers every collective on host memory to batches of transfers, so that a small [`Backend`](crate::Backend) has

@@ -40,6 +40,8 @@ mod dtype;
 
 mod buffer;
 mod layout;
+mod operation;
+
 mod signature;
 
 mod transfer;
@@ -112,11 +114,11 @@ pub use crate::group::{AbortHandle, Group, Waiter};
 pub use crate::layout::Layout;
 #[cfg(feature = "logs")]
 pub use crate::logs::log_to_stderr;
+pub use crate::operation::Operation;
 pub use crate::registry::{backends, register};
 pub use crate::shared::SharedBuffer;
-pub use crate::signature::Operation;
 pub use crate::store::Store;
 pub use crate::transfer::Transfer;
 #[cfg(feature = "async")]
 pub use crate::worker::AsyncCommunicator;
-pub use crate::worker::{Buffer, Failed, Request, Worker};
+pub use crate::worker::{Failed, OwnedBuffer, Request, Worker};

@@ -1,7 +1,7 @@
 use std::ops::Range;
 
 use crate::call::Call;
-use crate::signature::Operation;
+use crate::operation::Operation;
 
 /// Who gives and who takes in a collective, as one rank sees it.
 pub(crate) struct Pattern {

@@ -1,4 +1,4 @@
-//! The backends that there are, by name. Only this module knows the built-in ones.
+//! The backends that there are, by name. Only this module imports the built-in ones.
 
 use std::sync::{Arc, Mutex};
 

@@ -5,63 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::dtype::{DType, ReduceOp};
-use crate::named::named_enum;
-
-named_enum! {
-    /// Which method of [`Communicator`](crate::Communicator) a [`Call`](crate::Call) stands for.
-    pub enum Operation {
-        /// Also `send` and `recv`, which are batches of one.
-        Batch = "batch",
-        /// [`barrier`](crate::Communicator::barrier).
-        Barrier = "barrier",
-        /// [`broadcast`](crate::Communicator::broadcast).
-        Broadcast = "broadcast",
-        /// [`all_reduce`](crate::Communicator::all_reduce).
-        AllReduce = "all_reduce",
-        /// [`reduce`](crate::Communicator::reduce).
-        Reduce = "reduce",
-        /// [`reduce_scatter`](crate::Communicator::reduce_scatter).
-        ReduceScatter = "reduce_scatter",
-        /// [`reduce_scatter_v`](crate::Communicator::reduce_scatter_v).
-        ReduceScatterV = "reduce_scatter_v",
-        /// [`all_gather`](crate::Communicator::all_gather).
-        AllGather = "all_gather",
-        /// [`all_gather_v`](crate::Communicator::all_gather_v).
-        AllGatherV = "all_gather_v",
-        /// [`gather`](crate::Communicator::gather).
-        Gather = "gather",
-        /// [`gather_v`](crate::Communicator::gather_v).
-        GatherV = "gather_v",
-        /// [`scatter`](crate::Communicator::scatter).
-        Scatter = "scatter",
-        /// [`scatter_v`](crate::Communicator::scatter_v).
-        ScatterV = "scatter_v",
-        /// [`all_to_all`](crate::Communicator::all_to_all).
-        AllToAll = "all_to_all",
-        /// [`all_to_all_v`](crate::Communicator::all_to_all_v).
-        AllToAllV = "all_to_all_v",
-        /// [`synchronize`](crate::Communicator::synchronize).
-        Synchronize = "synchronize",
-        /// The library carries this out itself, so no backend sees it.
-        Split = "split",
-        /// [`SharedBuffer::new`](crate::SharedBuffer::new), which no backend sees either.
-        Allocate = "allocate",
-    }
-}
-
-impl Operation {
-    /// Whether every rank takes part, which gives the call a sequence number.
-    #[inline]
-    pub(crate) fn is_collective(self) -> bool {
-        !matches!(self, Self::Batch | Self::Synchronize)
-    }
-
-    /// Whether each rank knows only the lengths of its own messages, so that no signature can cover them.
-    #[inline]
-    pub(crate) fn is_irregular(self) -> bool {
-        matches!(self, Self::GatherV | Self::ScatterV | Self::AllToAllV)
-    }
-}
+use crate::operation::Operation;
 
 /// Three words: sequence number, operation, type and reduce op; the count; root and lineage.
 ///
@@ -125,7 +69,7 @@ impl Signature {
     /// What the call has besides its operation and its number, if anything.
     pub fn arguments(self) -> Option<String> {
         use Operation::*;
-        let operation = self.operation().filter(|operation| !matches!(operation, Barrier | Split | Allocate))?;
+        let operation = self.operation().filter(|operation| !matches!(operation, Barrier | Split | SharedBuffer))?;
         let (dtype, count, detail) = (DType::ALL.get(self.field(5, 4))?, self.0[1], self.0[2] as u32);
         let op = self.field(9, 4).checked_sub(1).and_then(|index| ReduceOp::ALL.get(index));
         let parts = [

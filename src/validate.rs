@@ -6,7 +6,8 @@ use crate::buffer::Region;
 use crate::call::Call;
 use crate::error::{Result, error, require};
 use crate::layout::Layout;
-use crate::signature::{self, Operation, Signature};
+use crate::operation::Operation;
+use crate::signature::{self, Signature};
 use crate::transfer::{self, Transfer};
 
 pub(crate) const MAX_BATCH: usize = 65_536;

@@ -3,15 +3,9 @@
 # `./test.sh --all` installs. usage: tests/bindings.sh [c] [python] [torch-suite]
 set -euo pipefail
 cd "$(dirname "$0")/.."
-source=$PWD
-tools=$source/target/tools/bin
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
+# shellcheck source=tests/as_a_user.sh
+. tests/as_a_user.sh
 for library in CUDA HIP NCCL RCCL; do export "ANYCCL_${library}_LIBRARY=$source/target/stand_ins"; done
-export ANYCCL_TIMEOUT=60 PYTHONDONTWRITEBYTECODE=1
-# These tests move little data, and optimising would double the time to build.
-export CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=0 CARGO_TARGET_DIR=$source/target/bindings
-step() { printf '\n== %s\n' "$*"; }
 
 # usage: ranks N BACKEND PROGRAM...
 ranks() {
@@ -21,11 +15,8 @@ ranks() {
 
 c_and_go() {
   step "C and C++"
-  cmake -S cmake -B "$scratch/build" -DCMAKE_BUILD_TYPE=Debug -DANYCCL_TARGET_DIR="$CARGO_TARGET_DIR" >/dev/null
-  cmake --build "$scratch/build"
-  cmake --install "$scratch/build" --prefix "$scratch/staged" >/dev/null
-  local prefix=$scratch/moved made=$scratch/consumer
-  mv "$scratch/staged" "$prefix"
+  install_with_cmake
+  local made=$scratch/consumer
   cmake -S bindings/c/tests/consumer -B "$made" -DCMAKE_PREFIX_PATH="$prefix" >/dev/null
   cmake --build "$made" --parallel 2 >/dev/null
   for backend in shm tcp; do ranks 3 $backend "$made/operations"; done
@@ -63,7 +54,7 @@ c_and_go() {
 install_wheel() {
   [[ -d $scratch/wheel ]] && return
   step "the wheel"
-  "$tools/maturin" build --quiet --locked --profile dev --manifest-path bindings/python/Cargo.toml --out "$scratch/wheel"
+  build_wheel
   # Two releases of Python take the one wheel. Each sees one framework, and not the other.
   third_party/torch/bin/python -m venv --without-pip --system-site-packages "$scratch/with-torch"
   python3 -m venv --without-pip "$scratch/with-tensorflow"
@@ -89,7 +80,6 @@ torch_suite() {
   (cd "$scratch" && timeout 900 with-torch/bin/python "$source/bindings/python/tests/torch_suite.py")
 }
 
-export PIP_DISABLE_PIP_VERSION_CHECK=1
 [[ $# != 0 ]] || set -- c python torch-suite
 for part; do
   case $part in

@@ -8,7 +8,7 @@ use crate::blocks::Span;
 use crate::call::Call;
 use crate::error::{Result, error};
 use crate::kernels::{self, Reduction, Sources, Stores};
-use crate::signature::Operation;
+use crate::operation::Operation;
 use crate::tune::{Choice, Kind};
 
 const INPUT_IS_SHARED: u64 = 1;
@@ -86,7 +86,8 @@ impl Exchange<'_> {
         let (rank, ranks, takes) = (self.rank, self.ranks, self.pattern.takes.clone());
         self.result_stores = Stores::new(choice.streams_result);
         let (inputs, mut read) = (&*peers.inputs.list(ranks), takes.clone());
-        // SAFETY: each pointer was checked for as many bytes as are read from it, and nobody writes to those.
+        // SAFETY: each pointer was checked for as many bytes as are read from it. A peer writes to those only after it
+        // has failed. They stay mapped then, and `confirm` fails this call.
         unsafe {
             match self.reduction {
                 Some(reduction) if Method::of(choice).splits() => {

@@ -1,18 +1,18 @@
-//! The paths for a collective that is large or irregular: through slots a stretch at a time, or by lending buffers.
+//! A collective that is large or irregular: the ranks agree on its lengths and on a method, and may lend their buffers.
 
 use std::ops::Range;
 
 use super::direct::Peers;
 use super::lending::Lending;
-use super::map::{SLOT_BYTES, Slot};
+use super::map::SLOT_BYTES;
 use super::method::{Method, Methods, SMALL_BELOW};
 use super::rounds::Rounds;
 use crate::blocks::{Blocks, Span};
 use crate::call::Call;
 use crate::error::Result;
 use crate::kernels::{self, Reduction, Sources, Stores};
+use crate::operation::Operation;
 use crate::pattern::Pattern;
-use crate::signature::Operation;
 use crate::tune::{Case, Choice, Kind, Tuner};
 
 /// Of the others' slots for one round. With many ranks, each reads too little of them to map them all.
@@ -31,33 +31,6 @@ pub(super) struct Exchange<'a> {
     pub output: Blocks<'a>,
     pub reduction: Option<Reduction>,
     pub result_stores: Stores,
-}
-
-/// How one round's data lies in a slot: a lane for each other rank, or one for all.
-#[derive(Clone, Copy)]
-struct Lanes {
-    count: usize,
-    width: usize,
-}
-
-impl Lanes {
-    /// As wide as `longest` needs, and as the segment and a slot allow. A width is a whole number of elements of any type.
-    #[inline]
-    fn new(count: usize, longest: usize, choice: Choice) -> Self {
-        let width = longest.max(1).next_multiple_of(if longest < 64 { 8 } else { 64 }).min(8.max(1 << choice.segment));
-        if width * count <= SLOT_BYTES {
-            return Self { count, width };
-        }
-        let most = SLOT_BYTES / count;
-        Self { count, width: most - most % if most < 64 { 8 } else { 64 } }
-    }
-
-    /// Where `writer` puts what is for `reader`.
-    #[inline]
-    fn locate(self, slot: &Slot, writer: usize, reader: usize) -> *mut u8 {
-        let lane = if self.count == 1 { 0 } else { reader - usize::from(reader > writer) };
-        slot.data(self.count * self.width).wrapping_add(lane * self.width)
-    }
 }
 
 impl<'a> Exchange<'a> {
@@ -146,51 +119,6 @@ impl<'a> Exchange<'a> {
         (range.start.max(self.rank + 1)..range.end).chain(range.start..range.end.min(self.rank))
     }
 
-    /// Fills our slot for the round `ahead` with the stretch of each block that starts at `offset`, and publishes it.
-    #[inline]
-    unsafe fn give(&mut self, lanes: Lanes, offset: usize, ahead: u64, stores: Stores) -> Result<()> {
-        let slot = self.rounds.claim(ahead)?;
-        for reader in self.others(0..self.ranks).take(lanes.count) {
-            let Span { ptr, len } = self.input.get(reader).window(offset, lanes.width);
-            // SAFETY: the slot is ours, and a window is no wider than its lane.
-            unsafe { kernels::copy(lanes.locate(slot, self.rank, reader), ptr, len, stores) };
-        }
-        self.rounds.publish(ahead);
-        Ok(())
-    }
-
-    /// Folds what every rank gave us in this round, in rank order.
-    #[inline]
-    unsafe fn fold(
-        &mut self,
-        reduction: Reduction,
-        lanes: Lanes,
-        offset: usize,
-        to: *mut u8,
-        stores: Stores,
-    ) -> Result<()> {
-        let (rank, own) = (self.rank, self.input.get(self.rank).window(offset, lanes.width));
-        let sources = self.sources.list(self.ranks);
-        for (peer, source) in sources.iter_mut().enumerate() {
-            *source = if peer == rank { own.ptr } else { lanes.locate(self.rounds.receive(peer)?, peer, rank) };
-        }
-        // SAFETY: every slot has arrived and stays until we finish the round. `to` is the caller's to write.
-        unsafe { reduction.fold(to, sources, own.len, self.ranks, stores) };
-        Ok(())
-    }
-
-    /// Copies what the ranks that we take from gave us in this round.
-    #[inline]
-    unsafe fn take(&mut self, lanes: Lanes, offset: usize) -> Result<()> {
-        for peer in self.others(self.pattern.takes.clone()) {
-            let from = lanes.locate(self.rounds.receive(peer)?, peer, self.rank);
-            let Span { ptr, len } = self.output.get(peer).window(offset, lanes.width);
-            // SAFETY: the slot stays until we finish the round, and the window is inside the output.
-            unsafe { kernels::copy(ptr, from, len, self.result_stores) };
-        }
-        Ok(())
-    }
-
     #[inline]
     pub unsafe fn keep_own(&self, offset: usize, limit: usize) {
         if self.pattern.takes.contains(&self.rank) {
@@ -198,83 +126,6 @@ impl<'a> Exchange<'a> {
             // SAFETY: validation found our two blocks equally long, and the same or apart.
             unsafe { kernels::copy(ptr, self.input.get(self.rank).window(offset, limit).ptr, len, self.result_stores) };
         }
-    }
-
-    /// Any collective, a stretch of every block in each round. A stretch is given before it is overwritten, so this
-    /// works in place.
-    #[inline]
-    unsafe fn through_slots(&mut self, longest: usize, choice: Choice) -> Result<()> {
-        let stores = Method::of(choice).stores(longest);
-        let lanes = Lanes::new(if self.pattern.personal { self.ranks - 1 } else { 1 }, longest, choice);
-        let (mut offset, mut given, mut ahead) = (0, 0, 0);
-        loop {
-            // SAFETY: passed on from `run`.
-            unsafe {
-                while self.pattern.gives && given < longest.max(1) && ahead < 1 << choice.depth {
-                    self.give(lanes, given, ahead, stores)?;
-                    (given, ahead) = (given + lanes.width, ahead + 1);
-                }
-                match self.reduction {
-                    Some(_) if self.pattern.takes.is_empty() => {}
-                    Some(reduction) => {
-                        let to = self.output.get(self.rank).window(offset, lanes.width).ptr;
-                        self.fold(reduction, lanes, offset, to, self.result_stores)?;
-                    }
-                    None => {
-                        self.keep_own(offset, lanes.width);
-                        self.take(lanes, offset)?;
-                    }
-                }
-            }
-            self.rounds.finish();
-            (offset, ahead) = (offset + lanes.width, ahead.saturating_sub(1));
-            if offset >= longest {
-                return Ok(());
-            }
-        }
-    }
-
-    /// `all_reduce` or `reduce` with the work split: each rank folds one block, and the next round spreads the results.
-    unsafe fn split_reduction(&mut self, root: Option<usize>, choice: Choice) -> Result<()> {
-        let Some(reduction) = self.reduction else { return Ok(()) };
-        let stores = Method::of(choice).stores(self.input.bytes());
-        (self.input, self.output) = (self.input.cut_evenly(self.ranks), self.output.cut_evenly(self.ranks));
-        let longest = self.input.longest();
-        let parts = Lanes::new(self.ranks - 1, longest, choice);
-        let results = Lanes { count: 1, ..parts };
-        for offset in (0..longest.max(1)).step_by(parts.width) {
-            let kept = self.output.get(self.rank).window(offset, parts.width);
-            // SAFETY: passed on from `run`. The next round's slot is claimed before it is written.
-            unsafe {
-                if offset == 0 || choice.depth == 0 {
-                    self.give(parts, offset, 0, stores)?;
-                }
-                // A stretch takes two rounds, so the ring has room for no deeper pipeline than this.
-                if choice.depth > 0 && offset + parts.width < longest {
-                    self.give(parts, offset + parts.width, 2, stores)?;
-                }
-                if root == Some(self.rank) {
-                    self.fold(reduction, parts, offset, kept.ptr, self.result_stores)?;
-                    self.rounds.finish();
-                } else {
-                    let shared = results.locate(self.rounds.claim(1)?, 0, 0);
-                    // What was streamed out of the cache is slow to read back, so that goes through the output.
-                    let via_output = root.is_none() && stores == Stores::Streaming;
-                    if via_output {
-                        self.fold(reduction, parts, offset, kept.ptr, Stores::Cached)?;
-                        kernels::copy(shared, kept.ptr, kept.len, stores);
-                    } else {
-                        self.fold(reduction, parts, offset, shared, stores)?;
-                    }
-                    self.rounds.finish();
-                    self.rounds.publish(0);
-                    kernels::copy(kept.ptr, shared, if via_output { 0 } else { kept.len }, self.result_stores);
-                }
-                self.take(results, offset)?;
-            }
-            self.rounds.finish();
-        }
-        Ok(())
     }
 
     /// Publishes a word for all ranks, and one about each rank's block.
@@ -323,7 +174,7 @@ impl<'a> Exchange<'a> {
         }
         let mut possible = !overwrites;
         if possible {
-            // SAFETY: passed on from `run`. In place, which only the ranks that take all can be, this copies nothing.
+            // SAFETY: passed on from `run`. In place this copies nothing.
             unsafe { self.keep_own(0, usize::MAX) };
         }
         for peer in self.others(self.pattern.takes.clone()) {

@@ -9,7 +9,7 @@ use super::map::{DEEPEST, SLOT_BYTES};
 use crate::config::{Config, ShmMethod};
 use crate::kernels::Stores;
 use crate::named::named_enum;
-use crate::signature::Operation;
+use crate::operation::Operation;
 use crate::tune::{self, Case, Choice, Kind, Space};
 
 /// Below this, a call is mostly latency, and ordinary stores have the least.
@@ -81,7 +81,7 @@ impl Methods {
         use Operation::*;
         let (Self { forced, can_lend, ranks }, Case { operation, kind, .. }, bytes) = (self, case, case.least_bytes());
         let (can_split, total) = (matches!(operation, AllReduce | Reduce), bytes.saturating_mul(ranks));
-        let reduces = can_split || matches!(operation, ReduceScatter | ReduceScatterV);
+        let reduces = operation.reduces();
         let is_small = bytes < SMALL_BELOW;
 
         let [whole, split]: [&[Method]; 2] = match (kind, forced) {

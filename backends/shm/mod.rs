@@ -11,6 +11,7 @@ mod map;
 mod method;
 mod ring;
 mod rounds;
+mod slots;
 mod small;
 mod wire;
 

@@ -6,8 +6,8 @@ use super::rounds::Rounds;
 use crate::call::Call;
 use crate::error::Result;
 use crate::kernels::{self, Reduction, Sources, Stores};
+use crate::operation::Operation;
 use crate::pattern::Pattern;
-use crate::signature::Operation;
 
 /// The bytes in one block, if the call is for this path. All ranks that agree on the call get the same answer.
 #[inline]

@@ -16,7 +16,7 @@ use crate::engine::mailbox::{Part, Peers, Wire};
 use crate::error::Result;
 use crate::group::{Group, Waiter};
 use crate::kernels::{self, Stores};
-use crate::signature::Operation;
+use crate::operation::Operation;
 use crate::transfer::Transfer;
 use crate::tune::{Case, Kind, Turn};
 

@@ -63,6 +63,7 @@ function_table! {
         init: ["ncclCommInitRank"] fn(*mut Comm, c_int, UniqueId, c_int) -> Code;
         abort: ["ncclCommAbort"] fn(Comm) -> Code;
         state: ["ncclCommGetAsyncError"] fn(Comm, *mut Code) -> Code;
+        count: ["ncclCommCount"] fn(Comm, *mut c_int) -> Code;
         describe: ["ncclGetErrorString"] fn(Code) -> *const c_char;
         group_start: ["ncclGroupStart"] fn() -> Code;
         group_end: ["ncclGroupEnd"] fn() -> Code;

@@ -8,7 +8,7 @@ use crate::dtype::{DType, ReduceOp};
 use crate::engine::compute::Compute;
 use crate::engine::staging::DeviceCall;
 use crate::error::{ErrorKind, Result};
-use crate::group::{Group, Waiter};
+use crate::group::Group;
 use crate::kernels::{Stores, Terms};
 use crate::schedule::SCRATCH_BYTES;
 
@@ -68,7 +68,7 @@ impl Compute for Steps<'_> {
         unsafe { self.gpu.kernels.fold((&self.call.current, self.call.stream), to, terms, kind, divisor) }
     }
 
-    fn settle(&mut self, _: &mut Waiter<'_>) -> Result<()> {
+    fn settle(&mut self) -> Result<()> {
         if std::mem::take(&mut self.is_pending) { self.call.settle() } else { Ok(()) }
     }
 }

@@ -186,7 +186,8 @@ impl Hub {
 impl Drop for Hub {
     fn drop(&mut self) {
         let core = std::mem::take(&mut *self.lock());
-        // Destroying it now could abort the process. With nobody driving it, it is inert.
+        // Destroying it now could abort the process. With nobody driving it, only what a network card or a GPU has
+        // already begun goes on.
         if core.is_stuck {
             return;
         }

@@ -7,7 +7,7 @@ use crate::communicator::Communicator;
 use crate::dtype::DType;
 use crate::engine::lengths::Lengths;
 use crate::error::{Result, error};
-use crate::signature::Operation;
+use crate::operation::Operation;
 use crate::transfer::Transfer;
 
 pub(super) struct Comparer {

@@ -11,8 +11,8 @@ use crate::device::StreamHandle;
 use crate::dtype::{DType, ReduceOp};
 use crate::error::{Result, error};
 use crate::group::Group;
+use crate::operation::Operation;
 use crate::pattern::Pattern;
-use crate::signature::Operation;
 
 const BYTES: DataType = DataType::U8;
 

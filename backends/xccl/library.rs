@@ -78,8 +78,14 @@ impl Loaded {
     pub unsafe fn finish(&self, comm: Comm, code: Code, group: &Group) -> Result<()> {
         match code {
             Code::SUCCESS => Ok(()),
-            // SAFETY: the caller's promise.
-            Code::IN_PROGRESS => group.waiter().until_device(|| unsafe { self.check_state(comm, group) }),
+            // SAFETY: the caller's promise, and `count` writes one integer.
+            Code::IN_PROGRESS => unsafe {
+                group.waiter().until_device(|| self.check_state(comm, group))?;
+                // From 2.19 to 2.25 the communicator points into this thread's storage until its next call, which may
+                // come from another thread after this one has ended. So make one now.
+                (self.api.count)(comm, &mut 0);
+                Ok(())
+            },
             code => Err(group.blame_symptom(self.failure(code))),
         }
     }

@@ -5,6 +5,7 @@ mod compare;
 mod enqueue;
 mod library;
 mod plugin;
+mod session;
 mod setup;
 mod tuning;
 mod watchdog;
@@ -26,9 +27,9 @@ use crate::device::runtime::Runtime;
 use crate::error::{OrFail, Result, error};
 use crate::group::Group;
 use crate::library::Wanted;
+use crate::operation::Operation;
 use crate::os::fork::NotInherited;
 use crate::os::process;
-use crate::signature::Operation;
 
 pub(crate) struct Vendor {
     pub name: &'static str,

@@ -7,8 +7,8 @@ use crate::backends::sys::nccl::Comm;
 use crate::call::Call;
 use crate::library::Library;
 use crate::library::table::function_table;
+use crate::operation::Operation;
 use crate::os::dynamic;
-use crate::signature::Operation;
 use crate::tune::{Choice, Method, Space};
 
 /// In the order of NCCL's table of costs. Profiles have these, so they never change.
@@ -49,7 +49,7 @@ function_table! {
     #[allow(dead_code, reason = "it has no header to be checked against; the suite calls the real plugin")]
     struct Plugin {
         order: ["anyccl_tuner_order_v1"] fn(Comm, c_int, usize, usize, c_int, usize) -> ();
-        withdraw: ["anyccl_tuner_withdraw_v1"] fn(Comm, *mut [f32; METHODS.len()]) -> bool;
+        withdraw: ["anyccl_tuner_withdraw_v1"] fn(Comm, *mut [f32; METHODS.len()]) -> ();
     }
 }
 

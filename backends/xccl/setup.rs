@@ -67,22 +67,26 @@ pub(super) fn initialise(watch: &Watch, group: &Group) -> Result<()> {
     // This call blocks, so it is made on a thread that can be left behind.
     let (device, (sender, outcome)) = (Arc::clone(&watch.device), mpsc::channel());
     let init = move || {
-        let (_current, mut comm) = (device.enter(), Comm::default());
-        // SAFETY: a device is current. If nobody waits for the communicator any more, nobody else has it.
+        let (_current, mut comm) = match device.enter() {
+            Ok(current) => (current, Comm::default()),
+            Err(error) => return drop(sender.send(Err(error))),
+        };
+        // SAFETY: the device is current. If nobody waits for the communicator any more, nobody else has it.
         unsafe {
             let code = (api.init)(&mut comm, ranks, id, rank);
-            if sender.send((code, comm)).is_err() && code == Code::SUCCESS {
+            if sender.send(Ok((code, comm))).is_err() && code == Code::SUCCESS {
                 (api.abort)(comm);
             }
         }
     };
     process::spawn_quiet("anyccl-init", init).or_fail("start a thread")?;
     group.waiter().until_device(|| match outcome.try_recv() {
-        Ok((Code::SUCCESS, comm)) => {
+        Ok(Ok((Code::SUCCESS, comm))) => {
             session.comm = comm;
             Ok(true)
         }
-        Ok((code, _)) => Err(group.blame_symptom(library.failure(code))),
+        Ok(Ok((code, _))) => Err(group.blame_symptom(library.failure(code))),
+        Ok(Err(error)) => Err(error),
         Err(_) => Ok(false),
     })
 }

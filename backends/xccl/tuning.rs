@@ -4,7 +4,8 @@
 use std::collections::HashMap;
 
 use super::plugin::{self, Plugin, Question};
-use super::watchdog::{Session, Watch};
+use super::session::Session;
+use super::watchdog::Watch;
 use crate::backends::sys::nccl::{Code, DataType, RedOp};
 use crate::buffer::Io;
 use crate::call::Call;

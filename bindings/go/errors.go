@@ -15,21 +15,21 @@ type ErrorKind int
 
 const (
 	// ErrInvalidArgument means that a length, rank, layout, type or setting is wrong. Nothing was sent.
-	ErrInvalidArgument ErrorKind = C.ANYCCL_INVALID_ARGUMENT
+	ErrInvalidArgument ErrorKind = C.ANYCCL_ERR_INVALID_ARGUMENT
 	// ErrUnsupported means that the request is valid, but this backend cannot carry it out. Nothing was sent.
-	ErrUnsupported ErrorKind = C.ANYCCL_UNSUPPORTED
+	ErrUnsupported ErrorKind = C.ANYCCL_ERR_UNSUPPORTED
 	// ErrUnavailable means that a library, a device, a port or a permission is missing here.
-	ErrUnavailable ErrorKind = C.ANYCCL_UNAVAILABLE
+	ErrUnavailable ErrorKind = C.ANYCCL_ERR_UNAVAILABLE
 	// ErrMismatch means that ranks disagree on a call or on a setting.
-	ErrMismatch ErrorKind = C.ANYCCL_MISMATCH
+	ErrMismatch ErrorKind = C.ANYCCL_ERR_MISMATCH
 	// ErrTimeout means that the deadline passed.
-	ErrTimeout ErrorKind = C.ANYCCL_TIMEOUT
+	ErrTimeout ErrorKind = C.ANYCCL_ERR_TIMEOUT
 	// ErrPeerLost means that a rank died, left while it was needed, or can no longer be reached.
-	ErrPeerLost ErrorKind = C.ANYCCL_PEER_LOST
+	ErrPeerLost ErrorKind = C.ANYCCL_ERR_PEER_LOST
 	// ErrAborted means that a rank called Abort.
-	ErrAborted ErrorKind = C.ANYCCL_ABORTED
+	ErrAborted ErrorKind = C.ANYCCL_ERR_ABORTED
 	// ErrBackend means that the operating system, a vendor's library or anyccl itself failed.
-	ErrBackend ErrorKind = C.ANYCCL_BACKEND
+	ErrBackend ErrorKind = C.ANYCCL_ERR_BACKEND
 )
 
 func (kind ErrorKind) Error() string {

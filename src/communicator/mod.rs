@@ -7,7 +7,8 @@ use crate::dtype::ReduceOp;
 use crate::error::{Error, Result, error};
 use crate::group::{AbortHandle, Group};
 use crate::layout::Layout;
-use crate::signature::{Operation, Signature};
+use crate::operation::Operation;
+use crate::signature::Signature;
 use crate::trace::Subject;
 use crate::transfer::Transfer;
 use crate::validate::validate;
@@ -29,7 +30,8 @@ pub trait Communicator: Send {
     /// It may return `InvalidArgument` or `Unsupported` only before anything is sent.
     ///
     /// # Safety
-    /// `call` must come from `run` on this communicator, which validates it and stops after a failure.
+    /// `call` must come from the provided `run`, of this communicator or of one that wraps it and has its group. That
+    /// validates it, and stops after a failure.
     unsafe fn execute(&mut self, call: Call<'_, '_>) -> Result<()>;
 
     /// Validates a call, carries it out, and poisons the communicator if it fails.

@@ -7,111 +7,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::keys::{Key, clean};
 use super::launcher::Launch;
-use super::{Config, Device, Interrupt, MAX_RANKS, Meeting, Secret, file, meeting, values};
+use super::{Config, Device, Interrupt, Meeting, file};
 use crate::error::{Result, error, require};
-use crate::named::named_enum;
 use crate::os::{files, process};
 use crate::store::Store;
 
-named_enum! {
-    #[allow(clippy::enum_variant_names, reason = "each is the name of its setting")]
-    enum Key {
-        Rank = "rank",
-        WorldSize = "world_size",
-        LocalRank = "local_rank",
-        MasterAddr = "master_addr",
-        MasterPort = "master_port",
-        Rendezvous = "rendezvous",
-        Interface = "interface",
-        PortRange = "port_range",
-        Secret = "secret",
-        TlsCert = "tls_cert",
-        TlsKey = "tls_key",
-        TlsCa = "tls_ca",
-        Backend = "backend",
-        Network = "network",
-        Device = "device",
-        HostId = "host_id",
-        Timeout = "timeout",
-        ExactOrder = "exact_order",
-        Tune = "tune",
-        Algorithm = "algorithm",
-        Radix = "radix",
-        ShmMethod = "shm_method",
-        CompareCalls = "compare_calls",
-        TraceDir = "trace_dir",
-        ProfileDir = "profile_dir",
-        NcclLibrary = "nccl_library",
-        RcclLibrary = "rccl_library",
-        UcxLibrary = "ucx_library",
-        CudaLibrary = "cuda_library",
-        HipLibrary = "hip_library",
-        NvrtcLibrary = "nvrtc_library",
-    }
-}
-
 const FILE_VARIABLE: &str = "ANYCCL_CONFIG";
-
-impl Key {
-    fn apply(self, text: &str, config: &mut Config) -> Result<()> {
-        match self {
-            Self::Rank => config.rank = values::number(text, 0..=MAX_RANKS - 1)?,
-            Self::WorldSize => config.world_size = values::number(text, 1..=MAX_RANKS)?,
-            Self::LocalRank => config.local_rank = Some(values::number(text, 0..=MAX_RANKS - 1)?),
-            Self::MasterAddr => config.master_addr = Some(values::host(text)?),
-            Self::MasterPort => config.master_port = Some(values::port(text)?),
-            Self::Rendezvous => meeting::apply_url(text, config)?,
-            Self::Interface => config.interface = Some(text.parse()?),
-            Self::PortRange => config.port_range = Some(values::ports(text)?),
-            Self::Secret => {
-                require!(
-                    (16..=1024).contains(&text.len()),
-                    "expected 16 to 1024 bytes, as from `openssl rand -hex 32`"
-                );
-                config.secret = Some(Secret(text.into()));
-            }
-            Self::TlsCert => config.tls[0] = Some(values::path(text)?),
-            Self::TlsKey => config.tls[1] = Some(values::path(text)?),
-            Self::TlsCa => config.tls[2] = Some(values::path(text)?),
-            Self::Network => config.network = text.parse()?,
-            Self::Radix => config.radix = values::number(text, 2..=64)?,
-            Self::Backend => config.backend = values::name(text)?.to_ascii_lowercase(),
-            Self::Device => config.device = text.parse()?,
-            Self::HostId => config.host_id = Some(values::name(text)?),
-            Self::Timeout => config.timeout = values::duration(text)?,
-            Self::ExactOrder => config.exact_order = values::switch(text)?,
-            Self::Tune => config.tune = text.parse()?,
-            Self::Algorithm => config.algorithm = text.parse()?,
-            Self::ShmMethod => config.shm_method = text.parse()?,
-            Self::CompareCalls => config.compare_calls = values::switch(text)?,
-            Self::TraceDir => config.trace_dir = Some(values::path(text)?),
-            Self::ProfileDir => config.profile_dir = Some(values::path(text)?),
-            Self::NcclLibrary
-            | Self::RcclLibrary
-            | Self::UcxLibrary
-            | Self::CudaLibrary
-            | Self::HipLibrary
-            | Self::NvrtcLibrary => drop(config.libraries.insert(self.name(), values::path(text)?)),
-        }
-        Ok(())
-    }
-
-    /// A value as a message may show it.
-    fn show(self, text: &str) -> String {
-        let is_hidden = self == Self::Secret
-            || (self == Self::Rendezvous && (text.contains('@') || text.to_ascii_lowercase().contains("redis")));
-        if is_hidden { format!("{:?}", Secret(String::new())) } else { format!("{text:?}") }
-    }
-
-    fn named(name: &str) -> Result<Self> {
-        clean(name).parse::<Self>().map_err(|expected| expected.during(format_args!("unknown setting {name:?}")))
-    }
-}
-
-fn clean(text: &str) -> &str {
-    text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
-}
 
 /// A value, and the name to show if it is wrong.
 struct Found {
@@ -193,7 +96,7 @@ impl ConfigBuilder {
     /// Lets the program end a long wait, say on Ctrl-C, in [`connect`](crate::connect) or in any later call.
     ///
     /// A thread that is waiting, which may be one of the library's, calls `is_wanted` several times a second. If that
-    /// returns true, the call fails with `Aborted`, on the other ranks too. It must not use a communicator.
+    /// returns true or panics, the call fails with `Aborted`, on the other ranks too. It must not use a communicator.
     pub fn interrupt(self, is_wanted: impl Fn() -> bool + Send + Sync + 'static) -> Self {
         Self { interrupt: Interrupt(Some(Arc::new(is_wanted))), ..self }
     }

@@ -1,4 +1,5 @@
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +14,10 @@ impl Interrupt {
 
     pub fn check(&self, rank: usize) -> Result<()> {
         match &self.0 {
-            Some(is_wanted) if is_wanted() => Err(error!(Aborted by rank, "rank {rank} was interrupted")),
+            // Unwinding through a call would leave its buffers lent to peers and queues.
+            Some(is_wanted) if catch_unwind(AssertUnwindSafe(&**is_wanted)).unwrap_or(true) => {
+                Err(error!(Aborted by rank, "rank {rank} was interrupted"))
+            }
             _ => Ok(()),
         }
     }

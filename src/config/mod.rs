@@ -3,6 +3,7 @@
 mod builder;
 mod file;
 mod interrupt;
+mod keys;
 mod launcher;
 mod meeting;
 mod values;

@@ -13,7 +13,8 @@ use super::node::Node;
 use crate::consensus::{Ballot, Decision, Motion};
 use crate::error::error;
 use crate::net::{self, Channel, fuzz::damaged};
-use crate::signature::{Operation, Signature};
+use crate::operation::Operation;
+use crate::signature::Signature;
 use crate::{Call, Config, DType};
 
 fn frames() -> Vec<Vec<u8>> {

@@ -3,7 +3,6 @@
 use crate::blocks::Span;
 use crate::dtype::{DType, ReduceOp};
 use crate::error::Result;
-use crate::group::Waiter;
 use crate::kernels::{self, Reduction, Sources, Stores, Terms};
 use crate::schedule::SCRATCH_BYTES;
 
@@ -24,7 +23,7 @@ pub(crate) trait Compute {
     ) -> Result<()>;
 
     /// Waits until the steps so far are done, so that the network may touch the memory.
-    fn settle(&mut self, _waiter: &mut Waiter<'_>) -> Result<()> {
+    fn settle(&mut self) -> Result<()> {
         Ok(())
     }
 }

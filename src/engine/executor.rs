@@ -206,7 +206,7 @@ impl Runner {
                 }
             }
             if !(self.sends.is_empty() && self.recvs.is_empty()) {
-                compute.settle(waiter)?;
+                compute.settle()?;
                 // SAFETY: every span is inside a validated buffer or a scratch slot, and no schedule receives into a
                 // block that the same round uses otherwise, which its symbolic test proves. Segments share no memory.
                 unsafe { transport.exchange(waiter, &self.sends, &self.recvs) }?;

@@ -12,8 +12,8 @@ use crate::communicator::Communicator;
 use crate::config::Config;
 use crate::error::{Result, error};
 use crate::group::Group;
+use crate::operation::Operation;
 use crate::os::fork::NotInherited;
-use crate::signature::Operation;
 use crate::sync::lock;
 
 /// A backend's collectives. The unsafe methods need validated arguments, and none may be called after an error.

@@ -99,7 +99,7 @@ unsafe impl<W: Wire> Channel for Posted<W> {
     }
 
     fn poll(&mut self, waiter: &mut Waiter<'_>, done: &mut dyn FnMut(usize, usize)) -> Result<bool> {
-        // SAFETY: this posts nothing.
+        // SAFETY: this posts nothing, and the buffers posted earlier are still lent.
         let mut progressed = unsafe { self.run(waiter, Errand::Advance) }?;
         let Some(mailbox) = &mut self.mailbox else { return Ok(false) };
         for id in std::mem::take(&mut mailbox.done) {

@@ -5,8 +5,8 @@ use crate::call::Call;
 use crate::config::{Algorithm, Config, Tune};
 use crate::dtype::ReduceOp;
 use crate::group::Group;
+use crate::operation::Operation;
 use crate::schedule::{Links, Schedule};
-use crate::signature::Operation;
 use crate::tune::{Case, Kind, Method, Space};
 
 /// An algorithm that the model finds this many times slower than its pick is not worth a trial.

@@ -54,7 +54,8 @@ pub(crate) trait Transport {
     /// for one peer are next to each other, and keep their order.
     ///
     /// # Safety
-    /// The spans must be valid, and those of `recvs` must overlap no other. None is touched after this returns.
+    /// The spans must be valid, and those of `recvs` must overlap no other. None is touched once this has succeeded, or
+    /// the backend has been abandoned.
     unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()>;
 }
 

@@ -4,7 +4,8 @@ use super::Group;
 use crate::dtype::DType;
 use crate::error::wire::Sent;
 use crate::error::{Error, Result, error, require};
-use crate::signature::{Operation, Signature};
+use crate::operation::Operation;
+use crate::signature::Signature;
 
 /// The most that a rank may contribute to [`Group::exchange`].
 const MAX_EXCHANGE_BYTES: usize = 16 << 10;

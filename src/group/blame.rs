@@ -14,6 +14,16 @@ const ANSWER_WITHIN: Duration = Duration::from_millis(400);
 
 const SILENT: &str = "does not answer; it is stopped, or its host cannot be reached";
 
+/// Tries until there is a value, or `limit` has passed since `start`.
+fn poll<T>(start: Instant, limit: Duration, attempt: impl Fn() -> Option<T>) -> Option<T> {
+    loop {
+        match attempt() {
+            None if start.elapsed() < limit => thread::sleep(Duration::from_micros(500)),
+            outcome => return outcome,
+        }
+    }
+}
+
 fn describe_absence(status: &Status) -> String {
     match status.last_collective {
         Some(last) => format!("has not made the matching call; its last collective was {last}"),
@@ -63,19 +73,17 @@ impl Group {
     }
 
     fn await_answer(&self, peer: Member, start: Instant) -> Option<Status> {
-        loop {
-            let answer = self.control().answer_of(peer);
-            if answer.is_some() || self.known_cause_of(peer).is_some() || start.elapsed() >= ANSWER_WITHIN {
-                return answer;
-            }
-            thread::sleep(Duration::from_micros(500));
-        }
+        let answer = || self.control().answer_of(peer);
+        poll(start, ANSWER_WITHIN, || answer().map(Some).or_else(|| self.known_cause_of(peer).map(|_| None))).flatten()
+    }
+
+    fn known_failure(&self) -> Option<Error> {
+        self.own_failure().or_else(|| self.control().health.fatal())
     }
 
     /// `peer` may be of another group.
     fn known_cause_of(&self, peer: Member) -> Option<Error> {
-        let elsewhere = || self.own_failure().or_else(|| self.control().health.fatal());
-        self.control().rank_of(peer).map_or_else(elsewhere, |peer| self.known_cause(peer))
+        self.control().rank_of(peer).map_or_else(|| self.known_failure(), |peer| self.known_cause(peer))
     }
 
     fn known_cause(&self, peer: usize) -> Option<Error> {
@@ -166,23 +174,22 @@ impl Group {
         let may_be_silent = matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost);
         let culprit = error.peer().filter(|&peer| may_be_silent && peer != self.rank && peer < self.size)?;
         control.ask(control.member(culprit));
-        while control.answer_of(control.member(culprit)).is_none() && !control.health.has_left(culprit) {
-            if start.elapsed() >= ANSWER_WITHIN {
-                return Some(culprit);
-            }
-            thread::sleep(Duration::from_micros(500));
-        }
-        None
+        poll(start, ANSWER_WITHIN, || self.has_answered(culprit).then_some(())).is_none().then_some(culprit)
+    }
+
+    /// Or has left, and so never will.
+    fn has_answered(&self, peer: usize) -> bool {
+        let control = self.control();
+        control.answer_of(control.member(peer)).is_some() || control.health.has_left(peer)
     }
 
     /// For a failure of a new group, whose ranks may have stayed away over a failure of this one.
     #[cold]
     pub(crate) fn prefer_known_cause(&self, error: Error) -> Error {
-        let known = || self.own_failure().or_else(|| self.control().health.fatal());
-        if known().is_none() && error.kind() == ErrorKind::PeerLost {
+        if self.known_failure().is_none() && error.kind() == ErrorKind::PeerLost {
             thread::sleep(GRACE);
         }
-        known().unwrap_or(error)
+        self.known_failure().unwrap_or(error)
     }
 
     /// The error for a header from `peer` that is not that of the current collective.
@@ -217,23 +224,14 @@ impl Group {
             (1..self.size.min(64)).map(|distance| (self.rank + distance) % self.size).filter(|&peer| !is_culprit(peer));
         // The notice goes before the question on every link.
         peers.clone().for_each(|peer| control.ask(control.member(peer)));
-        let has_heard = |peer| control.answer_of(control.member(peer)).is_some() || control.health.has_left(peer);
-        while !peers.clone().all(has_heard) && start.elapsed() < ANSWER_WITHIN {
-            thread::sleep(Duration::from_micros(500));
-        }
+        poll(start, ANSWER_WITHIN, || peers.clone().all(|peer| self.has_answered(peer)).then_some(()));
     }
 
     /// The error for a failure in a vendor's library, which may only be how another rank's death shows there.
     #[cold]
     pub(crate) fn blame_symptom(&self, symptom: Error) -> Error {
-        let start = Instant::now();
-        while self.size > 1 && start.elapsed() < ANSWER_WITHIN / 4 {
-            if let Some(cause) = self.own_failure().or_else(|| self.control().health.fatal()) {
-                return cause;
-            }
-            thread::sleep(Duration::from_micros(500));
-        }
-        symptom.with_peer(self.rank).during(format_args!("on rank {}", self.rank))
+        let cause = (self.size > 1).then(|| poll(Instant::now(), ANSWER_WITHIN / 4, || self.known_failure())).flatten();
+        cause.unwrap_or_else(|| symptom.with_peer(self.rank).during(format_args!("on rank {}", self.rank)))
     }
 
     /// The error for a data link to `peer` that broke. The peer may have closed it over another rank's failure.
@@ -241,9 +239,7 @@ impl Group {
     pub(crate) fn blame_link(&self, peer: usize, cause: impl std::fmt::Display) -> Error {
         let start = Instant::now();
         self.control().ask(self.control().member(peer));
-        while start.elapsed() < ANSWER_WITHIN && self.known_cause(peer).is_none() {
-            thread::sleep(Duration::from_micros(500));
-        }
+        poll(start, ANSWER_WITHIN, || self.known_cause(peer));
         // If all we know is that it is gone, the reason may be one hop behind.
         if self.control().health.fatal().is_none() {
             thread::sleep(GRACE);

@@ -2,7 +2,7 @@
 
 use super::{Block, Schedule, Step};
 use crate::config::Algorithm;
-use crate::signature::Operation;
+use crate::operation::Operation;
 
 /// Times are in nanoseconds.
 #[derive(Clone, Copy)]

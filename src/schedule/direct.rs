@@ -2,7 +2,7 @@
 
 use super::Block::{self, Input, Output, Scratch};
 use super::{Schedule, Step};
-use crate::signature::Operation;
+use crate::operation::Operation;
 
 fn wants_result(at: &Schedule<'_>, rank: usize) -> bool {
     at.operation != Operation::Reduce || rank == at.root

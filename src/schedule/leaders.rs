@@ -4,7 +4,7 @@
 use super::Block::{self, Input, Output, Scratch};
 use super::{Hosts, Schedule, Step};
 use crate::config::Algorithm;
-use crate::signature::Operation;
+use crate::operation::Operation;
 
 /// The rounds of any tree or chain.
 const TREE_ROUNDS: usize = 2;

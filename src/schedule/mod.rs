@@ -19,7 +19,7 @@ pub(crate) use self::hosts::Hosts;
 use self::leaders::Leaders;
 use self::tree::Tree;
 use crate::config::Algorithm;
-use crate::signature::Operation;
+use crate::operation::Operation;
 
 /// All the scratch memory of a rank.
 pub(crate) const SCRATCH_BYTES: usize = 8 << 20;
@@ -103,7 +103,7 @@ impl Algorithm {
             GatherV | ScatterV => &[Self::Direct],
             AllToAll => &[Self::Bruck, Self::Pairwise],
             AllToAllV => &[Self::Pairwise],
-            Batch | Synchronize | Split | Allocate => &[],
+            Batch | Synchronize | Split | SharedBuffer => &[],
         }
     }
 
@@ -163,7 +163,7 @@ impl<'a> Schedule<'a> {
     /// The scratch slots needed. It is the same on every rank, since the segment size follows from it.
     pub fn scratch_slots(&self) -> usize {
         use Operation::*;
-        let reduces = matches!(self.operation, AllReduce | Reduce | ReduceScatter | ReduceScatterV);
+        let reduces = self.operation.reduces();
         match (self.algorithm, self.operation) {
             (Algorithm::Direct | Algorithm::TwoStep, _) if reduces => self.ranks,
             _ if self.has_leaders() => self.ranks.ilog2() as usize + 2,
@@ -214,7 +214,7 @@ impl<'a> Schedule<'a> {
             (AllGather | AllGatherV, _) => bruck::all_gather(self, round, steps),
             (AllToAll, Algorithm::Bruck) => bruck::all_to_all(self, round, steps),
             (AllToAll | AllToAllV, _) => direct::all_to_all_pairwise(self, round, steps),
-            (Batch | Synchronize | Split | Allocate, _) => false,
+            (Batch | Synchronize | Split | SharedBuffer, _) => false,
         }
     }
 

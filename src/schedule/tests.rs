@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use rstest::rstest;
 
 use super::*;
-use crate::signature::Operation::*;
+use crate::operation::Operation::*;
 use crate::signature::checksum;
 
 /// What a block holds: which ranks' block `index` went into it, and how.

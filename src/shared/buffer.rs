@@ -10,9 +10,9 @@ use crate::communicator::Communicator;
 use crate::dtype::Element;
 use crate::error::{Result, error};
 use crate::group::Group;
+use crate::operation::Operation;
 #[cfg(feature = "shm")]
 use crate::os::fork::Birth;
-use crate::signature::Operation;
 
 const MAX_BYTES: usize = 1 << 40;
 
@@ -56,10 +56,10 @@ impl<T: Element> SharedBuffer<T> {
     pub fn new(communicator: &mut dyn Communicator, len: usize) -> Result<Self> {
         let Some(bytes) = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= MAX_BYTES) else {
             let reason = format!("there are {len} elements of {}; expected at most 1 TiB", T::DTYPE);
-            return Err(communicator.refuse(Operation::Allocate, &reason));
+            return Err(communicator.refuse(Operation::SharedBuffer, &reason));
         };
         let group = communicator.group();
-        group.begin_own_collective(Operation::Allocate)?;
+        group.begin_own_collective(Operation::SharedBuffer)?;
         group.start_clock();
         let mut storage = group.end(allocate(group, bytes))?;
         let start = match &mut storage {

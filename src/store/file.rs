@@ -1,13 +1,12 @@
 //! A folder that all ranks can see, with a file for each key.
 
 use std::fs;
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, Read};
 use std::path::PathBuf;
 use std::sync::Mutex;
 
 use super::{MAX_VALUE, Store};
 use crate::error::{Result, error};
-use crate::net;
 use crate::os::files;
 use crate::sync::lock;
 
@@ -32,13 +31,7 @@ impl FileStore {
 
 impl Store for FileStore {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        let draft = self.folder.join(format!(".anyccl-{:032x}", net::nonce()?));
-        let write = || {
-            fs::create_dir_all(&self.folder)?;
-            files::create_private(&draft)?.write_all(value)?;
-            files::patiently(|| fs::rename(&draft, self.path(key)))
-        };
-        write().inspect_err(|_| _ = fs::remove_file(&draft)).map_err(|cause| self.failure(cause))?;
+        files::replace_private(&self.path(key), value).map_err(|cause| self.failure(cause))?;
         *lock(&self.written) = Some((key.into(), value.into()));
         Ok(())
     }

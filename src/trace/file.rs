@@ -12,6 +12,7 @@ use serde::Serialize;
 
 use super::recorder::{Record, stamp};
 use crate::error::{Error, ErrorKind, OrFail, Result};
+use crate::os::files;
 use crate::signature::checksum;
 use crate::sync::lock;
 
@@ -110,13 +111,7 @@ impl TraceFolder {
     pub fn write(&self, ranks: usize, groups: impl FnOnce() -> Vec<GroupTrace>) -> Result<PathBuf> {
         let _writing = lock(&self.writing);
         let path = self.folder.join(format!("anyccl-{}-rank{}.json", self.job, self.rank));
-        let draft = path.with_extension("part");
-        let written = self.render(ranks, &groups()).and_then(|text| {
-            fs::create_dir_all(&self.folder)?;
-            fs::write(&draft, text)
-                .and_then(|()| fs::rename(&draft, &path))
-                .inspect_err(|_| _ = fs::remove_file(&draft))
-        });
+        let written = files::replace_with(&path, |draft| fs::write(draft, self.render(ranks, &groups())?));
         written.or_fail(format_args!("write the trace {}", path.display())).map(|()| path)
     }
 

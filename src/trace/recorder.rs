@@ -9,7 +9,8 @@ use std::sync::atomic::{AtomicU64, fence};
 use std::time::{Duration, Instant};
 
 use crate::dtype::DType;
-use crate::signature::{Operation, Signature};
+use crate::operation::Operation;
+use crate::signature::Signature;
 use crate::transfer::Transfer;
 
 const LENGTH: u64 = 256;

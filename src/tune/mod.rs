@@ -14,7 +14,7 @@ use self::search::{Search, Temper, Timing};
 pub(crate) use self::space::{Case, Choice, Kind, Method, Space};
 use crate::config::Tune;
 use crate::error::Result;
-use crate::signature::Operation;
+use crate::operation::Operation;
 
 /// The calls of a class differ in size. Their times are compared as if starting one cost as much as this many bytes.
 const LATENCY_BYTES: u128 = 32 << 10;

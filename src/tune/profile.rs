@@ -12,8 +12,8 @@ use sha2::{Digest, Sha256};
 use super::book::{Book, Entry};
 use super::space::{Case, Choice, Kind};
 use crate::error::{OrFail, Result, error};
+use crate::operation::Operation;
 use crate::os::{files, machine};
-use crate::signature::Operation;
 use crate::sync::lock;
 
 const FORMAT: &str = "anyccl-profile";

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use crate::kernels::Stores;
 use crate::named::named_enum;
-use crate::signature::Operation;
+use crate::operation::Operation;
 
 named_enum! {
     /// What, besides its operation and size, decides which methods a call may use.

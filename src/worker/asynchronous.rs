@@ -3,10 +3,15 @@ use std::pin::Pin;
 
 use async_trait::async_trait;
 
-use super::{Buffer, Failed, Worker};
+use super::{Failed, OwnedBuffer, Worker};
 use crate::communicator::Communicator;
 use crate::dtype::ReduceOp;
 use crate::error::Result;
+use crate::group::AbortHandle;
+
+pub trait Sealed {}
+
+impl Sealed for Worker {}
 
 type Boxed<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
@@ -14,7 +19,8 @@ type Boxed<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 /// in the order when it is made, and not when an executor first polls it.
 macro_rules! async_communicator {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty, $buffers:ty;)*) => {
-        /// A [`Worker`] as a trait object, for buffers of type `B`. It needs no particular executor.
+        /// A [`Worker`] as a trait object, for buffers of type `B`. It needs no particular executor. This trait is
+        /// sealed.
         ///
         /// Each method is the worker's of the same name. A call is queued when it is made, not when it is first polled,
         /// and goes on if its future is dropped.
@@ -27,7 +33,7 @@ macro_rules! async_communicator {
         /// }
         /// ```
         #[async_trait]
-        pub trait AsyncCommunicator<B: Buffer = Vec<f32>>: Send + Sync {
+        pub trait AsyncCommunicator<B: OwnedBuffer = Vec<f32>>: Sealed + Send + Sync {
             /// See [`Worker::rank`].
             fn rank(&self) -> usize;
             /// See [`Worker::size`].
@@ -36,6 +42,8 @@ macro_rules! async_communicator {
             fn former_rank(&self, rank: usize) -> Option<usize>;
             $(#[doc = concat!("See [`Worker::", stringify!($name), "`].")]
             async fn $name(&self, $($argument: $type),*) -> std::result::Result<$output, Failed<$buffers>>;)*
+            /// See [`Worker::abort_handle`].
+            fn abort_handle(&self) -> AbortHandle;
             /// See [`Worker::split`].
             async fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Box<dyn AsyncCommunicator<B>>>>;
             /// See [`Worker::shrink`].
@@ -44,7 +52,7 @@ macro_rules! async_communicator {
             async fn into_inner(self: Box<Self>) -> Result<Box<dyn Communicator>>;
         }
 
-        impl<B: Buffer> AsyncCommunicator<B> for Worker {
+        impl<B: OwnedBuffer> AsyncCommunicator<B> for Worker {
             fn rank(&self) -> usize {
                 Worker::rank(self)
             }
@@ -55,6 +63,10 @@ macro_rules! async_communicator {
 
             fn former_rank(&self, rank: usize) -> Option<usize> {
                 Worker::former_rank(self, rank)
+            }
+
+            fn abort_handle(&self) -> AbortHandle {
+                Worker::abort_handle(self)
             }
 
             $(fn $name<'s: 'f, 'f>(&'s self, $($argument: $type),*) -> Boxed<'f, std::result::Result<$output, Failed<$buffers>>>

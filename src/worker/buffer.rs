@@ -4,7 +4,7 @@ use crate::buffer::{Buf, BufMut};
 use crate::dtype::Element;
 
 /// Memory that a [`Worker`](crate::Worker) can own while a call runs. Implement it for a tensor type of your own.
-pub trait Buffer: Send + 'static {
+pub trait OwnedBuffer: Send + 'static {
     /// All the elements, to be read.
     fn as_buf(&self) -> Buf<'_>;
 
@@ -14,7 +14,7 @@ pub trait Buffer: Send + 'static {
 
 macro_rules! slice_owners {
     ($([$($generics:tt)*] $owner:ty),*) => {$(
-        impl<T: Element, $($generics)*> Buffer for $owner {
+        impl<T: Element, $($generics)*> OwnedBuffer for $owner {
             fn as_buf(&self) -> Buf<'_> {
                 Buf::new(&self[..])
             }
@@ -29,7 +29,7 @@ macro_rules! slice_owners {
 slice_owners!([] Vec<T>, [] Box<[T]>, [] crate::shared::SharedBuffer<T>, [const N: usize] [T; N]);
 
 #[cfg(device)]
-impl<T: Element> Buffer for crate::device::DeviceBuffer<T> {
+impl<T: Element> OwnedBuffer for crate::device::DeviceBuffer<T> {
     fn as_buf(&self) -> Buf<'_> {
         // SAFETY: as for `buf`.
         unsafe { Buf::from_region(self.whole()) }
@@ -47,7 +47,7 @@ pub(super) struct Lent<B>(NonNull<B>);
 // SAFETY: it owns its `B`, as a box would.
 unsafe impl<B: Send> Send for Lent<B> {}
 
-impl<B: Buffer> Lent<B> {
+impl<B: OwnedBuffer> Lent<B> {
     /// # Safety
     /// What `borrow` makes of the buffer must be out of use before [`take_back`](Self::take_back).
     pub unsafe fn new<T>(buffer: B, borrow: impl FnOnce(&'static mut B) -> T) -> (Self, T) {

@@ -19,8 +19,8 @@ use std::{fmt, iter};
 
 #[cfg(feature = "async")]
 pub use self::asynchronous::AsyncCommunicator;
-pub use self::buffer::Buffer;
 use self::buffer::Lent;
+pub use self::buffer::OwnedBuffer;
 use self::poster::{Poster, Posting};
 use self::proxy::Proxy;
 use self::queue::Queue;
@@ -201,7 +201,7 @@ impl Worker {
     }
 
     /// `combine` gets the peer.
-    fn post<B: Buffer, T: Send + 'static>(
+    fn post<B: OwnedBuffer, T: Send + 'static>(
         &self,
         buffer: B,
         describe: impl for<'a> Fn(&'a mut B) -> Transfer<'a> + Send + 'static,

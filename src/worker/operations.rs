@@ -1,53 +1,53 @@
 //! The operations of a worker.
 
-use super::{Buffer, Request, Worker};
+use super::{OwnedBuffer, Request, Worker};
 use crate::buffer::Io;
 use crate::dtype::ReduceOp;
 use crate::transfer::Transfer;
 
-fn io<'a>((input, output): &'a mut (impl Buffer, impl Buffer)) -> Io<'a> {
+fn io<'a>((input, output): &'a mut (impl OwnedBuffer, impl OwnedBuffer)) -> Io<'a> {
     Io::from_bufs(input.as_buf(), output.as_buf_mut())
 }
 
 /// Each request gives its buffers back. For any other form of a collective, use [`submit`](Self::submit).
 impl Worker {
     /// Queues [`Communicator::broadcast`](crate::Communicator::broadcast).
-    pub fn broadcast<B: Buffer>(&self, buffer: B, root: usize) -> Request<B> {
+    pub fn broadcast<B: OwnedBuffer>(&self, buffer: B, root: usize) -> Request<B> {
         self.submit(buffer, move |comm, buffer| comm.broadcast(buffer.as_buf_mut(), root))
     }
 
     /// Queues [`Communicator::all_reduce`](crate::Communicator::all_reduce), in place.
-    pub fn all_reduce<B: Buffer>(&self, buffer: B, op: ReduceOp) -> Request<B> {
+    pub fn all_reduce<B: OwnedBuffer>(&self, buffer: B, op: ReduceOp) -> Request<B> {
         self.submit(buffer, move |comm, buffer| comm.all_reduce(buffer.as_buf_mut().into(), op))
     }
 
     /// Queues [`Communicator::reduce`](crate::Communicator::reduce), in place.
-    pub fn reduce<B: Buffer>(&self, buffer: B, op: ReduceOp, root: usize) -> Request<B> {
+    pub fn reduce<B: OwnedBuffer>(&self, buffer: B, op: ReduceOp, root: usize) -> Request<B> {
         self.submit(buffer, move |comm, buffer| comm.reduce(buffer.as_buf_mut().into(), op, root))
     }
 
     /// Queues [`Communicator::reduce_scatter`](crate::Communicator::reduce_scatter).
-    pub fn reduce_scatter<B: Buffer>(&self, input: B, output: B, op: ReduceOp) -> Request<(B, B)> {
+    pub fn reduce_scatter<B: OwnedBuffer>(&self, input: B, output: B, op: ReduceOp) -> Request<(B, B)> {
         self.submit((input, output), move |comm, buffers| comm.reduce_scatter(io(buffers), op))
     }
 
     /// Queues [`Communicator::all_gather`](crate::Communicator::all_gather).
-    pub fn all_gather<B: Buffer>(&self, input: B, output: B) -> Request<(B, B)> {
+    pub fn all_gather<B: OwnedBuffer>(&self, input: B, output: B) -> Request<(B, B)> {
         self.submit((input, output), |comm, buffers| comm.all_gather(io(buffers)))
     }
 
     /// Queues [`Communicator::gather`](crate::Communicator::gather).
-    pub fn gather<B: Buffer>(&self, input: B, output: B, root: usize) -> Request<(B, B)> {
+    pub fn gather<B: OwnedBuffer>(&self, input: B, output: B, root: usize) -> Request<(B, B)> {
         self.submit((input, output), move |comm, buffers| comm.gather(io(buffers), root))
     }
 
     /// Queues [`Communicator::scatter`](crate::Communicator::scatter).
-    pub fn scatter<B: Buffer>(&self, input: B, output: B, root: usize) -> Request<(B, B)> {
+    pub fn scatter<B: OwnedBuffer>(&self, input: B, output: B, root: usize) -> Request<(B, B)> {
         self.submit((input, output), move |comm, buffers| comm.scatter(io(buffers), root))
     }
 
     /// Queues [`Communicator::all_to_all`](crate::Communicator::all_to_all).
-    pub fn all_to_all<B: Buffer>(&self, input: B, output: B) -> Request<(B, B)> {
+    pub fn all_to_all<B: OwnedBuffer>(&self, input: B, output: B) -> Request<(B, B)> {
         self.submit((input, output), |comm, buffers| comm.all_to_all(io(buffers)))
     }
 
@@ -80,17 +80,17 @@ impl Worker {
 /// other than 0 or `recv_any` is `Unsupported`.
 impl Worker {
     /// Sends `buffer` to rank `to`. A large one stays here until that rank asks for it, and holds up no other.
-    pub fn send<B: Buffer>(&self, buffer: B, to: usize, tag: u32) -> Request<B> {
+    pub fn send<B: OwnedBuffer>(&self, buffer: B, to: usize, tag: u32) -> Request<B> {
         self.post(buffer, move |buffer| Transfer::send(buffer.as_buf(), to).tag(tag), |buffer, _| buffer)
     }
 
     /// Fills `buffer` from rank `from`, which must send just as many elements of the same type.
-    pub fn recv<B: Buffer>(&self, buffer: B, from: usize, tag: u32) -> Request<B> {
+    pub fn recv<B: OwnedBuffer>(&self, buffer: B, from: usize, tag: u32) -> Request<B> {
         self.post(buffer, move |buffer| Transfer::recv(buffer.as_buf_mut(), from).tag(tag), |buffer, _| buffer)
     }
 
     /// Fills `buffer` from whichever other rank sends first, and gives that rank too.
-    pub fn recv_any<B: Buffer>(&self, buffer: B, tag: u32) -> Request<(B, usize), B> {
+    pub fn recv_any<B: OwnedBuffer>(&self, buffer: B, tag: u32) -> Request<(B, usize), B> {
         self.post(buffer, move |buffer| Transfer::recv_any(buffer.as_buf_mut()).tag(tag), |buffer, from| (buffer, from))
     }
 }

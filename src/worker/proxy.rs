@@ -8,7 +8,7 @@ use crate::call::Call;
 use crate::communicator::Communicator;
 use crate::error::Result;
 use crate::group::Group;
-use crate::signature::Operation;
+use crate::operation::Operation;
 use crate::transfer::Transfer;
 
 pub(super) struct Proxy<'a> {

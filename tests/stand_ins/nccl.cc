@@ -4,6 +4,7 @@
 //   or that a tuner has steered apart;
 // - a dead peer is not noticed: the stream waits until the communicator is aborted, and then runs on;
 // - a non-blocking communicator returns ncclInProgress, and has not touched the stream until it says otherwise;
+// - as from 2.19 to 2.25, the call after that one must come from the same thread;
 // - buffers must be device memory, the device must be current, and no thread may be inside during an abort.
 // STAND_IN_FAULT is `hang_in_init`, `fail_init`, `fail_enqueue` or `fail_later`, and hits rank 1.
 #include <nccl.h>
@@ -80,6 +81,12 @@ struct ncclComm {
   std::thread job;
   Tuner tuner;
   std::atomic<int> inside{0};
+  std::thread::id tied_to;
+
+  void untie() {
+    auto former = std::exchange(tied_to, {});
+    if (former != std::thread::id() && former != std::this_thread::get_id()) gpu::violation("another thread's storage was used");
+  }
 };
 
 namespace {
@@ -192,7 +199,7 @@ ncclResult_t launch() {
     return ncclSuccess;
   }
   if (comm->job.joinable()) comm->job.join();
-  state->status = ncclInProgress;
+  state->status = ncclInProgress, comm->tied_to = std::this_thread::get_id();
   comm->job = std::thread([state, tune, task, stream = group.stream] {
     std::this_thread::sleep_for(3ms);
     tune();
@@ -219,6 +226,7 @@ struct Call {
   Call(ncclComm_t comm, cudaStream_t stream, int line, size_t count, ncclDataType_t type, int op = 0, int root = 0)
       : comm(comm), state(*comm->state), kind(((line * 16L + type) * 8 + op) * 65536 + root), bytes(count * size_of(type)) {
     Inside inside(comm);
+    comm->untie();
     ncclResult_t status = state.status;
     if (status != ncclSuccess) result = status == ncclInProgress ? ncclInvalidArgument : status;
     if (gpu::current() != state.device || !gpu::stream_is_on(stream, state.device)) result = ncclUnhandledCudaError;
@@ -314,7 +322,7 @@ ncclResult_t init(ncclComm_t* made, int ranks, ncclUniqueId id, int rank, bool b
     state->status = state->fault != "fail_init" && connect_all(*state, name) ? ncclSuccess : ncclSystemError;
   };
   comm->job = std::thread(connect);
-  if (!blocking) return ncclInProgress;
+  if (!blocking) return comm->tied_to = std::this_thread::get_id(), ncclInProgress;
   comm->job.join();
   return state->status;
 }
@@ -350,6 +358,11 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* status) {
   Inside inside(comm);
   return *status = comm->state->status, ncclSuccess;
+}
+
+ncclResult_t ncclCommCount(const ncclComm_t comm, int* ranks) {
+  Inside inside(comm);
+  return comm->untie(), *ranks = comm->state->ranks, ncclSuccess;
 }
 
 ncclResult_t ncclGroupStart() { return group_depth++, ncclSuccess; }

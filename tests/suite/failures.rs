@@ -206,6 +206,34 @@ fn a_buffer_is_not_delivered_after_its_owner_gave_up(#[case] setup: &str, #[valu
     });
 }
 
+/// Data that is on its way at the failure arrives while another group keeps the backend busy.
+#[apply(host_backends)]
+fn nothing_writes_to_a_buffer_after_an_error(#[case] setup: &str, #[values(true, false)] collective: bool) {
+    on_threads(setup, 2, |comm| {
+        let mut data = vec![1u8; 32 << 20];
+        for delay in [3, 5, 8, 13] {
+            let mut group = comm.split(Some(0), 0).unwrap().unwrap();
+            let (rank, handle) = (group.rank(), group.abort_handle());
+            thread::scope(|scope| {
+                scope.spawn(|| (sleep(Duration::from_millis(delay)), (rank == 1).then(|| handle.abort())));
+                let mut transfer = || match (collective, rank) {
+                    (true, _) => group.broadcast(BufMut::new(&mut data), 0),
+                    (false, 0) => group.send(Buf::new(&data), 1),
+                    (false, _) => group.recv(BufMut::new(&mut data), 0),
+                };
+                while transfer().is_ok() {}
+            });
+            data.fill(rank as u8 + 1);
+            // UCX may have had to give up its worker, and this group with it.
+            let goes_on = (0..20).all(|_| comm.barrier().is_ok());
+            assert!(data.iter().all(|&byte| byte == rank as u8 + 1));
+            if !goes_on {
+                return assert!(setup.starts_with("ucx"));
+            }
+        }
+    });
+}
+
 #[apply(host_backends)]
 fn f6_a_killed_job_leaves_nothing_behind(#[case] setup: &str) {
     in_each_rank(|| drop(sum_until_failure(&mut *connect(), 50_000, PATIENCE)));

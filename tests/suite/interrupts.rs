@@ -28,3 +28,15 @@ fn a_call_is_interrupted(#[values("shm", "tcp")] setup: &str, #[case] call: fn(&
     wanted.store(true, Ordering::Relaxed);
     assert_error(&call(&mut *comms[0]).unwrap_err(), ErrorKind::Aborted, &["rank 0 was interrupted"]);
 }
+
+#[test]
+fn a_panic_in_the_check_poisons_the_communicator() {
+    let is_armed = Arc::new(AtomicBool::new(false));
+    let theirs = Arc::clone(&is_armed);
+    let config =
+        builder("shm").interrupt(move || if theirs.load(Ordering::Relaxed) { panic!("on purpose") } else { false });
+    let mut comms = anyccl::connect_local(&config.build().unwrap(), 2).unwrap();
+    is_armed.store(true, Ordering::Relaxed);
+    assert_error(&comms[0].recv(anyccl::BufMut::new(&mut [0]), 1).unwrap_err(), ErrorKind::Aborted, &["interrupted"]);
+    assert_error(&comms[0].send(anyccl::Buf::new(&[0]), 1).unwrap_err(), ErrorKind::Aborted, &["has failed"]);
+}

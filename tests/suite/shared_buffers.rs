@@ -129,7 +129,7 @@ fn bad_requests_are_refused_or_found(#[case] setup: &str) {
         assert_error(&huge, ErrorKind::InvalidArgument, &["1 TiB"]);
         assert!(SharedBuffer::<u64>::new(comm, 0).unwrap().is_empty());
         let error = if comm.rank() == 0 { SharedBuffer::<u8>::new(comm, 1).err() } else { comm.split(None, 0).err() };
-        assert_error(&error.unwrap(), ErrorKind::Mismatch, &["allocate", "split"]);
+        assert_error(&error.unwrap(), ErrorKind::Mismatch, &["shared_buffer", "split"]);
     });
 }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake};
 use std::time::Duration;
 
-use anyccl::{Buf, BufMut, Buffer, ErrorKind, Operation, ReduceOp, Worker};
+use anyccl::{Buf, BufMut, ErrorKind, Operation, OwnedBuffer, ReduceOp, Worker};
 use rstest::rstest;
 use rstest_reuse::apply;
 
@@ -82,7 +82,7 @@ fn a_call_goes_on_while_its_caller_does_something_else(#[case] setup: &str) {
 /// Counts its drops, and looks at what the call wrote by then.
 struct Watched(Vec<u32>, Arc<AtomicUsize>);
 
-impl Buffer for Watched {
+impl OwnedBuffer for Watched {
     fn as_buf(&self) -> Buf<'_> {
         Buf::new(&self.0)
     }

@@ -31,9 +31,9 @@ typedef struct anyccl_comm anyccl_comm;
 typedef struct anyccl_config anyccl_config;
 
 // Memory that the other ranks on the host can read where it is.
-typedef struct anyccl_shared anyccl_shared;
+typedef struct anyccl_shared_buffer anyccl_shared_buffer;
 
-// How a call ended. After any failure but ANYCCL_INVALID_ARGUMENT and ANYCCL_UNSUPPORTED, the communicator's later
+// How a call ended. After any failure but ANYCCL_ERR_INVALID_ARGUMENT and ANYCCL_ERR_UNSUPPORTED, the communicator's later
 // calls fail too, except anyccl_shrink. Later releases may add codes.
 typedef int32_t anyccl_status;
 
@@ -101,28 +101,28 @@ typedef struct anyccl_transfer {
 #define ANYCCL_OK 0
 
 // A pointer, length, rank, layout, type or setting is wrong. Nothing was sent.
-#define ANYCCL_INVALID_ARGUMENT 1
+#define ANYCCL_ERR_INVALID_ARGUMENT 1
 
 // The request is valid, but this backend cannot carry it out. Nothing was sent.
-#define ANYCCL_UNSUPPORTED 2
+#define ANYCCL_ERR_UNSUPPORTED 2
 
 // Something that the backend needs is missing here: a library, a device, a port or a permission.
-#define ANYCCL_UNAVAILABLE 3
+#define ANYCCL_ERR_UNAVAILABLE 3
 
 // Ranks disagree on a call or on a setting.
-#define ANYCCL_MISMATCH 4
+#define ANYCCL_ERR_MISMATCH 4
 
 // The deadline passed.
-#define ANYCCL_TIMEOUT 5
+#define ANYCCL_ERR_TIMEOUT 5
 
 // A rank died, left while it was needed, or can no longer be reached.
-#define ANYCCL_PEER_LOST 6
+#define ANYCCL_ERR_PEER_LOST 6
 
 // A rank called anyccl_abort.
-#define ANYCCL_ABORTED 7
+#define ANYCCL_ERR_ABORTED 7
 
 // The operating system, a vendor's library or anyccl itself failed.
-#define ANYCCL_BACKEND 8
+#define ANYCCL_ERR_BACKEND 8
 
 // int8_t
 #define ANYCCL_I8 1
@@ -239,7 +239,7 @@ anyccl_status anyccl_split(struct anyccl_comm *comm, int64_t color, int64_t key,
 // which may be NULL if there are none. All survivors call it. `comm` is then of no more use, but must still be closed.
 anyccl_status anyccl_shrink(struct anyccl_comm *comm, const int *exclude, size_t count, struct anyccl_comm **survivors);
 
-// Fails the blocked call, if any, and all later ones with ANYCCL_ABORTED, on the other ranks too. Any thread may call it
+// Fails the blocked call, if any, and all later ones with ANYCCL_ERR_ABORTED, on the other ranks too. Any thread may call it
 // at any time before anyccl_close, but no signal handler. It returns at once.
 anyccl_status anyccl_abort(const struct anyccl_comm *comm);
 
@@ -254,7 +254,8 @@ anyccl_status anyccl_config_new(struct anyccl_config **config);
 anyccl_status anyccl_config_set(struct anyccl_config *config, const char *key, const char *value);
 
 // Makes the ranks meet through a broadcast that the program already has. anyccl_connect calls it once, on the calling
-// thread, with `context`, which may be NULL. It must not throw.
+// thread, with `context`, which may be NULL. Both have to stay valid for as long as the config is used. It must not
+// throw.
 anyccl_status anyccl_config_set_broadcast(struct anyccl_config *config, anyccl_broadcast_fn broadcast, void *context);
 
 // Frees a config, which communicators made from it do not need. It does nothing for NULL.
@@ -354,13 +355,13 @@ anyccl_status anyccl_synchronize(struct anyccl_comm *comm);
 
 // Makes `bytes` zero bytes, aligned for any type. All ranks call it, as they would a collective. A collective on `comm`
 // makes no staging copy when every rank's input is in such memory. On any backend but shm it is ordinary memory.
-anyccl_status anyccl_shared_new(struct anyccl_comm *comm, size_t bytes, struct anyccl_shared **shared);
+anyccl_status anyccl_shared_buffer_new(struct anyccl_comm *comm, size_t bytes, struct anyccl_shared_buffer **shared);
 
 // The first byte, or NULL for NULL. A forked child must not touch it.
-void *anyccl_shared_data(const struct anyccl_shared *shared);
+void *anyccl_shared_buffer_data(const struct anyccl_shared_buffer *shared);
 
 // Frees the memory, before or after its communicator is closed, and needs no other rank. It does nothing for NULL.
-void anyccl_shared_free(struct anyccl_shared *shared);
+void anyccl_shared_buffer_free(struct anyccl_shared_buffer *shared);
 
 // Makes up to 65,536 sends and receives progress together, so their order cannot cause a deadlock. No buffer that is
 // filled may overlap another.

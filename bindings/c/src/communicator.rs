@@ -182,7 +182,7 @@ pub unsafe extern "C" fn anyccl_shrink(
     }
 }
 
-/// Fails the blocked call, if any, and all later ones with ANYCCL_ABORTED, on the other ranks too. Any thread may call it
+/// Fails the blocked call, if any, and all later ones with ANYCCL_ERR_ABORTED, on the other ranks too. Any thread may call it
 /// at any time before anyccl_close, but no signal handler. It returns at once.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyccl_abort(comm: *const anyccl_comm) -> anyccl_status {

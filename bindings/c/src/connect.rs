@@ -46,7 +46,8 @@ pub unsafe extern "C" fn anyccl_config_set(
 }
 
 /// Makes the ranks meet through a broadcast that the program already has. anyccl_connect calls it once, on the calling
-/// thread, with `context`, which may be NULL. It must not throw.
+/// thread, with `context`, which may be NULL. Both have to stay valid for as long as the config is used. It must not
+/// throw.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyccl_config_set_broadcast(
     config: *mut anyccl_config,

@@ -24,7 +24,8 @@ pub unsafe extern "C" fn anyccl_shared_buffer_new(
     unsafe {
         let shared = slot("the place for the memory", shared);
         with_state(comm, |state| {
-            let shared = shared.map_err(|wrong| state.communicator.refuse(Operation::Allocate, &wrong.to_string()))?;
+            let shared =
+                shared.map_err(|wrong| state.communicator.refuse(Operation::SharedBuffer, &wrong.to_string()))?;
             let mut buffer = SharedBuffer::<u8>::new(&mut *state.communicator, bytes)?;
             *shared =
                 Box::into_raw(Box::new(anyccl_shared_buffer { data: buffer.as_mut_ptr().cast(), _buffer: buffer }));

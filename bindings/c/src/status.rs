@@ -8,27 +8,27 @@ use anyccl::{Error, ErrorKind, Result};
 
 use crate::types::ANYCCL_NO_RANK;
 
-/// How a call ended. After any failure but ANYCCL_INVALID_ARGUMENT and ANYCCL_UNSUPPORTED, the communicator's later
+/// How a call ended. After any failure but ANYCCL_ERR_INVALID_ARGUMENT and ANYCCL_ERR_UNSUPPORTED, the communicator's later
 /// calls fail too, except anyccl_shrink. Later releases may add codes.
 pub type anyccl_status = i32;
 /// It succeeded.
 pub const ANYCCL_OK: anyccl_status = 0;
 /// A pointer, length, rank, layout, type or setting is wrong. Nothing was sent.
-pub const ANYCCL_INVALID_ARGUMENT: anyccl_status = 1;
+pub const ANYCCL_ERR_INVALID_ARGUMENT: anyccl_status = 1;
 /// The request is valid, but this backend cannot carry it out. Nothing was sent.
-pub const ANYCCL_UNSUPPORTED: anyccl_status = 2;
+pub const ANYCCL_ERR_UNSUPPORTED: anyccl_status = 2;
 /// Something that the backend needs is missing here: a library, a device, a port or a permission.
-pub const ANYCCL_UNAVAILABLE: anyccl_status = 3;
+pub const ANYCCL_ERR_UNAVAILABLE: anyccl_status = 3;
 /// Ranks disagree on a call or on a setting.
-pub const ANYCCL_MISMATCH: anyccl_status = 4;
+pub const ANYCCL_ERR_MISMATCH: anyccl_status = 4;
 /// The deadline passed.
-pub const ANYCCL_TIMEOUT: anyccl_status = 5;
+pub const ANYCCL_ERR_TIMEOUT: anyccl_status = 5;
 /// A rank died, left while it was needed, or can no longer be reached.
-pub const ANYCCL_PEER_LOST: anyccl_status = 6;
+pub const ANYCCL_ERR_PEER_LOST: anyccl_status = 6;
 /// A rank called anyccl_abort.
-pub const ANYCCL_ABORTED: anyccl_status = 7;
+pub const ANYCCL_ERR_ABORTED: anyccl_status = 7;
 /// The operating system, a vendor's library or anyccl itself failed.
-pub const ANYCCL_BACKEND: anyccl_status = 8;
+pub const ANYCCL_ERR_BACKEND: anyccl_status = 8;
 
 thread_local!(static LAST: RefCell<Option<(Error, CString)>> = const { RefCell::new(None) });
 
@@ -44,14 +44,14 @@ pub(crate) fn report(body: impl FnOnce() -> Result<()>) -> anyccl_status {
     });
     let Err(error) = outcome else { return ANYCCL_OK };
     let status = match error.kind() {
-        ErrorKind::InvalidArgument => ANYCCL_INVALID_ARGUMENT,
-        ErrorKind::Unsupported => ANYCCL_UNSUPPORTED,
-        ErrorKind::Unavailable => ANYCCL_UNAVAILABLE,
-        ErrorKind::Mismatch => ANYCCL_MISMATCH,
-        ErrorKind::Timeout => ANYCCL_TIMEOUT,
-        ErrorKind::PeerLost => ANYCCL_PEER_LOST,
-        ErrorKind::Aborted => ANYCCL_ABORTED,
-        _ => ANYCCL_BACKEND,
+        ErrorKind::InvalidArgument => ANYCCL_ERR_INVALID_ARGUMENT,
+        ErrorKind::Unsupported => ANYCCL_ERR_UNSUPPORTED,
+        ErrorKind::Unavailable => ANYCCL_ERR_UNAVAILABLE,
+        ErrorKind::Mismatch => ANYCCL_ERR_MISMATCH,
+        ErrorKind::Timeout => ANYCCL_ERR_TIMEOUT,
+        ErrorKind::PeerLost => ANYCCL_ERR_PEER_LOST,
+        ErrorKind::Aborted => ANYCCL_ERR_ABORTED,
+        _ => ANYCCL_ERR_BACKEND,
     };
     let message = CString::new(error.to_string().replace('\0', " ")).unwrap_or_default();
     // A destructor may call us after this thread's variables have gone.
@@ -90,6 +90,6 @@ pub extern "C" fn anyccl_version() -> *const c_char {
 #[cfg(test)]
 #[test]
 fn a_panic_becomes_a_status_with_its_message() {
-    assert_eq!(report(|| panic!("planted {}", 1 + 1)), ANYCCL_BACKEND);
+    assert_eq!(report(|| panic!("planted {}", 1 + 1)), ANYCCL_ERR_BACKEND);
     assert_eq!(last(|(_, message)| Some(message.clone())).unwrap(), c"anyccl has panicked: planted 2");
 }

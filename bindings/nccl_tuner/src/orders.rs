@@ -47,10 +47,10 @@ extern "C" fn anyccl_tuner_order_v1(
     of_communicator(comm, |slot| *slot = Some(order));
 }
 
-/// Returns whether NCCL asked about the call, and if so gives its estimates.
+/// Gives NCCL's estimates, if it asked about the call.
 #[unsafe(no_mangle)]
-extern "C" fn anyccl_tuner_withdraw_v1(comm: usize, costs: &mut [f32; METHODS]) -> bool {
-    of_communicator(comm, Option::take).flatten().and_then(|order| order.costs).map(|seen| *costs = seen).is_some()
+extern "C" fn anyccl_tuner_withdraw_v1(comm: usize, costs: &mut [f32; METHODS]) {
+    *costs = of_communicator(comm, Option::take).flatten().and_then(|order| order.costs).unwrap_or(*costs);
 }
 
 pub fn open(context: usize) {

@@ -1,6 +1,6 @@
 //! The memory of a Python object, through the buffer protocol or DLPack, with no copy.
 
-use anyccl::{Buf, BufMut, Buffer, DType};
+use anyccl::{Buf, BufMut, DType, OwnedBuffer};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
@@ -111,15 +111,16 @@ impl Array {
 }
 
 // That no other thread uses an array during a call is up to the program, as it is with NumPy's own functions.
-impl Buffer for Array {
+impl OwnedBuffer for Array {
     fn as_buf(&self) -> Buf<'_> {
-        // SAFETY: the exporter describes this memory, and keeps it for as long as the owner lives.
+        // SAFETY: the exporter describes this memory, and keeps it for as long as the owner lives. That a device array
+        // outlives its stream's work is up to the program.
         unsafe { Buf::from_raw(self.view.address, self.len(), self.view.element.dtype(), self.view.place) }
     }
 
     fn as_buf_mut(&mut self) -> BufMut<'_> {
         let len = if self.view.is_writable { self.len() } else { 0 };
-        // SAFETY: as above, and nothing of a read-only array is lent.
+        // SAFETY: as above, and nothing of an array that is marked read-only is lent. An unversioned capsule has no mark.
         unsafe { BufMut::from_raw(self.view.address, len, self.view.element.dtype(), self.view.place) }
     }
 }

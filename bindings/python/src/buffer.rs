@@ -64,6 +64,8 @@ fn element(format: &[u8], bytes: usize) -> Option<Element> {
         code => code,
     };
     match code {
+        // ctypes gives a union as bytes of the union's size.
+        [b'b' | b'B' | b'c'] if bytes != 1 => None,
         [b'b' | b'h' | b'i' | b'l' | b'q' | b'n'] => Element::signed(bytes),
         [b'B' | b'H' | b'I' | b'L' | b'Q' | b'N' | b'c'] => Element::unsigned(bytes),
         [b'e' | b'f' | b'd'] => Element::float(bytes),

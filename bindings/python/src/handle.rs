@@ -163,7 +163,7 @@ impl Handle {
     }
 
     fn allocate<'py>(&self, bytes: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyMemoryView>> {
-        let arguments = (Operation::Allocate, argument("the size", bytes));
+        let arguments = (Operation::SharedBuffer, argument("the size", bytes));
         let buffer =
             self.call(bytes.py(), arguments, |&mut bytes, communicator| SharedBuffer::new(communicator, bytes))?;
         PyMemoryView::from(Bound::new(bytes.py(), SharedMemory::from(buffer))?.as_any())

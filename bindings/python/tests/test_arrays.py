@@ -158,12 +158,18 @@ def test_a_read_only_array_can_only_be_read(alone, wrap):
     assert output.tolist() == frozen.tolist() == [1, 1]
 
 
+class Either(ctypes.Union):
+    _fields_ = (("real", ctypes.c_double), ("whole", ctypes.c_int64))
+
+
 @pytest.mark.parametrize(
     ("call", "words"),
     [
         (lambda comm: comm.all_reduce([1.0]), "is a list"),
         (lambda comm: comm.all_reduce(None), "None"),
         (lambda comm: comm.broadcast(np.array([object()]), root=0), "format"),
+        (lambda comm: comm.all_reduce((Either * 2)()), "format"),
+        (lambda comm: comm.batch([anyccl.Transfer.send(a := np.ones(2), 0), anyccl.Transfer.recv(a, 0)]), "overlaps"),
         (lambda comm: comm.all_reduce(np.ones(2, ">f4")), "byte order"),
         (lambda comm: comm.all_reduce(np.ones(2, "f4,i4")), "format"),
         (lambda comm: comm.all_reduce(np.zeros(2, "M8[s]")), "cannot be used"),

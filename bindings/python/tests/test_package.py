@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import anyccl
 import pytest
@@ -18,6 +19,11 @@ def test_the_command(tmp_path):
     assert "all_reduce" in run(command, "bench", "-b", "1K", "-e", "1K", cwd=tmp_path)
     assert run(command, "run", "-n", "2", "--", sys.executable, "-c", ALL_REDUCE).count("42") == 2
     assert "exited with code 3" in run(command, "run", "-n", "1", "--", "sh", "-c", "exit 3", status=3)
+
+
+def test_an_exit_without_close_is_no_death():
+    script = Path(__file__).with_name("exit_early.py")
+    assert "rank 1 has left" in run(program("anyccl"), "run", "-n", "2", "--", sys.executable, script)
 
 
 def test_the_stub_matches_the_native_module(tmp_path):

@@ -23,6 +23,11 @@ pub enum Op {
 }
 
 impl Op {
+    /// Replaces `all` with what it stands for.
+    pub fn expand(ops: &[Self]) -> &[Self] {
+        if ops.contains(&Self::All) { &Self::value_variants()[1..] } else { ops }
+    }
+
     pub fn name(self) -> String {
         self.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
     }

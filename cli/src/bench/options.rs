@@ -21,7 +21,7 @@ pub enum Format {
 #[derive(Args)]
 pub struct Options {
     /// Operations to time
-    #[arg(long = "op", visible_alias = "ops", value_delimiter = ',', ignore_case = true, default_value = "all_reduce")]
+    #[arg(long = "op", value_delimiter = ',', ignore_case = true, default_value = "all_reduce")]
     ops: Vec<Op>,
     /// Smallest size, in bytes of the larger buffer; K, M and G are powers of 1024
     #[arg(short = 'b', long, default_value = "8", value_parser = bytes)]
@@ -113,7 +113,7 @@ impl Options {
     }
 
     pub fn specs(&self, ranks: usize) -> Vec<Spec> {
-        let ops = if self.ops.contains(&Op::All) { &Op::value_variants()[1..] } else { &self.ops };
+        let ops = Op::expand(&self.ops);
         let next = |&size: &usize| Some(size.saturating_mul(self.factor as usize).max(1));
         let sizes = std::iter::successors(Some(self.min_bytes), next).take_while(|&size| size <= self.max_bytes);
         let mut specs = Vec::new();

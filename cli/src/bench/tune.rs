@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use anyccl::{Communicator, Config, DType, ReduceOp};
 use anyhow::{Context, Result, ensure};
-use clap::{Args, ValueEnum};
+use clap::Args;
 use indicatif::{HumanBytes, ProgressBar};
 use serde::Deserialize;
 
@@ -25,7 +25,7 @@ const TARGET_MICROS: f64 = 5_000.0;
 #[derive(Args)]
 pub struct Options {
     /// Operations to tune
-    #[arg(long = "op", visible_alias = "ops", value_delimiter = ',', ignore_case = true)]
+    #[arg(long = "op", value_delimiter = ',', ignore_case = true)]
     #[arg(default_value = "all_reduce,reduce,broadcast,all_gather,reduce_scatter,gather,scatter,all_to_all,send_recv")]
     ops: Vec<Op>,
     /// Smallest size, in bytes of the larger buffer; K, M and G are powers of 1024
@@ -81,7 +81,7 @@ fn run_rank(options: &Options, folder: &Path, draft: &Path) -> Result<ExitCode> 
         fs::create_dir_all(draft).with_context(|| format!("cannot write to {}", folder.display()))?;
     }
 
-    let ops = if options.ops.contains(&Op::All) { &Op::value_variants()[1..] } else { &options.ops };
+    let ops = Op::expand(&options.ops);
     let sizes = std::iter::successors(Some(options.min_bytes), |size| size.checked_mul(2));
     let sizes = sizes.take_while(|&size| size <= options.max_bytes);
     let of_op = |&op: &Op| sizes.clone().map(move |size| Spec::new(op, DType::F32, ReduceOp::Sum, size, ranks, false));

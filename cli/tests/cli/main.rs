@@ -196,7 +196,7 @@ fn doctor_and_bench_use_the_devices() {
 fn tune_saves_a_profile_and_says_what_it_chose(#[values("shm", "tcp")] backend: &str) {
     let folder = tempfile::tempdir().unwrap();
     let tune = |mode| {
-        let mut command = anyccl("tune --ops all_reduce,all_gather -b 128K -e 256K");
+        let mut command = anyccl("tune --op all_reduce,all_gather -b 128K -e 256K");
         run(command.env("ANYCCL_PROFILE_DIR", folder.path()).env("ANYCCL_BACKEND", backend).env("ANYCCL_TUNE", mode))
     };
     let refused = tune("off");

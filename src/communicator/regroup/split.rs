@@ -2,7 +2,7 @@ use super::found;
 use crate::communicator::Communicator;
 use crate::error::{Result, error};
 use crate::group::Group;
-use crate::signature::Operation;
+use crate::operation::Operation;
 
 pub(crate) fn split(group: &Group, color: Option<u32>, key: i64) -> Result<Option<Box<dyn Communicator>>> {
     group.begin_own_collective(Operation::Split)?;

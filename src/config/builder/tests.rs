@@ -1,7 +1,7 @@
 use rstest::rstest;
 
 use super::*;
-use crate::config::{Network, ShmMethod, Tune};
+use crate::config::{Network, ShmMethod, Tune, values};
 use crate::error::ErrorKind;
 
 const SAMPLE: &str = include_str!("../../../tests/formats/config-v1.toml");

@@ -85,7 +85,8 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
         };
         let (send, recv) = if this.is_send { (index, partner) } else { (partner, index) };
         self.check_fit(recv, rank, &Frame::describing(kind::EAGER, &self.transfers[send]))?;
-        // SAFETY: two unfinished transfers, which are equally long. Validation lets them overlap only as a whole.
+        // SAFETY: two unfinished transfers, which are equally long. Those of a batch overlap only as a whole, and a posted
+        // receive has its buffer to itself.
         unsafe { self.access.copy(self.transfers[recv].region.into(), self.transfers[send].region.into()) }?;
         self.mailbox.finish(send);
         self.finish_recv(recv, rank);

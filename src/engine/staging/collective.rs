@@ -9,7 +9,7 @@ use crate::engine::host::HostBackend;
 use crate::engine::lengths::Lengths;
 use crate::error::Result;
 use crate::layout::Layout;
-use crate::signature::Operation;
+use crate::operation::Operation;
 
 const HALF: usize = PINNED_BYTES / 2;
 /// Short enough that a call of a few megabytes is already a pipeline.

@@ -20,7 +20,7 @@ use crate::config::{self, Config};
 use crate::device::{Allocation, Current, Device, Event, StreamHandle};
 use crate::error::{Result, error};
 use crate::group::{Group, Waiter};
-use crate::signature::Operation;
+use crate::operation::Operation;
 
 /// The pinned memory for each direction, and the number of windows that it is cut into.
 const PINNED_BYTES: usize = 8 << 20;
@@ -150,6 +150,8 @@ impl Staging {
         let on = DeviceCall { group, current, stream, mark };
         // The last call's copies may be on another stream, and still be using the pinned memory.
         on.wait(mark)?;
+        // This fails for another device's stream, on which copies could be started but not waited for.
+        on.record(mark)?;
         // SAFETY: the caller's promise.
         let result = unsafe {
             match mailbox {

@@ -1,7 +1,7 @@
 use rstest::rstest;
 
 use super::*;
-use crate::signature::Operation;
+use crate::operation::Operation;
 use crate::tune::{Case, Kind, Method};
 
 const BYTES: usize = 1 << 20;

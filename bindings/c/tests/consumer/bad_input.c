@@ -42,7 +42,7 @@ int main(void) {
   REFUSED(anyccl_broadcast(comm, &good, -1), "root is -1");
   REFUSED(anyccl_broadcast(comm, &good, 1), "root is 1");
   bad = anyccl_cuda(values, 2, ANYCCL_F64, NULL);
-  FAILS(anyccl_broadcast(comm, &bad, 0), ANYCCL_UNSUPPORTED, "device is none");
+  FAILS(anyccl_broadcast(comm, &bad, 0), ANYCCL_ERR_UNSUPPORTED, "device is none");
 
   struct {
     anyccl_buffer known;

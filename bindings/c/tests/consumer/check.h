@@ -9,4 +9,4 @@
                : (fprintf(stderr, "%s:%d: %s; last error: %s\n", __FILE__, __LINE__, #condition, anyccl_error_message()), exit(1)))
 #define OK(call) CHECK((call) == ANYCCL_OK)
 #define FAILS(call, status, words) CHECK((call) == (status) && strstr(anyccl_error_message(), words))
-#define REFUSED(call, words) FAILS(call, ANYCCL_INVALID_ARGUMENT, words)
+#define REFUSED(call, words) FAILS(call, ANYCCL_ERR_INVALID_ARGUMENT, words)

@@ -45,7 +45,7 @@ static void survivors_name_a_killed_rank_and_go_on() {
   anyccl_config_free(config);
   if (rank == 1) raise(SIGKILL);
 
-  FAILS(anyccl_barrier(comm), ANYCCL_PEER_LOST, "rank 1");
+  FAILS(anyccl_barrier(comm), ANYCCL_ERR_PEER_LOST, "rank 1");
   CHECK(anyccl_error_peer() == 1 && anyccl_error_job_peer() == 1);
   OK(anyccl_shrink(comm, nullptr, 0, &rest));
   anyccl_close(comm);
@@ -65,8 +65,8 @@ int main() {
   anyccl_comm *pair[2];
   OK(anyccl_connect_local(nullptr, 2, pair));
   std::thread blocked([&] {
-    while (anyccl_barrier(pair[0]) == ANYCCL_INVALID_ARGUMENT) continue;
-    FAILS(anyccl_barrier(pair[0]), ANYCCL_ABORTED, "rank 0 aborted");
+    while (anyccl_barrier(pair[0]) == ANYCCL_ERR_INVALID_ARGUMENT) continue;
+    FAILS(anyccl_barrier(pair[0]), ANYCCL_ERR_ABORTED, "rank 0 aborted");
   });
   while (anyccl_set_timeout(pair[0], 60) == ANYCCL_OK) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   CHECK(strstr(anyccl_error_message(), "in another call"));
@@ -77,7 +77,7 @@ int main() {
 
   on_threads(2, [](anyccl_comm *comm, int rank) {
     OK(anyccl_set_timeout(comm, 0.2));
-    if (rank == 0) FAILS(anyccl_barrier(comm), ANYCCL_TIMEOUT, "rank 1");
+    if (rank == 0) FAILS(anyccl_barrier(comm), ANYCCL_ERR_TIMEOUT, "rank 1");
   });
 
   // A refusal on one rank alone must not let its next call pass for the one that the others are in.
@@ -85,13 +85,13 @@ int main() {
     float value = 1;
     auto buffer = anyccl_host(&value, 1, ANYCCL_F32);
     if (rank == 0) REFUSED(anyccl_all_reduce(comm, &buffer, &buffer, 0), "op is 0");
-    FAILS(anyccl_all_reduce(comm, &buffer, &buffer, ANYCCL_SUM), ANYCCL_MISMATCH, "refused");
+    FAILS(anyccl_all_reduce(comm, &buffer, &buffer, ANYCCL_SUM), ANYCCL_ERR_MISMATCH, "refused");
   });
 
   on_threads(3, [](anyccl_comm *comm, int rank) {
     anyccl_comm *rest;
     int unwanted = 0;
-    CHECK(anyccl_shrink(comm, &unwanted, 1, &rest) == (rank == 0 ? ANYCCL_ABORTED : ANYCCL_OK));
+    CHECK(anyccl_shrink(comm, &unwanted, 1, &rest) == (rank == 0 ? ANYCCL_ERR_ABORTED : ANYCCL_OK));
     CHECK(anyccl_size(rest) == (rank == 0 ? 0 : 2));
     anyccl_close(rest);
   });
