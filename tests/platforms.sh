@@ -33,21 +33,32 @@ build_windows() {
   windows_tests --no-run --test suite --test cli
 }
 
+# Wine's server keeps some sockets of killed processes, and then spins on them. This ends only that of our own prefix.
+wine_step() {
+  step "Wine: $1"
+  /usr/lib/wine/wineserver --kill 2>/dev/null || true
+  /usr/lib/wine/wineserver --wait
+  /usr/lib/wine/wineserver --persistent </dev/null >/dev/null 2>&1
+  wine wineboot </dev/null >/dev/null 2>&1
+}
+
 run_windows() {
   export WINEPREFIX=$source/target/wine WINEDEBUG=-all WINEDLLOVERRIDES=mscoree,mshtml=
   mkdir -p "$WINEPREFIX"
-  # It would otherwise start anew for every command. This ends only the server of our own prefix.
-  /usr/lib/wine/wineserver --persistent </dev/null >/dev/null 2>&1
-  trap '/usr/lib/wine/wineserver --kill' EXIT
-  wine wineboot --init </dev/null >/dev/null 2>&1
+  trap '/usr/lib/wine/wineserver --kill >/dev/null 2>&1 || true' EXIT
+
+  wine_step "conformance, and run, bench and doctor"
   cp target/stand_ins/windows/bcryptprimitives.dll "$WINEPREFIX/drive_c/windows/system32"
+  windows_tests --test suite --test cli -- "${threads[@]}" conformance:: connecting:: shared_buffers:: windows:: bench_ doctor_ </dev/null
 
-  step "Wine: the suites, and run, bench and doctor"
-  local parts
-  read -ra parts <<<"${WINE_SUITES-conformance:: failures:: connecting:: transfers::a_send shared_buffers:: rendezvous::}"
-  windows_tests --test suite --test cli -- "${threads[@]}" "${parts[@]}" windows:: bench_ doctor_ </dev/null
+  wine_step "failures"
+  windows_tests --test suite --test cli -- "${threads[@]}" failures:: transfers::a_send rendezvous:: shrink::the_surv </dev/null
+  if [[ ${WINE_RUNS_ALL:-} ]]; then
+    wine_step "every test"
+    windows_tests -- "${threads[@]}" </dev/null
+  fi
 
-  step "Wine: device buffers, with stand-ins for nvcuda.dll and nccl.dll that are found on PATH"
+  wine_step "device buffers, with stand-ins for nvcuda.dll and nccl.dll that are found on PATH"
   WINEPATH=$source/target/stand_ins/windows windows_tests --test suite --test cli -- "${threads[@]}" --ignored \
     devices::conformance devices::groups --skip rccl --skip rocm --skip ucx </dev/null
 

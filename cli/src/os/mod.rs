@@ -11,12 +11,26 @@ use socket2::{Domain, Socket, Type};
 
 pub use self::system::{Family, Signal, describe_failure, describe_signal, guard, memory_bytes, watch_signals};
 
-/// Finds a free port. While the socket lives, Linux gives the port to nobody else, but rank 0 can still bind it. Other
-/// systems would not let it, so there the port is let go.
-pub fn reserve_port() -> io::Result<(Option<Socket>, u16)> {
+/// Finds a port that rank 0 can listen on, and that nobody else is given while the socket lives.
+#[cfg(target_os = "linux")]
+pub fn reserve_port() -> io::Result<(Socket, u16)> {
     let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
     socket.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into())?;
     socket.set_reuse_address(true)?;
     let port = socket.local_addr()?.as_socket().map_or(0, |address| address.port());
-    Ok((cfg!(target_os = "linux").then_some(socket), port))
+    Ok((socket, port))
+}
+
+/// Other systems would keep rank 0 from a port that we held. So this takes one below those that they hand out, and
+/// keeps other launchers off it by holding its UDP twin.
+#[cfg(not(target_os = "linux"))]
+pub fn reserve_port() -> io::Result<(Socket, u16)> {
+    let bind = |kind, port| {
+        let socket = Socket::new(Domain::IPV4, kind, None)?;
+        socket.bind(&SocketAddr::from(([127, 0, 0, 1], port)).into()).map(|()| socket)
+    };
+    let start = getrandom::u32().unwrap_or(0) % 10_000;
+    let mut ports = (0..10_000).map(|step| (20_000 + (start + step) % 10_000) as u16);
+    let claim = |port| bind(Type::DGRAM, port).and_then(|twin| bind(Type::STREAM, port).map(|_| (twin, port))).ok();
+    ports.find_map(claim).ok_or(io::ErrorKind::AddrInUse.into())
 }

@@ -18,23 +18,24 @@ use super::{PATIENCE, system};
 const IN_RANK: &str = "SUITE_IN_RANK";
 const MARK: &str = "rank says: ";
 
-/// A free port. On Linux nobody else can get it while this lives, but rank 0 can listen on it.
-pub struct Port {
-    number: u16,
-    _held: Option<Socket>,
-}
+/// A port that nobody else is given while this lives, but that rank 0 can listen on. It is found as `anyccl run` does.
+pub struct Port(Socket);
 
 impl Port {
     pub fn reserve() -> Self {
-        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-        socket.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
-        socket.set_reuse_address(true).unwrap();
-        let number = socket.local_addr().unwrap().as_socket().unwrap().port();
-        Self { number, _held: cfg!(target_os = "linux").then_some(socket) }
+        let bind = |kind, port| {
+            let socket = Socket::new(Domain::IPV4, kind, None).unwrap();
+            socket.bind(&SocketAddr::from(([127, 0, 0, 1], port)).into()).ok().map(|()| socket)
+        };
+        if cfg!(target_os = "linux") {
+            return Self(bind(Type::STREAM, 0).inspect(|socket| socket.set_reuse_address(true).unwrap()).unwrap());
+        }
+        let mut ports = (0..1000).map(|_| 20_000 + (getrandom::u32().unwrap() % 10_000) as u16);
+        Self(ports.find_map(|port| bind(Type::DGRAM, port).filter(|_| bind(Type::STREAM, port).is_some())).unwrap())
     }
 
     pub fn number(&self) -> u16 {
-        self.number
+        self.0.local_addr().unwrap().as_socket().unwrap().port()
     }
 }
 
