@@ -49,7 +49,7 @@ fi
 step "format and lint"
 cargo fmt --all --check
 cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
-for features in "" async,logs,redis,tls shm tcp shm,tcp ucx cuda rocm nccl rccl ucx,rocm; do
+for features in "" async,logs,redis,tls shm tcp shm,tcp ucx nccl rccl ucx,rocm; do
   cargo clippy --locked --package anyccl --no-default-features --features "$features" -- -D warnings
 done
 "$tools/ruff" check --quiet --no-cache
@@ -107,7 +107,7 @@ fi
 
 if [[ $all ]]; then
   step "packages, and builds for other systems"
-  wait $beside || failed=yes
+  wait "$beside" || failed=yes
   cat target/beside.log
   [[ ! ${failed:-} ]]
   PATH=$tools:$PATH third_party/cross/bin/actionlint

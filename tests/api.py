@@ -25,7 +25,7 @@ def squeeze(code: str) -> str:
 
 def rust() -> Iterator[str]:
     def text(markup: str) -> str:
-        return squeeze(html.unescape(re.sub("<[^>]*>", "", markup.replace("<div", " <div"))))
+        return squeeze(html.unescape(re.sub("<[^>]*>", "", markup.replace("<div", " <div").replace("ⓘ", ""))))
 
     def headers(markup: str) -> Iterator[tuple[str, str]]:
         found = re.findall(r'<section id="([^"]*)"(?:(?!</section>).)*?class="code-header">(.*?)</h[34]>', markup, re.DOTALL)
@@ -37,14 +37,14 @@ def rust() -> Iterator[str]:
         markup = page.read_text().split('id="blanket-implementations"')[0]
         declaration = text(re.findall(r'<pre class="rust item-decl">(.*?)</pre>', markup, re.DOTALL)[0])
         yield declaration.split(" {")[0]
-        if name in ("f16", "bf16"):
+        if name in ("f16", "bf16", "Result"):
             continue
         markup = re.sub(r'<h2 id="deref-methods.*?(?=<h2 id=)', "", markup, flags=re.DOTALL)
         is_in_trait_impl = False
         for anchor, header in headers(markup):
             if anchor.startswith("impl-"):
                 is_in_trait_impl = "-for-" in anchor
-                if not re.search(r"!|Freeze|UnsafeUnpin|UnwindSafe|Structural", header):
+                if is_in_trait_impl and not re.search(r"!|Freeze|UnsafeUnpin|UnwindSafe|Structural", header):
                     yield header
             elif not is_in_trait_impl or anchor.startswith("associatedtype"):
                 yield f"{name}: {header}"

@@ -16,7 +16,12 @@ url=file://$scratch/repository
 cd "$scratch"
 
 # usage: on_two_ranks TEXT ANYCCL PROGRAM...
-on_two_ranks() { timeout 120 "$2" run -n 2 -- "${@:3}" | tee /dev/stderr | grep -cF "$1" | grep -qx 2; }
+on_two_ranks() {
+  local said
+  said=$(timeout 120 "$2" run -n 2 -- "${@:3}")
+  echo "$said"
+  [[ $(grep -cF "$1" <<<"$said") == 2 ]]
+}
 bench() { timeout 120 "$1" bench -n 2 -b 1K -e 1K | grep '0 OK'; }
 
 # usage: new_crate DEPENDENCY
@@ -56,7 +61,7 @@ build_wheel
 pip_install from-wheel wheel/*.whl
 
 step "pip install of the sdist"
-(cd repository && "$tools/maturin" sdist --out "$scratch/sdist" >/dev/null)
+(cd repository && "$tools/maturin" sdist --out "$scratch/sdist" 2>&1 | tail -1)
 pip_install from-sdist sdist/*.tar.gz
 
 step "pip install of the git URL"

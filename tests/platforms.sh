@@ -6,9 +6,13 @@ cd "$(dirname "$0")/.."
 source=$PWD
 # A toolchain that has the other targets. It has only the source of the standard library for MinGW.
 export PATH=$source/third_party/cross/bin:$source/target/tools/bin:$PATH CARGO_TARGET_DIR=$source/target/cross
-export CARGO_PROFILE_DEV_DEBUG=0 ANYCCL_TIMEOUT=120
+export CARGO_PROFILE_DEV_DEBUG=0
+unset "${!ANYCCL_@}" "${!SUITE_@}"
 threads=(--test-threads $((2 * $(nproc))))
 step() { printf '\n== %s\n' "$*"; }
+
+# Passes its input on, and fails unless that has the text.
+shows() { awk -v text="$1" '{ print } index($0, text) { found = 1 } END { exit !found }'; }
 
 windows=x86_64-pc-windows-gnu
 installed=$CARGO_TARGET_DIR/installed
@@ -52,14 +56,14 @@ run_windows() {
   windows_tests --test suite --test cli -- "${threads[@]}" conformance:: connecting:: shared_buffers:: windows:: bench_ doctor_ </dev/null
 
   wine_step "failures"
-  windows_tests --test suite --test cli -- "${threads[@]}" failures:: transfers::a_send rendezvous:: shrink::the_surv </dev/null
+  windows_tests --test suite --test cli -- "${threads[@]}" failures:: transfers::a_send rendezvous:: shrink::survivors_carry_on_after_each_death </dev/null
   if [[ ${WINE_RUNS_ALL:-} ]]; then
     wine_step "every test"
     windows_tests -- "${threads[@]}" </dev/null
   fi
 
   wine_step "device buffers, with stand-ins for nvcuda.dll and nccl.dll that are found on PATH"
-  WINEPATH=$source/target/stand_ins/windows windows_tests --test suite --test cli -- "${threads[@]}" --ignored \
+  WINEPATH=Z:$source/target/stand_ins/windows windows_tests --test suite --test cli -- "${threads[@]}" --ignored \
     devices::conformance devices::groups --skip rccl --skip rocm --skip ucx </dev/null
 
   step "Wine: a Windows rank and a Linux rank in one job"
@@ -78,7 +82,7 @@ run_windows() {
 
   step "Wine: the C library"
   for backend in shm tcp; do
-    WINEPATH=$installed/bin ANYCCL_BACKEND=$backend wine "$anyccl" run -n 3 -- "$installed/consumer/operations.exe" </dev/null
+    WINEPATH=Z:$installed/bin ANYCCL_BACKEND=$backend wine "$anyccl" run -n 3 -- "$installed/consumer/operations.exe" </dev/null
   done
   wine "$anyccl" run -n 1 -- "$installed/consumer/bad_input.exe" </dev/null
 
@@ -88,15 +92,15 @@ run_windows() {
   export PYTHONPATH=Z:$installed/site
   # Wine 8 gives Python no console streams, so these are all pipes.
   true | wine $python -m anyccl doctor 2>&1 | cat
-  true | wine $python -m anyccl run -n 2 -- $python bindings/python/tests/exit_early.py 2>&1 | tee /dev/stderr | grep -c 'rank 1 has left'
+  true | wine $python -m anyccl run -n 2 -- $python bindings/python/tests/exit_early.py 2>&1 | shows 'rank 1 has left'
 }
 
 arm=aarch64-unknown-linux-gnu
 arm_tests() {
-  # The compiler writes the NEON, and does so only when it optimises.
+  # The compiler writes the NEON, and does so in full only when it optimises as for a release.
   CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=qemu-aarch64 \
     QEMU_LD_PREFIX=/usr/aarch64-linux-gnu SUITE_EMULATOR=qemu-aarch64 \
-    cargo --config profile.dev.package.anyccl.opt-level=2 test --locked --target $arm --package anyccl --lib --test suite "$@"
+    cargo --config profile.dev.package.anyccl.opt-level=3 test --locked --target $arm --package anyccl --lib --test suite "$@"
 }
 
 build_arm() {
@@ -112,7 +116,7 @@ run_arm() {
   library=$(find "$CARGO_TARGET_DIR/$arm/debug/deps" -name 'libanyccl-*.rlib' -printf '%T@ %p\n' | sort -n | tail -1 | cut -d' ' -f2)
   code=$(aarch64-linux-gnu-objdump --disassemble "$library" 2>/dev/null || true)
   for instruction in 'fadd\s+v\S+4s' 'fadd\s+v\S+2d' 'add\s+v\S+16b' 'fcvtl\s+v'; do
-    echo "NEON $instruction: $(grep -cE "\s$instruction" <<<"$code")" | grep -v ': 0$'
+    grep -m1 -E "\s$instruction" <<<"$code" || { echo "FAILED: the kernels have no $instruction" && exit 1; }
   done
 }
 

@@ -1,8 +1,14 @@
 //! What differs between instruction sets. The compiler vectorises all the rest from one source.
 
+#[cfg(target_arch = "aarch64")]
+use std::arch::{
+    aarch64::{float32x4_t, uint16x4_t},
+    asm,
+};
 use std::sync::LazyLock;
 
 use half::f16;
+#[cfg(not(target_arch = "aarch64"))]
 use half::slice::HalfFloatSliceExt;
 
 /// Bytes in a cache line, and the unit of streaming stores.
@@ -52,7 +58,52 @@ pub(super) trait Isa {
 
 pub(super) struct Baseline;
 
+/// Converts `LANES` elements at a time, with zeros after the last.
+#[cfg(target_arch = "aarch64")]
+#[inline(always)]
+fn by_lanes<From: Copy + Default, To: Copy + Default, const N: usize, const LANES: usize>(
+    values: [From; N],
+    convert: impl Fn([From; LANES]) -> [To; LANES],
+) -> [To; N] {
+    let mut converted = [To::default(); N];
+    for (to, from) in converted.chunks_mut(LANES).zip(values.chunks(LANES)) {
+        let mut lanes = [From::default(); LANES];
+        lanes[..from.len()].copy_from_slice(from);
+        to.copy_from_slice(&convert(lanes)[..from.len()]);
+    }
+    converted
+}
+
 impl Isa for Baseline {
+    #[cfg(target_arch = "aarch64")]
+    #[inline(always)]
+    unsafe fn widen<const N: usize>(halves: [f16; N]) -> [f32; N] {
+        by_lanes(halves, |lanes: [f16; 4]| {
+            let (narrow, wide): (uint16x4_t, float32x4_t);
+            narrow = bytemuck::cast(lanes);
+            // SAFETY: every AArch64 has this instruction, and it touches only the two registers.
+            unsafe {
+                asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) wide, in(vreg) narrow, options(pure, nomem, nostack))
+            };
+            bytemuck::cast(wide)
+        })
+    }
+
+    #[cfg(target_arch = "aarch64")]
+    #[inline(always)]
+    unsafe fn narrow<const N: usize>(floats: [f32; N]) -> [f16; N] {
+        by_lanes(floats, |lanes: [f32; 4]| {
+            let (narrow, wide): (uint16x4_t, float32x4_t);
+            wide = bytemuck::cast(lanes);
+            // SAFETY: as above.
+            unsafe {
+                asm!("fcvtn {:v}.4h, {:v}.4s", lateout(vreg) narrow, in(vreg) wide, options(pure, nomem, nostack))
+            };
+            bytemuck::cast(narrow)
+        })
+    }
+
+    #[cfg(not(target_arch = "aarch64"))]
     #[inline(always)]
     unsafe fn widen<const N: usize>(halves: [f16; N]) -> [f32; N] {
         let mut floats = [0.0; N];
@@ -60,6 +111,7 @@ impl Isa for Baseline {
         floats
     }
 
+    #[cfg(not(target_arch = "aarch64"))]
     #[inline(always)]
     unsafe fn narrow<const N: usize>(floats: [f32; N]) -> [f16; N] {
         let mut halves = [f16::ZERO; N];

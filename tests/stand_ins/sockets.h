@@ -22,6 +22,8 @@ inline int ready(int socket) {
 }
 
 inline int listen(const std::string& name) {
+  WSADATA started;
+  WSAStartup(0x202, &started);
   int listener = socket(AF_INET, SOCK_STREAM, 0), size = sizeof(sockaddr_in);
   auto own = loopback(0);
   if (bind(listener, (sockaddr*)&own, size) || ::listen(listener, 1024) || getsockname(listener, (sockaddr*)&own, &size)) return -1;
