@@ -80,7 +80,8 @@ done
 step "nothing links a vendor's library"
 if readelf --dynamic target/debug/anyccl | grep NEEDED | grep -E 'cuda|ccl|hip|uc[psmt]|nvrtc'; then exit 1; fi
 
-skips=(--skip clusters:: --skip redis --skip slowest)
+skips=(--skip clusters:: --skip redis)
+[[ $all ]] || skips+=(--skip slowest)
 not_run() { echo "NOT RUN: $1" && for name in "${@:2}"; do skips+=(--skip "$name"); done; }
 unshare --user --map-root-user --pid --kill-child true 2>/dev/null ||
   not_run "tests in user namespaces, which this machine does not allow" namespaces
@@ -113,9 +114,9 @@ if [[ $all ]]; then
   PATH=$tools:$PATH third_party/cross/bin/actionlint
   tests/platforms.sh run windows arm
 
-  step "several hosts, 256 ranks, Redis, and schedules for 4,096 ranks"
+  step "several hosts, 256 ranks and Redis"
   skips=()
-  with_ucx 1.22 "$PWD/third_party/ucx/libucx/lib" tcp --tests -- --ignored clusters:: redis slowest
+  with_ucx 1.22 "$PWD/third_party/ucx/libucx/lib" tcp --tests -- --ignored clusters:: redis
   step "launchers"
   tests/launchers.sh
   tests/bindings.sh
