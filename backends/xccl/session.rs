@@ -1,13 +1,13 @@
 //! The vendor's communicator and its calls on the device, which the caller's thread and the watchdog take turns on.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::library::Loaded;
 use crate::backends::sys::nccl::{Code, Comm};
 use crate::call::Call;
+use crate::control::Awaited;
 use crate::device::{Allocation, Current, Device, Event, StreamHandle};
 use crate::error::Result;
 use crate::group::{Group, Snapshot};
@@ -22,8 +22,8 @@ pub(super) struct Pending {
     stream: StreamHandle,
     pub call: Snapshot,
     pub timeout: Duration,
-    /// The ranks that it may be waiting for.
-    pub peers: Range<usize>,
+    /// A rank, if there is only one that it may be waiting for.
+    pub awaited: Awaited,
 }
 
 /// Whoever holds this may be inside the vendor's library, which nobody may be during an abort.
@@ -72,18 +72,18 @@ impl Session {
     ) -> Result<()> {
         let (snapshot, first) = (group.snapshot(), call.transfers.first().and_then(|first| first.peer));
         let only = first.filter(|_| call.transfers.iter().all(|transfer| transfer.peer == first));
-        let peers = only.map_or(0..group.size(), |peer| peer..peer + 1);
+        let awaited = only.filter(|&peer| peer != group.rank()).map_or(Awaited::Device, Awaited::Rank);
         let is_short = self.spare.len() <= RESERVED_EVENTS;
         let entry = match is_short.then(|| self.pending.iter().rposition(|entry| entry.stream == stream)).flatten() {
             Some(position) => {
                 let entry = &mut self.pending[position];
-                (entry.call, entry.timeout, entry.peers) =
-                    (snapshot, entry.timeout.saturating_add(snapshot.timeout()), peers);
+                (entry.call, entry.timeout, entry.awaited) =
+                    (snapshot, entry.timeout.saturating_add(snapshot.timeout()), awaited);
                 position
             }
             None => {
                 let event = self.spare.pop().map_or_else(|| self.pending[0].event.device().event(), Ok)?;
-                self.pending.push_back(Pending { event, stream, call: snapshot, timeout: snapshot.timeout(), peers });
+                self.pending.push_back(Pending { event, stream, call: snapshot, timeout: snapshot.timeout(), awaited });
                 self.pending.len() - 1
             }
         };

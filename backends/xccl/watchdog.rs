@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::library::Loaded;
 use super::session::{Pending, Session, abort};
 use crate::backends::sys::nccl::{Code, Comm};
-use crate::control::Awaited;
+use crate::control::{Awaited, Track};
 use crate::device::{Current, Device};
 use crate::error::{Error, OrFail, Result, error};
 use crate::group::Group;
@@ -37,10 +37,10 @@ impl Watch {
 
     /// Who is at fault, if the oldest pending call has run out of time.
     pub fn blame_oldest(&self, group: &Group) -> Option<Error> {
-        let (call, peers) = lock(&self.session).pending.front().map(|oldest| (oldest.call, oldest.peers.clone()))?;
+        let (call, awaited) = lock(&self.session).pending.front().map(|oldest| (oldest.call, oldest.awaited))?;
         let (stuck, limit) = (group.sibling(), group.snapshot().timeout());
         stuck.recall(call.with_timeout(limit));
-        Some(stuck.blame_device_timeout(peers))
+        Some(stuck.blame_device_timeout(awaited.rank()))
     }
 
     /// One look at the job, the vendor's communicator and the oldest call.
@@ -60,9 +60,13 @@ impl Watch {
         if let Some(failure) = control.health.fatal().filter(|_| session.has_graphs || !session.pending.is_empty()) {
             return Err(failure);
         }
-        let Some(&Pending { call, timeout, ref peers, .. }) = session.pending.front() else { return Ok(()) };
-        let (peers, waited) = (peers.clone(), session.oldest_since.get_or_insert_with(Instant::now).elapsed());
+        let Some(&Pending { call, timeout, awaited, .. }) = session.pending.front() else {
+            control.set_awaited(Track::Stream, None, false);
+            return Ok(());
+        };
+        let waited = session.oldest_since.get_or_insert_with(Instant::now).elapsed();
         drop(session);
+        control.set_awaited(Track::Stream, Some(awaited), waited >= TICK);
 
         group.recall(call);
         let left_before = |sequence| control.health.left_before(sequence);
@@ -74,7 +78,7 @@ impl Watch {
             return Err(cause);
         }
         if waited >= timeout {
-            return Err(group.blame_device_timeout(peers));
+            return Err(group.blame_device_timeout(awaited.rank()));
         }
         if waited >= ASK_EVERY && asked.elapsed() >= ASK_EVERY && group.size() > 1 {
             control.ask(control.member((group.rank() + 1) % group.size()));

@@ -57,11 +57,13 @@ impl Charter {
     }
 }
 
-/// Calls and posted transfers wait on different threads.
+/// Calls, posted transfers and work on a device each wait apart from the others.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Track {
     Calls,
     Posted,
+    /// The oldest call that a vendor's library has yet to finish.
+    Stream,
 }
 
 /// The state of one group that its callers' threads and the control thread share.
@@ -78,7 +80,7 @@ pub(crate) struct Control {
     ranks_by_node: HashMap<usize, usize>,
     /// For each track: 0 when not waiting, 1 for any rank, 2 for the device, else the rank plus 3; times two, plus one
     /// once the wait is long.
-    awaited: [AtomicUsize; 2],
+    awaited: [AtomicUsize; 3],
     mailroom: Mailroom,
     /// This rank's latest failure in any group, and how many calls it had made in this one by then.
     excuse: Mutex<Option<(Error, u64)>>,
@@ -248,20 +250,30 @@ impl Control {
             (0, _) | (1 | 2, Track::Posted) => None,
             (1, _) => Some(Doing::WaitingForAny),
             (2, _) => Some(Doing::WaitingForDevice),
-            (code, Track::Calls) => self.charter.members.get(code - 3).copied().map(Doing::WaitingFor),
+            (code, Track::Calls | Track::Stream) => self.charter.members.get(code - 3).copied().map(Doing::WaitingFor),
             (code, Track::Posted) => self.charter.members.get(code - 3).copied().map(Doing::Expecting),
         }
     }
 
+    /// A call that waits for the device waits for whatever that does.
+    fn wait_in_call(&self, must_be_long: bool) -> Option<Doing> {
+        match self.wait_on(Track::Calls, must_be_long)? {
+            Doing::WaitingForDevice => self.wait_on(Track::Stream, true).or(Some(Doing::WaitingForDevice)),
+            doing => Some(doing),
+        }
+    }
+
     fn long_wait(&self) -> Doing {
-        let wait = self.wait_on(Track::Calls, true).or_else(|| self.wait_on(Track::Posted, true));
+        let wait = (self.wait_in_call(true))
+            .or_else(|| self.wait_on(Track::Stream, true))
+            .or_else(|| self.wait_on(Track::Posted, true));
         wait.filter(|_| self.health.own_failure().is_none()).unwrap_or(Doing::Nothing)
     }
 
     fn status(&self) -> Status {
         let failure = self.health.own_failure().map(|error| self.export(error));
         let doing = (failure.map(Doing::GaveUp))
-            .or_else(|| self.wait_on(Track::Calls, false))
+            .or_else(|| self.wait_in_call(false))
             .or_else(|| self.excuse().map(Doing::GaveUp))
             .unwrap_or_else(|| self.node.distraction());
         Status { last_collective: self.health.history.recent().pop(), doing }

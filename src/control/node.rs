@@ -200,9 +200,13 @@ impl Node {
 
     /// What may keep this rank from a group in which it is doing nothing.
     pub(super) fn distraction(&self) -> Doing {
-        let waits: Vec<_> = self.live_groups().iter().map(|control| control.long_wait()).collect();
-        let is_call = |doing: &&Doing| matches!(doing, Doing::WaitingFor(_));
-        let is_posted = |doing: &&Doing| matches!(doing, Doing::Expecting(_));
-        waits.iter().find(is_call).or(waits.iter().find(is_posted)).cloned().unwrap_or(Doing::Nothing)
+        let precedence = |doing: &Doing| match doing {
+            Doing::WaitingFor(_) => Some(0),
+            Doing::Expecting(_) => Some(1),
+            Doing::WaitingForDevice => Some(2),
+            _ => None,
+        };
+        let waits = self.live_groups().into_iter().map(|control| control.long_wait());
+        waits.filter(|doing| precedence(doing).is_some()).min_by_key(precedence).unwrap_or(Doing::Nothing)
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::Group;
 use super::wait::GRACE;
 use crate::control::{self, Awaited, Doing, Member, Status};
-use crate::error::{Error, ErrorKind, error};
+use crate::error::{Error, ErrorKind, Result, error};
 use crate::signature::Signature;
 
 /// A control thread that takes longer than this belongs to a stopped process or a silent host.
@@ -36,33 +36,52 @@ impl Group {
         format!("{} timed out on rank {} after {:?}", self.describe_call(), self.rank, self.activity.get().timeout)
     }
 
-    /// A device does not say whom it waits for, so this asks each of `suspects` whether it has made the call.
-    #[cold]
-    pub(crate) fn blame_device_timeout(&self, suspects: std::ops::Range<usize>) -> Error {
-        let (control, what) = (self.control(), self.describe_timeout());
-        let is_one = suspects.len() == 1;
-        let suspects: Vec<_> = suspects.filter(|&peer| peer != self.rank).collect();
+    /// The status of every other rank that has one. Fails if a rank is silent, since that can hold up any device: one
+    /// rank's kernel may finish a call that another's is stuck in.
+    fn survey(&self) -> Result<Vec<(usize, Status)>> {
+        let (control, mut statuses) = (self.control(), Vec::new());
+        let peers: Vec<_> = (0..self.size).filter(|&peer| peer != self.rank).collect();
         // Some at a time, since each answer needs a connection.
-        for some in suspects.chunks(64) {
+        for some in peers.chunks(64) {
             some.iter().for_each(|&peer| control.ask(control.member(peer)));
             let start = Instant::now();
             for &peer in some {
-                let finding = match (self.await_answer(control.member(peer), start), self.known_cause(peer)) {
-                    (_, Some(cause)) => return cause,
-                    (None, _) => SILENT.into(),
-                    (Some(status), _) if status.last_collective.map(Signature::sequence) < self.sequence() => {
-                        describe_absence(&status)
-                    }
-                    _ => continue,
-                };
-                return error!(Timeout by peer, "{what}: rank {peer} {finding}");
+                let answer = self.await_answer(control.member(peer), start);
+                self.known_failure().map_or(Ok(()), Err)?;
+                if answer.is_none() && self.known_cause(peer).is_none() {
+                    return Err(error!(Timeout by peer, "{}: rank {peer} {SILENT}", self.describe_timeout()));
+                }
+                statuses.extend(answer.map(|status| (peer, status)));
             }
         }
-        match suspects[..] {
-            [peer] if self.sequence().is_none() && is_one => {
-                error!(Timeout by peer, "{what}: rank {peer} has not made the matching call, or a device is stuck")
-            }
-            _ => error!(Timeout, "{what}: no rank is missing, so some rank's device has not finished its earlier work"),
+        Ok(statuses)
+    }
+
+    /// For a call on a device, which does not say whom it waits for. `only_peer` is that of a transfer.
+    #[cold]
+    pub(crate) fn blame_device_timeout(&self, only_peer: Option<usize>) -> Error {
+        let statuses = match self.survey() {
+            Ok(statuses) => statuses,
+            Err(cause) => return cause,
+        };
+        if let Some(peer) = only_peer {
+            return self.follow_waits(peer, ", or a device is stuck");
+        }
+        // A rank that is less far behind, or is itself waiting, may only be held up by the others.
+        let progress = |status: &Status| status.last_collective.map(Signature::sequence);
+        let absent = statuses.iter().filter(|(_, status)| progress(status) < self.sequence());
+        match absent.min_by_key(|(_, status)| (progress(status), !matches!(status.doing, Doing::Nothing))) {
+            Some(&(peer, _)) => self.follow_waits(peer, ""),
+            None => (0..self.size)
+                .filter(|&peer| peer != self.rank)
+                .find_map(|peer| self.known_cause(peer))
+                .unwrap_or_else(|| {
+                    let what = self.describe_timeout();
+                    error!(
+                        Timeout,
+                        "{what}: no rank is missing, so some rank's device has not finished its earlier work"
+                    )
+                }),
         }
     }
 
@@ -91,21 +110,19 @@ impl Group {
         health.own_failure().or_else(|| health.obstacle(Awaited::Rank(peer), self.sequence()))
     }
 
-    /// Follows the chain of who waits for whom, to its end.
     #[cold]
     pub(crate) fn blame_timeout(&self, awaited: Awaited) -> Error {
-        let what = self.describe_timeout();
-        if awaited == Awaited::Device {
-            return self.blame_device_timeout(0..self.size);
+        match awaited.rank() {
+            Some(peer) => self.follow_waits(peer, ""),
+            None if awaited == Awaited::Device => self.blame_device_timeout(None),
+            None => (self.control().health.fatal())
+                .unwrap_or_else(|| error!(Timeout, "{}: no rank sent a matching message", self.describe_timeout())),
         }
-        let Some(first) = awaited.rank() else {
-            return self
-                .control()
-                .health
-                .fatal()
-                .unwrap_or_else(|| error!(Timeout, "{what}: no rank sent a matching message"));
-        };
-        let control = self.control();
+    }
+
+    /// Follows the chain of who waits for whom, to its end. `doubt` ends a finding that may have another explanation.
+    fn follow_waits(&self, first: usize, doubt: &str) -> Error {
+        let (control, what) = (self.control(), self.describe_timeout());
         let (mut chain, mut suspect) = (vec![control.member(self.rank).node], control.member(first));
         let accuse = |node: usize, finding: String| {
             self.accuse(node, error!(Timeout, "{what}: {} {finding}", self.name_of(node)))
@@ -135,7 +152,7 @@ impl Group {
                 Doing::WaitingFor(next) if chain.contains(&next.node) => {
                     let cycle: Vec<_> = chain.iter().chain([&next.node]).map(|&node| self.name_of(node)).collect();
                     let culprit = if next.node == chain[0] { chain[1] } else { next.node };
-                    self.accuse(culprit, error!(Timeout, "{what}: deadlock: {}", cycle.join(" waits for ")))
+                    self.accuse(culprit, error!(Timeout, "{what}: deadlock: {}{doubt}", cycle.join(" waits for ")))
                 }
                 Doing::WaitingFor(next) => {
                     suspect = *next;
@@ -146,9 +163,12 @@ impl Group {
                     suspect = *next;
                     continue;
                 }
-                Doing::WaitingForDevice => accuse(node, "is waiting for its device".into()),
+                Doing::WaitingForDevice => match self.survey() {
+                    Ok(_) => accuse(node, "is waiting for its device".into()),
+                    Err(cause) => return cause,
+                },
                 Doing::WaitingForAny => accuse(node, "is waiting to receive from any rank".into()),
-                Doing::Nothing | Doing::Expecting(_) => accuse(node, absence()),
+                Doing::Nothing | Doing::Expecting(_) => accuse(node, absence() + doubt),
             };
             return idler.unwrap_or(verdict);
         }

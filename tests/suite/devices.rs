@@ -337,6 +337,36 @@ fn a_killed_or_stopped_rank_is_named(#[case] setup: &str, #[values(true, false)]
     assert!(start.elapsed() < PATIENCE / 3);
 }
 
+/// Rank 2 runs out of time on rank 0, whose stream only waits for rank 1.
+#[rstest]
+#[ignore = "needs GPUs or the stand-ins"]
+fn nccl_blames_no_rank_whose_stream_is_held_up(
+    #[values("all_reduce", "recv", "host")] call: &str,
+    #[values(true, false)] stopped: bool,
+) {
+    in_each_rank(|| {
+        let (mut comm, gpu) = gpu::connect("nccl");
+        let (mut values, mut on_host) = (gpu.buffer(&[0f32; 8]), [0f32; 8]);
+        comm.all_reduce(values.buf_mut(..).unwrap().into(), Sum).and_then(|()| comm.synchronize()).unwrap();
+        say("ready");
+        let (values, soon) = (values.buf_mut(..).unwrap(), Duration::from_secs(2));
+        let made = match (comm.rank(), call) {
+            (0, _) => comm.recv(values, 1),
+            (1, _) => return processes::wait_to_be_killed(),
+            (_, "all_reduce") => comm.run(Call::all_reduce(values.into(), Sum).timeout(soon)),
+            (_, "recv") => comm.run(Call::batch(&mut [Transfer::recv(values, 0)]).timeout(soon)),
+            _ => comm.run(Call::batch(&mut [Transfer::recv(BufMut::new(&mut on_host), 0)]).timeout(soon)),
+        };
+        say_error(&made.and_then(|()| comm.synchronize()).unwrap_err());
+    });
+    let mut job = gpu::job("nccl", 3);
+    job.expect(0..3, &["ready"]);
+    if stopped {
+        job.signal(1, Signal::STOP);
+    }
+    job.expect([2, 0], &["Timeout by Some(1)", if stopped { "rank 1 does not answer" } else { "rank 1 has not made" }]);
+}
+
 #[apply(device_backends)]
 fn a_rank_that_aborts_or_leaves_ends_the_call(#[case] setup: &str, #[values(true, false)] aborts: bool) {
     in_each_rank(|| {
