@@ -37,9 +37,11 @@ fi
 
 if [[ $all ]]; then
   # On whatever time the rest leaves, which spends much of its own waiting. It has a process group, to be ended by.
+  rm -f target/packages.passed
   set -m
   nice -n 19 sh -ec 'tests/install.sh suites windows arm type-check packages
     tests/packages.sh
+    touch target/packages.passed
     tests/platforms.sh build windows arm type-check' >target/beside.log 2>&1 </dev/null &
   beside=$!
   set +m
@@ -107,12 +109,9 @@ if [[ -d third_party/ucx-1.13 ]]; then
 fi
 
 if [[ $all ]]; then
-  step "packages, and builds for other systems"
-  wait "$beside" || failed=yes
-  cat target/beside.log
-  [[ ! ${failed:-} ]]
-  PATH=$tools:$PATH third_party/cross/bin/actionlint
-  tests/platforms.sh run windows arm
+  step "packages"
+  until [[ -e target/packages.passed ]] || ! kill -0 "$beside" 2>/dev/null; do sleep 1; done
+  [[ -e target/packages.passed ]] || { cat target/beside.log && exit 1; }
 
   step "several hosts, 256 ranks and Redis"
   skips=()
@@ -120,6 +119,13 @@ if [[ $all ]]; then
   step "launchers"
   tests/launchers.sh
   tests/bindings.sh
+
+  step "what the packages said, and builds for other systems"
+  wait "$beside" || failed=yes
+  cat target/beside.log
+  [[ ! ${failed:-} ]]
+  PATH=$tools:$PATH third_party/cross/bin/actionlint
+  tests/platforms.sh run windows arm
 else
   echo "NOT RUN: several hosts, 256 ranks, Redis, launchers, the bindings, the largest schedules, other systems and packages; use --all"
 fi
