@@ -155,9 +155,14 @@ impl Held<'_> {
             flags: Bit::CLOSE_FORCE.0 as u32,
             ..Default::default()
         };
+        // SAFETY: the worker and the requests are live.
+        self.requests.live().for_each(|(_, request)| unsafe { (self.api.cancel)(self.worker, request) });
+        // A step that did something may have put off a flush until the next step, and release 1.22 then resumes it even
+        // on an endpoint that it has freed. So the last step before closing has to be an idle one.
+        let start = Instant::now();
+        while self.progress() && start.elapsed() < CLOSE_WITHIN {}
         // SAFETY: all handles are live, and no endpoint is used again after it is closed.
         unsafe {
-            self.requests.live().for_each(|(_, request)| (self.api.cancel)(self.worker, request));
             for (peer, handle) in self.endpoints.handles.iter().enumerate() {
                 if let Some(endpoint) = self.endpoints.handle(peer) {
                     handle.store(ptr::null_mut(), Ordering::Relaxed);

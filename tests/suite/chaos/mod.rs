@@ -5,13 +5,15 @@ mod rank;
 
 use std::env;
 use std::ops::Range;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use rstest::rstest;
 use rstest_reuse::apply;
 
 use self::plan::{Fault, Plan};
-use crate::support::host_backends;
 use crate::support::processes::{Job, in_each_rank};
+use crate::support::{host_backends, on_threads};
 
 fn seeds() -> Range<u64> {
     let text = env::var("CHAOS_SEEDS").unwrap_or("0..10".into());
@@ -52,6 +54,21 @@ fn no_fault_gives_a_hang_a_wrong_result_a_leak_or_false_blame(#[case] setup: &st
             panic!("seed {seed}: {complaint}\n{stories:#?}");
         }
         survivors.into_iter().for_each(|rank| drop(job.join(rank)));
+    }
+}
+
+/// Each job is aborted a little later than the last, so that some groups are caught half connected.
+#[apply(host_backends)]
+fn an_abort_at_any_moment_of_a_split_is_an_error(#[case] setup: &str) {
+    for delay in (0..40).map(|step| Duration::from_micros(200 * step)) {
+        on_threads(setup, 4, |comm| {
+            comm.barrier().ok();
+            let handle = (comm.rank() == 0).then(|| comm.abort_handle());
+            let striker = handle.map(|handle| thread::spawn(move || (thread::sleep(delay), handle.abort())));
+            let error = std::iter::repeat_with(|| comm.split(Some(0), 0)).find_map(Result::err).unwrap();
+            assert_eq!(error.job_peer(), Some(0), "{error}");
+            striker.map(JoinHandle::join).transpose().unwrap();
+        });
     }
 }
 

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{env, process, thread};
 
@@ -157,7 +157,12 @@ impl Job {
 
     #[track_caller]
     pub fn next_line(&mut self, rank: usize) -> String {
-        self.rank(rank).lines.recv_timeout(2 * PATIENCE).unwrap_or_else(|why| panic!("nothing from rank {rank}: {why}"))
+        let Rank { child, lines } = self.rank(rank);
+        match lines.recv_timeout(2 * PATIENCE) {
+            Ok(line) => line,
+            Err(RecvTimeoutError::Timeout) => panic!("nothing from rank {rank}"),
+            Err(RecvTimeoutError::Disconnected) => panic!("rank {rank} has ended: {}", child.wait().unwrap()),
+        }
     }
 
     /// The next thing that a rank says.
