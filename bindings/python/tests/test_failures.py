@@ -157,8 +157,9 @@ def test_ctrl_c_in_a_blocked_call(backend, call):
         comm, peer = anyccl.connect_local(2, backend=backend)
         with interrupted():
             call(comm)
+        # A collective could meet rank 0's before the news does, and rightly be a Mismatch.
         with pytest.raises(anyccl.Aborted, match="rank 0"):
-            peer.barrier()
+            peer.recv(np.ones(9), 0)
 
     in_processes(1, body)
 
