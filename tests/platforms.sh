@@ -7,6 +7,8 @@ source=$PWD
 # A toolchain that has the other targets. It has only the source of the standard library for MinGW.
 export PATH=$source/third_party/cross/bin:$source/target/tools/bin:$PATH CARGO_TARGET_DIR=$source/target/cross
 export CARGO_PROFILE_DEV_DEBUG=0
+# Only MinGW needs this, but the targets share their macros, which Cargo builds again whenever it changes.
+export RUSTC_BOOTSTRAP=1
 unset "${!ANYCCL_@}" "${!SUITE_@}"
 threads=(--test-threads $((2 * $(nproc))))
 step() { printf '\n== %s\n' "$*"; }
@@ -17,7 +19,7 @@ shows() { awk -v text="$1" '{ print } index($0, text) { found = 1 } END { exit !
 windows=x86_64-pc-windows-gnu
 installed=$CARGO_TARGET_DIR/installed
 for_windows() {
-  RUSTC_BOOTSTRAP=1 CARGO_UNSTABLE_BUILD_STD=std,panic_unwind CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUNNER=/usr/lib/wine/wine64 \
+  CARGO_UNSTABLE_BUILD_STD=std,panic_unwind CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUNNER=/usr/lib/wine/wine64 \
     CARGO_UNSTABLE_FEATURE_UNIFICATION=true CARGO_RESOLVER_FEATURE_UNIFICATION=workspace "$@"
 }
 windows_tests() { for_windows cargo test --locked --target $windows "$@"; }
