@@ -19,6 +19,10 @@ unsafe extern "system" {
 }
 
 fn send(process: RawHandle, signal: Signal) {
+    // Wine 8 may keep a killed process's sockets open, if it was busy with them. So its control thread gets to fall asleep.
+    if matches!(signal, Signal::KILL) && std::env::var_os("WINEPREFIX").is_some() {
+        std::thread::sleep(Duration::from_millis(300));
+    }
     // SAFETY: each takes a handle, which it checks.
     assert!(unsafe {
         match signal {
