@@ -6,8 +6,7 @@ scratch=$(mktemp -d)
 prefix=$scratch/moved
 trap 'rm -rf "$scratch"' EXIT
 export PATH=$source/third_party/oldest-rust/bin:$PATH ANYCCL_TIMEOUT=60 PYTHONDONTWRITEBYTECODE=1 PIP_DISABLE_PIP_VERSION_CHECK=1
-# These tests move little data, and optimising would double the time to build.
-export CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=0 CARGO_TARGET_DIR=$source/target/installed
+export CARGO_PROFILE_DEV_DEBUG=0 CARGO_TARGET_DIR=$source/target/installed
 step() { printf '\n== %s\n' "$*"; }
 
 build_wheel() { (cd "$source" && "$tools/maturin" build --quiet --locked --profile dev --out "$scratch/wheel"); }

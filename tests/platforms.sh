@@ -6,7 +6,8 @@ cd "$(dirname "$0")/.."
 source=$PWD
 # A toolchain that has the other targets. It has only the source of the standard library for MinGW.
 export PATH=$source/third_party/cross/bin:$source/target/tools/bin:$PATH CARGO_TARGET_DIR=$source/target/cross
-export CARGO_PROFILE_DEV_DEBUG=0
+# Optimised as the tests are, so that the C library and the wheel share their build.
+export CARGO_PROFILE_DEV_DEBUG=0 CARGO_PROFILE_DEV_OPT_LEVEL=2
 # Only MinGW needs this, but the targets share their macros, which Cargo builds again whenever it changes.
 export RUSTC_BOOTSTRAP=1
 unset "${!ANYCCL_@}" "${!SUITE_@}"
