@@ -103,7 +103,8 @@ if [[ -d third_party/ucx-1.13 ]]; then
   old=$PWD/third_party/ucx-1.13/usr/lib/$(uname -m)-linux-gnu
   for transport in sm tcp; do
     step "UCX 1.13 over $transport"
-    [[ $transport == sm ]] || not_run "chaos, since this UCX may abort when a rank fails while a group connects" chaos::
+    [[ $transport == sm ]] || not_run "failures while a group connects, in which this UCX may abort" \
+      chaos:: a_second_death_during_the_shrink a_death_during_a_split
     LD_LIBRARY_PATH=$old with_ucx 1.13 "$old" $transport --test suite -- --ignored ucx
   done
 fi

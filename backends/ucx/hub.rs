@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use super::doorbell::Doorbell;
-use super::library;
+use super::library::{self, OLDEST, Release};
 use crate::backends::sys::ucp::*;
 use crate::config::Config;
 use crate::error::{OrFail, Result, error};
@@ -14,10 +14,13 @@ use crate::group::Group;
 use crate::os::process;
 use crate::sync::lock;
 
-const SETTINGS: [(&CStr, &CStr); 2] = [
-    (c"RNDV_THRESH", c"131072"),
+/// Each with the first release that knows it by this name.
+const SETTINGS: [(Release, &CStr, &CStr); 3] = [
+    (OLDEST, c"RNDV_THRESH", c"131072"),
     // Without this, asking for peer error handling rules out shared memory.
-    (c"MM_ERROR_HANDLING", c"y"),
+    (OLDEST, c"MM_ERROR_HANDLING", c"y"),
+    // If the peer dies during a blocking connect, UCX returns an endpoint that it is about to free, and then aborts.
+    ([1, 17], c"TCP_CONN_NB", c"y"),
 ];
 
 /// The job, the rank in it, and the shrinks so far: what a failure has left in a worker stays behind with it.
@@ -86,7 +89,7 @@ impl Hub {
     }
 
     pub fn open(config: &Config) -> Result<Self> {
-        let (api, description) = library::load(config)?;
+        let (api, release, description) = library::load(config)?;
         let mut hub = Self {
             api,
             description,
@@ -100,7 +103,7 @@ impl Hub {
             device: config.has_device().then(|| crate::device::Device::open(config)).transpose()?,
         };
         // It starts a thread.
-        (hub.moves_cuda, hub.events) = hub.with_device(|| process::with_signals_blocked(|| hub.start()))?;
+        (hub.moves_cuda, hub.events) = hub.with_device(|| process::with_signals_blocked(|| hub.start(release)))?;
         hub.address = hub.find_address()?;
         Ok(hub)
     }
@@ -130,7 +133,7 @@ impl Hub {
     }
 
     /// Returns whether it moves CUDA memory, and the worker's descriptor.
-    fn start(&self) -> Result<(bool, i32)> {
+    fn start(&self, release: Release) -> Result<(bool, i32)> {
         let (api, core, mut events) = (&self.api, &mut *self.lock(), -1);
         let check = |status: Status, attempt: &str| match status {
             Status::OK => Ok(()),
@@ -153,11 +156,14 @@ impl Hub {
         // SAFETY: each call gets live handles and structs whose masks name only fields that are set.
         unsafe {
             check((api.read_settings)(ptr::null(), ptr::null(), &mut settings), "read its settings")?;
-            let modify =
-                |(name, value): &(&CStr, &CStr)| (api.modify_settings)(settings, name.as_ptr(), value.as_ptr());
-            let status = SETTINGS.iter().map(modify).find(|&status| status != Status::OK).unwrap_or_else(|| {
-                (api.init)(library::OLDEST[0], library::OLDEST[1], context.as_ptr(), settings, &mut core.context)
-            });
+            let modify = |(_, name, value): &(Release, &CStr, &CStr)| {
+                (api.modify_settings)(settings, name.as_ptr(), value.as_ptr())
+            };
+            let known = SETTINGS.iter().filter(|(since, ..)| *since <= release);
+            let status = known
+                .map(modify)
+                .find(|&status| status != Status::OK)
+                .unwrap_or_else(|| (api.init)(OLDEST[0], OLDEST[1], context.as_ptr(), settings, &mut core.context));
             (api.release_settings)(settings);
             check(status, "start")?;
             check((api.query_context)(core.context, found.as_ptr()), "list its memory types")?;

@@ -18,7 +18,8 @@ const UCX: Wanted = Wanted {
     homes: (&["UCX_HOME", "HPCX_UCX_DIR"], ""),
     remedy: "pip install libucx-cu12, or install your system's UCX",
 };
-pub(super) const OLDEST: [c_uint; 2] = [1, 13];
+pub(super) type Release = [c_uint; 2];
+pub(super) const OLDEST: Release = [1, 13];
 
 unsafe extern "C" {
     fn vsnprintf(text: *mut c_char, room: usize, format: *const c_char, arguments: VaList) -> c_int;
@@ -48,7 +49,7 @@ unsafe extern "C" fn log(
     Choice::LOG_HANDLED
 }
 
-fn accept(library: &Library) -> std::result::Result<(Ucp, String), String> {
+fn accept(library: &Library) -> std::result::Result<(Ucp, Release, String), String> {
     let mut version = [0; 3];
     let [major, minor, patch] = &mut version;
     // SAFETY: it writes three integers.
@@ -63,14 +64,15 @@ fn accept(library: &Library) -> std::result::Result<(Ucp, String), String> {
             (api.push_log_handler)(log);
         }
     }
-    if version[..2] < OLDEST[..] {
+    let release = [version[0], version[1]];
+    if release < OLDEST {
         return Err(format!("is version {name}, older than {}.{}", OLDEST[0], OLDEST[1]));
     }
-    Ok((api, format!("UCX {name} at {}", library.path.display())))
+    Ok((api, release, format!("UCX {name} at {}", library.path.display())))
 }
 
-/// The functions, and the library's version and path.
-pub(super) fn load(config: &Config) -> Result<(Ucp, String)> {
+/// The functions, the release, and the library's version and path.
+pub(super) fn load(config: &Config) -> Result<(Ucp, Release, String)> {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = lock(&ONE_AT_A_TIME);
     // On a thread of its own, because loading also replaces the thread's signal stack.
