@@ -9,7 +9,7 @@ use windows_sys::Win32::System::Memory::{CreateFileMappingW, FILE_MAP_WRITE, Ope
 use super::mapping::Mapping;
 use super::win32::{own, wide};
 
-/// Zeroed memory that this session's processes can open. The default access list keeps other users out.
+/// Zeroed memory that processes of the same logon can open. The default access list keeps other users out.
 pub(crate) struct Segment(OwnedHandle);
 
 fn path(name: u128) -> [u16; 64] {
