@@ -2,6 +2,8 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
+use libc::FILE;
+
 use crate::library::table::{codes, function_table, handles};
 
 // An outcome is null for done, a small negative number for a failure, or else a request.
@@ -137,6 +139,7 @@ function_table! {
         arm: ["ucp_worker_arm"] fn(Worker) -> Status;
         flush: ["ucp_ep_flush_nbx"] fn(Endpoint, *const RequestParams) -> Outcome;
         create_endpoint: ["ucp_ep_create"] fn(Worker, *const EndpointParams, *mut Endpoint) -> Status;
+        print_endpoint: ["ucp_ep_print_info"] fn(Endpoint, *mut FILE) -> ();
         close_endpoint: ["ucp_ep_close_nbx"] fn(Endpoint, *const RequestParams) -> Outcome;
         send: ["ucp_tag_send_nbx"] fn(Endpoint, *const c_void, usize, u64, *const RequestParams) -> Outcome;
         send_synchronously: ["ucp_tag_send_sync_nbx"] fn(Endpoint, *const c_void, usize, u64, *const RequestParams) -> Outcome;

@@ -1,20 +1,16 @@
-//! One group's endpoints: making them, and closing them so that UCX lets go of every buffer.
+//! One group's endpoints, and making them.
 
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI8, AtomicPtr, Ordering};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, AtomicI8, AtomicPtr, Ordering};
 
 use super::hub::Hub;
-use super::net::{Held, Kind, Net, Request};
+use super::net::{Held, Kind, Net};
 use crate::backends::sys::ucp::*;
 use crate::blocks::Span;
 use crate::error::Result;
 use crate::group::Group;
-
-/// The longest that closing waits for peers, or for the hardware.
-const CLOSE_WITHIN: Duration = Duration::from_millis(200);
 
 /// Read and written only under the hub's lock.
 pub(super) struct Endpoints {
@@ -26,6 +22,8 @@ pub(super) struct Endpoints {
     handles: Vec<AtomicPtr<c_void>>,
     /// What UCX has reported about each.
     broken: Box<[AtomicI8]>,
+    /// Set after the greetings, which are too short to fill a link.
+    pub is_connected: AtomicBool,
 }
 
 unsafe extern "C" fn note_broken(flag: *mut c_void, _: Endpoint, status: Status) {
@@ -43,11 +41,13 @@ impl Endpoints {
             numbers: peers.iter().map(|peer| peer.1).collect(),
             handles: peers.iter().map(|_| AtomicPtr::default()).collect(),
             broken: peers.iter().map(|_| AtomicI8::new(0)).collect(),
+            is_connected: AtomicBool::new(false),
         }));
         let (mut held, mut others) =
             (net.hold()?, peers.iter_mut().enumerate().filter(|(peer, _)| *peer != group.rank()));
         others.try_for_each(|(peer, (address, _))| held.create_endpoint(group, peer, address))?;
         held.greet_all(group)?;
+        held.endpoints.is_connected.store(true, Ordering::Relaxed);
         drop(held);
         hub.give_back();
         Ok(net)
@@ -56,6 +56,10 @@ impl Endpoints {
     #[inline]
     pub fn handle(&self, peer: usize) -> Option<Endpoint> {
         Some(Endpoint(self.handles[peer].load(Ordering::Relaxed))).filter(|endpoint| !endpoint.0.is_null())
+    }
+
+    pub fn take(&self, peer: usize) -> Option<Endpoint> {
+        self.handle(peer).inspect(|_| self.handles[peer].store(ptr::null_mut(), Ordering::Relaxed))
     }
 
     #[inline]
@@ -117,64 +121,5 @@ impl Held<'_> {
             }
         }
         Ok(())
-    }
-
-    fn flush(&mut self, peer: usize) -> std::result::Result<Request, Status> {
-        let Some(endpoint) = self.endpoints.handle(peer) else { return Ok(None) };
-        // SAFETY: the endpoint is live.
-        self.track(unsafe { (self.api.flush)(endpoint, &RequestParams::default()) })
-    }
-
-    /// Returns whether all of them ended in time.
-    fn drain(&mut self, requests: &[Request]) -> bool {
-        let start = Instant::now();
-        while requests.iter().any(|&request| self.status(request) == Status::IN_PROGRESS) {
-            if start.elapsed() >= CLOSE_WITHIN
-                || (!self.progress() && self.unlocked(|| std::thread::sleep(Duration::from_micros(100))).is_err())
-            {
-                return false;
-            }
-        }
-        true
-    }
-
-    /// A send that has returned may still be in a queue of ours.
-    pub(super) fn flush_all(&mut self) {
-        let requests: Vec<_> = (0..self.endpoints.handles.len()).filter_map(|peer| self.flush(peer).ok()).collect();
-        self.drain(&requests);
-    }
-
-    /// Cancels what can be, closes the group's endpoints under the rest, and drains. UCX touches none of this net's
-    /// buffers after this.
-    pub(super) fn shut_down(&mut self) {
-        if self.is_stuck() {
-            return;
-        }
-        let force = RequestParams {
-            op_attr_mask: Bit::REQUEST_FLAGS.0 as u32,
-            flags: Bit::CLOSE_FORCE.0 as u32,
-            ..Default::default()
-        };
-        // SAFETY: the worker and the requests are live.
-        self.requests.live().for_each(|(_, request)| unsafe { (self.api.cancel)(self.worker, request) });
-        // A step that did something may have put off a flush until the next step, and release 1.22 then resumes it even
-        // on an endpoint that it has freed. So the last step before closing has to be an idle one.
-        let start = Instant::now();
-        while self.progress() && start.elapsed() < CLOSE_WITHIN {}
-        // SAFETY: all handles are live, and no endpoint is used again after it is closed.
-        unsafe {
-            for (peer, handle) in self.endpoints.handles.iter().enumerate() {
-                if let Some(endpoint) = self.endpoints.handle(peer) {
-                    handle.store(ptr::null_mut(), Ordering::Relaxed);
-                    let _ = self.track((self.api.close_endpoint)(endpoint, &force));
-                }
-            }
-        }
-        let mut requests: Vec<_> = self.requests.live().map(|(place, _)| Some(place)).collect();
-        if self.drain(&requests) {
-            return requests.iter_mut().for_each(|request| self.release(request));
-        }
-        tracing::warn!("a UCX request did not end, so its worker is given up");
-        self.grip.iter_mut().for_each(|grip| grip.0.is_stuck = true);
     }
 }

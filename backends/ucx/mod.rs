@@ -4,6 +4,7 @@
 //! sender's own buffer, perhaps after the sender has given up, so a sender confirms each such message afterwards. And
 //! it holds any number of small messages for a receiver that is busy, so now and then a sender waits for its receiver.
 
+mod closing;
 mod doorbell;
 mod endpoints;
 #[cfg(feature = "cuda")]

@@ -28,6 +28,8 @@ pub(super) enum Kind {
     Lent,
     LentConfirmation,
     Greeting,
+    /// Only shows that there is room to send. It has no group or sender.
+    Probe,
 }
 
 const RANK_SHIFT: u32 = 32;
@@ -36,9 +38,11 @@ const _: () = assert!(MAX_RANKS <= 1 << (GROUP_SHIFT - RANK_SHIFT));
 
 /// `group` is the number that the receiver knows it by.
 #[inline]
-fn tag(kind: Kind, group: u16, sender: usize, number: u64) -> u64 {
-    (kind as u64) << 61 | u64::from(group) << GROUP_SHIFT | (sender as u64) << RANK_SHIFT | u64::from(number as u32)
+const fn tag(kind: Kind, group: u16, sender: usize, number: u64) -> u64 {
+    (kind as u64) << 61 | (group as u64) << GROUP_SHIFT | (sender as u64) << RANK_SHIFT | number as u32 as u64
 }
+
+const PROBE: u64 = tag(Kind::Probe, 0, 0, 0);
 
 /// A place in the list of live requests, or `None` once done.
 pub(super) type Request = Option<usize>;
@@ -229,6 +233,25 @@ impl Held<'_> {
     pub fn signal(&mut self, group: &Group, address: (usize, Kind, u64)) -> Result<Request> {
         // SAFETY: there is no memory to keep valid.
         unsafe { self.send(group, address, (Span::EMPTY, true), false) }
+    }
+
+    /// A link's failure ends it like success.
+    pub fn send_probe(&mut self, peer: usize) -> Request {
+        let (endpoint, params) = (self.endpoints.handle(peer)?, Self::params(true, 0));
+        // SAFETY: the endpoint is live, and there is no memory to keep valid.
+        self.track(unsafe { (self.api.send)(endpoint, Span::EMPTY.ptr.cast(), 0, PROBE, &params) }).ok()?
+    }
+
+    pub fn recv_probe(&mut self) -> Request {
+        let params = Self::params(true, Bit::REQUEST_NEVER_IMMEDIATE.0);
+        // SAFETY: the worker is live, and there is no memory to keep valid.
+        self.track(unsafe { (self.api.recv)(self.worker, Span::EMPTY.ptr.cast(), 0, PROBE, !0, &params) }).ok()?
+    }
+
+    pub fn flush(&mut self, peer: usize) -> std::result::Result<Request, Status> {
+        let Some(endpoint) = self.endpoints.handle(peer) else { return Ok(None) };
+        // SAFETY: the endpoint is live.
+        self.track(unsafe { (self.api.flush)(endpoint, &RequestParams::default()) })
     }
 
     /// Receives from `peer`, or from any rank.

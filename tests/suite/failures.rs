@@ -234,6 +234,40 @@ fn nothing_writes_to_a_buffer_after_an_error(#[case] setup: &str, #[values(true,
     });
 }
 
+/// The sender gives up with its link full, and the receiver then wakes and closes that link from its side.
+#[apply(host_backends)]
+fn a_half_sent_message_crashes_no_other_group(#[case] setup: &str) {
+    in_each_rank(|| {
+        let mut comm = connect();
+        let (mut group, mut data) = (comm.split(Some(0), 0).unwrap().unwrap(), vec![1u8; 64 << 20]);
+        let (rank, handle) = (group.rank(), group.abort_handle());
+        thread::scope(|scope| {
+            let mut transfer = || match rank {
+                0 => group.send(Buf::new(&data), 1),
+                _ => group.recv(BufMut::new(&mut data), 0),
+            };
+            transfer().unwrap();
+            scope.spawn(|| match rank {
+                0 => (sleep(Duration::from_millis(500)), handle.abort()).0,
+                _ => processes::signal_self_after(Duration::from_millis(50), Signal::STOP),
+            });
+            while transfer().is_ok() {}
+        });
+        drop((group, data));
+        say("failed");
+        // So that the sender finds both at once: room on the link, and the receiver's goodbye.
+        sleep(Duration::from_millis(if rank == 0 { 500 } else { 0 }));
+        if let Err(error) = (0..20).try_for_each(|_| comm.barrier()) {
+            assert_eq!(setup, "ucx");
+            assert_error(&error, ErrorKind::Backend, &["UCX has stopped"]);
+        }
+    });
+    let mut job = Job::start(setup, 2);
+    job.expect([0], &["failed"]);
+    job.signal(1, Signal::CONT);
+    job.join_all();
+}
+
 #[apply(host_backends)]
 fn f6_a_killed_job_leaves_nothing_behind(#[case] setup: &str) {
     in_each_rank(|| drop(sum_until_failure(&mut *connect(), 50_000, PATIENCE)));

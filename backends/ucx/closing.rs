@@ -1,0 +1,153 @@
+//! Closes a group's endpoints, so that UCX lets go of every buffer.
+//!
+//! Over TCP, an endpoint must not close while a send waits for room in its socket. UCX goes on watching that socket, and
+//! when the peer closes too, it frees the endpoint and then handles the same event on it.
+
+use std::ffi::CStr;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use super::net::{Held, Request};
+use crate::backends::sys::ucp::*;
+
+/// The longest that a stage of closing waits for peers, or for the hardware.
+const CLOSE_WITHIN: Duration = Duration::from_millis(200);
+/// After this much silence, no peer is taken to be in the middle of a message to us.
+const QUIET: Duration = Duration::from_millis(20);
+
+impl Held<'_> {
+    /// A send that has returned may still be in a queue of ours.
+    pub(super) fn flush_all(&mut self) {
+        let requests: Vec<_> = (0..self.endpoints.numbers.len()).filter_map(|peer| self.flush(peer).ok()).collect();
+        self.drain(&requests);
+    }
+
+    /// Cancels what can be, closes the group's endpoints under the rest, and drains. UCX touches none of this net's
+    /// buffers after this.
+    pub(super) fn shut_down(&mut self) {
+        if self.is_stuck() {
+            return;
+        }
+        self.cancel_all();
+        let has_closed = self.close_all();
+        let mut requests: Vec<_> = self.requests.live().map(|(place, _)| Some(place)).collect();
+        if has_closed && self.drain(&requests) {
+            requests.iter_mut().for_each(|request| self.release(request));
+            return self.discard_probes();
+        }
+        tracing::warn!("a UCX request did not end, so its worker is given up");
+        self.grip.iter_mut().for_each(|grip| grip.0.is_stuck = true);
+    }
+
+    /// Returns whether all could be closed in time.
+    fn close_all(&mut self) -> bool {
+        let is_connected = self.endpoints.is_connected.load(Ordering::Relaxed);
+        let mut open: Vec<_> = (0..self.endpoints.numbers.len())
+            .map(|peer| (peer, is_connected && self.is_over_tcp(peer), None))
+            .collect();
+        let requests: Vec<_> = self.requests.live().map(|(place, _)| Some(place)).collect();
+        let start = Instant::now();
+        let mut last_heard = start;
+        loop {
+            // A step that did something may have put off a flush until the next step, and release 1.22 then resumes it
+            // even on an endpoint that it has freed. So the last step before closing has to be an idle one.
+            while self.progress() && start.elapsed() < CLOSE_WITHIN {
+                last_heard = Instant::now();
+            }
+            let is_late = start.elapsed() >= CLOSE_WITHIN;
+            // A peer that is half way through a message can close only if we take the rest.
+            let may_leave = is_late || last_heard.elapsed() >= QUIET || self.have_ended(&requests);
+            open.retain_mut(|(peer, is_over_tcp, probe)| {
+                let may_close = !*is_over_tcp || (may_leave && self.has_room(*peer, probe));
+                if may_close {
+                    self.close(*peer);
+                }
+                !may_close
+            });
+            if open.is_empty() || is_late || !self.nap() {
+                return open.is_empty();
+            }
+        }
+    }
+
+    fn close(&mut self, peer: usize) {
+        let force = RequestParams {
+            op_attr_mask: Bit::REQUEST_FLAGS.0 as u32,
+            flags: Bit::CLOSE_FORCE.0 as u32,
+            ..Default::default()
+        };
+        if let Some(endpoint) = self.endpoints.take(peer) {
+            // SAFETY: the endpoint is live, and this is its last use.
+            let _ = self.track(unsafe { (self.api.close_endpoint)(endpoint, &force) });
+        }
+    }
+
+    /// Whether no send to `peer` waits for room. UCX takes a message at once only when the last one has left, so it takes
+    /// two to show that the first has.
+    fn has_room(&mut self, peer: usize, probe: &mut Request) -> bool {
+        self.endpoints.status(peer) != Status::OK
+            || (self.have_ended(&[*probe])
+                && (0..2).all(|_| {
+                    *probe = self.send_probe(peer);
+                    probe.is_none()
+                }))
+    }
+
+    /// Those of any group's peers, which UCX would keep, and warn of in the end.
+    fn discard_probes(&mut self) {
+        let mut has_found = true;
+        while has_found && let Some(place) = self.recv_probe() {
+            has_found = self.have_ended(&[Some(place)]);
+            self.cancel_all();
+            self.release(&mut Some(place));
+        }
+    }
+
+    fn cancel_all(&self) {
+        // SAFETY: the worker and the requests are live.
+        self.requests.live().for_each(|(_, request)| unsafe { (self.api.cancel)(self.worker, request) });
+    }
+
+    /// Release 1.13 tells an endpoint's transports only in print.
+    fn is_over_tcp(&self, peer: usize) -> bool {
+        let Some(endpoint) = self.endpoints.handle(peer).filter(|_| self.endpoints.status(peer) == Status::OK) else {
+            return false;
+        };
+        let mut text = [0u8; 4096];
+        // SAFETY: the endpoint is live, and the stream is closed while its buffer lives. The last byte stays zero.
+        unsafe {
+            let stream = libc::fmemopen(text.as_mut_ptr().cast(), text.len() - 1, c"w".as_ptr());
+            if stream.is_null() {
+                return true;
+            }
+            (self.api.print_endpoint)(endpoint, stream);
+            libc::fclose(stream);
+        }
+        CStr::from_bytes_until_nul(&text).is_ok_and(|text| sends_over_tcp(&text.to_string_lossy()))
+    }
+
+    fn have_ended(&self, requests: &[Request]) -> bool {
+        requests.iter().all(|&request| self.status(request) != Status::IN_PROGRESS)
+    }
+
+    /// Returns whether the worker is still there.
+    fn nap(&mut self) -> bool {
+        self.unlocked(|| std::thread::sleep(Duration::from_micros(100))).is_ok()
+    }
+
+    /// Returns whether all of them ended in time.
+    fn drain(&mut self, requests: &[Request]) -> bool {
+        let start = Instant::now();
+        while !self.have_ended(requests) {
+            if start.elapsed() >= CLOSE_WITHIN || (!self.progress() && !self.nap()) {
+                return false;
+            }
+        }
+        true
+    }
+}
+
+/// Messages take the lane that is marked `am`.
+fn sends_over_tcp(report: &str) -> bool {
+    report.lines().any(|line| line.contains(":tcp/") && line.split_whitespace().any(|word| word == "am"))
+}
