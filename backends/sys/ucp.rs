@@ -2,9 +2,8 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use libc::FILE;
-
 use crate::library::table::{codes, function_table, handles};
+use crate::os::c_stream::FILE;
 
 // An outcome is null for done, a small negative number for a failure, or else a request.
 handles!(Settings, Context, Worker, Endpoint, Outcome, WorkerAddress, VaList);

@@ -3,12 +3,12 @@
 //! Over TCP, an endpoint must not close while a send waits for room in its socket. UCX goes on watching that socket, and
 //! when the peer closes too, it frees the endpoint and then handles the same event on it.
 
-use std::ffi::CStr;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::net::{Held, Request};
 use crate::backends::sys::ucp::*;
+use crate::os::c_stream;
 
 /// The longest that a stage of closing waits for peers, or for the hardware.
 const CLOSE_WITHIN: Duration = Duration::from_millis(200);
@@ -113,17 +113,9 @@ impl Held<'_> {
         let Some(endpoint) = self.endpoints.handle(peer).filter(|_| self.endpoints.status(peer) == Status::OK) else {
             return false;
         };
-        let mut text = [0u8; 4096];
-        // SAFETY: the endpoint is live, and the stream is closed while its buffer lives. The last byte stays zero.
-        unsafe {
-            let stream = libc::fmemopen(text.as_mut_ptr().cast(), text.len() - 1, c"w".as_ptr());
-            if stream.is_null() {
-                return true;
-            }
-            (self.api.print_endpoint)(endpoint, stream);
-            libc::fclose(stream);
-        }
-        CStr::from_bytes_until_nul(&text).is_ok_and(|text| sends_over_tcp(&text.to_string_lossy()))
+        // SAFETY: the endpoint is live, and the stream is open.
+        let report = c_stream::capture(|stream| unsafe { (self.api.print_endpoint)(endpoint, stream) });
+        report.is_none_or(|report| sends_over_tcp(&report))
     }
 
     fn have_ended(&self, requests: &[Request]) -> bool {

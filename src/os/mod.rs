@@ -17,6 +17,8 @@ pub(crate) mod poll;
 pub(crate) mod segment;
 pub(crate) mod socket;
 
+#[cfg(ucx)]
+pub(crate) use self::system::c_stream;
 #[cfg(loads_libraries)]
 pub(crate) use self::system::dynamic;
 #[cfg(all(feature = "shm", target_os = "linux"))]

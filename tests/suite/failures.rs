@@ -249,7 +249,7 @@ fn a_half_sent_message_crashes_no_other_group(#[case] setup: &str) {
             transfer().unwrap();
             scope.spawn(|| match rank {
                 0 => (sleep(Duration::from_millis(500)), handle.abort()).0,
-                _ => processes::signal_self_after(Duration::from_millis(50), Signal::STOP),
+                _ => (sleep(Duration::from_millis(50)), say("receiving")).0,
             });
             while transfer().is_ok() {}
         });
@@ -263,6 +263,8 @@ fn a_half_sent_message_crashes_no_other_group(#[case] setup: &str) {
         }
     });
     let mut job = Job::start(setup, 2);
+    job.expect([1], &["receiving"]);
+    job.signal(1, Signal::STOP);
     job.expect([0], &["failed"]);
     job.signal(1, Signal::CONT);
     job.join_all();

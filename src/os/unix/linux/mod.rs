@@ -1,3 +1,5 @@
+#[cfg(ucx)]
+pub(crate) mod c_stream;
 #[cfg(feature = "shm")]
 pub(crate) mod futex;
 pub(crate) mod machine;
