@@ -105,8 +105,9 @@ impl<'a> Exchange<'a> {
         self.result_stores = Stores::new(choice.streams_result);
         // SAFETY: passed on from `run`.
         unsafe {
-            match lending {
-                Some(lending) if method.lends(longest) && self.lend(lending, overwrites)? => Ok(()),
+            match (lending.as_ref().filter(|_| method.lends(longest)), self.reduction) {
+                (Some(lending), Some(reduction)) => self.fold_lent(lending, reduction, longest, choice, call.in_place),
+                (Some(lending), None) if self.copy_lent(lending, overwrites)? => Ok(()),
                 _ if method.splits() => self.split_reduction(call.root, choice),
                 _ => self.through_slots(longest, choice),
             }
@@ -129,13 +130,13 @@ impl<'a> Exchange<'a> {
     }
 
     /// Publishes a word for all ranks, and one about each rank's block.
-    fn give_words(&mut self, word: impl Fn(Span) -> u64, common: u64) -> Result<()> {
+    pub fn give_words(&mut self, word: impl Fn(Span) -> u64, common: u64) -> Result<()> {
         let input = self.input;
         self.rounds.publish_words([common].into_iter().chain((0..self.ranks).map(|reader| word(input.get(reader)))))
     }
 
     /// The word that `peer` published about our block, and the one for all.
-    fn take_words(&mut self, peer: usize) -> Result<(u64, u64)> {
+    pub fn take_words(&mut self, peer: usize) -> Result<(u64, u64)> {
         Ok((self.rounds.receive_word(peer, 1 + self.rank)?, self.rounds.receive_word(peer, 0)?))
     }
 
@@ -164,33 +165,5 @@ impl<'a> Exchange<'a> {
         }
         self.rounds.finish();
         Ok(longest)
-    }
-
-    /// A round in which ranks read each other's own buffers. `overwrites` is for an all-to-all in place, which would
-    /// change what others are reading. If any rank has one, all of them return false and nothing is moved.
-    unsafe fn lend(&mut self, lending: &Lending, overwrites: bool) -> Result<bool> {
-        if self.pattern.gives {
-            self.give_words(|block| block.ptr.expose_provenance() as u64, overwrites.into())?;
-        }
-        let mut possible = !overwrites;
-        if possible {
-            // SAFETY: passed on from `run`. In place this copies nothing.
-            unsafe { self.keep_own(0, usize::MAX) };
-        }
-        for peer in self.others(self.pattern.takes.clone()) {
-            possible &= self.take_words(peer)?.1 == 0;
-        }
-        for peer in self.others(if possible { self.pattern.takes.clone() } else { 0..0 }) {
-            let (address, _) = self.take_words(peer)?;
-            // SAFETY: a block of the validated output.
-            lending.fetch(self.rounds.map(), self.rounds.group(), peer, address, unsafe {
-                &mut *self.output.get(peer).raw_bytes()
-            })?;
-        }
-        self.rounds.finish();
-        if self.pattern.gives && possible {
-            self.rounds.settle()?;
-        }
-        Ok(possible)
     }
 }

@@ -15,7 +15,7 @@ use crate::tune::{self, Case, Choice, Kind, Space};
 /// Below this, a call is mostly latency, and ordinary stores have the least.
 pub(super) const SMALL_BELOW: usize = 4 << 10;
 /// Below this, a system call costs more than the copy that it saves.
-const LEND_FROM: usize = 32 << 10;
+const LEND_FROM: usize = 16 << 10;
 /// A reduction over fewer bytes than this, on all ranks together, is not worth a second round.
 const SPLIT_FROM: usize = 16 << 10;
 /// Over more than this, more than two ranks always split it, or the work of each would grow with their number.
@@ -88,24 +88,25 @@ impl Methods {
             (Kind::Shared, _) => [&[Whole], &[Method::Split]],
             (Kind::SharedInPlace, _) => [&[], &[Method::Split]],
             (_, ShmMethod::Stream) => [&[Stream], &[SplitStream]],
-            (_, ShmMethod::Read) if !reduces => [&[Lend], &[]],
-            (_, ShmMethod::Copy | ShmMethod::Read) => [&[Copy], &[SplitCopy]],
+            (_, ShmMethod::Read) => [&[Lend], &[SplitCopy]],
+            (_, ShmMethod::Copy) => [&[Copy], &[SplitCopy]],
             _ if is_small => [&[Copy], &[SplitCopy]],
             _ if Stores::for_result(bytes) == Stores::Streaming => [&[Stream, Copy], &[SplitStream, SplitCopy]],
             _ => [&[Copy, Stream], &[SplitCopy, SplitStream]],
         };
+        let must_split = can_split && ranks > 2 && total > WHOLE_UP_TO;
         let mut methods = match ranks {
             _ if !can_split => whole.to_vec(),
-            3.. if total > WHOLE_UP_TO => split.to_vec(),
+            _ if must_split => split.to_vec(),
             3.. if total >= SPLIT_FROM => [split, whole].concat(),
             _ if is_small => whole.to_vec(),
             _ => [whole, split].concat(),
         };
-        if (kind, forced) == (Kind::Plain, ShmMethod::Auto) && can_lend && !reduces && Lend.lends(bytes) {
+        if (kind, forced) == (Kind::Plain, ShmMethod::Auto) && can_lend && !must_split && Lend.lends(bytes) {
             methods.push(Lend);
         }
 
-        let has_segments = |method: Method| method != Whole && !method.lends(bytes) && operation != Batch;
+        let has_segments = |method: Method| method != Whole && (reduces || !method.lends(bytes)) && operation != Batch;
         let describe = |method: Method| tune::Method {
             number: method as u8,
             name: method.name(),

@@ -7,6 +7,7 @@ mod direct;
 mod inbox;
 mod large;
 mod lending;
+mod lent;
 mod map;
 mod method;
 mod ring;

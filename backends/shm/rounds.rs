@@ -75,6 +75,10 @@ impl<'a> Rounds<'a> {
         self.map.of(self.rank).bell.0.ring();
     }
 
+    pub fn has_arrived(&mut self, peer: usize) -> bool {
+        self.ring.has_arrived(self.map, peer)
+    }
+
     /// The slot of `peer`, once it has published one for the same call as ours.
     #[inline(always)]
     pub fn receive(&mut self, peer: usize) -> Result<&'a Slot> {

@@ -10,15 +10,15 @@ use crate::tune::Choice;
 
 /// How one round's data lies in a slot: a lane for each other rank, or one for all.
 #[derive(Clone, Copy)]
-struct Lanes {
+pub(super) struct Lanes {
     count: usize,
-    width: usize,
+    pub width: usize,
 }
 
 impl Lanes {
     /// As wide as `longest` needs, and as the segment and a slot allow. A width is a whole number of elements of any type.
     #[inline]
-    fn new(count: usize, longest: usize, choice: Choice) -> Self {
+    pub fn new(count: usize, longest: usize, choice: Choice) -> Self {
         let width = longest.max(1).next_multiple_of(if longest < 64 { 8 } else { 64 }).min(8.max(1 << choice.segment));
         if width * count <= SLOT_BYTES {
             return Self { count, width };
@@ -29,7 +29,7 @@ impl Lanes {
 
     /// Where `writer` puts what is for `reader`.
     #[inline]
-    fn locate(self, slot: &Slot, writer: usize, reader: usize) -> *mut u8 {
+    pub fn locate(self, slot: &Slot, writer: usize, reader: usize) -> *mut u8 {
         let lane = if self.count == 1 { 0 } else { reader - usize::from(reader > writer) };
         slot.data(self.count * self.width).wrapping_add(lane * self.width)
     }

@@ -25,7 +25,8 @@ impl Stores {
 }
 
 /// From here up, the C library's copy may use `rep movsb`, which on AMD's Zen 3 is ten times slower when the target is
-/// 1 to 31 bytes past the source within a page, as it often is between large buffers.
+/// 1 to 31 bytes past the source within a page, as it often is between large buffers. On Intel's Ice Lake it is a loop
+/// that such a distance slows, by half.
 const OWN_LOOP_FROM: usize = 2048;
 
 /// Copies `bytes` bytes, unless the two pointers are equal.
@@ -37,11 +38,20 @@ pub(crate) unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, stores: St
     if bytes == 0 || std::ptr::eq(to, from) {
         return;
     }
-    // SAFETY: the caller's promise, and each instruction set is used only once detected.
+    // SAFETY: the caller's promise.
     unsafe {
-        if stores == Stores::Cached && bytes < OWN_LOOP_FROM {
-            return to.copy_from_nonoverlapping(from, bytes);
+        if stores == Stores::Cached && (bytes < OWN_LOOP_FROM || !isa::is_amd()) {
+            to.copy_from_nonoverlapping(from, bytes);
+        } else {
+            by_own_loop(to, from, bytes, stores);
         }
+    }
+}
+
+#[inline]
+pub(super) unsafe fn by_own_loop(to: *mut u8, from: *const u8, bytes: usize, stores: Stores) {
+    // SAFETY: passed on from `copy`, and each instruction set is used only once detected.
+    unsafe {
         match Level::best() {
             Level::Baseline => by_lines::<isa::Baseline>(to, from, bytes, stores),
             #[cfg(target_arch = "x86_64")]

@@ -41,6 +41,15 @@ impl Level {
     }
 }
 
+/// Only AMD's designs have SSE4a.
+#[inline]
+pub(super) fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// Every method is unsafe because it may use instructions that the caller has to have detected.
 pub(super) trait Isa {
     unsafe fn widen<const N: usize>(halves: [f16; N]) -> [f32; N];

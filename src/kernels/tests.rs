@@ -1,5 +1,6 @@
 //! Every instruction set that this machine has must give the same bits, whatever the length, offset and kind of store.
 
+use super::copy::by_own_loop;
 use super::isa::Level;
 use super::*;
 use crate::dtype::{DType, ReduceOp};
@@ -67,7 +68,8 @@ fn copies_are_exact_at_any_alignment() {
     for (len, stores) in
         [0, 1, 63, 64, 200, 2048, 5001].into_iter().flat_map(|len| [(len, Stores::Cached), (len, Stores::Streaming)])
     {
-        for (to, from) in (0..70).map(|to| (to, to * 7 % 64)) {
+        // Which of the two `copy` takes depends on the processor.
+        for (to, from, copy) in (0..70).flat_map(|to| [copy, by_own_loop].map(|copy| (to, to * 7 % 64, copy))) {
             let (mut got, mut expected) = (vec![0; 5200], vec![0; 5200]);
             expected[to..to + len].copy_from_slice(&source[from..from + len]);
             // SAFETY: both ranges were just sliced, so they are inside their buffers.

@@ -1,0 +1,92 @@
+//! Moves a large collective by reading the other ranks' own buffers through the kernel.
+
+use super::large::Exchange;
+use super::lending::Lending;
+use super::slots::Lanes;
+use crate::blocks::Span;
+use crate::error::Result;
+use crate::kernels::Reduction;
+use crate::tune::Choice;
+
+/// How much of its own block a rank copies before it looks again for the peer that it waits for.
+const WHILE_WAITING: usize = 32 << 10;
+
+impl Exchange<'_> {
+    /// One round. `overwrites` is for an all-to-all in place, which would change what others are reading. If any rank
+    /// has one, all of them return false, and no block has crossed.
+    pub unsafe fn copy_lent(&mut self, lending: &Lending, overwrites: bool) -> Result<bool> {
+        if self.pattern.gives {
+            self.give_words(|block| block.ptr.expose_provenance() as u64, overwrites.into())?;
+        }
+        let (mut possible, mut kept, own) = (!overwrites, 0, self.input.get(self.rank).len);
+        for peer in self.others(self.pattern.takes.clone()) {
+            while kept < own && !self.rounds.has_arrived(peer) {
+                // SAFETY: passed on from `run`. In place this copies nothing.
+                unsafe { self.keep_own(kept, WHILE_WAITING) };
+                kept += WHILE_WAITING;
+            }
+            possible &= self.take_words(peer)?.1 == 0;
+        }
+        for peer in self.others(if possible { self.pattern.takes.clone() } else { 0..0 }) {
+            // SAFETY: a block of the validated output.
+            unsafe { self.fetch(lending, peer, self.output.get(peer)) }?;
+        }
+        // The lenders are waiting for this, and nobody for our own block.
+        self.rounds.finish();
+        if possible {
+            // SAFETY: as above.
+            unsafe { self.keep_own(kept, usize::MAX) };
+            self.await_readers()?;
+        }
+        Ok(possible)
+    }
+
+    /// A round for each stretch. One peer's is read into the output if that is free, and the rest into our next slot.
+    pub unsafe fn fold_lent(
+        &mut self,
+        lending: &Lending,
+        reduction: Reduction,
+        longest: usize,
+        choice: Choice,
+        in_place: bool,
+    ) -> Result<()> {
+        let (rank, ranks, lanes) = (self.rank, self.ranks, Lanes::new(self.ranks - 1, longest, choice));
+        for offset in (0..longest).step_by(lanes.width) {
+            if self.pattern.gives {
+                self.give_words(|block| block.window(offset, lanes.width).ptr.expose_provenance() as u64, 0)?;
+            }
+            if self.pattern.takes.is_empty() {
+                self.rounds.finish();
+                continue;
+            }
+            let (slot, own) = (self.rounds.claim(1)?, self.input.get(rank).window(offset, lanes.width));
+            self.sources.list(ranks)[rank] = own.ptr;
+            let to = self.output.get(rank).window(offset, lanes.width).ptr;
+            for (turn, peer) in self.others(0..ranks).enumerate() {
+                let ptr = if turn == 0 && !in_place { to } else { lanes.locate(slot, rank, peer) };
+                // SAFETY: the slot is ours until we publish it. The window fits its lane, and is as long in the output.
+                unsafe { self.fetch(lending, peer, Span { ptr, len: own.len }) }?;
+                self.sources.list(ranks)[peer] = ptr;
+            }
+            self.rounds.finish();
+            if in_place {
+                self.await_readers()?;
+            }
+            // SAFETY: passed on from `run`. No rank still reads what this overwrites.
+            unsafe { reduction.fold(to, self.sources.list(ranks), own.len, ranks, self.result_stores) };
+        }
+        self.await_readers()
+    }
+
+    /// # Safety
+    /// `into` must be ours to write.
+    unsafe fn fetch(&mut self, lending: &Lending, peer: usize, into: Span) -> Result<()> {
+        let (address, _) = self.take_words(peer)?;
+        // SAFETY: the caller's promise.
+        lending.fetch(self.rounds.map(), self.rounds.group(), peer, address, unsafe { &mut *into.raw_bytes() })
+    }
+
+    fn await_readers(&mut self) -> Result<()> {
+        if self.pattern.gives { self.rounds.settle() } else { Ok(()) }
+    }
+}
