@@ -25,9 +25,11 @@ impl Stores {
 }
 
 /// From here up, the C library's copy may use `rep movsb`, which on AMD's Zen 3 is ten times slower when the target is
-/// 1 to 31 bytes past the source within a page, as it often is between large buffers. On Intel's Ice Lake it is a loop
-/// that such a distance slows, by half.
+/// 1 to 31 bytes past the source within a page, as it often is between large buffers. On Intel's, it beats our loop.
 const OWN_LOOP_FROM: usize = 2048;
+/// Read whole before any of it is written. On Intel's Ice Lake, a load waits for a streaming store to the same place
+/// within another page, which at those same distances makes a plain loop three times slower.
+const STREAMED_TILE: usize = 512;
 
 /// Copies `bytes` bytes, unless the two pointers are equal.
 ///
@@ -77,7 +79,14 @@ unsafe fn by_lines<I: Isa>(to: *mut u8, from: *const u8, bytes: usize, stores: S
         match stores {
             Stores::Cached => I::copy_lines(to.add(head), from.add(head), tail - head),
             Stores::Streaming => {
-                for at in (head..tail).step_by(LINE) {
+                let singles = tail - (tail - head) % STREAMED_TILE;
+                for at in (head..singles).step_by(STREAMED_TILE) {
+                    let tile = from.add(at).cast::<[u8; STREAMED_TILE]>().read();
+                    for line in (0..STREAMED_TILE).step_by(LINE) {
+                        I::stream_line(to.add(at + line), tile.as_ptr().add(line));
+                    }
+                }
+                for at in (singles..tail).step_by(LINE) {
                     I::stream_line(to.add(at), from.add(at));
                 }
                 isa::finish_streaming();
