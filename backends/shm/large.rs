@@ -17,6 +17,8 @@ use crate::tune::{Case, Choice, Kind, Tuner};
 
 /// Of the others' slots for one round. With many ranks, each reads too little of them to map them all.
 const MOST_FAULTED_IN: usize = 2 << 20;
+/// How much of its own block a rank copies before it looks again for the peer that it waits for.
+const WHILE_WAITING: usize = 32 << 10;
 
 /// One rank's part in one collective.
 ///
@@ -126,6 +128,16 @@ impl<'a> Exchange<'a> {
             let Span { ptr, len } = self.output.get(self.rank).window(offset, limit);
             // SAFETY: validation found our two blocks equally long, and the same or apart.
             unsafe { kernels::copy(ptr, self.input.get(self.rank).window(offset, limit).ptr, len, self.result_stores) };
+        }
+    }
+
+    /// Goes on copying our own block from `kept`, for as long as we would otherwise wait for `peer`.
+    #[inline]
+    pub unsafe fn keep_own_until(&mut self, peer: usize, kept: &mut usize) {
+        while *kept < self.input.get(self.rank).len && !self.rounds.has_arrived(peer) {
+            // SAFETY: passed on from `run`.
+            unsafe { self.keep_own(*kept, WHILE_WAITING) };
+            *kept += WHILE_WAITING;
         }
     }
 

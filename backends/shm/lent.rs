@@ -8,9 +8,6 @@ use crate::error::Result;
 use crate::kernels::Reduction;
 use crate::tune::Choice;
 
-/// How much of its own block a rank copies before it looks again for the peer that it waits for.
-const WHILE_WAITING: usize = 32 << 10;
-
 impl Exchange<'_> {
     /// One round. `overwrites` is for an all-to-all in place, which would change what others are reading. If any rank
     /// has one, all of them return false, and no block has crossed.
@@ -18,13 +15,10 @@ impl Exchange<'_> {
         if self.pattern.gives {
             self.give_words(|block| block.ptr.expose_provenance() as u64, overwrites.into())?;
         }
-        let (mut possible, mut kept, own) = (!overwrites, 0, self.input.get(self.rank).len);
+        let (mut possible, mut kept) = (!overwrites, 0);
         for peer in self.others(self.pattern.takes.clone()) {
-            while kept < own && !self.rounds.has_arrived(peer) {
-                // SAFETY: passed on from `run`. In place this copies nothing.
-                unsafe { self.keep_own(kept, WHILE_WAITING) };
-                kept += WHILE_WAITING;
-            }
+            // SAFETY: passed on from `run`. In place this copies nothing.
+            unsafe { self.keep_own_until(peer, &mut kept) };
             possible &= self.take_words(peer)?.1 == 0;
         }
         for peer in self.others(if possible { self.pattern.takes.clone() } else { 0..0 }) {

@@ -87,7 +87,7 @@ impl Exchange<'_> {
     pub unsafe fn through_slots(&mut self, longest: usize, choice: Choice) -> Result<()> {
         let stores = Method::of(choice).stores(longest);
         let lanes = Lanes::new(if self.pattern.personal { self.ranks - 1 } else { 1 }, longest, choice);
-        let (mut offset, mut given, mut ahead) = (0, 0, 0);
+        let (mut offset, mut given, mut ahead, mut kept) = (0, 0, 0, 0);
         loop {
             // SAFETY: passed on from `run`.
             unsafe {
@@ -102,7 +102,13 @@ impl Exchange<'_> {
                         self.fold(reduction, lanes, offset, to, self.result_stores)?;
                     }
                     None => {
-                        self.keep_own(offset, lanes.width);
+                        if self.pattern.gives {
+                            // Giving it has just brought it into the cache.
+                            self.keep_own(offset, lanes.width);
+                            kept = offset + lanes.width;
+                        } else if let Some(peer) = self.others(self.pattern.takes.clone()).next() {
+                            self.keep_own_until(peer, &mut kept);
+                        }
                         self.take(lanes, offset)?;
                     }
                 }
@@ -110,6 +116,10 @@ impl Exchange<'_> {
             self.rounds.finish();
             (offset, ahead) = (offset + lanes.width, ahead.saturating_sub(1));
             if offset >= longest {
+                if self.reduction.is_none() {
+                    // SAFETY: passed on from `run`.
+                    unsafe { self.keep_own(kept, usize::MAX) };
+                }
                 return Ok(());
             }
         }
