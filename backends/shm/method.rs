@@ -48,7 +48,11 @@ impl Method {
     /// How to write `bytes` bytes into shared memory.
     #[inline]
     pub fn stores(self, bytes: usize) -> Stores {
-        Stores::new(matches!(self, Self::Stream | Self::SplitStream) && bytes >= SMALL_BELOW)
+        match self {
+            _ if bytes < SMALL_BELOW => Stores::Cached,
+            Self::Stream | Self::SplitStream => Stores::Streaming,
+            _ => Stores::for_peer(),
+        }
     }
 
     #[inline]

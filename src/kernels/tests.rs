@@ -65,9 +65,13 @@ fn every_16_bit_float_rounds_as_the_half_crate_does() {
 #[test]
 fn copies_are_exact_at_any_alignment() {
     let source: Vec<u8> = bytemuck::cast_slice(&noise(5, 700)).to_vec();
-    for (len, stores) in
-        [0, 1, 63, 64, 200, 2048, 5001].into_iter().flat_map(|len| [(len, Stores::Cached), (len, Stores::Streaming)])
-    {
+    let ways = [
+        Stores::Cached,
+        Stores::Streaming,
+        #[cfg(feature = "shm")]
+        Stores::Reclaiming,
+    ];
+    for (len, stores) in [0, 1, 63, 64, 200, 2048, 5001].into_iter().flat_map(|len| ways.map(|stores| (len, stores))) {
         // Which of the two `copy` takes depends on the processor.
         for (to, from, copy) in (0..70).flat_map(|to| [copy, by_own_loop].map(|copy| (to, to * 7 % 64, copy))) {
             let (mut got, mut expected) = (vec![0; 5200], vec![0; 5200]);
