@@ -20,7 +20,7 @@ impl Stores {
         if is_streaming { Self::Streaming } else { Self::Cached }
     }
 
-    /// How to write, through the cache, to memory that a peer has lately read. Asking ahead gains 15% on Ice Lake.
+    /// How to write, through the cache, to memory that a peer has lately read. Asking ahead gains 11% on Ice Lake.
     #[cfg(feature = "shm")]
     #[inline]
     pub fn for_peer() -> Self {
