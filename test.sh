@@ -71,12 +71,12 @@ step "as another crate's dependency"
 tests/as_dependency.sh
 
 step "the candle example"
-candle=(--locked --manifest-path examples/tensor_parallel/Cargo.toml --target-dir target/candle)
+candle=(--locked --manifest-path examples/tensor_parallel/Cargo.toml --target-dir target)
 cargo fmt --check --manifest-path examples/tensor_parallel/Cargo.toml
 # Linted as it is built, which saves going through candle twice.
 RUSTC_WORKSPACE_WRAPPER=clippy-driver CLIPPY_ARGS=-Dwarnings cargo build "${candle[@]}"
 for job in shm:4 tcp:3; do
-  ANYCCL_BACKEND=${job%:*} ANYCCL_TIMEOUT=120 target/debug/anyccl run -n "${job#*:}" -- target/candle/debug/anyccl-tensor-parallel
+  ANYCCL_BACKEND=${job%:*} ANYCCL_TIMEOUT=120 target/debug/anyccl run -n "${job#*:}" -- target/debug/anyccl-tensor-parallel
 done
 
 step "nothing links a vendor's library"

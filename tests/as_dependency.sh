@@ -3,6 +3,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 root=$PWD crate=$PWD/target/dependent
+# For the macros and dependencies that are built already.
+export CARGO_TARGET_DIR=$root/target
 mkdir -p "$crate/src"
 cp Cargo.lock "$crate"
 cd "$crate"

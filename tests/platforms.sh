@@ -8,6 +8,8 @@ source=$PWD
 export PATH=$source/third_party/cross/bin:$source/target/tools/bin:$PATH CARGO_TARGET_DIR=$source/target/cross
 # Optimised as the tests are, so that the C library and the wheel share their build.
 export CARGO_PROFILE_DEV_DEBUG=0 CARGO_PROFILE_DEV_OPT_LEVEL=2
+# Debug assertions are slow to compile and to emulate, and the native suites have them.
+export CARGO_PROFILE_DEV_DEBUG_ASSERTIONS=false CARGO_PROFILE_DEV_OVERFLOW_CHECKS=true
 # Only MinGW needs this, but the targets share their macros, which Cargo builds again whenever it changes.
 export RUSTC_BOOTSTRAP=1
 unset "${!ANYCCL_@}" "${!SUITE_@}"

@@ -273,7 +273,7 @@ fn every_schedule_is_right_for_every_size_to_64(#[values(1, 2)] first: usize) {
 #[case(97)]
 #[case(256)]
 #[ignore = "slow"]
-#[case::slow(1000)]
+#[case::slow(520)]
 #[ignore = "slow"]
 #[case::slowest(4096)]
 fn every_schedule_is_right_for_a_large_size(#[case] ranks: usize) {

@@ -14,6 +14,7 @@ pub mod scenario;
 #[cfg_attr(windows, path = "system/windows.rs")]
 mod system;
 
+use std::sync::Mutex;
 use std::thread;
 use std::time::Duration;
 
@@ -82,10 +83,21 @@ pub fn hold_up(worker: &Worker) -> std::sync::mpsc::Sender<()> {
 }
 
 pub fn each_on_a_thread<I: Send, T: Send>(items: impl IntoIterator<Item = I>, body: impl Fn(I) -> T + Sync) -> Vec<T> {
+    let places: Vec<_> = items.into_iter().map(|item| (Mutex::new(Some(item)), Mutex::new(None))).collect();
+    on_numbered_threads(places.len(), &|number| {
+        let (item, result) = &places[number];
+        let item = item.lock().unwrap().take().unwrap();
+        *result.lock().unwrap() = Some(body(item));
+    });
+    places.into_iter().map(|(_, result)| result.into_inner().unwrap().unwrap()).collect()
+}
+
+/// Not generic, since a copy of `spawn` for every test would be a quarter of the suite's code.
+fn on_numbered_threads(count: usize, body: &(dyn Fn(usize) + Sync)) {
     thread::scope(|scope| {
-        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| body(item))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
-    })
+        let threads: Vec<_> = (0..count).map(|number| scope.spawn(move || body(number))).collect();
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+    });
 }
 
 #[track_caller]
