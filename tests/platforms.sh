@@ -103,8 +103,9 @@ run_windows() {
 arm=aarch64-unknown-linux-gnu
 arm_tests() {
   # The compiler writes the NEON, and does so in full only when it optimises as for a release.
+  # qemu's default processor has SVE and pointer authentication, and is far slower to emulate.
   CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=qemu-aarch64 \
-    QEMU_LD_PREFIX=/usr/aarch64-linux-gnu SUITE_EMULATOR=qemu-aarch64 \
+    QEMU_CPU=cortex-a72 QEMU_LD_PREFIX=/usr/aarch64-linux-gnu SUITE_EMULATOR=qemu-aarch64 \
     cargo --config profile.dev.package.anyccl.opt-level=3 test --locked --target $arm --package anyccl --lib --test suite "$@"
 }
 

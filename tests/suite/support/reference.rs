@@ -29,7 +29,7 @@ fn float_value(dtype: DType, bits: u64) -> f64 {
 
 fn wrapped(dtype: DType, value: i128) -> i128 {
     let unused = 128 - 8 * dtype.size() as u32;
-    if dtype.name().starts_with('i') {
+    if matches!(dtype, DType::I8 | DType::I16 | DType::I32 | DType::I64) {
         value << unused >> unused
     } else {
         ((value as u128) << unused >> unused) as i128
@@ -68,5 +68,6 @@ pub fn reduce(dtype: DType, op: ReduceOp, values: impl ExactSizeIterator<Item = 
         ReduceOp::BitXor => a ^ b,
         _ => wrapped(dtype, a + b),
     };
-    (values.map(|bits| wrapped(dtype, bits.into())).reduce(combine).unwrap() / divisor as i128) as u64
+    let total = values.map(|bits| wrapped(dtype, bits.into())).reduce(combine).unwrap();
+    (if op == ReduceOp::Avg { total / divisor as i128 } else { total }) as u64
 }

@@ -75,7 +75,13 @@ impl Memory {
         let size = self.dtype.size();
         let bytes = &mut bytemuck::cast_slice_mut::<_, u8>(&mut self.words)[(self.skip + start) * size..];
         for (index, element) in bytes.chunks_exact_mut(size).take(count).enumerate() {
-            element.copy_from_slice(&value(index).to_le_bytes()[..size]);
+            let bytes = value(index).to_le_bytes();
+            // A length that the compiler cannot see would cost a call for each element.
+            match size {
+                4 => element[..4].copy_from_slice(&bytes[..4]),
+                8 => element[..8].copy_from_slice(&bytes),
+                _ => element.copy_from_slice(&bytes[..size]),
+            }
         }
     }
 
