@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 source=$PWD
 # A toolchain that has the other targets. It has only the source of the standard library for MinGW.
 export PATH=$source/third_party/cross/bin:$source/target/tools/bin:$PATH CARGO_TARGET_DIR=$source/target/cross
-# Optimised as the tests are, so that the C library and the wheel share their build.
+# Optimised as the tests are, so that the C library and the wheel share what they can of their build.
 export CARGO_PROFILE_DEV_DEBUG=0 CARGO_PROFILE_DEV_OPT_LEVEL=2
 # Debug assertions are slow to compile and to emulate, and the native suites have them.
 export CARGO_PROFILE_DEV_DEBUG_ASSERTIONS=false CARGO_PROFILE_DEV_OVERFLOW_CHECKS=true
