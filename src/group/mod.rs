@@ -3,6 +3,7 @@
 mod abort;
 mod agree;
 mod blame;
+mod pace;
 mod wait;
 
 use std::any::Any;
@@ -13,7 +14,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use self::abort::AbortHandle;
-use self::wait::Pace;
+use self::pace::Pace;
 pub use self::wait::Waiter;
 use crate::control::{Awaited, Charter, Control, Membership, Reservation, Track};
 use crate::error::{Error, ErrorKind, Result, error, require};
@@ -85,7 +86,7 @@ impl Group {
             timeout,
             activity: Cell::new(Activity { name: "connect", is_collective: false, timeout, start: Some(start) }),
             last_collective: Cell::default(),
-            pace: Cell::default(),
+            pace: Cell::new(Pace::measure()),
             is_shrinking: Cell::new(false),
         }
     }

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 use std::{hint, thread};
 
 use super::Group;
+use super::pace::Step;
 use crate::config::Interrupt;
 use crate::control::{Awaited, Track};
 use crate::error::{Error, Result};
@@ -11,7 +12,6 @@ use crate::sync;
 
 /// Polls before the clock is first read. A few microseconds when a poll is a load from memory.
 const SPINS: u32 = 128;
-const YIELD_FOR: Duration = Duration::from_millis(1);
 /// Every sleep is this short, so nothing has to wake the sleeper for an abort or a death.
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);
 const SHORTEST_SLEEP: Duration = Duration::from_micros(200);
@@ -23,23 +23,6 @@ pub(super) const GRACE: Duration = Duration::from_millis(15);
 const RECORDED_FROM: Duration = Duration::from_micros(50);
 const FIRST_ASK_AFTER: Duration = Duration::from_millis(50);
 const ASK_AT_LEAST_EVERY: Duration = Duration::from_secs(1);
-
-/// A yield that takes this long ran another thread, so spinning would only keep that thread waiting.
-const SHARED_CORE: Duration = Duration::from_micros(2);
-/// A yield that takes this long gave a whole time slice away. A sleeper would have been woken sooner.
-const LOST_SLICE: Duration = Duration::from_millis(1);
-const SHUN_YIELD_FOR: Duration = Duration::from_millis(200);
-/// Or for this many waits, by when sleeping has cost more than trying again can. The busy thread may be long gone.
-const SHUNNED_WAITS: u32 = 1000;
-
-/// What earlier waits showed about this rank's core.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Pace {
-    shares_core: bool,
-    lost_slice_at: Option<Instant>,
-    no_yield_until: Option<Instant>,
-    shunned_waits: u32,
-}
 
 /// A stretch of waiting with no progress.
 struct Stall {
@@ -180,7 +163,7 @@ impl<'g> Waiter<'g> {
             self.next_offer = None;
             control.node.interrupt.check(group.rank)?;
         }
-        if stalled < YIELD_FOR && group.try_yield(now) {
+        if group.stay_awake(now, stalled) {
             return Ok(None);
         }
         if stalled >= FIRST_ASK_AFTER {
@@ -197,23 +180,19 @@ impl<'g> Waiter<'g> {
 }
 
 impl Group {
-    /// Yields, unless that has lately been handing whole time slices to some busy thread.
-    fn try_yield(&self, now: Instant) -> bool {
+    /// Spins or yields once, unless it is time to sleep.
+    fn stay_awake(&self, now: Instant, stalled: Duration) -> bool {
         let mut pace = self.pace.get();
-        if pace.no_yield_until.is_some_and(|until| now < until) && pace.shunned_waits < SHUNNED_WAITS {
-            self.pace.set(Pace { shunned_waits: pace.shunned_waits + 1, ..pace });
-            return false;
-        }
-        thread::yield_now();
-        let after = Instant::now();
-        pace.shares_core = after - now >= SHARED_CORE;
-        // Once may be the hypervisor. Twice in a row is a neighbour.
-        if after - now >= LOST_SLICE
-            && pace.lost_slice_at.replace(after).is_some_and(|last| now - last < 4 * LOST_SLICE)
-        {
-            (pace.no_yield_until, pace.shunned_waits) = (Some(after + SHUN_YIELD_FOR), 0);
+        let step = pace.step(now, stalled);
+        match step {
+            Step::Spin => hint::spin_loop(),
+            Step::Yield => {
+                thread::yield_now();
+                pace.note_yield(now, Instant::now());
+            }
+            Step::Sleep => {}
         }
         self.pace.set(pace);
-        true
+        step != Step::Sleep
     }
 }
