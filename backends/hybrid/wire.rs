@@ -51,6 +51,14 @@ impl<W: Wire> Wire for Fork<W> {
         towards!(self, peer, read(peer, into, whole))
     }
 
+    fn peek(&self, peer: usize) -> &[u8] {
+        towards!(self, peer, peek(peer))
+    }
+
+    fn skip(&mut self, peer: usize, count: usize) {
+        towards!(self, peer, skip(peer, count));
+    }
+
     fn awaited(&self, peer: Option<usize>) -> Awaited {
         match (peer, self.near.awaited(peer)) {
             (Some(peer), near) if self.is_near[peer] => near,

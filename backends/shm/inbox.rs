@@ -94,6 +94,12 @@ pub struct Reader {
 }
 
 impl Reader {
+    /// The oldest cell, posted or not.
+    #[inline]
+    pub fn next(&self) -> Ticket {
+        self.next
+    }
+
     /// The oldest cell, once it has been posted. It may be read until [`release`](Self::release).
     #[inline]
     pub fn front<W: InboxWords>(&self, words: &W) -> Option<Ticket> {

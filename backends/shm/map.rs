@@ -2,7 +2,7 @@
 
 use std::cell::UnsafeCell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
 use super::bell::Bell;
 use super::inbox::InboxWords;
@@ -57,6 +57,11 @@ impl Cell {
     #[inline]
     pub fn data(&self) -> *mut u8 {
         self.data.get().cast()
+    }
+
+    #[inline]
+    pub fn filled(&self) -> usize {
+        (self.len.load(Ordering::Relaxed) as usize).min(Self::CAPACITY)
     }
 }
 

@@ -74,13 +74,22 @@ impl Inboxes {
         let cell = &self.own().cells[self.reader.front(self.own())?.cell::<Inbox>()];
         Some(((cell.sender.load(Ordering::Relaxed) as usize).min(self.writers.len() - 1), cell))
     }
+
+    /// The rest of the oldest cell, if that is from `peer`.
+    #[inline]
+    fn unread(&self, peer: usize) -> Option<&[u8]> {
+        let (_, cell) = self.front().filter(|(sender, _)| *sender == peer)?;
+        // SAFETY: the range is inside the cell, which no rank writes until it is released, and that takes `&mut self`.
+        let filled = unsafe { std::slice::from_raw_parts(cell.data(), cell.filled()) };
+        Some(filled.get(self.consumed..).unwrap_or_default())
+    }
 }
 
 impl Wire for Inboxes {
     const EAGER_LIMIT: usize = 4 * CELL_BYTES;
     const POLL_COST: u32 = 1;
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, _: &Group, peer: usize, head: &[u8], body: &[u8], whole: usize) -> Result<usize> {
         let inbox = &self.host.map.of(peer).inbox;
         let Some(ticket) = self.writers[peer].claim(inbox, self.rank) else { return Ok(0) };
@@ -118,22 +127,33 @@ impl Wire for Inboxes {
 
     #[inline]
     fn read(&mut self, peer: usize, into: &mut [u8], whole: usize) -> io::Result<usize> {
-        let Some((_, cell)) = self.front().filter(|(sender, _)| *sender == peer) else { return Ok(0) };
-        let len = (cell.len.load(Ordering::Relaxed) as usize).min(Cell::CAPACITY);
-        let count = len.saturating_sub(self.consumed).min(into.len());
-        // SAFETY: the cell is ours until it is released, and the range is inside it.
-        unsafe { kernels::copy(into.as_mut_ptr(), cell.data().add(self.consumed), count, Stores::for_result(whole)) };
+        let Some(unread) = self.unread(peer) else { return Ok(0) };
+        let count = unread.len().min(into.len());
+        // SAFETY: two slices that are at least as long, one of them exclusive.
+        unsafe { kernels::copy(into.as_mut_ptr(), unread.as_ptr(), count, Stores::for_result(whole)) };
+        self.skip(peer, count);
+        Ok(count)
+    }
+
+    #[inline]
+    fn peek(&self, peer: usize) -> &[u8] {
+        self.unread(peer).unwrap_or_default()
+    }
+
+    #[inline]
+    fn skip(&mut self, peer: usize, count: usize) {
+        let inbox = &self.host.map.of(self.rank).inbox;
+        let cell = &inbox.cells[self.reader.next().cell::<Inbox>()];
         let [class, method] = cell.example.each_ref().map(|byte| byte.load(Ordering::Relaxed));
         if peer < self.rank && class == self.class && class != 0 {
             self.examples[usize::from(class)] = Method::ALL.get(usize::from(method)).copied();
         }
         self.consumed += count;
-        if self.consumed >= len {
+        if self.consumed >= cell.filled() {
             self.consumed = 0;
-            self.reader.release(&self.host.map.of(self.rank).inbox);
-            self.own().emptied.0.ring();
+            self.reader.release(inbox);
+            inbox.emptied.0.ring();
         }
-        Ok(count)
     }
 
     // What `peer` sent, perhaps before it left, may be queued behind a cell that another rank is still filling.

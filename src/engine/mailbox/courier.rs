@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::peer::{CREDIT_UNIT, Incoming, Peer, credit_for};
+use super::peer::{CREDIT_UNIT, Incoming, Outgoing, Peer, credit_for};
 use super::wire::{Frame, kind};
 use super::{Access, Mailbox, Part, Standing, Wire, reading};
 use crate::error::{Error, Result, error};
@@ -29,6 +29,24 @@ fn read(
     }
 }
 
+/// Returns whether the wire took anything.
+#[inline(always)]
+fn write(
+    wire: &mut impl Wire,
+    access: &mut impl Access,
+    group: &Group,
+    peer: usize,
+    outgoing: &mut Outgoing,
+) -> Result<bool> {
+    let head = &bytemuck::bytes_of(&outgoing.frame)[..outgoing.frame.len()];
+    let in_head = outgoing.written.min(head.len());
+    // SAFETY: the body is that of a send, which does not finish before its frame is written.
+    let body = unsafe { access.readable(outgoing.body, outgoing.written - in_head) }?;
+    let written = wire.write(group, peer, &head[in_head..], body, outgoing.body.span.len)?;
+    outgoing.written += written;
+    Ok(written > 0)
+}
+
 /// Every part that it gives to `access` or the wire is inside an unfinished transfer.
 pub(crate) struct Courier<'a, 'g, 't, W, A> {
     pub mailbox: &'a mut Mailbox<W>,
@@ -42,7 +60,7 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
     /// # Safety
     /// The transfer must have been validated, and be in memory that `access` reaches. Its buffer must be left alone
     /// until it is done or cancelled, or the wire is abandoned. After an error the mailbox must not be used again.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post(&mut self, index: usize) -> Result<()> {
         let mailbox = &mut *self.mailbox;
         if mailbox.standings.len() <= index {
@@ -58,7 +76,7 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
     }
 
     /// Writes and reads what the wire allows. Returns whether that was anything.
-    #[inline]
+    #[inline(always)]
     pub fn advance(&mut self) -> Result<bool> {
         let mut progressed = false;
         for position in 0..self.mailbox.active.len() {
@@ -69,7 +87,8 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
         senders.clear();
         wire.senders(self.waiter.group(), reading(peers, active, posted_any), senders)?;
         for position in 0..senders.len() {
-            progressed |= !self.mailbox.is_idle() && self.pull(self.mailbox.senders[position])?;
+            let peer = self.mailbox.senders[position];
+            progressed |= !self.mailbox.is_idle() && (self.pull_short(peer)? || self.pull(peer)?);
         }
         Ok(progressed)
     }
@@ -103,11 +122,22 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
             // SAFETY: the transfer does not finish before the message is taken.
             ticket = unsafe { self.mailbox.wire.lend(self.waiter.group(), peer, body) }?;
         }
-        let state = self.mailbox.activate(peer);
+        let state = &mut self.mailbox.peers[peer];
         if !lends && body.span.len <= W::EAGER_LIMIT && cost <= state.credit {
             state.credit -= cost;
-            state.queue(index, Frame::describing(kind::EAGER, transfer), body);
+            let mut outgoing = state.address(index, Frame::describing(kind::EAGER, transfer), body);
+            if outgoing.frame.is_short_message() && state.outgoing.is_empty() {
+                // Queueing it first would be a good part of its cost.
+                write(&mut self.mailbox.wire, self.access, self.waiter.group(), peer, &mut outgoing)?;
+                match outgoing.is_written() {
+                    true => self.mailbox.finish(index),
+                    false => self.mailbox.activate(peer).outgoing.push_back(outgoing),
+                }
+                return Ok(());
+            }
+            self.mailbox.activate(peer).outgoing.push_back(outgoing);
         } else {
+            let state = self.mailbox.activate(peer);
             let mut offer = Frame::describing(kind::OFFER, transfer);
             (offer.send, offer.ticket) = (index as u32, ticket);
             state.queue(index, offer, Part::EMPTY);
@@ -171,26 +201,29 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
         Ok(Some(index))
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_fit(&self, index: usize, peer: usize, frame: &Frame) -> Result<()> {
-        let (ours, sent) = (self.transfers[index].region, frame.dtype().ok_or_else(|| malformed(peer))?);
-        if (frame.bytes, sent) == (ours.bytes() as u64, ours.dtype) {
-            return Ok(());
-        }
+        let ours = &self.transfers[index].region;
+        let fits = (frame.bytes, frame.dtype()) == (ours.bytes() as u64, Some(ours.dtype));
+        if fits { Ok(()) } else { Err(self.misfit(index, peer, *frame)) }
+    }
+
+    #[cold]
+    fn misfit(&self, index: usize, peer: usize, frame: Frame) -> Error {
+        let (ours, Some(sent)) = (self.transfers[index].region, frame.dtype()) else { return malformed(peer) };
         let (count, tag, rank) = (frame.bytes / sent.size() as u64, frame.key(), self.waiter.group().rank());
-        Err(error!(
+        error!(
             Mismatch by peer,
             "ranks disagree: rank {peer} sent ({sent}, count {count}, tag {tag}), but rank {rank} expected ({}, count {})",
             ours.dtype,
             ours.len
-        ))
+        )
     }
 
     /// Acts on a match: an eager message is already in the buffer, and an offer has to be taken up.
     fn deliver(&mut self, index: usize, peer: usize, mut frame: Frame) -> Result<()> {
         if frame.kind == kind::EAGER {
-            self.mailbox.peers[peer].owed += credit_for(frame.body_len());
-            self.finish_recv(index, peer);
+            self.finish_eager(index, peer, &frame);
             return Ok(());
         }
         frame.recv = index as u32;
@@ -211,6 +244,13 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
         self.push(peer).map(drop)
     }
 
+    #[inline(always)]
+    fn finish_eager(&mut self, index: usize, from: usize, frame: &Frame) {
+        self.mailbox.peers[from].owed += credit_for(frame.body_len());
+        self.finish_recv(index, from);
+    }
+
+    #[inline]
     fn finish_recv(&mut self, index: usize, from: usize) {
         self.transfers[index].source = Some(from);
         self.mailbox.finish(index);
@@ -220,15 +260,8 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
     fn push(&mut self, peer: usize) -> Result<bool> {
         let mut progressed = false;
         while let Some(outgoing) = self.mailbox.peers[peer].outgoing.front_mut() {
-            let head = &bytemuck::bytes_of(&outgoing.frame)[..outgoing.frame.len()];
-            let (whole, in_head) = (outgoing.body.span.len, outgoing.written.min(head.len()));
-            let total = head.len() + whole;
-            // SAFETY: the body is that of a send, which does not finish while its frame is queued.
-            let body = unsafe { self.access.readable(outgoing.body, outgoing.written - in_head) }?;
-            let written = self.mailbox.wire.write(self.waiter.group(), peer, &head[in_head..], body, whole)?;
-            progressed |= written > 0;
-            outgoing.written += written;
-            if outgoing.written < total {
+            progressed |= write(&mut self.mailbox.wire, self.access, self.waiter.group(), peer, outgoing)?;
+            if !outgoing.is_written() {
                 break;
             }
             // Only now, or an answer that came too early would finish a transfer whose frame is still queued.
@@ -239,6 +272,30 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
             self.mailbox.peers[peer].outgoing.pop_front();
         }
         Ok(progressed)
+    }
+
+    /// Takes a short message in one step, if all of it is there and the oldest receive is for it.
+    #[inline(always)]
+    fn pull_short(&mut self, peer: usize) -> Result<bool> {
+        let Mailbox { wire, peers, posted_any, .. } = &*self.mailbox;
+        if peers[peer].incoming.head_read == 0
+            && posted_any.is_empty()
+            && let Some(&index) = peers[peer].posted.front()
+            && let Some((frame, body)) = Frame::short_message(wire.peek(peer))
+            && self.transfers[index].key == frame.key()
+        {
+            self.check_fit(index, peer, &frame)?;
+            // SAFETY: a receive, as long as the message.
+            unsafe { self.access.write_all(&mut self.transfers[index].region.into(), body) }?;
+            self.mailbox.wire.skip(peer, Frame::SHORT + frame.body_len());
+            let state = &mut self.mailbox.peers[peer];
+            state.posted.pop_front();
+            state.expecting -= 1;
+            state.take_credit(&frame, self.mailbox.allowance);
+            self.finish_eager(index, peer, &frame);
+            return Ok(true);
+        }
+        Ok(false)
     }
 
     /// Reads on in the frame that is arriving, at most to its end. Returns whether there was anything.
@@ -282,7 +339,7 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
     fn open_frame(&mut self, peer: usize, frame: &Frame) -> Result<Option<usize>> {
         let allowance = self.mailbox.allowance;
         let state = &mut self.mailbox.peers[peer];
-        state.credit = allowance.min(state.credit + usize::from(frame.credit));
+        state.take_credit(frame, allowance);
         match frame.kind {
             kind::EAGER => {
                 let room = (allowance * CREDIT_UNIT).saturating_sub(state.early.bytes());

@@ -42,6 +42,14 @@ impl Wire for Script {
         Ok(count)
     }
 
+    fn peek(&self, _: usize) -> &[u8] {
+        &self.unread[..self.piece.min(self.unread.len())]
+    }
+
+    fn skip(&mut self, _: usize, count: usize) {
+        self.unread.drain(..count);
+    }
+
     fn awaited(&self, _: Option<usize>) -> Awaited {
         Awaited::Any
     }
@@ -68,6 +76,7 @@ proptest! {
     fn fuzz_only_unfinished_transfers_are_touched(
         stream in prop::collection::vec(prop_oneof![1 => damaged(frames()), 4 => prop::sample::select(frames())], 1..10),
         piece in 1..100usize,
+        is_from_any: bool,
     ) {
         thread_local!(static GROUP: Group = {
             crate::connect(&Config { backend: "tcp".into(), ..Config::default() }).unwrap().group().sibling()
@@ -80,7 +89,7 @@ proptest! {
             Transfer::send(Buf::new(a), 1),
             Transfer::send(Buf::new(b), 1).tag(1),
             Transfer::recv(BufMut::new(c), 1),
-            Transfer::recv_any(BufMut::new(d)).tag(1),
+            if is_from_any { Transfer::recv_any(BufMut::new(d)) } else { Transfer::recv(BufMut::new(d), 1) }.tag(1),
         ];
         let (mailbox, waiter) = (&mut Mailbox::new(Script { unread: stream.concat(), piece }, 2), &mut group.waiter());
         let mut courier = Courier { mailbox, access: &mut HostAccess, waiter, transfers: &mut transfers };

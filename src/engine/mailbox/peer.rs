@@ -22,6 +22,13 @@ pub(super) struct Outgoing {
     pub written: usize,
 }
 
+impl Outgoing {
+    #[inline]
+    pub fn is_written(&self) -> bool {
+        self.written >= self.frame.len() + self.body.span.len
+    }
+}
+
 /// How far the frame that is arriving has got. It may take several batches.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Incoming {
@@ -69,11 +76,22 @@ impl Peer {
         self.expecting > 0 || !self.outgoing.is_empty()
     }
 
+    /// Gives back, with the frame, the allowance that we owe.
+    #[inline]
+    pub fn address(&mut self, index: usize, mut frame: Frame, body: Part) -> Outgoing {
+        frame.credit = std::mem::take(&mut self.owed) as u16;
+        Outgoing { index, frame, body, written: 0 }
+    }
+
     #[inline]
     pub fn queue(&mut self, index: usize, frame: Frame, body: Part) {
-        let mut outgoing = Outgoing { index, frame, body, written: 0 };
-        outgoing.frame.credit = std::mem::take(&mut self.owed) as u16;
+        let outgoing = self.address(index, frame, body);
         self.outgoing.push_back(outgoing);
+    }
+
+    #[inline]
+    pub fn take_credit(&mut self, frame: &Frame, allowance: usize) {
+        self.credit = allowance.min(self.credit + usize::from(frame.credit));
     }
 }
 

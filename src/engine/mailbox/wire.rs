@@ -34,6 +34,14 @@ pub(crate) trait Wire: Send + 'static {
     /// Returns 0 if nothing has arrived, and an error if nothing ever will.
     fn read(&mut self, peer: usize, into: &mut [u8], whole: usize) -> io::Result<usize>;
 
+    /// The start of what `read` would give, if the wire has that in memory.
+    fn peek(&self, _peer: usize) -> &[u8] {
+        &[]
+    }
+
+    /// Drops `count` bytes of what `peek` has just shown.
+    fn skip(&mut self, _peer: usize, _count: usize) {}
+
     /// Whom a transfer is really waiting for, when it needs `peer`, or any rank.
     fn awaited(&self, peer: Option<usize>) -> Awaited;
 
@@ -119,6 +127,21 @@ pub(super) struct Frame {
 }
 
 impl Frame {
+    pub const SHORT: usize = std::mem::offset_of!(Self, send);
+
+    /// The short eager message that `bytes` starts with, and its body, if all of it is there.
+    #[inline]
+    pub fn short_message(bytes: &[u8]) -> Option<(Self, &[u8])> {
+        let (mut frame, (head, rest)) = (Self::default(), bytes.split_at_checked(Self::SHORT)?);
+        bytemuck::bytes_of_mut(&mut frame)[..Self::SHORT].copy_from_slice(head);
+        rest.get(..frame.body_len()).filter(|_| frame.is_short_message()).map(|body| (frame, body))
+    }
+
+    #[inline]
+    pub fn is_short_message(&self) -> bool {
+        self.kind == kind::EAGER && self.len() == Self::SHORT
+    }
+
     #[inline]
     pub fn describing(kind: u8, transfer: &Transfer<'_>) -> Self {
         let dtype = transfer.region.dtype as u8 | ((transfer.key >> 32) as u8) << 4;
@@ -128,11 +151,7 @@ impl Frame {
     /// The length on the wire. Until `bytes` has arrived, it is no more than the true one.
     #[inline]
     pub fn len(&self) -> usize {
-        if self.kind <= kind::EAGER && self.bytes <= 2048 {
-            std::mem::offset_of!(Self, send)
-        } else {
-            size_of::<Self>()
-        }
+        if self.kind <= kind::EAGER && self.bytes <= 2048 { Self::SHORT } else { size_of::<Self>() }
     }
 
     #[inline]
