@@ -25,6 +25,15 @@ const SEGMENTS: RangeInclusive<u8> = 13..=LONGEST_SEGMENT;
 /// Long enough to hide the latency of a round, and short enough that a few stay in a core's own cache.
 const USUAL_SEGMENT: u8 = 16;
 
+/// A rank that only takes is idle until the first segment has been given, so that should be a small part of the block.
+fn one_way_segment(bytes: usize) -> u8 {
+    match bytes >> 10 {
+        ..128 => 14,
+        128..=1024 => 15,
+        _ => USUAL_SEGMENT,
+    }
+}
+
 named_enum! {
     pub(super) enum Method {
         Copy = "copy",
@@ -127,7 +136,9 @@ impl Methods {
         // Where ranks only give or only take, the giver runs ahead anyway.
         let is_one_way = matches!(operation, Batch | Broadcast | Gather | GatherV | Scatter | ScatterV);
         let has_pipeline = kind == Kind::Plain && !is_one_way && case.class > USUAL_SEGMENT;
-        let space = Space::new(case, methods.into_iter().map(describe).collect(), SEGMENTS, USUAL_SEGMENT, result);
+        let has_root = kind == Kind::Plain && operation != Batch && (is_one_way || operation == Reduce);
+        let segment = if has_root { one_way_segment(bytes) } else { USUAL_SEGMENT };
+        let space = Space::new(case, methods.into_iter().map(describe).collect(), SEGMENTS, segment, result);
         let usual = Choice { depth: has_pipeline.into(), ..space.usual };
         Space { depths: 0..=if has_pipeline { DEEPEST } else { 0 }, usual, ..space }
     }

@@ -1,5 +1,6 @@
-//! The search for one case. A *heat* times a few choices, one after another. The first heat has every method, and the
-//! next ones descend from the best method, and from a close second, a step in one coordinate at a time.
+//! The search for one case. A *heat* times a few choices, one after another. The first settles how a large result is
+//! stored, which gains the most for the fewest calls. The next has every method, and the rest descend from the best
+//! method, and from a close second, a step in one coordinate at a time.
 //!
 //! It moves on by counting calls and by the times given to [`Search::conclude`], never by its own clock. Ranks that make
 //! the same calls and agree on those times therefore always make the same choice.
@@ -26,6 +27,7 @@ enum Phase {
     /// With the calls until the next check.
     Settled(u32),
     Check,
+    Stores,
     Methods,
     /// With the steps so far.
     Descent(u32),
@@ -221,6 +223,17 @@ impl Search {
 
     fn begin_trial(&mut self) {
         (self.former, self.lost) = (self.best, 0);
+        // A call that is timed only once is too long for another heat.
+        if self.space.may_stream_result && (self.samples > 1 || self.is_restless) {
+            let flipped = Choice { streams_result: !self.best.streams_result, ..self.best };
+            let (entrants, count) = self.field([flipped].into_iter());
+            self.begin(Phase::Stores, entrants, count);
+        } else {
+            self.compare_methods();
+        }
+    }
+
+    fn compare_methods(&mut self) {
         let (entrants, count) =
             self.field(self.space.methods.iter().map(|method| Choice { method: method.number, ..self.best }));
         if count > 1 { self.begin(Phase::Methods, entrants, count) } else { self.descend(0, self.best, None) }
@@ -278,6 +291,7 @@ impl Search {
             self.latency = latency;
         }
         match self.phase {
+            Phase::Stores => self.compare_methods(),
             Phase::Descent(_) if winner == 0 || self.is_restless => self.settle(),
             Phase::Descent(steps) => self.descend(steps + 1, left, None),
             _ => {

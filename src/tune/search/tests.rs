@@ -52,6 +52,13 @@ fn finds_a_planted_choice_in_200_calls_and_then_costs_under_2_percent(
     assert!(drive(&mut search, 100_000, valley(floor, 100_000)) < 102_000);
 }
 
+#[test]
+fn a_large_result_is_stored_the_faster_way_within_20_calls() {
+    let mut search = search(Temper::Thrifty, None);
+    drive(&mut search, 20, |choice| if choice.streams_result { 1_000_000 } else { 1_500_000 });
+    assert!(search.turn().0.streams_result);
+}
+
 /// The worst case: no choice is slower than another, and a round between the ranks takes as long as a call.
 #[test]
 fn waiting_for_the_other_ranks_costs_under_2_percent() {
