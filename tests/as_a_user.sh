@@ -7,7 +7,15 @@ prefix=$scratch/moved
 trap 'rm -rf "$scratch"' EXIT
 export PATH=$source/third_party/oldest-rust/bin:$PATH ANYCCL_TIMEOUT=60 PYTHONDONTWRITEBYTECODE=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 export CARGO_PROFILE_DEV_DEBUG=0 CARGO_TARGET_DIR=$source/target/installed
+export PIP_CONSTRAINT=$source/tests/constraints.txt
 step() { printf '\n== %s\n' "$*"; }
+
+# usage: has_lines COUNT TEXT
+has_lines() {
+  local found
+  found=$(grep -cF "$2") || true
+  [[ $found == "$1" ]] || { echo "FAILED: $found lines have '$2', and $1 should" >&2 && return 1; }
+}
 
 build_wheel() { (cd "$source" && "$tools/maturin" build --quiet --locked --profile dev --out "$scratch/wheel"); }
 

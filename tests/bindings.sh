@@ -32,12 +32,12 @@ c_and_go() {
 
   local library flags
   library=$(dirname "$prefix"/lib*/libanyccl.so)
-  nm --dynamic --defined-only "$library/libanyccl.so" | grep -c ncclTunerPlugin_v | grep -qx 4
+  nm --dynamic --defined-only "$library/libanyccl.so" | has_lines 4 ncclTunerPlugin_v
   local -x PKG_CONFIG_PATH=$library/pkgconfig LD_LIBRARY_PATH=$library
   read -ra flags < <(pkg-config --cflags --libs anyccl)
   cc bindings/c/examples/all_reduce.c -o "$scratch/from_c" "${flags[@]}"
   c++ -x c++ bindings/c/examples/all_reduce.c -o "$scratch/from_c++" "${flags[@]}"
-  for program in from_c from_c++; do ranks 2 auto "$scratch/$program" | grep -c 'sum is 2.0' | grep -qx 2; done
+  for program in from_c from_c++; do ranks 2 auto "$scratch/$program" | has_lines 2 'sum is 2.0'; done
 
   step "Go"
   local -x PATH=$source/third_party/go/bin:$PATH CC=cc CGO_ENABLED=1 GOCACHE=$source/target/go GOTOOLCHAIN=local
@@ -48,7 +48,7 @@ c_and_go() {
   go -C bindings/go vet ./...
   go -C bindings/go test -v -timeout 5m . | grep -v '^=== '
   go -C bindings/go build -o "$scratch/from_go" ./example
-  ranks 2 auto "$scratch/from_go" | grep -cF '[0.5 1]' | grep -qx 2
+  ranks 2 auto "$scratch/from_go" | has_lines 2 '[0.5 1]'
 }
 
 install_wheel() {

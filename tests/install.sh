@@ -20,7 +20,7 @@ conda() {
 }
 
 cross_toolchain() {
-  conda cross --no-deps actionlint rust{,-src,-std-{{x86_64,aarch64}-unknown-linux-gnu,aarch64-apple-darwin,x86_64-pc-windows-msvc}}=1.94.0
+  conda cross --no-deps actionlint=1.7.12 rust{,-src,-std-{{x86_64,aarch64}-unknown-linux-gnu,aarch64-apple-darwin,x86_64-pc-windows-msvc}}=1.94.0
 }
 
 for part; do
@@ -28,7 +28,7 @@ for part; do
     suites)
       debian iproute2 mpich openmpi-bin redis-server slurm-client slurmctld slurmd
       conda torch pytorch-cpu=2.13 'libblas=*=*openblas'
-      conda go go-nocgo
+      conda go go-nocgo=1.26
       [[ -d third_party/tensorflow ]] ||
         target/tools/bin/pip install --quiet --disable-pip-version-check --no-compile --target third_party/tensorflow 'tensorflow-cpu==2.22.*'
       ;;

@@ -20,7 +20,7 @@ on_two_ranks() {
   local said
   said=$(timeout 120 "$2" run -n 2 -- "${@:3}")
   echo "$said"
-  [[ $(grep -cF "$1" <<<"$said") == 2 ]]
+  has_lines 2 "$1" <<<"$said"
 }
 bench() { timeout 120 "$1" bench -n 2 -b 1K -e 1K | grep '0 OK'; }
 
