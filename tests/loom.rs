@@ -1,5 +1,5 @@
-//! Explores the interleavings of the two shared-memory protocols. Their source is compiled here against loom's
-//! atomics, and loom reports any access to a slot or cell that the protocol has not ordered.
+//! Explores the interleavings of the shared-memory protocols. Their source is compiled here against loom's
+//! atomics, and loom reports any access to a slot, tray or cell that the protocol has not ordered.
 #![cfg(unix)]
 
 #[path = "../backends/shm/inbox.rs"]
@@ -7,6 +7,8 @@
 mod inbox;
 #[path = "../backends/shm/ring.rs"]
 mod ring;
+#[path = "../backends/shm/trays.rs"]
+mod trays;
 
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
@@ -15,6 +17,7 @@ use loom::thread;
 
 use self::inbox::{InboxWords, Reader, Writer};
 use self::ring::{Ring, RingWords};
+use self::trays::{TRAYS, Trays};
 
 #[derive(Default)]
 struct Slot {
@@ -177,6 +180,69 @@ fn a_lent_buffer_comes_back_only_after_its_reader() {
             ring.finish(rings);
         }
         Some(())
+    });
+}
+
+/// With more slots than trays, as in the backend, so that waiting for a slot does not guard a tray.
+#[derive(Default)]
+struct Pair {
+    stamps: [[AtomicU64; 8]; 2],
+    finished: [AtomicU64; 2],
+    trays: [Slot; TRAYS],
+}
+
+impl RingWords for Pair {
+    const SLOTS: u64 = 8;
+    const LEAD: u64 = 3;
+
+    fn stamp(&self, rank: usize, slot: usize) -> &AtomicU64 {
+        &self.stamps[rank][slot]
+    }
+
+    fn finished(&self, rank: usize) -> &AtomicU64 {
+        &self.finished[rank]
+    }
+}
+
+const BOTH: &[usize] = &[0, 1];
+
+impl Pair {
+    /// A call is the ranks that give, and its stretches. Returns how often this rank filled a tray that it had filled last.
+    fn swap(&self, rank: usize, calls: &[(&[usize], u64)]) -> Option<usize> {
+        let (mut ring, mut trays, peer, mut refills) = (Ring::new(rank, 2), Trays::new(rank, 2), 1 - rank, 0);
+        for &(givers, stretches) in calls {
+            let first = trays.begin(stretches);
+            let mut to_give = (first..first + stretches).filter(|_| givers.contains(&rank)).peekable();
+            for stretch in first..first + stretches {
+                while let Some(given) = to_give.next_if(|&given| given <= stretch + trays::LEAD) {
+                    let (tray, rounds) = trays.fill(peer, given, ring.round() + given - stretch);
+                    until(|| ring.has_finished(self, peer, rounds).then_some(()))?;
+                    self.trays[tray].write(given + 1);
+                    ring.publish(self, given - stretch);
+                    refills += usize::from(rounds != 0);
+                }
+                if givers.contains(&peer) {
+                    until(|| ring.has_arrived(self, peer).then_some(()))?;
+                    assert_eq!(self.trays[trays.empty(peer, stretch)].read(), stretch + 1);
+                }
+                ring.finish(self);
+            }
+        }
+        Some(refills)
+    }
+}
+
+#[test]
+fn a_tray_is_filled_again_only_after_its_reader() {
+    explore(2, |pair: &Pair, rank| pair.swap(rank, &[(&[0], 5), (BOTH, 1)]).map(drop));
+    explore(2, |pair: &Pair, rank| pair.swap(rank, &[(BOTH, 1), (&[1], 1), (&[1], 2)]).map(drop));
+}
+
+#[test]
+fn exchanges_and_replies_fill_the_trays_that_they_emptied() {
+    explore(2, |pair: &Pair, rank| pair.swap(rank, &[(BOTH, 1), (BOTH, 3)]).map(|refills| assert_eq!(refills, 0)));
+    explore(2, |pair: &Pair, rank| {
+        pair.swap(rank, &[(&[0], 1), (&[1], 1), (&[0], 1), (&[1], 1), (&[0], 1)]).map(|refills| assert_eq!(refills, 0))
     });
 }
 

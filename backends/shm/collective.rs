@@ -3,6 +3,7 @@
 use super::direct::Peers;
 use super::ring::Ring;
 use super::rounds::Rounds;
+use super::trays::Trays;
 use super::{Host, large, small};
 use crate::blocks::OffsetTables;
 use crate::call::Call;
@@ -14,6 +15,7 @@ use crate::pattern::Pattern;
 /// What a rank keeps between collectives.
 pub(super) struct Collectives {
     ring: Ring,
+    trays: Trays,
     offsets: OffsetTables,
     sources: Sources,
     peers: Peers,
@@ -25,6 +27,7 @@ impl Collectives {
     pub fn new(rank: usize, ranks: usize) -> Self {
         Self {
             ring: Ring::new(rank, ranks),
+            trays: Trays::new(rank, ranks),
             offsets: OffsetTables::new(ranks),
             sources: Sources::new(ranks),
             peers: Peers::new(ranks),
@@ -44,7 +47,7 @@ impl Collectives {
                 return small::run(&mut rounds, &mut self.sources, call, &pattern, block);
             }
             let blocks = self.offsets.cut(call, pattern.ranks);
-            large::Exchange::new(rounds, &mut self.sources, call, pattern, blocks).run(
+            large::Exchange::new(rounds, &mut self.trays, &mut self.sources, call, pattern, blocks).run(
                 call,
                 (host.methods, &mut host.tuner),
                 &host.lending,

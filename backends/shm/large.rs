@@ -7,6 +7,7 @@ use super::lending::Lending;
 use super::map::SLOT_BYTES;
 use super::method::{Method, Methods, SMALL_BELOW};
 use super::rounds::Rounds;
+use super::trays::Trays;
 use crate::blocks::{Blocks, Span};
 use crate::call::Call;
 use crate::error::Result;
@@ -25,6 +26,7 @@ const WHILE_WAITING: usize = 32 << 10;
 /// Its unsafe methods all need the same: that it was made from a validated call on host memory.
 pub(super) struct Exchange<'a> {
     pub rounds: Rounds<'a>,
+    pub trays: &'a mut Trays,
     pub sources: &'a mut Sources,
     pub rank: usize,
     pub ranks: usize,
@@ -38,6 +40,7 @@ pub(super) struct Exchange<'a> {
 impl<'a> Exchange<'a> {
     pub fn new(
         rounds: Rounds<'a>,
+        trays: &'a mut Trays,
         sources: &'a mut Sources,
         call: &Call<'_, '_>,
         pattern: Pattern,
@@ -45,7 +48,7 @@ impl<'a> Exchange<'a> {
     ) -> Self {
         let reduction = call.op.map(|op| Reduction::new(call.input.dtype, op));
         let (Pattern { rank, ranks, .. }, result_stores) = (&pattern, Stores::for_result(output.bytes()));
-        Self { rounds, sources, rank: *rank, ranks: *ranks, pattern, input, output, reduction, result_stores }
+        Self { rounds, trays, sources, rank: *rank, ranks: *ranks, pattern, input, output, reduction, result_stores }
     }
 
     #[inline(never)]
@@ -111,7 +114,7 @@ impl<'a> Exchange<'a> {
                 (Some(lending), Some(reduction)) => self.fold_lent(lending, reduction, longest, choice, call.in_place),
                 (Some(lending), None) if self.copy_lent(lending, overwrites)? => Ok(()),
                 _ if method.splits() => self.split_reduction(call.root, choice),
-                _ => self.through_slots(longest, choice),
+                _ => self.through_slots(call.root, longest, choice),
             }
         }
     }

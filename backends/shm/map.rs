@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 use super::bell::Bell;
 use super::inbox::InboxWords;
 use super::ring::RingWords;
+use super::trays::TRAYS;
 use crate::error::Result;
 use crate::group::Group;
 use crate::os::mapping::Mapping;
@@ -83,6 +84,21 @@ pub(super) struct Region {
     pub withdrawn: Apart<AtomicU32>,
     pub slots: [Slot; SLOTS],
     pub inbox: Inbox,
+    /// Half of the trays that the rank has with each other one.
+    trays: [Apart<UnsafeCell<[u8; SLOT_BYTES]>>; TRAYS / 2],
+}
+
+/// The bytes in each of `count` equal lanes of a slot. That is a whole number of elements of any type.
+#[inline]
+pub(super) fn lane_bytes(count: usize) -> usize {
+    let most = SLOT_BYTES / count;
+    most - most % if most < 64 { 8 } else { 64 }
+}
+
+/// Which of the lanes that `owner` has for the other ranks is that of `other`.
+#[inline]
+pub(super) fn lane_of(owner: usize, other: usize) -> usize {
+    other - usize::from(other > owner)
 }
 
 #[derive(Clone)]
@@ -91,6 +107,7 @@ pub(super) struct Map {
     /// The address of the memory, which is then one load away.
     start: usize,
     ranks: usize,
+    tray_bytes: usize,
 }
 
 impl Map {
@@ -98,7 +115,7 @@ impl Map {
     pub fn share(group: &Group) -> Result<Self> {
         let ranks = group.size();
         let memory = Arc::new(segments::share(group, ranks * size_of::<Region>())?);
-        Ok(Self { start: memory.start().expose_provenance(), memory, ranks })
+        Ok(Self { start: memory.start().expose_provenance(), memory, ranks, tray_bytes: lane_bytes(ranks.max(2) - 1) })
     }
 
     /// Takes the page faults for the first `bytes` of each of a rank's slots now, if the system can.
@@ -107,6 +124,14 @@ impl Map {
             let offset = slot.data(bytes).addr() - self.start;
             self.memory.fault_in(offset..offset + bytes, writes);
         }
+    }
+
+    /// One of the trays of two ranks. It holds as much as a slot's lane for each other rank does.
+    #[inline]
+    pub fn tray(&self, one: usize, other: usize, tray: usize) -> *mut u8 {
+        let (owner, other) = if (one < other) == (tray < TRAYS / 2) { (one, other) } else { (other, one) };
+        let lanes = self.of(owner).trays[tray % (TRAYS / 2)].0.get().cast::<u8>();
+        lanes.wrapping_add(lane_of(owner, other) * self.tray_bytes)
     }
 
     #[inline]

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 
 use super::map::{DEEPEST, SLOT_BYTES};
 use crate::config::{Config, ShmMethod};
-use crate::kernels::Stores;
+use crate::kernels::{self, Stores};
 use crate::named::named_enum;
 use crate::operation::Operation;
 use crate::tune::{self, Case, Choice, Kind, Space};
@@ -39,9 +39,12 @@ named_enum! {
         Copy = "copy",
         Stream = "stream",
         Lend = "read",
+        /// Through trays, where the others go through slots.
+        Swap = "swap",
         /// Each rank folds one block of a reduction, and a second round spreads the results.
         SplitCopy = "split_copy",
         SplitStream = "split_stream",
+        SplitSwap = "split_swap",
         /// These two are for shared buffers.
         Whole = "whole",
         Split = "split",
@@ -71,7 +74,12 @@ impl Method {
 
     #[inline]
     pub fn splits(self) -> bool {
-        matches!(self, Self::SplitCopy | Self::SplitStream | Self::Split)
+        matches!(self, Self::SplitCopy | Self::SplitStream | Self::SplitSwap | Self::Split)
+    }
+
+    #[inline]
+    pub fn swaps(self) -> bool {
+        matches!(self, Self::Swap | Self::SplitSwap)
     }
 }
 
@@ -97,15 +105,26 @@ impl Methods {
         let reduces = operation.reduces();
         let is_small = bytes < SMALL_BELOW;
 
+        // Where ranks only give or only take, the giver runs ahead anyway.
+        let is_one_way = matches!(operation, Batch | Broadcast | Gather | GatherV | Scatter | ScatterV);
+        let has_root = kind == Kind::Plain && operation != Batch && (is_one_way || operation == Reduce);
+
         let [whole, split]: [&[Method]; 2] = match (kind, forced) {
             (Kind::Shared, _) => [&[Whole], &[Method::Split]],
             (Kind::SharedInPlace, _) => [&[], &[Method::Split]],
             (_, ShmMethod::Stream) => [&[Stream], &[SplitStream]],
             (_, ShmMethod::Read) => [&[Lend], &[SplitCopy]],
             (_, ShmMethod::Copy) => [&[Copy], &[SplitCopy]],
+            (_, ShmMethod::Swap) if operation == Batch => [&[Copy], &[]],
+            (_, ShmMethod::Swap) => [&[Swap], &[SplitSwap]],
             _ if is_small => [&[Copy], &[SplitCopy]],
-            _ if Stores::for_result(bytes) == Stores::Streaming => [&[Stream, Copy], &[SplitStream, SplitCopy]],
-            _ => [&[Copy, Stream], &[SplitCopy, SplitStream]],
+            // A tray comes back only if something flows the other way.
+            _ if kernels::lines_migrate() && has_root => [&[Copy, Swap, Stream], &[SplitSwap, SplitCopy, SplitStream]],
+            _ if kernels::lines_migrate() => [&[Swap, Copy, Stream], &[SplitSwap, SplitCopy, SplitStream]],
+            _ if Stores::for_result(bytes) == Stores::Streaming => {
+                [&[Stream, Copy, Swap], &[SplitStream, SplitCopy, SplitSwap]]
+            }
+            _ => [&[Copy, Stream, Swap], &[SplitCopy, SplitStream, SplitSwap]],
         };
         let must_split = can_split && ranks > 2 && total > WHOLE_UP_TO;
         let mut methods = match ranks {
@@ -115,6 +134,11 @@ impl Methods {
             _ if is_small => whole.to_vec(),
             _ => [whole, split].concat(),
         };
+        // A block for many readers would have to be written to a tray for each.
+        let has_many_readers = ranks > 2 && matches!(operation, Broadcast | AllGather | AllGatherV | AllReduce);
+        if forced == ShmMethod::Auto && (has_many_readers || operation == Batch) {
+            methods.retain(|&method| method != Swap);
+        }
         if (kind, forced) == (Kind::Plain, ShmMethod::Auto) && can_lend && !must_split && Lend.lends(bytes) {
             methods.push(Lend);
         }
@@ -133,10 +157,7 @@ impl Methods {
         } else {
             bytes
         };
-        // Where ranks only give or only take, the giver runs ahead anyway.
-        let is_one_way = matches!(operation, Batch | Broadcast | Gather | GatherV | Scatter | ScatterV);
         let has_pipeline = kind == Kind::Plain && !is_one_way && case.class > USUAL_SEGMENT;
-        let has_root = kind == Kind::Plain && operation != Batch && (is_one_way || operation == Reduce);
         let segment = if has_root { one_way_segment(bytes) } else { USUAL_SEGMENT };
         let space = Space::new(case, methods.into_iter().map(describe).collect(), SEGMENTS, segment, result);
         let usual = Choice { depth: has_pipeline.into(), ..space.usual };

@@ -1,4 +1,4 @@
-//! Shared memory, for ranks on one host. Collectives go through each rank's ring of slots, and transfers through
+//! Shared memory, for ranks on one host. Collectives go through each rank's slots and trays, and transfers through
 //! each rank's inbox, so the memory grows with the number of ranks and not with its square.
 
 mod bell;
@@ -14,6 +14,7 @@ mod ring;
 mod rounds;
 mod slots;
 mod small;
+mod trays;
 mod wire;
 
 // The loom tests compile `ring` and `inbox` against their own.

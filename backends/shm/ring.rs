@@ -31,6 +31,11 @@ impl Ring {
         Self { rank, round: 0, known: vec![0; ranks], known_of_all: 0 }
     }
 
+    #[inline]
+    pub fn round(&self) -> u64 {
+        self.round
+    }
+
     /// The slot for the round `ahead` after the current one.
     #[inline]
     pub fn slot<W: RingWords>(&self, ahead: u64) -> usize {
@@ -56,17 +61,23 @@ impl Ring {
         }
         self.known[self.rank] = self.round;
         let mut least = u64::MAX;
-        for (rank, known) in self.known.iter_mut().enumerate() {
-            if *known < rounds {
-                *known = words.finished(rank).load(Ordering::Acquire);
-                if *known < rounds {
-                    return Some(rank);
-                }
+        for rank in 0..self.known.len() {
+            if !self.has_finished(words, rank, rounds) {
+                return Some(rank);
             }
-            least = least.min(*known);
+            least = least.min(self.known[rank]);
         }
         self.known_of_all = least;
         None
+    }
+
+    #[inline]
+    pub fn has_finished<W: RingWords>(&mut self, words: &W, rank: usize, rounds: u64) -> bool {
+        let known = &mut self.known[rank];
+        if *known < rounds {
+            *known = words.finished(rank).load(Ordering::Acquire);
+        }
+        *known >= rounds
     }
 
     #[inline]

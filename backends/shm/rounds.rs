@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 
 use super::map::{Map, SLOT_BYTES, Slot};
 use super::ring::Ring;
+use super::trays::Trays;
 use crate::control::Awaited;
 use crate::error::Result;
 use crate::group::{Group, Waiter};
@@ -63,6 +64,20 @@ impl<'a> Rounds<'a> {
     pub fn claim(&mut self, ahead: u64) -> Result<&'a Slot> {
         self.wait(|ring, map| ring.reader_in_the_way(map, ahead))?;
         Ok(self.slot(self.rank, ahead))
+    }
+
+    /// A tray for `reader` to take from in the round `ahead`, once it may be written, and whether we were the last to read it.
+    #[inline]
+    pub fn claim_tray(
+        &mut self,
+        trays: &mut Trays,
+        reader: usize,
+        stretch: u64,
+        ahead: u64,
+    ) -> Result<(*mut u8, bool)> {
+        let (tray, rounds) = trays.fill(reader, stretch, self.ring.round() + ahead);
+        self.wait(|ring, map| (!ring.has_finished(map, reader, rounds)).then_some(reader))?;
+        Ok((self.map.tray(self.rank, reader, tray), rounds == 0))
     }
 
     /// Publishes a slot that has been claimed.

@@ -1,8 +1,10 @@
-//! Moves a large collective through the slots, a stretch at a time.
+//! Moves a large collective through the slots or the trays, a stretch at a time.
 
 use super::large::Exchange;
-use super::map::{SLOT_BYTES, Slot};
+use super::map::{self, SLOT_BYTES, Slot};
 use super::method::Method;
+use super::rounds::Rounds;
+use super::trays::{self, Trays};
 use crate::blocks::Span;
 use crate::error::Result;
 use crate::kernels::{self, Reduction, Stores};
@@ -13,6 +15,10 @@ use crate::tune::Choice;
 pub(super) struct Lanes {
     count: usize,
     pub width: usize,
+    /// If the lanes are in trays instead: the number of the call's first stretch.
+    first_stretch: Option<u64>,
+    /// The one rank that is given anything, if not all are.
+    sink: Option<usize>,
 }
 
 impl Lanes {
@@ -20,30 +26,62 @@ impl Lanes {
     #[inline]
     pub fn new(count: usize, longest: usize, choice: Choice) -> Self {
         let width = longest.max(1).next_multiple_of(if longest < 64 { 8 } else { 64 }).min(8.max(1 << choice.segment));
-        if width * count <= SLOT_BYTES {
-            return Self { count, width };
-        }
-        let most = SLOT_BYTES / count;
-        Self { count, width: most - most % if most < 64 { 8 } else { 64 } }
+        let width = if width * count <= SLOT_BYTES { width } else { map::lane_bytes(count) };
+        Self { count, width, first_stretch: None, sink: None }
+    }
+
+    /// The number of the stretch that starts at `offset`, if it is in trays.
+    #[inline]
+    fn stretch(self, offset: usize) -> Option<u64> {
+        self.first_stretch.map(|first| first + (offset / self.width) as u64)
+    }
+
+    /// What `writer` gave `reader` in this round, once that has arrived.
+    #[inline(always)]
+    fn receive(
+        self,
+        (rounds, trays): (&mut Rounds<'_>, &mut Trays),
+        writer: usize,
+        reader: usize,
+        offset: usize,
+    ) -> Result<*mut u8> {
+        let slot = rounds.receive(writer)?;
+        Ok(match self.stretch(offset) {
+            Some(stretch) => rounds.map().tray(writer, reader, trays.empty(writer, stretch)),
+            None => self.locate(slot, writer, reader),
+        })
     }
 
     /// Where `writer` puts what is for `reader`.
     #[inline]
     pub fn locate(self, slot: &Slot, writer: usize, reader: usize) -> *mut u8 {
-        let lane = if self.count == 1 { 0 } else { reader - usize::from(reader > writer) };
+        let lane = if self.count == 1 { 0 } else { map::lane_of(writer, reader) };
         slot.data(self.count * self.width).wrapping_add(lane * self.width)
     }
 }
 
 impl Exchange<'_> {
-    /// Fills our slot for the round `ahead` with the stretch of each block that starts at `offset`, and publishes it.
+    /// To be called once in a call, by every rank. A `root` is the only taker of what the others give.
+    #[inline]
+    fn lanes(&mut self, is_personal: bool, root: Option<usize>, longest: usize, choice: Choice) -> Lanes {
+        let swaps = Method::of(choice).swaps();
+        let lanes = Lanes::new(if is_personal || swaps { self.ranks - 1 } else { 1 }, longest, choice);
+        let first_stretch = swaps.then(|| self.trays.begin(longest.max(1).div_ceil(lanes.width) as u64));
+        Lanes { first_stretch, sink: root.filter(|&root| root != self.rank), ..lanes }
+    }
+
+    /// Fills our lanes for the round `ahead` with the stretch of each block that starts at `offset`, and publishes them.
     #[inline]
     unsafe fn give(&mut self, lanes: Lanes, offset: usize, ahead: u64, stores: Stores) -> Result<()> {
         let slot = self.rounds.claim(ahead)?;
-        for reader in self.others(0..self.ranks).take(lanes.count) {
+        for reader in self.others(lanes.sink.map_or(0..self.ranks, |sink| sink..sink + 1)).take(lanes.count) {
             let Span { ptr, len } = self.input.get(reader).window(offset, lanes.width);
-            // SAFETY: the slot is ours, and a window is no wider than its lane.
-            unsafe { kernels::copy(lanes.locate(slot, self.rank, reader), ptr, len, stores) };
+            let (to, is_cached) = match lanes.stretch(offset) {
+                Some(stretch) => self.rounds.claim_tray(self.trays, reader, stretch, ahead)?,
+                None => (lanes.locate(slot, self.rank, reader), false),
+            };
+            // SAFETY: the lane has been claimed, and a window is no wider.
+            unsafe { kernels::copy(to, ptr, len, if is_cached { Stores::Cached } else { stores }) };
         }
         self.rounds.publish(ahead);
         Ok(())
@@ -62,9 +100,10 @@ impl Exchange<'_> {
         let (rank, own) = (self.rank, self.input.get(self.rank).window(offset, lanes.width));
         let sources = self.sources.list(self.ranks);
         for (peer, source) in sources.iter_mut().enumerate() {
-            *source = if peer == rank { own.ptr } else { lanes.locate(self.rounds.receive(peer)?, peer, rank) };
+            let state = (&mut self.rounds, &mut *self.trays);
+            *source = if peer == rank { own.ptr } else { lanes.receive(state, peer, rank, offset)? };
         }
-        // SAFETY: every slot has arrived and stays until we finish the round. `to` is the caller's to write.
+        // SAFETY: every lane has arrived and stays until we finish the round. `to` is the caller's to write.
         unsafe { reduction.fold(to, sources, own.len, self.ranks, stores) };
         Ok(())
     }
@@ -73,9 +112,9 @@ impl Exchange<'_> {
     #[inline]
     unsafe fn take(&mut self, lanes: Lanes, offset: usize) -> Result<()> {
         for peer in self.others(self.pattern.takes.clone()) {
-            let from = lanes.locate(self.rounds.receive(peer)?, peer, self.rank);
+            let from = lanes.receive((&mut self.rounds, self.trays), peer, self.rank, offset)?;
             let Span { ptr, len } = self.output.get(peer).window(offset, lanes.width);
-            // SAFETY: the slot stays until we finish the round, and the window is inside the output.
+            // SAFETY: the lane stays until we finish the round, and the window is inside the output.
             unsafe { kernels::copy(ptr, from, len, self.result_stores) };
         }
         Ok(())
@@ -84,14 +123,15 @@ impl Exchange<'_> {
     /// Any collective, a stretch of every block in each round. A stretch is given before it is overwritten, so this
     /// works in place.
     #[inline]
-    pub unsafe fn through_slots(&mut self, longest: usize, choice: Choice) -> Result<()> {
+    pub unsafe fn through_slots(&mut self, root: Option<usize>, longest: usize, choice: Choice) -> Result<()> {
         let stores = Method::of(choice).stores(longest);
-        let lanes = Lanes::new(if self.pattern.personal { self.ranks - 1 } else { 1 }, longest, choice);
+        let lanes = self.lanes(self.pattern.personal, root, longest, choice);
+        let lead = ((1 << choice.depth) - 1).min(lanes.first_stretch.map_or(u64::MAX, |_| trays::LEAD));
         let (mut offset, mut given, mut ahead, mut kept) = (0, 0, 0, 0);
         loop {
             // SAFETY: passed on from `run`.
             unsafe {
-                while self.pattern.gives && given < longest.max(1) && ahead < 1 << choice.depth {
+                while self.pattern.gives && given < longest.max(1) && ahead <= lead {
                     self.give(lanes, given, ahead, stores)?;
                     (given, ahead) = (given + lanes.width, ahead + 1);
                 }
@@ -131,8 +171,8 @@ impl Exchange<'_> {
         let stores = Method::of(choice).stores(self.input.bytes());
         (self.input, self.output) = (self.input.cut_evenly(self.ranks), self.output.cut_evenly(self.ranks));
         let longest = self.input.longest();
-        let parts = Lanes::new(self.ranks - 1, longest, choice);
-        let results = Lanes { count: 1, ..parts };
+        let parts = self.lanes(true, None, longest, choice);
+        let results = Lanes { count: 1, first_stretch: None, ..parts };
         for offset in (0..longest.max(1)).step_by(parts.width) {
             let kept = self.output.get(self.rank).window(offset, parts.width);
             // SAFETY: passed on from `run`. The next round's slot is claimed before it is written.

@@ -51,6 +51,8 @@ named_enum! {
         Copy = "copy",
         /// Through shared slots, with stores that bypass the cache.
         Stream = "stream",
+        /// Through memory that each two ranks hand back and forth.
+        Swap = "swap",
         /// The receiver reads the sender's own buffer through the kernel.
         Read = "read",
     }

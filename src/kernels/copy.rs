@@ -24,7 +24,7 @@ impl Stores {
     #[cfg(feature = "shm")]
     #[inline]
     pub fn for_peer() -> Self {
-        if cfg!(target_arch = "x86_64") && !isa::is_amd() { Self::Reclaiming } else { Self::Cached }
+        if isa::lines_migrate() { Self::Reclaiming } else { Self::Cached }
     }
 
     /// How to write part of a result that has `bytes` bytes in all.

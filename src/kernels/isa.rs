@@ -50,6 +50,13 @@ pub(super) fn is_amd() -> bool {
     false
 }
 
+/// Whether a core is known to take a changed line away from another when it reads it, as Intel's do.
+#[cfg(feature = "shm")]
+#[inline]
+pub(crate) fn lines_migrate() -> bool {
+    cfg!(target_arch = "x86_64") && !is_amd()
+}
+
 /// Every method is unsafe because it may use instructions that the caller has to have detected.
 pub(super) trait Isa {
     unsafe fn widen<const N: usize>(halves: [f16; N]) -> [f32; N];

@@ -42,6 +42,7 @@ fn small_counts(#[case] setup: &str, #[values(1, 2, 3, 4, 5, 8, 13)] ranks: usiz
 #[apply(host_backends)]
 #[case::shm_copy("shm shm_method=copy")]
 #[case::shm_stream("shm shm_method=stream")]
+#[case::shm_swap("shm shm_method=swap")]
 #[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 #[case::shm_read("shm shm_method=read")]
 #[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
@@ -163,6 +164,7 @@ fn any_scenario() -> impl Strategy<Value = Scenario> {
 /// A failure prints the scenario, which is all that is needed to repeat it.
 #[apply(host_backends)]
 #[case::shm_tune_off("shm tune=off")]
+#[case::shm_swap("shm shm_method=swap")]
 #[case::tcp_exact_order("tcp exact_order=true")]
 #[case::outside("outside")]
 fn seeded_random_programs(#[case] setup: &str) {

@@ -41,6 +41,7 @@ fn odd_one_out(comm: &mut dyn Communicator, what: &str, count: usize) -> Result<
 #[apply(host_backends)]
 #[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 #[case::shm_read("shm shm_method=read")]
+#[case::shm_swap("shm shm_method=swap")]
 #[case::outside("outside")]
 fn v6_collectives(
     #[case] setup: &str,

@@ -18,6 +18,7 @@ fn message(from: usize, tag: u32, count: usize) -> Vec<u32> {
 #[apply(host_backends)]
 #[case::shm_copy("shm shm_method=copy")]
 #[case::shm_stream("shm shm_method=stream")]
+#[case::shm_swap("shm shm_method=swap")]
 #[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 #[case::shm_read("shm shm_method=read")]
 #[case::outside("outside")]
