@@ -145,9 +145,8 @@ impl Methods {
 
         let has_segments = |method: Method| method != Whole && (reduces || !method.lends(bytes)) && operation != Batch;
         let describe = |method: Method| tune::Method {
-            number: method as u8,
-            name: method.name(),
-            has_segments: has_segments(method),
+            caches_result: method.lends(bytes),
+            ..tune::Method::new(method as u8, method.name(), has_segments(method))
         };
         let gathers = matches!(operation, AllGather | AllGatherV | Gather | GatherV | AllToAll | AllToAllV);
         let result = if operation == Batch {

@@ -126,8 +126,7 @@ pub(super) fn space(costs: &Costs, release: (i32, i32)) -> Option<Space> {
     ranked.sort_by(|one, other| one.1.total_cmp(&other.1));
     let &(method, least) = ranked.first()?;
     let hopeful = ranked.into_iter().filter(|&(_, cost)| cost <= HOPELESS * least).take(MOST_METHODS);
-    let describe =
-        |(number, _)| Method { number, name: METHODS[usize::from(number)], has_segments: number < ADJUSTABLE };
+    let describe = |(number, _)| Method::new(number, METHODS[usize::from(number)], number < ADJUSTABLE);
     Some(Space {
         methods: hopeful.map(describe).collect(),
         segments: if release >= (2, 30) { 15..=21 } else { Choice::UNSET..=Choice::UNSET },

@@ -49,8 +49,7 @@ impl Selector {
     pub fn space(self, case: Case, at: Schedule<'_>, (segment, longest): (usize, usize)) -> Space {
         let (bytes, at) = (case.least_bytes(), Schedule { algorithm: self.forced, root: 0, in_place: false, ..at });
         let first = cheapest(at, case.kind == Kind::Exact, bytes, segment, self.links);
-        let describe =
-            |algorithm: Algorithm| Method { number: algorithm as u8, name: algorithm.name(), has_segments: true };
+        let describe = |algorithm: Algorithm| Method::new(algorithm as u8, algorithm.name(), true);
         if case.operation.is_irregular() {
             return Space::fixed(describe(first), segment.ilog2() as u8);
         }

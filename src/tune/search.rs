@@ -1,6 +1,6 @@
 //! The search for one case. A *heat* times a few choices, one after another. The first settles how a large result is
-//! stored, which gains the most for the fewest calls. The next has every method, and the rest descend from the best
-//! method, and from a close second, a step in one coordinate at a time.
+//! stored, which gains the most for the fewest calls. The next has every method, and if two come close they meet again at
+//! more length. The rest descend from the best method, and from a close second, a step in one coordinate at a time.
 //!
 //! It moves on by counting calls and by the times given to [`Search::conclude`], never by its own clock. Ranks that make
 //! the same calls and agree on those times therefore always make the same choice.
@@ -14,6 +14,8 @@ const MOST_SAMPLES: usize = 5;
 const MOST_STEPS: u32 = 6;
 /// The first calls also pay for page faults and for opening links.
 const UNTIMED_AT_FIRST: u32 = 2;
+/// A method that leaves its data in a shared cache takes this many calls to reach its full speed.
+const DUEL_WARM_UPS: usize = 8;
 /// The choice in use is timed again after about this many nanoseconds of calls.
 const CHECK_EVERY: u64 = 10_000_000;
 /// Checks and trials wait until the calls have taken this many times what the last one lost. Trials are repeated without
@@ -29,6 +31,7 @@ enum Phase {
     Check,
     Stores,
     Methods,
+    Duel,
     /// With the steps so far.
     Descent(u32),
 }
@@ -168,7 +171,12 @@ impl Search {
     }
 
     fn calls_each(&self) -> usize {
-        self.samples() * self.stride + if self.phase == Phase::Check { 0 } else { self.warm_ups }
+        let warm_ups = match self.phase {
+            Phase::Check => 0,
+            Phase::Duel => self.warm_ups.max(DUEL_WARM_UPS),
+            _ => self.warm_ups,
+        };
+        self.samples() * self.stride + warm_ups
     }
 
     /// Counts a call. If this returns times, each has to become the longest of all ranks', and `conclude` be called.
@@ -234,8 +242,7 @@ impl Search {
     }
 
     fn compare_methods(&mut self) {
-        let (entrants, count) =
-            self.field(self.space.methods.iter().map(|method| Choice { method: method.number, ..self.best }));
+        let (entrants, count) = self.field(self.space.rivals(self.best));
         if count > 1 { self.begin(Phase::Methods, entrants, count) } else { self.descend(0, self.best, None) }
     }
 
@@ -296,8 +303,18 @@ impl Search {
             Phase::Descent(steps) => self.descend(steps + 1, left, None),
             _ => {
                 let second = (0..count).filter(|&at| at != winner).min_by_key(|&at| medians[at]);
-                let is_close = |&at: &usize| self.samples > 1 && medians[at].saturating_sub(won) < won / 8;
-                self.descend(0, self.best, second.filter(is_close).map(|at| self.entrants[at]))
+                let within = |share: u64| {
+                    second.filter(|&at| medians[at].saturating_sub(won) < won / share).map(|at| self.entrants[at])
+                };
+                // Calls that need at most one warm-up have no cache to fill.
+                if let Some(rival) =
+                    within(4).filter(|_| self.phase == Phase::Methods && self.warm_ups > 1 && self.samples > 1)
+                {
+                    let (entrants, count) = self.field([rival].into_iter());
+                    return self.begin(Phase::Duel, entrants, count);
+                }
+                let share = if self.phase == Phase::Duel { 16 } else { 8 };
+                self.descend(0, self.best, within(share).filter(|_| self.samples > 1))
             }
         }
     }

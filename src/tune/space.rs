@@ -72,6 +72,14 @@ pub(crate) struct Method {
     /// Profiles have this, so it never changes.
     pub name: &'static str,
     pub has_segments: bool,
+    /// Some of the result goes through the cache whatever the choice says, so what other methods gain by streaming is no guide.
+    pub caches_result: bool,
+}
+
+impl Method {
+    pub const fn new(number: u8, name: &'static str, has_segments: bool) -> Self {
+        Self { number, name, has_segments, caches_result: false }
+    }
 }
 
 #[derive(Clone)]
@@ -121,6 +129,15 @@ impl Space {
             && (self.segments.contains(&choice.segment) || choice.segment == self.usual.segment)
             && (self.depths.contains(&choice.depth) || choice.depth == self.usual.depth)
             && (self.may_stream_result || !choice.streams_result)
+    }
+
+    /// Each method, with as much of this choice as suits it.
+    pub fn rivals(&self, of: Choice) -> impl Iterator<Item = Choice> {
+        self.methods.iter().filter(move |method| method.number != of.method).map(move |method| Choice {
+            method: method.number,
+            streams_result: if method.caches_result { self.usual.streams_result } else { of.streams_result },
+            ..of
+        })
     }
 
     /// The choices that differ from this one by a step in one coordinate.

@@ -7,7 +7,7 @@ use crate::tune::{Case, Kind, Method};
 const BYTES: usize = 1 << 20;
 
 fn search(temper: Temper, known: Option<Choice>) -> Search {
-    let methods = (0..4).map(|number| Method { number, name: "", has_segments: true }).collect();
+    let methods = (0..4).map(|number| Method::new(number, "", true)).collect();
     let case = Case::new(Operation::AllReduce, Kind::Plain, BYTES);
     Search::new(Space { depths: 0..=2, ..Space::new(case, methods, 14..=20, 17, 4 << 20) }, BYTES, temper, known)
 }
@@ -57,6 +57,29 @@ fn a_large_result_is_stored_the_faster_way_within_20_calls() {
     let mut search = search(Temper::Thrifty, None);
     drive(&mut search, 20, |choice| if choice.streams_result { 1_000_000 } else { 1_500_000 });
     assert!(search.turn().0.streams_result);
+}
+
+#[test]
+fn a_method_that_is_slow_to_warm_up_is_found() {
+    let (mut search, mut run) = (search(Temper::Thrifty, None), 0);
+    drive(&mut search, 200, |choice| {
+        run = if choice.method == 3 { run + 1 } else { 0 };
+        [1000, 1400, 1400, if run > 8 { 850 } else { 1100 }][usize::from(choice.method)]
+    });
+    assert_eq!(search.best.method, 3);
+}
+
+#[test]
+fn a_method_that_caches_its_result_is_tried_without_streaming() {
+    let mut search = search(Temper::Thrifty, None);
+    search.space.methods[3].caches_result = true;
+    drive(&mut search, 200, |choice| match (choice.method, choice.streams_result) {
+        (3, false) => 700,
+        (3, true) => 1500,
+        (_, false) => 1200,
+        (_, true) => 1000,
+    });
+    assert_eq!((search.best.method, search.best.streams_result), (3, false));
 }
 
 /// The worst case: no choice is slower than another, and a round between the ranks takes as long as a call.
