@@ -115,7 +115,7 @@ impl Exchange<'_> {
             let from = lanes.receive((&mut self.rounds, self.trays), peer, self.rank, offset)?;
             let Span { ptr, len } = self.output.get(peer).window(offset, lanes.width);
             // SAFETY: the lane stays until we finish the round, and the window is inside the output.
-            unsafe { kernels::copy(ptr, from, len, self.result_stores) };
+            unsafe { kernels::copy(ptr, from, len, self.result_stores.reading_peer(len)) };
         }
         Ok(())
     }

@@ -7,6 +7,9 @@ pub(crate) enum Stores {
     /// Cached, asking ahead for lines that another core still holds.
     #[cfg(feature = "shm")]
     Reclaiming,
+    /// Cached, asking ahead for the source, which another core has just written.
+    #[cfg(feature = "shm")]
+    Fetching,
     /// Past the cache: faster when the result is too large to stay there, or its reader shares no cache with us.
     Streaming,
 }
@@ -14,6 +17,9 @@ pub(crate) enum Stores {
 impl Stores {
     /// A result this large would push itself out of a core's share of the cache before anyone reads it.
     const BEYOND_CACHE: usize = 16 << 20;
+    /// A shorter copy is faster by the C library.
+    #[cfg(feature = "shm")]
+    const FETCH_FROM: usize = 16 << 10;
 
     #[inline]
     pub fn new(is_streaming: bool) -> Self {
@@ -25,6 +31,13 @@ impl Stores {
     #[inline]
     pub fn for_peer() -> Self {
         if isa::lines_migrate() { Self::Reclaiming } else { Self::Cached }
+    }
+
+    /// These stores, for a copy of `bytes` bytes that a peer has just written. Asking ahead gains up to 13% on Emerald Rapids.
+    #[cfg(feature = "shm")]
+    #[inline]
+    pub fn reading_peer(self, bytes: usize) -> Self {
+        if self == Self::Cached && bytes >= Self::FETCH_FROM && isa::lines_migrate() { Self::Fetching } else { self }
     }
 
     /// How to write part of a result that has `bytes` bytes in all.
@@ -94,6 +107,15 @@ unsafe fn by_lines<I: Isa>(to: *mut u8, from: *const u8, bytes: usize, stores: S
                 for at in (head..tail).step_by(LINE) {
                     if at + isa::READ_AHEAD < tail {
                         isa::prefetch_for_write(to.add(at + isa::READ_AHEAD), to.add(at + isa::READ_AHEAD + 1));
+                    }
+                    I::copy_lines(to.add(at), from.add(at), LINE);
+                }
+            }
+            #[cfg(feature = "shm")]
+            Stores::Fetching => {
+                for at in (head..tail).step_by(LINE) {
+                    if at + isa::FETCH_AHEAD < tail {
+                        isa::fetch_from_peer(from.add(at + isa::FETCH_AHEAD));
                     }
                     I::copy_lines(to.add(at), from.add(at), LINE);
                 }

@@ -161,7 +161,7 @@ pub(super) fn finish_streaming() {
     };
 }
 
-/// How far ahead of its reads a fold fetches. A plain copy is faster left to the processor's own prefetcher.
+/// How far ahead of its reads a fold fetches. A copy within one core is faster left to the processor's own prefetcher.
 pub(super) const READ_AHEAD: usize = 1024;
 
 /// Hints at what will be read a little after the `bytes` at `from`.
@@ -174,6 +174,22 @@ pub(super) fn read_ahead(from: *const u8, bytes: usize) {
         // SAFETY: a hint, which cannot fault and changes no state.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at + READ_AHEAD).cast()) };
     }
+}
+
+/// How far ahead of its reads a copy fetches what another core holds.
+#[cfg(feature = "shm")]
+pub(super) const FETCH_AHEAD: usize = 2048;
+
+/// Hints at a line that will be read. It goes to the second-level cache, which can have more lines under way than the first.
+#[cfg(feature = "shm")]
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub(super) fn fetch_from_peer(line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a hint, which cannot fault and changes no state.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(line.cast())
+    };
 }
 
 /// Hints that the lines from `start` up to `end` are about to be written.

@@ -70,6 +70,8 @@ fn copies_are_exact_at_any_alignment() {
         Stores::Streaming,
         #[cfg(feature = "shm")]
         Stores::Reclaiming,
+        #[cfg(feature = "shm")]
+        Stores::Fetching,
     ];
     for (len, stores) in [0, 1, 63, 64, 200, 2048, 5001].into_iter().flat_map(|len| ways.map(|stores| (len, stores))) {
         // Which of the two `copy` takes depends on the processor.
