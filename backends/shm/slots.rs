@@ -189,8 +189,7 @@ impl Exchange<'_> {
                     self.rounds.finish();
                 } else {
                     let shared = results.locate(self.rounds.claim(1)?, 0, 0);
-                    // What was streamed out of the cache is slow to read back, so that goes through the output.
-                    let via_output = root.is_none() && stores == Stores::Streaming;
+                    let via_output = root.is_none() && stores.copies_to_peer();
                     if via_output {
                         self.fold(reduction, parts, offset, kept.ptr, Stores::Cached)?;
                         kernels::copy(shared, kept.ptr, kept.len, stores);

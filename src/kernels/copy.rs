@@ -40,6 +40,14 @@ impl Stores {
         if self == Self::Cached && bytes >= Self::FETCH_FROM && isa::lines_migrate() { Self::Fetching } else { self }
     }
 
+    /// Whether a result that is needed here and by peers is best made here, and then copied with these stores. What was streamed
+    /// out of the cache is slow to read back. And Zen 5 copies to a peer faster than it folds, by 5 to 15% of a call.
+    #[cfg(feature = "shm")]
+    #[inline]
+    pub fn copies_to_peer(self) -> bool {
+        self == Self::Streaming || isa::is_zen_5()
+    }
+
     /// How to write part of a result that has `bytes` bytes in all.
     #[inline]
     pub fn for_result(bytes: usize) -> Self {
@@ -49,6 +57,7 @@ impl Stores {
 
 /// From here up, the C library's copy may use `rep movsb`, which on AMD's Zen 3 is ten times slower when the target is
 /// 1 to 31 bytes past the source within a page, as it often is between large buffers. On Intel's, it beats our loop.
+/// So it does on Zen 5, by up to twice where another core has read the target, and there we do not leave it to the library.
 const OWN_LOOP_FROM: usize = 2048;
 /// Read whole before any of it is written. On Intel's Ice Lake, a load waits for a streaming store to the same place
 /// within another page, which at those same distances makes a plain loop three times slower.
@@ -67,6 +76,8 @@ pub(crate) unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, stores: St
     unsafe {
         if stores == Stores::Cached && (bytes < OWN_LOOP_FROM || !isa::is_amd()) {
             to.copy_from_nonoverlapping(from, bytes);
+        } else if stores == Stores::Cached && isa::is_zen_5() {
+            isa::move_string(to, from, bytes);
         } else {
             by_own_loop(to, from, bytes, stores);
         }

@@ -50,6 +50,15 @@ pub(super) fn is_amd() -> bool {
     false
 }
 
+/// Or later. It is the first of AMD's designs with AVX-VNNI.
+#[inline]
+pub(super) fn is_zen_5() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_amd() && is_x86_feature_detected!("avxvnni");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// Whether a core is known to take a changed line away from another when it reads it, as Intel's do.
 #[cfg(feature = "shm")]
 #[inline]
@@ -151,6 +160,27 @@ impl Isa for Baseline {
     }
 }
 
+/// Copies by the processor's own instruction for that, where there is one.
+///
+/// # Safety
+/// Both ranges must be valid, and disjoint.
+#[inline(always)]
+pub(super) unsafe fn move_string(to: *mut u8, from: *const u8, bytes: usize) {
+    // SAFETY: the caller's promise. The direction flag is clear on entry, and later stores are ordered after these.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!(
+            "rep movsb",
+            inout("rdi") to => _,
+            inout("rsi") from => _,
+            inout("rcx") bytes => _,
+            options(nostack, preserves_flags)
+        );
+        #[cfg(not(target_arch = "x86_64"))]
+        to.copy_from_nonoverlapping(from, bytes);
+    }
+}
+
 /// Orders streaming stores before whatever follows, which a release store alone does not.
 #[inline(always)]
 pub(super) fn finish_streaming() {
@@ -161,10 +191,17 @@ pub(super) fn finish_streaming() {
     };
 }
 
-/// How far ahead of its reads a fold fetches. A copy within one core is faster left to the processor's own prefetcher.
+/// The least that a fold fetches ahead of its reads. A copy within one core is faster left to the processor's own prefetcher.
 pub(super) const READ_AHEAD: usize = 1024;
 
-/// Hints at what will be read a little after the `bytes` at `from`.
+/// How far ahead a fold of this many sources fetches. Zen 5 can have many lines under way, and with ranks that share no cache
+/// it gains up to 35% by that. They must all fit its first-level cache.
+#[inline]
+pub(super) fn fold_ahead(sources: usize) -> usize {
+    if is_zen_5() { ((16 << 10) / sources).clamp(READ_AHEAD, 4 * READ_AHEAD) } else { READ_AHEAD }
+}
+
+/// Hints that the `bytes` at `from` will soon be read.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 pub(super) fn read_ahead(from: *const u8, bytes: usize) {
@@ -172,7 +209,7 @@ pub(super) fn read_ahead(from: *const u8, bytes: usize) {
     for at in (0..bytes).step_by(LINE) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: a hint, which cannot fault and changes no state.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at + READ_AHEAD).cast()) };
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at).cast()) };
     }
 }
 

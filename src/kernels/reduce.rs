@@ -186,12 +186,19 @@ unsafe fn run<I: Isa, T: Stored, R: Rule<T::Wide>, const N: usize>(job: &Job<'_>
         0
     };
     let tail = head + (count - head) / N * N;
+    let fetch =
+        |start: usize, bytes| sources.iter().for_each(|source| isa::read_ahead(source.wrapping_add(start), bytes));
+    let (bytes, mut ahead) = (count * size_of::<T>(), isa::READ_AHEAD);
+    if bytes > ahead {
+        ahead = isa::fold_ahead(sources.len());
+        fetch(isa::READ_AHEAD, ahead.min(bytes) - isa::READ_AHEAD);
+    }
     // SAFETY: every index is below `count`. A tile is read in full before it is written, so `to` may be a source.
     // When streaming, tiles start on a line of `to` and are whole lines long.
     unsafe {
         for at in (head..tail).step_by(N) {
-            if (tail - at) * size_of::<T>() > isa::READ_AHEAD {
-                sources.iter().for_each(|source| isa::read_ahead(source.add(at * size_of::<T>()), size_of::<[T; N]>()));
+            if (tail - at) * size_of::<T>() > ahead {
+                fetch(at * size_of::<T>() + ahead, size_of::<[T; N]>());
             }
             let tile = fold_tile::<I, T, R, N>(first, rest, at, divisor);
             if streaming {

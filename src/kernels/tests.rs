@@ -1,7 +1,7 @@
 //! Every instruction set that this machine has must give the same bits, whatever the length, offset and kind of store.
 
 use super::copy::by_own_loop;
-use super::isa::Level;
+use super::isa::{Level, move_string};
 use super::*;
 use crate::dtype::{DType, ReduceOp};
 
@@ -62,6 +62,11 @@ fn every_16_bit_float_rounds_as_the_half_crate_does() {
     }
 }
 
+unsafe fn by_string(to: *mut u8, from: *const u8, bytes: usize, _: Stores) {
+    // SAFETY: the caller promises what `copy` asks, for two different buffers.
+    unsafe { move_string(to, from, bytes) }
+}
+
 #[test]
 fn copies_are_exact_at_any_alignment() {
     let source: Vec<u8> = bytemuck::cast_slice(&noise(5, 700)).to_vec();
@@ -74,8 +79,9 @@ fn copies_are_exact_at_any_alignment() {
         Stores::Fetching,
     ];
     for (len, stores) in [0, 1, 63, 64, 200, 2048, 5001].into_iter().flat_map(|len| ways.map(|stores| (len, stores))) {
-        // Which of the two `copy` takes depends on the processor.
-        for (to, from, copy) in (0..70).flat_map(|to| [copy, by_own_loop].map(|copy| (to, to * 7 % 64, copy))) {
+        // Which of the others `copy` takes depends on the processor.
+        let copies = [copy, by_own_loop, by_string];
+        for (to, from, copy) in (0..70).flat_map(|to| copies.map(|copy| (to, to * 7 % 64, copy))) {
             let (mut got, mut expected) = (vec![0; 5200], vec![0; 5200]);
             expected[to..to + len].copy_from_slice(&source[from..from + len]);
             // SAFETY: both ranges were just sliced, so they are inside their buffers.
