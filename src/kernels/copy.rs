@@ -133,7 +133,11 @@ unsafe fn by_lines<I: Isa>(to: *mut u8, from: *const u8, bytes: usize, stores: S
             }
             Stores::Streaming => {
                 let singles = tail - (tail - head) % STREAMED_TILE;
+                let fetches_until = if isa::is_zen_5() { singles } else { 0 };
                 for at in (head..singles).step_by(STREAMED_TILE) {
+                    if at + isa::FAR_AHEAD < fetches_until {
+                        isa::read_ahead(from.add(at + isa::FAR_AHEAD), STREAMED_TILE);
+                    }
                     let tile = from.add(at).cast::<[u8; STREAMED_TILE]>().read();
                     for line in (0..STREAMED_TILE).step_by(LINE) {
                         I::stream_line(to.add(at + line), tile.as_ptr().add(line));

@@ -194,11 +194,13 @@ pub(super) fn finish_streaming() {
 /// The least that a fold fetches ahead of its reads. A copy within one core is faster left to the processor's own prefetcher.
 pub(super) const READ_AHEAD: usize = 1024;
 
-/// How far ahead a fold of this many sources fetches. Zen 5 can have many lines under way, and with ranks that share no cache
-/// it gains up to 35% by that. They must all fit its first-level cache.
+/// Zen 5 can have this much under way. Between ranks that share no cache, a fold gains up to 35% by it, and a streaming copy 20%.
+pub(super) const FAR_AHEAD: usize = 4096;
+
+/// How far ahead a fold of this many sources fetches. It must all fit the first-level cache.
 #[inline]
 pub(super) fn fold_ahead(sources: usize) -> usize {
-    if is_zen_5() { ((16 << 10) / sources).clamp(READ_AHEAD, 4 * READ_AHEAD) } else { READ_AHEAD }
+    if is_zen_5() { ((16 << 10) / sources).clamp(READ_AHEAD, FAR_AHEAD) } else { READ_AHEAD }
 }
 
 /// Hints that the `bytes` at `from` will soon be read.
