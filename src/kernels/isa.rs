@@ -84,7 +84,7 @@ pub(super) trait Isa {
 pub(super) struct Baseline;
 
 /// Converts `LANES` elements at a time, with zeros after the last.
-#[cfg(target_arch = "aarch64")]
+#[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
 #[inline(always)]
 fn by_lanes<From: Copy + Default, To: Copy + Default, const N: usize, const LANES: usize>(
     values: [From; N],
@@ -252,63 +252,7 @@ pub(crate) fn prefetch_for_write(start: *const u8, end: *const u8) {
 }
 
 #[cfg(target_arch = "x86_64")]
-pub(super) use x86::Avx;
+pub(super) use x86::{Avx, Avx512};
 
 #[cfg(target_arch = "x86_64")]
-mod x86 {
-    use std::arch::x86_64::*;
-
-    use super::*;
-
-    /// AVX2 with F16C, and anything above.
-    pub(in crate::kernels) struct Avx;
-
-    impl Isa for Avx {
-        #[inline(always)]
-        unsafe fn widen<const N: usize>(halves: [f16; N]) -> [f32; N] {
-            let mut floats = [0.0; N];
-            for (to, from) in floats.chunks_mut(8).zip(halves.chunks(8)) {
-                let mut lanes = [f16::ZERO; 8];
-                lanes[..from.len()].copy_from_slice(from);
-                // SAFETY: the caller detected F16C.
-                let wide: [f32; 8] = bytemuck::cast(unsafe { _mm256_cvtph_ps(bytemuck::cast(lanes)) });
-                to.copy_from_slice(&wide[..from.len()]);
-            }
-            floats
-        }
-
-        #[inline(always)]
-        unsafe fn narrow<const N: usize>(floats: [f32; N]) -> [f16; N] {
-            let mut halves = [f16::ZERO; N];
-            for (to, from) in halves.chunks_mut(8).zip(floats.chunks(8)) {
-                let mut lanes = [0.0; 8];
-                lanes[..from.len()].copy_from_slice(from);
-                // SAFETY: the caller detected F16C.
-                let narrow = unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(lanes)) };
-                to.copy_from_slice(&bytemuck::cast::<_, [f16; 8]>(narrow)[..from.len()]);
-            }
-            halves
-        }
-
-        #[inline(always)]
-        unsafe fn stream_line(to: *mut u8, from: *const u8) {
-            for at in [0, 32] {
-                // SAFETY: both lines are valid, `to` is aligned, and the caller detected AVX2.
-                unsafe { _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast())) };
-            }
-        }
-
-        #[inline(always)]
-        unsafe fn copy_lines(to: *mut u8, from: *const u8, bytes: usize) {
-            for at in (0..bytes).step_by(LINE) {
-                // SAFETY: as above. Volatile only so that the compiler does not turn the loop back into `memcpy`.
-                unsafe {
-                    let halves =
-                        [_mm256_loadu_si256(from.add(at).cast()), _mm256_loadu_si256(from.add(at + 32).cast())];
-                    to.add(at).cast::<__m256i>().write_volatile(halves[0]);
-                    to.add(at + 32).cast::<__m256i>().write_volatile(halves[1]);
-                }
-            }
-        }
-    }
-}
+mod x86;

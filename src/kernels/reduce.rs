@@ -166,7 +166,7 @@ fn kernel<T: Stored, R: Rule<T::Wide>, const N: usize>(level: Level) -> Kernel {
         #[cfg(target_arch = "x86_64")]
         Level::Avx2 => compiled_for!(isa::Avx, "avx2,f16c"),
         #[cfg(target_arch = "x86_64")]
-        Level::Avx512 => compiled_for!(isa::Avx, "avx2,f16c,avx512bw,avx512dq,avx512vl"),
+        Level::Avx512 => compiled_for!(isa::Avx512, "avx2,f16c,avx512bw,avx512dq,avx512vl"),
     }
 }
 
