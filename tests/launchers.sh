@@ -13,13 +13,15 @@ hostname node0
 printf '127.0.0.1 localhost\n127.0.1.1 node0\n' >$scratch/hosts
 mount --bind $scratch/hosts /etc/hosts
 export ANYCCL_TIMEOUT=60
+# An input that never ends. MPICH's launcher dies of SIGPIPE, and loses the output, if it passes the end on to a finished job.
+mkfifo $scratch/input
 
 # usage: expect NAME LINES PATTERN COMMAND...
 expect() {
   local output status=0
-  output=$(timeout 180 "${@:4}" 2>&1 </dev/null) || status=$?
+  output=$(timeout 180 "${@:4}" 2>&1 <>$scratch/input) || status=$?
   if [[ $(grep -o -- "$3" <<<"$output" | wc -l) -lt $2 ]] || [[ $status != 0 && $1 != *refused* ]]; then
-    printf 'FAILED: %s\n%s\n' "$1" "$output" && exit 1
+    printf 'FAILED, with status %s: %s\n%s\n' "$status" "$1" "$output" && exit 1
   fi
   echo "ok: $1"
 }
@@ -47,7 +49,7 @@ ompi=(mpiexec.openmpi --allow-run-as-root --oversubscribe --mca oob_tcp_if_inclu
 expect "Open MPI" 3 "$(sum_of 3)" "${ompi[@]}" -n 3 "$program"
 expect "MPICH" 3 "$(sum_of 3)" mpiexec.mpich -n 3 "$program"
 expect "MPICH through a wrapper, two jobs at once" 5 "$(sum_of '[23]')" bash -c \
-  "mpiexec.mpich -n 2 sh -c '$program; exit \$?' & mpiexec.mpich -n 3 sh -c '$program; exit \$?' && wait \$!"
+  "mpiexec.mpich -n 2 sh -c '$program; exit \$?' <&0 & mpiexec.mpich -n 3 sh -c '$program; exit \$?' && wait \$!"
 spread=(mpiexec.mpich -launcher fork -hosts "node0:2,localhost:2" -n 4)
 expect "MPICH on two hosts is refused without an address" 1 "set MASTER_ADDR" "${spread[@]}" "$program"
 expect "MPICH on two hosts" 4 "$(sum_of 4)" "${spread[@]}" -genv ANYCCL_RENDEZVOUS file://$scratch/shared "$program"
