@@ -3,8 +3,6 @@
 usage: anyccl run -n 2 -- python benches/torch_vs_gloo.py
 """
 
-import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,11 +14,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch_support import Step, seconds_per_step, take_turns
 
 BATCHES, BATCH_SECONDS = 11, 0.15
 WIDTH, HEAD, LAYERS, CONTEXT, WORDS = 256, 32, 4, 128, 1000
-
-Step = Callable[[], object]
 
 
 class Block(nn.Module):
@@ -81,21 +78,14 @@ def train(is_sharded: bool, group: Any) -> Step:
     return step
 
 
-def seconds_per_step(step: Step, count: int) -> float:
-    """On the slowest rank."""
-    dist.barrier()
-    start = time.perf_counter()
-    for _ in range(count):
-        step()
-    taken = torch.tensor((time.perf_counter() - start) / count, dtype=torch.double)
-    dist.all_reduce(taken, dist.ReduceOp.MAX)
-    return taken.item()
+def fill_a_batch(step: Step) -> tuple[Step, int]:
+    return step, 1 + int(BATCH_SECONDS / min(seconds_per_step(step, 3) for _ in range(3)))
 
 
 def main() -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    groups = [dist.new_group(backend=backend) for backend in ("anyccl", "gloo")]
+    groups = {backend: dist.new_group(backend=backend) for backend in ("anyccl", "gloo")}
     cases: dict[str, Callable[[Any], Step]] = {
         "all_reduce, 1 KiB": partial(all_reduce, 1 << 10),
         "all_reduce, 1 MiB": partial(all_reduce, 1 << 20),
@@ -106,10 +96,8 @@ def main() -> None:
         "An FSDP2 step": partial(train, True),
     }
     for name, make in cases.items():
-        steps = [make(group) for group in groups]
-        counts = [1 + int(BATCH_SECONDS / min(seconds_per_step(step, 3) for _ in range(3))) for step in steps]
-        batches = [list(map(seconds_per_step, steps, counts)) for _ in range(BATCHES)]
-        ours, gloos = map(statistics.median, zip(*batches, strict=True))
+        steps = {backend: fill_a_batch(make(group)) for backend, group in groups.items()}
+        ours, gloos = take_turns(steps, BATCHES).values()
         if dist.get_rank() == 0:
             print(f"{name:42} anyccl {ours * 1e3:8.4f} ms   Gloo {gloos * 1e3:8.4f} ms   {gloos / ours:6.2f}x")
     dist.destroy_process_group()

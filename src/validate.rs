@@ -12,6 +12,20 @@ use crate::transfer::{self, Transfer};
 
 pub(crate) const MAX_BATCH: usize = 65_536;
 
+impl Call<'_, '_> {
+    /// Checks the arguments as [`run`](crate::Communicator::run) would on this rank of a group of `size`, and sends
+    /// nothing. A program that queues calls can then report a mistake where it was made.
+    ///
+    /// ```
+    /// # use anyccl::{BufMut, Call};
+    /// assert!(Call::broadcast(BufMut::new(&mut [1u8]), 4).check(0, 4).is_err());
+    /// ```
+    pub fn check(mut self, rank: usize, size: usize) -> Result<()> {
+        require!(rank < size, "the rank is {rank}; expected one below {size}");
+        validate(&mut self, rank, size).map(drop)
+    }
+}
+
 /// Checks a call and puts it in the form that backends expect. Returns a collective's signature.
 #[inline]
 pub(crate) fn validate(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result<Option<Signature>> {

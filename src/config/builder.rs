@@ -15,6 +15,10 @@ use crate::os::{files, process};
 use crate::store::Store;
 
 const FILE_VARIABLE: &str = "ANYCCL_CONFIG";
+/// The Python package reads this one itself, before it loads the library.
+const REPLACE_GLOO_VARIABLE: &str = "ANYCCL_REPLACE_GLOO";
+
+type Environment = HashMap<OsString, OsString>;
 
 /// A value, and the name to show if it is wrong.
 struct Found {
@@ -36,6 +40,7 @@ pub struct ConfigBuilder {
     file: Option<PathBuf>,
     meeting: Option<Meeting>,
     interrupt: Interrupt,
+    ignores_launcher: bool,
 }
 
 impl ConfigBuilder {
@@ -101,19 +106,34 @@ impl ConfigBuilder {
         Self { interrupt: Interrupt(Some(Arc::new(is_wanted))), ..self }
     }
 
+    /// Reads none of a launcher's variables, such as `RANK` and `MASTER_PORT`. This is for a framework that has its own
+    /// rank, size and store, and so may run where those variables are stale or mean something else.
+    pub fn ignore_launcher(self) -> Self {
+        Self { ignores_launcher: true, ..self }
+    }
+
+    /// The text that [`build`](Self::build) would take for a setting, and the name of the variable or file that has it.
+    /// `None` if the setting is left to its default. The text is not checked.
+    ///
+    /// ```
+    /// let builder = anyccl::Config::builder().backend("tcp");
+    /// assert_eq!(builder.lookup("backend")?.unwrap().0, "tcp");
+    /// # Ok::<(), anyccl::Error>(())
+    /// ```
+    pub fn lookup(&self, key: &str) -> Result<Option<(String, String)>> {
+        let (mut found, _) = self.gather(&process::environment().collect())?;
+        Ok(found.remove(&Key::named(key)?).map(|Found { text, origin }| (clean(&text).into(), origin)))
+    }
+
     /// Fills in what was not set from the environment, the file and the defaults, and checks every value.
     pub fn build(self) -> Result<Config> {
         self.build_with(&process::environment().collect())
     }
 
-    fn build_with(self, environment: &HashMap<OsString, OsString>) -> Result<Config> {
-        // An empty variable counts as unset, as job scripts expect.
-        let variable = |name: &str| {
-            let text = environment.get(&OsString::from(name))?.to_string_lossy();
-            Some(clean(&text).to_owned()).filter(|text| !text.is_empty())
-        };
+    /// Each setting that is given anywhere, from the source with the highest precedence.
+    fn gather(&self, environment: &Environment) -> Result<(HashMap<Key, Found>, Launch)> {
         let mut found = HashMap::new();
-        if let Some(path) = self.file.or_else(|| variable(FILE_VARIABLE).map(PathBuf::from)) {
+        if let Some(path) = self.file.clone().or_else(|| variable(environment, FILE_VARIABLE).map(PathBuf::from)) {
             let source = format!("config file {}", path.display());
             for (name, text) in file::read(&path).map_err(|error| error.during(&source))? {
                 let key = Key::named(&name).map_err(|error| error.during(&source))?;
@@ -121,23 +141,28 @@ impl ConfigBuilder {
                 require!(earlier.is_none(), "{source}: {key} is set twice");
             }
         }
-        let launch = Launch::detect(&variable);
+        let launcher_variable = |name: &str| variable(environment, name).filter(|_| !self.ignores_launcher);
+        let launch = Launch::detect(&launcher_variable);
         let launcher_keys = [Key::Rank, Key::WorldSize, Key::LocalRank, Key::MasterAddr, Key::MasterPort];
-        let launcher_names = launch.variables.into_iter().chain(["MASTER_ADDR", "MASTER_PORT"]).map(String::from);
-        let launcher_names = launcher_keys.into_iter().zip(launcher_names);
-        let own_names = Key::ALL.iter().map(|&key| (key, format!("ANYCCL_{}", key.name().to_ascii_uppercase())));
-        for (key, origin) in launcher_names.chain(own_names) {
-            if let Some(text) = variable(&origin) {
-                found.insert(key, Found { text, origin });
-            }
+        let launcher_names = launch.variables.into_iter().chain(["MASTER_ADDR", "MASTER_PORT"]);
+        for (key, name) in launcher_keys.into_iter().zip(launcher_names) {
+            found.extend(launcher_variable(name).map(|text| (key, Found { text, origin: name.into() })));
         }
-        warn_of_unknown_variables(environment);
-        for (origin, text) in self.settings {
+        for &key in Key::ALL {
+            let origin = format!("ANYCCL_{}", key.name().to_ascii_uppercase());
+            found.extend(variable(environment, &origin).map(|text| (key, Found { text, origin })));
+        }
+        for (origin, text) in self.settings.iter().cloned() {
             found.insert(Key::named(&origin)?, Found { text, origin });
         }
+        Ok((found, launch))
+    }
 
+    fn build_with(self, environment: &Environment) -> Result<Config> {
+        warn_of_unknown_variables(environment);
+        let (found, launch) = self.gather(environment)?;
         let mut config = Config { job_name: launch.job_name.clone(), interrupt: self.interrupt, ..Config::default() };
-        config.profile_dir = files::cache_folder(variable).map(|cache| cache.join("anyccl"));
+        config.profile_dir = files::cache_folder(|name| variable(environment, name)).map(|cache| cache.join("anyccl"));
         for key in Key::ALL {
             if let Some(Found { text, origin }) = found.get(key) {
                 key.apply(clean(text), &mut config)
@@ -191,8 +216,15 @@ fn fill_in_address(config: &mut Config, launch: Launch) {
     }
 }
 
-fn warn_of_unknown_variables(environment: &HashMap<OsString, OsString>) {
-    for name in environment.keys().filter_map(|name| name.to_str()).filter(|&name| name != FILE_VARIABLE) {
+/// An empty variable counts as unset, as job scripts expect.
+fn variable(environment: &Environment, name: &str) -> Option<String> {
+    let text = environment.get(&OsString::from(name))?.to_string_lossy();
+    Some(clean(&text).to_owned()).filter(|text| !text.is_empty())
+}
+
+fn warn_of_unknown_variables(environment: &Environment) {
+    let others = [FILE_VARIABLE, REPLACE_GLOO_VARIABLE];
+    for name in environment.keys().filter_map(|name| name.to_str()).filter(|name| !others.contains(name)) {
         if let Some(Err(unknown)) = name.strip_prefix("ANYCCL_").map(Key::named) {
             tracing::warn!("{name} is ignored: {unknown}");
         }

@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol, Self, TypeAlias
 
 from . import _native
 from ._errors import InvalidArgument
+from ._exit import close_when_child_ends
 
 # The buffer protocol has no type before Python 3.12, and a capsule none before 3.13.
 Array: TypeAlias = Any
@@ -58,6 +59,7 @@ class Communicator:
 
     def __init__(self, handle: _native.Handle) -> None:
         self._handle = handle
+        close_when_child_ends(self)
 
     @property
     def rank(self) -> int:
@@ -289,7 +291,7 @@ def connect(*, store: Store | None = None, **settings: object) -> Communicator:
     Any setting can be given by its key, as in `backend="tcp"` or `timeout=30`. The rest come from the launcher, the
     environment and the config file. With none, the job is one rank.
     """
-    return Communicator(_native.connect(as_text(settings), store, False))
+    return Communicator(_native.connect(as_text(settings), store))
 
 
 def connect_local(ranks: int, **settings: object) -> list[Communicator]:

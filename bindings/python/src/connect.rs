@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use anyccl::{Config, Error, ErrorKind, Result, Store};
+use anyccl::{Config, ConfigBuilder, Error, ErrorKind, Result, Store};
 use pyo3::prelude::*;
 
 use crate::errors::exception;
@@ -37,14 +37,14 @@ impl Store for PythonStore {
 /// On a thread of its own, since a name server or a store may keep it for seconds, in which Ctrl-C has to work.
 fn form<T: Send + 'static>(
     py: Python<'_>,
+    builder: ConfigBuilder,
     settings: Vec<(String, String)>,
     store: Option<Py<PyAny>>,
     join: impl FnOnce(&Config) -> Result<T> + Send + 'static,
 ) -> PyResult<T> {
     let given_up = Arc::new(AtomicBool::new(false));
     let has_given_up = Arc::clone(&given_up);
-    let mut builder =
-        Config::builder().interrupt(move || has_given_up.load(Ordering::Relaxed) || signals::has_raised());
+    let mut builder = builder.interrupt(move || has_given_up.load(Ordering::Relaxed) || signals::has_raised());
     builder = settings.iter().fold(builder, |builder, (key, value)| builder.set(key, value));
     if let Some(store) = store {
         builder = builder.store(Arc::new(PythonStore(store)));
@@ -66,21 +66,32 @@ fn form<T: Send + 'static>(
     waited?.map_err(|error| exception(py, &error))
 }
 
+fn handle(config: &Config, posts: bool) -> Result<Handle> {
+    Handle::new(anyccl::connect(config)?, config.device_index(config.local_rank()), posts)
+}
+
 #[pyfunction]
-pub fn connect(
-    py: Python<'_>,
-    settings: Vec<(String, String)>,
-    store: Option<Py<PyAny>>,
-    posts: bool,
-) -> PyResult<Handle> {
-    form(py, settings, store, move |config| {
-        Handle::new(anyccl::connect(config)?, config.device_index(config.local_rank()), posts)
+pub fn connect(py: Python<'_>, settings: Vec<(String, String)>, store: Option<Py<PyAny>>) -> PyResult<Handle> {
+    form(py, Config::builder(), settings, store, |config| handle(config, false))
+}
+
+/// For a process group, whose rank, size and store come from torch. Also gives the timeout, in seconds.
+#[pyfunction]
+pub fn connect_group(py: Python<'_>, settings: Vec<(String, String)>, store: Py<PyAny>) -> PyResult<(Handle, f64)> {
+    form(py, Config::builder().ignore_launcher(), settings, Some(store), |config| {
+        Ok((handle(config, !config.has_device())?, config.timeout().as_secs_f64()))
     })
+}
+
+/// What the user has set for `key` in an `ANYCCL_` variable or the config file, and where.
+#[pyfunction]
+pub fn user_setting(py: Python<'_>, key: &str) -> PyResult<Option<(String, String)>> {
+    Config::builder().ignore_launcher().lookup(key).map_err(|error| exception(py, &error))
 }
 
 #[pyfunction]
 pub fn connect_local(py: Python<'_>, settings: Vec<(String, String)>, ranks: usize) -> PyResult<Vec<Handle>> {
-    form(py, settings, None, move |config| {
+    form(py, Config::builder(), settings, None, move |config| {
         let handle = |(rank, communicator)| Handle::new(communicator, config.device_index(rank), false);
         anyccl::connect_local(config, ranks)?.into_iter().enumerate().map(handle).collect()
     })

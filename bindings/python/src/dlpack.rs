@@ -1,12 +1,14 @@
 //! Reads a DLPack capsule. It is kept and not consumed, so its own destructor gives the memory back.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 use std::slice;
 
 use anyccl::{DType, Place};
 use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict};
+use pyo3::types::{PyCapsule, PyDict, PyType};
 
 use crate::view::{Element, View};
 
@@ -36,6 +38,49 @@ struct Versioned {
     deleter: *mut c_void,
     flags: u64,
     tensor: Tensor,
+}
+
+/// Returns 0, or sets a Python exception. The shape and strides hold only until Python code runs again.
+type Describe = unsafe extern "C" fn(*mut ffi::PyObject, *mut Tensor) -> c_int;
+
+/// The start of `DLPackExchangeAPI`, a table of C functions that an array's class may have.
+#[repr(C)]
+struct ExchangeTable {
+    major: u32,
+    minor: u32,
+    older: *const c_void,
+    unused: [*const c_void; 3],
+    describe: Option<Describe>,
+}
+
+/// Reads the arrays of one class with no capsule. It orders no work on a device, so it is for host memory only.
+pub struct Exchange {
+    class: Py<PyType>,
+    describe: Describe,
+}
+
+impl Exchange {
+    pub fn of(class: Bound<'_, PyType>) -> Option<Self> {
+        let capsule = class.getattr("__dlpack_c_exchange_api__").ok()?.cast_into::<PyCapsule>().ok()?;
+        let table = capsule.pointer_checked(Some(c"dlpack_exchange_api")).ok()?.cast::<ExchangeTable>();
+        // SAFETY: by the protocol, a capsule of that name points to a static table that starts with its version.
+        let describe = unsafe { (table.cast::<u32>().read() == 1).then(|| table.as_ref().describe)?? };
+        Some(Self { class: class.unbind(), describe })
+    }
+
+    /// `None` for an object of any other class, since a subclass may keep its values elsewhere.
+    pub fn view(&self, object: &Bound<'_, PyAny>) -> Option<View> {
+        object.is_exact_instance(self.class.bind(object.py())).then_some(())?;
+        let mut tensor = MaybeUninit::uninit();
+        // SAFETY: the function takes an object of this class, and fills the tensor if it succeeds.
+        unsafe {
+            if (self.describe)(object.as_ptr(), tensor.as_mut_ptr()) != 0 {
+                PyErr::take(object.py());
+                return None;
+            }
+            view_of(tensor.assume_init_ref(), 0, 0).ok()
+        }
+    }
 }
 
 /// The producer orders its own work on the array before whatever follows on `stream`.
@@ -74,6 +119,10 @@ pub fn view(capsule: &Bound<'_, PyCapsule>, stream: usize) -> Result<View, Strin
             _ => return Err("is a capsule of another kind or version, or a used one; expected DLPack 1".into()),
         }
     };
+    view_of(tensor, flags, stream)
+}
+
+fn view_of(tensor: &Tensor, flags: u64, stream: usize) -> Result<View, String> {
     let numbers = |first: *const i64| match usize::try_from(tensor.dimensions) {
         // SAFETY: the shape, and the strides if there are any, have a number for each dimension.
         Ok(count @ 1..) if !first.is_null() => unsafe { slice::from_raw_parts(first, count) },

@@ -13,6 +13,10 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
     made.map_or_else(|failure| failure, PyErr::from_value)
 }
 
+pub fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
+}
+
 /// Why an argument is no good.
 pub enum Unfit {
     Because(String),
@@ -29,10 +33,14 @@ impl Unfit {
         }
     }
 
+    pub fn reason(&self) -> &str {
+        if let Self::Because(reason) = self { reason } else { "it was interrupted" }
+    }
+
     /// For a call that has no sequence number to use up.
     pub fn into_exception(self, py: Python<'_>) -> PyErr {
         match self {
-            Self::Because(reason) => exception(py, &Error::new(ErrorKind::InvalidArgument, reason)),
+            Self::Because(reason) => exception(py, &invalid(reason)),
             Self::Raised(raised) => raised,
         }
     }

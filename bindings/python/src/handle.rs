@@ -6,20 +6,18 @@ use anyccl::{AbortHandle, Communicator, Error, ErrorKind, Operation, Result, Sha
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
-use crate::errors::{Unfit, argument, exception};
-use crate::operation::{Arguments, Batch, Collective, Message};
+use crate::errors::{Unfit, argument, exception, invalid, seconds};
+use crate::operation::{Arguments, Batch, Collective, Message, operation_named};
 use crate::posted::Posted;
 use crate::shared::SharedMemory;
 use crate::signals;
+
+pub const CLOSED: &str = "the communicator is closed";
 
 enum Engine {
     Direct(Mutex<Box<dyn Communicator>>),
     /// Can also post transfers, but its blocking ones then cross a thread.
     Posting(Worker),
-}
-
-fn invalid(message: &str) -> Error {
-    Error::new(ErrorKind::InvalidArgument, message)
 }
 
 impl Engine {
@@ -42,11 +40,11 @@ pub struct Handle {
     /// A call holds a share, so closing frees nothing that is in use.
     engine: Mutex<Option<Arc<Engine>>>,
     abort: AbortHandle,
-    device: Option<usize>,
+    pub device: Option<usize>,
     #[pyo3(get)]
-    rank: usize,
+    pub rank: usize,
     #[pyo3(get)]
-    size: usize,
+    pub size: usize,
     #[pyo3(get)]
     backend: String,
     #[pyo3(get)]
@@ -74,9 +72,21 @@ impl Handle {
         self.engine.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn with_engine<T: Send>(&self, py: Python<'_>, body: impl FnOnce(&Engine) -> Result<T> + Send) -> PyResult<T> {
-        let engine = self.slot().clone();
-        signals::call(py, move || body(&*engine.ok_or_else(|| invalid("the communicator is closed"))?))
+    fn engine(&self) -> Result<Arc<Engine>> {
+        self.slot().clone().ok_or_else(|| invalid(CLOSED))
+    }
+
+    /// Blocks, so the caller must not hold the GIL.
+    pub fn with_communicator<T>(&self, calls: impl FnOnce(&mut dyn Communicator) -> Result<T>) -> Result<T> {
+        self.engine()?.with(calls)
+    }
+
+    fn block<T: Send>(
+        &self,
+        py: Python<'_>,
+        calls: impl FnOnce(&mut dyn Communicator) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        signals::call(py, || self.with_communicator(calls))?.map_err(|error| exception(py, &error))
     }
 
     /// The arguments outlive the call, so that they are released with the GIL at hand.
@@ -87,23 +97,16 @@ impl Handle {
         run: impl FnOnce(&mut A, &mut dyn Communicator) -> Result<T> + Send,
     ) -> PyResult<T> {
         let mut arguments = arguments.map_err(|unfit| self.turn_down(py, operation, unfit))?;
-        self.with_engine(py, |engine| engine.with(|communicator| run(&mut arguments, communicator)))
+        self.block(py, |communicator| run(&mut arguments, communicator))
     }
 
     fn turn_down(&self, py: Python<'_>, operation: Operation, unfit: Unfit) -> PyErr {
-        let reason = if let Unfit::Because(reason) = &unfit { reason } else { "it was interrupted" };
-        let refused =
-            self.with_engine(py, |engine| engine.with(|communicator| Ok(communicator.refuse(operation, reason))));
+        let refused = self.block(py, |communicator| Ok(communicator.refuse(operation, unfit.reason())));
         match unfit {
             Unfit::Raised(raised) => raised,
             Unfit::Because(_) => refused.map_or_else(|raised| raised, |error| exception(py, &error)),
         }
     }
-}
-
-fn operation_named(py: Python<'_>, name: &str) -> PyResult<Operation> {
-    let found = Operation::ALL.iter().copied().find(|operation| operation.name() == name);
-    found.ok_or_else(|| exception(py, &invalid("there is no such operation")))
 }
 
 #[pymethods]
@@ -120,10 +123,11 @@ impl Handle {
         stream: &Bound<'py, PyAny>,
         timeout: &Bound<'py, PyAny>,
     ) -> PyResult<()> {
-        let (py, given) =
-            (input.py(), Arguments { input, output, op, root, layouts, device: self.device, stream, timeout });
+        let (py, device) = (input.py(), self.device);
         let operation = operation_named(py, operation)?;
-        self.call(py, (operation, Collective::new(operation, given)), Collective::run)
+        let given = |timeout| Arguments { input, output, op, root, layouts, device, stream, timeout };
+        let collective = seconds(timeout).and_then(|timeout| Collective::new(operation, given(timeout)));
+        self.call(py, (operation, collective), Collective::run)
     }
 
     fn batch(
@@ -137,15 +141,11 @@ impl Handle {
 
     fn post(&self, py: Python<'_>, transfer: &Bound<'_, PyAny>) -> PyResult<Posted> {
         let message = Message::new(transfer, Default::default()).map_err(|unfit| unfit.into_exception(py))?;
-        self.with_engine(py, |engine| match engine {
+        let posted = signals::call(py, || match &*self.engine()? {
             Engine::Posting(worker) => Posted::new(worker, message),
             Engine::Direct(_) => Err(invalid("the communicator was not made for posting")),
-        })
-    }
-
-    /// Returns the exception to raise.
-    fn refuse(&self, py: Python<'_>, operation: &str, reason: String) -> PyResult<PyErr> {
-        Ok(self.turn_down(py, operation_named(py, operation)?, Unfit::Because(reason)))
+        });
+        posted?.map_err(|error| exception(py, &error))
     }
 
     fn split(&self, color: &Bound<'_, PyAny>, key: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
@@ -157,9 +157,7 @@ impl Handle {
 
     fn shrink(&self, py: Python<'_>, exclude: &Bound<'_, PyAny>) -> PyResult<Self> {
         let exclude: Vec<usize> = argument("exclude", exclude).map_err(|unfit| unfit.into_exception(py))?;
-        self.with_engine(py, |engine| {
-            engine.with(|communicator| Self::new(communicator.shrink(&exclude)?, self.device, false))
-        })
+        self.block(py, |communicator| Self::new(communicator.shrink(&exclude)?, self.device, false))
     }
 
     fn allocate<'py>(&self, bytes: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyMemoryView>> {
@@ -169,12 +167,12 @@ impl Handle {
         PyMemoryView::from(Bound::new(bytes.py(), SharedMemory::from(buffer))?.as_any())
     }
 
-    fn abort(&self) {
+    pub fn abort(&self) {
         self.abort.abort();
     }
 
     /// Without the GIL, since the threads that it waits for may be releasing arrays.
-    fn close(&self, py: Python<'_>) {
+    pub fn close(&self, py: Python<'_>) {
         let engine = self.slot().take();
         py.detach(|| drop(engine));
     }

@@ -8,8 +8,10 @@ mod errors;
 mod handle;
 mod operation;
 mod posted;
+mod queue;
 mod shared;
 mod signals;
+mod torch_operator;
 mod view;
 
 use std::ffi::OsString;
@@ -31,7 +33,17 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<handle::Handle>()?;
     module.add_class::<posted::Posted>()?;
+    module.add_class::<queue::CallQueue>()?;
+    module.add_class::<queue::DirectAllReduce>()?;
+    module.add_class::<queue::Queued>()?;
+    module.add_class::<torch_operator::Reraising>()?;
     module.add_function(wrap_pyfunction!(connect::connect, module)?)?;
+    module.add_function(wrap_pyfunction!(connect::connect_group, module)?)?;
+    module.add_function(wrap_pyfunction!(connect::user_setting, module)?)?;
+    module.add_function(wrap_pyfunction!(torch_operator::register_operator, module)?)?;
+    module.add_function(wrap_pyfunction!(torch_operator::bind_operator, module)?)?;
+    module.add_function(wrap_pyfunction!(torch_operator::unbind_operator, module)?)?;
+    module.add_function(wrap_pyfunction!(torch_operator::fail_operator, module)?)?;
     module.add_function(wrap_pyfunction!(connect::connect_local, module)?)?;
     module.add_function(wrap_pyfunction!(signals::after_fork, module)?)?;
     module.add_function(wrap_pyfunction!(run_command, module)?)

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 
 use crate::array::{Access, Array, Target};
-use crate::errors::{Unfit, argument, seconds};
+use crate::errors::{Unfit, argument, exception, invalid, seconds};
 
 type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 
@@ -48,7 +48,7 @@ pub struct Arguments<'a, 'py> {
     pub layouts: Object<'a, 'py>,
     pub device: Option<usize>,
     pub stream: Object<'a, 'py>,
-    pub timeout: Object<'a, 'py>,
+    pub timeout: Option<Duration>,
 }
 
 pub struct Collective {
@@ -63,7 +63,7 @@ pub struct Collective {
 
 impl Collective {
     pub fn new(operation: Operation, given: Arguments<'_, '_>) -> Result<Self, Unfit> {
-        let (timeout, blocks) = (seconds(given.timeout)?, Default::default());
+        let (timeout, blocks) = (given.timeout, Default::default());
         let bare = Self { operation, arrays: None, op: ReduceOp::Sum, root: 0, blocks, timeout };
         if matches!(operation, Operation::Barrier | Operation::Synchronize) {
             return Ok(bare);
@@ -105,7 +105,7 @@ impl Collective {
         Ok(Self { arrays: Some((input, output)), op, root: argument("the root", given.root)?, blocks, ..bare })
     }
 
-    pub fn run(&mut self, communicator: &mut dyn Communicator) -> anyccl::Result<()> {
+    fn call(&mut self) -> Result<Call<'_, '_>, &'static str> {
         use Operation::*;
         let (op, root, [of_input, of_output]) = (self.op, self.root, self.blocks.each_ref().map(Blocks::layout));
         let call = match (self.operation, &mut self.arrays) {
@@ -127,12 +127,31 @@ impl Collective {
                     ScatterV => Call::scatter_v(io, of_input, root),
                     AllToAll => Call::all_to_all(io),
                     AllToAllV => Call::all_to_all_v(io, of_input, of_output),
-                    other => return Err(communicator.refuse(other, "it is no collective on arrays")),
+                    _ => return Err("it is no collective on arrays"),
                 }
             }
         };
-        communicator.run(timed(call, self.timeout))
+        Ok(timed(call, self.timeout))
     }
+
+    /// Finds what [`run`](Self::run) would refuse.
+    pub fn check(&mut self, rank: usize, size: usize) -> Result<(), Unfit> {
+        let call = self.call().map_err(|reason| Unfit::Because(reason.into()))?;
+        call.check(rank, size).map_err(|refusal| Unfit::Because(refusal.to_string()))
+    }
+
+    pub fn run(&mut self, communicator: &mut dyn Communicator) -> anyccl::Result<()> {
+        let operation = self.operation;
+        match self.call() {
+            Ok(call) => communicator.run(call),
+            Err(reason) => Err(communicator.refuse(operation, reason)),
+        }
+    }
+}
+
+pub fn operation_named(py: Python<'_>, name: &str) -> PyResult<Operation> {
+    let found = Operation::ALL.iter().copied().find(|operation| operation.name() == name);
+    found.ok_or_else(|| exception(py, &invalid("there is no such operation")))
 }
 
 fn is_reduction(operation: Operation) -> bool {

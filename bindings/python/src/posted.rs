@@ -82,8 +82,8 @@ impl Posted {
 
 #[pymethods]
 impl Posted {
-    fn is_done(&self, py: Python<'_>) -> bool {
-        py.detach(|| self.wait_for(Duration::ZERO).is_some())
+    fn is_done(&self, py: Python<'_>) -> PyResult<bool> {
+        signals::call(py, || self.wait_for(Duration::ZERO).is_some())
     }
 
     /// Returns the peer.

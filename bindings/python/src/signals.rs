@@ -1,59 +1,146 @@
-//! Waiting without the GIL, and still hearing Ctrl-C.
+//! Blocking calls that let Python's signal handlers run.
+//!
+//! Only the main thread runs handlers, and a handler may make calls of its own, which have to come after the one that
+//! it interrupted. So the main thread makes each call in a coroutine. A call that has waited for a while is suspended,
+//! the handlers run, and whichever comes first resumes it: their return, or a call that one of them makes.
 
 use std::cell::{Cell, RefCell};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
+use std::{mem, ptr};
 
+use corosensei::stack::DefaultStack;
+use corosensei::{Coroutine, CoroutineResult, Yielder};
 use pyo3::prelude::*;
 
-use crate::errors::exception;
+use crate::errors::{exception, invalid};
 
-const CHECK_EVERY: Duration = Duration::from_millis(50);
+pub const CHECK_EVERY: Duration = Duration::from_millis(50);
+/// As much as a main thread usually has, since vendors' libraries run on it. Only what is used takes memory.
+const STACK_BYTES: usize = 8 << 20;
+
+/// It is resumed with whether a handler has raised an exception.
+type BlockingCall = Coroutine<bool, (), ()>;
+
+#[derive(Default)]
+struct Thread {
+    is_main: Cell<Option<bool>>,
+    spare_stack: Cell<Option<DefaultStack>>,
+    /// Null unless a coroutine is running.
+    yielder: Cell<*const Yielder<bool, ()>>,
+    suspended: RefCell<Option<BlockingCall>>,
+}
 
 thread_local! {
-    static IS_MAIN: Cell<Option<bool>> = const { Cell::new(None) };
-    static IS_IN_CALL: Cell<bool> = const { Cell::new(false) };
-    static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+    // Never dropped, since `exit` in a handler would then unwind a suspended call.
+    static THREAD: mem::ManuallyDrop<Thread> = Default::default();
 }
 
-/// For the library to ask while it waits. Runs Python's signal handlers, and returns whether one has raised.
-pub fn has_raised() -> bool {
-    // Only the main thread runs handlers, so no other need wait for the GIL. A call may wait several times.
-    IS_IN_CALL.get()
-        && (RAISED.with_borrow(Option::is_some)
-            || match Python::try_attach(|py| py.check_signals()) {
-                Some(Err(raised)) => RAISED.replace(Some(raised)).is_none(),
-                _ => false,
-            })
-}
+static FORKS: AtomicUsize = AtomicUsize::new(0);
 
-fn is_main_thread(py: Python<'_>) -> PyResult<bool> {
-    if IS_MAIN.get().is_none() {
-        let threading = py.import("threading")?;
-        IS_MAIN.set(Some(
-            threading.call_method0("get_ident")?.eq(threading.call_method0("main_thread")?.getattr("ident")?)?,
-        ));
+/// Clears the yielder when a coroutine gives way, also if it does so by a panic.
+struct Running<'a>(&'a Thread);
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        self.0.yielder.set(ptr::null());
     }
-    Ok(IS_MAIN.get() == Some(true))
 }
 
-/// The thread that forks is the child's main thread.
+impl Thread {
+    fn is_main(&self) -> bool {
+        let ask = |py: Python<'_>| {
+            let threading = py.import("threading")?;
+            threading.call_method0("get_ident")?.eq(threading.call_method0("main_thread")?.getattr("ident")?)
+        };
+        if self.is_main.get().is_none() {
+            self.is_main.set(Python::try_attach(ask).and_then(Result::ok));
+        }
+        self.is_main.get() == Some(true)
+    }
+
+    /// Returns once `call` has ended, here or in a handler.
+    fn finish(&self, mut call: BlockingCall) -> PyResult<()> {
+        let mut handled = Ok(());
+        loop {
+            let running = Running(self);
+            if let CoroutineResult::Return(()) = call.resume(handled.is_err()) {
+                self.spare_stack.set(Some(call.into_stack()));
+                return handled;
+            }
+            drop(running);
+            self.suspended.replace(Some(call));
+            handled = handled.and_then(|()| Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(())));
+            let Some(still_suspended) = self.suspended.take() else { return handled };
+            call = still_suspended;
+        }
+    }
+
+    fn finish_suspended(&self) -> PyResult<()> {
+        self.suspended.take().map_or(Ok(()), |call| self.finish(call))
+    }
+
+    fn call<T>(&self, body: impl FnOnce() -> T) -> PyResult<T> {
+        if !self.is_main() {
+            return Ok(body());
+        }
+        self.finish_suspended()?;
+        let stack = self.spare_stack.take().map_or_else(|| DefaultStack::new(STACK_BYTES), Ok)?;
+        let outcome = Cell::new(None);
+        // SAFETY: `finish` returns only when the coroutine has ended, or in a forked child, which never resumes it.
+        self.finish(unsafe {
+            Coroutine::with_stack_unchecked(stack, |yielder, _| {
+                self.yielder.set(yielder);
+                outcome.set(Some(body()));
+            })
+        })?;
+        let lost = || invalid("a signal handler forked or panicked during the call");
+        outcome.take().ok_or_else(|| Python::attach(|py| exception(py, &lost())))
+    }
+}
+
+/// For the library to ask while it waits. Lets Python's signal handlers run, and returns whether one has raised.
+pub fn has_raised() -> bool {
+    THREAD.with(|thread| {
+        // SAFETY: it is set only while its coroutine is running, and this code is then in that coroutine.
+        unsafe { thread.yielder.get().as_ref() }.is_some_and(|yielder| {
+            let has_raised = yielder.suspend(());
+            thread.yielder.set(yielder);
+            has_raised
+        })
+    })
+}
+
+/// The thread that forks is the child's main thread. A call that it had suspended belongs to the parent.
 #[pyfunction]
 pub fn after_fork() {
-    IS_MAIN.set(Some(true));
+    FORKS.fetch_add(1, Ordering::Relaxed);
+    THREAD.with(|thread| {
+        thread.is_main.set(Some(true));
+        mem::forget(thread.suspended.take());
+    });
 }
 
-/// Makes a blocking call of the library. What a signal handler raises meanwhile takes the place of its result.
-pub fn call<T: Send>(py: Python<'_>, body: impl FnOnce() -> anyccl::Result<T> + Send) -> PyResult<T> {
-    let was_in_call = IS_IN_CALL.replace(is_main_thread(py)?);
-    let result = py.detach(body);
-    IS_IN_CALL.set(was_in_call);
-    RAISED.take().map_or_else(|| result.map_err(|error| exception(py, &error)), Err)
+/// A number that a forked child does not share with its parent.
+pub fn forks() -> usize {
+    FORKS.load(Ordering::Relaxed)
 }
 
-/// Calls `wait_for` with a short limit until it gives a value, or a signal handler raises.
+/// As [`call`], for a thread that does not hold the GIL.
+pub fn call_detached<T>(body: impl FnOnce() -> T) -> PyResult<T> {
+    THREAD.with(|thread| thread.call(body))
+}
+
+/// Makes a blocking call without the GIL. What a signal handler raises meanwhile takes the place of its result.
+pub fn call<T: Send>(py: Python<'_>, body: impl FnOnce() -> T + Send) -> PyResult<T> {
+    py.detach(|| call_detached(body))
+}
+
+/// Calls `wait_for` with a short limit until it gives a value, or a signal handler raises. This is for work that goes on
+/// by itself on another thread.
 pub fn wait<T: Send>(py: Python<'_>, mut wait_for: impl FnMut(Duration) -> Option<T> + Send) -> PyResult<T> {
     loop {
-        if let Some(value) = py.detach(|| wait_for(CHECK_EVERY)) {
+        if let Some(value) = call(py, || wait_for(CHECK_EVERY))? {
             return Ok(value);
         }
         py.check_signals()?;

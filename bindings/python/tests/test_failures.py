@@ -174,6 +174,34 @@ def test_a_signal_whose_handler_returns_is_handled_and_ends_nothing():
     in_processes(1, body)
 
 
+def test_a_signal_handler_may_make_a_call():
+    def body(*_):
+        (comm, peer), first, second = anyccl.connect_local(2, timeout=PATIENCE), np.ones(1), np.ones(2)
+
+        def handle(*_):
+            threading.Thread(target=lambda: (peer.all_reduce(np.ones(1)), peer.all_reduce(np.full(2, 4.0)))).start()
+            comm.all_reduce(second)
+
+        signal.signal(signal.SIGALRM, handle)
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        comm.all_reduce(first)
+        assert [*first, *second] == [2, 5, 5]
+
+    in_processes(1, body)
+
+
+def test_a_multiprocessing_child_that_returns_has_left():
+    kept = []
+
+    def body(rank, folder):
+        kept.append(join(rank, 2, folder))
+        if rank == 0:
+            with pytest.raises(anyccl.PeerLost, match="rank 1 has left"):
+                kept[0].barrier()
+
+    in_processes(2, body)
+
+
 def test_a_call_on_another_thread_goes_on_while_the_gil_is_held():
     def body(rank, folder):
         with join(rank, 2, folder, timeout=PATIENCE) as comm:

@@ -2,12 +2,13 @@
 
 import functools
 import operator
+import time
 from datetime import timedelta
 
 import anyccl
 import pytest
 from support import in_processes, on_threads
-from torch_support import dist, in_group, same, torch
+from torch_support import HAS_PYTHON_BACKENDS, dist, in_group, same, torch
 
 Op = dist.ReduceOp
 FORMS = {
@@ -109,14 +110,60 @@ def test_every_type_and_op():
                 same(values, functools.reduce(fold, inputs.to(dtype)))
         dist.all_reduce(values := torch.tensor(60000.0, dtype=torch.half), Op.AVG)
         same(values, 60000)
-        dist.broadcast(values := torch.tensor([rank + 0.5]).to(torch.float8_e4m3fn), 1)
-        same(values.float(), [1.5])
+        # Earlier releases cannot export one.
+        if torch.__version__ >= (2, 9):
+            dist.broadcast(values := torch.tensor([rank + 0.5]).to(torch.float8_e4m3fn), 1)
+            same(values.float(), [1.5])
+        dist.all_reduce(values := torch.tensor([1j * rank]).conj().imag)
+        same(values, [-3])
         dist.all_reduce(torch.empty(0))
         with torch.inference_mode():
             dist.all_reduce(values := torch.ones(2, 3).T, async_op=True).get_future().wait()
         same(values, [[3, 3]] * 3)
 
     in_group(3, body)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("kind", [float, lambda factor: torch.tensor([factor])], ids=["number", "tensor"])
+def test_premul_sum(kind, is_async):
+    def body(rank):
+        op = dist._make_nccl_premul_sum(kind(0.5 + rank))
+
+        def call(function, *arguments):
+            if work := function(*arguments, op=op, async_op=is_async):
+                work.wait()
+
+        own, total = torch.tensor([2.0, 4]) * (rank + 1), torch.tensor([7.0, 14])
+        call(dist.all_reduce, values := own.clone())
+        same(values, total)
+        call(dist.reduce, values := own.clone(), 1)
+        same(values, total if rank else own)
+        call(dist.all_reduce_coalesced, parts := list(own.clone().split(1)))
+        same(torch.cat(parts), total)
+        for function, input in (dist.reduce_scatter_tensor, own), (dist.reduce_scatter, list(own.split(1))):
+            call(function, output := torch.zeros(1), input)
+            same(torch.cat([output, own]), [total[rank], 2 * rank + 2, 4 * rank + 4])
+        with pytest.raises(anyccl.InvalidArgument, match="PREMUL_SUM"):
+            call(dist.all_reduce, torch.arange(2))
+
+    in_group(2, body)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("device", [None, torch.device("cpu")])
+def test_the_coalescing_manager(device, is_async):
+    def body(rank):
+        tensors = [torch.ones(2), torch.full([3], rank + 1.0)]
+        if rank == 1:
+            time.sleep(0.2)
+        with dist._coalescing_manager(device=device, async_ops=is_async) as manager:
+            for tensor in tensors:
+                dist.all_reduce(tensor)
+        manager.wait()
+        same(torch.cat(tensors), [2, 2, 3, 3, 3])
+
+    in_group(2, body)
 
 
 def test_sparse_all_reduce():
@@ -194,10 +241,17 @@ def test_functional_collectives():
 
 
 def test_calls_show_in_the_profiler():
-    def body(_):
+    def body(rank):
         with torch.profiler.profile() as profile:
-            dist.all_reduce(torch.ones(1))
-        assert "anyccl:all_reduce" in [event.name for event in profile.events()]
+            dist.all_reduce(values := torch.ones(1))
+            dist.broadcast(values, 0, async_op=True).wait()
+            if rank == 0:
+                time.sleep(0.3)
+            (dist.recv if rank else dist.send)(values, 1 - rank)
+        ours = {event.name: event.cpu_time_total for event in profile.events() if event.name.startswith("anyccl:")}
+        assert list(ours) == ["anyccl:all_reduce", "anyccl:broadcast", "anyccl:recv" if rank else "anyccl:send"]
+        # The event lasts until the message has come.
+        assert rank == 0 or ours["anyccl:recv"] > 10_000
 
     in_group(2, body)
 
@@ -251,10 +305,16 @@ def test_tensors_that_have_no_memory():
         dist.all_reduce(torch.ones(8, device="meta"))
         with torch._subclasses.FakeTensorMode():
             dist.all_reduce(torch.ones(8)[4:])
+        two, trace = TwoTensor(torch.ones(2), torch.full([2], 2.0)), make_fx(lambda values: dist.all_reduce(values))
+        if HAS_PYTHON_BACKENDS:
+            dist.all_reduce(two)
+            same(torch.cat([two.a, two.b]), [2, 2, 4, 4])
+            assert "c10d.allreduce_" in trace(torch.ones(1)).code
+            return
         with pytest.raises(anyccl.InvalidArgument, match="TwoTensor"):
-            dist.broadcast(TwoTensor(torch.ones(8), torch.ones(8))[4:], 0)
+            dist.all_reduce(two)
         with pytest.raises(anyccl.Unsupported, match="trace"):
-            make_fx(lambda values: dist.all_reduce(values))(torch.ones(1))
+            trace(torch.ones(1))
 
     in_group(2, body)
 

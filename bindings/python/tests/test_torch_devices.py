@@ -1,4 +1,7 @@
-"""The way of a CUDA tensor. This torch has no CUDA, so a host tensor poses as one, and its twin is on a stand-in GPU."""
+"""The way of a CUDA tensor. With no GPU, a host tensor poses as one, and its twin is on a stand-in GPU.
+
+Torch's dispatcher would not be taken in, so the test calls the backend itself.
+"""
 
 import os
 from types import SimpleNamespace
@@ -6,7 +9,7 @@ from types import SimpleNamespace
 import anyccl
 import pytest
 from gpu import DeviceArray, Gpu, library_of
-from torch_support import dist, in_group, torch
+from torch_support import backend_of, dist, in_group, torch
 
 
 class Poser(torch.Tensor):
@@ -27,7 +30,7 @@ def test_a_collective_goes_to_the_current_stream(vendor, backend):
     library_of(vendor)
 
     def body(rank):
-        from anyccl._torch import collectives
+        from anyccl._torch import plan
 
         if backend == "shm":
             os.environ["ANYCCL_NCCL_LIBRARY"] = "/nowhere"
@@ -35,15 +38,16 @@ def test_a_collective_goes_to_the_current_stream(vendor, backend):
         stream = SimpleNamespace(cuda_stream=gpu.stream, record_event=lambda: "done", wait_event=awaited.append)
         torch.cuda.current_stream = {torch.device("cuda", gpu.index): stream}.__getitem__
         torch.version.hip = "6.2" if vendor == "rocm" else None
-        collectives.to_dlpack = lambda tensor: tensor.twin.__dlpack__()
+        plan.to_dlpack = lambda tensor: tensor.twin.__dlpack__()
 
-        own, both = Poser(gpu, [rank + 1, 10]), Poser(gpu, [0] * 4)
-        dist.all_gather_into_tensor(both, own)
-        dist.all_reduce(both, async_op=True).wait()
+        ours, own, both = backend_of(), Poser(gpu, [rank + 1, 10]), Poser(gpu, [0] * 4)
+        ours._devices = ["cpu", "cuda"]
+        ours.all_gather_single(both, own)
+        ours.allreduce([both]).wait()
         dist.barrier()
         assert both.twin.tolist() == [2, 20, 4, 20] and awaited == ["done"]
-        assert dist.group.WORLD._links.device.backend == backend
+        assert ours._links.device.handle.backend == backend
         with pytest.raises(anyccl.InvalidArgument, match="cuda:5"):
-            dist.all_reduce(Poser(Gpu(vendor, 5), [1]))
+            ours.allreduce([Poser(Gpu(vendor, 5), [1])])
 
     in_group(2, body)

@@ -7,14 +7,8 @@ from datetime import timedelta
 
 import anyccl
 import pytest
-from support import PATIENCE, die, interrupted
-from torch_support import dist, in_group, same, torch
-
-MOMENT = timedelta(milliseconds=200)
-
-
-def store():
-    return dist.distributed_c10d._get_default_store()
+from support import PATIENCE, die, in_processes
+from torch_support import MOMENT, dist, in_group, join, needs_torch, same, store, torch
 
 
 def test_an_async_call_returns_at_once_and_finishes_unwatched():
@@ -115,6 +109,56 @@ def test_a_mismatch_shows_both_sides():
     in_group(2, body)
 
 
+def test_wrong_arguments_are_refused_before_an_async_call_returns():
+    def body(rank):
+        values = torch.ones(2)
+        for call in (
+            lambda: dist.all_reduce(values, dist.ReduceOp.BOR, async_op=True),
+            lambda: dist.all_gather([values], values, async_op=True),
+            lambda: dist.all_gather_into_tensor(torch.ones(3), values, async_op=True),
+        ):
+            with pytest.raises(anyccl.InvalidArgument):
+                call()
+        dist.all_reduce(values)
+        same(values, [2, 2])
+
+    in_group(2, body)
+
+
+def test_async_calls_see_the_results_of_earlier_ones():
+    def body(rank):
+        if rank == 1:
+            store().wait(["started"])
+        strided, outputs = torch.ones(2, 3).T, [torch.zeros(3, 2), torch.zeros(3, 2)]
+        dist.all_reduce(strided, async_op=True)
+        dist.all_reduce(strided, async_op=True)
+        dist.all_gather(outputs, strided, async_op=True)
+        store().set("started", "")
+        dist.all_reduce(strided)
+        same(torch.cat([*outputs, strided / 2]), [[4, 4]] * 9)
+
+    in_group(2, body)
+
+
+def test_a_forked_child_gets_an_error_while_a_call_is_under_way():
+    def body(rank):
+        if rank == 1:
+            store().wait(["forked"])
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+
+        def child(*_):
+            for call in dist.barrier, work.wait:
+                with pytest.raises(anyccl.InvalidArgument, match="forked"):
+                    call()
+
+        if rank == 0:
+            in_processes(1, child)
+            store().set("forked", "")
+        work.wait()
+
+    in_group(2, body)
+
+
 def test_a_refusal_on_one_rank_does_not_shift_its_calls():
     def body(rank):
         values, outputs = torch.ones(1), [torch.ones(1), torch.ones(1)]
@@ -129,14 +173,16 @@ def test_a_refusal_on_one_rank_does_not_shift_its_calls():
     in_group(2, body)
 
 
-@pytest.mark.parametrize("way", ["group", "barrier", "set_timeout", "recv", "wait"])
+@pytest.mark.parametrize("way", ["group", pytest.param("barrier", marks=needs_torch(2, 13)), "set_timeout", "recv", "wait"])
 def test_timeouts(way):
     def body(rank):
         group = dist.new_group(timeout=timedelta(seconds=2 if way == "group" else PATIENCE))
         if rank == 1:
             return store().wait(["over"])
-        if way in ("set_timeout", "recv"):
+        if way == "recv":
             group.set_timeout(MOMENT)
+        if way == "set_timeout":
+            dist.distributed_c10d._set_pg_timeout(MOMENT, group)
         call = {
             "barrier": lambda: dist.barrier(group, timeout=MOMENT),
             "recv": lambda: dist.recv(torch.ones(1), 1, group),
@@ -162,20 +208,6 @@ def test_a_receive_may_stay_posted_for_longer_than_the_timeout():
     in_group(2, body)
 
 
-@pytest.mark.parametrize("way", ["blocking", "wait", "recv"])
-def test_ctrl_c(way):
-    def body(rank):
-        if rank == 1:
-            return store().wait(["over"])
-        with interrupted():
-            {"blocking": dist.barrier, "wait": lambda: dist.barrier(async_op=True).wait()}.get(
-                way, lambda: dist.recv(torch.ones(1), 1)
-            )()
-        store().set("over", "")
-
-    in_group(2, body)
-
-
 def test_destroying_finishes_what_was_begun_and_leaves_nothing():
     def holdings():
         return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), threading.active_count()
@@ -193,3 +225,42 @@ def test_destroying_finishes_what_was_begun_and_leaves_nothing():
             assert time.monotonic() < deadline, (before, holdings())
 
     in_group(2, body)
+
+
+@pytest.mark.parametrize("exception", [KeyError(), KeyboardInterrupt(), SystemExit(1)], ids=repr)
+def test_destroying_does_not_wait_while_an_exception_is_on_its_way(exception):
+    def body(rank):
+        shared = store()
+        if rank == 1:
+            return shared.wait(["over"])
+        start = time.monotonic()
+        with pytest.raises(type(exception)):
+            try:
+                dist.all_reduce(torch.ones(1), async_op=True)
+                raise exception
+            finally:
+                dist.destroy_process_group()
+        assert time.monotonic() - start < PATIENCE / 2
+        shared.set("over", "")
+
+    in_group(2, body)
+
+
+def test_a_rank_whose_process_returns_has_left_and_has_finished_its_calls():
+    def body(rank, folder):
+        join(rank, 3, folder)
+        values = torch.ones(1)
+        if rank == 2:
+            dist.all_reduce(values, async_op=True)
+            # A thread that outlives the process's function may still use the group.
+            return threading.Timer(0.5, dist.send, (values, 0)).start()
+        dist.all_reduce(values)
+        if rank == 0:
+            dist.recv(values, 2)
+        time.sleep(1)
+        (dist.send if rank == 0 else dist.recv)(values, 1 - rank)
+        same(values, [3])
+        with pytest.raises(anyccl.PeerLost, match="rank 2 has left"):
+            dist.recv(values, 2)
+
+    in_processes(3, body)

@@ -1,10 +1,10 @@
 """Training gives the same losses as on Gloo."""
 
 import pytest
-from torch_support import dist, in_group, torch
+from torch_support import dist, in_group, needs_torch, same, torch
 
 # Here, so that the forked ranks need not import them.
-from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook  # isort: skip
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook  # isort: skip
 from torch.distributed.device_mesh import init_device_mesh  # isort: skip
 from torch.distributed.fsdp import fully_shard  # isort: skip
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module  # isort: skip
@@ -20,6 +20,31 @@ def ddp_with_powersgd(model):
     model = nn.parallel.DistributedDataParallel(model)
     model.register_comm_hook(powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook)
     return model
+
+
+def compiled_ddp(model):
+    return torch.compile(nn.parallel.DistributedDataParallel(model), backend="aot_eager")
+
+
+def ddp_with(hook):
+    def parallelise(model):
+        model = nn.parallel.DistributedDataParallel(model)
+        if callable(hook):
+            model.register_comm_hook(None, hook)
+        else:
+            model._register_builtin_comm_hook(hook)
+        return model
+
+    parallelise.__name__ = getattr(hook, "__name__", None) or hook.name
+    return parallelise
+
+
+HOOKS = (
+    dist.BuiltinCommHookType.ALLREDUCE,
+    dist.BuiltinCommHookType.FP16_COMPRESS,
+    default_hooks.allreduce_hook,
+    default_hooks.fp16_compress_hook,
+)
 
 
 def fsdp2(model, mesh=None):
@@ -41,7 +66,15 @@ def both_on_a_mesh(model):
 
 @pytest.mark.parametrize(
     ("parallelise", "ranks", "ranks_to_a_batch"),
-    [(ddp, 3, 1), (ddp_with_powersgd, 2, 1), (fsdp2, 3, 1), (tensor_parallel, 2, 2), (both_on_a_mesh, 4, 2)],
+    [
+        (ddp, 3, 1),
+        (ddp_with_powersgd, 2, 1),
+        (compiled_ddp, 2, 1),
+        *((ddp_with(hook), 2, 1) for hook in HOOKS),
+        (fsdp2, 3, 1),
+        (tensor_parallel, 2, 2),
+        (both_on_a_mesh, 4, 2),
+    ],
 )
 def test_the_losses_are_those_on_gloo(parallelise, ranks, ranks_to_a_batch):
     def train(rank):
@@ -62,3 +95,29 @@ def test_the_losses_are_those_on_gloo(parallelise, ranks, ranks_to_a_batch):
     ours, gloos = (torch.tensor(in_group(ranks, train, backend)) for backend in ("anyccl", "gloo"))
     torch.testing.assert_close(ours, gloos, rtol=1e-4, atol=1e-6)
     assert ours[:, -1].mean() < ours[:, 0].mean() / 2
+
+
+@pytest.mark.parametrize("is_size_fixed", [False, True])
+def test_ddp_with_uneven_inputs(is_size_fixed):
+    def train(rank):
+        model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False))
+        gradients = []
+        with model.join(divide_by_initial_world_size=is_size_fixed):
+            for _ in range(rank + 1):
+                model.zero_grad()
+                model(torch.tensor([4.0 * rank + 2])).backward()
+                gradients.append(model.module.weight.grad.item())
+        return gradients
+
+    assert in_group(2, train) == [[4], [4, 3 if is_size_fixed else 6]]
+
+
+@needs_torch(2, 8)
+def test_fsdp2_with_a_divide_factor():
+    def train(rank):
+        model = fully_shard(nn.Linear(1, 2, bias=False), mesh=init_device_mesh("cpu", (2,)))
+        model.set_gradient_divide_factor(8)
+        model(torch.tensor([4.0 * rank + 2])).sum().backward()
+        same(model.weight.grad.full_tensor(), [[1], [1]])
+
+    in_group(2, train)

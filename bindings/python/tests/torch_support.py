@@ -7,21 +7,40 @@ from support import PATIENCE, in_processes
 torch = pytest.importorskip("torch")
 dist = torch.distributed
 
+HAS_PYTHON_BACKENDS = torch.__version__ >= (2, 16)
+MOMENT = timedelta(milliseconds=200)
+
+
+def needs_torch(*release):
+    return pytest.mark.skipif(torch.__version__ < release, reason=f"needs torch {release[0]}.{release[1]}")
+
+
+def join(rank, ranks, folder, backend="anyccl", **options):
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(1)
+    options.setdefault("timeout", timedelta(seconds=PATIENCE))
+    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=ranks, **options)
+
 
 def in_group(ranks, body, backend="anyccl", victim=None):
     """Calls body(rank) in a process for each rank of a default group."""
 
     def rank_main(rank, folder):
-        os.environ.update(ANYCCL_INTERFACE="lo", GLOO_SOCKET_IFNAME="lo")
-        torch.set_num_threads(1)
-        place = {"init_method": f"file://{folder}/store", "rank": rank, "world_size": ranks}
-        dist.init_process_group(backend, timeout=timedelta(seconds=PATIENCE), **place)
+        join(rank, ranks, folder, backend)
         result = body(rank)
         if dist.is_initialized():
             dist.destroy_process_group()
         return result
 
     return in_processes(ranks, rank_main, victim)
+
+
+def store():
+    return dist.distributed_c10d._get_default_store()
+
+
+def backend_of(group=None, device="cpu"):
+    return (group or dist.group.WORLD)._get_backend(torch.device(device))
 
 
 def same(tensor, expected):

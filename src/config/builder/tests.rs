@@ -47,6 +47,14 @@ fn the_version_1_file_opens_whole() {
 }
 
 #[test]
+fn a_program_may_ignore_the_launcher() {
+    let variables = [("RANK", "9"), ("LOCAL_RANK", "-1"), ("MASTER_PORT", "0"), ("ANYCCL_MASTER_ADDR", "own")];
+    assert_refused(build(Config::builder(), &variables), &["LOCAL_RANK"]);
+    let config = build(Config::builder().ignore_launcher(), &variables).unwrap();
+    assert_eq!((config.rank, config.master_port, config.master_addr.as_deref()), (0, None, Some("own")));
+}
+
+#[test]
 fn a_file_reads_the_same_however_it_was_saved() {
     let expected = format!("{:?}", with_file(SAMPLE, Config::builder(), &[]).unwrap());
     let windows = format!("\u{feff}{}", SAMPLE.replace('\n', "\r\n"));

@@ -1,4 +1,8 @@
-"""Makes "anyccl" a backend of `torch.distributed`, without importing torch."""
+"""The backend for `torch.distributed`. This module arranges for it to be registered, and does not import torch.
+
+A call goes from `methods`, through `collectives`, which make a `plan` of it, to a native queue in `links`, and returns a
+`work`. `backend` and `process_group` are the two classes that give those methods to torch.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -7,29 +11,16 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-_TARGET = "torch.distributed"
 
+def register() -> None:
+    """Also the entry point by which torch finds the name."""
+    from .registration import register_once
 
-def _create(options: Any, _backend_options: object) -> object:
-    from .group import ProcessGroup
-
-    return ProcessGroup(options)
-
-
-def device_types() -> list[str]:
-    # Torch puts some tensors of its own on whatever device is listed beside the CPU.
-    from torch import version
-
-    return ["cpu", "cuda"] if version.cuda or version.hip else ["cpu"]
-
-
-def _register(dist: Any) -> None:
-    if dist.is_available():
-        dist.Backend.register_backend("anyccl", _create, extended_api=True, devices=device_types())
+    register_once()
 
 
 class _Loader:
-    """Stands in for the module's own loader until the module runs."""
+    """Stands in for torch's own loader until torch has been imported."""
 
     def __init__(self, finder: "_Finder", inner: Any) -> None:
         self._finder, self._inner = finder, inner
@@ -41,7 +32,7 @@ class _Loader:
         module.__spec__.loader = module.__loader__ = self._inner
         self._inner.exec_module(module)
         self._finder.is_wanted = False
-        _register(module)
+        register()
 
 
 class _Finder:
@@ -49,7 +40,7 @@ class _Finder:
     is_wanted = True
 
     def find_spec(self, name: str, _path: Sequence[str] | None, _target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != _TARGET or not self.is_wanted:
+        if name != "torch" or not self.is_wanted:
             return None
         self.is_wanted = False
         try:
@@ -64,7 +55,7 @@ class _Finder:
 
 
 def register_when_imported() -> None:
-    if sys.modules.get(_TARGET) is None:
+    if sys.modules.get("torch") is None:
         sys.meta_path.insert(0, _Finder())
     else:
-        _register(sys.modules[_TARGET])
+        register()

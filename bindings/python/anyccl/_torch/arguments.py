@@ -9,10 +9,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._errors import Unsupported
+from .plan import Reduction
 
 _NAMES = {"PRODUCT": "prod", "BAND": "bit_and", "BOR": "bit_or", "BXOR": "bit_xor"}
 # A ReduceOp hashes as its kind does, which is the quickest way to ask for that.
-_OPS = {hash(op): _NAMES.get(name, name.lower()) for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+PLAIN_OPS = {
+    hash(op): Reduction(_NAMES.get(name, name.lower()))
+    for name, op in dist.ReduceOp.RedOpType.__members__.items()
+    if name != "PREMUL_SUM"
+}
 
 
 def options_from(positional: Sequence[Any], named: dict[str, Any]) -> Any:
@@ -28,9 +33,14 @@ def options_from(positional: Sequence[Any], named: dict[str, Any]) -> Any:
     return options
 
 
-def op_of(options: Any) -> str:
+def op_of(options: Any) -> Reduction:
     """One that the library does not have is refused with the call."""
-    return _OPS[hash(options.reduceOp)]
+    op = options.reduceOp
+    return PLAIN_OPS.get(hash(op)) or Reduction("sum", op.__getstate__()[1])
+
+
+def first(tensors: Sequence[Tensor]) -> Tensor | None:
+    return tensors[0] if tensors else None
 
 
 def one(tensors: Tensor | Sequence[Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Brings tensors into the one contiguous form that the library takes, and results back out of it."""
+"""What the library can take of a tensor as it is, and the copies for the rest."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,62 +24,61 @@ def plain(tensor: Tensor) -> Tensor:
 
 def as_they_are_now(arguments: Any) -> Any:
     """For a call that runs later, by when the program may have given a tensor another shape or other memory."""
-    if isinstance(arguments, list | tuple):
+    if isinstance(arguments, list):
         return [as_they_are_now(argument) for argument in arguments]
-    return arguments.detach() if isinstance(arguments, Tensor) and not arguments.is_sparse else arguments
+    return plain(arguments).detach() if isinstance(arguments, Tensor) and not arguments.is_sparse else arguments
 
 
-def _is_direct(tensor: Tensor) -> bool:
+def is_direct(tensor: Tensor) -> bool:
+    """Whether its memory holds its values, in order."""
     if tensor.layout is not torch.strided:
         raise ValueError(f"a tensor is {tensor.layout}; expected a dense one, or sparse_coo for all_reduce")
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def readable(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy if its memory does not hold its values in order."""
-    tensor = plain(tensor)
-    return tensor if _is_direct(tensor) else tensor.detach().resolve_conj().resolve_neg().contiguous()
+    """The tensor, or a direct copy of it."""
+    return tensor if is_direct(tensor) else tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
-def writable(tensor: Tensor) -> Tensor:
-    """The tensor, or room for a result that `store` then puts into it."""
-    tensor = plain(tensor)
-    return tensor if _is_direct(tensor) else tensor.new_empty(tensor.shape)
-
-
-def store(target: Tensor, result: Tensor) -> None:
-    target = plain(target)
-    if result is not target:
-        # This may run on another thread than the one that made the call, and so in other modes.
+def store(target: Tensor, source: Tensor) -> None:
+    # This may run on another thread than the one that made the call, and so in other modes.
+    if target.is_inference() or target.is_sparse:
         with torch.inference_mode(target.is_inference()), torch.no_grad():
-            # As with Gloo, autograd does not count this as a change.
-            (target if target.is_sparse else target.data).copy_(result)
-
-
-def _check_alike(tensors: Sequence[Tensor]) -> None:
-    if not tensors:
-        raise ValueError("a list of tensors is empty")
-    first = tensors[0]
-    for other in tensors:
-        if other.dtype != first.dtype or other.device != first.device:
-            raise ValueError(f"a list has {first.dtype} on {first.device} and {other.dtype} on {other.device}")
+            target.copy_(source)
+    else:
+        # As with Gloo, autograd does not count this as a change.
+        target.data.copy_(source.data)
 
 
 def counts_of(tensors: Sequence[Tensor]) -> list[int]:
     return [tensor.numel() for tensor in tensors]
 
 
-def packed(tensors: Sequence[Tensor]) -> Tensor:
-    # With `out`, autocast leaves the type alone.
-    flat = room_for(tensors)
-    return torch.cat([readable(tensor).detach().view(-1) for tensor in tensors], out=flat)
-
-
 def room_for(tensors: Sequence[Tensor]) -> Tensor:
-    _check_alike(tensors)
-    return plain(tensors[0]).new_empty(sum(counts_of(tensors)))
+    """One flat tensor that could hold them all."""
+    if not tensors:
+        raise ValueError("a list of tensors is empty")
+    first = tensors[0]
+    for other in tensors:
+        # It refuses a sparse one.
+        is_direct(other)
+        if other.dtype != first.dtype or other.device != first.device:
+            raise ValueError(f"a list has {first.dtype} on {first.device} and {other.dtype} on {other.device}")
+    return first.new_empty(sum(counts_of(tensors)))
+
+
+def pack(flat: Tensor, tensors: Sequence[Tensor]) -> None:
+    with torch.inference_mode():
+        # With `out`, autocast leaves the type alone.
+        torch.cat([readable(tensor).view(-1) for tensor in tensors], out=flat)
 
 
 def unpack(tensors: Sequence[Tensor], flat: Tensor) -> None:
     for tensor, part in zip(tensors, flat.split_with_sizes(counts_of(tensors)), strict=True):
         store(tensor, part.view(tensor.shape))
+
+
+def scale(target: Tensor, source: Tensor, factor: float | Tensor) -> None:
+    with torch.inference_mode():
+        torch.mul(source, factor.reshape(()) if isinstance(factor, Tensor) else factor, out=target.data)

@@ -1,8 +1,10 @@
 """What torch gets back from a call."""
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,22 +12,27 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from .. import _native
 from .._errors import Error, Timeout
-from .._native import Posted
+from .eager import never_compiled
 from .links import Links
 from .tensors import store
 
 NO_LIMIT = timedelta(0)
-_futures = threading.Lock()
+# The values of torch's `WorkResult`.
+_SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)
 
 
+def seconds(timeout: timedelta) -> float | None:
+    """Torch marks a missing timeout with zero or a negative one."""
+    return timeout.total_seconds() if timeout > NO_LIMIT else None
+
+
+@never_compiled
 class Finished(dist.Work):
     """A call that has ended. The subclasses are those that may not have."""
 
-    _is_over = True
     _error: BaseException | None = None
-    _promise: "Future[Any] | None" = None
-    _future: "Future[Any] | None" = None
 
     def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__()
@@ -40,10 +47,10 @@ class Finished(dist.Work):
         self.wait()
 
     def is_completed(self) -> bool:
-        return self._is_over
+        return True
 
     def is_success(self) -> bool:
-        return self._error is None
+        return self.exception() is None
 
     def exception(self) -> BaseException | None:
         return self._error
@@ -52,23 +59,15 @@ class Finished(dist.Work):
         self.wait()
         return self._tensors
 
-    def get_future(self) -> "Future[Any]":
-        with _futures:
-            if self._future is not None:
-                return self._future
-            promise: Future[Any] = Future(devices=list({t.device for t in self._tensors if t.is_cuda}))
-            # C++ code, such as DDP's, takes the exception of a promise for its value. That of a callback is an error.
-            future = self._future = promise.then(Future.value)
-            self._promise, is_over = promise, self._is_over
-        if is_over:
-            self._keep(promise)
-        return future
+    def _when_over(self, callback: Callable[[], None]) -> None:
+        callback()
 
-    def _end(self, error: BaseException | None) -> "Future[Any] | None":
-        """Returns the promise that has to be kept now, if there is one."""
-        with _futures:
-            self._error, self._is_over = error, True
-            return self._promise
+    def get_future(self) -> "Future[Any]":
+        promise: Future[Any] = Future(devices=list({t.device for t in self._tensors if t.is_cuda}))
+        # C++ code, such as DDP's, takes the exception of a promise for its value. That of a callback is an error.
+        future = promise.then(Future.value)
+        self._when_over(partial(self._keep, promise))
+        return future
 
     def _keep(self, promise: "Future[Any]") -> None:
         if self._error is None:
@@ -76,7 +75,18 @@ class Finished(dist.Work):
         else:
             promise.set_exception(self._error if isinstance(self._error, Exception) else Error(repr(self._error)))
 
+    def get_future_result(self) -> "Future[int]":
+        """Torch's flight recorder asks for this."""
+        future: Future[int] = Future()
+        self._when_over(partial(self._report, future))
+        return future
 
+    def _report(self, future: "Future[int]") -> None:
+        failure = _TIMEOUT if isinstance(self._error, Timeout) else _COMM_ERROR
+        future.set_result(_SUCCESS if self._error is None else failure)
+
+
+@never_compiled
 class OnStream(Finished):
     """A call on a device, which the stream that was current has yet to run."""
 
@@ -96,101 +106,148 @@ class OnStream(Finished):
         return super().get_future()
 
 
-class Queued(Finished):
-    """A collective that waits for its turn. `help_with` runs it on the calling thread, if no other is at it."""
+@never_compiled
+class _Pending(Finished):
+    """A call that ends by itself. The first thread to learn of that completes its futures."""
 
     _is_over = False
-    # The thread that runs the future's callbacks, which may themselves wait for this.
-    _teller = 0
 
-    def __init__(self, tensors: list[Tensor], job: Callable[[], None], help_with: Callable[["Queued"], None]) -> None:
+    def __init__(self, tensors: list[Tensor], links: Links) -> None:
         super().__init__(tensors)
-        self._job: Callable[[], None] | None = job
-        self._help_with, self._latch = help_with, threading.Lock()
-        self._latch.acquire()
+        self._links = links
+        self._callbacks: deque[Callable[[], None]] = deque()
+        # As on Gloo, `wait` returns after the futures' callbacks, which may themselves call it.
+        self._settling = threading.RLock()
 
-    def run(self, call_back: Callable[[Callable[[], None]], None]) -> None:
-        job, self._job, error = self._job, None, None
-        try:
-            if job is not None:
-                job()
-        except BaseException as raised:  # noqa: BLE001 (whoever waits gets it)
-            error = raised
-        promise = self._end(error)
-        if promise is None:
-            self._latch.release()
+    def _conclude(self) -> BaseException | None:
+        """Called once, when the call has ended. Returns its error."""
+        raise NotImplementedError
+
+    def _settle(self) -> None:
+        with self._settling:
+            if not self._is_over:
+                self._error = self._conclude()
+                self._is_over = True
+            self._call_back()
+
+    def _call_back(self) -> None:
+        while self._callbacks:
+            try:
+                callback = self._callbacks.popleft()
+            except IndexError:
+                return
+            callback()
+
+    def _when_over(self, callback: Callable[[], None]) -> None:
+        self._callbacks.append(callback)
+        if self._is_over:
+            self._call_back()
+
+
+@never_compiled
+class Queued(_Pending):
+    """A collective in the host's queue."""
+
+    def __init__(self, tensors: list[Tensor], links: Links, queued: _native.Queued) -> None:
+        super().__init__(tensors, links)
+        self._queued = queued
+
+    def _conclude(self) -> BaseException | None:
+        return self._queued.error()
+
+    def _when_over(self, callback: Callable[[], None]) -> None:
+        super()._when_over(callback)
+        if self._queued.is_done():
+            if not self._is_over:
+                self._settle()
         else:
-            call_back(lambda: self._tell(promise))
-        # Ctrl-C belongs to the thread that is running this, whatever it was waiting for.
-        if error is not None and not isinstance(error, Exception):
-            raise error
-
-    def _tell(self, promise: "Future[Any]") -> None:
-        self._teller = threading.get_ident()
-        try:
-            self._keep(promise)
-        finally:
-            self._latch.release()
+            self._links.notifier.start()
+            self._queued.watch(self._settle)
 
     def wait(self, timeout: timedelta = NO_LIMIT) -> bool:
-        limit = timeout.total_seconds() if timeout > NO_LIMIT else -1
-        if self._latch.locked() and self._teller != threading.get_ident():
-            if limit < 0:
-                self._help_with(self)
-            if not self._latch.acquire(timeout=min(limit, threading.TIMEOUT_MAX)):
+        limit = seconds(timeout)
+        try:
+            if not self._queued.wait(limit):
                 raise Timeout(f"wait timed out after {limit} s; the collective goes on until the group's timeout")
-            self._latch.release()
+        finally:
+            # Also after Ctrl-C, since the notifier leaves a call that was waited for to its waiter.
+            if self._queued.is_done():
+                self._settle()
         return super().wait()
 
+    def is_completed(self) -> bool:
+        return self._queued.is_done()
 
-class Transferring(Finished):
-    """A posted send or receive. A receive arrives in `inbox`, which may be the tensor itself."""
+    def exception(self) -> BaseException | None:
+        return self._error or self._queued.error()
 
-    _is_over = False
+
+@never_compiled
+class Transferring(_Pending):
+    """A posted send or receive. A receive that cannot go straight into its tensor has `copy`: a target and a source."""
+
     _peer = -1
 
     def __init__(
-        self, tensor: Tensor, inbox: Tensor | None, posted: Posted, links: Links, explain: Callable[[Error], None]
+        self, tensor: Tensor, links: Links, posted: _native.Posted, copy: tuple[Tensor, Tensor] | None
     ) -> None:
-        super().__init__([tensor])
-        self._inbox, self._posted, self._links, self._explain = inbox, posted, links, explain
-        self._ending = threading.Lock()
+        super().__init__([tensor], links)
+        self._posted, self._copy = posted, copy
 
-    def _finish(self, timeout: float) -> None:
-        error: Exception | None = None
+    def _conclude(self) -> BaseException | None:
         try:
-            self._peer = self._posted.wait(timeout)
-        except Error as raised:
-            self._explain(raised)
-            error = raised
-        with self._ending:
-            if self._is_over:
-                return
+            self._peer = self._posted.wait(None)
+            if self._copy is not None:
+                store(*self._copy)
+        except RuntimeError as error:
+            self._links.explain(error)
+            return error
+        return None
+
+    def _finish(self, timeout: timedelta = NO_LIMIT) -> None:
+        if not self._is_over:
             try:
-                if error is None and self._inbox is not None:
-                    store(self._tensors[0], self._inbox)
-            except RuntimeError as raised:
-                error = raised
-            promise = self._end(error)
-        if promise is not None:
-            self._keep(promise)
+                self._posted.wait(seconds(timeout) or self._links.host.timeout)
+            except Error:
+                # Unless a signal handler has raised it, it is the transfer's own, which `_conclude` gets again.
+                if not self._posted.is_done():
+                    raise
+        self._settle()
 
     def wait(self, timeout: timedelta = NO_LIMIT) -> bool:
-        if not self._is_over:
-            self._finish(timeout.total_seconds() if timeout > NO_LIMIT else self._links.timeout)
+        self._finish(timeout)
         return super().wait()
 
     def is_completed(self) -> bool:
         if not self._is_over and self._posted.is_done():
-            self._finish(self._links.timeout)
+            self._settle()
         return self._is_over
 
     def get_future(self) -> "Future[Any]":
-        if self._future is None and not self.is_completed():
-            self._links.watch(lambda: self._finish(self._links.timeout))
+        if not self.is_completed():
+            self._links.notifier.run_on_thread(self._finish)
         return super().get_future()
 
-    def _source_rank(self) -> int:
+    def source_rank(self) -> int:
         return self._peer
 
-    source_rank = _source_rank
+    _source_rank = source_rank
+
+
+@never_compiled
+class Together(Finished):
+    """The calls between torch's start and end of coalescing."""
+
+    def __init__(self, works: list[Any]) -> None:
+        super().__init__([])
+        self._works = works
+
+    def wait(self, timeout: timedelta = NO_LIMIT) -> bool:
+        return all(work.wait(timeout) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def get_future(self) -> "Future[Any]":
+        futures = [work.get_future() for work in self._works]
+        return torch.futures.collect_all(futures).then(lambda _: [t for future in futures for t in future.value()])

@@ -1,0 +1,49 @@
+"""The backend for torch 2.16 and later. Torch's own process group calls it, through the dispatcher."""
+
+from types import SimpleNamespace
+from typing import Any
+
+from torch._C import _distributed_c10d
+from torch.autograd import profiler
+
+from . import lazy_views
+from .eager import never_compiled
+from .methods import Methods
+
+# The stubs describe only some of the methods, and other ones in each release.
+_c10d: Any = _distributed_c10d
+
+
+@never_compiled
+class Backend(Methods, _c10d.Backend):  # type: ignore[misc]
+    supports_splitting = True
+    # Torch's own class for a call that has ended. Waiting for it and recording it do not go through Python.
+    _done = _c10d.FakeWork()
+
+    def __init__(self, options: Any) -> None:
+        _c10d.Backend.__init__(self, options.group_rank, options.group_size)
+        self._connect(options)
+        lazy_views.pass_through()
+
+    @property
+    def options(self) -> Any:
+        options = _c10d.Backend.Options("anyccl", self._timeout())
+        options.global_ranks_in_group = self._global_ranks
+        return options
+
+    def split(self, store: Any, ranks: list[int], options: Any) -> "Backend | None":
+        if self.rank() not in ranks:
+            return None
+        global_ranks = [self._global_ranks[rank] for rank in ranks] if self._global_ranks else ranks
+        place = {"group_rank": ranks.index(self.rank()), "group_size": len(ranks)}
+        return Backend(SimpleNamespace(store=store, timeout=options._timeout, global_ranks_in_group=global_ranks, **place))
+
+    def perform_nocolor_split(self, _device: object) -> None:
+        """Torch calls this on the ranks that a new group leaves out, which have nothing to do here."""
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
+        if not profiler._is_profiler_enabled and self._attempt_all_reduce(tensors, opts):
+            return self._done
+        return Methods.allreduce(self, tensors, opts)
+
+    allreduce_sparse = Methods.allreduce

@@ -1,0 +1,47 @@
+"""Two places where DDP's C++ code cannot read what a backend in Python gives it. Other backends pass through untouched."""
+
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch._C import _distributed_c10d
+
+from .work import Finished
+
+_c10d: Any = _distributed_c10d
+
+
+def _is_ours(group: Any, device_type: str) -> bool:
+    return bool(group._get_backend(torch.device(device_type)).name() == "anyccl")
+
+
+@cache
+def adapt_fp16_hook() -> None:
+    """The built-in hook takes only a future that was made in C++. Torch has the same hook in Python."""
+    model_class: Any = torch.nn.parallel.DistributedDataParallel
+    register = model_class._register_builtin_comm_hook
+
+    @wraps(register)
+    def register_for_any_backend(model: Any, comm_hook_type: Any) -> None:
+        group = model.process_group
+        if comm_hook_type == _c10d.BuiltinCommHookType.FP16_COMPRESS and _is_ours(group, model.device_type):
+            from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+            model.logger._set_comm_hook_name(str(comm_hook_type))
+            _c10d._register_comm_hook(model.reducer, group, fp16_compress_hook)
+        else:
+            register(model, comm_hook_type)
+
+    model_class._register_builtin_comm_hook = register_for_any_backend
+
+
+@cache
+def adapt_join() -> None:
+    """`join` reads a work's result in C++, which before torch 2.16 cannot call Python for it. It can read a future's."""
+    keep = _c10d.Reducer._set_forward_pass_work_handle
+
+    def keep_for_any_backend(reducer: Any, work: Any, is_size_fixed: bool) -> None:
+        is_ours = isinstance(work, Finished)
+        keep(reducer, _c10d._create_work_from_future(work.get_future()) if is_ours else work, is_size_fixed)
+
+    _c10d.Reducer._set_forward_pass_work_handle = keep_for_any_backend

@@ -1,0 +1,243 @@
+"""The methods of a backend. Torch calls them by name, from Python and from C++."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import profiler
+
+from .. import _native
+from .._communicator import Transfer
+from .._errors import Error, InvalidArgument
+from . import collectives, ddp
+from .arguments import PLAIN_OPS, first, one, op_of, options_from, several
+from .eager import never_compiled
+from .links import Links
+from .monitored_barrier import monitored_barrier
+from .plan import Plan, Reduction
+from .tensors import as_they_are_now, is_direct, readable, to_dlpack
+from .work import NO_LIMIT, Finished, OnStream, Queued, Together, Transferring, seconds
+
+_BLOCKING = SimpleNamespace(asyncOp=False)
+
+
+def _profiled(name: str, start: Callable[..., Any], *arguments: Any) -> Any:
+    """The profiler's event lasts until the call has ended."""
+    event: Any = profiler.record_function(f"anyccl:{name}")
+    with event:
+        work = start(*arguments)
+        if isinstance(work, Queued | Transferring):
+            event._call_end_callbacks_on_future(work.get_future_result())
+    return work
+
+
+@never_compiled
+class Methods:
+    # The work of every blocking call. Torch only waits for it, and lets a backend give none at all.
+    _done: Any = Finished([])
+    _calls_made = 0
+    # The work of each call since `start_coalescing`.
+    _coalesced: list[Any] | None = None
+
+    def _connect(self, options: Any) -> None:
+        self._rank, self._global_ranks = options.group_rank, list(options.global_ranks_in_group)
+        self._links = Links(options.store, self._rank, options.group_size, self._global_ranks, options.timeout)
+        self._finalizer = weakref.finalize(self, self._links.close, is_at_exit=True)
+        ops = [(key, op.name) for key, op in PLAIN_OPS.items()]
+        self._attempt_all_reduce = _native.DirectAllReduce(self._links.host, Tensor, ops, NO_LIMIT).attempt
+        ddp.adapt_fp16_hook()
+
+    def _issue(self, name: str, start: Callable[..., Any], *arguments: Any) -> Any:
+        self._calls_made += 1
+        work = _profiled(name, start, *arguments) if profiler._is_profiler_enabled else start(*arguments)
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
+
+    def _start(self, name: str, options: Any, results: list[Tensor], sample: Tensor | None, *more: Any) -> Any:
+        """`sample` tells where the tensors are. `more` is a function from `collectives`, and its arguments."""
+        return self._issue(name, self._collective, name, options, results, sample, *more)
+
+    def _collective(
+        self,
+        name: str,
+        options: Any,
+        results: list[Tensor],
+        sample: Tensor | None,
+        make_plan: Callable[..., None],
+        *arguments: Any,
+    ) -> Any:
+        links, timeout = self._links, seconds(getattr(options, "timeout", NO_LIMIT))
+        is_async, device = getattr(options, "asyncOp", True), None
+        if sample is None or not sample.is_cuda:
+            plan = Plan(links.host, None, timeout)
+        else:
+            device = sample.device
+            plan = Plan(links.on_device(device), torch.cuda.current_stream(device).cuda_stream, timeout)
+        try:
+            make_plan(plan, *(as_they_are_now(list(arguments)) if is_async and device is None else arguments))
+        except Error:
+            raise
+        except Exception as cause:
+            # Otherwise the other ranks would take this rank's next call for this one.
+            raise plan.queue.refuse(name, str(cause)) from cause
+        if device is None and (is_async or plan.is_continued):
+            work = Queued(results, links, plan.submit())
+            if is_async:
+                return work
+            work.wait()
+        else:
+            plan.run()
+        return OnStream(results, device) if is_async and device is not None else self._done
+
+    def barrier(self, *more: Any, **named: Any) -> Any:
+        def wait_for_all(plan: Plan) -> None:
+            if self._links.device is not None:
+                plan.before.append(self._links.synchronize)
+            collectives.barrier(plan)
+
+        return self._start("barrier", options_from(more, named), [], None, wait_for_all)
+
+    def monitored_barrier(self, timeout: Any, wait_all_ranks: bool = False) -> None:
+        """From C++, `timeout` comes inside a struct of options."""
+        monitored_barrier(self._links, getattr(timeout, "timeout", timeout), wait_all_ranks)
+
+    def broadcast(self, tensors: Any, *more: Any, **named: Any) -> Any:
+        tensor, options = one(tensors), options_from(more, named)
+        return self._start("broadcast", options, [tensor], tensor, collectives.broadcast, tensor, options.rootRank)
+
+    def allreduce(self, tensors: Any, *more: Any, **named: Any) -> Any:
+        tensor, options = one(tensors), options_from(more, named)
+        return self._start("all_reduce", options, [tensor], tensor, collectives.all_reduce, tensor, op_of(options))
+
+    def all_reduce_for_operator(self, tensor: Tensor, group: str) -> None:
+        """From now on, the native kernel serves what it can of that group's calls by itself."""
+        self._start("all_reduce", _BLOCKING, [], tensor, collectives.all_reduce, tensor, Reduction("sum"))
+        if tensor.is_cpu and self._finalizer.alive:
+            _native.bind_operator(group, self._links.host)
+
+    def allreduce_coalesced(self, tensors: Any, *more: Any, **named: Any) -> Any:
+        own, options, plan = list(tensors), options_from(more, named), collectives.all_reduce_coalesced
+        return self._start("all_reduce", options, own, first(own), plan, own, op_of(options))
+
+    def reduce(self, tensors: Any, *more: Any, **named: Any) -> Any:
+        tensor, options, plan = one(tensors), options_from(more, named), collectives.reduce
+        return self._start("reduce", options, [tensor], tensor, plan, tensor, op_of(options), options.rootRank)
+
+    def allgather(self, output_tensors: Any, input_tensors: Any, *more: Any, **named: Any) -> Any:
+        outputs, input, options = several(output_tensors), one(input_tensors), options_from(more, named)
+        return self._start("all_gather", options, outputs, input, collectives.all_gather, outputs, input)
+
+    def allgather_coalesced(self, output_lists: Any, input_list: Any, *more: Any, **named: Any) -> Any:
+        lists, inputs, options = [list(each) for each in output_lists], list(input_list), options_from(more, named)
+        results, plan = [output for outputs in lists for output in outputs], collectives.all_gather_coalesced
+        return self._start("all_gather", options, results, first(inputs), plan, lists, inputs)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, *more: Any, **named: Any) -> Any:
+        return self.all_gather_single_coalesced([output], [input], *more, **named)
+
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, *more: Any, **named: Any) -> Any:
+        results, options, plan = list(outputs), options_from(more, named), collectives.all_gather_singles
+        return self._start("all_gather", options, results, first(results), plan, results, list(inputs))
+
+    def gather(self, output_tensors: Any, input_tensors: Any, *more: Any, **named: Any) -> Any:
+        outputs, input, options = several(output_tensors), one(input_tensors), options_from(more, named)
+        return self._start("gather", options, outputs, input, collectives.gather, outputs, input, options.rootRank)
+
+    def gather_single(self, output: Tensor, input: Tensor, *more: Any, **named: Any) -> Any:
+        options = options_from(more, named)
+        results, plan = [output] if options.rootRank == self._rank else [], collectives.gather_single
+        return self._start("gather", options, results, input, plan, input, output, options.rootRank)
+
+    def scatter(self, output_tensors: Any, input_tensors: Any, *more: Any, **named: Any) -> Any:
+        output, inputs, options = one(output_tensors), several(input_tensors), options_from(more, named)
+        return self._start("scatter", options, [output], output, collectives.scatter, output, inputs, options.rootRank)
+
+    def reduce_scatter(self, output_tensors: Any, input_tensors: Any, *more: Any, **named: Any) -> Any:
+        output, inputs, options = one(output_tensors), several(input_tensors), options_from(more, named)
+        plan = collectives.reduce_scatter
+        return self._start("reduce_scatter", options, [output], output, plan, output, inputs, op_of(options))
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, *more: Any, **named: Any) -> Any:
+        return self.reduce_scatter_single_coalesced([output], [input], *more, **named)
+
+    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, *more: Any, **named: Any) -> Any:
+        results, options, plan = list(outputs), options_from(more, named), collectives.reduce_scatter_singles
+        arguments = results, list(inputs), op_of(options)
+        return self._start("reduce_scatter", options, results, first(results), plan, *arguments)
+
+    def alltoall(self, output_tensors: Any, input_tensors: Any, *more: Any, **named: Any) -> Any:
+        outputs, inputs, options = list(output_tensors), list(input_tensors), options_from(more, named)
+        return self._start("all_to_all", options, outputs, first(outputs), collectives.all_to_all, outputs, inputs)
+
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, output_split_sizes: Any, input_split_sizes: Any, *more: Any, **named: Any
+    ) -> Any:
+        rows, options = (list(output_split_sizes), list(input_split_sizes)), options_from(more, named)
+        return self._start("all_to_all", options, [output], output, collectives.all_to_all_single, output, input, *rows)
+
+    def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:
+        return self._post("send", one(tensors), Transfer.send, dstRank, tag)
+
+    def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Any:
+        return self._post("recv", one(tensors), Transfer.recv, srcRank, tag)
+
+    def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
+        return self._post("recvAnySource", one(tensors), Transfer.recv, None, tag)
+
+    def _post(self, name: str, tensor: Tensor, make: Callable[..., Transfer], peer: int | None, tag: int) -> Any:
+        return self._issue(name, self._transfer, name, tensor, make, peer, tag)
+
+    def _transfer(self, name: str, tensor: Tensor, make: Callable[..., Transfer], peer: int | None, tag: int) -> Any:
+        """A device's tensors go through the host. NCCL has no tags, and on one stream two ranks that both send would hang."""
+        try:
+            buffer, copy = as_they_are_now(tensor), None
+            if name == "send":
+                buffer = readable(buffer).cpu()
+            elif not is_direct(buffer) or buffer.is_cuda:
+                copy = buffer, torch.empty(buffer.shape, dtype=buffer.dtype, device="cpu")
+                buffer = copy[1]
+        except ValueError as cause:
+            raise InvalidArgument(f"{name}: {cause}") from cause
+        try:
+            posted = self._links.host.handle.post(make(to_dlpack(buffer), peer, tag=tag)._parts)
+        except Error as error:
+            self._links.explain(error)
+            raise
+        return Transferring(tensor, self._links, posted, copy)
+
+    def start_coalescing(self, _device: object = None) -> None:
+        self._coalesced = []
+
+    def end_coalescing(self, _device: object = None) -> Together:
+        works, self._coalesced = self._coalesced, None
+        return Together(works or [])
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._calls_made + self._links.host.direct_calls
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from zero."""
+
+    def getBackendName(self) -> str:
+        return "anyccl"
+
+    def _timeout(self) -> timedelta:
+        return timedelta(seconds=min(self._links.host.timeout, timedelta.max.days))
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._links.set_timeout(timeout)
+
+    def abort(self) -> None:
+        self._links.abort()
+        with suppress(Error):
+            self.shutdown()
+
+    def shutdown(self) -> None:
+        self._finalizer.detach()
+        self._links.close()

@@ -1,0 +1,75 @@
+"""Gives torch the name "anyccl", and with `ANYCCL_REPLACE_GLOO` the name "gloo" as well."""
+
+import logging
+import sys
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from _anyccl_autoload import VARIABLE, replaces_gloo
+
+from .._errors import Unsupported
+from . import operator
+
+# A backend in Python exists from 2.14. Before 2.16 its work cannot tell a message's source, or that it is complete.
+HAS_PYTHON_BACKENDS = torch.__version__ >= (2, 16)
+# Torch puts some tensors of its own on whatever device is listed beside the CPU.
+DEVICE_TYPES = ["cpu", "cuda"] if torch.version.cuda or torch.version.hip else ["cpu"]
+
+
+def _create_backend(options: Any, _backend_options: object) -> object:
+    from .backend import Backend
+
+    return Backend(options)
+
+
+def _create_process_group(options: Any, _backend_options: object) -> object:
+    from .process_group import ProcessGroup
+
+    # Torch does not pass on what the script asked for, and drops every other backend once it has our group.
+    asked = sys._getframe(1).f_locals["backend_config"]
+    if set(asked.device_backend_map.values()) != {"anyccl"}:
+        raise Unsupported(
+            f'torch {torch.__version__} cannot put anyccl in one group with another backend, as in "{asked}"; '
+            "use torch 2.16 or later, or a new_group for each backend"
+        )
+    return ProcessGroup(options, list(asked.device_backend_map))
+
+
+def _replace_gloo_before_python_backends(c10d: Any) -> None:
+    """Those releases build Gloo without asking the registry."""
+    make_group = c10d._new_process_group_helper
+
+    @wraps(make_group)
+    def make_ours(size: int, rank: int, ranks: list[int], backend: str, *more: Any, **named: Any) -> Any:
+        asked = c10d.BackendConfig(backend)
+        backends = asked.device_backend_map
+        if backends.get("cpu") != "gloo" or set(backends.values()) != {"gloo"}:
+            if "gloo" in backends.values():
+                message = '%s has no effect on the group "%s", which needs torch 2.16 or later'
+                logging.getLogger("anyccl").warning(message, VARIABLE, asked)
+            return make_group(size, rank, ranks, backend, *more, **named)
+        ours = "cpu:anyccl" if len(backends) == 1 else "anyccl"
+        group, store = make_group(size, rank, ranks, ours, *more, **named)
+        if group in c10d._world.pg_map:
+            # Frameworks go by this name, and new groups inherit it.
+            c10d._world.pg_map[group], c10d._world.pg_backend_config[group] = (backend, store), str(asked)
+        return group, store
+
+    c10d._new_process_group_helper = make_ours
+
+
+@cache
+def register_once() -> None:
+    dist: Any = torch.distributed
+    if not dist.is_available():
+        return
+    create = _create_backend if HAS_PYTHON_BACKENDS else _create_process_group
+    dist.Backend.register_backend("anyccl", create, extended_api=True, devices=DEVICE_TYPES)
+    if replaces_gloo():
+        if HAS_PYTHON_BACKENDS:
+            kind = dist.ProcessGroup.BackendType.GLOO
+            dist.Backend.register_backend("gloo", create, extended_api=True, devices=DEVICE_TYPES, _backend_type=kind)
+        else:
+            _replace_gloo_before_python_backends(dist.distributed_c10d)
+    operator.define()

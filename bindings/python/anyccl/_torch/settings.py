@@ -1,0 +1,59 @@
+"""The settings of a process group: torch's where it has one, and otherwise the user's."""
+
+import logging
+import os
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+from torch._C._distributed_c10d import PrefixStore, TCPStore
+from torch.distributed.constants import default_pg_timeout
+
+from .._native import user_setting
+
+_OVERRULED = {
+    "rank": "torch gives the rank",
+    "world_size": "torch gives the size",
+    "local_rank": "the device is that of the tensors",
+    "device": "the device is that of the tensors",
+    "master_port": "the ranks meet in torch's store",
+    "rendezvous": "the ranks meet in torch's store",
+}
+
+
+@cache
+def _warn_once(origin: str, reason: str) -> None:
+    logging.getLogger("anyccl").warning("%s has no effect under torch.distributed: %s", origin, reason)
+
+
+def _master_address(store: Any, job_size: int) -> str | None:
+    """An address on the network that the ranks share. Rank 0 listens on its own address in that network."""
+    if os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE") == str(job_size):
+        return "127.0.0.1"
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return store.host if isinstance(store, TCPStore) and store.host not in ("0.0.0.0", "::") else None
+
+
+def for_group(store: Any, job_size: int, timeout: timedelta) -> dict[str, object]:
+    """Those that its host and device communicators share. `None` leaves one to the user."""
+    for key, reason in _OVERRULED.items():
+        if given := user_setting(key):
+            _warn_once(given[1], reason)
+    # Torch fills in its default before we see the timeout, so that value is taken to mean that the script gave none.
+    given_timeout, is_default = user_setting("timeout"), timeout == default_pg_timeout
+    if given_timeout and not is_default:
+        _warn_once(given_timeout[1], "the script gives the group a timeout of its own")
+    # Gloo takes a list, and uses one connection over each.
+    gloo_interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0].strip() or None
+    return {
+        "timeout": None if given_timeout and is_default else timeout,
+        "interface": None if user_setting("interface") else gloo_interface,
+        "master_addr": None if user_setting("master_addr") else _master_address(store, job_size),
+    }
+
+
+def for_host() -> dict[str, object]:
+    """NCCL and RCCL are for the device communicator only, since a CPU tensor does not say which GPU they should use."""
+    name, _ = user_setting("backend") or ("", "")
+    return {"device": "none", "backend": "auto" if name.lower() in ("nccl", "rccl") else None}

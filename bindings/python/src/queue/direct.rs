@@ -1,0 +1,68 @@
+//! The short way for the commonest call: a blocking `dist.all_reduce` of an ordinary tensor.
+//!
+//! Planning it in Python would take several times as long as the call itself.
+
+use anyccl::{BufMut, ReduceOp};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyType};
+
+use super::CallQueue;
+use crate::dlpack::Exchange;
+use crate::view::Element;
+
+#[pyclass(frozen, module = "anyccl._native")]
+pub struct DirectAllReduce {
+    queue: Py<CallQueue>,
+    /// `None` for a torch that does not have it.
+    tensors: Option<Exchange>,
+    /// Each op, by the hash of torch's object for it.
+    ops: Vec<(isize, ReduceOp)>,
+    /// A call's own timeout is above this.
+    no_timeout: Py<PyAny>,
+}
+
+impl DirectAllReduce {
+    /// `None` unless the call is one for the short way.
+    fn read<'py>(
+        &self,
+        tensors: &Bound<'py, PyAny>,
+        options: &Bound<'py, PyAny>,
+    ) -> Option<(Bound<'py, PyAny>, ReduceOp)> {
+        let py = tensors.py();
+        let tensor = tensors.cast::<PyList>().ok().filter(|list| list.len() == 1)?.get_item(0).ok()?;
+        let is_set = |value: PyResult<Bound<'_, PyAny>>| value.and_then(|value| value.is_truthy()).unwrap_or(true);
+        let is_plain = !is_set(options.getattr(intern!(py, "asyncOp")))
+            && options.getattr(intern!(py, "timeout")).ok()?.le(&self.no_timeout).ok()?
+            // DLPack describes such a view's memory, which holds other values.
+            && !is_set(tensor.call_method0(intern!(py, "is_neg")));
+        is_plain.then_some(())?;
+        let hash = options.getattr(intern!(py, "reduceOp")).ok()?.hash().ok()?;
+        Some((tensor, self.ops.iter().find(|(theirs, _)| *theirs == hash)?.1))
+    }
+}
+
+#[pymethods]
+impl DirectAllReduce {
+    #[new]
+    fn new(
+        queue: Py<CallQueue>,
+        tensor_class: Bound<'_, PyType>,
+        ops: Vec<(isize, String)>,
+        no_timeout: Py<PyAny>,
+    ) -> Self {
+        let ops = ops.into_iter().filter_map(|(hash, name)| Some((hash, name.parse().ok()?))).collect();
+        Self { queue, tensors: Exchange::of(tensor_class), ops, no_timeout }
+    }
+
+    /// Takes the arguments of torch's `allreduce`. Returns false, having done nothing, if the call needs the long way.
+    fn attempt(&self, tensors: &Bound<'_, PyAny>, options: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let Some((tensor, op)) = self.read(tensors, options) else { return Ok(false) };
+        let view = self.tensors.as_ref().and_then(|exchange| exchange.view(&tensor));
+        let Some(view) = view.filter(|view| view.is_contiguous && view.place.is_host()) else { return Ok(false) };
+        let Element::Number(dtype) = view.element else { return Ok(false) };
+        // SAFETY: `tensor` keeps this memory. That no other thread uses it during the call is up to the program.
+        let buffer = unsafe { BufMut::from_raw(view.address, view.count, dtype, view.place) };
+        tensor.py().detach(|| self.queue.get().all_reduce(buffer.into(), op)).map(|()| true)
+    }
+}

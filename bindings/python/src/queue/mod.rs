@@ -1,0 +1,216 @@
+//! The queue of a torch process group's collectives, as Python sees it.
+
+mod direct;
+mod job;
+mod order;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use anyccl::{Call, Error, Io, Operation, ReduceOp};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use pyo3::types::PyList;
+
+pub use self::direct::DirectAllReduce;
+use self::job::{Failure, Job, Task, run_all};
+use self::order::Order;
+use crate::errors::{Unfit, argument, exception, invalid, seconds};
+use crate::handle::Handle;
+use crate::operation::{Arguments, Collective, operation_named};
+use crate::signals;
+
+/// The most collectives that wait in one queue.
+const LIMIT: usize = 65_536;
+
+type Object<'py> = Bound<'py, PyAny>;
+
+#[pyclass(frozen, module = "anyccl._native")]
+pub struct CallQueue {
+    order: Arc<Order>,
+    /// Adds to an exception what only torch knows.
+    explain: Py<PyAny>,
+    /// The bits of a number of seconds.
+    timeout: AtomicU64,
+    /// Those made by `all_reduce`, which Python does not count.
+    direct_calls: AtomicU64,
+}
+
+fn deadline(py: Python<'_>, limit: &Object<'_>) -> PyResult<Option<Instant>> {
+    let limit = seconds(limit).map_err(|unfit| unfit.into_exception(py))?;
+    Ok(limit.and_then(|limit| Instant::now().checked_add(limit)))
+}
+
+impl CallQueue {
+    fn default_timeout(&self) -> Duration {
+        Duration::try_from_secs_f64(self.get_timeout()).unwrap_or(Duration::MAX)
+    }
+
+    fn exception(&self, py: Python<'_>, error: &Error) -> PyErr {
+        let made = exception(py, error);
+        self.explain.call1(py, (made.value(py),)).err().unwrap_or(made)
+    }
+
+    fn block<T: Send>(&self, py: Python<'_>, body: impl FnOnce() -> anyccl::Result<T> + Send) -> PyResult<T> {
+        signals::call(py, body)?.map_err(|error| self.exception(py, &error))
+    }
+
+    fn push(&self, py: Python<'_>, operation: Operation, task: Task) -> PyResult<Arc<Job>> {
+        let job = Arc::new(Job::new(operation, task));
+        self.block(py, || self.order.push(Arc::clone(&job), LIMIT)).map(|()| job)
+    }
+
+    fn turn_down(&self, py: Python<'_>, operation: Operation, unfit: Unfit) -> PyErr {
+        match (self.push(py, operation, Task::Refusal(unfit.reason().into())), unfit) {
+            (_, Unfit::Raised(raised)) | (Err(raised), _) => raised,
+            (_, Unfit::Because(reason)) => exception(py, &invalid(format!("{operation}: {reason}"))),
+        }
+    }
+
+    /// Checks all the calls first, so that wrong arguments are refused where they were given and change nothing.
+    fn prepare(
+        &self,
+        calls: &Bound<'_, PyList>,
+        stream: &Object<'_>,
+        timeout: &Object<'_>,
+    ) -> PyResult<(Operation, Vec<Collective>)> {
+        let (py, handle) = (calls.py(), self.order.handle.get());
+        let (mut operation, mut prepared) = (Operation::Barrier, Vec::with_capacity(calls.len()));
+        for call in calls {
+            let (name, input, output, op, root, layouts): (PyBackedStr, _, _, _, _, _) = call.extract()?;
+            operation = operation_named(py, &name)?;
+            let checked = seconds(timeout).and_then(|own| {
+                let [input, output, op, root, layouts]: [&Object<'_>; 5] = [&input, &output, &op, &root, &layouts];
+                let (device, timeout) = (handle.device, Some(own.unwrap_or_else(|| self.default_timeout())));
+                let given = Arguments { input, output, op, root, layouts, device, stream, timeout };
+                let mut collective = Collective::new(operation, given)?;
+                collective.check(handle.rank, handle.size).map(|()| collective)
+            });
+            prepared.push(checked.map_err(|unfit| self.turn_down(py, operation, unfit))?);
+        }
+        Ok((operation, prepared))
+    }
+
+    /// For a thread that does not hold the GIL.
+    pub fn all_reduce(&self, io: Io<'_>, op: ReduceOp) -> PyResult<()> {
+        self.direct_calls.fetch_add(1, Relaxed);
+        let call = Call::all_reduce(io, op).timeout(self.default_timeout());
+        let result = signals::call_detached(|| self.order.run_now(|communicator| communicator.run(call)))?;
+        result.map_err(|error| Python::attach(|py| self.exception(py, &error)))
+    }
+}
+
+#[pymethods]
+impl CallQueue {
+    #[new]
+    fn new(handle: Py<Handle>, timeout: f64, explain: Py<PyAny>) -> Self {
+        let (order, timeout) = (Arc::new(Order::new(handle)), AtomicU64::new(timeout.to_bits()));
+        Self { order, explain, timeout, direct_calls: AtomicU64::new(0) }
+    }
+
+    #[getter]
+    fn handle(&self) -> &Py<Handle> {
+        &self.order.handle
+    }
+
+    #[getter]
+    fn get_timeout(&self) -> f64 {
+        f64::from_bits(self.timeout.load(Relaxed))
+    }
+
+    #[setter]
+    fn set_timeout(&self, seconds: f64) {
+        self.timeout.store(seconds.to_bits(), Relaxed);
+    }
+
+    #[getter]
+    fn direct_calls(&self) -> u64 {
+        self.direct_calls.load(Relaxed)
+    }
+
+    /// Makes the calls on this thread, after all that are queued.
+    fn run(&self, calls: &Bound<'_, PyList>, stream: &Object<'_>, timeout: &Object<'_>) -> PyResult<()> {
+        let (_, mut prepared) = self.prepare(calls, stream, timeout)?;
+        self.block(calls.py(), || self.order.run_now(|communicator| run_all(&mut prepared, communicator)))
+    }
+
+    fn submit(
+        slf: &Bound<'_, Self>,
+        before: Option<Py<PyAny>>,
+        calls: &Bound<'_, PyList>,
+        after: Option<Py<PyAny>>,
+        timeout: &Object<'_>,
+    ) -> PyResult<Queued> {
+        let (py, queue) = (slf.py(), slf.get());
+        let (operation, calls) = queue.prepare(calls, &py.None().into_bound(py), timeout)?;
+        Ok(Queued {
+            job: queue.push(py, operation, Task::Calls { before, calls, after })?,
+            queue: slf.clone().unbind(),
+        })
+    }
+
+    /// Returns the exception to raise.
+    fn refuse(&self, operation: &str, reason: &Object<'_>) -> PyResult<PyErr> {
+        let (py, reason) = (reason.py(), argument("the reason", reason).map_or_else(|unfit| unfit, Unfit::Because));
+        Ok(self.turn_down(py, operation_named(py, operation)?, reason))
+    }
+
+    /// Waits for the watcher of a job that has ended while nobody was waiting for it. `None` once the queue is closed.
+    fn next_ended(&self, py: Python<'_>) -> Option<Py<PyAny>> {
+        py.detach(|| self.order.next_ended())
+    }
+
+    /// Lets the queued calls finish. After `limit` seconds, if that is given, it aborts the communicator.
+    fn drain(&self, limit: &Object<'_>) -> PyResult<()> {
+        let deadline = deadline(limit.py(), limit)?;
+        self.block(limit.py(), || self.order.check_process().map(|()| self.order.drain(deadline)))
+    }
+
+    /// Also closes the communicator.
+    fn close(&self, py: Python<'_>) {
+        self.order.close();
+        self.order.handle.get().close(py);
+    }
+}
+
+/// A collective in a [`CallQueue`].
+#[pyclass(frozen, module = "anyccl._native")]
+pub struct Queued {
+    job: Arc<Job>,
+    queue: Py<CallQueue>,
+}
+
+#[pymethods]
+impl Queued {
+    fn is_done(&self, py: Python<'_>) -> PyResult<bool> {
+        // A signal handler that polls would otherwise never let the call that it interrupted go on.
+        Ok(self.job.has_ended() || signals::call(py, || self.job.has_ended())?)
+    }
+
+    /// Returns whether it has ended within `limit` seconds. If so, the caller has to do the watcher's work.
+    fn wait(&self, limit: &Object<'_>) -> PyResult<bool> {
+        let (py, queue, deadline) = (limit.py(), self.queue.get(), deadline(limit.py(), limit)?);
+        let wait = || queue.order.check_process().map(|()| queue.order.wait_for(&self.job, deadline));
+        let (has_ended, watcher) = self.job.waited_for(|| Ok(self.job.has_ended() || queue.block(py, wait)?));
+        if let (Some(watcher), false) = (watcher, matches!(has_ended, Ok(true))) {
+            queue.order.announce(watcher);
+        }
+        has_ended
+    }
+
+    /// The exception that it has ended with, if any.
+    fn error(&self, py: Python<'_>) -> Option<PyErr> {
+        self.job.outcome.get()?.as_ref().err().map(|failure| match failure {
+            Failure::Library(error) => self.queue.get().exception(py, error),
+            Failure::Python(raised) => raised.clone_ref(py),
+        })
+    }
+
+    /// Has `CallQueue.next_ended` return `watcher` when the job ends, unless a thread is in `wait` by then.
+    fn watch(&self, watcher: Py<PyAny>) {
+        if let Some(watcher) = self.job.watch(watcher) {
+            self.queue.get().order.announce(watcher);
+        }
+    }
+}
