@@ -1,7 +1,6 @@
 # shellcheck shell=bash
 # For the scripts that install anyccl in a scratch folder. They share one build, by the oldest Rust that is supported.
 source=$PWD
-tools=$source/target/tools/bin
 scratch=$(mktemp -d)
 prefix=$scratch/moved
 trap 'rm -rf "$scratch"' EXIT
@@ -16,8 +15,6 @@ has_lines() {
   found=$(grep -cF "$2") || true
   [[ $found == "$1" ]] || { echo "FAILED: $found lines have '$2', and $1 should" >&2 && return 1; }
 }
-
-build_wheel() { (cd "$source" && "$tools/maturin" build --quiet --locked --profile dev --out "$scratch/wheel"); }
 
 install_with_cmake() {
   cmake -S "$source/cmake" -B "$scratch/build" -DCMAKE_BUILD_TYPE=Debug -DANYCCL_TARGET_DIR="$CARGO_TARGET_DIR" >/dev/null

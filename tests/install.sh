@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs what parts of `./test.sh --all` need, from Debian, conda-forge and PyPI, and skips what is there. Needs root.
-# usage: tests/install.sh [suites] [windows] [arm] [type-check] [packages]
+# Installs what parts of `./test.sh` need, from Debian, conda-forge and PyPI, and skips what is there. All but `python` and
+# `frameworks` need root or micromamba. usage: tests/install.sh PART...
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -23,14 +23,35 @@ cross_toolchain() {
   conda cross --no-deps actionlint=1.7.12 rust{,-src,-std-{{x86_64,aarch64}-unknown-linux-gnu,aarch64-apple-darwin,x86_64-pc-windows-msvc}}=1.94.0
 }
 
+oldest_rust() {
+  conda oldest-rust --no-deps rust{,-std-x86_64-unknown-linux-gnu}="$(sed -n 's/^rust-version = "\(.*\)"/\1.0/p' Cargo.toml)"
+}
+
+older_torch() { conda torch pytorch-cpu=2.13 'libblas=*=*openblas'; }
+
+pip() { target/tools/bin/pip --quiet --disable-pip-version-check "$@"; }
+
+# Its version is not fixed, because this is what a new user gets.
+newest_torch() {
+  [[ -d third_party/python ]] || python3 -m venv --without-pip third_party/python
+  pip --python third_party/python install --no-compile --upgrade --constraint tests/constraints.txt torch ml_dtypes mypy numpy
+}
+
 for part; do
   case $part in
-    suites)
-      debian iproute2 mpich openmpi-bin redis-server slurm-client slurmctld slurmd
-      conda torch pytorch-cpu=2.13 'libblas=*=*openblas'
-      conda go go-nocgo=1.26
-      [[ -d third_party/tensorflow ]] ||
-        target/tools/bin/pip install --quiet --disable-pip-version-check --no-compile --target third_party/tensorflow 'tensorflow-cpu==2.22.*'
+    python) newest_torch ;;
+    hosts) debian iproute2 redis-server ;;
+    launchers) debian iproute2 mpich openmpi-bin slurm-client slurmctld slurmd; older_torch ;;
+    bindings) debian cmake pkg-config; oldest_rust; conda go go-nocgo=1.26 ;;
+    older-torch) older_torch; conda oldest-torch pytorch-cpu=2.7 'libblas=*=*openblas' ;;
+    torch-suite) older_torch; newest_torch ;;
+    frameworks)
+      newest_torch
+      [[ -d third_party/tensorflow ]] || pip install --no-compile --target third_party/tensorflow 'tensorflow-cpu==2.22.*'
+      # They see that torch, and so do not fetch their own.
+      [[ -d third_party/frameworks ]] || python3 -m venv --without-pip third_party/frameworks
+      echo "$PWD"/third_party/python/lib/python*/site-packages >"$(echo third_party/frameworks/lib/python*/site-packages)/torch.pth"
+      pip --python third_party/frameworks install --no-compile --upgrade accelerate lightning transformers
       ;;
     windows)
       # Without the preloader, a process now and then fails to start.
@@ -40,9 +61,6 @@ for part; do
       ;;
     arm) debian gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user && cross_toolchain ;;
     type-check) cross_toolchain ;;
-    packages)
-      debian cmake git pkg-config
-      conda oldest-rust --no-deps rust{,-std-x86_64-unknown-linux-gnu}="$(sed -n 's/^rust-version = "\(.*\)"/\1.0/p' Cargo.toml)"
-      ;;
+    packages) debian cmake git pkg-config; oldest_rust ;;
   esac
 done

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Starts one unchanged program under the real torchrun, Open MPI, MPICH and Slurm, in a network of its own. Needs root,
-# and what `./test.sh --all` installs.
+# and what `./test.sh launchers` installs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 [[ ${1:-} == --inside ]] || exec tests/hosts.sh 2 any unshare --uts --pid --fork --kill-child --mount-proc "$0" --inside

@@ -5,6 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 # shellcheck source=tests/as_a_user.sh
 . tests/as_a_user.sh
+tools=$source/target/tools/bin
 
 # A repository with the files as they are now, committed or not.
 mkdir "$scratch/repository"
@@ -57,7 +58,7 @@ cargo build --quiet --manifest-path anyccl-cli-*/Cargo.toml --config "patch.crat
 bench "$CARGO_TARGET_DIR/debug/anyccl"
 
 step "the wheel"
-build_wheel
+(cd "$source" && "$tools/maturin" build --quiet --locked --profile dev --out "$scratch/wheel")
 pip_install from-wheel wheel/*.whl
 
 step "pip install of the sdist"

@@ -30,7 +30,7 @@ wine() { timeout 300 /usr/lib/wine/wine64 "$@"; }
 
 build_windows() {
   step "building for Windows"
-  make --silent --directory tests/stand_ins windows
+  tests/stand_ins/build.sh windows
   rm -rf "$installed"
   local cross=(-DCMAKE_SYSTEM_NAME=Windows "-DCMAKE_C_COMPILER=x86_64-w64-mingw32-gcc" -DCMAKE_BUILD_TYPE=Debug)
   cmake -S cmake -B "$installed/build" "${cross[@]}" -DANYCCL_TARGET_DIR="$CARGO_TARGET_DIR" -DANYCCL_RUST_TARGET=$windows >/dev/null

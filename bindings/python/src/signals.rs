@@ -126,14 +126,9 @@ pub fn forks() -> usize {
     FORKS.load(Ordering::Relaxed)
 }
 
-/// As [`call`], for a thread that does not hold the GIL.
-pub fn call_detached<T>(body: impl FnOnce() -> T) -> PyResult<T> {
-    THREAD.with(|thread| thread.call(body))
-}
-
 /// Makes a blocking call without the GIL. What a signal handler raises meanwhile takes the place of its result.
 pub fn call<T: Send>(py: Python<'_>, body: impl FnOnce() -> T + Send) -> PyResult<T> {
-    py.detach(|| call_detached(body))
+    py.detach(|| THREAD.with(|thread| thread.call(body)))
 }
 
 /// Calls `wait_for` with a short limit until it gives a value, or a signal handler raises. This is for work that goes on

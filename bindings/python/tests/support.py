@@ -18,6 +18,10 @@ import pytest
 
 PATIENCE = 60
 EXAMPLES = Path(__file__).parents[1] / "examples"
+TORCHRUN = (
+    *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"),
+    *("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"),
+)
 
 
 def on_threads(ranks, body, **settings):

@@ -1,13 +1,11 @@
-"""The wheel as it is installed: its command, its stubs, its imports and its examples."""
+"""The wheel as it is installed: its command, its stubs, and its imports."""
 
 import ctypes
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import anyccl
-import pytest
-from support import EXAMPLES, program, run
+from support import program, run
 
 ALL_REDUCE = "import anyccl, array; a = array.array('i', [21]); anyccl.connect().all_reduce(a); print(a[0])"
 
@@ -37,9 +35,3 @@ def test_the_native_module_is_a_tuner_plugin():
 def test_importing_needs_neither_torch_nor_numpy():
     assert "21" in run(sys.executable, "-c", "import sys; sys.modules.update(torch=None, numpy=None);" + ALL_REDUCE)
     run(sys.executable, "-c", "import anyccl, sys; assert not {'torch', 'numpy'} & set(sys.modules)")
-
-
-@pytest.mark.skipif(not find_spec("tensorflow"), reason="needs TensorFlow")
-def test_the_tensorflow_example():
-    output = run(program("anyccl"), "run", "-n", "2", "--", sys.executable, EXAMPLES / "tensorflow_average.py")
-    assert output.count("[1.0, 2.0, 5.0]") == 2

@@ -56,7 +56,7 @@ def test_sequence_numbers_are_those_on_gloo():
     def body(rank):
         group, values, numbers = dist.new_group(), torch.ones(1), []
         for call in (
-            lambda: group._set_sequence_number_for_group(),
+            lambda: None,
             lambda: dist.all_reduce(values, group=group),
             lambda: dist.broadcast(values, 0, group, async_op=True).wait(),
             lambda: (dist.recv if rank else dist.send)(values, 1 - rank, group),

@@ -4,7 +4,7 @@ import os
 import sys
 
 import pytest
-from support import EXAMPLES, run
+from support import EXAMPLES, TORCHRUN, run
 from torch_support import HAS_PYTHON_BACKENDS, needs_torch, torch
 
 
@@ -46,7 +46,5 @@ for name in "gloo", "cpu:gloo", {"None" if HAS_PYTHON_BACKENDS or not torch.vers
 
 
 def test_the_ddp_example_under_torchrun(tmp_path):
-    launch = "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"
-    address = "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
-    output = run(sys.executable, *launch, *address, EXAMPLES / "ddp.py", cwd=tmp_path)
+    output = run(*TORCHRUN, EXAMPLES / "ddp.py", cwd=tmp_path)
     assert output.count("[1.0, 2.0, 3.0, 4.0]") == 2 and "no secret" not in output

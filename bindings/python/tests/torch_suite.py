@@ -11,6 +11,7 @@ import unittest
 from concurrent.futures import ProcessPoolExecutor
 
 import anyccl  # noqa: F401 (importing it registers the backend)
+import torch
 
 # The suite picks its tests by this name while it is imported, and reads it again as each one runs.
 os.environ.update(BACKEND="gloo", WORLD_SIZE="3", INIT_METHOD="file://", OMP_NUM_THREADS="1")
@@ -29,7 +30,8 @@ class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._
         self._start_processes(FORK.Process)
 
     def run_test(self, *arguments):
-        assert distributed_test.dist.group.WORLD.name() == os.environ["BACKEND"]
+        backend = distributed_test.dist.group.WORLD._get_backend(torch.device("cpu"))
+        assert getattr(backend, "wrapped_pg", backend).name() == os.environ["BACKEND"]
         super().run_test(*arguments)
 
 
@@ -64,8 +66,8 @@ def main(wanted):
         gloos = dict(zip(rest, pool.map(outcome, rest, ["gloo"] * len(rest)), strict=True))
 
     lost = [name for name in rest if gloos[name][0] == "passed"]
-    # Torch refuses that call for any backend that is not named gloo.
-    excused = [name for name in lost if "monitored_barrier" in name]
+    # Earlier releases refuse that call for any backend that is not named gloo.
+    excused = [name for name in lost if "monitored_barrier" in name and torch.__version__ < (2, 16)]
     for name in sorted(set(lost) - set(excused)):
         print(f"FAILED {name}: {ours[name][0]}\n{ours[name][1]}")
     both_fail = [name for name in rest if "failed" in (ours[name][0], gloos[name][0]) and name not in lost]

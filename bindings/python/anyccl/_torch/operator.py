@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops import effects
 
 from .. import _native
 from .eager import never_compiled
@@ -14,6 +15,7 @@ _SCHEMA = '(Tensor(a!) tensor, str group="") -> ()'
 _TORCH_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
 # The operators last only as long as this does.
 _libraries: list[Any] = []
+_effects: Any = effects
 
 
 @never_compiled
@@ -37,18 +39,39 @@ def _all_reduce_for_kernel(tensor: Tensor, group: str = "") -> None:
         _native.fail_operator(error)
 
 
+def _between_fences(tensor: Tensor, group: str = "") -> None:
+    """What the compiler puts in its graph. It would drop or move a call whose result alone does not hold it in place.
+
+    An operator that it keeps in order may not change its arguments, so that is a fence on each side, which does nothing.
+    """
+    torch.ops.anyccl._fence(tensor)
+    torch.ops.anyccl.all_reduce_unfenced_(tensor, group)
+    torch.ops.anyccl._fence(tensor)
+
+
+def _do_nothing(tensor: Tensor, group: str = "") -> None:
+    pass
+
+
 def define() -> None:
     library: Any = torch.library.Library("anyccl", "DEF")
     _libraries.append(library)
-    for name, kernel in ("all_reduce_", _all_reduce), ("_all_reduce_in_python", _all_reduce_for_kernel):
-        library.define(name + _SCHEMA)
-        library.impl(name, kernel, "CompositeExplicitAutograd")
+    for name, schema, kernel, key in (
+        ("all_reduce_", _SCHEMA, _between_fences, "CompositeImplicitAutograd"),
+        ("all_reduce_unfenced_", _SCHEMA, _all_reduce, "CompositeExplicitAutograd"),
+        ("_all_reduce_in_python", _SCHEMA, _all_reduce_for_kernel, "CompositeExplicitAutograd"),
+        ("_fence", _SCHEMA.replace("(a!)", ""), _do_nothing, "CompositeExplicitAutograd"),
+    ):
+        library.define(name + schema)
+        library.impl(name, kernel, key)
         # As with `dist.all_reduce`, autograd does not see the call.
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    library.impl("all_reduce_", lambda tensor, group="": None, "Meta")
+    library.impl("all_reduce_unfenced_", _do_nothing, "Meta")
+    operators = torch.ops.anyccl
+    _effects._register_effectful_op(operators._fence.default, _effects._EffectType.ORDERED)
     # Earlier releases cannot pass a string through their C interface.
     if torch.__version__ >= (2, 10):
         _native.register_operator(Path(torch.__file__).parent / "lib" / _TORCH_LIBRARY)
-        packet = torch.ops.anyccl.all_reduce_
-        for each in packet.default, packet:
-            each._op = _native.Reraising(each._op)
+        for packet in operators.all_reduce_, operators.all_reduce_unfenced_:
+            for each in packet.default, packet:
+                each._op = _native.Reraising(each._op)

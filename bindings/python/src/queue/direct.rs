@@ -63,6 +63,6 @@ impl DirectAllReduce {
         let Element::Number(dtype) = view.element else { return Ok(false) };
         // SAFETY: `tensor` keeps this memory. That no other thread uses it during the call is up to the program.
         let buffer = unsafe { BufMut::from_raw(view.address, view.count, dtype, view.place) };
-        tensor.py().detach(|| self.queue.get().all_reduce(buffer.into(), op)).map(|()| true)
+        self.queue.get().all_reduce(tensor.py(), buffer, op).map(|()| true)
     }
 }

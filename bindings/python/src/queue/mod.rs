@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use anyccl::{Call, Error, Io, Operation, ReduceOp};
+use anyccl::{BufMut, Call, Error, Operation, ReduceOp};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyList;
@@ -92,12 +92,10 @@ impl CallQueue {
         Ok((operation, prepared))
     }
 
-    /// For a thread that does not hold the GIL.
-    pub fn all_reduce(&self, io: Io<'_>, op: ReduceOp) -> PyResult<()> {
+    pub fn all_reduce(&self, py: Python<'_>, buffer: BufMut<'_>, op: ReduceOp) -> PyResult<()> {
         self.direct_calls.fetch_add(1, Relaxed);
-        let call = Call::all_reduce(io, op).timeout(self.default_timeout());
-        let result = signals::call_detached(|| self.order.run_now(|communicator| communicator.run(call)))?;
-        result.map_err(|error| Python::attach(|py| self.exception(py, &error)))
+        let call = Call::all_reduce(buffer.into(), op).timeout(self.default_timeout());
+        self.block(py, || self.order.run_now(|communicator| communicator.run(call)))
     }
 }
 

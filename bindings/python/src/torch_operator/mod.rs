@@ -4,67 +4,83 @@ mod shim;
 
 use std::cell::RefCell;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock, PoisonError, RwLock};
+use std::sync::{OnceLock, PoisonError, RwLock};
 
 use anyccl::{Error, ErrorKind, ReduceOp};
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
 
-use self::shim::{Arguments, Shim, Value};
+use self::shim::{Arguments, Kernel, Shim, Value};
 use crate::errors::exception;
 use crate::queue::CallQueue;
 
-/// A queue that a thread without the GIL can hold on to.
-type SharedQueue = Arc<Py<CallQueue>>;
-
 static SHIM: OnceLock<Shim> = OnceLock::new();
 /// The groups that the kernel serves by itself, by the name that the operator is given.
-static GROUPS: RwLock<Vec<(String, SharedQueue)>> = RwLock::new(Vec::new());
+static GROUPS: RwLock<Vec<(String, Py<CallQueue>)>> = RwLock::new(Vec::new());
 
 thread_local! {
     /// Why the kernel has just failed on this thread. Only its text can cross torch's C++ code.
     static FAILURE: RefCell<Option<PyErr>> = const { RefCell::new(None) };
 }
 
-fn queue_named(name: &[u8]) -> Option<SharedQueue> {
+fn queue_named(py: Python<'_>, name: &[u8]) -> Option<Py<CallQueue>> {
     let groups = GROUPS.read().unwrap_or_else(PoisonError::into_inner);
-    groups.iter().find(|(known, _)| known.as_bytes() == name).map(|(_, queue)| Arc::clone(queue))
+    groups.iter().find(|(known, _)| known.as_bytes() == name).map(|(_, queue)| queue.clone_ref(py))
 }
 
-fn all_reduce(mut arguments: Arguments<'_>) -> PyResult<()> {
-    if let (Some(queue), Some(buffer)) = (arguments.group().and_then(queue_named), arguments.buffer()) {
-        let result = queue.get().all_reduce(buffer.into(), ReduceOp::Sum);
+fn all_reduce(py: Python<'_>, mut arguments: Arguments<'_>) -> PyResult<()> {
+    if let (Some(queue), Some(buffer)) = (arguments.group().and_then(|name| queue_named(py, name)), arguments.buffer()) {
+        let result = queue.get().all_reduce(py, buffer, ReduceOp::Sum);
         arguments.release();
         return result;
     }
     FAILURE.take();
     let was_called = arguments.pass_on(c"anyccl::_all_reduce_in_python");
-    let failed = || Python::attach(|py| exception(py, &Error::new(ErrorKind::Backend, "torch's dispatcher failed")));
+    let failed = || exception(py, &Error::new(ErrorKind::Backend, "torch's dispatcher failed"));
     FAILURE.take().or_else(|| (!was_called).then(failed)).map_or(Ok(()), Err)
+}
+
+/// Torch gives up the GIL for a kernel behind PyO3's back. Under a call from Rust, PyO3 would then take it to be held.
+fn with_gil<T>(body: impl FnOnce(Python<'_>) -> T) -> T {
+    // SAFETY: the interpreter is running, since it has called the operator, and the state is released on this thread.
+    unsafe {
+        let state = ffi::PyGILState_Ensure();
+        let result = Python::attach(body);
+        ffi::PyGILState_Release(state);
+        result
+    }
 }
 
 unsafe extern "C-unwind" fn kernel(stack: *mut Value, _arguments: u64, _results: u64) {
     let Some(shim) = SHIM.get() else { return };
-    // SAFETY: `register_operator` gives torch this function for an operator with those arguments.
-    if let Err(failure) = all_reduce(unsafe { Arguments::new(shim, stack) }) {
-        let message = failure.to_string();
-        FAILURE.set(Some(failure));
+    // SAFETY: `register_operator` gives torch this function for operators with those arguments.
+    let arguments = unsafe { Arguments::new(shim, stack) };
+    let keep = |failure: PyErr| (failure.to_string(), FAILURE.set(Some(failure))).0;
+    if let Err(message) = with_gil(|py| all_reduce(py, arguments).map_err(keep)) {
         shim.throw(&message);
     }
+}
+
+unsafe extern "C-unwind" fn fence(stack: *mut Value, _arguments: u64, _results: u64) {
+    // SAFETY: as for `kernel`.
+    SHIM.get().inspect(|shim| unsafe { Arguments::new(shim, stack) }.release());
 }
 
 #[pyfunction]
 pub fn register_operator(py: Python<'_>, library: PathBuf) -> PyResult<()> {
     let unavailable = |cause| exception(py, &Error::new(ErrorKind::Unavailable, format!("torch's library: {cause}")));
     let shim = Shim::load(&library).map_err(|cause| unavailable(cause.to_string()))?;
-    let is_taken = SHIM.get_or_init(|| shim).register(c"anyccl", c"all_reduce_", kernel);
-    is_taken.then_some(()).ok_or_else(|| unavailable("it refused the operator".into()))
+    let shim = SHIM.get_or_init(|| shim);
+    let kernels: [(_, Kernel); _] = [(c"all_reduce_", kernel), (c"all_reduce_unfenced_", kernel), (c"_fence", fence)];
+    let are_taken = kernels.into_iter().all(|(name, kernel)| shim.register(c"anyccl", name, kernel));
+    are_taken.then_some(()).ok_or_else(|| unavailable("it refused the operator".into()))
 }
 
 #[pyfunction]
-pub fn bind_operator(name: String, queue: Py<CallQueue>) {
-    if queue_named(name.as_bytes()).is_none() {
-        GROUPS.write().unwrap_or_else(PoisonError::into_inner).push((name, Arc::new(queue)));
+pub fn bind_operator(py: Python<'_>, name: String, queue: Py<CallQueue>) {
+    if queue_named(py, name.as_bytes()).is_none() {
+        GROUPS.write().unwrap_or_else(PoisonError::into_inner).push((name, queue));
     }
 }
 
