@@ -30,7 +30,8 @@ wait_for() {
   cat "target/$1.log"
   return $status
 }
-trap 'for group in "${besides[@]}"; do kill -- "-$group" 2>/dev/null || true; done' EXIT
+end_besides() { for group in "${besides[@]}"; do kill -- "-$group" 2>/dev/null || true; done; }
+trap end_besides EXIT
 
 step "tools and vendor libraries"
 cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt

@@ -79,7 +79,9 @@ def main() -> None:
             ratios.append(times["DeepSpeed"] / times["operator"])
             figures = "  ".join(f"{name} {seconds * 1e6:8.1f} us" for name, seconds in times.items())
             report(f"{dtype!s:15}{label:>8}  {figures}  {ratios[-1]:5.2f}x")
-    report(f"the operator is {geometric_mean(ratios):.2f}x DeepSpeed as the geometric mean, and {min(ratios):.2f}x at worst")
+    report(
+        f"the operator is {geometric_mean(ratios):.2f}x DeepSpeed as the geometric mean, and {min(ratios):.2f}x at worst"
+    )
 
     dist.Backend.register_backend("idle", Idle, extended_api=True, devices=["cpu"])
     groups = {name: dist.new_group(backend=name) for name in ("anyccl", "idle")}

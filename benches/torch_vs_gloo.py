@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import anyccl  # noqa: F401 (importing it registers the backend)
+import anyccl  # noqa: F401 (before torch 2.14, importing it registers the backend)
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn

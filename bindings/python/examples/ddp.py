@@ -1,6 +1,6 @@
 """DistributedDataParallel on anyccl: torchrun --standalone --nproc-per-node 2 ddp.py"""
 
-import anyccl  # noqa: F401 (importing it registers the backend)
+import anyccl  # noqa: F401 (before torch 2.14, importing it registers the backend)
 import torch
 import torch.distributed as dist
 

@@ -179,7 +179,9 @@ def test_a_backend_for_each_device(names):
             kind = dist.ProcessGroup.BackendType.NCCL
             dist.Backend.register_backend("nccl", dist.ProcessGroupGloo, devices=["cuda"], _backend_type=kind)
         join(rank, 2, folder, choice)
-        assert [backend_of(device=kind).name() == "anyccl" for kind in ("cpu", "cuda")] == [n == "anyccl" for n in names]
+        assert [backend_of(device=kind).name() == "anyccl" for kind in ("cpu", "cuda")] == [
+            n == "anyccl" for n in names
+        ]
         for _ in range(2):
             dist.all_reduce(values := torch.ones(1))
             torch.ops.anyccl.all_reduce_(values)

@@ -173,7 +173,9 @@ def test_a_refusal_on_one_rank_does_not_shift_its_calls():
     in_group(2, body)
 
 
-@pytest.mark.parametrize("way", ["group", pytest.param("barrier", marks=needs_torch(2, 13)), "set_timeout", "recv", "wait"])
+@pytest.mark.parametrize(
+    "way", ["group", pytest.param("barrier", marks=needs_torch(2, 13)), "set_timeout", "recv", "wait"]
+)
 def test_timeouts(way):
     def body(rank):
         group = dist.new_group(timeout=timedelta(seconds=2 if way == "group" else PATIENCE))

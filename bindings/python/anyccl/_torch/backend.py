@@ -6,7 +6,7 @@ from typing import Any
 from torch._C import _distributed_c10d
 from torch.autograd import profiler
 
-from . import lazy_views
+from . import ddp, lazy_views
 from .eager import never_compiled
 from .methods import Methods
 
@@ -24,6 +24,7 @@ class Backend(Methods, _c10d.Backend):  # type: ignore[misc]
         _c10d.Backend.__init__(self, options.group_rank, options.group_size)
         self._connect(options)
         lazy_views.pass_through()
+        ddp.adapt_logging_data()
 
     @property
     def options(self) -> Any:
@@ -36,12 +37,14 @@ class Backend(Methods, _c10d.Backend):  # type: ignore[misc]
             return None
         global_ranks = [self._global_ranks[rank] for rank in ranks] if self._global_ranks else ranks
         place = {"group_rank": ranks.index(self.rank()), "group_size": len(ranks)}
-        return Backend(SimpleNamespace(store=store, timeout=options._timeout, global_ranks_in_group=global_ranks, **place))
+        return Backend(
+            SimpleNamespace(store=store, timeout=options._timeout, global_ranks_in_group=global_ranks, **place)
+        )
 
     def perform_nocolor_split(self, _device: object) -> None:
         """Torch calls this on the ranks that a new group leaves out, which have nothing to do here."""
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
+    def allreduce(self, tensors: Any, opts: Any = None) -> Any:
         if not profiler._is_profiler_enabled and self._attempt_all_reduce(tensors, opts):
             return self._done
         return Methods.allreduce(self, tensors, opts)

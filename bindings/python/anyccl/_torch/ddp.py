@@ -1,4 +1,4 @@
-"""Two places where DDP's C++ code cannot read what a backend in Python gives it. Other backends pass through untouched."""
+"""The places where DDP's C++ code cannot read what a backend in Python gives it. Other backends pass through untouched."""
 
 from functools import cache, wraps
 from typing import Any
@@ -33,6 +33,22 @@ def adapt_fp16_hook() -> None:
             register(model, comm_hook_type)
 
     model_class._register_builtin_comm_hook = register_for_any_backend
+
+
+@cache
+def adapt_logging_data() -> None:
+    """DDP asks the process group for the backend's name, and from torch 2.16 is told "custom"."""
+    model_class: Any = torch.nn.parallel.DistributedDataParallel
+    gather = model_class._get_ddp_logging_data
+
+    @wraps(gather)
+    def gather_with_name(model: Any) -> Any:
+        data = gather(model)
+        if data.get("backend_name") == "custom" and _is_ours(model.process_group, model.device_type):
+            data["backend_name"] = "anyccl"
+        return data
+
+    model_class._get_ddp_logging_data = gather_with_name
 
 
 @cache

@@ -29,12 +29,14 @@ def _dispatch(operator: Any, group_index: int, keys: Any, *arguments: Any, **nam
 @cache
 def pass_through() -> object:
     """Returns what keeps the kernels registered, so that the cache holds it."""
-    library: Any = torch.library.Library("c10d", "IMPL")
+    library: Any = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
     for qualified in torch._C._dispatch_get_all_op_names():
         if qualified.startswith("c10d::") and "." not in qualified:
             operator = getattr(torch.ops.c10d, qualified.removeprefix("c10d::")).default
             names = [argument.name for argument in operator._schema.arguments]
             if "process_group" in names:
                 for key in "Conjugate", "Negative":
-                    library.impl(operator, partial(_dispatch, operator, names.index("process_group")), key, with_keyset=True)
+                    library.impl(
+                        operator, partial(_dispatch, operator, names.index("process_group")), key, with_keyset=True
+                    )
     return library

@@ -27,8 +27,8 @@ def _monitor(handle: Handle, limit: float, is_waiting_for_all: bool) -> None:
     for peer, wait in arrivals.items():
         try:
             wait(max(deadline - time.monotonic(), _SOON))
-        except Error as error:
-            failures[peer] = error
+        except Error as failure:
+            failures[peer] = failure
     if failures:
         error = next(iter(failures.values()))
         # A rank's death also fails the receives from ranks that are merely late.

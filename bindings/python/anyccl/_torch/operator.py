@@ -54,7 +54,7 @@ def _do_nothing(tensor: Tensor, group: str = "") -> None:
 
 
 def define() -> None:
-    library: Any = torch.library.Library("anyccl", "DEF")
+    library: Any = torch.library.Library("anyccl", "DEF")  # type: ignore[no-untyped-call]
     _libraries.append(library)
     for name, schema, kernel, key in (
         ("all_reduce_", _SCHEMA, _between_fences, "CompositeImplicitAutograd"),
@@ -70,7 +70,7 @@ def define() -> None:
     operators = torch.ops.anyccl
     _effects._register_effectful_op(operators._fence.default, _effects._EffectType.ORDERED)
     # Earlier releases cannot pass a string through their C interface.
-    if torch.__version__ >= (2, 10):
+    if torch.__version__ >= "2.10.0.dev":
         _native.register_operator(Path(torch.__file__).parent / "lib" / _TORCH_LIBRARY)
         for packet in operators.all_reduce_, operators.all_reduce_unfenced_:
             for each in packet.default, packet:

@@ -12,7 +12,7 @@ from .._errors import Unsupported
 from . import operator
 
 # A backend in Python exists from 2.14. Before 2.16 its work cannot tell a message's source, or that it is complete.
-HAS_PYTHON_BACKENDS = torch.__version__ >= (2, 16)
+HAS_PYTHON_BACKENDS = torch.__version__ >= "2.16.0.dev"
 # Torch puts some tensors of its own on whatever device is listed beside the CPU.
 DEVICE_TYPES = ["cpu", "cuda"] if torch.version.cuda or torch.version.hip else ["cpu"]
 
