@@ -68,7 +68,7 @@ def test_sequence_numbers_are_those_on_gloo():
     assert in_group(2, body) == in_group(2, body, "gloo") == [[0, 1, 2, 3]] * 2
 
 
-@needs_torch(2, 16)
+@needs_torch(2, 14)
 @pytest.mark.parametrize("is_waiting_for_all", [False, True])
 def test_monitored_barrier_names_the_late_ranks(is_waiting_for_all):
     def body(rank):
@@ -83,7 +83,7 @@ def test_monitored_barrier_names_the_late_ranks(is_waiting_for_all):
     in_group(4, body)
 
 
-@needs_torch(2, 16)
+@needs_torch(2, 14)
 def test_monitored_barrier_names_a_dead_rank_before_a_late_one():
     def body(rank):
         dist.barrier()
@@ -191,6 +191,15 @@ def test_a_backend_for_each_device(names):
         assert ours._get_sequence_number_for_group() == (4 if names[0] == "anyccl" else 0)
 
     in_processes(2, body)
+
+
+def test_a_second_custom_backend_is_refused():
+    def body(rank, folder):
+        dist.Backend.register_backend("other", dist.ProcessGroupGloo, devices=["cuda"])
+        with pytest.raises(anyccl.Unsupported, match="cpu:anyccl,cuda:other"):
+            join(rank, 1, folder, "cpu:anyccl,cuda:other")
+
+    in_processes(1, body)
 
 
 def test_a_group_takes_only_the_devices_that_it_was_made_for():

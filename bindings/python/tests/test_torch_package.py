@@ -39,6 +39,7 @@ for name in "gloo", "cpu:gloo", {"None" if HAS_PYTHON_BACKENDS or not torch.vers
     for group in d.group.WORLD, d.new_group(), d.new_group(backend="gloo"):
         assert group._get_backend(torch.device("cpu")).name() == "anyccl"
     d.monitored_barrier(group)
+    torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))(torch.ones(1)).backward()
     d.destroy_process_group()
 """
     assert in_new_program(code, ANYCCL_REPLACE_GLOO=" True ") == ""

@@ -67,7 +67,7 @@ def main(wanted):
 
     lost = [name for name in rest if gloos[name][0] == "passed"]
     # Earlier releases refuse that call for any backend that is not named gloo.
-    excused = [name for name in lost if "monitored_barrier" in name and torch.__version__ < (2, 16)]
+    excused = [name for name in lost if "monitored_barrier" in name and torch.__version__ < (2, 14)]
     for name in sorted(set(lost) - set(excused)):
         print(f"FAILED {name}: {ours[name][0]}\n{ours[name][1]}")
     both_fail = [name for name in rest if "failed" in (ours[name][0], gloos[name][0]) and name not in lost]

@@ -67,6 +67,9 @@ def define() -> None:
         # As with `dist.all_reduce`, autograd does not see the call.
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     library.impl("all_reduce_unfenced_", _do_nothing, "Meta")
+    # The native kernel cannot tell such a view, and torch's own way with them needs an operator that returns its tensor.
+    for key in "Conjugate", "Negative":
+        library.impl("all_reduce_", _all_reduce, key)
     operators = torch.ops.anyccl
     _effects._register_effectful_op(operators._fence.default, _effects._EffectType.ORDERED)
     # Earlier releases cannot pass a string through their C interface.

@@ -17,17 +17,28 @@ HAS_PYTHON_BACKENDS = torch.__version__ >= "2.16.0.dev"
 DEVICE_TYPES = ["cpu", "cuda"] if torch.version.cuda or torch.version.hip else ["cpu"]
 
 
+def _asked_for() -> Any:
+    """The script's backend for each device. Torch does not pass it to the function that makes one, which calls this."""
+    return sys._getframe(2).f_locals["backend_config"]
+
+
 def _create_backend(options: Any, _backend_options: object) -> object:
     from .backend import Backend
 
+    # A group holds one backend of each type, and would silently give the first the other's tensors too.
+    asked, registry = _asked_for(), torch.distributed.Backend
+    for name in asked.device_backend_map.values():
+        is_ours = name == "anyccl" or (name == "gloo" and replaces_gloo())
+        if not is_ours and registry.backend_type_map.get(name) == registry.backend_type_map["anyccl"]:
+            raise Unsupported(f'torch cannot put two custom backends in one group, as in "{asked}"; use a new_group')
     return Backend(options)
 
 
 def _create_process_group(options: Any, _backend_options: object) -> object:
     from .process_group import ProcessGroup
 
-    # Torch does not pass on what the script asked for, and drops every other backend once it has our group.
-    asked = sys._getframe(1).f_locals["backend_config"]
+    # Torch drops every other backend once it has our group.
+    asked = _asked_for()
     if set(asked.device_backend_map.values()) != {"anyccl"}:
         raise Unsupported(
             f'torch {torch.__version__} cannot put anyccl in one group with another backend, as in "{asked}"; '
@@ -68,8 +79,8 @@ def register_once() -> None:
     dist.Backend.register_backend("anyccl", create, extended_api=True, devices=DEVICE_TYPES)
     if replaces_gloo():
         if HAS_PYTHON_BACKENDS:
-            kind = dist.ProcessGroup.BackendType.GLOO
-            dist.Backend.register_backend("gloo", create, extended_api=True, devices=DEVICE_TYPES, _backend_type=kind)
+            # Not with Gloo's own backend type, from which DDP would conclude that it has Gloo's C++ class.
+            dist.Backend.register_backend("gloo", create, extended_api=True, devices=DEVICE_TYPES)
         else:
             _replace_gloo_before_python_backends(dist.distributed_c10d)
     operator.define()

@@ -30,7 +30,8 @@ fn queue_named(py: Python<'_>, name: &[u8]) -> Option<Py<CallQueue>> {
 }
 
 fn all_reduce(py: Python<'_>, mut arguments: Arguments<'_>) -> PyResult<()> {
-    if let (Some(queue), Some(buffer)) = (arguments.group().and_then(|name| queue_named(py, name)), arguments.buffer()) {
+    if let (Some(queue), Some(buffer)) = (arguments.group().and_then(|name| queue_named(py, name)), arguments.buffer())
+    {
         let result = queue.get().all_reduce(py, buffer, ReduceOp::Sum);
         arguments.release();
         return result;
