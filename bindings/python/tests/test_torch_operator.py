@@ -97,7 +97,7 @@ def test_its_errors_are_those_of_any_call(kind, is_strided):
     in_group(2, body, victim=1 if kind is anyccl.PeerLost else None)
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=needs_torch(2, 13))])
 def test_the_compiler_keeps_every_call_in_its_order(compiler):
     def step(values, is_wanted):
         first, second, third = values + 1, values[:2] * 2, values[:1].clone()

@@ -71,9 +71,10 @@ def both_on_a_mesh(model):
         (ddp_with_powersgd, 2, 1),
         (compiled_ddp, 2, 1),
         *((ddp_with(hook), 2, 1) for hook in HOOKS),
-        (fsdp2, 3, 1),
+        # The Gloo of 2.7 sums where FSDP2 asks for the average.
+        pytest.param(fsdp2, 3, 1, marks=needs_torch(2, 8)),
         (tensor_parallel, 2, 2),
-        (both_on_a_mesh, 4, 2),
+        pytest.param(both_on_a_mesh, 4, 2, marks=needs_torch(2, 8)),
     ],
 )
 def test_the_losses_are_those_on_gloo(parallelise, ranks, ranks_to_a_batch):

@@ -78,3 +78,5 @@ def define() -> None:
         for packet in operators.all_reduce_, operators.all_reduce_unfenced_:
             for each in packet.default, packet:
                 each._op = _native.Reraising(each._op)
+    else:
+        library.impl("all_reduce_", _all_reduce, "CPU")

@@ -20,6 +20,7 @@ from .work import Finished
 
 # Its stubs describe only some of the overloads, and other ones in each release.
 _Base: Any = dist.ProcessGroup
+_BaseBackend: Any = torch._C._distributed_c10d.Backend
 
 
 def _refuse_tracing() -> None:
@@ -51,6 +52,11 @@ class ProcessGroup(Methods, _Base):  # type: ignore[misc]
         self._serves_cpu = "cpu" in device_types
         self._connect(options)
         ddp.adapt_join()
+        if torch.__version__ >= "2.15.0.dev":
+            # Its flight recorder asks the default backend what it supports. Torch's base class supports nothing.
+            kind, placeholder = _Base.BackendType.CUSTOM, _BaseBackend(options.group_rank, options.group_size)
+            self._register_backend(torch.device(device_types[0]), kind, placeholder)
+            self._set_default_backend(kind)
 
     # What the dispatcher would do before it called a backend.
 
