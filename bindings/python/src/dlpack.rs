@@ -64,7 +64,7 @@ impl Exchange {
         let capsule = class.getattr("__dlpack_c_exchange_api__").ok()?.cast_into::<PyCapsule>().ok()?;
         let table = capsule.pointer_checked(Some(c"dlpack_exchange_api")).ok()?.cast::<ExchangeTable>();
         // SAFETY: by the protocol, a capsule of that name points to a static table that starts with its version.
-        let describe = unsafe { (table.cast::<u32>().read() == 1).then(|| table.as_ref().describe)?? };
+        let describe = unsafe { if table.cast::<u32>().read() == 1 { table.as_ref().describe } else { None } }?;
         Some(Self { class: class.unbind(), describe })
     }
 

@@ -30,6 +30,12 @@ def _refuse_tracing() -> None:
         raise Unsupported("a trace would leave this call out; use torch.compile, or the functional collectives")
 
 
+class _Placeholder(_BaseBackend):  # type: ignore[misc]
+    """The flight recorder of torch 2.15 asks every group's default backend for its name and what it supports."""
+
+    getBackendName = Methods.getBackendName
+
+
 class _TimeoutSetter:
     """`_set_pg_timeout` skips any backend that `isinstance` does not take for Gloo or NCCL."""
 
@@ -53,9 +59,8 @@ class ProcessGroup(Methods, _Base):  # type: ignore[misc]
         self._connect(options)
         ddp.adapt_join()
         if torch.__version__ >= "2.15.0.dev":
-            # Its flight recorder asks the default backend what it supports. Torch's base class supports nothing.
-            kind, placeholder = _Base.BackendType.CUSTOM, _BaseBackend(options.group_rank, options.group_size)
-            self._register_backend(torch.device(device_types[0]), kind, placeholder)
+            kind, self._placeholder = _Base.BackendType.CUSTOM, _Placeholder(options.group_rank, options.group_size)
+            self._register_backend(torch.device(device_types[0]), kind, self._placeholder)
             self._set_default_backend(kind)
 
     # What the dispatcher would do before it called a backend.
