@@ -19,6 +19,7 @@ __all__ = [
     "Posted",
     "Queued",
     "Reraising",
+    "TensorFinder",
     "after_fork",
     "bind_operator",
     "connect",
@@ -102,6 +103,11 @@ class DirectAllReduce:
 class Reraising:
     def __new__(cls, inner: object) -> Reraising: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+@final
+class TensorFinder:
+    def __new__(cls, tensor_class: type, general: object) -> TensorFinder: ...
+    def __call__(self, value: object) -> object: ...
 
 def after_fork() -> None: ...
 def bind_operator(name: str, queue: CallQueue) -> None: ...

@@ -11,6 +11,7 @@ mod posted;
 mod queue;
 mod shared;
 mod signals;
+mod tensor_list;
 mod torch_operator;
 mod view;
 
@@ -36,6 +37,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<queue::CallQueue>()?;
     module.add_class::<queue::DirectAllReduce>()?;
     module.add_class::<queue::Queued>()?;
+    module.add_class::<tensor_list::TensorFinder>()?;
     module.add_class::<torch_operator::Reraising>()?;
     module.add_function(wrap_pyfunction!(connect::connect, module)?)?;
     module.add_function(wrap_pyfunction!(connect::connect_group, module)?)?;

@@ -86,6 +86,20 @@ def test_a_handler_may_destroy_the_group(way):
     in_group(2, body)
 
 
+def test_a_handlers_exception_comes_out_of_ddps_backward_as_it_is():
+    def body(rank):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        loss = model(torch.ones(1))
+        if rank == 1:
+            time.sleep(1.5)
+            return loss.backward()
+        signal_soon(signal.SIGTERM, lambda *_: sys.exit(0))
+        with pytest.raises(SystemExit):
+            loss.backward()
+
+    in_group(2, body)
+
+
 def test_ctrl_c_ends_a_handlers_wait_too():
     def body(rank):
         if rank == 1:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._C import _distributed_c10d
 
+from .._native import TensorFinder
 from .work import Finished
 
 _c10d: Any = _distributed_c10d
@@ -13,6 +14,13 @@ _c10d: Any = _distributed_c10d
 
 def _is_ours(group: Any, device_type: str) -> bool:
     return bool(group._get_backend(torch.device(device_type)).name() == "anyccl")
+
+
+@cache
+def adapt_futures() -> None:
+    """After a wait, DDP unpacks the future's value in Python, where a signal handler's exception becomes a RuntimeError."""
+    internal: Any = torch._jit_internal
+    internal._extract_tensors = TensorFinder(torch.Tensor, internal._extract_tensors)
 
 
 @cache

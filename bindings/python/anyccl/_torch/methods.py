@@ -50,6 +50,7 @@ class Methods:
         self._finalizer = weakref.finalize(self, self._links.close, is_at_exit=True)
         ops = [(key, op.name) for key, op in PLAIN_OPS.items()]
         self._attempt_all_reduce = _native.DirectAllReduce(self._links.host, Tensor, ops, NO_LIMIT).attempt
+        ddp.adapt_futures()
         ddp.adapt_fp16_hook()
 
     def _issue(self, name: str, start: Callable[..., Any], *arguments: Any) -> Any:
