@@ -13,3 +13,37 @@ ranks() {
   echo "ok: $(basename "$3") on $2"
 }
 
+step "C and C++"
+install_with_cmake
+made=$scratch/consumer
+cmake -S bindings/c/tests/consumer -B "$made" -DCMAKE_PREFIX_PATH="$prefix" >/dev/null
+cmake --build "$made" --parallel 2 >/dev/null
+for backend in shm tcp; do ranks 3 $backend "$made/operations"; done
+ranks 1 auto "$made/bad_input"
+if readelf --dynamic "$made/failures" | grep anyccl; then exit 1; fi
+timeout 120 "$made/failures"
+for backend in nccl shm; do ranks 2 $backend "$made/devices" cuda "$ANYCCL_CUDA_LIBRARY/libcuda.so.1"; done
+if [[ -d third_party/hip ]]; then
+  ranks 2 rccl "$made/devices" rocm "$ANYCCL_HIP_LIBRARY/libamdhip64.so"
+else
+  echo "NOT RUN: ROCm buffers from C"
+fi
+
+library=$(dirname "$prefix"/lib*/libanyccl.so)
+nm --dynamic --defined-only "$library/libanyccl.so" | has_lines 4 ncclTunerPlugin_v
+export PKG_CONFIG_PATH=$library/pkgconfig LD_LIBRARY_PATH=$library
+read -ra flags < <(pkg-config --cflags --libs anyccl)
+cc bindings/c/examples/all_reduce.c -o "$scratch/from_c" "${flags[@]}"
+c++ -x c++ bindings/c/examples/all_reduce.c -o "$scratch/from_c++" "${flags[@]}"
+for program in from_c from_c++; do ranks 2 auto "$scratch/$program" | has_lines 2 'sum is 2.0'; done
+
+step "Go"
+export PATH=$source/third_party/go/bin:$PATH CC=cc CGO_ENABLED=1 GOCACHE=$source/target/go GOTOOLCHAIN=local
+export GOFLAGS=-buildvcs=false GOEXPERIMENT=cgocheck2
+# Go's cache would keep the paths of an earlier run's installation.
+export CGO_CFLAGS="-I$prefix/include"
+if gofmt -l bindings/go | grep .; then exit 1; fi
+go -C bindings/go vet ./...
+go -C bindings/go test -v -timeout 5m . | grep -v '^=== '
+go -C bindings/go build -o "$scratch/from_go" ./example
+ranks 2 auto "$scratch/from_go" | has_lines 2 '[0.5 1]'
