@@ -1,0 +1,75 @@
+//! Networks that drop, reject and heal.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyccl::{BufMut, Io, Operation, ReduceOp, Worker};
+use rstest::rstest;
+
+use super::job;
+use crate::connecting::total;
+use crate::groups::members;
+use crate::support::network::Network;
+use crate::support::processes::{connect, in_each_rank, say};
+use crate::support::scenario::{Placement, Scenario};
+
+/// Ranks 2 and 3 are on the host that is cut off. The last rank only waits for a rank that is well.
+#[rstest]
+#[ignore = "needs root"]
+fn f4_a_silent_host_is_named_whatever_the_timeout_and_left_behind(#[values("auto", "tcp")] setup: &str) {
+    in_each_rank(|| {
+        let mut comm = connect();
+        let (rank, busy) = (comm.rank(), comm.split((comm.rank() < 5).then_some(0), 0).unwrap());
+        comm.barrier().unwrap();
+        say("ready");
+        let error = match busy.map(|busy| Worker::new(busy).unwrap()) {
+            Some(worker) => {
+                let endless = worker.submit(vec![0u8; 1 << 20], |comm, data| {
+                    (0..).try_for_each(|_| comm.all_reduce(Io::in_place(data), ReduceOp::Max))
+                });
+                let queued =
+                    [worker.barrier(), worker.barrier()].map(|request| request.wait().unwrap_err().to_string());
+                let error = anyccl::Error::from(endless.wait().unwrap_err());
+                assert!(queued.iter().all(|text| text.contains("has failed")));
+                error
+            }
+            None => comm.recv(BufMut::new(&mut [0]), 4).unwrap_err(),
+        };
+        say(format_args!("{:?} on host {:?}: {error}", error.kind(), comm.group().host_of(error.job_peer().unwrap())));
+        if !(2..4).contains(&rank) {
+            say(format_args!("{:?}", members(&mut *comm.shrink(&[2, 3]).unwrap())));
+        }
+    });
+    let (network, mut job) = (Network::new(3), job(setup, 6, "10.77.0.1"));
+    job.set("ANYCCL_TIMEOUT", "1h");
+    network.start_all(&mut job, &[0, 0, 1, 1, 2, 2]);
+    job.expect(0..6, &["ready"]);
+    network.run("ip link set port1 nomaster");
+    let start = Instant::now();
+    job.expect([0, 1, 4, 5], &["PeerLost on host Some(2)"]);
+    println!("named after {:?}", start.elapsed());
+    assert!(start.elapsed() < Duration::from_secs(30));
+    job.expect([0, 1, 4, 5], &["[0, 1, 4, 5]"]);
+    job.expect([2, 3], &["PeerLost"]);
+}
+
+/// One computes and one is stopped, both for longer than a silent host gets, with their peers' data waiting for them.
+#[test]
+#[ignore = "needs root"]
+fn a_rank_that_is_only_busy_is_never_declared_dead() {
+    in_each_rank(|| {
+        let mut comm = connect();
+        total(&mut *comm, 1);
+        say("ready");
+        sleep(Duration::from_secs(if comm.rank() == 1 { 35 } else { 1 }));
+        Scenario::new(Operation::Broadcast, 4 << 20, Placement::InPlace, 0).check(&mut *comm, false);
+        Scenario::new(Operation::AllToAll, 1 << 20, Placement::Apart, 0).check(&mut *comm, false);
+    });
+    let (network, mut job) = (Network::new(3), job("auto", 4, "10.77.0.1"));
+    network.start_all(&mut job, &[0, 1, 2, 0]);
+    job.expect(0..4, &["ready"]);
+    job.signal(2, crate::support::processes::Signal::STOP);
+    sleep(Duration::from_secs(35));
+    job.signal(2, crate::support::processes::Signal::CONT);
+    job.join_all();
+}

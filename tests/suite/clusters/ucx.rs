@@ -1,0 +1,1 @@
+//! UCX between hosts.
