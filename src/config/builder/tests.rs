@@ -85,7 +85,11 @@ fn the_builder_beats_the_environment_which_beats_the_file() {
 #[case("10M", 600_000)]
 #[case("1h 30m", 5_400_000)]
 fn timeouts(#[case] text: &str, #[case] millis: u128) {
-    assert_eq!(build(Config::builder(), &[("ANYCCL_TIMEOUT", text)]).unwrap().timeout.as_millis(), millis);
+    let times = |name| {
+        let config = build(Config::builder(), &[(name, text)]).unwrap();
+        (config.timeout.as_millis(), config.host_timeout.as_millis())
+    };
+    assert_eq!((times("ANYCCL_TIMEOUT"), times("ANYCCL_HOST_TIMEOUT")), ((millis, 120_000), (600_000, millis)));
 }
 
 #[rstest]
@@ -93,6 +97,8 @@ fn timeouts(#[case] text: &str, #[case] millis: u128) {
 #[case("ANYCCL_TIMEOUT", "-1", "above zero")]
 #[case("ANYCCL_TIMEOUT", "0", "above zero")]
 #[case("ANYCCL_TIMEOUT", "nan", "above zero")]
+#[case("ANYCCL_HOST_TIMEOUT", "0", "above zero")]
+#[case("ANYCCL_HOST_TIMEOUT", "never", "2.5s, 500ms")]
 #[case("ANYCCL_TUNE", "fast", "off, safe, full")]
 #[case("ANYCCL_DEVICE", "cuda:x", "cuda:N")]
 #[case("ANYCCL_EXACT_ORDER", "maybe", "true, false")]
