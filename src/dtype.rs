@@ -52,7 +52,7 @@ impl DType {
 }
 
 named_enum! {
-    /// How a reduction combines the ranks' elements. Integers wrap.
+    /// How a reduction combines the ranks' elements. Sums and products of integers wrap.
     pub enum ReduceOp {
         /// The sum.
         Sum = "sum",
@@ -62,7 +62,7 @@ named_enum! {
         Min = "min",
         /// The greatest value. On host backends NaN wins, and +0 is greater than -0.
         Max = "max",
-        /// The sum divided by the number of ranks. Integers truncate.
+        /// The mean. That of integers never wraps, and is truncated towards zero; NCCL and RCCL refuse it.
         Avg = "avg",
         /// Bitwise and, for integers.
         BitAnd = "bit_and",

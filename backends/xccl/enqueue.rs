@@ -109,6 +109,8 @@ impl Enqueuer {
             Some(op) if data_type(dtype, version).is_none() || reduce_op(op, version).is_none() => {
                 cannot(format_args!("reduce {dtype} with {op}"))
             }
+            // The vendor adds integers in their own type, where the sum wraps, and divides afterwards.
+            Some(ReduceOp::Avg) if !dtype.is_float() => cannot(format_args!("reduce {dtype} with avg and not wrap")),
             Some(_) if self.exact_order => cannot(format_args!("reduce in exact order")),
             _ if call.in_place && matches!(call.operation, Operation::AllToAll | Operation::AllToAllV) => {
                 cannot(format_args!("do this in place"))

@@ -6,7 +6,7 @@ import "C"
 // ReduceOp is how a reduction combines the ranks' elements. Integers wrap.
 type ReduceOp int32
 
-// Avg truncates integers, and the last three are for integers only.
+// Avg of integers is the true mean, truncated, and the last three are for integers only.
 const (
 	Sum    ReduceOp = C.ANYCCL_SUM
 	Prod   ReduceOp = C.ANYCCL_PROD

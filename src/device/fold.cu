@@ -52,10 +52,7 @@ struct Integer {
       default: return (T)((u64)a + (u64)b);
     }
   }
-  static __device__ T store(T total, Op op, unsigned divisor) {
-    if (op != Avg) return total;
-    return total < 0 ? (T)((long long)total / (long long)divisor) : (T)((u64)total / divisor);
-  }
+  static __device__ T store(T total, Op, unsigned) { return total; }
 };
 
 template <class T, class Bits, Bits QuietNan>
@@ -106,33 +103,65 @@ struct BF16 : F32 {
   }
 };
 
+__device__ u64 first_element() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
+__device__ u64 threads_in_grid() { return (u64)gridDim.x * blockDim.x; }
+
+template <class T>
+__device__ T element(const Arguments& job, unsigned term, u64 at) {
+  return ((const T*)(term == job.own_position ? job.own : job.others + term * job.stride))[at];
+}
+
 template <class Number>
 __device__ void fold(const Arguments& job) {
   typedef typename Number::Stored Stored;
   const Op op = (Op)job.op;
-  for (u64 at = (u64)blockIdx.x * blockDim.x + threadIdx.x; at < job.count; at += (u64)gridDim.x * blockDim.x) {
+  for (u64 at = first_element(); at < job.count; at += threads_in_grid()) {
     typename Number::Wide total = 0;
     for (unsigned term = 0; term < job.terms; term++) {
-      const char* source = term == job.own_position ? job.own : job.others + term * job.stride;
-      typename Number::Wide value = Number::load(((const Stored*)source)[at], op);
+      typename Number::Wide value = Number::load(element<Stored>(job, term, at), op);
       total = term == 0 ? value : Number::combine(total, value, op);
     }
     ((Stored*)job.to)[at] = Number::store(total, op, job.divisor);
   }
 }
 
-#define KERNEL(name, Number) \
-  extern "C" __global__ void fold_##name(Arguments job) { fold<Number>(job); }
+// The true mean, truncated towards zero. The sum may need more than 64 bits, so it is kept as `high * 2^32 + low`, and
+// its magnitude is divided one half after the other.
+template <class T>
+__device__ void average(const Arguments& job) {
+  const long long half = 1ll << 32;
+  for (u64 at = first_element(); at < job.count; at += threads_in_grid()) {
+    long long high = 0, low = 0;
+    for (unsigned term = 0; term < job.terms; term++) {
+      const T value = element<T>(job, term, at);
+      high += (long long)((u64)value >> 32) - (value < 0 ? half : 0);
+      low += (unsigned)value;
+    }
+    const bool is_negative = high + (low >> 32) < 0;
+    if (is_negative) high = -high, low = -low;
+    const u64 upper = high + (low >> 32), lower = (upper % job.divisor) << 32 | (unsigned)low;
+    const u64 magnitude = ((upper / job.divisor) << 32) + lower / job.divisor;
+    ((T*)job.to)[at] = (T)(is_negative ? 0 - magnitude : magnitude);
+  }
+}
 
-KERNEL(i8, Integer<signed char>)
-KERNEL(u8, Integer<unsigned char>)
-KERNEL(i16, Integer<short>)
-KERNEL(u16, Integer<unsigned short>)
-KERNEL(i32, Integer<int>)
-KERNEL(u32, Integer<unsigned>)
-KERNEL(i64, Integer<long long>)
-KERNEL(u64, Integer<u64>)
-KERNEL(f16, F16)
-KERNEL(bf16, BF16)
-KERNEL(f32, F32)
-KERNEL(f64, F64)
+template <class T>
+__device__ void fold_integers(const Arguments& job) {
+  job.op == Avg ? average<T>(job) : fold<Integer<T>>(job);
+}
+
+#define KERNEL(name, function) \
+  extern "C" __global__ void fold_##name(Arguments job) { function(job); }
+
+KERNEL(i8, fold_integers<signed char>)
+KERNEL(u8, fold_integers<unsigned char>)
+KERNEL(i16, fold_integers<short>)
+KERNEL(u16, fold_integers<unsigned short>)
+KERNEL(i32, fold_integers<int>)
+KERNEL(u32, fold_integers<unsigned>)
+KERNEL(i64, fold_integers<long long>)
+KERNEL(u64, fold_integers<u64>)
+KERNEL(f16, fold<F16>)
+KERNEL(bf16, fold<BF16>)
+KERNEL(f32, fold<F32>)
+KERNEL(f64, fold<F64>)

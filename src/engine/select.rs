@@ -35,8 +35,8 @@ impl Selector {
         let dtype = call.input.dtype;
         let kind = match call.op {
             Some(_) if self.exact_order => Kind::Exact,
-            // An average of 16-bit floats may not round to 16 bits on the way, where it could overflow.
-            Some(ReduceOp::Avg) if dtype.is_float() && dtype.size() == 2 => Kind::Exact,
+            // A partial sum of integers or of 16-bit floats may not fit their type, so all ranks are folded in one step.
+            Some(ReduceOp::Avg) if !dtype.is_float() || dtype.size() == 2 => Kind::Exact,
             Some(ReduceOp::Sum | ReduceOp::Prod | ReduceOp::Avg) if dtype.is_float() => Kind::Rounding,
             _ => Kind::Plain,
         };

@@ -10,6 +10,10 @@ pub(super) trait Accumulator: Copy {
     fn product(self, other: Self) -> Self;
     fn least(self, other: Self) -> Self;
     fn greatest(self, other: Self) -> Self;
+}
+
+/// A type that the sum of an average is kept in.
+pub(super) trait Dividend: Accumulator {
     fn divided(self, by: u32) -> Self;
 }
 
@@ -60,7 +64,7 @@ macro_rules! stored_as_itself {
 }
 
 macro_rules! integers {
-    ($($type:ty => $quotient:ty),+) => {$(
+    ($($type:ty),+) => {$(
         stored_as_itself!($type, |value| value);
 
         impl Accumulator for $type {
@@ -83,17 +87,45 @@ macro_rules! integers {
             fn greatest(self, other: Self) -> Self {
                 self.max(other)
             }
+        }
+    )+};
+}
+
+integers!(i8, u8, i16, u16, i32, u32, i64, u64, i128);
+
+impl Dividend for i128 {
+    #[inline(always)]
+    fn divided(self, by: u32) -> Self {
+        self / Self::from(by)
+    }
+}
+
+/// An integer that is added up in a type wide enough for the sum of 65,536 of them, so that their average is the true one.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Widened<T>(T);
+
+macro_rules! widened {
+    ($($type:ty => $wide:ty),+) => {$(
+        impl Stored for Widened<$type> {
+            type Wide = $wide;
 
             #[inline(always)]
-            fn divided(self, by: u32) -> Self {
-                (self as $quotient / by as $quotient) as Self
+            unsafe fn widen<I: Isa, const N: usize>(values: [Self; N]) -> [$wide; N] {
+                each(values, |value| value.0.into())
+            }
+
+            #[inline(always)]
+            unsafe fn narrow<I: Isa, const N: usize>(values: [$wide; N]) -> [Self; N] {
+                each(values, |mean| Self(mean as $type))
             }
         }
     )+};
 }
 
-// A float with twice the bits divides exactly enough to truncate, and unlike an integer it has a vector instruction.
-integers!(i8 => f32, u8 => f32, i16 => f64, u16 => f64, i32 => f64, u32 => f64, i64 => i64, u64 => u64);
+// A float that holds the sum exactly also divides it exactly enough to truncate, and unlike an integer it has a vector
+// instruction for that.
+widened!(i8 => f32, u8 => f32, i16 => f64, u16 => f64, i32 => f64, u32 => f64, i64 => i128, u64 => i128);
 
 macro_rules! floats {
     ($($type:ty => $nan:literal),+) => {$(
@@ -121,7 +153,9 @@ macro_rules! floats {
             fn greatest(self, other: Self) -> Self {
                 -(-self).least(-other)
             }
+        }
 
+        impl Dividend for $type {
             #[inline(always)]
             fn divided(self, by: u32) -> Self {
                 self / by as Self

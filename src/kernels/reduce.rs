@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 use super::copy::Stores;
 use super::isa::{self, Isa, LINE, Level};
-use super::number::{Accumulator, Stored, each};
+use super::number::{Accumulator, Dividend, Stored, Widened, each};
 use crate::dtype::{DType, ReduceOp};
 
 /// The kernel for one type and operation.
@@ -98,7 +98,7 @@ impl Reduction {
             ReduceOp::Prod => (by_type!(Product, u8, u16, u32, u64), dtype.size()),
             ReduceOp::Min => (by_type!(Least, i8, i16, i32, i64), dtype.size()),
             ReduceOp::Max => (by_type!(Greatest, i8, i16, i32, i64), dtype.size()),
-            ReduceOp::Avg => (by_type!(Average, i8, i16, i32, i64), dtype.size()),
+            ReduceOp::Avg => (average(dtype, level), dtype.size()),
             ReduceOp::BitAnd => (kernel::<u8, And, 128>(level), 1),
             ReduceOp::BitOr => (kernel::<u8, Or, 128>(level), 1),
             ReduceOp::BitXor => (kernel::<u8, Xor, 128>(level), 1),
@@ -107,7 +107,7 @@ impl Reduction {
     }
 
     /// Folds `bytes` bytes of each source, first to last, into `to`. An average divides by `divisor`, which is the
-    /// number of ranks for a final result and 1 for a partial one.
+    /// number of ranks for a final result and 1 for a partial one. Integers have no room for a partial one.
     ///
     /// # Safety
     /// All ranges must be valid and aligned for the type. Each source must be the same as `to` or disjoint from it.
@@ -122,15 +122,18 @@ impl Reduction {
 trait Rule<A> {
     const AVERAGES: bool = false;
     fn combine(left: A, right: A) -> A;
+
+    #[inline(always)]
+    fn finish(total: A, _divisor: u32) -> A {
+        total
+    }
 }
 
 macro_rules! rules {
-    ($($name:ident $(<$generic:ident>)? for $type:ty: $combine:expr $(, averages = $averages:expr)?;)+) => {$(
+    ($($name:ident $(<$generic:ident>)? for $type:ty: $combine:expr;)+) => {$(
         struct $name;
 
         impl$(<$generic: Accumulator>)? Rule<$type> for $name {
-            $(const AVERAGES: bool = $averages;)?
-
             #[inline(always)]
             fn combine(left: $type, right: $type) -> $type {
                 $combine(left, right)
@@ -144,10 +147,43 @@ rules! {
     Product<A> for A: A::product;
     Least<A> for A: A::least;
     Greatest<A> for A: A::greatest;
-    Average<A> for A: A::sum, averages = true;
     And for u8: std::ops::BitAnd::bitand;
     Or for u8: std::ops::BitOr::bitor;
     Xor for u8: std::ops::BitXor::bitxor;
+}
+
+struct Average;
+
+impl<A: Dividend> Rule<A> for Average {
+    const AVERAGES: bool = true;
+
+    #[inline(always)]
+    fn combine(left: A, right: A) -> A {
+        left.sum(right)
+    }
+
+    #[inline(always)]
+    fn finish(total: A, divisor: u32) -> A {
+        total.divided(divisor)
+    }
+}
+
+/// A tile of integers is one cache line, the least that can be streamed, since their partial results are wider.
+fn average(dtype: DType, level: Level) -> Kernel {
+    match dtype {
+        DType::I8 => kernel::<Widened<i8>, Average, 64>(level),
+        DType::U8 => kernel::<Widened<u8>, Average, 64>(level),
+        DType::I16 => kernel::<Widened<i16>, Average, 32>(level),
+        DType::U16 => kernel::<Widened<u16>, Average, 32>(level),
+        DType::I32 => kernel::<Widened<i32>, Average, 16>(level),
+        DType::U32 => kernel::<Widened<u32>, Average, 16>(level),
+        DType::I64 => kernel::<Widened<i64>, Average, 8>(level),
+        DType::U64 => kernel::<Widened<u64>, Average, 8>(level),
+        DType::F16 => kernel::<f16, Average, 32>(level),
+        DType::BF16 => kernel::<bf16, Average, 32>(level),
+        DType::F32 => kernel::<f32, Average, 32>(level),
+        DType::F64 => kernel::<f64, Average, 16>(level),
+    }
 }
 
 fn kernel<T: Stored, R: Rule<T::Wide>, const N: usize>(level: Level) -> Kernel {
@@ -239,7 +275,7 @@ unsafe fn fold_tile<I: Isa, T: Stored, R: Rule<T::Wide>, const N: usize>(
         }
     }
     if R::AVERAGES {
-        total = each(total, |sum| sum.divided(divisor));
+        total = each(total, |sum| R::finish(sum, divisor));
         if let Some((_, restore)) = T::HEADROOM {
             total = each(total, |mean| mean.product(restore));
         }

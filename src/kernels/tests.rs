@@ -42,6 +42,21 @@ fn tiles_agree_with_single_elements() {
 }
 
 #[test]
+fn an_integer_average_is_exact_for_the_largest_job() {
+    let ranks = crate::config::MAX_RANKS;
+    for &dtype in DType::ALL.iter().filter(|dtype| !dtype.is_float()) {
+        // One rank is just below the greatest value, which a sum that rounds would lose.
+        let greatest = u64::MAX >> (64 - 8 * dtype.size() + usize::from(dtype.name().starts_with('i')));
+        let (values, mut mean) = ([greatest - 1, greatest], 0u64);
+        let sources: Vec<_> = (0..ranks).map(|rank| (&raw const values[rank.min(1)]).cast()).collect();
+        let reduction = Reduction::new(dtype, ReduceOp::Avg);
+        // SAFETY: one element, at the start of each word.
+        unsafe { reduction.fold((&raw mut mean).cast(), &sources, dtype.size(), ranks, Stores::Cached) };
+        assert_eq!(mean, greatest - 1, "{dtype}");
+    }
+}
+
+#[test]
 fn every_16_bit_float_rounds_as_the_half_crate_does() {
     let (left, right): (Vec<u16>, Vec<u16>) =
         ((0..=u16::MAX).collect(), bytemuck::cast_slice(&noise(4, 1 << 14)).to_vec());

@@ -100,6 +100,45 @@ fn v4_a_16_bit_avg_does_not_overflow(#[case] setup: &str, #[values(2, 5)] ranks:
 }
 
 #[apply(host_backends)]
+#[case::tcp_ring("tcp algorithm=ring")]
+#[case::tcp_tree("tcp algorithm=tree")]
+#[case::tcp_restless("tcp tune=restless")]
+#[case::outside("outside")]
+fn v4_an_integer_avg_is_the_true_mean(#[case] setup: &str, #[values(2, 5)] ranks: usize) {
+    fn check<T: Element + PartialEq + Into<i128> + TryFrom<i128>>(comm: &mut dyn Communicator, least: T, most: T) {
+        let (least, most, ranks) = (least.into(), most.into(), comm.size());
+        let value = |rank: usize, at: usize| match at % 5 {
+            0 => most,
+            1 => least,
+            2 => most - rank as i128,
+            3 => least + rank as i128,
+            _ => [least, most][rank % 2],
+        };
+        let narrow = |value: i128| T::try_from(value).ok().unwrap();
+        for block in [7, 4001] {
+            let input: Vec<_> = (0..block * ranks).map(|at| narrow(value(comm.rank(), at))).collect();
+            let mean = |at| narrow((0..ranks).map(|rank| value(rank, at)).sum::<i128>() / ranks as i128);
+            let (means, mut output): (Vec<_>, _) = ((0..input.len()).map(mean).collect(), input.clone());
+            assert!(reduced(comm, input.clone(), ReduceOp::Avg) == means, "all_reduce of {}", T::DTYPE);
+            comm.reduce(Io::in_place(&mut output), ReduceOp::Avg, 1).unwrap();
+            assert!(comm.rank() != 1 || output == means, "reduce of {}", T::DTYPE);
+            comm.reduce_scatter(Io::new(&input, &mut output[..block]), ReduceOp::Avg).unwrap();
+            assert!(output[..block] == means[comm.rank() * block..][..block], "reduce_scatter of {}", T::DTYPE);
+        }
+    }
+    on_threads(setup, ranks, |comm| {
+        check(comm, i8::MIN, i8::MAX);
+        check(comm, u8::MIN, u8::MAX);
+        check(comm, i16::MIN, i16::MAX);
+        check(comm, u16::MIN, u16::MAX);
+        check(comm, i32::MIN, i32::MAX);
+        check(comm, u32::MIN, u32::MAX);
+        check(comm, i64::MIN, i64::MAX);
+        check(comm, u64::MIN, u64::MAX);
+    });
+}
+
+#[apply(host_backends)]
 #[case::outside("outside")]
 fn v5_exact_order_ignores_size_place_and_backend(#[case] setup: &str) {
     const ROW: usize = 257;

@@ -52,7 +52,9 @@ pub fn every_collective(comm: &mut dyn Communicator, gpu: &mut Gpu, setup: &str,
 
 pub fn every_reduction(comm: &mut dyn Communicator, gpu: &mut Gpu, setup: &str) {
     for (&dtype, &op) in DType::ALL.iter().flat_map(|dtype| ReduceOp::ALL.iter().map(move |op| (dtype, op))) {
-        let vendor_lacks = matches!(dtype, DType::I16 | DType::U16) || op.name().starts_with("bit");
+        let vendor_lacks = matches!(dtype, DType::I16 | DType::U16)
+            || op.name().starts_with("bit")
+            || (op.name() == "avg" && !dtype.is_float());
         for operation in REDUCTIONS.into_iter().filter(|_| op.accepts(dtype)) {
             let scenario = Scenario { operation, dtype, op, count: 139, placement: InPlace, seed: 3 };
             if is_vendor(comm) && vendor_lacks {

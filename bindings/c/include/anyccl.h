@@ -63,7 +63,7 @@ typedef struct anyccl_buffer {
   void *stream;
 } anyccl_buffer;
 
-// How a reduction combines the ranks' elements. Integers wrap.
+// How a reduction combines the ranks' elements. Sums and products of integers wrap.
 typedef int32_t anyccl_reduce_op;
 
 // How a buffer divides into one block for each rank, in elements.
@@ -172,7 +172,7 @@ typedef struct anyccl_transfer {
 // The greatest value.
 #define ANYCCL_MAX 104
 
-// The sum divided by the number of ranks. Integers truncate.
+// The mean. That of integers never wraps, and is truncated towards zero; NCCL and RCCL refuse it.
 #define ANYCCL_AVG 105
 
 // Bitwise and, for integers.

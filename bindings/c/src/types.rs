@@ -36,7 +36,7 @@ pub const ANYCCL_F32: anyccl_dtype = 11;
 /// double
 pub const ANYCCL_F64: anyccl_dtype = 12;
 
-/// How a reduction combines the ranks' elements. Integers wrap.
+/// How a reduction combines the ranks' elements. Sums and products of integers wrap.
 pub type anyccl_reduce_op = i32;
 /// The sum.
 pub const ANYCCL_SUM: anyccl_reduce_op = 101;
@@ -46,7 +46,7 @@ pub const ANYCCL_PROD: anyccl_reduce_op = 102;
 pub const ANYCCL_MIN: anyccl_reduce_op = 103;
 /// The greatest value.
 pub const ANYCCL_MAX: anyccl_reduce_op = 104;
-/// The sum divided by the number of ranks. Integers truncate.
+/// The mean. That of integers never wraps, and is truncated towards zero; NCCL and RCCL refuse it.
 pub const ANYCCL_AVG: anyccl_reduce_op = 105;
 /// Bitwise and, for integers.
 pub const ANYCCL_BIT_AND: anyccl_reduce_op = 106;

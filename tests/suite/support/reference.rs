@@ -66,6 +66,7 @@ pub fn reduce(dtype: DType, op: ReduceOp, values: impl ExactSizeIterator<Item = 
         ReduceOp::BitAnd => a & b,
         ReduceOp::BitOr => a | b,
         ReduceOp::BitXor => a ^ b,
+        ReduceOp::Avg => a + b,
         _ => wrapped(dtype, a + b),
     };
     let total = values.map(|bits| wrapped(dtype, bits.into())).reduce(combine).unwrap();
