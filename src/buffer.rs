@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::{fmt, ptr, slice};
 
 use crate::dtype::{DType, Element};
+use crate::logical_type::{LogicalType, TypeCode};
 
 /// Where a buffer lives and, for device memory, the stream that the call is ordered on.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -85,6 +86,8 @@ pub(crate) struct Region {
     pub ptr: *mut u8,
     pub len: usize,
     pub dtype: DType,
+    /// The type that ranks have to agree on. It is `dtype`, unless the caller has given a logical one.
+    pub declared: TypeCode,
     pub place: Place,
 }
 
@@ -94,7 +97,17 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 impl Region {
-    pub const NONE: Self = Self { ptr: ptr::null_mut(), len: 0, dtype: DType::U8, place: Place::host() };
+    pub const NONE: Self = Self::new(ptr::null_mut(), 0, DType::U8, Place::host());
+
+    #[inline]
+    pub const fn new(ptr: *mut u8, len: usize, dtype: DType, place: Place) -> Self {
+        Self { ptr, len, dtype, declared: TypeCode::of(dtype), place }
+    }
+
+    /// The type and the count, as the caller knows them.
+    pub fn contents(&self) -> Contents {
+        Contents { declared: self.declared, elements: self.len as u64 }
+    }
 
     #[inline]
     pub fn bytes(&self) -> usize {
@@ -116,6 +129,25 @@ impl Region {
     #[inline]
     pub fn raw_bytes(&self) -> *mut [u8] {
         ptr::slice_from_raw_parts_mut(if self.len == 0 { ptr::dangling_mut() } else { self.ptr }, self.bytes())
+    }
+}
+
+/// What the two ends of a transfer have to agree on. It displays as `f32, count 3`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Contents {
+    pub declared: TypeCode,
+    pub elements: u64,
+}
+
+impl Contents {
+    pub fn count(self) -> u64 {
+        self.declared.values_in(self.elements)
+    }
+}
+
+impl fmt::Display for Contents {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, count {}", self.declared, self.count())
     }
 }
 
@@ -160,6 +192,20 @@ macro_rules! shared_methods {
             self.region.dtype
         }
 
+        /// Says what the elements stand for. Ranks that disagree on that get a `Mismatch`, and a reduction follows
+        /// that type's rules. A call refuses elements that cannot [hold](LogicalType::dtype) it.
+        #[inline]
+        #[must_use]
+        pub fn with_logical_type(mut self, logical: LogicalType) -> Self {
+            self.region.declared = logical.into();
+            self
+        }
+
+        /// What the elements stand for, if the caller has said. A backend compares this too when it matches transfers.
+        pub fn logical_type(&self) -> Option<LogicalType> {
+            self.region.declared.logical()
+        }
+
         /// Where the memory is.
         #[inline]
         pub fn place(&self) -> Place {
@@ -184,7 +230,7 @@ impl<'a> Buf<'a> {
     #[inline]
     pub unsafe fn from_raw(ptr: *const c_void, len: usize, dtype: DType, place: Place) -> Self {
         // SAFETY: the caller's promise.
-        unsafe { Self::from_region(Region { ptr: ptr.cast_mut().cast(), len, dtype, place }) }
+        unsafe { Self::from_region(Region::new(ptr.cast_mut().cast(), len, dtype, place)) }
     }
 
     /// The address of the first element.
@@ -217,7 +263,7 @@ impl<'a> BufMut<'a> {
     #[inline]
     pub unsafe fn from_raw(ptr: *mut c_void, len: usize, dtype: DType, place: Place) -> Self {
         // SAFETY: the caller's promise.
-        unsafe { Self::from_region(Region { ptr: ptr.cast(), len, dtype, place }) }
+        unsafe { Self::from_region(Region::new(ptr.cast(), len, dtype, place)) }
     }
 
     /// The address of the first element.

@@ -7,6 +7,7 @@ use crate::buffer::{Buf, BufMut, Io, Place, Region};
 use crate::dtype::ReduceOp;
 use crate::layout::Layout;
 use crate::operation::Operation;
+use crate::signature::checksum;
 use crate::transfer::Transfer;
 
 /// An operation with its arguments, for [`Communicator::run`](crate::Communicator::run).
@@ -32,6 +33,8 @@ pub struct Call<'a, 'b> {
     pub(crate) root: Option<usize>,
     pub(crate) input_layout: Option<Layout<'a>>,
     pub(crate) output_layout: Option<Layout<'a>>,
+    /// The checksum of the lengths given to [`coalesced`](Self::coalesced), or 0.
+    pub(crate) list: u32,
     pub(crate) transfers: &'b mut [Transfer<'a>],
     pub(crate) timeout: Option<Duration>,
     borrow: PhantomData<&'a mut [u8]>,
@@ -49,6 +52,7 @@ impl<'a, 'b> Call<'a, 'b> {
             root: None,
             input_layout: None,
             output_layout: None,
+            list: 0,
             transfers: &mut [],
             timeout: None,
             borrow: PhantomData,
@@ -154,6 +158,15 @@ impl<'a, 'b> Call<'a, 'b> {
     #[inline]
     pub fn all_to_all_v(io: Io<'a>, send: Layout<'a>, recv: Layout<'a>) -> Self {
         Self { input_layout: Some(send), output_layout: Some(recv), ..Self::on(Operation::AllToAllV, io) }
+    }
+
+    /// Says that the input is a list of arrays with these `lengths`, packed end to end. Ranks whose lists differ, if
+    /// only in their order, get a `Mismatch`. A list of one is the same as none. A collective that has a root or a
+    /// layout refuses a list, and so does a batch.
+    #[inline]
+    pub fn coalesced(self, lengths: &[usize]) -> Self {
+        let list = if lengths.len() > 1 { checksum(lengths.iter().map(|&length| length as u64)).max(1) } else { 0 };
+        Self { list, ..self }
     }
 
     /// Replaces the communicator's timeout for this call.

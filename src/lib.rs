@@ -37,6 +37,7 @@ mod named;
 mod sync;
 
 mod dtype;
+mod logical_type;
 
 mod buffer;
 mod layout;
@@ -112,6 +113,7 @@ pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::fallback::Fallback;
 pub use crate::group::{AbortHandle, Group, Waiter};
 pub use crate::layout::Layout;
+pub use crate::logical_type::LogicalType;
 #[cfg(feature = "logs")]
 pub use crate::logs::log_to_stderr;
 pub use crate::operation::Operation;

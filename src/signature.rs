@@ -4,7 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::dtype::{DType, ReduceOp};
+use crate::dtype::ReduceOp;
+use crate::logical_type::TypeCode;
 use crate::operation::Operation;
 
 /// Three words: sequence number, operation, type and reduce op; the count; root and lineage.
@@ -15,14 +16,24 @@ use crate::operation::Operation;
 pub(crate) struct Signature(pub [u64; 3]);
 
 const SEQUENCE_BITS: u32 = 48;
+const TYPE_SHIFT: u32 = 5;
+const OP_SHIFT: u32 = TYPE_SHIFT + TypeCode::BITS;
 const REFUSED: u64 = 1 << 63;
 const ON_DEVICE: u64 = 1 << 62;
 
 impl Signature {
-    /// `detail` is the root, or a checksum of the counts where all ranks have the same ones.
+    /// `detail` is the root, or a checksum of the counts where all ranks have the same ones, or that of the lengths of
+    /// a coalesced list.
     #[inline]
-    pub fn new(operation: Operation, dtype: DType, op: Option<ReduceOp>, count: usize, detail: u32) -> Self {
-        let kinds = operation as u64 | (dtype as u64) << 5 | op.map_or(0, |op| op as u64 + 1) << 9;
+    pub fn new(
+        operation: Operation,
+        dtype: impl Into<TypeCode>,
+        op: Option<ReduceOp>,
+        count: usize,
+        detail: u32,
+    ) -> Self {
+        let (dtype, op) = (u64::from(dtype.into().0), op.map_or(0, |op| op as u64 + 1));
+        let kinds = operation as u64 | dtype << TYPE_SHIFT | op << OP_SHIFT;
         Self([kinds << SEQUENCE_BITS, count as u64, detail.into()])
     }
 
@@ -58,7 +69,7 @@ impl Signature {
 
     /// `None` for a call that was refused.
     pub fn operation(self) -> Option<Operation> {
-        Operation::ALL.get(self.field(0, 5)).copied().filter(|_| self.0[0] & REFUSED == 0)
+        Operation::ALL.get(self.field(0, TYPE_SHIFT)).copied().filter(|_| self.0[0] & REFUSED == 0)
     }
 
     /// The hash of all the signatures before this one.
@@ -70,8 +81,9 @@ impl Signature {
     pub fn arguments(self) -> Option<String> {
         use Operation::*;
         let operation = self.operation().filter(|operation| !matches!(operation, Barrier | Split | SharedBuffer))?;
-        let (dtype, count, detail) = (DType::ALL.get(self.field(5, 4))?, self.0[1], self.0[2] as u32);
-        let op = self.field(9, 4).checked_sub(1).and_then(|index| ReduceOp::ALL.get(index));
+        let dtype = TypeCode(self.field(TYPE_SHIFT, TypeCode::BITS) as u8);
+        let (count, detail) = (dtype.values_in(self.0[1]), self.0[2] as u32);
+        let op = self.field(OP_SHIFT, 4).checked_sub(1).and_then(|index| ReduceOp::ALL.get(index));
         let parts = [
             Some(format!("{dtype}{}", if self.0[0] & ON_DEVICE == 0 { "" } else { " on a device" })),
             (!operation.is_irregular()).then(|| format!("count {count}")),
@@ -79,7 +91,7 @@ impl Signature {
             match operation {
                 Broadcast | Reduce | Gather | GatherV | Scatter | ScatterV => Some(format!("root {detail}")),
                 AllGatherV | ReduceScatterV => Some(format!("counts with checksum {detail:08x}")),
-                _ => None,
+                _ => (detail != 0).then(|| format!("a list of lengths with checksum {detail:08x}")),
             },
         ];
         Some(parts.into_iter().flatten().collect::<Vec<_>>().join(", "))

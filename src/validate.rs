@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::buffer::Region;
+use crate::buffer::{Contents, Region};
 use crate::call::Call;
 use crate::error::{Result, error, require};
 use crate::layout::Layout;
@@ -29,9 +29,14 @@ impl Call<'_, '_> {
 /// Checks a call and puts it in the form that backends expect. Returns a collective's signature.
 #[inline]
 pub(crate) fn validate(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result<Option<Signature>> {
+    use Operation::*;
+    require!(
+        call.list == 0 || matches!(call.operation, AllReduce | AllGather | ReduceScatter | AllToAll),
+        "the call is coalesced; expected that only of all_reduce, all_gather, reduce_scatter or all_to_all"
+    );
     match call.operation {
-        Operation::Synchronize => Ok(None),
-        Operation::Batch => check_batch(call.transfers, rank, size).map(|()| None),
+        Synchronize => Ok(None),
+        Batch => check_batch(call.transfers, rank, size).map(|()| None),
         _ => check_collective(call, rank, size).map(Some),
     }
 }
@@ -53,10 +58,14 @@ fn check_collective(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result
     }
     check_region(input, "the input")?;
     check_region(output, "the output")?;
-    let (dtype, place) = (input.dtype, input.place);
-    require!(output.dtype == dtype, "the output is {}; expected {dtype}, like the input", output.dtype);
+    let Region { dtype, declared, place, .. } = *input;
+    require!(output.declared == declared, "the output is {}; expected {declared}, like the input", output.declared);
     require!(output.place == place, "the output is in {:?}; expected {place:?}, like the input", output.place);
-    if let Some(op) = call.op {
+    if let Some(op) = &mut call.op {
+        if let Some(logical) = declared.logical() {
+            *op = logical.lower(*op)?;
+        }
+        let op = *op;
         require!(op.accepts(dtype), "{op} cannot reduce {dtype}; expected an integer type");
     }
 
@@ -91,14 +100,21 @@ fn check_collective(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result
     let (count, detail) = match input_layout.or(*output_layout) {
         _ if operation.is_irregular() => (0, call.root.unwrap_or(0) as u32),
         Some(Layout { counts, .. }) => (count, signature::checksum(counts.iter().map(|&count| count as u64))),
-        None => (count, call.root.unwrap_or(0) as u32),
+        None => (count, call.root.map_or(call.list, |root| root as u32)),
     };
-    Ok(Signature::new(*operation, dtype, call.op, count, detail).on_device(!place.is_host()))
+    Ok(Signature::new(*operation, declared, call.op, count, detail).on_device(!place.is_host()))
 }
 
 #[inline(always)]
 fn check_region(region: &Region, name: &str) -> Result<()> {
-    let Region { ptr, len, dtype, .. } = *region;
+    let Region { ptr, len, dtype, declared, .. } = *region;
+    if let Some(logical) = declared.logical() {
+        let (holder, width) = (logical.dtype(), logical.width());
+        require!(
+            dtype == holder && len % width == 0,
+            "{name} has {len} x {dtype}; expected {width} x {holder} for each {logical}"
+        );
+    }
     if len > 0 {
         require!(!ptr.is_null(), "{name} is a null pointer with {len} elements");
         require!(ptr.addr() & (dtype.size() - 1) == 0, "{name} is at {ptr:?}; expected an address aligned for {dtype}");
@@ -272,15 +288,9 @@ fn check_batch(transfers: &mut [Transfer<'_>], rank: usize, size: usize) -> Resu
                     "a {this} self with tag {key}; expected its {other} in the same batch"
                 ));
             };
-            let (ours, theirs) = ((region.len, region.dtype), (partner.len, partner.dtype));
-            require!(
-                ours == theirs,
-                "a {this} self has {} x {}; expected {} x {}, like its {other}",
-                ours.0,
-                ours.1,
-                theirs.0,
-                theirs.1
-            );
+            let (ours, theirs) = (region.contents(), partner.contents());
+            let list = |contents: Contents| format!("{} x {}", contents.count(), contents.declared);
+            require!(ours == theirs, "a {this} self has {}; expected {}, like its {other}", list(ours), list(theirs));
             check_apart(region, &partner, region.ptr == partner.ptr)?;
         }
     }

@@ -1,12 +1,12 @@
 //! The `compare_calls` setting. The vendor's library compares nothing, so the ranks do it first, on the host.
 
 use crate::blocks::OffsetTables;
-use crate::buffer::{Buf, BufMut};
+use crate::buffer::{Buf, BufMut, Contents};
 use crate::call::Call;
 use crate::communicator::Communicator;
-use crate::dtype::DType;
 use crate::engine::lengths::Lengths;
 use crate::error::{Result, error};
+use crate::logical_type::TypeCode;
 use crate::operation::Operation;
 use crate::transfer::Transfer;
 
@@ -44,7 +44,7 @@ fn compare_transfers(
     rank: usize,
     run: impl FnOnce(Call<'_, '_>) -> Result<()>,
 ) -> Result<()> {
-    let describe = |transfer: &Transfer<'_>| [transfer.region.len as u64, transfer.region.dtype as u64];
+    let describe = |transfer: &Transfer<'_>| [transfer.region.len as u64, transfer.region.declared.0.into()];
     let mut descriptions: Vec<_> = transfers.iter().map(describe).collect();
     let mirror = |(transfer, words): (&Transfer<'_>, _)| {
         let (peer, words): (_, &mut [u64; 2]) = (transfer.peer.unwrap_or(rank), words);
@@ -57,14 +57,12 @@ fn compare_transfers(
         mirror
     };
     run(Call::batch(&mut transfers.iter().zip(&mut descriptions).map(mirror).collect::<Vec<_>>()))?;
-    let Some((ours, &[count, dtype])) =
+    let Some((ours, &[elements, code])) =
         transfers.iter().zip(&descriptions).find(|(ours, theirs)| describe(ours) != **theirs)
     else {
         return Ok(());
     };
-    let (peer, sent) = (ours.peer.unwrap_or(rank), DType::ALL.get(dtype as usize).map_or("?", |dtype| dtype.name()));
-    let (expected, len) = (ours.region.dtype, ours.region.len);
-    Err(
-        error!(Mismatch by peer, "ranks disagree: rank {peer} sent ({sent}, count {count}), but rank {rank} expected ({expected}, count {len})"),
-    )
+    let (peer, expected) = (ours.peer.unwrap_or(rank), ours.region.contents());
+    let sent = Contents { declared: TypeCode(code as u8), elements };
+    Err(error!(Mismatch by peer, "ranks disagree: rank {peer} sent ({sent}), but rank {rank} expected ({expected})"))
 }

@@ -157,7 +157,7 @@ impl<T: Element> DeviceBuffer<T> {
     }
 
     pub(crate) fn whole(&self) -> Region {
-        Region { ptr: self.memory.ptr(), len: self.len, dtype: T::DTYPE, place: self.stream.place() }
+        Region::new(self.memory.ptr(), self.len, T::DTYPE, self.stream.place())
     }
 }
 

@@ -8,7 +8,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 use std::time::{Duration, Instant};
 
-use crate::dtype::DType;
+use crate::buffer::Contents;
+use crate::logical_type::TypeCode;
 use crate::operation::Operation;
 use crate::signature::Signature;
 use crate::transfer::Transfer;
@@ -41,9 +42,10 @@ impl Subject {
     #[inline]
     pub fn of(transfers: &[Transfer<'_>]) -> Self {
         let Some(first) = transfers.first() else { return Self([0; 3]) };
-        let kind = (first.region.dtype as u64) << 1 | u64::from(first.is_send);
+        let (kind, dtype) = (u64::from(first.is_send), u64::from(first.region.declared.0));
         let (count, peer) = (transfers.len().min(1023) as u64, first.peer.map_or(0, |peer| peer as u64 + 1));
-        Self([(count << 5 | kind) << 48, first.region.len as u64, peer << 32 | first.key & u64::from(u32::MAX)])
+        let address = dtype << 56 | peer << 32 | first.key & u64::from(u32::MAX);
+        Self([(count << 5 | kind) << 48, first.region.len as u64, address])
     }
 
     pub(super) fn collective(self) -> Option<Signature> {
@@ -56,10 +58,11 @@ impl Subject {
             return (signature.operation().map_or("refused", Operation::name), signature.arguments());
         }
         let (kind, [_, len, address]) = (self.0[0] >> 48, self.0);
-        let (is_send, dtype) = (kind % 2 == 1, DType::ALL.get((kind >> 1) as usize % 16).map_or("?", |t| t.name()));
-        let peer = (address >> 32).checked_sub(1).map_or("any rank".into(), |peer| format!("rank {peer}"));
+        let (is_send, contents) =
+            (kind % 2 == 1, Contents { declared: TypeCode((address >> 56) as u8), elements: len });
+        let peer = (address << 8 >> 40).checked_sub(1).map_or("any rank".into(), |peer| format!("rank {peer}"));
         let (way, tag) = (if is_send { "to" } else { "from" }, address as u32);
-        let first = format!("{dtype}, count {len}, {way} {peer}, tag {tag}");
+        let first = format!("{contents}, {way} {peer}, tag {tag}");
         match kind >> 5 {
             0 => ("batch", None),
             1 => (if is_send { "send" } else { "recv" }, Some(first)),

@@ -1,6 +1,6 @@
 //! Case V6: ranks that disagree get an error that shows both sides, and never wrong data.
 
-use anyccl::{Buf, BufMut, Communicator, Error, ErrorKind, Io, Layout, ReduceOp, Result};
+use anyccl::{Buf, BufMut, Call, Communicator, Error, ErrorKind, Io, Layout, LogicalType, ReduceOp, Result};
 use rstest::rstest;
 use rstest_reuse::apply;
 
@@ -107,4 +107,62 @@ fn v6_send_and_recv(#[case] setup: &str, #[values(3, 400_000)] count: usize) {
             assert!(got.iter().all(|&value| value == 0));
         });
     }
+}
+
+#[apply(host_backends)]
+fn v6_logical_types_in_the_same_bytes(#[case] setup: &str, #[values(false, true)] is_transfer: bool) {
+    use LogicalType::*;
+    for (types, words) in [
+        ([Some(F8E4M3Fn), Some(F8E5M2)], ["(float8_e4m3fn, count 8", "(float8_e5m2, count 8"]),
+        ([Some(F8E8M0Fnu), None], ["(float8_e8m0fnu, count 8", "(u8, count 8"]),
+        ([None, Some(Bool)], ["(u8, count 8", "(bool, count 8"]),
+        ([Some(ComplexF32), None], ["(complex f32, count 4", "(f32, count 8"]),
+    ] {
+        on_threads(setup, 2, |comm| {
+            let (rank, sent) = (comm.rank(), u8::from(comm.rank() == 0));
+            let (mut bytes, mut floats) = ([sent; 8], [f32::from(sent); 8]);
+            let buf = if types[0] == Some(ComplexF32) { BufMut::new(&mut floats) } else { BufMut::new(&mut bytes) };
+            let buf = types[rank].into_iter().fold(buf, BufMut::with_logical_type);
+            let call = match (is_transfer, rank) {
+                (false, _) => comm.broadcast(buf, 0),
+                (true, 0) => comm.send(Call::broadcast(buf, 0).input(), 1),
+                (true, _) => comm.recv(buf, 0),
+            };
+            assert!(rank == 0 || call.is_err());
+            assert_error(&first_error(comm, call), ErrorKind::Mismatch, &words);
+        });
+    }
+}
+
+#[apply(host_backends)]
+#[case::outside("outside")]
+fn v6_coalesced_lists(#[case] setup: &str) {
+    for theirs in [&[2, 3][..], &[5], &[3, 1, 1]] {
+        on_threads(setup, 2, |comm| {
+            let (own, mut packed) = ([&[3, 2], theirs][comm.rank()], [1; 5]);
+            let mut sum =
+                |lengths| comm.run(Call::all_reduce(Io::in_place(&mut packed), ReduceOp::Sum).coalesced(lengths));
+            // The other rank may reach the mismatch, and end the job, before this one has left the first call.
+            let call = sum(&[3, 2]).and_then(|()| sum(own));
+            assert_error(&call.unwrap_err(), ErrorKind::Mismatch, &["#2", "a list of lengths with checksum"]);
+        });
+    }
+}
+
+#[test]
+fn a_logical_type_or_a_list_that_does_not_fit_is_refused() {
+    let refusal =
+        |call: Call<'_, '_>, words| assert_error(&call.check(0, 1).unwrap_err(), ErrorKind::InvalidArgument, &[words]);
+    refusal(Call::broadcast(BufMut::new(&mut [0i32]).with_logical_type(LogicalType::Bool), 0), "1 x u8 for each bool");
+    let mut odd = [0f32; 3];
+    refusal(
+        Call::broadcast(BufMut::new(&mut odd).with_logical_type(LogicalType::ComplexF32), 0),
+        "3 x f32; expected 2 x f32",
+    );
+    let mut byte = [0u8];
+    refusal(
+        Call::all_reduce(BufMut::new(&mut byte).with_logical_type(LogicalType::F8E5M2).into(), ReduceOp::Sum),
+        "8-bit floats",
+    );
+    refusal(Call::broadcast(BufMut::new(&mut odd), 0).coalesced(&[1, 2]), "coalesced");
 }

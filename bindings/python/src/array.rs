@@ -115,13 +115,15 @@ impl OwnedBuffer for Array {
     fn as_buf(&self) -> Buf<'_> {
         // SAFETY: the exporter describes this memory, and keeps it for as long as the owner lives. That a device array
         // outlives its stream's work is up to the program.
-        unsafe { Buf::from_raw(self.view.address, self.len(), self.view.element.dtype(), self.view.place) }
+        let buf = unsafe { Buf::from_raw(self.view.address, self.len(), self.view.element.dtype(), self.view.place) };
+        self.view.element.logical().into_iter().fold(buf, Buf::with_logical_type)
     }
 
     fn as_buf_mut(&mut self) -> BufMut<'_> {
         let len = if self.view.is_writable { self.len() } else { 0 };
         // SAFETY: as above, and nothing of an array that is marked read-only is lent. An unversioned capsule has no mark.
-        unsafe { BufMut::from_raw(self.view.address, len, self.view.element.dtype(), self.view.place) }
+        let buf = unsafe { BufMut::from_raw(self.view.address, len, self.view.element.dtype(), self.view.place) };
+        self.view.element.logical().into_iter().fold(buf, BufMut::with_logical_type)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char};
 
-use anyccl::Place;
+use anyccl::{LogicalType, Place};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
@@ -70,7 +70,7 @@ fn element(format: &[u8], bytes: usize) -> Option<Element> {
         [b'B' | b'H' | b'I' | b'L' | b'Q' | b'N' | b'c'] => Element::unsigned(bytes),
         [b'e' | b'f' | b'd'] => Element::float(bytes),
         [b'Z', b'f' | b'd'] | [b'F' | b'D'] => Element::complex(bytes),
-        [b'?'] if bytes == 1 => Some(Element::Bool),
+        [b'?'] if bytes == 1 => Some(Element::Logical(LogicalType::Bool)),
         _ => None,
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::slice;
 
-use anyccl::{DType, Place};
+use anyccl::{DType, LogicalType, Place};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -14,6 +14,11 @@ use crate::view::{Element, View};
 
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
+/// DLPack's type codes 7 to 14.
+const FLOAT8_BY_CODE: [LogicalType; 8] = {
+    use LogicalType::*;
+    [F8E3M4, F8E4M3, F8E4M3B11Fnuz, F8E4M3Fn, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0Fnu]
+};
 
 #[repr(C)]
 struct Tensor {
@@ -156,8 +161,8 @@ fn element(code: u8, bits: usize) -> Option<Element> {
         (2, _) => Element::float(bytes),
         (4, 2) => Some(Element::Number(DType::BF16)),
         (5, _) => Element::complex(bytes),
-        (6, 1) => Some(Element::Bool),
-        (7..=14, 1) => Some(Element::Float8(code)),
+        (6, 1) => Some(Element::Logical(LogicalType::Bool)),
+        (7..=14, 1) => Some(Element::Logical(FLOAT8_BY_CODE[usize::from(code - 7)])),
         _ => None,
     }
 }

@@ -57,6 +57,7 @@ pub struct Collective {
     arrays: Option<(Array, Array)>,
     op: ReduceOp,
     root: usize,
+    /// Of the input and the output. For a call that takes no layout, the input's counts are those of a coalesced list.
     blocks: [Blocks; 2],
     timeout: Option<Duration>,
 }
@@ -74,10 +75,6 @@ impl Collective {
         };
         let arrays = (find("the input", given.input, Access::Read)?, find("the output", given.output, Access::Write)?);
         let (input, output) = match arrays {
-            (Some(input), Some(output)) if input.element() != output.element() => {
-                let (theirs, ours) = (output.element(), input.element());
-                return Err(Unfit::Because(format!("the output is {theirs}; expected {ours}, like the input")));
-            }
             (Some(input), Some(output)) => (input, output),
             (Some(input), None) if operation == Operation::Broadcast => (input.empty_like(), input.into_writable()?),
             (None, Some(output)) => (output.empty_like(), output),
@@ -91,9 +88,7 @@ impl Collective {
             None if !is_reduction(operation) => ReduceOp::Sum,
             name => {
                 let name = name.as_deref().unwrap_or("None");
-                let op = name.parse().map_err(|expected| format!("op is {name:?}; {expected}"));
-                let op = op.and_then(|op| input.element().lower(op));
-                op.map_err(Unfit::Because)?
+                name.parse().map_err(|expected| Unfit::Because(format!("op is {name:?}; {expected}")))?
             }
         };
         let blocks = match argument::<Option<[_; 2]>>("a count or an offset", given.layouts)? {
@@ -115,11 +110,11 @@ impl Collective {
             (operation, Some((input, output))) => {
                 let io = Io::from_bufs(input.as_buf(), output.as_buf_mut());
                 match operation {
-                    AllReduce => Call::all_reduce(io, op),
+                    AllReduce => Call::all_reduce(io, op).coalesced(&self.blocks[0].counts),
                     Reduce => Call::reduce(io, op, root),
                     ReduceScatter => Call::reduce_scatter(io, op),
                     ReduceScatterV => Call::reduce_scatter_v(io, of_input, op),
-                    AllGather => Call::all_gather(io),
+                    AllGather => Call::all_gather(io).coalesced(&self.blocks[0].counts),
                     AllGatherV => Call::all_gather_v(io, of_output),
                     Gather => Call::gather(io, root),
                     GatherV => Call::gather_v(io, of_output, root),

@@ -1,18 +1,13 @@
 //! What an exporter says about its memory.
 
 use std::ffi::c_void;
-use std::fmt;
 
-use anyccl::{DType, Place, ReduceOp};
+use anyccl::{DType, LogicalType, Place};
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub enum Element {
     Number(DType),
-    /// A pair of these.
-    Complex(DType),
-    Bool,
-    /// With its code in DLPack.
-    Float8(u8),
+    Logical(LogicalType),
 }
 
 impl Element {
@@ -33,44 +28,24 @@ impl Element {
     }
 
     pub fn complex(bytes: usize) -> Option<Self> {
-        let Self::Number(part) = Self::float(bytes / 2).filter(|_| bytes.is_multiple_of(2))? else { return None };
-        Some(Self::Complex(part))
+        let choices = [LogicalType::ComplexF16, LogicalType::ComplexF32, LogicalType::ComplexF64];
+        choices.into_iter().find(|logical| logical.width() * logical.dtype().size() == bytes).map(Self::Logical)
     }
 
     pub fn dtype(self) -> DType {
         match self {
-            Self::Number(dtype) | Self::Complex(dtype) => dtype,
-            Self::Bool | Self::Float8(_) => DType::U8,
+            Self::Number(dtype) => dtype,
+            Self::Logical(logical) => logical.dtype(),
         }
+    }
+
+    pub fn logical(self) -> Option<LogicalType> {
+        if let Self::Logical(logical) = self { Some(logical) } else { None }
     }
 
     /// How many of the library's elements make one of these.
     pub fn width(self) -> usize {
-        if matches!(self, Self::Complex(_)) { 2 } else { 1 }
-    }
-
-    /// The library's reduction that does `op` to such elements.
-    pub fn lower(self, op: ReduceOp) -> Result<ReduceOp, String> {
-        use ReduceOp::*;
-        match (self, op) {
-            (Self::Number(_), _) | (Self::Complex(_), Sum | Avg) | (Self::Bool, BitXor) => Ok(op),
-            (Self::Bool, Sum | Max | BitOr) => Ok(Max),
-            (Self::Bool, Prod | Min | BitAnd) => Ok(Min),
-            (Self::Bool, _) => Err(format!("{op} cannot reduce bools; expected numbers")),
-            (Self::Complex(_), _) => Err(format!("{op} cannot reduce complex numbers; expected sum or avg")),
-            (Self::Float8(_), _) => Err(format!("{op} cannot reduce 8-bit floats; expected a wider type")),
-        }
-    }
-}
-
-impl fmt::Display for Element {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Number(dtype) => write!(f, "{dtype}"),
-            Self::Complex(dtype) => write!(f, "complex {dtype}"),
-            Self::Bool => f.write_str("bool"),
-            Self::Float8(code) => write!(f, "DLPack's 8-bit float {code}"),
-        }
+        self.logical().map_or(1, LogicalType::width)
     }
 }
 

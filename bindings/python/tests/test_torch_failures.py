@@ -109,6 +109,61 @@ def test_a_mismatch_shows_both_sides():
     in_group(2, body)
 
 
+def transfer(rank, tensor):
+    (dist.recv if rank else dist.send)(tensor, 1 - rank)
+
+
+SAME_BYTES = {
+    "broadcast": lambda _, tensor: dist.broadcast(tensor, 0),
+    "async": lambda _, tensor: dist.broadcast(tensor, 0, async_op=True).wait(),
+    "transfer": transfer,
+    "gather": lambda rank, tensor: dist.gather(tensor, None if rank else [tensor.clone(), tensor.clone()]),
+    "all_reduce": lambda _, tensor: dist.all_reduce(tensor, dist.ReduceOp.MAX),
+    "operator": lambda _, tensor: torch.ops.anyccl.all_reduce_(tensor),
+}
+
+
+@pytest.mark.parametrize(
+    ("way", "types", "names"),
+    [
+        pytest.param("broadcast", "float8_e5m2 float8_e4m3fn", "float8_e5m2|float8_e4m3fn", marks=needs_torch(2, 13)),
+        pytest.param("transfer", "float8_e4m3fnuz uint8", "float8_e4m3fnuz|u8", marks=needs_torch(2, 13)),
+        ("gather", "complex64 float32", "complex f32, count 1|f32, count 2"),
+        ("async", "uint8 bool", "u8|bool"),
+        ("all_reduce", "bool uint8", "bool|u8"),
+        ("operator", "complex64 float32", "complex f32, count 1|f32, count 2"),
+    ],
+)
+def test_other_types_in_the_same_bytes_are_a_mismatch(way, types, names):
+    def body(rank):
+        # From its second call on, the operator takes its native path where it can.
+        torch.ops.anyccl.all_reduce_(torch.ones(1))
+        tensor = torch.zeros(8, dtype=torch.uint8).view(getattr(torch, types.split()[rank]))
+        with pytest.raises(anyccl.Mismatch) as raised:
+            SAME_BYTES[way](rank, tensor)
+            dist.barrier()
+        assert all(f"({name}" in str(raised.value) for name in names.split("|")), raised.value
+
+    in_group(2, body)
+
+
+@pytest.mark.parametrize("way", ["all_reduce", "all_gather"])
+def test_a_coalesced_list_in_another_order_is_a_mismatch(way):
+    def call(tensors):
+        if way == "all_reduce":
+            return dist.all_reduce_coalesced(tensors)
+        dist.all_gather_coalesced([[each.clone() for each in tensors] for _ in range(2)], tensors)
+
+    def body(rank):
+        call([torch.ones((2, 3) if rank else 6), torch.ones(2)])
+        store().set(str(rank), "")
+        store().wait(["0", "1"])
+        with pytest.raises(anyccl.Mismatch, match="a list of lengths"):
+            call([torch.ones(3), torch.ones(2)][:: -1 if rank else 1])
+
+    in_group(2, body)
+
+
 def test_wrong_arguments_are_refused_before_an_async_call_returns():
     def body(rank):
         values = torch.ones(2)

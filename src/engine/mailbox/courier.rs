@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use super::peer::{CREDIT_UNIT, Incoming, Outgoing, Peer, credit_for};
 use super::wire::{Frame, kind};
 use super::{Access, Mailbox, Part, Standing, Wire, reading};
+use crate::buffer::Contents;
 use crate::error::{Error, Result, error};
 use crate::group::{Group, Waiter};
 use crate::transfer::Transfer;
@@ -204,20 +205,17 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
     #[inline(always)]
     fn check_fit(&self, index: usize, peer: usize, frame: &Frame) -> Result<()> {
         let ours = &self.transfers[index].region;
-        let fits = (frame.bytes, frame.dtype()) == (ours.bytes() as u64, Some(ours.dtype));
+        let fits = (frame.bytes, frame.declared()) == (ours.bytes() as u64, ours.declared);
         if fits { Ok(()) } else { Err(self.misfit(index, peer, *frame)) }
     }
 
     #[cold]
     fn misfit(&self, index: usize, peer: usize, frame: Frame) -> Error {
-        let (ours, Some(sent)) = (self.transfers[index].region, frame.dtype()) else { return malformed(peer) };
-        let (count, tag, rank) = (frame.bytes / sent.size() as u64, frame.key(), self.waiter.group().rank());
-        error!(
-            Mismatch by peer,
-            "ranks disagree: rank {peer} sent ({sent}, count {count}, tag {tag}), but rank {rank} expected ({}, count {})",
-            ours.dtype,
-            ours.len
-        )
+        let (declared, tag, rank) = (frame.declared(), frame.key(), self.waiter.group().rank());
+        let Some(dtype) = declared.dtype() else { return malformed(peer) };
+        let sent = Contents { declared, elements: frame.bytes / dtype.size() as u64 };
+        let ours = self.transfers[index].region.contents();
+        error!(Mismatch by peer, "ranks disagree: rank {peer} sent ({sent}, tag {tag}), but rank {rank} expected ({ours})")
     }
 
     /// Acts on a match: an eager message is already in the buffer, and an offer has to be taken up.

@@ -8,9 +8,9 @@ use bytemuck::{Pod, Zeroable};
 
 use super::Part;
 use crate::control::Awaited;
-use crate::dtype::DType;
 use crate::error::Result;
 use crate::group::{Group, Waiter};
+use crate::logical_type::TypeCode;
 use crate::transfer::Transfer;
 
 pub(crate) trait Peers: Iterator<Item = usize> + Clone {}
@@ -144,7 +144,7 @@ impl Frame {
 
     #[inline]
     pub fn describing(kind: u8, transfer: &Transfer<'_>) -> Self {
-        let dtype = transfer.region.dtype as u8 | ((transfer.key >> 32) as u8) << 4;
+        let dtype = transfer.region.declared.0 | ((transfer.key >> 32) as u8) << TypeCode::BITS;
         Self { kind, dtype, tag: transfer.key as u32, bytes: transfer.region.bytes() as u64, ..Self::default() }
     }
 
@@ -161,11 +161,11 @@ impl Frame {
 
     #[inline]
     pub fn key(&self) -> u64 {
-        u64::from(self.dtype >> 4) << 32 | u64::from(self.tag)
+        u64::from(self.dtype >> TypeCode::BITS) << 32 | u64::from(self.tag)
     }
 
     #[inline]
-    pub fn dtype(&self) -> Option<DType> {
-        DType::ALL.get(usize::from(self.dtype & 0xf)).copied()
+    pub fn declared(&self) -> TypeCode {
+        TypeCode(self.dtype % (1 << TypeCode::BITS))
     }
 }

@@ -85,7 +85,7 @@ impl Passes {
                 counts.extend(
                     (0..count).map(|index| blocks.get(index).window(pass * stretch, stretch).len / dtype.size()),
                 );
-                Region { ptr, len: counts.iter().sum(), dtype, place: Place::host() }
+                Region::new(ptr, counts.iter().sum(), dtype, Place::host())
             };
             let (from, to) = (on_host(input, from_device, input_counts), on_host(output, to_device, output_counts));
             let regions = broadcast_root.map_or((from, to), |is_root| if is_root { (from, from) } else { (to, to) });

@@ -14,6 +14,11 @@ from .tensors import counts_of, readable, store
 _NO_LAYOUT = (None, None)
 
 
+def _coalesced(tensors: Sequence[Tensor]) -> tuple[tuple[list[int], None], tuple[None, None]]:
+    """The layouts of a call whose input is these tensors, packed. The ranks then compare the lengths too."""
+    return (counts_of(tensors), None), _NO_LAYOUT
+
+
 def barrier(plan: Plan) -> None:
     plan.call("barrier", None, None)
 
@@ -40,7 +45,7 @@ def _all_reduce_sparse(plan: Plan, tensor: Tensor, op: str) -> None:
     """Runs in its turn, since each call's lengths depend on the values and on the call before."""
     own = tensor.detach().coalesce()
     indices, values = readable(own.indices().T), readable(own.values())
-    form = f"{own.sparse_dim()} sparse dimensions of {list(own.shape)}"
+    form = f"{own.sparse_dim()} sparse dimensions of {list(own.shape)} and the op {op}"
     headers, first = indices.new_empty(plan.size, 2), plan.another()
     first.call("all_gather", indices.new_tensor([len(values), zlib.crc32(form.encode())]), headers)
     first.run()
@@ -65,7 +70,7 @@ def _all_reduce_sparse(plan: Plan, tensor: Tensor, op: str) -> None:
 def all_reduce_coalesced(plan: Plan, tensors: Sequence[Tensor], op: Reduction) -> None:
     if len(tensors) > 1 and all(tensor.dtype == tensors[0].dtype and not tensor.is_sparse for tensor in tensors):
         flat = plan.outputs(tensors, plan.operand(plan.inputs(tensors), op, may_change=True))
-        return plan.call("all_reduce", flat, flat, op.name)
+        return plan.call("all_reduce", flat, flat, op.name, 0, _coalesced(tensors))
     for tensor in tensors:
         all_reduce(plan, tensor, op)
 
@@ -87,7 +92,8 @@ def all_gather_coalesced(plan: Plan, output_lists: Sequence[Sequence[Tensor]], i
     counts = counts_of(inputs)
     if len(output_lists) != plan.size or any(counts_of(outputs) != counts for outputs in output_lists):
         raise ValueError(f"the outputs do not fit; expected a list for each rank, with tensors of {counts} elements")
-    plan.call("all_gather", plan.inputs(inputs), plan.outputs([each for outputs in output_lists for each in outputs]))
+    packed, results = plan.inputs(inputs), plan.outputs([each for outputs in output_lists for each in outputs])
+    plan.call("all_gather", packed, results, None, 0, _coalesced(inputs))
 
 
 def all_gather_singles(plan: Plan, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
