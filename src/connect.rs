@@ -32,10 +32,10 @@ pub fn connect(config: &Config) -> Result<Box<dyn Communicator>> {
     }));
     let group = Group::new(membership, Arc::new(connector), config.timeout, start);
 
-    // Ranks may have been built with different features, so they try only what all of them have. This exchange also
-    // opens the control links, so from here on a rank's death is noticed.
+    // Ranks may have been built with different features, so they try only what all of them have.
     let names: Vec<_> = candidates.iter().map(|backend| backend.name().to_owned()).collect();
-    let everyones = group.agree(Ok(names)).map_err(|error| group.fail(error))?;
+    let everyones =
+        group.agree(Ok(names)).and_then(|all| group.await_links().map(|()| all)).map_err(|error| group.fail(error))?;
     candidates.retain(|backend| everyones.iter().all(|names| names.iter().any(|name| name == backend.name())));
     common.get_or_init(|| candidates);
     let communicator = Connector::connect(&group).map_err(|error| group.fail(error))?;

@@ -66,6 +66,8 @@ mod consensus;
 mod trace;
 mod tune;
 
+mod failure;
+
 mod control;
 
 mod group;

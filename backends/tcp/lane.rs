@@ -18,6 +18,8 @@ const WATCHED_SLEEP: Duration = Duration::from_millis(5);
 
 enum Link {
     Unopened,
+    /// The peer may have accepted it, written and left, all before we hear so.
+    Opening,
     Open(Connection),
     Closed(ErrorKind),
 }
@@ -53,11 +55,11 @@ impl Lane {
     /// Takes over the links that have opened.
     #[inline]
     pub fn refresh(&mut self, group: &Group) {
-        let opened = group.control().lanes_opened();
-        if std::mem::replace(&mut self.seen, opened) != opened {
+        let settled = group.control().lanes_settled();
+        if std::mem::replace(&mut self.seen, settled) != settled {
             group.control().take_lanes(self.id, |peer, stream| {
-                socket::tune_for_data(stream.socket());
-                self.links[peer] = Link::Open(stream);
+                let stream = stream.inspect(|stream| socket::tune_for_data(stream.socket()));
+                self.links[peer] = stream.map_or(Link::Closed(ErrorKind::ConnectionRefused), Link::Open);
             });
         }
     }
@@ -70,8 +72,10 @@ impl Lane {
             Link::Closed(kind) => Err((*kind).into()),
             Link::Unopened => {
                 group.control().open_lane(peer, self.id);
+                self.links[peer] = Link::Opening;
                 Ok(0)
             }
+            Link::Opening => Ok(0),
         };
         written.map_err(|cause| group.blame_link(peer, cause))
     }
@@ -82,18 +86,18 @@ impl Lane {
         let read = match &mut self.links[peer] {
             Link::Open(stream) => stream.read(pieces),
             Link::Closed(kind) => return Err((*kind).into()),
-            Link::Unopened => return Ok(0),
+            Link::Unopened | Link::Opening => return Ok(0),
         };
         let read = if matches!(read, Ok(0)) { Err(ErrorKind::UnexpectedEof.into()) } else { nothing_yet(read) };
         read.inspect_err(|error| self.links[peer] = Link::Closed(error.kind()))
     }
 
-    pub fn is_open(&self, peer: usize) -> bool {
-        matches!(self.links[peer], Link::Open(_))
+    pub fn may_bring_more(&self, peer: usize) -> bool {
+        matches!(self.links[peer], Link::Open(_) | Link::Opening)
     }
 
     pub fn awaited(&self, peer: usize) -> Awaited {
-        if self.is_open(peer) { Awaited::Link(peer) } else { Awaited::Rank(peer) }
+        if self.may_bring_more(peer) { Awaited::Link(peer) } else { Awaited::Rank(peer) }
     }
 
     pub fn sleep(
@@ -119,15 +123,5 @@ impl Lane {
     pub fn waker(&mut self) -> Waker {
         self.alarm = self.alarm.take().or_else(|| poll::Waker::new().ok().map(Arc::new));
         self.alarm.clone().map_or_else(|| Waker::noop().clone(), Waker::from)
-    }
-}
-
-impl Drop for Lane {
-    fn drop(&mut self) {
-        for link in &self.links {
-            if let Link::Open(stream) = link {
-                socket::discard_input(stream.socket());
-            }
-        }
     }
 }

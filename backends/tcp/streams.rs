@@ -72,7 +72,7 @@ impl Wire for Streams {
     fn awaited(&self, peer: Option<usize>) -> Awaited {
         match peer {
             Some(peer) => self.lane.awaited(peer),
-            None if (0..self.lane.ranks()).any(|peer| self.lane.is_open(peer)) => Awaited::AnyLink,
+            None if (0..self.lane.ranks()).any(|peer| self.lane.may_bring_more(peer)) => Awaited::AnyLink,
             None => Awaited::Any,
         }
     }

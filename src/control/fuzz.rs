@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
 
-use super::health::{Notice, Reach};
-use super::message::{Doing, Frame, Hello, LaneName, Member, Message, Status};
+use super::message::{Answer, Hello, Purpose};
 use super::node::Node;
-use crate::consensus::{Ballot, Decision, Motion};
+use crate::consensus::{Ballot, Decision, Motion, Record, Report, Vote};
 use crate::error::error;
+use crate::failure::{Doing, Frame, Greeting, Member, Message, Notice, Packet, Post, Reach, Status, Voting};
 use crate::net::{self, Channel, fuzz::damaged};
 use crate::operation::Operation;
 use crate::signature::Signature;
@@ -21,27 +21,34 @@ fn frames() -> Vec<Vec<u8>> {
     let call = Signature::new(Operation::Reduce, DType::F32, None, 3, 1).after(Signature::default());
     let (member, error) = (Member { node: 1, seat: 0 }, error!(Timeout by 1, "x"));
     let decision = Decision { members: vec![(0, 1), (1, 1), (2, 1)], is_settled: false };
-    let ballot = Ballot { exclude: vec![1], seat: 1, is_ready: true };
+    let ballot = Ballot { exclude: vec![1], blamed: vec![2], seat: 1, is_ready: true };
+    let record = Record { round: 1, accepted: Some((0, decision.clone())) };
+    let report =
+        Report { heard: [0].into(), unheard: [1].into(), lost: [1].into(), gone: [(1, record.clone())].into() };
     let motions = [
-        Motion::Summon { round: 1 },
-        Motion::Vote { round: 3, ballot, accepted: Some((0, decision.clone())) },
+        Motion::Summon { round: 1, doubted: [1].into() },
+        Motion::Vote { round: 3, vote: Vote { ballot, report, accepted: record.accepted.clone() } },
         Motion::Propose { round: 2, decision: decision.clone() },
         Motion::Accept { round: 0 },
-        Motion::Commit(decision),
     ];
-    let statuses = [Doing::WaitingFor(member), Doing::Expecting(member), Doing::GaveUp(error.clone())];
-    let notices = [Reach::Everyone, Reach::Dependants { first_missed: 1 }];
-    let messages = [
-        Message::Parcel { serial: 4, items: vec![vec![1, 2]] },
-        Message::Ask { calls: vec![call] },
-        Message::Bye { calls: Some(vec![call]) },
-    ];
-    (messages.into_iter())
-        .chain(motions.map(|motion| Message::Motion { attempt: 0, motion }))
-        .chain(statuses.map(|doing| Message::Status(Status { last_collective: Some(call), doing })))
-        .chain(notices.map(|reach| Message::Notice(Notice { origin: 2, error: error.clone(), reach })))
-        .map(|message| Frame::Letter { from: 0, to: 0, message })
-        .chain([Frame::Welcome, Frame::Crossed, Frame::Goodbye])
+    let votings = motions.map(Voting::Motion).into_iter().chain([Voting::Record(record), Voting::Commit(decision)]);
+    let doings = [Doing::WaitingFor(member), Doing::Expecting(member), Doing::GaveUp(error.clone())];
+    let statuses = doings.map(|doing| Post::Status(Status { last_collective: Some(call), doing, is_flowing: true }));
+    let posts = [Post::Parcel { serial: 4, items: vec![vec![1, 2]] }, Post::Ask { calls: vec![call] }];
+    let notices = [Reach::Everyone, Reach::Dependants { first_missed: 1 }].map(|reach| Notice {
+        origin: 2,
+        error: error.clone(),
+        reach,
+        accused: Some(1),
+    });
+    (posts.into_iter().chain(statuses).map(Message::Post))
+        .chain(votings.map(|voting| Message::Shrink(0, voting)))
+        .chain(notices.map(Message::Notice))
+        .chain([Message::Bye { calls: Some(vec![call]) }])
+        .map(|message| Packet::Letter { from: 0, to: 0, message })
+        .chain([Packet::Ping, Packet::Goodbye, Packet::Forgotten { seat: 1 }])
+        .map(|packet| Frame::Packet(0, packet))
+        .chain([Frame::Ready, Frame::Ack(3)])
         .map(|frame| net::encode(&frame))
         .collect()
 }
@@ -50,16 +57,16 @@ fn framed(body: &[u8]) -> Vec<u8> {
     [b"accl", &(body.len() as u32).to_le_bytes(), body].concat()
 }
 
-fn hello(node: &Node, lane: Option<LaneName>) -> Hello {
-    Hello { job: node.roster.job, from: 2, to: 0, lane }
+fn hello(node: &Node, purpose: Purpose) -> Hello {
+    Hello { job: node.roster.job, from: 2, to: 0, purpose }
 }
 
-/// The control thread reads its links in order, so by then it has read what was sent before.
-fn is_welcoming(node: &Node) -> Option<Channel> {
-    let mut channel = Channel::dial(node.roster.addresses[0], &Default::default()).ok()?;
-    channel.send(&hello(node, None));
+/// The control thread reads its links before it answers a call, so by then it has read what was sent before.
+fn is_answering(node: &Node) -> bool {
+    let Ok(mut channel) = Channel::dial(node.roster.addresses[0], &Default::default()) else { return false };
+    channel.send(&Hello { to: 1, ..hello(node, Purpose::Control(Greeting { serial: 0, packets: 0 })) });
     let answer = channel.receive_by(Channel::MEMBER_LIMIT, Instant::now() + Duration::from_secs(20));
-    matches!(answer, Ok(Some(Frame::Welcome))).then_some(channel)
+    matches!(answer, Ok(Some(Answer::Stranger)))
 }
 
 proptest! {
@@ -90,15 +97,25 @@ proptest! {
         let config = Config { backend: "tcp".into(), timeout: Duration::from_millis(300), ..Config::default() };
         let Ok(comms) = crate::connect_local(&config, 3) else { return Err(TestCaseError::reject("connecting was slow")) };
         let node = comms[0].group().control().node.clone();
-        let lane = LaneName { own_seat: lane.0, their_seat: lane.1, id: lane.2 };
-        let mut links = [None, Some(lane)].map(|lane| {
+        // The serial number outdates the real rank's link.
+        let purposes = [
+            Purpose::Control(Greeting { serial: 1000, packets: 0 }),
+            Purpose::Lane { from_seat: lane.0, to_seat: lane.1, id: lane.2 },
+        ];
+        let mut links = purposes.map(|purpose| {
             let mut link = TcpStream::connect(node.roster.addresses[0])?;
-            link.write_all(&framed(&net::encode(&hello(&node, lane)))).map(|()| link)
+            link.write_all(&framed(&net::encode(&hello(&node, purpose)))).map(|()| link)
         });
-        for body in bodies.iter().filter(|body| net::decode::<Frame>(body).is_some()) {
-            let _ = links[0].as_mut().map(|link| link.write_all(&framed(body)));
+        for frame in bodies.iter().filter_map(|body| net::decode::<Frame>(body)) {
+            // Only the packet with the next number is taken, and the real rank has used up some.
+            let numbered = |number| match frame.clone() {
+                Frame::Packet(_, packet) => Frame::Packet(number, packet),
+                other => other,
+            };
+            let bytes: Vec<_> = (0..24).rev().flat_map(|number| framed(&net::encode(&numbered(number)))).collect();
+            let _ = links[0].as_mut().map(|link| link.write_all(&bytes));
         }
-        let _witnesses = [is_welcoming(&node), is_welcoming(&node)];
+        prop_assert!(is_answering(&node) && is_answering(&node));
         let _comms: Vec<_> = thread::scope(|scope| {
             let act = |mut comm: Box<dyn crate::Communicator>| scope.spawn(move || {
                 let _ = comm.run(Call::barrier().timeout(Duration::from_millis(20)));
@@ -114,6 +131,6 @@ proptest! {
             }
             threads.into_iter().map(|(_, thread)| thread.join()).collect::<Result<_, _>>()
         }).map_err(|_| TestCaseError::fail("a call panicked"))?;
-        prop_assert!(is_welcoming(&node).is_some(), "the control thread has died");
+        prop_assert!(is_answering(&node), "the control thread has died");
     }
 }

@@ -1,19 +1,20 @@
 //! What a group's caller sends through the control thread, and what that thread leaves for it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::Control;
-use super::message::{Member, Message, Status};
 use super::node::Command;
-use crate::consensus::{Decision, Motion};
-use crate::net::Connection;
+use crate::failure::{Member, Post, Status};
+use crate::net::{Closer, Connection};
 use crate::sync::lock;
 
-pub(super) enum Lane {
+enum Lane {
     Dialling,
-    Open(Connection),
+    /// For the backend to take. `None` if it cannot be opened.
+    Settled(Option<Connection>),
     Taken,
 }
 
@@ -22,18 +23,16 @@ pub(super) struct Mail {
     pub parcels: HashMap<(usize, u64), Vec<Vec<u8>>>,
     /// `None` while a question has yet to go out. An answer that comes meanwhile is to an older one.
     pub statuses: HashMap<Member, Option<Status>>,
-    pub lanes: HashMap<(usize, u8), Lane>,
-    /// The latest of each kind, by attempt, kind and sender.
-    pub motions: BTreeMap<(u32, u8, usize), Motion>,
-    /// The latest attempt at a `shrink` that was decided. The control thread answers for it.
-    pub decided: Option<(u32, Decision)>,
+    lanes: HashMap<(usize, u8), Lane>,
+    /// With the peer of each open lane.
+    closers: Vec<(usize, Closer)>,
 }
 
 #[derive(Default)]
 pub(super) struct Mailroom {
     pub mail: Mutex<Mail>,
-    /// How many data links have opened, so that a backend can look for new ones without the lock.
-    pub lanes_opened: AtomicUsize,
+    /// How many data links have opened or failed to, so that a backend can look for new ones without the lock.
+    lanes_settled: AtomicUsize,
     lanes_named: AtomicU8,
     serial: AtomicU64,
     /// How many parcels the control thread has put on their links.
@@ -66,7 +65,7 @@ impl Control {
     }
 
     pub fn post(self: &Arc<Self>, peer: usize, serial: u64, items: Vec<Vec<u8>>) {
-        self.node.command(Command::Send(Arc::clone(self), self.member(peer), Message::Parcel { serial, items }));
+        self.node.command(Command::Send(Arc::clone(self), self.member(peer), Post::Parcel { serial, items }));
     }
 
     /// Whether every parcel, one for each serial number, has left the queue.
@@ -79,29 +78,6 @@ impl Control {
     }
 }
 
-/// The messages of a `shrink`.
-impl Control {
-    pub fn send_motion(self: &Arc<Self>, peer: usize, attempt: u32, motion: Motion) {
-        self.node.command(Command::Send(Arc::clone(self), self.member(peer), Message::Motion { attempt, motion }));
-    }
-
-    /// Takes what has come for this attempt or before it, and the decisions of later ones.
-    pub fn take_motions(&self, attempt: u32) -> Vec<(u32, usize, Motion)> {
-        let mut mail = lock(&self.mailroom.mail);
-        let is_due = |key: &(u32, u8, usize), motion: &mut Motion| key.0 <= attempt || motion.is_decision();
-        mail.motions.extract_if(.., is_due).map(|((attempt, _, from), motion)| (attempt, from, motion)).collect()
-    }
-
-    pub fn publish_decision(&self, attempt: u32, decision: Decision) {
-        lock(&self.mailroom.mail).decided = Some((attempt, decision));
-    }
-
-    pub(super) fn decision(&self) -> Option<Message> {
-        let (attempt, decision) = lock(&self.mailroom.mail).decided.clone()?;
-        Some(Message::Motion { attempt, motion: Motion::Commit(decision) })
-    }
-}
-
 /// Data links for backends. Each pair of ranks has at most one connection in each lane.
 impl Control {
     /// All ranks of the group must call this in the same order.
@@ -110,26 +86,56 @@ impl Control {
     }
 
     #[inline]
-    pub fn lanes_opened(&self) -> usize {
-        self.mailroom.lanes_opened.load(Ordering::Acquire)
+    pub fn lanes_settled(&self) -> usize {
+        self.mailroom.lanes_settled.load(Ordering::Acquire)
     }
 
-    /// Starts to open a link, unless it is open or on its way.
+    /// Starts to open a link, unless it is open or on its way. It will come out of [`take_lanes`](Self::take_lanes).
     pub fn open_lane(self: &Arc<Self>, peer: usize, lane: u8) {
-        let mut mail = lock(&self.mailroom.mail);
-        if !mail.lanes.contains_key(&(peer, lane)) && !self.health.has_left(peer) {
-            mail.lanes.insert((peer, lane), Lane::Dialling);
+        if let Entry::Vacant(entry) = lock(&self.mailroom.mail).lanes.entry((peer, lane)) {
+            entry.insert(Lane::Dialling);
             self.node.command(Command::OpenLane(Arc::clone(self), peer, lane));
         }
     }
 
-    /// Hands over the links in `lane` that have opened since the last time, whichever side asked for them.
-    pub fn take_lanes(&self, lane: u8, mut adopt: impl FnMut(usize, Connection)) {
+    /// Hands over the links in `lane` that have opened since the last time, whichever side asked for them, and `None`
+    /// for those that never will.
+    pub fn take_lanes(&self, lane: u8, mut adopt: impl FnMut(usize, Option<Connection>)) {
         for (&(peer, _), state) in lock(&self.mailroom.mail).lanes.iter_mut().filter(|(key, _)| key.1 == lane) {
             match std::mem::replace(state, Lane::Taken) {
-                Lane::Open(stream) => adopt(peer, stream),
+                Lane::Settled(connection) => adopt(peer, connection),
                 other => *state = other,
             }
         }
+    }
+}
+
+/// The control thread's side of the data links.
+impl Control {
+    pub(super) fn is_dialling(&self, peer: usize, lane: u8) -> bool {
+        matches!(lock(&self.mailroom.mail).lanes.get(&(peer, lane)), Some(Lane::Dialling))
+    }
+
+    pub(super) fn has_had_lane(&self, peer: usize, lane: u8) -> bool {
+        matches!(lock(&self.mailroom.mail).lanes.get(&(peer, lane)), Some(Lane::Settled(_) | Lane::Taken))
+    }
+
+    pub(super) fn settle_lane(&self, peer: usize, lane: u8, connection: Option<Connection>) {
+        let mut mail = lock(&self.mailroom.mail);
+        mail.closers.extend(connection.as_ref().map(|connection| (peer, connection.closer())));
+        mail.lanes.insert((peer, lane), Lane::Settled(connection));
+        self.mailroom.lanes_settled.fetch_add(1, Ordering::Release);
+    }
+
+    /// For a peer that has left, which may be waiting to know that no more will come.
+    pub(super) fn stop_writing_to(&self, peer: usize) {
+        let mail = lock(&self.mailroom.mail);
+        mail.closers.iter().filter(|closer| closer.0 == peer).for_each(|(_, closer)| closer.stop_writing());
+    }
+
+    pub(super) fn surrender_lanes(&self) -> Vec<(usize, Closer)> {
+        let mut mail = lock(&self.mailroom.mail);
+        mail.lanes.clear();
+        std::mem::take(&mut mail.closers)
     }
 }

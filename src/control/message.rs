@@ -1,92 +1,37 @@
-//! What control threads say to each other.
+//! How a connection between two ranks begins.
 
 use serde::{Deserialize, Serialize};
 
-use super::health::Notice;
-use crate::consensus::Motion;
-use crate::error::Error;
-use crate::signature::Signature;
+use crate::failure::Greeting;
 
-/// A rank of one group. Each node numbers its own seats, and never uses a number twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Member {
-    /// The rank in the job.
-    pub node: usize,
-    pub seat: u64,
-}
-
-/// The first frame on every connection between ranks.
+/// The caller's first frame.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Hello {
     pub job: u128,
     pub from: usize,
     pub to: usize,
-    /// `None` for a control link. A data link is handed to its backend once it is welcomed.
-    pub lane: Option<LaneName>,
+    pub purpose: Purpose,
 }
 
-/// A data link of one group, as one of its ends sees it.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) enum Purpose {
+    Control(Greeting),
+    /// A data link, which is handed to its backend once it is welcomed.
+    Lane {
+        from_seat: u64,
+        to_seat: u64,
+        id: u8,
+    },
+}
+
+/// The only frame that the callee writes.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(super) struct LaneName {
-    pub own_seat: u64,
-    pub their_seat: u64,
-    pub id: u8,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) enum Frame {
+pub(super) enum Answer {
     Welcome,
-    /// Turns down a data link because the other side's call for the same one stands.
-    Crossed,
-    /// Tells a clean exit from a death. On a data link, it says that the group has been left.
-    Goodbye,
-    /// Between two seats.
-    Letter {
-        from: u64,
-        to: u64,
-        message: Message,
-    },
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) enum Message {
-    /// One step of an exchange between all ranks.
-    Parcel {
-        serial: u64,
-        items: Vec<Vec<u8>>,
-    },
-    /// From a rank that has waited long. The receiver compares these calls with its own and answers with its status.
-    Ask {
-        calls: Vec<Signature>,
-    },
-    Status(Status),
-    Notice(Notice),
-    /// Part of a `shrink`.
-    Motion {
-        attempt: u32,
-        motion: Motion,
-    },
-    /// The sender has left the group. It no longer knows its last calls if that was a while ago.
-    Bye {
-        calls: Option<Vec<Signature>>,
-    },
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Status {
-    pub last_collective: Option<Signature>,
-    pub doing: Doing,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) enum Doing {
-    Nothing,
-    /// In a call, of this group or of another.
-    WaitingFor(Member),
-    /// For a posted transfer, which may or may not be what holds the program up.
-    Expecting(Member),
-    WaitingForAny,
-    WaitingForDevice,
-    /// A call has failed, and it has made none in this group since.
-    GaveUp(#[serde(with = "crate::error::wire")] Error),
+    /// The port is no longer that of the rank which the caller wants.
+    Stranger,
+    /// The group of a data link is not there yet, or the callee's own call for the same link stands.
+    Later,
+    /// The group of a data link has been left, or the link has been opened before and cannot be opened again.
+    Never,
 }

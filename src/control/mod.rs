@@ -1,34 +1,37 @@
 //! The control thread: one for each rank of a job, shared by all its groups, and asleep unless something is wrong or
 //! a link is being opened.
 //!
-//! Control links open when first used. The exchanges that form a group leave each rank linked to the ranks at
-//! distances 1, 2, 4, ... from it, which is enough to spread a failure to all, whichever rank it is that died.
+//! It gives sockets and a clock to the [failure machine](crate::failure), which decides what their troubles mean.
 
 #[cfg(all(test, feature = "tcp"))]
 mod fuzz;
 mod health;
 mod history;
+mod lanes;
 mod letters;
 mod links;
 mod mail;
 mod message;
+mod monitor;
 mod node;
 mod report;
+mod stopping;
 mod thread;
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
 
-pub(crate) use self::health::{Awaited, Health};
+pub(crate) use self::health::Health;
 pub(crate) use self::history::mismatch;
 use self::mail::Mailroom;
-pub(crate) use self::message::{Doing, Member, Status};
 use self::node::Command;
 pub(crate) use self::node::{Node, Presence, Reservation};
 #[cfg(feature = "shm")]
 use crate::allocations::Allocations;
 use crate::error::{Error, error};
+pub(crate) use crate::failure::{Awaited, Doing, Member, Members, Status};
 use crate::sync::lock;
 use crate::trace::Recorder;
 use crate::tune::Book;
@@ -37,7 +40,7 @@ use crate::tune::Book;
 pub(crate) struct Charter {
     /// The same on all its ranks, and different for each group of a job.
     pub name: String,
-    pub members: Vec<Member>,
+    pub members: Arc<Members>,
     /// Each rank's rank in the group that this one was made from.
     pub former_ranks: Vec<usize>,
     /// How many shrinks it has behind it.
@@ -51,8 +54,15 @@ impl Charter {
         self.name == Self::WHOLE_JOB
     }
 
+    /// Only the latest of several shrinks in a row is named, or the name would grow without end.
+    pub fn name_after_shrink(&self, attempt: u32) -> String {
+        let is_shrunk = |(_, last): &(&str, &str)| last.starts_with("shrunk:");
+        let base = self.name.rsplit_once('/').filter(is_shrunk).map_or(self.name.as_str(), |(base, _)| base);
+        format!("{base}/shrunk:{}.{attempt}", self.generation + 1)
+    }
+
     pub fn whole_job(ranks: usize) -> Self {
-        let members = (0..ranks).map(|node| Member { node, seat: 0 }).collect();
+        let members = Arc::new(Members::new((0..ranks).map(|node| Member { node, seat: 0 }).collect()));
         Self { name: Self::WHOLE_JOB.into(), members, former_ranks: (0..ranks).collect(), generation: 0 }
     }
 }
@@ -77,10 +87,11 @@ pub(crate) struct Control {
     pub allocations: Allocations,
     /// For each rank, the lowest rank on its host.
     pub hosts: Vec<usize>,
-    ranks_by_node: HashMap<usize, usize>,
     /// For each track: 0 when not waiting, 1 for any rank, 2 for the device, else the rank plus 3; times two, plus one
     /// once the wait is long.
     awaited: [AtomicUsize; 3],
+    /// For each track, until when its call counts as moving data, as a [`Monitor::stamp`](monitor::Monitor::stamp).
+    flowing_until: [AtomicU64; 3],
     mailroom: Mailroom,
     /// This rank's latest failure in any group, and how many calls it had made in this one by then.
     excuse: Mutex<Option<(Error, u64)>>,
@@ -102,22 +113,24 @@ impl Membership {
         let host_of =
             |(rank, member): (usize, &Member)| *lowest.entry(presence.0.roster.hosts[member.node]).or_insert(rank);
         let control = Arc::new(Control {
-            hosts: charter.members.iter().enumerate().map(host_of).collect(),
+            hosts: charter.members.by_rank.iter().enumerate().map(host_of).collect(),
             node: Arc::clone(&presence.0),
-            health: Health::new(rank, charter.members.len()),
+            health: Health::new(rank, reservation.seat, Arc::clone(&presence.0.monitor)),
             recorder: Recorder::default(),
             book: Arc::default(),
             #[cfg(feature = "shm")]
             allocations: Allocations::default(),
-            ranks_by_node: charter.members.iter().enumerate().map(|(rank, member)| (member.node, rank)).collect(),
             charter,
             awaited: Default::default(),
+            flowing_until: Default::default(),
             mailroom: Mailroom::new(),
             excuse: Mutex::default(),
             aborts: AtomicUsize::new(0),
             offspring: Mutex::default(),
         });
+        // In this order, since joining delivers what has come for the seat.
         control.node.admit(&control);
+        control.health.join(Arc::clone(&control.charter.members));
         Self { control, presence }
     }
 }
@@ -134,21 +147,21 @@ impl Control {
     }
 
     pub fn member(&self, rank: usize) -> Member {
-        self.charter.members[rank]
+        self.charter.members.by_rank[rank]
     }
 
     /// The rank here of a rank of the job.
     pub fn rank_of_node(&self, node: usize) -> Option<usize> {
-        self.ranks_by_node.get(&node).copied()
+        self.charter.members.rank_of_node(node)
     }
 
     pub fn rank_of(&self, member: Member) -> Option<usize> {
-        self.rank_of_node(member.node).filter(|&rank| self.member(rank) == member)
+        self.charter.members.rank_of(member)
     }
 
     /// Readies an error of this group for the program, or for another group, to which its ranks mean nothing.
     pub fn export(&self, error: Error) -> Error {
-        let members = &self.charter.members;
+        let members = &self.charter.members.by_rank;
         if self.charter.is_whole_job() {
             return error;
         }
@@ -171,7 +184,7 @@ impl Control {
     /// Says goodbye to this group.
     pub fn leave(self: &Arc<Self>) {
         if self.node.birth.is_here() {
-            self.excuse().inspect(|excuse| self.withdraw(excuse.clone()));
+            self.excuse().inspect(|excuse| self.health.withdraw(excuse.clone()));
             if self.node.retire(self, self.health.has_failed()) {
                 self.node.command(Command::Leave(Arc::clone(self)));
             }
@@ -179,20 +192,11 @@ impl Control {
     }
 
     /// Poisons this rank and tells the others.
-    pub fn fail(self: &Arc<Self>, error: Error, collective: Option<u64>) {
+    pub fn fail(&self, error: Error, collective: Option<u64>) {
         if self.health.own_failure().is_none() {
             self.excuse_from_other_groups(&error);
         }
-        if let Some(notice) = self.health.fail(error, collective) {
-            self.node.command(Command::Spread(Arc::clone(self), notice));
-        }
-    }
-
-    /// Poisons this rank between two calls. The others may finish all that it has done its part in.
-    pub fn withdraw(self: &Arc<Self>, reason: Error) {
-        if let Some(notice) = self.health.withdraw(reason) {
-            self.node.command(Command::Spread(Arc::clone(self), notice));
-        }
+        self.health.fail(error, collective);
     }
 
     /// A program that fails in one group stops calling the rest, and their ranks should not blame it for that.
@@ -243,6 +247,15 @@ impl Control {
         self.awaited[track as usize].store(2 * awaited.map_or(0, code) + usize::from(is_long), Ordering::Relaxed);
     }
 
+    pub fn set_flowing(&self, track: Track, until: Option<Instant>) {
+        let stamp = until.map_or(0, |until| self.node.monitor.stamp(until));
+        self.flowing_until[track as usize].store(stamp, Ordering::Relaxed);
+    }
+
+    pub fn is_flowing(&self, track: Track) -> bool {
+        self.node.monitor.stamp(Instant::now()) < self.flowing_until[track as usize].load(Ordering::Relaxed)
+    }
+
     fn wait_on(&self, track: Track, must_be_long: bool) -> Option<Doing> {
         let word = self.awaited[track as usize].load(Ordering::Relaxed);
         match (word / 2, track) {
@@ -250,8 +263,10 @@ impl Control {
             (0, _) | (1 | 2, Track::Posted) => None,
             (1, _) => Some(Doing::WaitingForAny),
             (2, _) => Some(Doing::WaitingForDevice),
-            (code, Track::Calls | Track::Stream) => self.charter.members.get(code - 3).copied().map(Doing::WaitingFor),
-            (code, Track::Posted) => self.charter.members.get(code - 3).copied().map(Doing::Expecting),
+            (code, Track::Calls | Track::Stream) => {
+                self.charter.members.by_rank.get(code - 3).copied().map(Doing::WaitingFor)
+            }
+            (code, Track::Posted) => self.charter.members.by_rank.get(code - 3).copied().map(Doing::Expecting),
         }
     }
 
@@ -276,6 +291,7 @@ impl Control {
             .or_else(|| self.wait_in_call(false))
             .or_else(|| self.excuse().map(Doing::GaveUp))
             .unwrap_or_else(|| self.node.distraction());
-        Status { last_collective: self.health.history.recent().pop(), doing }
+        let is_flowing = self.is_flowing(Track::Calls) || self.is_flowing(Track::Posted);
+        Status { last_collective: self.health.history.recent().pop(), doing, is_flowing }
     }
 }

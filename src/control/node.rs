@@ -1,15 +1,16 @@
 //! What all the groups of one rank share: the control thread, and a seat for each group.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Once, Weak};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
-use super::health::Notice;
-use super::message::{Doing, Member, Message};
+use super::monitor::Monitor;
 use super::{Control, thread};
 use crate::config::{Config, Interrupt};
 use crate::error::{OrFail, Result};
+use crate::failure::{Doing, Machine, Member, Post};
 use crate::join::Roster;
 use crate::net::Door;
 use crate::os::fork::Birth;
@@ -21,12 +22,9 @@ use crate::trace::TraceFolder;
 const REMEMBERED: usize = 16;
 
 pub(super) enum Command {
-    Send(Arc<Control>, Member, Message),
+    Send(Arc<Control>, Member, Post),
     Ask(Arc<Control>, Member),
-    Spread(Arc<Control>, Notice),
     OpenLane(Arc<Control>, usize, u8),
-    /// A reserved seat has been taken or given up.
-    Seated(u64),
     Leave(Arc<Control>),
     WriteTrace,
     Stop,
@@ -34,19 +32,14 @@ pub(super) enum Command {
 
 #[derive(Default)]
 struct Seats {
-    next: u64,
-    reserved: HashSet<u64>,
     live: HashMap<u64, Arc<Control>>,
     departed: VecDeque<Arc<Control>>,
-    /// The outcome of each shrink, for good: a rank that has missed it would take all the others for gone.
-    decisions: HashMap<u64, Message>,
 }
 
 pub(super) enum Seat {
-    Reserved,
     Live(Arc<Control>),
     Departed(Arc<Control>),
-    Empty(Option<Message>),
+    Empty,
 }
 
 pub(crate) struct Node {
@@ -55,12 +48,15 @@ pub(crate) struct Node {
     pub roster: Roster,
     pub birth: Birth,
     pub interrupt: Interrupt,
+    /// How long leaving may wait for what has been sent to arrive.
+    pub(super) timeout: Duration,
+    pub host_timeout: Duration,
     pub profile_dir: Option<PathBuf>,
     pub(super) traces: Option<TraceFolder>,
     pub(super) commands: Mutex<Vec<Command>>,
     seats: Mutex<Seats>,
-    /// A job of one rank has neither of these.
-    pub(super) waker: Option<Waker>,
+    pub(super) monitor: Arc<Monitor>,
+    /// A job of one rank has none.
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -79,16 +75,20 @@ pub(crate) struct Presence(pub Arc<Node>);
 impl Presence {
     /// Returns the first seat, which is number 0 on every rank.
     pub fn start(config: &Config, roster: Roster, door: Option<Door>) -> Result<Reservation> {
+        let waker = door.as_ref().map(|_| Waker::new()).transpose().or_fail("start the control thread")?;
+        let machine = Machine::new(config.rank, roster.hosts.len(), config.host_timeout);
         let node = Arc::new(Node {
             rank: config.rank,
             traces: config.trace_dir.as_deref().map(|folder| TraceFolder::new(folder, roster.job, config.rank)),
             roster,
             birth: Birth::here(),
             interrupt: config.interrupt.clone(),
+            timeout: config.timeout,
+            host_timeout: config.host_timeout,
             profile_dir: config.profile_dir.clone(),
             commands: Mutex::new(Vec::with_capacity(64)),
             seats: Mutex::default(),
-            waker: door.as_ref().map(|_| Waker::new()).transpose().or_fail("start the control thread")?,
+            monitor: Arc::new(Monitor::new(machine, waker)),
             thread: Mutex::new(None),
         });
         let first = Arc::new(Self(Arc::clone(&node))).reserve();
@@ -107,11 +107,7 @@ impl Presence {
     }
 
     pub fn reserve(self: &Arc<Self>) -> Reservation {
-        let mut seats = lock(&self.0.seats);
-        let seat = seats.next;
-        seats.next += 1;
-        seats.reserved.insert(seat);
-        Reservation { presence: Arc::clone(self), seat }
+        Reservation { presence: Arc::clone(self), seat: self.0.monitor.change(Machine::reserve) }
     }
 }
 
@@ -129,15 +125,13 @@ pub(crate) struct Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let node = &self.presence.0;
-        lock(&node.seats).reserved.remove(&self.seat);
-        node.command(Command::Seated(self.seat));
+        self.presence.0.monitor.change(|machine| machine.release(self.seat));
     }
 }
 
 impl Node {
     pub(super) fn command(&self, command: Command) {
-        if let Some(waker) = &self.waker {
+        if let Some(waker) = &self.monitor.waker {
             lock(&self.commands).push(command);
             waker.wake();
         }
@@ -160,8 +154,7 @@ impl Node {
         let departed = || seats.departed.iter().find(|control| control.seat() == seat).cloned();
         match seats.live.get(&seat) {
             Some(control) => Seat::Live(Arc::clone(control)),
-            None if seats.reserved.contains(&seat) => Seat::Reserved,
-            None => departed().map_or_else(|| Seat::Empty(seats.decisions.get(&seat).cloned()), Seat::Departed),
+            None => departed().map_or(Seat::Empty, Seat::Departed),
         }
     }
 
@@ -171,9 +164,8 @@ impl Node {
 
     /// Returns whether the group was still live.
     pub(super) fn retire(&self, control: &Control, is_remembered: bool) -> bool {
-        let (decision, mut seats) = (control.decision(), lock(&self.seats));
+        let mut seats = lock(&self.seats);
         let Some(control) = seats.live.remove(&control.seat()) else { return false };
-        seats.decisions.extend(decision.map(|decision| (control.seat(), decision)));
         seats.departed.extend(is_remembered.then_some(control));
         if seats.departed.len() > REMEMBERED {
             seats.departed.pop_front();

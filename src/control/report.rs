@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use super::Control;
-use super::message::Doing;
 use super::node::Node;
 use crate::error::{Result, error};
+use crate::failure::Doing;
 use crate::trace::{Failure, GroupTrace};
 
 impl Control {
@@ -18,7 +18,7 @@ impl Control {
         };
         GroupTrace {
             name: self.charter.name.clone(),
-            members: self.charter.members.iter().map(|member| member.node).collect(),
+            members: self.charter.members.by_rank.iter().map(|member| member.node).collect(),
             failure: failure.as_ref().map(Failure::from),
             waiting_for,
             calls: self.recorder.recent(),

@@ -1,93 +1,222 @@
 //! The control thread's event loop. It never blocks on any one peer.
 
 use std::collections::{HashMap, HashSet};
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::links::Link;
-use super::message::{Member, Message};
-use super::node::{Command, Node};
+use super::lanes::Lanes;
+use super::links::{Event, Links, setback};
+use super::message::{Answer, Hello, Purpose};
+use super::node::{Command, Node, Seat};
+use super::stopping::Stopping;
 use crate::error::error;
-use crate::net::{Door, Guard};
+use crate::failure::{Action, Greeting, Member, Notice, Reach, link_timeout};
+use crate::net::{Channel, Door, Guard};
 use crate::os::poll::PollSet;
+use crate::os::socket::{self, Watch};
 use crate::sync::lock;
-
-/// How long last words may take to go out, on a link that is still being opened.
-pub(super) const LINGER: Duration = Duration::from_millis(200);
 
 pub(super) struct Thread<'a> {
     pub node: &'a Node,
-    pub guard: Guard,
-    pub links: Vec<Link>,
-    /// Nodes that have said goodbye, or whose doors are shut.
-    pub gone: HashSet<usize>,
-    /// Nodes whose links ended without a goodbye, and that have not been heard from since.
-    pub lost: HashSet<usize>,
+    guard: Guard,
+    pub links: Links,
+    pub lanes: Lanes,
     /// Our seats, and who owes them an answer. Asking a stopped rank again and again would fill its socket.
     pub asked: HashSet<(u64, Member)>,
-    /// Letters for seats that are only reserved so far.
-    pub early: HashMap<u64, Vec<(Member, Message)>>,
-    pub is_trace_due: bool,
+    /// The nodes that are out of reach, by the address of their host, which one warning is enough for.
+    silent: HashMap<IpAddr, HashSet<usize>>,
+    actions: Vec<Action>,
+    is_trace_due: bool,
+    pub stopping: Option<Stopping>,
 }
 
 pub(super) fn run(node: &Node, mut door: Door) {
-    let Some(waker) = &node.waker else { return };
-    let (links, gone, lost, asked, early) = Default::default();
-    let mut thread = Thread { node, guard: door.guard.clone(), links, gone, lost, asked, early, is_trace_due: false };
+    let Some(waker) = &node.monitor.waker else { return };
+    let (links, lanes, asked, silent, actions, is_trace_due, stopping) = Default::default();
+    let guard = door.guard.clone();
+    let mut thread = Thread { node, guard, links, lanes, asked, silent, actions, is_trace_due, stopping };
     let (mut poll, mut commands) = (PollSet::default(), Vec::with_capacity(64));
-    let mut stop_by: Option<Instant> = None;
     loop {
         poll.clear();
-        for link in &thread.links {
-            link.channel.watch(&mut poll);
-        }
+        thread.links.watch(&mut poll);
         waker.watch(&mut poll);
-        let due = door.watch(&mut poll);
-        poll.wait(due.into_iter().chain(stop_by.map(|end| end.saturating_duration_since(Instant::now()))).min());
+        let lanes_due = thread.lanes.watch(&mut poll).map(|due| due.saturating_duration_since(Instant::now()));
+        let stopping_due = thread.stopping.as_ref().map(Stopping::due_in);
+        let dues = [door.watch(&mut poll), lanes_due, stopping_due, node.monitor.due_in()];
+        poll.wait(dues.into_iter().flatten().min());
+        waker.reset();
 
-        thread.read_links(&poll);
+        thread.links.read(&poll);
+        // Before any new link is greeted, or the end of the old one would be taken for that of the new.
+        thread.run_machine();
         match door.admit() {
             Ok(callers) => callers.into_iter().for_each(|(hello, channel)| thread.greet(&hello, channel)),
             Err(cause) => {
                 for control in node.live_groups() {
-                    thread.raise(&control, error!(Backend, "cannot accept a connection: {cause}"));
+                    control.health.raise(error!(Backend, "cannot accept a connection: {cause}"));
                 }
                 // The caller is still there, so without a pause this loop would spin.
                 std::thread::sleep(Duration::from_millis(10));
             }
         }
-        waker.reset();
         std::mem::swap(&mut commands, &mut *lock(&node.commands));
-        let goes_on = commands.drain(..).all(|command| thread.obey(command));
+        commands.drain(..).for_each(|command| thread.obey(command));
+        thread.tend_lanes(&poll);
+        thread.carry_out_actions();
         if std::mem::take(&mut thread.is_trace_due) {
             node.write_trace_after_failure();
         }
-        stop_by = stop_by.or_else(|| (!goes_on).then(|| Instant::now() + LINGER));
-        if stop_by
-            .is_some_and(|end| Instant::now() >= end || !thread.links.iter().any(|link| link.channel.has_unsent()))
-        {
-            return thread.say_goodbye();
+        if thread.may_stop() {
+            return;
         }
     }
 }
 
 impl Thread<'_> {
-    /// Returns whether to go on.
-    fn obey(&mut self, command: Command) -> bool {
+    fn obey(&mut self, command: Command) {
         match command {
-            Command::Send(control, to, message) => {
-                let parcels = u64::from(matches!(message, Message::Parcel { .. }));
-                self.write(control.seat(), to, message);
-                control.mailroom.posted.fetch_add(parcels, Ordering::Release);
+            Command::Send(control, to, post) => {
+                self.post(control.seat(), to, post);
+                self.carry_out_actions();
+                control.mailroom.posted.fetch_add(1, Ordering::Release);
             }
             Command::Ask(control, peer) => self.ask(&control, peer),
-            Command::Spread(control, notice) => self.tell_neighbours(&control, &[Message::Notice(notice)]),
-            Command::OpenLane(control, peer, lane) => self.open_lane(&control, peer, lane),
-            Command::Seated(seat) => self.catch_up(seat),
-            Command::Leave(control) => self.leave(&control),
+            Command::OpenLane(control, peer, lane) => self.lanes.open(control, peer, lane),
+            Command::Leave(control) => {
+                control.health.leave();
+                self.asked.retain(|&(seat, _)| seat != control.seat());
+                self.carry_out_actions();
+                self.lanes.close_all(&control);
+            }
             Command::WriteTrace => self.is_trace_due = true,
-            Command::Stop => return false,
+            Command::Stop => drop(self.stopping.get_or_insert_with(Stopping::new)),
         }
-        true
+    }
+
+    fn run_machine(&mut self) {
+        let events = self.links.events.drain(..);
+        self.node.monitor.run(|machine| events.for_each(|(node, event)| event.tell(node, machine)));
+    }
+
+    pub fn carry_out_actions(&mut self) {
+        let mut actions = std::mem::take(&mut self.actions);
+        loop {
+            self.node.monitor.take_actions(&mut actions);
+            if actions.is_empty() {
+                break;
+            }
+            actions.drain(..).for_each(|action| self.carry_out(action));
+            if !self.links.events.is_empty() {
+                self.run_machine();
+            }
+        }
+        self.actions = actions;
+    }
+
+    fn carry_out(&mut self, action: Action) {
+        match action {
+            Action::Dial { node, greeting } => self.open_link(node, greeting),
+            Action::Write { node, frame } => self.links.write(node, &frame),
+            Action::Close { node } => self.links.reset_outgoing(node),
+            Action::Deliver { from, seat, post } => self.deliver(from, seat, post),
+            Action::ReportFailure { seat, notice } => self.report_failure(seat, &notice),
+            Action::ReportDeparture { from, seat } => {
+                if let Seat::Live(control) = self.node.seat(seat) {
+                    control.rank_of(from).inspect(|&peer| control.stop_writing_to(peer));
+                }
+            }
+            Action::ReportSilence { node, is_refusing } => self.report_silence(node, is_refusing),
+            Action::ReportReturn { node } => {
+                if let Some(host) = self.end_silence(node) {
+                    tracing::warn!("rank {} reaches host {host} again", self.node.rank);
+                }
+            }
+            Action::ReportGone { node } => {
+                self.end_silence(node);
+                self.links.close_incoming(node);
+                self.asked.retain(|(_, member)| member.node != node);
+            }
+        }
+    }
+
+    fn report_failure(&mut self, seat: u64, notice: &Notice) {
+        self.is_trace_due |= notice.reach == Reach::Everyone;
+        if let Seat::Live(control) = self.node.seat(seat) {
+            let (rank, group) = (control.health.rank, &control.charter.name);
+            tracing::debug!(rank, group, origin = notice.origin, "learned of a failure: {}", notice.error);
+        }
+    }
+
+    fn report_silence(&mut self, node: usize, is_refusing: bool) {
+        let (rank, host, limit) = (self.node.rank, self.node.roster.addresses[node].ip(), self.node.host_timeout);
+        let nodes = self.silent.entry(host).or_default();
+        if nodes.insert(node) && nodes.len() == 1 {
+            let symptom = if is_refusing { "refuses connections" } else { "does not answer" };
+            tracing::warn!(
+                "rank {rank} cannot reach rank {node}: its host {host} {symptom}. It is tried again and again, and \
+                 calls wait for it for {limit:?} (host_timeout)"
+            );
+        }
+    }
+
+    /// Returns the node's host, if no other node there is out of reach.
+    fn end_silence(&mut self, node: usize) -> Option<IpAddr> {
+        let host = self.node.roster.addresses[node].ip();
+        let nodes = self.silent.get_mut(&host)?;
+        (nodes.remove(&node) && nodes.is_empty()).then_some(host)
+    }
+
+    fn control_watch(&self) -> Watch {
+        Watch::Control(link_timeout(self.node.host_timeout))
+    }
+
+    fn open_link(&mut self, node: usize, greeting: Greeting) {
+        self.links.reset_outgoing(node);
+        let serial = greeting.serial;
+        match self.dial(node, Purpose::Control(greeting)) {
+            Ok(channel) => self.links.add_outgoing(node, serial, channel),
+            Err(cause) => self.links.events.push((node, Event::Progress { serial, progress: setback(&cause) })),
+        }
+    }
+
+    /// If this process is short of descriptors or memory, that fails the groups which it shares with `node`.
+    pub fn dial(&self, node: usize, purpose: Purpose) -> io::Result<Channel> {
+        let watch = match purpose {
+            Purpose::Control(_) => self.control_watch(),
+            Purpose::Lane { .. } => Watch::Data(self.node.host_timeout),
+        };
+        let roster = &self.node.roster;
+        let mut channel = Channel::dial_watched(roster.addresses[node], &self.guard, watch).inspect_err(|cause| {
+            let groups = if socket::is_exhaustion(cause) { self.node.live_groups() } else { Vec::new() };
+            let member = |control: &Arc<super::Control>| {
+                control.rank_of_node(node).filter(|&peer| !control.health.has_left(peer))
+            };
+            for (control, peer) in groups.iter().filter_map(|control| Some((control, member(control)?))) {
+                control.health.raise(error!(Backend, "cannot open a connection to rank {peer}: {cause}"));
+            }
+        })?;
+        channel.send(&Hello { job: roster.job, from: self.node.rank, to: node, purpose });
+        Ok(channel)
+    }
+
+    fn greet(&mut self, hello: &Hello, mut channel: Channel) {
+        let &Hello { job, from: node, to, purpose } = hello;
+        if job != self.node.roster.job || to != self.node.rank {
+            return channel.send(&Answer::Stranger);
+        }
+        match purpose {
+            Purpose::Control(greeting) => {
+                if self.node.monitor.run(|machine| machine.greet(node, greeting)) {
+                    let _ = socket::watch(channel.stream(), self.control_watch());
+                    self.links.add_incoming(node, channel);
+                }
+            }
+            Purpose::Lane { from_seat, to_seat, id } => {
+                self.answer_lane(Member { node, seat: from_seat }, to_seat, id, channel);
+            }
+        }
     }
 }

@@ -10,7 +10,7 @@ use crate::call::Call;
 use crate::config::{Algorithm, Config};
 use crate::dtype::ReduceOp;
 use crate::error::Result;
-use crate::group::{Group, Waiter};
+use crate::group::{Group, Headway, Waiter};
 use crate::kernels::{Stores, Terms};
 use crate::schedule::{Block, Hosts, LINE, Schedule, Step};
 use crate::tune::{Choice, Tuner};
@@ -207,6 +207,7 @@ impl Runner {
             }
             if !(self.sends.is_empty() && self.recvs.is_empty()) {
                 compute.settle()?;
+                waiter.headway = Headway::Segments { done: oldest, of: segments };
                 // SAFETY: every span is inside a validated buffer or a scratch slot, and no schedule receives into a
                 // block that the same round uses otherwise, which its symbolic test proves. Segments share no memory.
                 unsafe { transport.exchange(waiter, &self.sends, &self.recvs) }?;

@@ -38,6 +38,15 @@ impl Group {
         Ok(items)
     }
 
+    /// Waits until the ranks that watch over this one would see it die. Call it after a new group's first exchange.
+    pub(crate) fn await_links(&self) -> Result<()> {
+        let (health, mut waiter) = (&self.control().health, self.waiter());
+        while let Some(peer) = health.first_unlinked() {
+            waiter.until(Some(peer), || (health.first_unlinked() != Some(peer)).then_some(()))?;
+        }
+        Ok(())
+    }
+
     /// Gives every rank all the values, or else the same error: that of the lowest rank that failed.
     pub(crate) fn agree<T>(&self, own: Result<T>) -> Result<Vec<T>>
     where

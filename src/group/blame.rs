@@ -3,14 +3,14 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::Group;
 use super::wait::GRACE;
+use super::{Group, Headway};
 use crate::control::{self, Awaited, Doing, Member, Status};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::signature::Signature;
 
-/// A control thread that takes longer than this belongs to a stopped process or a silent host.
-const ANSWER_WITHIN: Duration = Duration::from_millis(400);
+/// How long a failure in a vendor's library waits for news of a death that would explain it.
+const SYMPTOM_WAITS: Duration = Duration::from_millis(100);
 
 const SILENT: &str = "does not answer; it is stopped, or its host cannot be reached";
 
@@ -65,13 +65,13 @@ impl Group {
             Err(cause) => return cause,
         };
         if let Some(peer) = only_peer {
-            return self.follow_waits(peer, ", or a device is stuck");
+            return self.follow_waits(peer, ", or a device is stuck", Headway::Unknown);
         }
         // A rank that is less far behind, or is itself waiting, may only be held up by the others.
         let progress = |status: &Status| status.last_collective.map(Signature::sequence);
         let absent = statuses.iter().filter(|(_, status)| progress(status) < self.sequence());
         match absent.min_by_key(|(_, status)| (progress(status), !matches!(status.doing, Doing::Nothing))) {
-            Some(&(peer, _)) => self.follow_waits(peer, ""),
+            Some(&(peer, _)) => self.follow_waits(peer, "", Headway::Unknown),
             None => (0..self.size)
                 .filter(|&peer| peer != self.rank)
                 .find_map(|peer| self.known_cause(peer))
@@ -93,7 +93,13 @@ impl Group {
 
     fn await_answer(&self, peer: Member, start: Instant) -> Option<Status> {
         let answer = || self.control().answer_of(peer);
-        poll(start, ANSWER_WITHIN, || answer().map(Some).or_else(|| self.known_cause_of(peer).map(|_| None))).flatten()
+        poll(start, self.patience(), || answer().map(Some).or_else(|| self.known_cause_of(peer).map(|_| None)))
+            .flatten()
+    }
+
+    /// A control thread that takes longer than this to answer belongs to a stopped process or a silent host.
+    fn patience(&self) -> Duration {
+        self.control().health.patience()
     }
 
     fn known_failure(&self) -> Option<Error> {
@@ -111,17 +117,25 @@ impl Group {
     }
 
     #[cold]
-    pub(crate) fn blame_timeout(&self, awaited: Awaited) -> Error {
+    pub(crate) fn blame_timeout(&self, awaited: Awaited, headway: Headway) -> Error {
         match awaited.rank() {
-            Some(peer) => self.follow_waits(peer, ""),
+            Some(peer) => self.follow_waits(peer, "", headway),
             None if awaited == Awaited::Device => self.blame_device_timeout(None),
             None => (self.control().health.fatal())
                 .unwrap_or_else(|| error!(Timeout, "{}: no rank sent a matching message", self.describe_timeout())),
         }
     }
 
+    /// The error for a call that has waited for `peer` while its host was out of reach, for the host timeout.
+    #[cold]
+    pub(crate) fn blame_host(&self, peer: usize) -> Error {
+        let (node, rank) = (&self.control().node, self.rank);
+        let (host, limit) = (node.roster.addresses[self.control().member(peer).node].ip(), node.host_timeout);
+        error!(PeerLost by peer, "rank {rank} cannot reach rank {peer}: its host {host} has been out of reach for {limit:?} (host_timeout)")
+    }
+
     /// Follows the chain of who waits for whom, to its end. `doubt` ends a finding that may have another explanation.
-    fn follow_waits(&self, first: usize, doubt: &str) -> Error {
+    fn follow_waits(&self, first: usize, doubt: &str, headway: Headway) -> Error {
         let (control, what) = (self.control(), self.describe_timeout());
         let (mut chain, mut suspect) = (vec![control.member(self.rank).node], control.member(first));
         let accuse = |node: usize, finding: String| {
@@ -129,6 +143,12 @@ impl Group {
         };
         // A rank with a posted transfer need not be held up by it. It stays at fault unless that leads to a failure.
         let mut idler = None;
+        // Ranks that wait for each other are in no deadlock while data moves, or if all have made the same collective.
+        let (mut is_flowing, mut is_same_call) = (control.is_flowing(self.track), doubt.is_empty());
+        let slowness = |is_flowing: bool| {
+            let symptom = if is_flowing { "data was still moving" } else { "data has stopped moving" };
+            error!(Timeout by first, "{what}: rank {first} has made the matching call, and {symptom}{headway}")
+        };
         loop {
             let (status, node) = (self.interview(suspect), suspect.node);
             if let Some(cause) = self.known_cause_of(suspect) {
@@ -137,17 +157,25 @@ impl Group {
             let Some(status) = status else { return accuse(node, SILENT.into()) };
             chain.push(node);
             let is_here = control.rank_of(suspect).is_some();
-            let absence = || match status.last_collective {
-                _ if !is_here => {
+            let has_made_call = is_here
+                && self.sequence().is_some_and(|own| status.last_collective.is_some_and(|last| last.sequence() >= own));
+            (is_flowing, is_same_call) = (is_flowing || status.is_flowing, is_same_call && has_made_call);
+            let absence = || match (is_here, has_made_call) {
+                (false, _) => {
                     format!("has not made a call that {} awaits in another group", self.name_of(chain[chain.len() - 2]))
                 }
-                Some(last) if self.sequence() == Some(last.sequence()) => "has made this call too, but is slow".into(),
-                _ => describe_absence(&status),
+                (true, true) => format!("has made this call too, but is slow{headway}"),
+                (true, false) => describe_absence(&status),
             };
             let verdict = match &status.doing {
                 Doing::GaveUp(cause) => {
                     let error = error!(Timeout, "{what}: {} has given up: {cause}", self.name_of(node));
                     return self.accuse(cause.job_peer().unwrap_or(node), error);
+                }
+                _ if headway.is_in_message() => slowness(is_flowing),
+                Doing::WaitingFor(next) if chain.contains(&next.node) && is_same_call => slowness(is_flowing),
+                Doing::WaitingFor(next) if chain.contains(&next.node) && is_flowing => {
+                    accuse(node, format!("is in a call too, and data was still moving{headway}"))
                 }
                 Doing::WaitingFor(next) if chain.contains(&next.node) => {
                     let cycle: Vec<_> = chain.iter().chain([&next.node]).map(|&node| self.name_of(node)).collect();
@@ -188,16 +216,7 @@ impl Group {
         }
     }
 
-    /// The rank that `error` blames, if that is for its silence and it still does not answer.
-    pub(crate) fn silent_culprit(&self, error: &Error) -> Option<usize> {
-        let (control, start) = (self.control(), Instant::now());
-        let may_be_silent = matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost);
-        let culprit = error.peer().filter(|&peer| may_be_silent && peer != self.rank && peer < self.size)?;
-        control.ask(control.member(culprit));
-        poll(start, ANSWER_WITHIN, || self.has_answered(culprit).then_some(())).is_none().then_some(culprit)
-    }
-
-    /// Or has left, and so never will.
+    /// Whether `peer` has answered the last question, or has left, and so never will.
     fn has_answered(&self, peer: usize) -> bool {
         let control = self.control();
         control.answer_of(control.member(peer)).is_some() || control.health.has_left(peer)
@@ -244,13 +263,13 @@ impl Group {
             (1..self.size.min(64)).map(|distance| (self.rank + distance) % self.size).filter(|&peer| !is_culprit(peer));
         // The notice goes before the question on every link.
         peers.clone().for_each(|peer| control.ask(control.member(peer)));
-        poll(start, ANSWER_WITHIN, || peers.clone().all(|peer| self.has_answered(peer)).then_some(()));
+        poll(start, self.patience(), || peers.clone().all(|peer| self.has_answered(peer)).then_some(()));
     }
 
     /// The error for a failure in a vendor's library, which may only be how another rank's death shows there.
     #[cold]
     pub(crate) fn blame_symptom(&self, symptom: Error) -> Error {
-        let cause = (self.size > 1).then(|| poll(Instant::now(), ANSWER_WITHIN / 4, || self.known_failure())).flatten();
+        let cause = (self.size > 1).then(|| poll(Instant::now(), SYMPTOM_WAITS, || self.known_failure())).flatten();
         cause.unwrap_or_else(|| symptom.with_peer(self.rank).during(format_args!("on rank {}", self.rank)))
     }
 
@@ -259,7 +278,9 @@ impl Group {
     pub(crate) fn blame_link(&self, peer: usize, cause: impl std::fmt::Display) -> Error {
         let start = Instant::now();
         self.control().ask(self.control().member(peer));
-        poll(start, ANSWER_WITHIN, || self.known_cause(peer));
+        poll(start, self.patience(), || self.known_cause(peer));
+        // A check asks two ranks, one after the other.
+        poll(start, 3 * self.patience(), || (!self.control().health.is_checking()).then_some(()));
         // If all we know is that it is gone, the reason may be one hop behind.
         if self.control().health.fatal().is_none() {
             thread::sleep(GRACE);

@@ -3,6 +3,7 @@
 mod abort;
 mod agree;
 mod blame;
+mod headway;
 mod pace;
 mod wait;
 
@@ -14,6 +15,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use self::abort::AbortHandle;
+pub(crate) use self::headway::Headway;
 use self::pace::Pace;
 pub use self::wait::Waiter;
 use crate::control::{Awaited, Charter, Control, Membership, Reservation, Track};
@@ -76,7 +78,7 @@ impl Group {
     ) -> Self {
         Self {
             rank: membership.control.health.rank,
-            size: membership.control.charter.members.len(),
+            size: membership.control.charter.members.by_rank.len(),
             birth: membership.control.node.birth,
             control: Arc::clone(&membership.control),
             membership: Arc::new(membership),
@@ -120,7 +122,7 @@ impl Group {
 
     /// What `rank` was at [`connect`](crate::connect), or `None` if there is no such rank.
     pub fn job_rank(&self, rank: usize) -> Option<usize> {
-        self.control().charter.members.get(rank).map(|member| member.node)
+        self.control().charter.members.by_rank.get(rank).map(|member| member.node)
     }
 
     /// Writes this rank's last calls, in all its groups, to the folder that `trace_dir` names. Returns the file's path.

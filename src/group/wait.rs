@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
-use super::Group;
 use super::pace::Step;
+use super::{Group, Headway};
 use crate::config::Interrupt;
 use crate::control::{Awaited, Track};
 use crate::error::{Error, Result};
@@ -23,6 +23,8 @@ pub(super) const GRACE: Duration = Duration::from_millis(15);
 const RECORDED_FROM: Duration = Duration::from_micros(50);
 const FIRST_ASK_AFTER: Duration = Duration::from_millis(50);
 const ASK_AT_LEAST_EVERY: Duration = Duration::from_secs(1);
+/// A call counts as moving data for this long after it last did, or for a quarter of its timeout.
+const FLOWING_FOR: Duration = Duration::from_secs(1);
 
 /// A stretch of waiting with no progress.
 struct Stall {
@@ -40,12 +42,24 @@ pub struct Waiter<'g> {
     /// When to ask whether the program wants to interrupt.
     next_offer: Option<Instant>,
     stall: Option<Stall>,
+    /// Whether a stall has ended since the deadline was set.
+    has_resumed: bool,
+    /// For the transport to keep up to date.
+    pub(crate) headway: Headway,
 }
 
 impl<'g> Waiter<'g> {
     #[inline]
     pub(super) fn new(group: &'g Group) -> Self {
-        Self { group, spins: 0, deadline: None, next_offer: None, stall: None }
+        Self {
+            group,
+            spins: 0,
+            deadline: None,
+            next_offer: None,
+            stall: None,
+            has_resumed: false,
+            headway: Headway::Unknown,
+        }
     }
 
     #[inline]
@@ -77,7 +91,7 @@ impl<'g> Waiter<'g> {
 
     /// For a waiter that serves one transfer after another.
     pub(crate) fn renew(&mut self) {
-        self.deadline = None;
+        (self.deadline, self.has_resumed, self.headway) = (None, false, Headway::Unknown);
     }
 
     /// Calls `is_done` until it says so, for work on this rank's own device or in a vendor's library.
@@ -109,6 +123,7 @@ impl<'g> Waiter<'g> {
     pub(crate) fn progressed(&mut self) {
         self.spins = 0;
         if self.stall.take().is_some() {
+            self.has_resumed = true;
             self.group.control().set_awaited(self.group.track, None, false);
         }
     }
@@ -137,6 +152,9 @@ impl<'g> Waiter<'g> {
         let (control, activity) = (group.control(), group.activity.get());
         let deadline =
             *self.deadline.get_or_insert_with(|| sync::deadline(activity.start.unwrap_or(now), activity.timeout));
+        if self.stall.is_none() {
+            control.set_flowing(group.track, self.has_resumed.then(|| now + FLOWING_FOR.min(activity.timeout / 4)));
+        }
         let stall =
             self.stall.get_or_insert(Stall { since: now, asked: None, ask_after: FIRST_ASK_AFTER, doomed_since: None });
         let stalled = now - stall.since;
@@ -157,7 +175,13 @@ impl<'g> Waiter<'g> {
             }
         }
         if now >= deadline {
-            return Err(group.blame_timeout(awaited));
+            return Err(group.blame_timeout(awaited, self.headway));
+        }
+        // Data may flow although the control links are cut, so the call too has to have stood still for that long.
+        if stalled >= control.node.host_timeout
+            && let Some(peer) = control.health.expired(awaited)
+        {
+            return Err(group.blame_host(peer));
         }
         if now >= *self.next_offer.get_or_insert(now + Interrupt::ASK_EVERY) {
             self.next_offer = None;

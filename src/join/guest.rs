@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 use super::{Answer, Invitation, REREAD_EVERY, Roster, Venue, make_card};
 use crate::error::{Error, OrFail, Result, error};
 use crate::net::{self, Channel, Door};
-use crate::os::socket;
+use crate::os::socket::{self, Watch};
 
 /// Rank 0 knows who is missing, and says so at our deadline. This is how much longer we wait to hear it.
 const VERDICT_WITHIN: Duration = Duration::from_secs(1);
+/// The kernel waits ever longer between its own tries to reach a silent host, so a fresh call finds it sooner.
+const REDIAL_AFTER: Duration = Duration::from_secs(20);
 /// An old invitation may lead to another job's door, so a refusal counts only if no new one comes for this long.
 const REFUSED_FOR: Duration = Duration::from_secs(3);
 const WARN_AFTER: Duration = Duration::from_secs(30);
@@ -58,7 +60,7 @@ pub(super) fn visit(venue: &Venue<'_>) -> Result<(Roster, Vec<Door>)> {
 
 fn accept(venue: &Venue<'_>, invitation: &Invitation) -> Result<Reception> {
     let &Venue { config, deadline, .. } = venue;
-    let mut channel = match Channel::dial_watched(invitation.address, &venue.guard) {
+    let mut channel = match Channel::dial_watched(invitation.address, &venue.guard, Watch::Control(REDIAL_AFTER)) {
         Err(error) if !socket::is_exhaustion(&error) => return Ok(Reception::Nobody),
         dialled => dialled.or_fail("connect to rank 0")?,
     };
@@ -81,7 +83,10 @@ fn accept(venue: &Venue<'_>, invitation: &Invitation) -> Result<Reception> {
     loop {
         venue.check_interrupt()?;
         match channel.receive_by(Channel::MEMBER_LIMIT, give_up.min(Instant::now() + REREAD_EVERY)) {
-            Ok(Some(Answer::Seated)) => seated = true,
+            Ok(Some(Answer::Seated)) => {
+                let _ = socket::watch(channel.stream(), Watch::Control(config.host_timeout));
+                seated = true;
+            }
             Ok(Some(Answer::Complete(roster))) => return Ok(Reception::Joined(roster, doors)),
             Ok(Some(Answer::Failed(error))) => return Err(error),
             Err(_) if seated => return Err(error!(PeerLost by 0, "connect: rank 0 died before the job had formed")),

@@ -68,7 +68,7 @@ impl Table {
             for (card, channel) in door.admit::<Card>().or_fail("accept a connection from another rank")? {
                 if card.job == self.own.job {
                     arrivals += 1;
-                    self.seat(card, channel);
+                    self.seat(card, channel, venue.config.host_timeout);
                 }
             }
         }
@@ -78,14 +78,14 @@ impl Table {
         }
     }
 
-    fn seat(&mut self, card: Card, mut channel: Channel) {
+    fn seat(&mut self, card: Card, mut channel: Channel, host_timeout: std::time::Duration) {
         if let Err(error) = self.check(&card) {
             self.fail(error);
         }
         if let Some(failure) = &self.failure {
             return channel.send(&Answer::Failed(failure.clone()));
         }
-        let _ = socket::keep_alive(channel.stream());
+        let _ = socket::watch(channel.stream(), socket::Watch::Control(host_timeout));
         channel.send(&Answer::Seated);
         self.deadline = self.deadline.min(sync::deadline(Instant::now(), card.time_left));
         self.guests.insert(card.rank, (card, channel));

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use super::Connection;
 use super::guard::{Gate, Guard, Word, denial};
 use crate::os::poll::PollSet;
-use crate::os::socket::{self, Stream};
+use crate::os::socket::{self, Stream, Watch};
 
 const MAGIC: [u8; 4] = *b"accl";
 /// Of the frames that prove the secret.
@@ -50,12 +50,12 @@ impl Channel {
     }
 
     pub fn dial(address: SocketAddr, guard: &Guard) -> io::Result<Self> {
-        Self::new(socket::dial(address, false)?, guard, Some(address.ip()))
+        Self::new(socket::dial(address, None)?, guard, Some(address.ip()))
     }
 
     /// A host that never answers is then given up as soon as one that stops to.
-    pub fn dial_watched(address: SocketAddr, guard: &Guard) -> io::Result<Self> {
-        Self::new(socket::dial(address, true)?, guard, Some(address.ip()))
+    pub fn dial_watched(address: SocketAddr, guard: &Guard, watch: Watch) -> io::Result<Self> {
+        Self::new(socket::dial(address, Some(watch))?, guard, Some(address.ip()))
     }
 
     pub fn stream(&self) -> &TcpStream {

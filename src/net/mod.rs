@@ -11,7 +11,7 @@ mod interface;
 mod tls;
 
 pub(crate) use self::channel::Channel;
-pub(crate) use self::connection::Connection;
+pub(crate) use self::connection::{Closer, Connection};
 pub(crate) use self::door::Door;
 pub(crate) use self::guard::Guard;
 pub(crate) use self::interface::{Interface, address_towards, outward_address};

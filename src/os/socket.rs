@@ -7,7 +7,7 @@ use std::time::Duration;
 use socket2::{SockRef, TcpKeepalive};
 
 use super::fork::Private;
-pub(crate) use super::system::socket::{await_hang_ups, is_exhaustion};
+pub(crate) use super::system::socket::{is_delivered, is_exhaustion, was_closed_by_owner};
 use super::system::{poll, socket as system};
 
 /// The most to give to one read or write. macOS refuses 2 GiB, and Windows would hold on to all of it.
@@ -29,11 +29,11 @@ pub(crate) fn accept(listener: &Listener) -> io::Result<Stream> {
 }
 
 /// Starts to connect. Until that is done, reads and writes would block; if it fails, they give the reason.
-/// `is_watched` applies [`keep_alive`], which Windows would refuse while it is connecting.
-pub(crate) fn dial(address: SocketAddr, is_watched: bool) -> io::Result<Stream> {
+/// It applies [`watch`] first, since Windows would refuse that while it is connecting.
+pub(crate) fn dial(address: SocketAddr, watched: Option<Watch>) -> io::Result<Stream> {
     let stream = Stream::open(|| system::create(address).map(Into::into))?;
     stream.set_nodelay(true)?;
-    let _ = is_watched.then(|| keep_alive(&stream));
+    let _ = watched.map(|how| watch(&stream, how));
     system::start_connecting(&stream, address)?;
     // With nothing listening on a local port, the kernel may pick that same port and connect the socket to itself.
     if stream.local_addr().is_ok_and(|own| own == address) {
@@ -49,16 +49,39 @@ pub(crate) fn is_connected(stream: &TcpStream) -> bool {
     entries[0].revents == entries[0].events
 }
 
-/// Has the kernel report a silent host within about 20 s. A stopped or busy process still answers, through its kernel.
-pub(crate) fn keep_alive(stream: &TcpStream) -> io::Result<()> {
-    keep_data_alive(stream)?;
-    system::limit_resending(stream, Duration::from_secs(20))
+/// When the kernel gives a connection up for a host's silence. A stopped or busy process still answers, through its kernel.
+#[derive(Clone, Copy)]
+pub(crate) enum Watch {
+    /// After about this long.
+    Control(Duration),
+    /// Not before this long, and never for a receiver that leaves its window shut.
+    Data(Duration),
 }
 
-/// As [`keep_alive`], but only while nothing is waiting to be sent: a receiver may leave its window shut for any time.
-pub(crate) fn keep_data_alive(stream: &TcpStream) -> io::Result<()> {
-    let probes = TcpKeepalive::new().with_time(Duration::from_secs(5)).with_interval(Duration::from_secs(3));
-    SockRef::from(stream).set_tcp_keepalive(&probes.with_retries(5))
+pub(crate) fn watch(stream: &TcpStream, watch: Watch) -> io::Result<()> {
+    /// Linux takes no more.
+    const LONGEST_INTERVAL: Duration = Duration::from_secs(32767);
+    /// An idle data link is probed at least this often, so that no firewall forgets it.
+    const DATA_IDLE: Duration = Duration::from_secs(15);
+    let (idle, interval, retries) = match watch {
+        Watch::Control(limit) => {
+            let quarter = (limit / 4).max(Duration::from_secs(1));
+            (quarter, quarter, 3)
+        }
+        Watch::Data(limit) => (DATA_IDLE, (limit / 4).max(DATA_IDLE), 9),
+    };
+    let probes =
+        TcpKeepalive::new().with_time(idle.min(LONGEST_INTERVAL)).with_interval(interval.min(LONGEST_INTERVAL));
+    SockRef::from(stream).set_tcp_keepalive(&probes.with_retries(retries))?;
+    match watch {
+        Watch::Control(limit) => system::limit_resending(stream, limit),
+        Watch::Data(limit) => system::keep_resending(stream, limit.saturating_mul(2)),
+    }
+}
+
+/// Whether closing the socket, also by the death of this process, resets the connection instead of sending a FIN.
+pub(crate) fn reset_on_close(stream: &TcpStream, resets: bool) {
+    let _ = SockRef::from(stream).set_linger(resets.then_some(Duration::ZERO));
 }
 
 /// Writes without raising SIGPIPE, which `write_vectored` would.

@@ -100,7 +100,7 @@ impl Worker {
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.shared.control.charter.members.len()
+        self.shared.control.charter.members.by_rank.len()
     }
 
     /// As [`Group::former_rank`](crate::Group::former_rank).

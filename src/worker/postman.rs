@@ -160,7 +160,9 @@ impl<'a> Postman<'a> {
             // Others' progress keeps the waiter from ever looking.
             let is_overdue = Instant::now() >= deadline && done.iter().all(|finished| finished.0 != id);
             return match self.group.own_failure() {
-                None if is_overdue => Err(self.group.blame_timeout(peer.map_or(Awaited::Any, Awaited::Rank))),
+                None if is_overdue => {
+                    Err(self.group.blame_timeout(peer.map_or(Awaited::Any, Awaited::Rank), self.waiter.headway))
+                }
                 failure => failure.map_or(Ok(()), Err),
             };
         }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 pub(crate) use self::shrink::shrink;
 pub(crate) use self::split::split;
 use crate::communicator::Communicator;
-use crate::control::{Charter, Member, Reservation};
+use crate::control::{Charter, Member, Members, Reservation};
 use crate::error::{Result, error};
 use crate::group::Group;
 use crate::tune::{Identity, Offer};
@@ -52,9 +52,10 @@ fn found(
     let Some(rank) = members.iter().position(|&member| member == own) else {
         return Err(error!(Backend, "the ranks have agreed on a group without this one's seat"));
     };
+    let seated = |&(former, seat): &(usize, u64)| Member { node: control.member(former).node, seat };
     let charter = Charter {
-        name: format!("{}/{name}", control.charter.name),
-        members: members.iter().map(|&(former, seat)| Member { node: control.member(former).node, seat }).collect(),
+        name,
+        members: Arc::new(Members::new(members.iter().map(seated).collect())),
         former_ranks: members.iter().map(|member| member.0).collect(),
         generation,
     };
@@ -63,9 +64,8 @@ fn found(
     if control.aborts() != aborts {
         child.abort_handle().abort();
     }
-    // As in `connect`, a first exchange opens the control links. The last one then needs nothing of a rank that is done.
-    let linked = child.exchange(&[]).inspect_err(|error| child.announce(error));
-    let connected = linked.and_then(|_| Connector::connect(&child));
+    let linked = child.exchange(&[]).and_then(|_| child.await_links()).inspect_err(|error| child.announce(error));
+    let connected = linked.and_then(|()| Connector::connect(&child));
     control.set_offspring(Default::default());
     connected.map_err(|error| control.import(child.control().export(error)))
 }

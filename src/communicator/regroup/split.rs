@@ -10,7 +10,7 @@ pub(crate) fn split(group: &Group, color: Option<u32>, key: i64) -> Result<Optio
     let reservation = group.reserve_seat();
     let members = find_members(group, (color, key), reservation.seat).map_err(|error| group.fail(error))?;
     let child = color.map(|color| {
-        let name = format!("{}:{color}", group.signature().sequence());
+        let name = format!("{}/{}:{color}", group.control().charter.name, group.signature().sequence());
         let child = found(group, reservation, (name, group.control().charter.generation), &members);
         child.map_err(|error| match group.prefer_known_cause(error) {
             refusal if refusal.is_refusal() => error!(Backend, "{refusal}"),

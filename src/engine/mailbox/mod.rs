@@ -17,7 +17,7 @@ pub(crate) use self::courier::Courier;
 use self::peer::{CREDIT_UNIT, Peer};
 pub(crate) use self::wire::{Peers, Wire};
 use crate::error::Result;
-use crate::group::{Group, Waiter};
+use crate::group::{Group, Headway, Waiter};
 use crate::transfer::Transfer;
 
 /// The most that a rank holds of messages that it has not asked for: from all peers, and from one.
@@ -134,8 +134,13 @@ impl<W: Wire> Mailbox<W> {
             return Ok(());
         }
         self.wire.monopolise(false);
+        let needed = needed(self);
+        // A collective counts its own segments.
+        if !matches!(waiter.headway, Headway::Segments { .. }) {
+            waiter.headway = needed.and_then(|peer| self.peers[peer].headway()).unwrap_or_default();
+        }
         waiter
-            .pause(|| self.wire.awaited(needed(self)), W::POLL_COST)
+            .pause(|| self.wire.awaited(needed), W::POLL_COST)
             .map(|limit| limit.map_or((), |limit| self.sleep(limit)))
     }
 

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 
 use super::Part;
-use super::wire::Frame;
+use super::wire::{Frame, kind};
+use crate::group::Headway;
 
 /// Eager allowance is counted in units of this many bytes.
 pub(super) const CREDIT_UNIT: usize = 64;
@@ -74,6 +75,18 @@ impl Peer {
     #[inline]
     pub fn is_busy(&self) -> bool {
         self.expecting > 0 || !self.outgoing.is_empty()
+    }
+
+    /// Of a message that is on its way to a receive.
+    pub fn headway(&self) -> Option<Headway> {
+        let Incoming { frame, body_read, recv, .. } = &self.incoming;
+        let arriving = recv.map(|_| Headway::Message { is_send: false, done: *body_read, of: frame.body_len() });
+        let leaving = self.outgoing.front().filter(|outgoing| outgoing.frame.kind == kind::DATA);
+        arriving.or(leaving.map(|Outgoing { frame, body, written, .. }| Headway::Message {
+            is_send: true,
+            done: written.saturating_sub(frame.len()),
+            of: body.span.len,
+        }))
     }
 
     /// Gives back, with the frame, the allowance that we owe.

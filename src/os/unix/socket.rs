@@ -1,5 +1,6 @@
 use std::io;
 use std::net::{SocketAddr, TcpStream};
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, Type};
@@ -33,7 +34,7 @@ pub(crate) fn limit_resending(stream: &TcpStream, limit: Duration) -> io::Result
 #[cfg(target_os = "macos")]
 pub(crate) fn limit_resending(stream: &TcpStream, limit: Duration) -> io::Result<()> {
     const TCP_RXT_CONNDROPTIME: i32 = 0x80;
-    let (socket, seconds) = (std::os::fd::AsRawFd::as_raw_fd(stream), limit.as_secs() as i32);
+    let (socket, seconds) = (stream.as_raw_fd(), limit.as_secs() as i32);
     // SAFETY: it reads the one number.
     match unsafe { libc::setsockopt(socket, libc::IPPROTO_TCP, TCP_RXT_CONNDROPTIME, (&raw const seconds).cast(), 4) } {
         0 => Ok(()),
@@ -46,5 +47,30 @@ pub(crate) fn is_exhaustion(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS))
 }
 
-/// There is no need to: last words stay readable after a reset.
-pub(crate) fn await_hang_ups<'a>(_: impl Iterator<Item = &'a TcpStream>, _: Duration) {}
+/// The kernel goes on for many minutes by itself. Linux's own setting would also end a link whose receiver is only busy.
+pub(crate) fn keep_resending(_: &TcpStream, _: Duration) -> io::Result<()> {
+    Ok(())
+}
+
+/// Whether a read has failed with `cause` because the other side's socket was closed, and not because something on the
+/// way has reset the connection.
+pub(crate) fn was_closed_by_owner(stream: &TcpStream, cause: &io::Error) -> bool {
+    // If a write has seen the reset first, then a read finds only the end. After a FIN there is still a peer.
+    cause.kind() == io::ErrorKind::UnexpectedEof && stream.peer_addr().is_ok()
+}
+
+/// Whether the other side's kernel has all that was written, or the connection is over. `None` if the system cannot tell.
+pub(crate) fn is_delivered(stream: &TcpStream, is_shut_down: bool) -> Option<bool> {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: it writes the one number.
+    #[cfg(target_os = "linux")]
+    let outcome = unsafe { libc::ioctl(stream.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+    // SAFETY: as above.
+    #[cfg(target_os = "macos")]
+    let outcome = unsafe {
+        libc::getsockopt(stream.as_raw_fd(), libc::SOL_SOCKET, libc::SO_NWRITE, (&raw mut bytes).cast(), &mut 4)
+    };
+    // Linux counts the FIN as a byte.
+    let allowance = i32::from(is_shut_down && cfg!(target_os = "linux"));
+    (outcome == 0).then(|| bytes <= allowance || stream.peer_addr().is_err())
+}

@@ -1,17 +1,14 @@
 use std::io::{self, ErrorKind};
-use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::os::windows::io::AsRawSocket;
 use std::ptr::null_mut;
 use std::sync::Once;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, Type};
 use windows_sys::Win32::Networking::WinSock::{
     IOC_IN, IOC_VENDOR, IPPROTO_TCP, TCP_MAXRT, WSADATA, WSAEMFILE, WSAENOBUFS, WSAIoctl, WSAStartup, setsockopt,
 };
-
-use crate::os::poll::PollSet;
-use crate::os::socket::discard_input;
 
 /// `SOMAXCONN_HINT(65535)`. Plain `SOMAXCONN` is about 200, and a caller past that is refused as if we were dead.
 pub(crate) const BACKLOG: i32 = -65535;
@@ -37,7 +34,7 @@ pub(crate) fn start_connecting(stream: &TcpStream, address: SocketAddr) -> io::R
     }
 }
 
-/// Windows otherwise tries a refused connection again for two seconds, and a refusal is what proves a rank dead.
+/// Windows otherwise tries a refused connection again for two seconds, and a refusal is what confirms a death.
 fn take_no_for_an_answer(stream: &TcpStream) {
     const SIO_TCP_INITIAL_RTO: u32 = IOC_IN | IOC_VENDOR | 17;
     /// `TCP_INITIAL_RTO_PARAMETERS`, with `TCP_INITIAL_RTO_UNSPECIFIED_RTT` and `TCP_INITIAL_RTO_NO_SYN_RETRANSMISSIONS`.
@@ -48,7 +45,7 @@ fn take_no_for_an_answer(stream: &TcpStream) {
 }
 
 pub(crate) fn limit_resending(stream: &TcpStream, limit: Duration) -> io::Result<()> {
-    let seconds = limit.as_secs() as u32;
+    let seconds = limit.as_secs().min(i32::MAX as u64) as u32;
     // SAFETY: it reads the one number.
     match unsafe { setsockopt(stream.as_raw_socket() as _, IPPROTO_TCP, TCP_MAXRT, (&raw const seconds).cast(), 4) } {
         0 => Ok(()),
@@ -61,15 +58,19 @@ pub(crate) fn is_exhaustion(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(WSAEMFILE | WSAENOBUFS))
 }
 
-/// Waits a little for peers to read our last words and close. If one wrote after we had closed, the reset would make
-/// Windows drop what that peer had not yet read.
-pub(crate) fn await_hang_ups<'a>(streams: impl Iterator<Item = &'a TcpStream>, limit: Duration) {
-    let mut open: Vec<_> = streams.filter(|stream| stream.shutdown(Shutdown::Write).is_ok()).collect();
-    let start = Instant::now();
-    while let Some(left) = limit.checked_sub(start.elapsed()).filter(|_| !open.is_empty()) {
-        let mut poll = PollSet::default();
-        open.iter().for_each(|stream| _ = poll.add(*stream, true, false));
-        poll.wait(Some(left));
-        open.retain(|stream| discard_input(stream));
-    }
+/// Windows gives up after about 20 s by itself.
+pub(crate) fn keep_resending(stream: &TcpStream, at_least: Duration) -> io::Result<()> {
+    limit_resending(stream, at_least.max(Duration::from_secs(60)))
+}
+
+/// Whether a read has failed with `cause` because the other side's socket was closed. Windows resets the connections of
+/// a process that is killed, which only within one host can be told from a firewall's doing.
+pub(crate) fn was_closed_by_owner(stream: &TcpStream, cause: &io::Error) -> bool {
+    let is_remote = matches!((stream.local_addr(), stream.peer_addr()), (Ok(own), Ok(peer)) if own.ip() != peer.ip());
+    cause.kind() == ErrorKind::UnexpectedEof || (cause.kind() == ErrorKind::ConnectionReset && !is_remote)
+}
+
+/// It would not be enough either: a reset makes Windows drop what has arrived and is still unread.
+pub(crate) fn is_delivered(_: &TcpStream, _: bool) -> Option<bool> {
+    None
 }
