@@ -47,12 +47,12 @@ impl Collectives {
                 return small::run(&mut rounds, &mut self.sources, call, &pattern, block);
             }
             let blocks = self.offsets.cut(call, pattern.ranks);
-            large::Exchange::new(rounds, &mut self.trays, &mut self.sources, call, pattern, blocks).run(
-                call,
-                (host.methods, &mut host.tuner),
-                &host.lending,
-                (&mut self.peers, &mut self.faulted),
-            )
+            let mut exchange = large::Exchange::new(rounds, &mut self.trays, &mut self.sources, call, pattern, blocks);
+            exchange.run(call, (host.methods, &mut host.tuner), &host.lending, (&mut self.peers, &mut self.faulted))?;
+            if exchange.was_denied {
+                host.stop_lending();
+            }
         }
+        Ok(())
     }
 }

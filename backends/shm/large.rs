@@ -35,6 +35,8 @@ pub(super) struct Exchange<'a> {
     pub output: Blocks<'a>,
     pub reduction: Option<Reduction>,
     pub result_stores: Stores,
+    /// Whether the kernel refused some rank a read. It is the same on all ranks by the end of the call.
+    pub was_denied: bool,
 }
 
 impl<'a> Exchange<'a> {
@@ -48,7 +50,8 @@ impl<'a> Exchange<'a> {
     ) -> Self {
         let reduction = call.op.map(|op| Reduction::new(call.input.dtype, op));
         let (Pattern { rank, ranks, .. }, result_stores) = (&pattern, Stores::for_result(output.bytes()));
-        Self { rounds, trays, sources, rank: *rank, ranks: *ranks, pattern, input, output, reduction, result_stores }
+        let (rank, ranks, was_denied) = (*rank, *ranks, false);
+        Self { rounds, trays, sources, rank, ranks, pattern, input, output, reduction, result_stores, was_denied }
     }
 
     #[inline(never)]
@@ -111,10 +114,13 @@ impl<'a> Exchange<'a> {
         // SAFETY: passed on from `run`.
         unsafe {
             match (lending.as_ref().filter(|_| method.lends(longest)), self.reduction) {
-                (Some(lending), Some(reduction)) => self.fold_lent(lending, reduction, longest, choice, call.in_place),
+                (Some(lending), Some(reduction)) => {
+                    let rest = self.fold_lent(lending, reduction, longest, choice, call.in_place)?;
+                    rest.map_or(Ok(()), |from| self.through_slots(call.root, from..longest, choice))
+                }
                 (Some(lending), None) if self.copy_lent(lending, overwrites)? => Ok(()),
                 _ if method.splits() => self.split_reduction(call.root, choice),
-                _ => self.through_slots(call.root, longest, choice),
+                _ => self.through_slots(call.root, 0..longest, choice),
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Reading a peer's own buffer through the kernel, which saves a copy. Nothing is ever written to one.
 
-use std::sync::atomic::{Ordering, fence};
+use std::io;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
 use super::map::Map;
 use crate::config::ShmMethod;
@@ -9,7 +10,39 @@ use crate::group::Group;
 use crate::net;
 use crate::os::peer_memory;
 
-/// Proof that every rank can read every other on its host.
+/// Where the ranks of a host note that the kernel has refused a read, as it does once one has dropped privileges.
+#[repr(C)]
+pub(super) struct Denials {
+    has_any: AtomicU32,
+    /// The first round of a collective that had one, with its bits flipped, so that 0 means none.
+    first_round: AtomicU64,
+}
+
+impl Denials {
+    #[inline]
+    pub fn of(map: &Map) -> &Self {
+        &map.of(0).denials.0
+    }
+
+    /// Ranks may see this at different times, so only a transfer can go by it.
+    #[inline]
+    pub fn has_any(&self) -> bool {
+        self.has_any.load(Ordering::Relaxed) != 0
+    }
+
+    /// To be called before finishing that round.
+    pub fn note_round(&self, round: u64) {
+        self.first_round.fetch_max(!round, Ordering::Relaxed);
+    }
+
+    /// The first of the rounds before `end` that had one. It is the same on all ranks once all have finished those.
+    #[inline]
+    pub fn first_before(&self, end: u64) -> Option<u64> {
+        Some(!self.first_round.load(Ordering::Relaxed)).filter(|&round| round < end)
+    }
+}
+
+/// Proof that every rank could read every other on its host when they connected.
 #[derive(Clone)]
 pub(super) struct Lending {
     processes: Vec<u32>,
@@ -52,17 +85,24 @@ impl Lending {
         }
     }
 
-    /// Copies from `address` in `peer`, and then makes sure that it was still in its call.
-    pub fn fetch(&self, map: &Map, group: &Group, peer: usize, address: u64, into: &mut [u8]) -> Result<()> {
+    /// Copies from `address` in `peer`, and then makes sure that it was still in its call. Returns false if the kernel
+    /// no longer allows it.
+    pub fn fetch(&self, map: &Map, group: &Group, peer: usize, address: u64, into: &mut [u8]) -> Result<bool> {
+        use io::ErrorKind::{OutOfMemory, PermissionDenied, Unsupported};
         let read = peer_memory::read(self.processes[peer], address, into);
         confirm(map, group, [peer].into_iter())?;
-        read.map_err(|cause| match cause.kind() {
-            std::io::ErrorKind::PermissionDenied => error!(
-                Backend by peer,
-                "rank {peer}'s memory can no longer be read: {cause}; set shm_method = copy if it drops privileges"
-            ),
-            _ => group.blame_link(peer, cause),
-        })
+        match read {
+            Ok(()) => Ok(true),
+            Err(cause) if matches!(cause.kind(), PermissionDenied | Unsupported | OutOfMemory) => {
+                if Denials::of(map).has_any.swap(1, Ordering::Relaxed) == 0 {
+                    tracing::info!(
+                        "all ranks now copy through shared slots: cannot read rank {peer}'s memory: {cause}"
+                    );
+                }
+                Ok(false)
+            }
+            Err(cause) => Err(group.blame_link(peer, cause)),
+        }
     }
 }
 

@@ -1,7 +1,10 @@
 //! Moves a large collective by reading the other ranks' own buffers through the kernel.
+//!
+//! The kernel may refuse a read at any time. The reader then notes the round and goes on. Every rank looks for such a
+//! note once all have finished reading, so all of them move the rest through the slots.
 
 use super::large::Exchange;
-use super::lending::Lending;
+use super::lending::{Denials, Lending};
 use super::slots::Lanes;
 use crate::blocks::Span;
 use crate::error::Result;
@@ -10,7 +13,7 @@ use crate::tune::Choice;
 
 impl Exchange<'_> {
     /// One round. `overwrites` is for an all-to-all in place, which would change what others are reading. If any rank
-    /// has one, all of them return false, and no block has crossed.
+    /// has one, or is refused a read, all of them return false, and every input is as it was.
     pub unsafe fn copy_lent(&mut self, lending: &Lending, overwrites: bool) -> Result<bool> {
         if self.pattern.gives {
             self.give_words(|block| block.ptr.expose_provenance() as u64, overwrites.into())?;
@@ -30,12 +33,13 @@ impl Exchange<'_> {
         if possible {
             // SAFETY: as above.
             unsafe { self.keep_own(kept, usize::MAX) };
-            self.await_readers()?;
+            possible = self.await_readers()?.is_none();
         }
         Ok(possible)
     }
 
     /// A round for each stretch. One peer's is read into the output if that is free, and the rest into our next slot.
+    /// If a read is refused, all ranks return the offset from which the inputs are as they were and have yet to be folded.
     pub unsafe fn fold_lent(
         &mut self,
         lending: &Lending,
@@ -43,8 +47,9 @@ impl Exchange<'_> {
         longest: usize,
         choice: Choice,
         in_place: bool,
-    ) -> Result<()> {
+    ) -> Result<Option<usize>> {
         let (rank, ranks, lanes) = (self.rank, self.ranks, Lanes::new(self.ranks - 1, longest, choice));
+        let first_round = self.rounds.round();
         for offset in (0..longest).step_by(lanes.width) {
             if self.pattern.gives {
                 self.give_words(|block| block.window(offset, lanes.width).ptr.expose_provenance() as u64, 0)?;
@@ -63,24 +68,32 @@ impl Exchange<'_> {
                 self.sources.list(ranks)[peer] = ptr;
             }
             self.rounds.finish();
-            if in_place {
-                self.await_readers()?;
+            if in_place && self.await_readers()?.is_some() {
+                continue;
             }
             // SAFETY: passed on from `run`. No rank still reads what this overwrites.
             unsafe { reduction.fold(to, self.sources.list(ranks), own.len, ranks, self.result_stores) };
         }
-        self.await_readers()
+        Ok(self.await_readers()?.map(|round| round.saturating_sub(first_round) as usize * lanes.width))
     }
 
     /// # Safety
     /// `into` must be ours to write.
     unsafe fn fetch(&mut self, lending: &Lending, peer: usize, into: Span) -> Result<()> {
         let (address, _) = self.take_words(peer)?;
+        let map = self.rounds.map();
         // SAFETY: the caller's promise.
-        lending.fetch(self.rounds.map(), self.rounds.group(), peer, address, unsafe { &mut *into.raw_bytes() })
+        if !lending.fetch(map, self.rounds.group(), peer, address, unsafe { &mut *into.raw_bytes() })? {
+            Denials::of(map).note_round(self.rounds.round());
+        }
+        Ok(())
     }
 
-    fn await_readers(&mut self) -> Result<()> {
-        if self.pattern.gives { self.rounds.settle() } else { Ok(()) }
+    /// Returns the first round so far in which some rank was refused a read.
+    fn await_readers(&mut self) -> Result<Option<u64>> {
+        self.rounds.settle()?;
+        let first = Denials::of(self.rounds.map()).first_before(self.rounds.round());
+        self.was_denied = first.is_some();
+        Ok(first)
     }
 }

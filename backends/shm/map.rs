@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
 use super::bell::Bell;
 use super::inbox::InboxWords;
+use super::lending::Denials;
 use super::ring::RingWords;
 use super::trays::TRAYS;
 use crate::error::Result;
@@ -82,6 +83,8 @@ pub(super) struct Region {
     pub bell: Apart<Bell>,
     /// Set once the rank has failed, and so no longer answers for the buffers that it lent.
     pub withdrawn: Apart<AtomicU32>,
+    /// Only rank 0's is used.
+    pub denials: Apart<Denials>,
     pub slots: [Slot; SLOTS],
     pub inbox: Inbox,
     /// Half of the trays that the rank has with each other one.
@@ -111,10 +114,10 @@ pub(super) struct Map {
 }
 
 impl Map {
-    /// It has a region for every rank, but those of other hosts' are never touched.
+    /// It has a region for every rank, but the buffers of other hosts' ranks are never touched.
     pub fn share(group: &Group) -> Result<Self> {
         let ranks = group.size();
-        let memory = Arc::new(segments::share(group, ranks * size_of::<Region>())?);
+        let memory = Arc::new(segments::share(group, ranks * size_of::<Region>(), 0..0)?);
         Ok(Self { start: memory.start().expose_provenance(), memory, ranks, tray_bytes: lane_bytes(ranks.max(2) - 1) })
     }
 

@@ -95,6 +95,11 @@ impl Methods {
         Self { forced: config.shm_method, can_lend, ranks }
     }
 
+    pub fn without_lending(self) -> Self {
+        let forced = if self.forced == ShmMethod::Read { ShmMethod::Copy } else { self.forced };
+        Self { forced, can_lend: false, ..self }
+    }
+
     /// It depends only on what all ranks share.
     #[cold]
     pub fn space(self, case: Case) -> Space {

@@ -77,6 +77,13 @@ impl Host {
         );
         Ok(Self { map, lending, methods, tuner })
     }
+
+    /// For when the kernel no longer lets the ranks read each other's memory.
+    #[cold]
+    fn stop_lending(&mut self) {
+        (self.lending, self.methods) = (None, self.methods.without_lending());
+        self.tuner.forget_spaces();
+    }
 }
 
 /// A wire to the ranks on this host. All ranks of the group call it together.

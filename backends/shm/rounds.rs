@@ -31,6 +31,11 @@ impl<'a> Rounds<'a> {
         self.map
     }
 
+    /// The number of the current round.
+    pub fn round(&self) -> u64 {
+        self.ring.round()
+    }
+
     pub fn group(&self) -> &'a Group {
         self.waiter.group()
     }

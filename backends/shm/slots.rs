@@ -1,5 +1,7 @@
 //! Moves a large collective through the slots or the trays, a stretch at a time.
 
+use std::ops::Range;
+
 use super::large::Exchange;
 use super::map::{self, SLOT_BYTES, Slot};
 use super::method::Method;
@@ -121,13 +123,14 @@ impl Exchange<'_> {
     }
 
     /// Any collective, a stretch of every block in each round. A stretch is given before it is overwritten, so this
-    /// works in place.
+    /// works in place. `part` ends where the longest block does. With trays it has to start at 0.
     #[inline]
-    pub unsafe fn through_slots(&mut self, root: Option<usize>, longest: usize, choice: Choice) -> Result<()> {
+    pub unsafe fn through_slots(&mut self, root: Option<usize>, part: Range<usize>, choice: Choice) -> Result<()> {
+        let Range { start, end: longest } = part;
         let stores = Method::of(choice).stores(longest);
         let lanes = self.lanes(self.pattern.personal, root, longest, choice);
         let lead = ((1 << choice.depth) - 1).min(lanes.first_stretch.map_or(u64::MAX, |_| trays::LEAD));
-        let (mut offset, mut given, mut ahead, mut kept) = (0, 0, 0, 0);
+        let (mut offset, mut given, mut ahead, mut kept) = (start, start, 0, start);
         loop {
             // SAFETY: passed on from `run`.
             unsafe {

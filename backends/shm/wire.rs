@@ -7,6 +7,7 @@ use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use super::inbox::{RANK_BITS, Reader, Writer};
+use super::lending::Denials;
 use super::map::{CELL_BYTES, Cell, Inbox, Map};
 use super::method::{Method, SMALL_BELOW};
 use super::{Host, lending};
@@ -184,11 +185,14 @@ impl Wire for Inboxes {
     #[inline]
     fn begin(&mut self, transfers: &[Transfer<'_>]) {
         let longest = transfers.iter().filter(|transfer| transfer.is_send).map(|send| send.region.bytes()).max();
-        let Host { methods, tuner, .. } = &mut self.host;
         let Some(bytes) = longest.filter(|&bytes| bytes >= SMALL_BELOW) else {
             (self.class, self.turn, self.method) = (0, None, Method::Copy);
             return;
         };
+        if self.host.lending.is_some() && Denials::of(&self.host.map).has_any() {
+            self.host.stop_lending();
+        }
+        let Host { methods, tuner, .. } = &mut self.host;
         let case = Case::new(Operation::Batch, Kind::Plain, bytes);
         let example = self.examples[usize::from(case.class)].take();
         (self.class, self.turn) =
@@ -215,6 +219,6 @@ impl Wire for Inboxes {
         let Some(lending) = self.host.lending.as_ref().filter(|_| into.is_host) else { return Ok(false) };
         // SAFETY: the caller's promise, for host memory.
         let into = unsafe { &mut *into.span.raw_bytes() };
-        lending.fetch(&self.host.map, waiter.group(), peer, address, into).map(|()| true)
+        lending.fetch(&self.host.map, waiter.group(), peer, address, into)
     }
 }

@@ -37,7 +37,8 @@ enum Storage {
 /// Use it, or any part of it, as any other slice. A collective reads directly when every rank's input is in a buffer of
 /// that communicator's. No other rank ever writes to it. On any backend but `shm` it is ordinary memory.
 ///
-/// It may outlive the communicator. A forked child does not inherit shared memory, and finds such a buffer empty.
+/// It may outlive the communicator. A forked child finds a buffer in shared memory empty. Through a pointer from before
+/// the fork it reads its parent's values, and keeps what it writes to itself.
 pub struct SharedBuffer<T: Element> {
     start: NonNull<T>,
     len: usize,
@@ -115,7 +116,7 @@ fn share(group: &Group, bytes: usize) -> Result<Arc<Allocation>> {
         return Err(error!(InvalidArgument, "the ranks ask for {total} bytes; expected at most 64 TiB in all"));
     }
     let own = start..start + part(&all[group.rank()]);
-    let allocation = Arc::new(Allocation::new(super::segments::share(group, total)?, own));
+    let allocation = Arc::new(Allocation::new(super::segments::share(group, total, own.clone())?, own));
     allocations.insert(place, Arc::clone(&allocation));
     Ok(allocation)
 }

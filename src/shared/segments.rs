@@ -1,6 +1,7 @@
 //! Gets one segment mapped by every rank of a host. Each step is agreed, so it works on all ranks or fails on all.
 
 use std::io;
+use std::ops::Range;
 
 use crate::error::{Result, error};
 use crate::group::Group;
@@ -26,11 +27,11 @@ fn open_letterbox() -> Result<(Letterbox, u128, u128)> {
 
 const MAP: &str = "map shared memory";
 
-/// Each host gets a segment of its own.
-pub(crate) fn share(group: &Group, bytes: usize) -> Result<Mapping> {
+/// Each host gets a segment of its own. A forked child can use the whole pages in `inherited`.
+pub(crate) fn share(group: &Group, bytes: usize, inherited: Range<usize>) -> Result<Mapping> {
     let here = group.host_of(group.rank());
     if group.size() == 1 {
-        return or_unavailable(create(bytes)?.0.map(bytes), MAP);
+        return or_unavailable(create(bytes)?.0.map(bytes, inherited), MAP);
     }
     let letterbox = open_letterbox();
     let addresses =
@@ -47,13 +48,13 @@ pub(crate) fn share(group: &Group, bytes: usize) -> Result<Mapping> {
     let names = group.agree(made.as_ref().map(|made| made.as_ref().map(|made| made.1)).map_err(Clone::clone))?;
     let name = here.and_then(|maker| names[maker]).unwrap_or_default();
     let segment = or_unavailable(letterbox.collect(password, name), PASS);
-    group.agree_on(segment.and_then(|segment| or_unavailable(segment.map(bytes), MAP)))
+    group.agree_on(segment.and_then(|segment| or_unavailable(segment.map(bytes, inherited), MAP)))
 }
 
 pub(crate) fn probe() -> Result<String> {
     const BYTES: usize = 4096;
     let ((letterbox, address, password), (segment, name)) = (open_letterbox()?, create(BYTES)?);
     or_unavailable(segment.post(address, password), PASS)?;
-    or_unavailable(or_unavailable(letterbox.collect(password, name), PASS)?.map(BYTES), MAP)?;
+    or_unavailable(or_unavailable(letterbox.collect(password, name), PASS)?.map(BYTES, 0..0), MAP)?;
     Ok("can create, pass and map shared memory".into())
 }

@@ -72,6 +72,11 @@ impl Tuner {
         Self { senses_latency: true, ..self }
     }
 
+    /// For when a method can no longer be used. Each search starts again, from its best choice if that is still allowed.
+    pub fn forget_spaces(&mut self) {
+        self.rows.fill(None);
+    }
+
     #[inline]
     fn slot(rows: &mut [Option<Box<Row>>], case: Case) -> &mut Option<Box<Search>> {
         let row = &mut rows[case.operation as usize * Kind::ALL.len() + case.kind as usize];

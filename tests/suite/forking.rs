@@ -2,7 +2,7 @@
 
 use std::panic::{self, AssertUnwindSafe};
 
-use anyccl::{Error, ErrorKind, Operation, ReduceOp, Worker};
+use anyccl::{Error, ErrorKind, Operation, ReduceOp, SharedBuffer, Worker};
 use rstest::rstest;
 use rstest_reuse::apply;
 use rustix::process::{Pid, Signal, WaitOptions};
@@ -53,6 +53,29 @@ fn f7_a_child_gets_an_error_and_its_parent_is_unharmed(#[case] setup: &str) {
             worker.send([round], peer, 0).wait().unwrap();
             assert_eq!(incoming.wait().unwrap(), [round]);
         }
+    });
+    Job::start(setup, 2).join_all();
+}
+
+/// C and Python hold a pointer into the buffer, as this does.
+#[rstest]
+fn a_child_reads_a_shared_buffer_and_keeps_its_writes_to_itself(#[values("shm", "tcp")] setup: &str) {
+    in_each_rank(|| {
+        let mut comm = connect();
+        drop(SharedBuffer::<u32>::new(&mut *comm, 10).unwrap());
+        let (own, mut buffer) = (comm.rank() as u32 + 1, SharedBuffer::<u32>::new(&mut *comm, 100_000).unwrap());
+        buffer.fill(own);
+        let values = std::ptr::from_mut(&mut buffer[..]);
+        let (mut buffer, child) = fork(buffer, |_buffer| {
+            // SAFETY: the buffer is alive, and nothing else in this process uses it.
+            let values = unsafe { &mut *values };
+            assert!(values.iter().all(|&value| value == own));
+            values.fill(99);
+            assert_succeeds(fork((), |()| assert!(values.iter().all(|&value| value == 99))).1);
+        });
+        assert_succeeds(child);
+        comm.all_reduce(anyccl::Io::in_place(&mut buffer), ReduceOp::Sum).unwrap();
+        assert!(buffer.iter().all(|&sum| sum == 3));
     });
     Job::start(setup, 2).join_all();
 }

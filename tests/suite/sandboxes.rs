@@ -1,6 +1,8 @@
 //! Linux's ways to forbid shared memory or the reading of a peer's: case S5.
 
-use anyccl::Operation;
+use std::os::unix::fs::FileExt;
+
+use anyccl::{Buf, BufMut, Operation, Transfer};
 use rstest::rstest;
 
 use crate::connecting::{join, total};
@@ -58,6 +60,65 @@ fn ranks_that_cannot_read_each_other(how: &str, wrapper: &[&str]) {
 #[rstest]
 fn s5_all_ranks_fall_back_together(#[values("seccomp", "not dumpable")] how: &str) {
     ranks_that_cannot_read_each_other(how, &[]);
+}
+
+/// Every group meets the refusal in another call. Only rank 1 is refused, or only the others.
+#[rstest]
+fn a_read_that_stops_being_allowed_is_replaced_in_the_same_call(
+    #[values("seccomp", "not dumpable")] how: &str,
+    #[values("shm shm_method=read", "shm tune=restless", "hybrid hosts=aab shm_method=read")] setup: &str,
+) {
+    in_each_rank(|| {
+        let mut comm = processes::connect();
+        let cases = COLLECTIVES.into_iter().flat_map(|op| [(op, Placement::Apart), (op, Placement::Mixed)]);
+        let groups: Vec<_> = cases.map(|case| (case, comm.split(Some(0), 0).unwrap().unwrap())).collect();
+        restrict(how, comm.rank());
+        comm.barrier().unwrap();
+        for ((operation, placement), mut group) in groups {
+            for seed in 0..if setup.contains("restless") { 8 } else { 2 } {
+                Scenario::new(operation, 20_000, placement, seed).check(&mut *group, setup.starts_with("shm"));
+            }
+        }
+        let (rank, mut received) = (comm.rank(), vec![0u8; 300_000]);
+        for round in 0..8 {
+            let sent = vec![round + rank as u8; received.len()];
+            let send = Transfer::send(Buf::new(&sent), (rank + 1) % 3);
+            comm.batch(&mut [send, Transfer::recv(BufMut::new(&mut received), (rank + 2) % 3)]).unwrap();
+            assert!(received.iter().all(|&byte| byte == round + (rank as u8 + 2) % 3));
+        }
+    });
+    Job::start(setup, 3).join_all();
+}
+
+/// A reduction in place has overwritten part of its input by then. Another thread takes the permission away.
+#[test]
+fn a_read_that_is_refused_half_way_through_a_reduction_spoils_nothing() {
+    use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+    in_each_rank(|| {
+        let mut comm = processes::connect();
+        restrict("not dumpable", 0);
+        let (rank, mut data) = (comm.rank(), vec![0u8; 3 << 20]);
+        for delay in 0..12 {
+            let mut group = comm.split(Some(0), 0).unwrap().unwrap();
+            data.fill(rank as u8 + 1);
+            let (first, last) = (rank << 20, data[rank << 20..].as_mut_ptr().wrapping_add((delay + 1) << 16).addr());
+            std::thread::scope(|scope| {
+                // It waits until that much of the result is there.
+                scope.spawn(|| {
+                    let mut byte = [0];
+                    let memory = std::fs::File::open("/proc/self/mem").unwrap();
+                    while rank == 1 && memory.read_exact_at(&mut byte, last as u64).is_ok() && byte == [2] {}
+                    if rank == 1 {
+                        set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
+                    }
+                });
+                group.reduce_scatter(anyccl::Io::in_place(&mut data), anyccl::ReduceOp::Sum).unwrap();
+            });
+            assert!(data[first..][..1 << 20] == vec![6; 1 << 20]);
+            set_dumpable_behavior(DumpableBehavior::Dumpable).unwrap();
+        }
+    });
+    Job::start("shm shm_method=read", 3).join_all();
 }
 
 #[test]

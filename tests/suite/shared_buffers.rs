@@ -96,7 +96,7 @@ fn a_collective_makes_no_staging_copy_and_a_drop_gives_the_memory_back() {
         assert!(kib("RssShmem").saturating_sub(start) < 1500);
 
         (0..30).for_each(|_| drop(SharedBuffer::<u8>::new(&mut *comm, 1).unwrap()));
-        assert!(Holdings::now().shared_mappings <= before.shared_mappings + 2);
+        assert!(Holdings::now().shared_mappings <= before.shared_mappings + 3);
         let mut last = SharedBuffer::<u8>::new(&mut *comm, 3).unwrap();
         drop(comm);
         last.fill(7);

@@ -357,7 +357,7 @@ anyccl_status anyccl_synchronize(struct anyccl_comm *comm);
 // makes no staging copy when every rank's input is in such memory. On any backend but shm it is ordinary memory.
 anyccl_status anyccl_shared_buffer_new(struct anyccl_comm *comm, size_t bytes, struct anyccl_shared_buffer **shared);
 
-// The first byte, or NULL for NULL. A forked child must not touch it.
+// The first byte, or NULL for NULL. A forked child keeps what it writes there to itself.
 void *anyccl_shared_buffer_data(const struct anyccl_shared_buffer *shared);
 
 // Frees the memory, before or after its communicator is closed, and needs no other rank. It does nothing for NULL.

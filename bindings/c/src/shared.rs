@@ -34,7 +34,7 @@ pub unsafe extern "C" fn anyccl_shared_buffer_new(
     }
 }
 
-/// The first byte, or NULL for NULL. A forked child must not touch it.
+/// The first byte, or NULL for NULL. A forked child keeps what it writes there to itself.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyccl_shared_buffer_data(shared: *const anyccl_shared_buffer) -> *mut c_void {
     let mut data = std::ptr::null_mut();

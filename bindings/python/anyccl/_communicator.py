@@ -257,7 +257,7 @@ class Communicator:
         """Makes zero bytes that the host's other ranks can read where they are. All ranks call it.
 
         Wrap them with `numpy.frombuffer` or `torch.frombuffer`. A collective makes no staging copy when every rank's input
-        is in such a buffer. On any backend but `shm` it is ordinary memory. A forked child must not touch it.
+        is in such a buffer. On any backend but `shm` it is ordinary memory. A forked child's writes stay its own.
         """
         return self._handle.allocate(nbytes)
 

@@ -4,30 +4,35 @@ use std::os::fd::OwnedFd;
 
 use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 
+use super::kernel::inheritance::Inheritance;
+
 /// A view of a segment, which starts on a page.
-pub(crate) struct Mapping(MmapRaw);
+pub(crate) struct Mapping {
+    // First, so that a child is no longer given the range once it is unmapped.
+    _inheritance: Inheritance,
+    memory: MmapRaw,
+}
 
 impl Mapping {
-    pub(super) fn new(file: &OwnedFd, bytes: usize) -> io::Result<Self> {
+    /// A forked child can use the whole pages in `inherited`, and keeps what it writes there to itself.
+    pub(super) fn new(file: &OwnedFd, bytes: usize, inherited: Range<usize>) -> io::Result<Self> {
         // Touching memory past the end would be a bus error.
-        if (rustix::fs::fstat(file)?.st_size as u64) < bytes as u64 {
+        if (rustix::fs::fstat(file)?.st_size as u64) < bytes as u64 || inherited.end > bytes {
             return Err(io::Error::other("the segment has the wrong size"));
         }
         let memory = MmapOptions::new().len(bytes).map_raw(file)?;
-        // A forked child would keep it alive after the job.
-        #[cfg(target_os = "linux")]
-        memory.advise(memmap2::Advice::DontFork)?;
-        Ok(Self(memory))
+        // SAFETY: the range is inside the mapping, which is dropped after the result.
+        Ok(Self { _inheritance: unsafe { Inheritance::new(file, &memory, inherited) }?, memory })
     }
 
     #[inline]
     pub fn start(&self) -> *mut u8 {
-        self.0.as_mut_ptr()
+        self.memory.as_mut_ptr()
     }
 
     #[inline]
     pub fn bytes(&self) -> usize {
-        self.0.len()
+        self.memory.len()
     }
 
     /// Takes the page faults of a range at once. macOS, and Linux before 5.14, leave them for later.
@@ -36,7 +41,7 @@ impl Mapping {
         #[cfg(target_os = "linux")]
         {
             let advice = if writes { memmap2::Advice::PopulateWrite } else { memmap2::Advice::PopulateRead };
-            let _ = self.0.advise_range(advice, range.start, range.len());
+            let _ = self.memory.advise_range(advice, range.start, range.len());
         }
     }
 
@@ -50,6 +55,6 @@ impl Mapping {
         #[cfg(target_os = "macos")]
         let advice = UncheckedAdvice::Free;
         // SAFETY: the caller's promise.
-        let _ = unsafe { self.0.unchecked_advise_range(advice, range.start, range.len()) };
+        let _ = unsafe { self.memory.unchecked_advise_range(advice, range.start, range.len()) };
     }
 }

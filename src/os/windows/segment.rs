@@ -1,6 +1,7 @@
 //! Sections that the paging file backs. One is gone when the last process that holds it is.
 
 use std::io;
+use std::ops::Range;
 use std::os::windows::io::OwnedHandle;
 
 use windows_sys::Win32::Foundation::{ERROR_ALREADY_EXISTS, GetLastError, INVALID_HANDLE_VALUE};
@@ -34,7 +35,7 @@ impl Segment {
         unsafe { own(OpenFileMappingW(FILE_MAP_WRITE, 0, path.as_ptr())) }.map(Self)
     }
 
-    pub fn map(&self, bytes: usize) -> io::Result<Mapping> {
+    pub fn map(&self, bytes: usize, _inherited: Range<usize>) -> io::Result<Mapping> {
         Mapping::new(&self.0, bytes)
     }
 }

@@ -2,6 +2,8 @@
 pub(crate) mod c_stream;
 #[cfg(feature = "shm")]
 pub(crate) mod futex;
+#[cfg(feature = "shm")]
+pub(super) mod inheritance;
 pub(crate) mod machine;
 #[cfg(feature = "shm")]
 pub(crate) mod segment;

@@ -2,6 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
@@ -30,8 +31,8 @@ impl Segment {
         Ok(Self(file))
     }
 
-    pub fn map(&self, bytes: usize) -> io::Result<Mapping> {
-        Mapping::new(&self.0, bytes)
+    pub fn map(&self, bytes: usize, inherited: Range<usize>) -> io::Result<Mapping> {
+        Mapping::new(&self.0, bytes, inherited)
     }
 
     /// Leaves the segment in the named letterbox, without waiting for its owner, who has to be this user.

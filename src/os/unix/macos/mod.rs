@@ -1,5 +1,7 @@
 #[cfg(feature = "shm")]
 pub(crate) mod futex;
+#[cfg(feature = "shm")]
+pub(super) mod inheritance;
 pub(crate) mod machine;
 #[cfg(feature = "shm")]
 pub(crate) mod segment;

@@ -1,6 +1,7 @@
 //! POSIX shared memory. A segment has a name only until every rank has opened it.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use rustix::fs::Mode;
@@ -32,8 +33,8 @@ impl Segment {
         Ok(Self { file: shm::open(path(name), OFlags::RDWR, Mode::empty())?, path: None })
     }
 
-    pub fn map(&self, bytes: usize) -> io::Result<Mapping> {
-        Mapping::new(&self.file, bytes)
+    pub fn map(&self, bytes: usize, inherited: Range<usize>) -> io::Result<Mapping> {
+        Mapping::new(&self.file, bytes, inherited)
     }
 }
 
