@@ -1,7 +1,7 @@
 use std::task::Waker;
 
-use crate::buffer::Place;
-use crate::error::Result;
+use crate::buffer::{Buf, Place};
+use crate::error::{Result, error};
 use crate::group::Waiter;
 use crate::transfer::Transfer;
 
@@ -32,6 +32,30 @@ pub unsafe trait Channel: Send {
 
     /// Takes back a receive that no message has matched yet. Returns whether it did.
     fn cancel(&mut self, id: usize) -> bool;
+
+    /// For a receive that the last poll has reported: a number that grows with each message of one peer and tag.
+    fn arrival(&self, _id: usize) -> u64 {
+        0
+    }
+
+    /// Keeps a copy of a message whose receive the program has dropped, for the next receive that matches it. That may
+    /// be one that is posted already, or one in a batch after the channel has been dropped. The message keeps its
+    /// [`arrival`](Self::arrival), and comes before those with a later one.
+    ///
+    /// Any error fails the communicator, so the message is never lost without a word.
+    fn put_back(
+        &mut self,
+        _waiter: &mut Waiter<'_>,
+        _message: Buf<'_>,
+        from: usize,
+        tag: u32,
+        _arrival: u64,
+    ) -> Result<()> {
+        Err(error!(
+            Unsupported,
+            "a dropped receive had a message from rank {from} with tag {tag}, and this backend cannot put it back"
+        ))
+    }
 
     /// Whether buffers in this kind of memory can be posted. Others go through the communicator, in order.
     fn carries(&self, place: Place) -> bool {

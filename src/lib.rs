@@ -39,6 +39,8 @@ mod sync;
 mod dtype;
 mod logical_type;
 
+mod memory;
+
 mod buffer;
 mod layout;
 mod operation;

@@ -6,12 +6,13 @@ use std::task::Waker;
 use super::mailbox::{Access, Courier, HostAccess, Mailbox, Wire};
 #[cfg(device)]
 use super::staging::PostedStaging;
-use crate::buffer::{BufMut, Place};
+use crate::buffer::{Buf, BufMut, Place};
 use crate::channel::Channel;
-use crate::error::{Result, error};
+use crate::error::{Result, error, require};
 use crate::group::{Group, Waiter};
 use crate::sync::lock;
 use crate::transfer::Transfer;
+use crate::validate::check_transfer;
 
 /// Where a mailbox goes back to.
 pub(super) type Shelf<W> = Arc<Mutex<Option<Mailbox<W>>>>;
@@ -28,18 +29,22 @@ pub(super) struct Posted<W: Wire> {
     group: Group,
 }
 
-enum Errand {
+enum Errand<'a> {
     Post(usize),
+    /// With its serial.
+    PutBack(&'a Transfer<'a>, u64),
     Advance,
 }
 
-impl Errand {
+impl Errand<'_> {
     /// # Safety
-    /// As for [`Courier::post`].
+    /// As for [`Courier::post`] or [`Courier::put_back`].
     unsafe fn run(self, mut courier: Courier<'_, '_, '_, impl Wire, impl Access>) -> Result<bool> {
         match self {
             // SAFETY: the caller's promise.
             Self::Post(id) => unsafe { courier.post(id) }.map(|()| true),
+            // SAFETY: the caller's promise.
+            Self::PutBack(message, serial) => unsafe { courier.put_back(message, serial) }.map(|()| true),
             Self::Advance => courier.advance(),
         }
     }
@@ -58,9 +63,20 @@ impl<W: Wire> Posted<W> {
         }
     }
 
+    /// Readies the staging that a buffer on a device needs.
+    #[cfg_attr(not(device), expect(unused_variables))]
+    fn reach(&mut self, group: &Group, transfer: &Transfer<'_>) -> Result<()> {
+        #[cfg(device)]
+        if let Some(staging) = self.staging.as_mut().filter(|_| !transfer.region.place.is_host()) {
+            // SAFETY: the transfer's buffer promises that its stream is alive.
+            unsafe { staging.take_over(group, transfer.region.place) }?;
+        }
+        Ok(())
+    }
+
     /// # Safety
-    /// As for [`Channel::post`], if that is the errand.
-    unsafe fn run(&mut self, waiter: &mut Waiter<'_>, errand: Errand) -> Result<bool> {
+    /// As for [`Channel::post`], if that is the errand. A buffer must have been through [`reach`](Self::reach).
+    unsafe fn run(&mut self, waiter: &mut Waiter<'_>, errand: Errand<'_>) -> Result<bool> {
         let Some(mailbox) = self.mailbox.as_mut().filter(|_| !self.has_failed) else {
             return Err(error!(Backend, "the channel has failed"));
         };
@@ -68,10 +84,14 @@ impl<W: Wire> Posted<W> {
         self.has_failed = true;
         #[cfg(device)]
         if let Some(staging) = self.staging.as_mut().filter(|staging| staging.is_in_use()) {
+            let frees_a_buffer = matches!(errand, Errand::PutBack(..));
             let progressed = staging.with_windows(waiter.group(), |access| {
                 // SAFETY: the caller's promise, and windows reach both kinds of memory.
                 let progressed = unsafe { errand.run(Courier { mailbox, access, waiter, transfers }) }?;
-                if mailbox.done.is_empty() { Ok(progressed) } else { access.release().map(|()| progressed) }
+                if frees_a_buffer || !mailbox.done.is_empty() {
+                    access.release()?;
+                }
+                Ok(progressed)
             });
             return progressed.inspect(|_| self.has_failed = false);
         }
@@ -84,11 +104,7 @@ impl<W: Wire> Posted<W> {
 // SAFETY: the mailbox uses only unfinished transfers, and the drop abandons the wire if there are any.
 unsafe impl<W: Wire> Channel for Posted<W> {
     unsafe fn post(&mut self, waiter: &mut Waiter<'_>, id: usize, transfer: Transfer<'static>) -> Result<()> {
-        #[cfg(device)]
-        if let Some(staging) = self.staging.as_mut().filter(|_| !transfer.region.place.is_host()) {
-            // SAFETY: the transfer's buffer promises that its stream is alive.
-            unsafe { staging.take_over(waiter.group(), transfer.region.place) }?;
-        }
+        self.reach(waiter.group(), &transfer)?;
         if self.transfers.len() <= id {
             self.transfers.resize_with(id + 1, || Transfer::recv_any(BufMut::new::<u8>(&mut [])));
         }
@@ -122,6 +138,27 @@ unsafe impl<W: Wire> Channel for Posted<W> {
             .as_mut()
             .zip(self.transfers.get(id))
             .is_some_and(|(mailbox, transfer)| mailbox.cancel(id, transfer))
+    }
+
+    fn arrival(&self, id: usize) -> u64 {
+        self.mailbox.as_ref().map_or(0, |mailbox| mailbox.serial_of(id))
+    }
+
+    fn put_back(
+        &mut self,
+        waiter: &mut Waiter<'_>,
+        message: Buf<'_>,
+        from: usize,
+        tag: u32,
+        arrival: u64,
+    ) -> Result<()> {
+        let place = message.place();
+        require!(self.carries(place), "the message is in {place:?}; expected memory that the channel carries");
+        let message = Transfer::send(message, from).tag(tag);
+        check_transfer(&message, self.group.size())?;
+        self.reach(waiter.group(), &message)?;
+        // SAFETY: checked and reached just now, and borrowed until this returns.
+        unsafe { self.run(waiter, Errand::PutBack(&message, arrival)) }.map(drop)
     }
 
     fn carries(&self, place: Place) -> bool {

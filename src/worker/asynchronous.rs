@@ -23,7 +23,7 @@ macro_rules! async_communicator {
         /// sealed.
         ///
         /// Each method is the worker's of the same name. A call is queued when it is made, not when it is first polled,
-        /// and goes on if its future is dropped.
+        /// and goes on if its future is dropped. Only a receive is then cancelled, polled or not, and loses no message.
         ///
         /// ```
         /// use anyccl::{AsyncCommunicator, ReduceOp, Result};
@@ -73,7 +73,9 @@ macro_rules! async_communicator {
             where
                 Self: 'f,
             {
-                Box::pin(Worker::$name(self, $($argument),*))
+                let mut request = Worker::$name(self, $($argument),*);
+                request.is_awaited = true;
+                Box::pin(request)
             })*
 
             fn split<'s: 'f, 'f>(&'s self, color: Option<u32>, key: i64) -> Boxed<'f, Result<Option<Box<dyn AsyncCommunicator<B>>>>>

@@ -9,19 +9,20 @@ mod postman;
 mod proxy;
 mod queue;
 mod request;
+mod transfers;
 mod turn;
+mod withdrawal;
 
+use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{fmt, iter};
 
 #[cfg(feature = "async")]
 pub use self::asynchronous::AsyncCommunicator;
-use self::buffer::Lent;
 pub use self::buffer::OwnedBuffer;
-use self::poster::{Poster, Posting};
+use self::poster::Poster;
 use self::proxy::Proxy;
 use self::queue::Queue;
 pub use self::request::{Failed, Request};
@@ -32,8 +33,6 @@ use crate::control::Control;
 use crate::error::{Error, OrFail, Result, error, require};
 use crate::group::{AbortHandle, check_process};
 use crate::os::process;
-use crate::transfer::Transfer;
-use crate::validate::check_transfer;
 
 type Job = Box<dyn FnOnce(&mut dyn Communicator, &Shared) + Send>;
 
@@ -200,42 +199,6 @@ impl Worker {
         request
     }
 
-    /// `combine` gets the peer.
-    fn post<B: OwnedBuffer, T: Send + 'static>(
-        &self,
-        buffer: B,
-        describe: impl for<'a> Fn(&'a mut B) -> Transfer<'a> + Send + 'static,
-        combine: fn(B, usize) -> T,
-    ) -> Request<T, B> {
-        let Shared { poster, control, .. } = &*self.shared;
-        // SAFETY: the transfer is not used after a refusal, nor once the poster has called `finish`.
-        let (lent, transfer) = unsafe { Lent::new(buffer, &describe) };
-        if poster.leaves_to_communicator(transfer.region.place) {
-            let call = move |communicator: &mut dyn Communicator, buffer: &mut B| {
-                let mut transfers = [describe(buffer)];
-                communicator.batch(&mut transfers).map(|()| transfers[0].source.or(transfers[0].peer).unwrap_or(0))
-            };
-            return self.queue(lent.take_back(), call, combine);
-        }
-        let (mut request, promise) = Request::new();
-        let finish: Box<dyn FnOnce(_) + Send> = Box::new(move |outcome: Result<usize>| {
-            promise.keep(match outcome {
-                Ok(peer) => Ok(combine(lent.take_back(), peer)),
-                Err(error) => Err(Failed::new(error, lent.take_back())),
-            });
-        });
-        let checked = check_process(control.node.birth).and_then(|()| check_transfer(&transfer, self.size()));
-        match checked.and_then(|()| check_stream(transfer.region.place)).and_then(|()| poster.admit(1)) {
-            Ok(()) => {
-                let posting = iter::once(Posting { transfer, timeout: None, finish });
-                // SAFETY: it is validated and admitted, and `finish` owns the buffer.
-                request.ticket = Some(unsafe { poster.post(posting) });
-            }
-            Err(refusal) => finish(Err(refusal)),
-        }
-        request
-    }
-
     fn stop(&mut self) -> Option<Box<dyn Communicator>> {
         let (thread, Shared { calls, poster, turns, control }) = (self.thread.take()?, &*self.shared);
         if !control.node.birth.is_here() {
@@ -270,6 +233,10 @@ fn reason_for_giving_up(control: &Control) -> Error {
     control
         .latest_excuse()
         .unwrap_or_else(|| error!(Aborted by rank, "rank {rank} dropped its worker with calls unfinished"))
+}
+
+fn cancelled() -> Error {
+    error!(Aborted, "the receive was cancelled")
 }
 
 fn check_stream(place: Place) -> Result<()> {

@@ -1,9 +1,8 @@
-//! The operations of a worker.
+//! The queued operations of a worker.
 
 use super::{OwnedBuffer, Request, Worker};
 use crate::buffer::Io;
 use crate::dtype::ReduceOp;
-use crate::transfer::Transfer;
 
 fn io<'a>((input, output): &'a mut (impl OwnedBuffer, impl OwnedBuffer)) -> Io<'a> {
     Io::from_bufs(input.as_buf(), output.as_buf_mut())
@@ -70,27 +69,5 @@ impl Worker {
     pub fn shrink(&self, exclude: &[usize]) -> Request<Self, ()> {
         let exclude = exclude.to_vec();
         self.queue((), move |comm, ()| Self::new(comm.shrink(&exclude)?), |(), child| child)
-    }
-}
-
-/// Posted transfers. A receive matches the earliest message from its peer that has the same tag, whether that was
-/// posted or sent by a blocking call. A rank may also send to itself.
-///
-/// NCCL and RCCL cannot post device buffers. There, such a transfer takes its turn among the collectives, and a tag
-/// other than 0 or `recv_any` is `Unsupported`.
-impl Worker {
-    /// Sends `buffer` to rank `to`. A large one stays here until that rank asks for it, and holds up no other.
-    pub fn send<B: OwnedBuffer>(&self, buffer: B, to: usize, tag: u32) -> Request<B> {
-        self.post(buffer, move |buffer| Transfer::send(buffer.as_buf(), to).tag(tag), |buffer, _| buffer)
-    }
-
-    /// Fills `buffer` from rank `from`, which must send just as many elements of the same type.
-    pub fn recv<B: OwnedBuffer>(&self, buffer: B, from: usize, tag: u32) -> Request<B> {
-        self.post(buffer, move |buffer| Transfer::recv(buffer.as_buf_mut(), from).tag(tag), |buffer, _| buffer)
-    }
-
-    /// Fills `buffer` from whichever other rank sends first, and gives that rank too.
-    pub fn recv_any<B: OwnedBuffer>(&self, buffer: B, tag: u32) -> Request<(B, usize), B> {
-        self.post(buffer, move |buffer| Transfer::recv_any(buffer.as_buf_mut()).tag(tag), |buffer, from| (buffer, from))
     }
 }

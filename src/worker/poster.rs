@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::postman::Postman;
 use super::queue::Queue;
+use super::withdrawal::{Receipt, Unread};
 use crate::buffer::{Memory, Place};
 use crate::channel::Channel;
 use crate::error::{OrFail, Result, error};
@@ -21,14 +22,16 @@ const GIVE_UP_WITHIN: Duration = Duration::from_secs(1);
 pub(super) struct Posting {
     pub transfer: Transfer<'static>,
     pub timeout: Option<Duration>,
-    /// Called exactly once, with the peer, when nothing uses the buffer any more.
-    pub finish: Box<dyn FnOnce(Result<usize>) + Send>,
+    /// Called exactly once, when nothing uses the buffer any more.
+    pub finish: Box<dyn FnOnce(Result<Receipt>) + Send>,
 }
 
 pub(super) enum Order {
     /// With a ticket that no other has.
     Post(u64, Posting),
     Cancel(u64),
+    /// Cancels a receive, or else puts its message back.
+    Withdraw(u64, Unread),
     SetTimeout(u64, Duration),
     /// Cancels what can be, and aborts the communicator if anything is left.
     GiveUp,
@@ -50,11 +53,18 @@ impl Desk {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Ticket(Weak<Desk>, u64);
 
 impl Ticket {
     pub fn cancel(&self) {
         self.0.upgrade().inspect(|desk| desk.give([Order::Cancel(self.1)]));
+    }
+
+    pub fn withdraw(&self, unread: Unread) {
+        if let Some(desk) = self.0.upgrade() {
+            desk.give([Order::Withdraw(self.1, unread)]);
+        }
     }
 
     pub fn set_timeout(&self, timeout: Duration) {

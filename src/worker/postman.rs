@@ -6,11 +6,13 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::poster::{Desk, Order, Posting};
+use super::withdrawal::{Receipt, Source, Unread, Withdrawals};
 use crate::channel::Channel;
 use crate::control::Awaited;
 use crate::error::{Error, Result, error};
 use crate::group::{Group, Waiter};
 use crate::sync;
+use crate::transfer::Transfer;
 
 /// A waiter asks after one rank only. The others that transfers need are asked in turn, to hear of any that has left.
 const ASK_EVERY: Duration = Duration::from_millis(100);
@@ -19,11 +21,12 @@ struct Pending {
     ticket: u64,
     name: &'static str,
     peer: Option<usize>,
+    key: u64,
     start: Instant,
     timeout: Duration,
     /// Its number in the flight recorder.
     record: u64,
-    finish: Box<dyn FnOnce(Result<usize>) + Send>,
+    finish: Box<dyn FnOnce(Result<Receipt>) + Send>,
 }
 
 impl Pending {
@@ -48,14 +51,28 @@ pub(super) struct Postman<'a> {
     /// The ticket of the transfer that the group and the waiter speak of.
     watched: Option<u64>,
     asked: (Instant, usize),
+    withdrawals: Withdrawals,
 }
 
 impl<'a> Postman<'a> {
     pub fn new(mut channel: Box<dyn Channel>, group: &'a Group, desk: &'a Desk) -> Self {
         desk.waker.get_or_init(|| channel.waker());
-        let (pending, vacant, ids_by_ticket, deadlines, needed, watched) = Default::default();
+        let (pending, vacant, ids_by_ticket, deadlines, needed, watched, withdrawals) = Default::default();
         let (channel, waiter, asked) = (Some(channel), group.waiter(), (Instant::now(), 0));
-        Self { channel, group, desk, waiter, pending, vacant, ids_by_ticket, deadlines, needed, watched, asked }
+        Self {
+            channel,
+            group,
+            desk,
+            waiter,
+            pending,
+            vacant,
+            ids_by_ticket,
+            deadlines,
+            needed,
+            watched,
+            asked,
+            withdrawals,
+        }
     }
 
     pub fn run(mut self) {
@@ -75,6 +92,7 @@ impl<'a> Postman<'a> {
                 let step = self.step(&mut done);
                 done.drain(..).for_each(|(id, peer)| self.finish(id, Ok(peer)));
                 step.unwrap_or_else(|error| self.fail(error));
+                self.settle_withdrawals();
             }
             self.waiter.progressed();
         }
@@ -86,6 +104,7 @@ impl<'a> Postman<'a> {
             Order::Cancel(ticket) => {
                 self.ids_by_ticket.get(&ticket).copied().into_iter().for_each(|id| self.cancel(id))
             }
+            Order::Withdraw(ticket, unread) => self.withdraw(ticket, unread),
             Order::SetTimeout(ticket, timeout) => self.set_timeout(ticket, timeout),
             Order::GiveUp => {
                 (0..self.pending.len()).for_each(|id| self.cancel(id));
@@ -102,6 +121,7 @@ impl<'a> Postman<'a> {
             ticket,
             name: if transfer.is_send { "a posted send" } else { "a posted recv" },
             peer,
+            key: transfer.key,
             start: Instant::now(),
             timeout: timeout.unwrap_or(group.timeout()),
             record: group.control().recorder.begin_posted(&transfer),
@@ -113,8 +133,14 @@ impl<'a> Postman<'a> {
         self.deadlines.insert((pending.deadline(), id));
         *self.needed.entry(peer).or_default() += 1;
         self.pending[id] = Some(pending);
-        self.watch(id);
+        self.start(id, transfer);
+    }
 
+    /// Gives a pending transfer to the channel, unless it has to wait for a message to be put back.
+    fn start(&mut self, id: usize, transfer: Transfer<'static>) {
+        let (group, peer) = (self.group, transfer.peer);
+        let Some(transfer) = self.withdrawals.hold(id, transfer) else { return };
+        self.watch(id);
         if let Err(failure) = group.check_usable() {
             // The channel may still have the buffers of others.
             self.channel = None;
@@ -180,8 +206,44 @@ impl<'a> Postman<'a> {
     }
 
     fn cancel(&mut self, id: usize) {
-        if self.pending[id].is_some() && self.channel.as_mut().is_some_and(|channel| channel.cancel(id)) {
-            self.finish(id, Err(error!(Aborted, "the receive was cancelled")));
+        let is_held = self.withdrawals.is_held(id);
+        if self.pending[id].is_some() && (is_held || self.channel.as_mut().is_some_and(|channel| channel.cancel(id))) {
+            self.finish(id, Err(super::cancelled()));
+        }
+    }
+
+    fn withdraw(&mut self, ticket: u64, unread: Unread) {
+        let Some(&id) = self.ids_by_ticket.get(&ticket) else { return self.put_back(unread) };
+        self.cancel(id);
+        if let Some(Pending { peer, key, .. }) = self.pending[id] {
+            self.withdrawals.add(id, Source { peer, key }, unread);
+        }
+    }
+
+    fn put_back(&mut self, unread: Unread) {
+        let Some(channel) = &mut self.channel else { return };
+        // A copy from a device waits, and has to have a deadline of its own.
+        self.watched = None;
+        self.group.begin("a dropped recv", None, None);
+        self.waiter.renew();
+        unread(&mut |message, Receipt { peer, tag, arrival }| {
+            channel.put_back(&mut self.waiter, message, peer, tag, arrival)
+        })
+        .unwrap_or_else(|error| self.fail(error));
+    }
+
+    /// Puts back the messages that have arrived, and starts the receives that were held for them.
+    fn settle_withdrawals(&mut self) {
+        let ended = self.withdrawals.take_ended();
+        if ended.is_empty() {
+            return;
+        }
+        ended.into_iter().for_each(|unread| self.put_back(unread));
+        for (id, transfer) in self.withdrawals.take_held() {
+            // An earlier one may have failed them all, and so have freed this one's buffer.
+            if self.pending[id].is_some() {
+                self.start(id, transfer);
+            }
         }
     }
 
@@ -208,6 +270,8 @@ impl<'a> Postman<'a> {
         }
         self.group.control().recorder.end_posted(pending.record, outcome.is_ok());
         self.desk.orders.finish();
-        (pending.finish)(outcome);
+        let arrival = self.channel.as_ref().filter(|_| outcome.is_ok()).map_or(0, |channel| channel.arrival(id));
+        self.withdrawals.note_end(id, arrival);
+        (pending.finish)(outcome.map(|peer| Receipt { peer, tag: pending.key as u32, arrival }));
     }
 }

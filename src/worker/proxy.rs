@@ -4,6 +4,7 @@ use std::sync::mpsc;
 
 use super::check_stream;
 use super::poster::{Poster, Posting};
+use super::withdrawal::Receipt;
 use crate::call::Call;
 use crate::communicator::Communicator;
 use crate::error::Result;
@@ -41,7 +42,7 @@ impl Communicator for Proxy<'_> {
         drop(sender);
         outcomes.into_iter().collect::<Vec<_>>().into_iter().try_for_each(|(index, outcome)| {
             let transfer = &mut call.transfers[index];
-            outcome.map(|peer| transfer.source = Some(peer).filter(|_| !transfer.is_send))
+            outcome.map(|Receipt { peer, .. }| transfer.source = Some(peer).filter(|_| !transfer.is_send))
         })
     }
 }

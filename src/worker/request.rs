@@ -1,11 +1,13 @@
 use std::future::Future;
 use std::pin::Pin;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 use std::{fmt, mem, panic};
 
 use super::poster::Ticket;
+use super::withdrawal::Receipt;
 use crate::error::{Error, error};
 use crate::group::check_process;
 use crate::os::fork::Birth;
@@ -78,23 +80,54 @@ impl<T, B> State<T, B> {
 struct Shared<T, B> {
     state: Mutex<State<T, B>>,
     finished: Condvar,
+    /// Set for a posted transfer that has succeeded.
+    receipt: OnceLock<Receipt>,
 }
 
 /// A call that a [`Worker`](crate::Worker) has taken on. It gives a `T` on success, and its buffers `B` on failure.
 ///
 /// Poll it, wait for it, or `.await` it on any executor. The call goes on whether or not it is polled, and also if the
 /// request is dropped or forgotten; its buffers are then freed when it ends.
+///
+/// The exception is a receive that has been awaited, or whose last [`wait_timeout`](Self::wait_timeout) has expired.
+/// Dropping that cancels it, as when `tokio::time::timeout` expires. A message that had matched it already goes to the
+/// next receive of that peer and tag. `select!` may drop a branch that it has never polled, so give it `&mut request`.
 #[must_use = "the call goes on, but its result and its error are lost"]
 pub struct Request<T, B = T> {
     shared: Arc<Shared<T, B>>,
     birth: Birth,
     pub(super) ticket: Option<Ticket>,
+    /// Only a receive has this, until it has given its result.
+    pub(super) withdraw: Option<Withdraw<T, B>>,
+    pub(super) is_awaited: bool,
+    has_wait_expired: AtomicBool,
+}
+
+type Withdraw<T, B> = Box<dyn FnOnce(Unclaimed<T, B>) + Send + Sync>;
+
+/// The result, now or later, of a request that has been dropped.
+pub(super) struct Unclaimed<T, B>(Arc<Shared<T, B>>);
+
+impl<T, B> Unclaimed<T, B> {
+    pub fn has_failed(&self) -> bool {
+        matches!(*lock(&self.0.state), State::Done(Err(_)))
+    }
+
+    /// `None` unless it is a posted transfer that has succeeded.
+    pub fn take(self) -> Option<(T, Receipt)> {
+        let outcome = lock(&self.0.state).take();
+        outcome.ok().zip(self.0.receipt.get().copied())
+    }
 }
 
 /// The worker's end of a request.
 pub(super) struct Promise<T, B>(Arc<Shared<T, B>>);
 
 impl<T, B> Promise<T, B> {
+    pub fn note(&self, receipt: Receipt) {
+        self.0.receipt.get_or_init(|| receipt);
+    }
+
     pub fn keep(self, outcome: Result<T, Failed<B>>) {
         let before = mem::replace(&mut *lock(&self.0.state), State::Done(outcome));
         self.0.finished.notify_all();
@@ -110,23 +143,35 @@ impl<T, B> Promise<T, B> {
 
 impl<T, B> Request<T, B> {
     pub(super) fn new() -> (Self, Promise<T, B>) {
-        let shared = Arc::new(Shared { state: Mutex::new(State::Pending(None)), finished: Condvar::new() });
-        (Self { shared: Arc::clone(&shared), birth: Birth::here(), ticket: None }, Promise(shared))
+        let (state, has_wait_expired) = (Mutex::new(State::Pending(None)), AtomicBool::new(false));
+        let shared = Arc::new(Shared { state, finished: Condvar::new(), receipt: OnceLock::new() });
+        let promise = Promise(Arc::clone(&shared));
+        (
+            Self { shared, birth: Birth::here(), ticket: None, withdraw: None, is_awaited: false, has_wait_expired },
+            promise,
+        )
     }
 
     /// Whether the call has ended, so that [`wait`](Self::wait) would not block.
     pub fn is_done(&self) -> bool {
-        self.wait_timeout(Duration::ZERO)
+        self.ends_within(Duration::ZERO)
     }
 
     /// Waits for at most `limit`, and returns whether the call has ended. If it has not, it goes on.
     pub fn wait_timeout(&self, limit: Duration) -> bool {
+        let has_ended = self.ends_within(limit);
+        self.has_wait_expired.store(!has_ended, Ordering::Relaxed);
+        has_ended
+    }
+
+    fn ends_within(&self, limit: Duration) -> bool {
         let wait = || self.shared.finished.wait_timeout_while(lock(&self.shared.state), limit, State::is_pending);
         !self.birth.is_here() || !wait().unwrap_or_else(PoisonError::into_inner).0.is_pending()
     }
 
     /// Waits for the call to end, which its timeout makes sure of.
-    pub fn wait(self) -> Result<T, Failed<B>> {
+    pub fn wait(mut self) -> Result<T, Failed<B>> {
+        self.withdraw = None;
         self.check_process()?;
         let waited = self.shared.finished.wait_while(lock(&self.shared.state), State::is_pending);
         waited.unwrap_or_else(PoisonError::into_inner).take()
@@ -152,14 +197,26 @@ impl<T, B> Request<T, B> {
 impl<T, B> Future for Request<T, B> {
     type Output = Result<T, Failed<B>>;
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         self.check_process()?;
-        match &mut *lock(&self.shared.state) {
+        self.is_awaited = true;
+        let outcome = match &mut *lock(&self.shared.state) {
             State::Pending(waker) => {
                 *waker = Some(context.waker().clone());
-                Poll::Pending
+                return Poll::Pending;
             }
-            state => Poll::Ready(state.take()),
+            state => state.take(),
+        };
+        self.withdraw = None;
+        Poll::Ready(outcome)
+    }
+}
+
+impl<T, B> Drop for Request<T, B> {
+    fn drop(&mut self) {
+        let is_given_up = self.is_awaited || *self.has_wait_expired.get_mut();
+        if let Some(withdraw) = self.withdraw.take().filter(|_| is_given_up && self.birth.is_here()) {
+            withdraw(Unclaimed(Arc::clone(&self.shared)));
         }
     }
 }

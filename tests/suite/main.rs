@@ -12,6 +12,7 @@ mod conformance;
 mod connecting;
 #[cfg(all_backends)]
 mod devices;
+mod dropped_receives;
 mod examples;
 mod failures;
 #[cfg(unix)]

@@ -19,6 +19,13 @@ enum Pending {
 }
 
 impl Pending {
+    fn is_done(&self) -> bool {
+        match self {
+            Self::With(_, request) => request.is_done(),
+            Self::WithAny(request) => request.is_done(),
+        }
+    }
+
     fn wait_timeout(&self, limit: Duration) -> bool {
         match self {
             Self::With(_, request) => request.wait_timeout(limit),
@@ -61,15 +68,16 @@ impl Posted {
         };
         pending.set_timeout(Duration::MAX);
         let posted = Self { pending: RwLock::new(pending), outcome: Mutex::new(None) };
-        posted.wait_for(Duration::ZERO).transpose().map(|_| posted)
+        posted.outcome().transpose().map(|_| posted)
     }
 
     fn with_pending<T>(&self, look: impl FnOnce(&Pending) -> T) -> T {
         look(&self.pending.read().unwrap_or_else(PoisonError::into_inner))
     }
 
-    fn wait_for(&self, limit: Duration) -> Option<Result<usize>> {
-        self.with_pending(|pending| pending.wait_timeout(limit)).then_some(())?;
+    /// This does not count as waiting, so a receive that is only polled goes on when it is dropped.
+    fn outcome(&self) -> Option<Result<usize>> {
+        self.with_pending(Pending::is_done).then_some(())?;
         let mut outcome = self.outcome.lock().unwrap_or_else(PoisonError::into_inner);
         if outcome.is_none()
             && let Poll::Ready(result) = self.pending.write().unwrap_or_else(PoisonError::into_inner).poll()
@@ -83,16 +91,17 @@ impl Posted {
 #[pymethods]
 impl Posted {
     fn is_done(&self, py: Python<'_>) -> PyResult<bool> {
-        signals::call(py, || self.wait_for(Duration::ZERO).is_some())
+        signals::call(py, || self.outcome().is_some())
     }
 
-    /// Returns the peer.
+    /// Returns the peer. If a signal handler raises, the clock stops again, and dropping a receive then cancels it.
     fn wait(&self, py: Python<'_>, timeout: &Bound<'_, PyAny>) -> PyResult<usize> {
         let mut timeout = seconds(timeout).map_err(|unfit| unfit.into_exception(py))?;
         let outcome = signals::wait(py, |limit| {
             timeout.take().inspect(|&timeout| self.with_pending(|pending| pending.set_timeout(timeout)));
-            self.wait_for(limit)
+            self.with_pending(|pending| pending.wait_timeout(limit)).then(|| self.outcome()).flatten()
         });
-        outcome?.map_err(|error| exception(py, &error))
+        let stop_clock = |_: &PyErr| self.with_pending(|pending| pending.set_timeout(Duration::MAX));
+        outcome.inspect_err(stop_clock)?.map_err(|error| exception(py, &error))
     }
 }

@@ -1,10 +1,12 @@
 """Signal handlers that run while a call waits, as those for pre-emption do."""
 
+import gc
 import os
 import signal
 import sys
 import threading
 import time
+from datetime import timedelta
 
 import pytest
 from support import PATIENCE, interrupted
@@ -33,6 +35,48 @@ def test_ctrl_c(way):
         with interrupted():
             WAYS.get(way, lambda values: dist.recv(values, 1))(values)
         store().set("over", "")
+
+    in_group(2, body)
+
+
+@pytest.mark.parametrize("has_arrived", [False, True])
+def test_an_interrupted_receive_loses_no_message(has_arrived):
+    def body(rank):
+        if rank == 1:
+            store().wait(["interrupted"])
+            dist.send(torch.tensor([1]), 0)
+            dist.send(torch.tensor([2]), 0)
+            dist.send(torch.tensor([0]), 0, tag=1)
+            return dist.barrier()
+        work = dist.irecv(torch.tensor([0]), 1)
+        with interrupted():
+            work.wait()
+        if has_arrived:
+            store().set("interrupted", "")
+            dist.recv(torch.tensor([0]), 1, tag=1)
+        del work
+        gc.collect()
+        store().set("interrupted", "")
+        for expected in 1, 2:
+            dist.recv(got := torch.tensor([0]), 1)
+            same(got, [expected])
+        dist.barrier()
+
+    in_group(2, body)
+
+
+def test_an_interrupted_wait_stops_a_receives_clock():
+    def body(rank):
+        if rank == 1:
+            store().wait(["late"])
+            return dist.send(torch.tensor([1]), 0)
+        work = dist.irecv(got := torch.tensor([0]), 1)
+        with interrupted():
+            work.wait(timedelta(seconds=1.5))
+        time.sleep(2)
+        store().set("late", "")
+        work.wait()
+        same(got, [1])
 
     in_group(2, body)
 

@@ -69,6 +69,9 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
         }
         (mailbox.serial, mailbox.unfinished) = (mailbox.serial + 1, mailbox.unfinished + 1);
         mailbox.standings[index] = Standing { answer_due: None, serial: mailbox.serial };
+        if !mailbox.returned.is_empty() && self.meet_returned(index)? {
+            return Ok(());
+        }
         match self.transfers[index] {
             Transfer { peer: Some(peer), .. } if peer == self.waiter.group().rank() => self.post_on_self(index, peer),
             Transfer { peer: Some(peer), is_send: true, .. } => self.post_send(index, peer),
@@ -175,7 +178,7 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
     }
 
     /// Takes the earliest receive that a message from `peer` matches.
-    fn claim_recv(&mut self, peer: usize, frame: &Frame) -> Result<Option<usize>> {
+    pub(super) fn claim_recv(&mut self, peer: usize, frame: &Frame) -> Result<Option<usize>> {
         let Mailbox { peers, posted_any, standings, .. } = &mut *self.mailbox;
         let is_earlier = |one: usize, other: usize| standings[one].serial < standings[other].serial;
         let earliest = |queue: &VecDeque<usize>| {
@@ -203,7 +206,7 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
     }
 
     #[inline(always)]
-    fn check_fit(&self, index: usize, peer: usize, frame: &Frame) -> Result<()> {
+    pub(super) fn check_fit(&self, index: usize, peer: usize, frame: &Frame) -> Result<()> {
         let ours = &self.transfers[index].region;
         let fits = (frame.bytes, frame.declared()) == (ours.bytes() as u64, ours.declared);
         if fits { Ok(()) } else { Err(self.misfit(index, peer, *frame)) }
@@ -249,7 +252,7 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
     }
 
     #[inline]
-    fn finish_recv(&mut self, index: usize, from: usize) {
+    pub(super) fn finish_recv(&mut self, index: usize, from: usize) {
         self.transfers[index].source = Some(from);
         self.mailbox.finish(index);
     }

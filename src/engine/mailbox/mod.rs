@@ -8,6 +8,7 @@ mod courier;
 #[cfg(all(test, feature = "tcp"))]
 mod fuzz;
 mod peer;
+mod returned;
 mod wire;
 
 use std::collections::VecDeque;
@@ -15,6 +16,7 @@ use std::collections::VecDeque;
 pub(crate) use self::access::{Access, HostAccess, Part};
 pub(crate) use self::courier::Courier;
 use self::peer::{CREDIT_UNIT, Peer};
+use self::returned::Returned;
 pub(crate) use self::wire::{Peers, Wire};
 use crate::error::Result;
 use crate::group::{Group, Headway, Waiter};
@@ -45,6 +47,8 @@ pub(crate) struct Mailbox<W> {
     posted_any: VecDeque<usize>,
     /// Transfers between this rank and itself that have no partner yet.
     posted_on_self: Vec<usize>,
+    /// Oldest first. They come before any other message of their peer and tag.
+    returned: Vec<Returned>,
     standings: Vec<Standing>,
     serial: u64,
     unfinished: usize,
@@ -65,6 +69,7 @@ impl<W: Wire> Mailbox<W> {
             active: Vec::with_capacity(ranks),
             posted_any: VecDeque::new(),
             posted_on_self: Vec::new(),
+            returned: Vec::new(),
             standings: Vec::new(),
             serial: 0,
             unfinished: 0,
@@ -167,6 +172,11 @@ impl<W: Wire> Mailbox<W> {
         };
         self.unfinished -= usize::from(is_removed);
         is_removed
+    }
+
+    /// For a receive that has finished: what [`Courier::put_back`] needs to give its message the place that it had.
+    pub fn serial_of(&self, index: usize) -> u64 {
+        self.standings.get(index).map_or(0, |standing| standing.serial)
     }
 
     pub fn forget_quiet_peers(&mut self) {

@@ -3,8 +3,10 @@
 use anyccl::Worker;
 
 use super::*;
+use crate::dropped_receives::awaited;
 #[cfg(unix)]
 use crate::forking;
+use crate::support::{PATIENCE, hold_up};
 
 #[apply(device_backends)]
 fn a_worker_takes_device_buffers_in_a_group_of_its_own(#[case] setup: &str) {
@@ -43,6 +45,37 @@ fn a_worker_takes_device_buffers_in_a_group_of_its_own(#[case] setup: &str) {
             assert_eq!(worker.recv(vec![0u32; 5], rank, 2).wait().unwrap(), words(rank, 5));
         }
         worker.into_inner().unwrap().barrier().unwrap();
+    });
+    gpu::job(setup, 2).join_all();
+}
+
+#[apply(device_backends)]
+fn a_dropped_receive_on_a_device_loses_no_message_unnoticed(#[case] setup: &str) {
+    in_each_rank(|| {
+        let (comm, gpu) = gpu::connect(setup);
+        let (is_vendors, worker) = (is_vendor(&*comm), Worker::new(comm).unwrap());
+        let message: Vec<u32> = (0..3 << 20).collect();
+        let receive = || worker.recv(gpu.buffer(&vec![0u32; message.len()]), 1, 0);
+        if worker.rank() == 1 {
+            worker.barrier().wait().unwrap();
+            let _sent = worker.send(gpu.buffer(&message), 0, 0).wait().unwrap();
+            let outcome = worker.barrier().wait();
+            return assert_eq!(outcome.err().map(|failed| failed.error().peer()), is_vendors.then_some(Some(0)));
+        }
+        // The first is dropped before any message or its turn has come, and the second once it has its message.
+        let (hold, barrier) = (hold_up(&worker), worker.barrier());
+        drop(awaited(receive()));
+        let unread = awaited(receive());
+        drop(hold);
+        assert!(barrier.wait().is_ok() && unread.wait_timeout(PATIENCE));
+        if is_vendors {
+            worker.synchronize().wait().unwrap();
+        }
+        drop(unread);
+        match receive().wait() {
+            Err(failed) if is_vendors => assert_error(failed.error(), ErrorKind::Aborted, &["cannot be cancelled"]),
+            got => assert!(got.unwrap().to_vec().unwrap() == message && worker.barrier().wait().is_ok()),
+        }
     });
     gpu::job(setup, 2).join_all();
 }

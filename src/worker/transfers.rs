@@ -1,0 +1,134 @@
+//! A worker's sends and receives.
+
+use std::iter;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::buffer::Lent;
+use super::poster::Posting;
+use super::request::Unclaimed;
+use super::withdrawal::Receipt;
+use super::{Failed, OwnedBuffer, Request, Shared, Worker, cancelled, check_stream};
+use crate::communicator::Communicator;
+use crate::error::{Result, error};
+use crate::group::check_process;
+use crate::transfer::Transfer;
+use crate::validate::check_transfer;
+
+/// What a transfer gives: its buffer, with the peer or without.
+trait Outcome<B>: Send + 'static {
+    fn new(buffer: B, peer: usize) -> Self;
+    fn buffer(&self) -> &B;
+}
+
+impl<B: OwnedBuffer> Outcome<B> for B {
+    fn new(buffer: B, _: usize) -> Self {
+        buffer
+    }
+
+    fn buffer(&self) -> &B {
+        self
+    }
+}
+
+impl<B: OwnedBuffer> Outcome<B> for (B, usize) {
+    fn new(buffer: B, peer: usize) -> Self {
+        (buffer, peer)
+    }
+
+    fn buffer(&self) -> &B {
+        &self.0
+    }
+}
+
+/// Posted transfers. A receive matches the earliest message from its peer that has the same tag, whether that was
+/// posted or sent by a blocking call. A rank may also send to itself.
+///
+/// NCCL and RCCL cannot post device buffers. There, such a transfer takes its turn among the collectives, and a tag
+/// other than 0 or `recv_any` is `Unsupported`. Dropping an awaited receive after its turn has come aborts the
+/// communicator there.
+impl Worker {
+    /// Sends `buffer` to rank `to`. A large one stays here until that rank asks for it, and holds up no other.
+    pub fn send<B: OwnedBuffer>(&self, buffer: B, to: usize, tag: u32) -> Request<B> {
+        self.post(buffer, move |buffer| Transfer::send(buffer.as_buf(), to).tag(tag))
+    }
+
+    /// Fills `buffer` from rank `from`, which must send just as many elements of the same type.
+    pub fn recv<B: OwnedBuffer>(&self, buffer: B, from: usize, tag: u32) -> Request<B> {
+        self.post(buffer, move |buffer| Transfer::recv(buffer.as_buf_mut(), from).tag(tag))
+    }
+
+    /// Fills `buffer` from whichever other rank sends first, and gives that rank too.
+    pub fn recv_any<B: OwnedBuffer>(&self, buffer: B, tag: u32) -> Request<(B, usize), B> {
+        self.post(buffer, move |buffer| Transfer::recv_any(buffer.as_buf_mut()).tag(tag))
+    }
+
+    fn post<B: OwnedBuffer, T: Outcome<B>>(
+        &self,
+        buffer: B,
+        describe: impl for<'a> Fn(&'a mut B) -> Transfer<'a> + Send + 'static,
+    ) -> Request<T, B> {
+        let Shared { poster, control, .. } = &*self.shared;
+        // SAFETY: the transfer is not used after a refusal, nor once the poster has called `finish`.
+        let (lent, transfer) = unsafe { Lent::new(buffer, &describe) };
+        let is_send = transfer.is_send;
+        if poster.leaves_to_communicator(transfer.region.place) {
+            return self.queue_transfer(lent.take_back(), describe, is_send);
+        }
+        let (mut request, promise) = Request::new();
+        let finish: Box<dyn FnOnce(_) + Send> = Box::new(move |outcome: Result<Receipt>| {
+            let outcome = match outcome.inspect(|&receipt| promise.note(receipt)) {
+                Ok(receipt) => Ok(T::new(lent.take_back(), receipt.peer)),
+                Err(error) => Err(Failed::new(error, lent.take_back())),
+            };
+            promise.keep(outcome);
+        });
+        let checked = check_process(control.node.birth).and_then(|()| check_transfer(&transfer, self.size()));
+        if let Err(refusal) = checked.and_then(|()| check_stream(transfer.region.place)).and_then(|()| poster.admit(1))
+        {
+            finish(Err(refusal));
+            return request;
+        }
+        // SAFETY: it is validated and admitted, and `finish` owns the buffer.
+        let ticket = unsafe { poster.post(iter::once(Posting { transfer, timeout: None, finish })) };
+        request.ticket = Some(ticket.clone());
+        if !is_send {
+            request.withdraw = Some(Box::new(move |unclaimed: Unclaimed<T, B>| {
+                ticket.withdraw(Box::new(|put_back| {
+                    unclaimed.take().map_or(Ok(()), |(outcome, receipt)| put_back(outcome.buffer().as_buf(), receipt))
+                }));
+            }));
+        }
+        request
+    }
+
+    /// For memory that the channel does not carry. Nothing can keep a message there for a later receive.
+    fn queue_transfer<B: OwnedBuffer, T: Outcome<B>>(
+        &self,
+        buffer: B,
+        describe: impl for<'a> Fn(&'a mut B) -> Transfer<'a> + Send + 'static,
+        is_send: bool,
+    ) -> Request<T, B> {
+        // Set by the call's turn or by the request's drop, whichever comes first.
+        let is_decided = Arc::new(AtomicBool::new(false));
+        let is_withdrawn = Arc::clone(&is_decided);
+        let call = move |communicator: &mut dyn Communicator, buffer: &mut B| {
+            if is_withdrawn.swap(true, Ordering::Relaxed) {
+                return Err(cancelled());
+            }
+            let mut transfers = [describe(buffer)];
+            communicator.batch(&mut transfers).map(|()| transfers[0].source.or(transfers[0].peer).unwrap_or(0))
+        };
+        let (mut request, control) = (self.queue(buffer, call, T::new), Arc::downgrade(&self.shared.control));
+        if !is_send {
+            request.withdraw = Some(Box::new(move |unclaimed| {
+                let has_begun = is_decided.swap(true, Ordering::Relaxed) && !unclaimed.has_failed();
+                if let Some(control) = control.upgrade().filter(|_| has_begun) {
+                    let rank = control.health.rank;
+                    control.abort(error!(Aborted by rank, "rank {rank} dropped a receive that cannot be cancelled"));
+                }
+            }));
+        }
+        request
+    }
+}
