@@ -34,12 +34,14 @@ debs() {
 
 fetch nccl wheels nvidia-nccl-cu12==2.32.7
 fetch ucx wheels libucx-cu12==1.22.0
+# The oldest release that is supported.
+fetch ucx-1.17 wheels libucx-cu12==1.17.0.post1
 # NVRTC, ptxas and cuda.h.
 fetch cuda wheels nvidia-cuda-nvrtc-cu12==12.9.86 nvidia-cuda-nvcc-cu12==12.9.86 nvidia-cuda-runtime-cu12==12.9.79
 
-# The oldest UCX that is supported, and HIP, have no wheels. The release pins their versions: 1.13.1 and 5.2.3.
+# A UCX that has to be refused, and HIP, which has no wheel. The release pins their versions: 1.13.1 and 5.2.3.
 if grep -qs '^VERSION_CODENAME=bookworm' /etc/os-release; then
-  fetch ucx-1.13 debs libucx0 libucx-dev libnuma1
+  fetch ucx-1.13 debs libucx0 libnuma1
   fetch hip debs libamdhip64-5 libamdhip64-dev libhsa-runtime64-1 libhsakmt1 libdrm-amdgpu1 libdrm2 libelf1 libnuma1
 else
   echo "skipped UCX 1.13 and HIP: they come from Debian 12"

@@ -97,15 +97,10 @@ one_host() {
   with_vendors 1.22 "$PWD/third_party/ucx/libucx/lib" sm --tests -- --ignored
   step "UCX 1.22 over TCP"
   with_vendors 1.22 "$PWD/third_party/ucx/libucx/lib" tcp --test suite -- --ignored ucx
-  if [[ -d third_party/ucx-1.13 ]]; then
-    old=$PWD/third_party/ucx-1.13/usr/lib/$(uname -m)-linux-gnu
-    for transport in sm tcp; do
-      step "UCX 1.13 over $transport"
-      [[ $transport == sm ]] || not_run "failures while a group connects, in which this UCX may abort" \
-        chaos:: a_second_death_during_the_shrink a_death_during_a_split
-      LD_LIBRARY_PATH=$old with_vendors 1.13 "$old" $transport --test suite -- --ignored ucx
-    done
-  fi
+  for transport in sm tcp; do
+    step "UCX 1.17 over $transport"
+    with_vendors 1.17 "$PWD/third_party/ucx-1.17/libucx/lib" $transport --test suite -- --ignored ucx
+  done
   skips=()
 
   step "the Python package"

@@ -12,6 +12,7 @@ use super::trays::TRAYS;
 use crate::error::Result;
 use crate::group::Group;
 use crate::os::mapping::Mapping;
+use crate::os::resources;
 use crate::shared::segments;
 
 const SLOTS: usize = 8;
@@ -118,6 +119,7 @@ impl Map {
     pub fn share(group: &Group) -> Result<Self> {
         let ranks = group.size();
         let memory = Arc::new(segments::share(group, ranks * size_of::<Region>(), 0..0)?);
+        resources::require_address_space()?;
         Ok(Self { start: memory.start().expose_provenance(), memory, ranks, tray_bytes: lane_bytes(ranks.max(2) - 1) })
     }
 

@@ -3,18 +3,19 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use crate::library::table::{codes, function_table, handles};
-use crate::os::c_stream::FILE;
 
-// An outcome is null for done, a small negative number for a failure, or else a request.
 handles!(Settings, Context, Worker, Endpoint, Outcome, WorkerAddress, VaList);
 
 codes!(Status(i8) {
     OK = 0, ["UCS_OK"];
     IN_PROGRESS = 1, ["UCS_INPROGRESS"];
+    NO_MEMORY = -4, ["UCS_ERR_NO_MEMORY"];
     LAST = -100, ["UCS_ERR_LAST"];
 });
 codes!(Bit(u64) {
     CONTEXT_FEATURES = 1, ["UCP_PARAM_FIELD_FEATURES"];
+    CONTEXT_ENDPOINTS = 64, ["UCP_PARAM_FIELD_ESTIMATED_NUM_EPS"];
+    CONTEXT_PROCESSES_ON_HOST = 128, ["UCP_PARAM_FIELD_ESTIMATED_NUM_PPN"];
     FEATURE_TAG = 1, ["UCP_FEATURE_TAG"];
     FEATURE_WAKEUP = 16, ["UCP_FEATURE_WAKEUP"];
     CONTEXT_MEMORY_TYPES = 4, ["UCP_ATTR_FIELD_MEMORY_TYPES"];
@@ -23,6 +24,7 @@ codes!(Bit(u64) {
     ENDPOINT_ADDRESS = 1, ["UCP_EP_PARAM_FIELD_REMOTE_ADDRESS"];
     ENDPOINT_ERROR_MODE = 2, ["UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE"];
     ENDPOINT_ERROR_HANDLER = 4, ["UCP_EP_PARAM_FIELD_ERR_HANDLER"];
+    ENDPOINT_TRANSPORTS = 8, ["UCP_EP_ATTR_FIELD_TRANSPORTS"];
     REQUEST_FLAGS = 16, ["UCP_OP_ATTR_FIELD_FLAGS"];
     REQUEST_MEMORY_TYPE = 64, ["UCP_OP_ATTR_FIELD_MEMORY_TYPE"];
     REQUEST_NEVER_IMMEDIATE = 1 << 16, ["UCP_OP_ATTR_FLAG_NO_IMM_CMPL"];
@@ -33,14 +35,33 @@ codes!(Choice(c_int) {
     CUDA_MEMORY = 1, ["UCS_MEMORY_TYPE_CUDA"];
     ONE_THREAD_AT_A_TIME = 1, ["UCS_THREAD_MODE_SERIALIZED"];
     HANDLE_PEER_ERRORS = 1, ["UCP_ERR_HANDLING_MODE_PEER"];
+    LOG_FATAL = 0, ["UCS_LOG_LEVEL_FATAL"];
+    LOG_ERROR = 1, ["UCS_LOG_LEVEL_ERROR"];
     LOG_WARNING = 2, ["UCS_LOG_LEVEL_WARN"];
     LOG_HANDLED = 0, ["UCS_LOG_FUNC_RC_STOP"];
 });
 
+impl Outcome {
+    /// `None` if the operation is done already.
+    #[inline]
+    pub fn request(self) -> Result<Option<Self>, Status> {
+        match self.0.addr() as isize {
+            0 => Ok(None),
+            code if (Status::LAST.0.into()..0).contains(&code) => Err(Status(code as i8)),
+            _ => Ok(Some(self)),
+        }
+    }
+}
+
+#[derive(Default)]
 #[repr(C)]
 pub(crate) struct ContextParams {
     pub field_mask: u64,
     pub features: u64,
+    /// The size of a request and its two callbacks, the sender's mask, and whether workers share the context.
+    pub unused: [usize; 5],
+    pub estimated_num_eps: usize,
+    pub estimated_num_ppn: usize,
 }
 
 #[derive(Default)]
@@ -77,6 +98,17 @@ pub(crate) struct EndpointParams {
     pub on_error_argument: *mut c_void,
 }
 
+#[repr(C)]
+pub(crate) struct EndpointAttributes {
+    pub field_mask: u64,
+    /// The name, and two socket addresses.
+    pub unused: [u64; 36],
+    /// UCX takes the size of an entry from us, so an entry can stop after the transport's name.
+    pub transports: *mut *const c_char,
+    pub transport_count: c_uint,
+    pub transport_size: usize,
+}
+
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct RequestParams {
@@ -97,11 +129,11 @@ pub(crate) struct Received {
 
 /// Room for a struct to grow, since UCX may copy the whole of it as it knows it.
 #[repr(C)]
-pub(crate) struct Padded<T>(pub T, [u64; 40]);
+pub(crate) struct Padded<T>(pub T, [u64; 48]);
 
 impl<T> Padded<T> {
     pub fn new(fields: T) -> Self {
-        Self(fields, [0; 40])
+        Self(fields, [0; 48])
     }
 
     pub fn as_ptr(&mut self) -> *mut T {
@@ -138,7 +170,7 @@ function_table! {
         arm: ["ucp_worker_arm"] fn(Worker) -> Status;
         flush: ["ucp_ep_flush_nbx"] fn(Endpoint, *const RequestParams) -> Outcome;
         create_endpoint: ["ucp_ep_create"] fn(Worker, *const EndpointParams, *mut Endpoint) -> Status;
-        print_endpoint: ["ucp_ep_print_info"] fn(Endpoint, *mut FILE) -> ();
+        query_endpoint: ["ucp_ep_query"] fn(Endpoint, *mut EndpointAttributes) -> Status;
         close_endpoint: ["ucp_ep_close_nbx"] fn(Endpoint, *const RequestParams) -> Outcome;
         send: ["ucp_tag_send_nbx"] fn(Endpoint, *const c_void, usize, u64, *const RequestParams) -> Outcome;
         send_synchronously: ["ucp_tag_send_sync_nbx"] fn(Endpoint, *const c_void, usize, u64, *const RequestParams) -> Outcome;
@@ -159,7 +191,7 @@ mod tests {
 
     #[rstest]
     #[case::current("third_party/ucx/libucx/include")]
-    #[case::debian_1_13("third_party/ucx-1.13/usr/include")]
+    #[case::oldest("third_party/ucx-1.17/libucx/include")]
     #[ignore = "needs g++ and prepare_third_party.sh"]
     fn matches_the_ucp_header(#[case] folder: &str) {
         // The libraries export this function, but install no header for it.
@@ -176,7 +208,16 @@ mod tests {
         let handler = "ucs_log_func_rc_t(*)(const char*, unsigned, const char*, ucs_log_level_t, const ucs_log_component_config_t*, const char*, va_list)";
         check.assert(format_args!("std::is_same_v<LogHandler, {handler}> && sizeof(ucs_log_level_t) == 4"));
         check.assert("std::is_same_v<ucp_err_handler_cb_t, void(*)(void*, Endpoint, Status)>");
-        check.prefix::<ContextParams>("ucp_params_t", fields!(ContextParams: field_mask, features));
+        let context = fields!(ContextParams: field_mask, features, estimated_num_eps, estimated_num_ppn);
+        check.prefix::<ContextParams>("ucp_params_t", context);
+        let attributes = fields!(
+            EndpointAttributes: field_mask,
+            transports as "transports.entries",
+            transport_count as "transports.num_entries",
+            transport_size as "transports.entry_size"
+        );
+        check.prefix::<EndpointAttributes>("ucp_ep_attr_t", attributes);
+        check.assert("offsetof(ucp_transport_entry_t, transport_name) == 0");
         check.prefix::<ContextAttributes>("ucp_context_attr_t", fields!(ContextAttributes: field_mask, memory_types));
         check.prefix::<WorkerParams>("ucp_worker_params_t", fields!(WorkerParams: field_mask, thread_mode));
         check.prefix::<WorkerAttributes>(
@@ -188,7 +229,9 @@ mod tests {
         check.prefix::<RequestParams>("ucp_request_param_t", fields!(RequestParams: op_attr_mask, flags, memory_type));
         check.prefix::<Received>("ucp_tag_recv_info_t", fields!(Received: sender_tag, length));
         check.assert(format_args!("sizeof(Received) == {}", size_of::<Received>()));
-        for padded in ["ContextParams", "ContextAttributes", "WorkerParams", "WorkerAttributes", "EndpointParams"] {
+        for padded in
+            "ContextParams ContextAttributes WorkerParams WorkerAttributes EndpointParams EndpointAttributes".split(' ')
+        {
             check.assert(format_args!("sizeof({padded}) <= {}", size_of::<Padded<()>>()));
         }
         [Status::VALUES, Bit::VALUES, Choice::VALUES].iter().for_each(|values| check.values(values));

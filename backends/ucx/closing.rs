@@ -8,35 +8,41 @@ use std::time::{Duration, Instant};
 
 use super::net::{Held, Request};
 use crate::backends::sys::ucp::*;
-use crate::os::c_stream;
+use crate::error::ErrorKind;
+use crate::library;
 
-/// The longest that a stage of closing waits for peers, or for the hardware.
+/// The longest that a stage of closing waits for peers, or for the hardware. No returned send depends on it.
 const CLOSE_WITHIN: Duration = Duration::from_millis(200);
 /// After this much silence, no peer is taken to be in the middle of a message to us.
 const QUIET: Duration = Duration::from_millis(20);
+const MOST_LANES: usize = 64;
 
 impl Held<'_> {
-    /// A send that has returned may still be in a queue of ours.
-    pub(super) fn flush_all(&mut self) {
-        let requests: Vec<_> = (0..self.endpoints.numbers.len()).filter_map(|peer| self.flush(peer).ok()).collect();
-        self.drain(&requests);
-    }
-
-    /// Cancels what can be, closes the group's endpoints under the rest, and drains. UCX touches none of this net's
-    /// buffers after this.
+    /// Cancels what can be, closes the group's endpoints under the rest, and drains. Neither UCX nor a network card
+    /// touches any of this net's buffers after this: UCX ends a request only once the card has lost access to its buffer,
+    /// and if one does not end, the worker is destroyed.
     pub(super) fn shut_down(&mut self) {
-        if self.is_stuck() {
-            return;
-        }
+        self.note_suspect();
         self.cancel_all();
         let has_closed = self.close_all();
         let mut requests: Vec<_> = self.requests.live().map(|(place, _)| Some(place)).collect();
         if has_closed && self.drain(&requests) {
             requests.iter_mut().for_each(|request| self.release(request));
-            return self.discard_probes();
+            return self.answer_probes();
         }
-        tracing::warn!("a UCX request did not end, so its worker is given up");
-        self.grip.iter_mut().for_each(|grip| grip.0.is_stuck = true);
+        let hub = &self.endpoints.hub;
+        hub.stop(self.core(), || "another group failed in the middle of a message".into());
+    }
+
+    /// The other groups then do not wait for that rank when they close.
+    fn note_suspect(&mut self) {
+        let control = &self.endpoints.control;
+        let failure = control.health.own_failure().map(|error| control.export(error));
+        let silence = failure.filter(|error| matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost));
+        let suspects = &mut self.core().suspects;
+        if let Some(node) = silence.and_then(|error| error.job_peer()).filter(|node| !suspects.contains(node)) {
+            suspects.push(node);
+        }
     }
 
     /// Returns whether all could be closed in time.
@@ -88,19 +94,9 @@ impl Held<'_> {
         self.endpoints.status(peer) != Status::OK
             || (self.have_ended(&[*probe])
                 && (0..2).all(|_| {
-                    *probe = self.send_probe(peer);
+                    *probe = self.send_probe(peer, false);
                     probe.is_none()
                 }))
-    }
-
-    /// Those of any group's peers, which UCX would keep, and warn of in the end.
-    fn discard_probes(&mut self) {
-        let mut has_found = true;
-        while has_found && let Some(place) = self.recv_probe() {
-            has_found = self.have_ended(&[Some(place)]);
-            self.cancel_all();
-            self.release(&mut Some(place));
-        }
     }
 
     fn cancel_all(&self) {
@@ -108,14 +104,23 @@ impl Held<'_> {
         self.requests.live().for_each(|(_, request)| unsafe { (self.api.cancel)(self.worker, request) });
     }
 
-    /// Release 1.13 tells an endpoint's transports only in print.
     fn is_over_tcp(&self, peer: usize) -> bool {
         let Some(endpoint) = self.endpoints.handle(peer).filter(|_| self.endpoints.status(peer) == Status::OK) else {
             return false;
         };
-        // SAFETY: the endpoint is live, and the stream is open.
-        let report = c_stream::capture(|stream| unsafe { (self.api.print_endpoint)(endpoint, stream) });
-        report.is_none_or(|report| sends_over_tcp(&report))
+        let mut names = [std::ptr::null(); MOST_LANES];
+        let mut found = Padded::new(EndpointAttributes {
+            field_mask: Bit::ENDPOINT_TRANSPORTS.0,
+            unused: [0; _],
+            transports: names.as_mut_ptr(),
+            transport_count: MOST_LANES as _,
+            transport_size: size_of_val(&names[0]),
+        });
+        // SAFETY: the endpoint is live, and UCX fills at most that many entries, each with a C string.
+        unsafe {
+            (self.api.query_endpoint)(endpoint, found.as_ptr()) != Status::OK
+                || names.iter().any(|&name| library::text(name) == "tcp")
+        }
     }
 
     fn have_ended(&self, requests: &[Request]) -> bool {
@@ -137,9 +142,4 @@ impl Held<'_> {
         }
         true
     }
-}
-
-/// Messages take the lane that is marked `am`.
-fn sends_over_tcp(report: &str) -> bool {
-    report.lines().any(|line| line.contains(":tcp/") && line.split_whitespace().any(|word| word == "am"))
 }

@@ -2,19 +2,26 @@
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI8, AtomicPtr, Ordering};
+use std::sync::{Arc, Mutex};
 
+use super::delivery;
 use super::hub::Hub;
 use super::net::{Held, Kind, Net};
+use super::progress::ProgressThread;
 use crate::backends::sys::ucp::*;
 use crate::blocks::Span;
+use crate::control::Control;
 use crate::error::Result;
 use crate::group::Group;
 
 /// Read and written only under the hub's lock.
 pub(super) struct Endpoints {
+    _progress: Arc<ProgressThread>,
     pub hub: Arc<Hub>,
+    pub control: Arc<Control>,
+    /// For waiting while the group closes. It is locked before the hub, not under it.
+    pub group: Mutex<Group>,
     pub rank: usize,
     /// This group's number on each rank's hub.
     pub numbers: Vec<u16>,
@@ -22,6 +29,8 @@ pub(super) struct Endpoints {
     handles: Vec<AtomicPtr<c_void>>,
     /// What UCX has reported about each.
     broken: Box<[AtomicI8]>,
+    /// Whether each peer has been sent anything that it is not known to have.
+    pub has_sent: Vec<AtomicBool>,
     /// Set after the greetings, which are too short to fill a link.
     pub is_connected: AtomicBool,
 }
@@ -32,11 +41,20 @@ unsafe extern "C" fn note_broken(flag: *mut c_void, _: Endpoint, status: Status)
 }
 
 impl Endpoints {
-    /// Connects to every rank, with all of them taking part. Doing it on first use would be cheaper, but release 1.13
-    /// aborts the process if either side of a half-made connection closes, as it would when a rank fails just then.
-    pub fn connect(hub: Arc<Hub>, group: &Group, mut peers: Vec<(Vec<u8>, u16)>) -> Result<Net> {
+    /// Connects to every rank, with all of them taking part. UCX pairs two workers' endpoints in the order of their
+    /// making, so groups that share a worker cannot leave that until first use.
+    pub fn connect(
+        hub: Arc<Hub>,
+        progress: Arc<ProgressThread>,
+        group: &Group,
+        mut peers: Vec<(Vec<u8>, u16)>,
+    ) -> Result<Net> {
         let mut net = Net::new(Arc::new(Self {
+            _progress: progress,
             hub: Arc::clone(&hub),
+            control: Arc::clone(group.control()),
+            group: Mutex::new(group.for_posted()),
+            has_sent: peers.iter().map(|_| AtomicBool::new(false)).collect(),
             rank: group.rank(),
             numbers: peers.iter().map(|peer| peer.1).collect(),
             handles: peers.iter().map(|_| AtomicPtr::default()).collect(),
@@ -45,10 +63,13 @@ impl Endpoints {
         }));
         let (mut held, mut others) =
             (net.hold()?, peers.iter_mut().enumerate().filter(|(peer, _)| *peer != group.rank()));
-        others.try_for_each(|(peer, (address, _))| held.create_endpoint(group, peer, address))?;
-        held.greet_all(group)?;
-        held.endpoints.is_connected.store(true, Ordering::Relaxed);
+        let created = others.try_for_each(|(peer, (address, _))| held.create_endpoint(group, peer, address));
+        let greeted = created.and_then(|()| held.greet_all(group));
         drop(held);
+        // The others have to hear the reason before they see our links go.
+        greeted.inspect_err(|error| group.announce(error))?;
+        net.endpoints.is_connected.store(true, Ordering::Relaxed);
+        delivery::deliver_at_exit(&net.endpoints);
         hub.give_back();
         Ok(net)
     }
@@ -65,15 +86,6 @@ impl Endpoints {
     #[inline]
     pub fn status(&self, peer: usize) -> Status {
         Status(self.broken[peer].load(Ordering::Relaxed))
-    }
-}
-
-impl Drop for Endpoints {
-    fn drop(&mut self) {
-        // UCX may still have their addresses.
-        if self.hub.lock().is_stuck {
-            std::mem::forget(std::mem::take(&mut self.broken));
-        }
     }
 }
 

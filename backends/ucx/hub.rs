@@ -1,27 +1,23 @@
 //! A UCX context and worker. They cost megabytes and a dozen descriptors, so a rank's groups share them.
 
-use std::ffi::CStr;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
+use std::time::Duration;
 
 use super::doorbell::Doorbell;
-use super::library::{self, OLDEST, Release};
+use super::library::{self, OLDEST};
+use super::progress::ProgressThread;
+use super::{log, settings};
 use crate::backends::sys::ucp::*;
 use crate::config::Config;
 use crate::error::{OrFail, Result, error};
 use crate::group::Group;
-use crate::os::process;
+use crate::os::{process, resources};
 use crate::sync::lock;
 
-/// Each with the first release that knows it by this name.
-const SETTINGS: [(Release, &CStr, &CStr); 3] = [
-    (OLDEST, c"RNDV_THRESH", c"131072"),
-    // Without this, asking for peer error handling rules out shared memory.
-    (OLDEST, c"MM_ERROR_HANDLING", c"y"),
-    // If the peer dies during a blocking connect, UCX returns an endpoint that it is about to free, and then aborts.
-    ([1, 17], c"TCP_CONN_NB", c"y"),
-];
+/// UCX aborts the process if some of its first descriptors cannot be opened. It needs about 20 with one network device.
+const DESCRIPTORS: u64 = 32;
 
 /// The job, the rank in it, and the shrinks so far: what a failure has left in a worker stays behind with it.
 type Owner = (u128, usize, u32);
@@ -38,10 +34,23 @@ pub(super) type Entered<'a> = Option<&'a ()>;
 pub(super) struct Core {
     context: Context,
     pub worker: Worker,
-    /// Set when a request would not end. Nothing may drive the worker after that, since it still has the buffer.
-    pub is_stuck: bool,
+    /// Why the worker has been destroyed under its groups. Their requests and endpoints went with it.
+    pub stopped: Option<String>,
+    /// What [`log::fatal_count`] was when the worker was made.
+    fatal_count: u64,
+    /// The ranks of the job that a group on this worker has failed for want of.
+    pub suspects: Vec<usize>,
+    /// Set once the process is exiting, when UCX's own destructors are about to run.
+    pub is_exiting: bool,
     /// Numbers are not reused, because messages for a group may still come after it has gone.
     groups: u16,
+}
+
+impl Core {
+    #[inline]
+    pub fn is_usable(&self) -> bool {
+        self.stopped.is_none() && self.fatal_count == log::fatal_count()
+    }
 }
 
 pub(super) struct Hub {
@@ -51,6 +60,7 @@ pub(super) struct Hub {
     pub address: Vec<u8>,
     pub events: i32,
     pub doorbell: Arc<Doorbell>,
+    pub progress_thread: Mutex<Weak<ProgressThread>>,
     core: Mutex<Core>,
     /// UCX pairs the endpoints of two workers in the order of their making, so groups connect one at a time. One that
     /// fails half way never gives its turn back.
@@ -72,13 +82,13 @@ impl Hub {
         };
         for hub in known.into_iter().filter(|hub| !hub.is_taken.swap(true, Ordering::Acquire)) {
             let mut core = hub.lock();
-            if let Some(number) = core.groups.checked_add(1).filter(|_| !core.is_stuck) {
+            if let Some(number) = core.groups.checked_add(1).filter(|_| core.is_usable()) {
                 core.groups = number;
                 drop(core);
                 return Ok((hub, number));
             }
         }
-        let hub = Arc::new(Self::open(config)?);
+        let hub = Arc::new(Self::open(config, &control.node.roster.hosts, control.node.rank)?);
         lock(&HUBS).push((owner, Arc::downgrade(&hub)));
         Ok((hub, 0))
     }
@@ -88,8 +98,11 @@ impl Hub {
         self.is_taken.store(false, Ordering::Release);
     }
 
-    pub fn open(config: &Config) -> Result<Self> {
-        let (api, release, description) = library::load(config)?;
+    /// `hosts` has a number for the host of each rank of the job.
+    pub fn open(config: &Config, hosts: &[usize], rank: usize) -> Result<Self> {
+        resources::require_descriptors(DESCRIPTORS, "UCX")?;
+        let ranks = (hosts.len(), hosts.iter().filter(|&&host| host == hosts[rank]).count());
+        let (api, description) = library::load(config)?;
         let mut hub = Self {
             api,
             description,
@@ -97,13 +110,15 @@ impl Hub {
             address: Vec::new(),
             events: -1,
             doorbell: Arc::new(Doorbell::new().or_fail("make an event descriptor")?),
+            progress_thread: Mutex::default(),
             core: Mutex::default(),
             is_taken: AtomicBool::new(true),
             #[cfg(feature = "cuda")]
             device: config.has_device().then(|| crate::device::Device::open(config)).transpose()?,
         };
         // It starts a thread.
-        (hub.moves_cuda, hub.events) = hub.with_device(|| process::with_signals_blocked(|| hub.start(release)))?;
+        (hub.moves_cuda, hub.events) =
+            hub.with_device(|| process::with_signals_blocked(|| hub.start(config, ranks)))?;
         hub.address = hub.find_address()?;
         Ok(hub)
     }
@@ -111,6 +126,30 @@ impl Hub {
     #[inline]
     pub fn lock(&self) -> MutexGuard<'_, Core> {
         lock(&self.core)
+    }
+
+    /// Whether the lock comes free within a second. It does not if a signal handler has interrupted its holder.
+    pub fn can_be_locked(&self) -> bool {
+        let is_held = || matches!(self.core.try_lock(), Err(TryLockError::WouldBlock));
+        (0..1000).any(|_| !is_held() || (std::thread::sleep(Duration::from_millis(1)), false).1)
+    }
+
+    /// Destroys the worker, with its connections and the network cards' queues. Nothing else ends a receive that is half
+    /// done, and merely leaving the worker alone would not stop a card. Only the first reason counts.
+    #[cold]
+    pub fn stop(&self, core: &mut Core, reason: impl FnOnce() -> String) -> String {
+        let (worker, context) = (std::mem::take(&mut core.worker), std::mem::take(&mut core.context));
+        let reason = core.stopped.get_or_insert_with(reason).clone();
+        // SAFETY: each handle is live if it is not null, and whoever takes the lock checks `stopped` before using UCX.
+        self.with_device(|| unsafe {
+            if worker != Worker::default() {
+                (self.api.destroy_worker)(worker);
+            }
+            if context != Context::default() {
+                (self.api.cleanup)(context);
+            }
+        });
+        reason
     }
 
     pub fn with_device<T>(&self, body: impl FnOnce() -> T) -> T {
@@ -133,19 +172,27 @@ impl Hub {
     }
 
     /// Returns whether it moves CUDA memory, and the worker's descriptor.
-    fn start(&self, release: Release) -> Result<(bool, i32)> {
+    fn start(&self, config: &Config, (ranks, ranks_on_host): (usize, usize)) -> Result<(bool, i32)> {
         let (api, core, mut events) = (&self.api, &mut *self.lock(), -1);
-        let check = |status: Status, attempt: &str| match status {
-            Status::OK => Ok(()),
-            _ => Err(error!(
+        log::take_error();
+        let check = |status: Status, attempt: &str| match (status, log::take_error()) {
+            (Status::OK, _) => Ok(()),
+            (_, Some(cause)) => Err(error!(Unavailable, "{} cannot {attempt}: {cause}", self.description)),
+            (_, None) => Err(error!(
                 Unavailable,
                 "{} cannot {attempt}: {}; check the UCX_ variables",
                 self.description,
                 self.describe(status)
             )),
         };
-        let features = Bit::FEATURE_TAG.0 | Bit::FEATURE_WAKEUP.0;
-        let mut context = Padded::new(ContextParams { field_mask: Bit::CONTEXT_FEATURES.0, features });
+        // UCX goes by the job's size to leave RC, whose queues grow with it, for DC or UD.
+        let mut context = Padded::new(ContextParams {
+            field_mask: Bit::CONTEXT_FEATURES.0 | Bit::CONTEXT_ENDPOINTS.0 | Bit::CONTEXT_PROCESSES_ON_HOST.0,
+            features: Bit::FEATURE_TAG.0 | Bit::FEATURE_WAKEUP.0,
+            estimated_num_eps: ranks,
+            estimated_num_ppn: ranks_on_host,
+            ..Default::default()
+        });
         let mut found =
             Padded::new(ContextAttributes { field_mask: Bit::CONTEXT_MEMORY_TYPES.0, ..Default::default() });
         let mut worker = Padded::new(WorkerParams {
@@ -156,12 +203,12 @@ impl Hub {
         // SAFETY: each call gets live handles and structs whose masks name only fields that are set.
         unsafe {
             check((api.read_settings)(ptr::null(), ptr::null(), &mut settings), "read its settings")?;
-            let modify = |(_, name, value): &(Release, &CStr, &CStr)| {
-                (api.modify_settings)(settings, name.as_ptr(), value.as_ptr())
-            };
-            let known = SETTINGS.iter().filter(|(since, ..)| *since <= release);
-            let status = known
-                .map(modify)
+            for (name, value) in settings::for_outages(config.host_timeout) {
+                // A UCX that was built without a transport refuses its settings.
+                (api.modify_settings)(settings, name.as_ptr(), value.as_ptr());
+            }
+            let status = (settings::REQUIRED.iter())
+                .map(|(name, value)| (api.modify_settings)(settings, name.as_ptr(), value.as_ptr()))
                 .find(|&status| status != Status::OK)
                 .unwrap_or_else(|| (api.init)(OLDEST[0], OLDEST[1], context.as_ptr(), settings, &mut core.context));
             (api.release_settings)(settings);
@@ -170,6 +217,7 @@ impl Hub {
             check((api.create_worker)(core.context, worker.as_ptr(), &mut core.worker), "create a worker")?;
             check((api.event_descriptor)(core.worker, &mut events), "wait for events")?;
         }
+        core.fatal_count = log::fatal_count();
         Ok((cfg!(feature = "cuda") && found.0.memory_types & 1 << Choice::CUDA_MEMORY.0 != 0, events))
     }
 
@@ -191,20 +239,6 @@ impl Hub {
 
 impl Drop for Hub {
     fn drop(&mut self) {
-        let core = std::mem::take(&mut *self.lock());
-        // Destroying it now could abort the process. With nobody driving it, only what a network card or a GPU has
-        // already begun goes on.
-        if core.is_stuck {
-            return;
-        }
-        // SAFETY: each handle is live if it is not null, and every group has closed its endpoints.
-        self.with_device(|| unsafe {
-            if core.worker != Worker::default() {
-                (self.api.destroy_worker)(core.worker);
-            }
-            if core.context != Context::default() {
-                (self.api.cleanup)(core.context);
-            }
-        });
+        self.stop(&mut self.lock(), String::new);
     }
 }

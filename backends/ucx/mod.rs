@@ -5,18 +5,24 @@
 //! it holds any number of small messages for a receiver that is busy, so now and then a sender waits for its receiver.
 
 mod closing;
+mod delivery;
 mod doorbell;
 mod endpoints;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod hub;
 mod library;
+mod log;
 mod net;
+mod probe;
+mod progress;
 mod rounds;
+mod settings;
 mod streams;
 
 use self::endpoints::Endpoints;
 use self::hub::Hub;
+use self::progress::ProgressThread;
 use self::rounds::Rounds;
 use self::streams::Streams;
 use crate::backend::Backend;
@@ -28,6 +34,7 @@ use crate::engine::host::{self, HostBackend};
 use crate::engine::{Executor, Stepwise};
 use crate::error::Result;
 use crate::group::Group;
+use crate::os::resources;
 
 pub(crate) struct UcxBackend;
 
@@ -37,7 +44,7 @@ impl Backend for UcxBackend {
     }
 
     fn probe(&self, config: &Config) -> Result<String> {
-        let hub = Hub::open(config)?;
+        let hub = Hub::open(config, &[0], 0)?;
         Ok(format!("{}, {} CUDA memory", hub.description, if hub.moves_cuda { "with" } else { "without" }))
     }
 
@@ -57,10 +64,14 @@ impl Backend for UcxBackend {
 
 /// Also returns whether all ranks move CUDA memory.
 fn connect(group: &Group, config: &Config) -> Result<(Rounds, Streams, bool)> {
-    let (hub, number) = group.agree_on(Hub::take(config, group))?;
+    let prepared = Hub::take(config, group).and_then(|(hub, number)| {
+        let progress = ProgressThread::of(&hub)?;
+        resources::require_address_space().map(|()| (hub, progress, number))
+    });
+    let (hub, progress, number) = group.agree_on(prepared)?;
     let peers = group.agree(Ok(((hub.address.clone(), number), hub.moves_cuda)))?;
     let moves_cuda = matches!(config.device, Device::Cuda(_)) && peers.iter().all(|peer| peer.1);
-    let net = Endpoints::connect(hub, group, peers.into_iter().map(|peer| peer.0).collect())?;
+    let net = Endpoints::connect(hub, progress, group, peers.into_iter().map(|peer| peer.0).collect())?;
     // A lent message has to be taken whole, which staging cannot do.
     let streams = Streams::new(net.twin(), group.size(), !config.has_device() || moves_cuda);
     Ok((Rounds::new(net, group.size()), streams, moves_cuda))

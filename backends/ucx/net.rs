@@ -1,11 +1,13 @@
 //! One thread's use of a group's endpoints. It keeps track of every request, so that all can be ended after a failure.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, MutexGuard};
 use std::task::Waker;
 use std::time::Duration;
 
 use super::endpoints::Endpoints;
 use super::hub::{Core, Entered};
+use super::log;
 use crate::backends::sys::ucp::*;
 use crate::blocks::Span;
 use crate::config::MAX_RANKS;
@@ -28,7 +30,6 @@ pub(super) enum Kind {
     Lent,
     LentConfirmation,
     Greeting,
-    /// Only shows that there is room to send. It has no group or sender.
     Probe,
 }
 
@@ -38,11 +39,9 @@ const _: () = assert!(MAX_RANKS <= 1 << (GROUP_SHIFT - RANK_SHIFT));
 
 /// `group` is the number that the receiver knows it by.
 #[inline]
-const fn tag(kind: Kind, group: u16, sender: usize, number: u64) -> u64 {
+pub(super) const fn tag(kind: Kind, group: u16, sender: usize, number: u64) -> u64 {
     (kind as u64) << 61 | (group as u64) << GROUP_SHIFT | (sender as u64) << RANK_SHIFT | number as u32 as u64
 }
-
-const PROBE: u64 = tag(Kind::Probe, 0, 0, 0);
 
 /// A place in the list of live requests, or `None` once done.
 pub(super) type Request = Option<usize>;
@@ -67,7 +66,7 @@ unsafe impl Send for Grip {}
 pub(super) struct Net {
     grip: Option<Grip>,
     keeps_grip: bool,
-    endpoints: Arc<Endpoints>,
+    pub endpoints: Arc<Endpoints>,
     requests: Requests,
     heard: Heard,
 }
@@ -126,7 +125,7 @@ impl Net {
 impl Drop for Net {
     fn drop(&mut self) {
         self.keep_grip(false);
-        self.hold().map(|mut held| held.flush_all()).unwrap_or(());
+        self.deliver();
         self.shut_down();
     }
 }
@@ -158,16 +157,21 @@ impl Held<'_> {
     fn relock(&mut self) -> Result<()> {
         // SAFETY: the net keeps its hub alive, and has let go of the lock before it is dropped.
         let hub = unsafe { &*Arc::as_ptr(&self.endpoints.hub) };
-        self.worker = self.grip.get_or_insert_with(|| Grip(hub.lock())).0.worker;
-        if self.is_stuck() {
-            return Err(error!(Backend, "UCX has stopped, since it would not let go of a failed call's buffers"));
+        let Grip(core) = self.grip.get_or_insert_with(|| Grip(hub.lock()));
+        if !core.is_usable() {
+            // The caller is about to give its buffers back, so the worker has to go first.
+            return Err(error!(Backend, "UCX has stopped: {}", hub.stop(core, log::last_fatal)));
         }
+        self.worker = core.worker;
         Ok(())
     }
 
-    #[inline]
-    pub fn is_stuck(&self) -> bool {
-        self.grip.as_ref().is_none_or(|grip| grip.0.is_stuck)
+    pub fn core(&mut self) -> &mut Core {
+        &mut self.grip.as_mut().expect("only a pause lets go of the worker").0
+    }
+
+    pub fn has_stopped(&mut self) -> bool {
+        self.core().stopped.is_some()
     }
 
     /// Lets other threads have the worker meanwhile.
@@ -181,28 +185,30 @@ impl Held<'_> {
     #[cold]
     pub fn link_error(&mut self, group: &Group, peer: usize, status: Status) -> Error {
         let cause = self.endpoints.hub.describe(status);
-        self.unlocked(|| group.blame_link(peer, format_args!("UCX: {cause}"))).unwrap_or_else(|stuck| stuck)
+        if status == Status::NO_MEMORY {
+            return error!(Backend, "UCX cannot reach rank {peer}: {cause}; raise `ulimit -v` or `-l`");
+        }
+        // A shortage on this rank shows as a broken link too, and is no fault of the peer's.
+        if let Err(stopped) = self.relock() {
+            return stopped;
+        }
+        self.unlocked(|| group.blame_link(peer, format_args!("UCX: {cause}"))).unwrap_or_else(|stopped| stopped)
     }
 
     #[inline]
     pub fn track(&mut self, outcome: Outcome) -> std::result::Result<Request, Status> {
+        let Some(request) = outcome.request()? else { return Ok(None) };
         let Requests { places, vacant } = &mut *self.requests;
-        match outcome.0.addr() as isize {
-            0 => Ok(None),
-            code if (Status::LAST.0.into()..0).contains(&code) => Err(Status(code as i8)),
-            _ => {
-                let place = vacant.pop().unwrap_or_else(|| {
-                    places.push(outcome);
-                    places.len() - 1
-                });
-                places[place] = outcome;
-                Ok(Some(place))
-            }
-        }
+        let place = vacant.pop().unwrap_or_else(|| {
+            places.push(request);
+            places.len() - 1
+        });
+        places[place] = request;
+        Ok(Some(place))
     }
 
     #[inline]
-    fn params(is_host: bool, more: u64) -> RequestParams {
+    pub fn params(is_host: bool, more: u64) -> RequestParams {
         let memory_type = if is_host { Choice::HOST_MEMORY } else { Choice::CUDA_MEMORY };
         RequestParams { op_attr_mask: (Bit::REQUEST_MEMORY_TYPE.0 | more) as u32, memory_type, ..Default::default() }
     }
@@ -222,6 +228,7 @@ impl Held<'_> {
         let Some(endpoint) = self.endpoints.handle(peer) else {
             return Err(group.own_failure().unwrap_or_else(|| error!(Backend, "the UCX endpoints are closed")));
         };
+        self.endpoints.has_sent[peer].store(true, Ordering::Relaxed);
         let send = if until_matched { self.api.send_synchronously } else { self.api.send };
         let tag = tag(kind, self.endpoints.numbers[peer], self.endpoints.rank, number);
         // SAFETY: the caller's promise.
@@ -233,19 +240,6 @@ impl Held<'_> {
     pub fn signal(&mut self, group: &Group, address: (usize, Kind, u64)) -> Result<Request> {
         // SAFETY: there is no memory to keep valid.
         unsafe { self.send(group, address, (Span::EMPTY, true), false) }
-    }
-
-    /// A link's failure ends it like success.
-    pub fn send_probe(&mut self, peer: usize) -> Request {
-        let (endpoint, params) = (self.endpoints.handle(peer)?, Self::params(true, 0));
-        // SAFETY: the endpoint is live, and there is no memory to keep valid.
-        self.track(unsafe { (self.api.send)(endpoint, Span::EMPTY.ptr.cast(), 0, PROBE, &params) }).ok()?
-    }
-
-    pub fn recv_probe(&mut self) -> Request {
-        let params = Self::params(true, Bit::REQUEST_NEVER_IMMEDIATE.0);
-        // SAFETY: the worker is live, and there is no memory to keep valid.
-        self.track(unsafe { (self.api.recv)(self.worker, Span::EMPTY.ptr.cast(), 0, PROBE, !0, &params) }).ok()?
     }
 
     pub fn flush(&mut self, peer: usize) -> std::result::Result<Request, Status> {

@@ -13,7 +13,8 @@ use crate::engine::mailbox::{Part, Peers, Wire};
 use crate::error::Result;
 use crate::group::{Group, Waiter};
 
-/// Fits one of UCX's packets, so that no sender can stall half way through the one receive that all of them share.
+/// All senders share one receive, and one that stops half way through a chunk holds up the rest. This fits one packet on
+/// every transport but UD, whose packets are one MTU.
 const CHUNK: usize = 8000;
 
 struct Loan {

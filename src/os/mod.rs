@@ -12,13 +12,12 @@ pub(crate) mod files;
 #[cfg(feature = "shm")]
 pub(crate) mod peer_memory;
 pub(crate) mod poll;
+pub(crate) mod resources;
 #[cfg(all(feature = "shm", not(target_os = "linux")))]
 #[path = "named_segment.rs"]
 pub(crate) mod segment;
 pub(crate) mod socket;
 
-#[cfg(ucx)]
-pub(crate) use self::system::c_stream;
 #[cfg(loads_libraries)]
 pub(crate) use self::system::dynamic;
 #[cfg(all(feature = "shm", target_os = "linux"))]

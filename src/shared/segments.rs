@@ -7,11 +7,17 @@ use crate::error::{Result, error};
 use crate::group::Group;
 use crate::net;
 use crate::os::mapping::Mapping;
+use crate::os::resources;
 use crate::os::segment::{CREATE, Letterbox, PASS, Segment};
 
 fn or_unavailable<T>(result: io::Result<T>, attempt: &str) -> Result<T> {
     result.map_err(|cause| {
-        error!(Unavailable, "cannot {attempt}: {cause}; allow it in this sandbox, or use the tcp backend")
+        let remedy = match cause.kind() {
+            io::ErrorKind::OutOfMemory => "the process is out of address space; raise `ulimit -v`",
+            _ if resources::is_out_of_descriptors(&cause) => "raise `ulimit -n`",
+            _ => "allow it in this sandbox, or use the tcp backend",
+        };
+        error!(Unavailable, "cannot {attempt}: {cause}; {remedy}")
     })
 }
 

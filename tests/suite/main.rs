@@ -6,6 +6,7 @@ mod bad_input;
 #[cfg(target_os = "linux")]
 mod broken_links;
 mod chaos;
+mod closing;
 #[cfg(target_os = "linux")]
 mod clusters;
 mod conformance;
@@ -30,6 +31,8 @@ mod nccl_tuner;
 mod posted;
 mod rendezvous;
 #[cfg(target_os = "linux")]
+mod resources;
+#[cfg(target_os = "linux")]
 mod sandboxes;
 mod security;
 mod shared_buffers;
@@ -39,4 +42,6 @@ mod stand_ins;
 mod support;
 mod transfers;
 mod tuning;
+#[cfg(all(all_backends, target_os = "linux"))]
+mod ucx;
 mod worker;

@@ -12,6 +12,7 @@ use crate::communicator::Communicator;
 use crate::control::{Charter, Member, Members, Reservation};
 use crate::error::{Result, error};
 use crate::group::Group;
+use crate::os::resources;
 use crate::tune::{Identity, Offer};
 
 /// Connects a backend for a group whose ranks all call it together. Every group of a job carries the same one.
@@ -23,7 +24,8 @@ impl Connector {
     /// A failure reaches all of the group's ranks.
     pub fn connect(group: &Group) -> Result<Box<dyn Communicator>> {
         let connector = group.connector::<Self>().ok_or_else(|| error!(Backend, "the group has no way to connect"))?;
-        let connected = connector.0(group).and_then(|comm| open_book(comm.group()).map(|()| comm));
+        let connected = resources::require_address_space().and_then(|()| connector.0(group));
+        let connected = connected.and_then(|comm| open_book(comm.group()).map(|()| comm));
         let communicator = connected.inspect_err(|error| group.announce(error))?;
         tracing::debug!("connected as {:?}", communicator.group());
         Ok(communicator)

@@ -11,8 +11,6 @@ pub(super) mod poll;
 pub(crate) mod process;
 pub(super) mod socket;
 
-#[cfg(ucx)]
-pub(crate) use self::kernel::c_stream;
 pub(crate) use self::kernel::machine;
 #[cfg(feature = "shm")]
 pub(crate) use self::kernel::{futex, segment};

@@ -9,7 +9,11 @@ pub(crate) fn spawn_quiet<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
-    with_signals_blocked(|| Builder::new().name(name.into()).spawn(body))
+    with_signals_blocked(|| Builder::new().name(name.into()).spawn(body)).map_err(|cause| match cause.kind() {
+        // The system's own words for this are "Resource temporarily unavailable".
+        io::ErrorKind::WouldBlock => io::Error::other("out of address space or threads; raise `ulimit -v` or `-u`"),
+        _ => cause,
+    })
 }
 
 /// Threads that `start` makes inherit the mask, so there is no moment at which they could take a signal.

@@ -55,7 +55,7 @@ pub fn is_exact(setup: &str) -> bool {
     setup.starts_with("shm") || setup.contains("exact_order=true")
 }
 
-fn connect_all(setup: &str, ranks: usize) -> Vec<Box<dyn Communicator>> {
+pub fn connect_all(setup: &str, ranks: usize) -> Vec<Box<dyn Communicator>> {
     if host_id(setup, 0).is_none() {
         return anyccl::connect_local(&builder(setup).build().unwrap(), ranks).unwrap();
     }

@@ -1,5 +1,3 @@
-#[cfg(ucx)]
-pub(crate) mod c_stream;
 #[cfg(feature = "shm")]
 pub(crate) mod futex;
 #[cfg(feature = "shm")]

@@ -72,10 +72,13 @@ impl Letterbox {
             if is_own_user(&caller)
                 && rustix::net::recvmsg(&caller, &mut [IoSliceMut::new(&mut given)], &mut attachment, flags).is_ok()
                 && given == password.to_le_bytes()
-                && let Some(RecvAncillaryMessage::ScmRights(mut files)) = attachment.drain().next()
-                && let Some(file) = files.next()
             {
-                return Ok(Segment(file));
+                let file = attachment.drain().find_map(|message| match message {
+                    RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+                    _ => None,
+                });
+                // The kernel drops a descriptor that it has no number for, and delivers the rest.
+                return file.map(Segment).ok_or_else(|| rustix::io::Errno::MFILE.into());
             }
         }
     }

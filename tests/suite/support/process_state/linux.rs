@@ -1,23 +1,5 @@
 use std::fs;
-use std::io::{self, Write};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
-
-/// UCX cannot end a receive whose sender died half way through the message. The library then warns, and leaks the worker.
-static HAS_LEAKED_UCX_WORKER: AtomicBool = AtomicBool::new(false);
-
-struct Warnings;
-
-impl Write for Warnings {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        HAS_LEAKED_UCX_WORKER.fetch_or(String::from_utf8_lossy(line).contains("worker is given up"), Ordering::Relaxed);
-        Ok(line.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
 
 pub fn status(field: &str) -> String {
     let status = fs::read_to_string("/proc/self/status").unwrap();
@@ -37,7 +19,6 @@ pub struct Holdings {
 
 impl Holdings {
     pub fn now() -> Self {
-        let _ = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN).with_writer(|| Warnings).try_init();
         let count = |folder| fs::read_dir(folder).unwrap().count();
         let shared_mappings = fs::read_to_string("/proc/self/maps").unwrap().matches(" rw-s ").count();
         Self { descriptors: count("/proc/self/fd"), threads: count("/proc/self/task"), shared_mappings }
@@ -46,9 +27,6 @@ impl Holdings {
     /// A thread is listed for a moment after it has been joined.
     #[track_caller]
     pub fn assert_restored(&self) {
-        if HAS_LEAKED_UCX_WORKER.load(Ordering::Relaxed) {
-            return eprintln!("NOT CHECKED: what was given back, since a UCX worker was given up");
-        }
         let start = Instant::now();
         while Self::now() != *self && start.elapsed() < Duration::from_secs(5) {
             std::thread::sleep(Duration::from_millis(5));

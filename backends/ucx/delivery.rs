@@ -1,0 +1,97 @@
+//! Makes sure that what a rank has sent has arrived, before it closes a group or exits.
+//!
+//! A send returns once UCX has copied the message, which may then still be in a socket or a network card's queue. Once the
+//! receiver's UCX has taken it in, it no longer needs the sender or the link.
+
+use std::mem::ManuallyDrop;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, Once, Weak};
+
+use super::endpoints::Endpoints;
+use super::net::{Held, Net, Request};
+use crate::backends::sys::ucp::Status;
+use crate::error::ErrorKind;
+use crate::group::Group;
+use crate::os::fork::Birth;
+use crate::os::process;
+use crate::sync::lock;
+
+static OPEN: Mutex<Vec<(Birth, Weak<Endpoints>)>> = Mutex::new(Vec::new());
+
+/// For a program that exits without dropping its communicator.
+pub(super) fn deliver_at_exit(endpoints: &Arc<Endpoints>) {
+    static HOOK: Once = Once::new();
+    // Hooks run in reverse order, so this one comes before the goodbye on the control links.
+    HOOK.call_once(|| process::at_exit(deliver_all));
+    let mut open = lock(&OPEN);
+    open.retain(|(_, other)| other.strong_count() > 0);
+    open.push((Birth::here(), Arc::downgrade(endpoints)));
+}
+
+extern "C" fn deliver_all() {
+    // In a forked child the lock may be held for ever, by a thread that is not there.
+    let Ok(open) = OPEN.try_lock() else { return };
+    let own: Vec<_> = open.iter().filter(|(birth, _)| birth.is_here()).filter_map(|(_, weak)| weak.upgrade()).collect();
+    if own.is_empty() {
+        return;
+    }
+    // This thread's local variables have been destroyed, and a log subscriber may need its own.
+    let thread = process::spawn_quiet("anyccl-exit", move || {
+        // Nothing is closed, since other threads may still be in calls.
+        let reachable = own.into_iter().filter(|endpoints| endpoints.hub.can_be_locked());
+        let mut nets: Vec<_> = reachable.map(|endpoints| ManuallyDrop::new(Net::new(endpoints))).collect();
+        nets.iter_mut().for_each(|net| net.deliver());
+        nets.iter().for_each(|net| net.endpoints.hub.lock().is_exiting = true);
+    });
+    drop(thread.map(|thread| thread.join()));
+}
+
+impl Net {
+    /// Waits until each peer has all that was sent to it, or has gone, or the timeout has passed.
+    pub(super) fn deliver(&mut self) {
+        let endpoints = Arc::clone(&self.endpoints);
+        let group = lock(&endpoints.group);
+        // After a failure the peers' calls fail too, so they have no use for the data.
+        if endpoints.is_connected.load(Ordering::Relaxed)
+            && group.own_failure().is_none()
+            && group.control().excuse().is_none()
+            && let Ok(mut held) = self.hold()
+        {
+            group.begin("close", None, None);
+            group.start_clock();
+            held.deliver(&group);
+        }
+    }
+}
+
+impl Held<'_> {
+    fn deliver(&mut self, group: &Group) {
+        let mut probes: Vec<(usize, Request)> = Vec::new();
+        for peer in 0..group.size() {
+            let is_suspect = self.core().suspects.contains(&group.control().member(peer).node);
+            if self.endpoints.has_sent[peer].swap(false, Ordering::Relaxed)
+                && !is_suspect
+                && group.check_can_send([peer].into_iter()).is_ok()
+            {
+                probes.push((peer, self.send_probe(peer, true)));
+            }
+        }
+        let mut waiter = group.waiter();
+        for (peer, probe) in probes {
+            while self.status(probe) == Status::IN_PROGRESS && self.endpoints.status(peer) == Status::OK {
+                // The peer may be closing too, and waiting for us.
+                self.answer_probes();
+                let Err(error) = self.pause(&mut waiter, peer) else { continue };
+                if error.kind() == ErrorKind::Timeout && group.own_failure().is_none() {
+                    tracing::warn!("rank {peer} may not have received all that was sent to it: {error}");
+                }
+                if self.has_stopped() || group.check_can_send([peer].into_iter()).is_ok() {
+                    return waiter.progressed();
+                }
+                break;
+            }
+        }
+        self.answer_probes();
+        waiter.progressed();
+    }
+}
