@@ -48,6 +48,11 @@ expect "torchrun on two hosts" 4 "$(sum_of 4)" bash $scratch/two_nodes
 ompi=(mpiexec.openmpi --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo)
 expect "Open MPI" 3 "$(sum_of 3)" "${ompi[@]}" -n 3 "$program"
 expect "MPICH" 3 "$(sum_of 3)" mpiexec.mpich -n 3 "$program"
+pod=(env RANK=0 WORLD_SIZE=1 MASTER_ADDR=localhost MASTER_PORT=23456)
+expect "Open MPI in a Kubeflow pod" 2 "$(sum_of 2)" "${pod[@]}" "${ompi[@]}" -n 2 "$program"
+expect "MPICH in a Kubeflow pod" 2 "$(sum_of 2)" "${pod[@]}" mpiexec.mpich -n 2 "$program"
+expect "MPICH with -pmi-port is refused" 1 "gives no size" mpiexec.mpich -pmi-port -n 2 "$program"
+expect "MPICH with -pmi-port and a size" 2 "$(sum_of 2)" env ANYCCL_WORLD_SIZE=2 mpiexec.mpich -pmi-port -n 2 "$program"
 expect "MPICH through a wrapper, two jobs at once" 5 "$(sum_of '[23]')" bash -c \
   "mpiexec.mpich -n 2 sh -c '$program; exit \$?' <&0 & mpiexec.mpich -n 3 sh -c '$program; exit \$?' && wait \$!"
 spread=(mpiexec.mpich -launcher fork -hosts "node0:2,localhost:2" -n 4)
@@ -78,3 +83,13 @@ timeout 60 sh -c 'until sinfo --noheader --format %T 2>/dev/null | grep -qx idle
 expect "Slurm" 4 "$(sum_of 4)" srun --ntasks 4 "$program"
 expect "Slurm with the address and port of a larger job" 3 "$(sum_of 3)" srun --ntasks 3 env -u SLURM_STEP_TASKS_PER_NODE "$program"
 expect "a Slurm allocation without srun is one rank" 1 "$(sum_of 1)" salloc --ntasks 4 "$program"
+expect "Slurm with a stale RANK is refused" 1 "two launchers disagree" "${pod[@]}" srun --ntasks 2 "$program"
+expect "Open MPI inside Slurm" 3 "$(sum_of 3)" srun --ntasks 1 "${ompi[@]}" --bind-to none -n 3 "$program"
+# The second step's rank 1 calls while the first step's is still to come.
+cat >$scratch/two_steps <<SCRIPT
+#!/bin/bash
+export MASTER_ADDR=127.0.0.1 MASTER_PORT=23457
+srun --overlap --ntasks 2 sh -c '[ \$SLURM_PROCID = 0 ] || until [ -e $scratch/go ]; do sleep 0.1; done; exec $program' &
+srun --overlap --ntasks 2 sh -c '[ \$SLURM_PROCID = 0 ] || exec $program' 2>&1 | grep "is of another" && touch $scratch/go && wait \$!
+SCRIPT
+expect "two Slurm steps on one port" 2 "$(sum_of 2)" salloc --ntasks 4 bash $scratch/two_steps

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::keys::{Key, clean};
-use super::launcher::Launch;
-use super::{Config, Device, Interrupt, Meeting, file};
+use super::launcher::{self, Launch};
+use super::{Config, Device, Interrupt, Meeting, file, values};
 use crate::error::{Result, error, require};
 use crate::os::{files, process};
 use crate::store::Store;
@@ -106,8 +106,8 @@ impl ConfigBuilder {
         Self { interrupt: Interrupt(Some(Arc::new(is_wanted))), ..self }
     }
 
-    /// Reads none of a launcher's variables, such as `RANK` and `MASTER_PORT`. This is for a framework that has its own
-    /// rank, size and store, and so may run where those variables are stale or mean something else.
+    /// Takes no setting from a launcher's variables, such as `RANK` and `MASTER_PORT`. This is for a framework that has
+    /// its own rank, size and store, and so may run where those variables are stale or mean something else.
     pub fn ignore_launcher(self) -> Self {
         Self { ignores_launcher: true, ..self }
     }
@@ -135,6 +135,8 @@ impl ConfigBuilder {
         let mut found = HashMap::new();
         if let Some(path) = self.file.clone().or_else(|| variable(environment, FILE_VARIABLE).map(PathBuf::from)) {
             let source = format!("config file {}", path.display());
+            let expanded = path.to_str().map(|text| values::path(text, home(environment).as_deref()));
+            let path = expanded.unwrap_or(Ok(path)).map_err(|error| error.during(&source))?;
             for (name, text) in file::read(&path).map_err(|error| error.during(&source))? {
                 let key = Key::named(&name).map_err(|error| error.during(&source))?;
                 let earlier = found.insert(key, Found { text, origin: format!("{source}: {name}") });
@@ -142,26 +144,31 @@ impl ConfigBuilder {
             }
         }
         let launcher_variable = |name: &str| variable(environment, name).filter(|_| !self.ignores_launcher);
-        let launch = Launch::detect(&launcher_variable);
+        let mut launch = Launch::detect(&launcher_variable);
         let launcher_keys = [Key::Rank, Key::WorldSize, Key::LocalRank, Key::MasterAddr, Key::MasterPort];
         let launcher_names = launch.variables.into_iter().chain(["MASTER_ADDR", "MASTER_PORT"]);
         for (key, name) in launcher_keys.into_iter().zip(launcher_names) {
             found.extend(launcher_variable(name).map(|text| (key, Found { text, origin: name.into() })));
         }
+        let mut own = HashMap::new();
         for &key in Key::ALL {
             let origin = format!("ANYCCL_{}", key.name().to_ascii_uppercase());
-            found.extend(variable(environment, &origin).map(|text| (key, Found { text, origin })));
+            own.extend(variable(environment, &origin).map(|text| (key, Found { text, origin })));
         }
         for (origin, text) in self.settings.iter().cloned() {
-            found.insert(Key::named(&origin)?, Found { text, origin });
+            own.insert(Key::named(&origin)?, Found { text, origin });
         }
+        if own.contains_key(&Key::Rank) && own.contains_key(&Key::WorldSize) {
+            launch.conflict = None;
+        }
+        found.extend(own);
         Ok((found, launch))
     }
 
     fn build_with(self, environment: &Environment) -> Result<Config> {
         warn_of_unknown_variables(environment);
-        let (found, launch) = self.gather(environment)?;
-        let mut config = Config { job_name: launch.job_name.clone(), interrupt: self.interrupt, ..Config::default() };
+        let (found, mut launch) = self.gather(environment)?;
+        let mut config = Config { home: home(environment), interrupt: self.interrupt, ..Config::default() };
         config.profile_dir = files::cache_folder(|name| variable(environment, name)).map(|cache| cache.join("anyccl"));
         for key in Key::ALL {
             if let Some(Found { text, origin }) = found.get(key) {
@@ -170,16 +177,23 @@ impl ConfigBuilder {
             }
         }
         let origin = |key| found.get(&key).map(|found| found.origin.as_str());
-        config.is_one_host =
-            launch.local_size == Some(config.world_size) && origin(Key::WorldSize) == Some(launch.variables[1]);
+        if let Some(conflict) = launch.conflict.take() {
+            return Err(conflict);
+        }
+        if let Some(missing) = launch.missing_size.take().filter(|_| origin(Key::WorldSize).is_none()) {
+            return Err(missing);
+        }
+        let is_whole_job = launch.size.is_none() || origin(Key::WorldSize) == Some(launch.variables[1]);
+        config.is_one_host = is_whole_job && launch.local_size == Some(config.world_size);
         match self.meeting {
             Some(meeting) => config.meeting = meeting,
             None if found.contains_key(&Key::Rendezvous) => {}
             None if launch.serves_store && origin(Key::MasterPort) == Some("MASTER_PORT") => {
                 config.meeting = Meeting::Torchrun
             }
-            None => fill_in_address(&mut config, launch),
+            None => fill_in_address(&mut config, &launch, origin(Key::MasterPort) == Some("MASTER_PORT")),
         }
+        identify_job(&mut config, launch, environment);
         let tls_files = config.tls.iter().flatten().count();
         require!(matches!(tls_files, 0 | 3), "only some of tls_cert, tls_key and tls_ca are set; expected all three");
         config.device = match (config.backend.as_str(), config.device) {
@@ -203,17 +217,45 @@ impl ConfigBuilder {
 }
 
 /// For launchers that set no `MASTER_ADDR` and `MASTER_PORT`.
-fn fill_in_address(config: &mut Config, launch: Launch) {
-    match launch.master {
+fn fill_in_address(config: &mut Config, launch: &Launch, is_port_inherited: bool) {
+    let has_port = config.master_port.is_some() && !(launch.has_outer_address && is_port_inherited);
+    let (hosts, port) = launch.step.as_ref().map_or((&[][..], None), |(hosts, port)| (hosts, Some(*port)));
+    match hosts.first() {
         _ if !launch.lacks_address => {}
-        _ if config.is_one_host && config.master_port.is_none() => config.meeting = Meeting::Private,
-        Some((host, port)) => {
-            config.master_addr.get_or_insert(host);
-            config.master_port.get_or_insert(port);
+        _ if config.is_one_host && !has_port => config.meeting = Meeting::Private,
+        Some(host) => {
+            config.master_addr.get_or_insert_with(|| host.clone());
+            config.master_port = config.master_port.or(port);
         }
         None if config.master_addr.is_none() && !config.is_one_host => config.meeting = Meeting::Unknown,
         None => {}
     }
+    // Slurm may sort its list, and scripts take the first host from it just as we do.
+    if let Some((_, others)) = hosts.split_first().filter(|(first, _)| Some(*first) == config.master_addr.as_ref()) {
+        config.other_hosts = others.to_vec();
+    }
+}
+
+/// This also reads the variables of a launcher that is otherwise ignored, since the framework's ranks come from it.
+fn identify_job(config: &mut Config, launch: Launch, environment: &Environment) {
+    let variable = |name: &str| variable(environment, name);
+    config.job.aliases = launcher::jobs_with(config.rank, config.world_size, &variable);
+    if !config.job.name.is_empty() {
+        return;
+    }
+    config.job.aliases.extend(launcher::allocations(&variable));
+    // A program may join the ranks of several launches into one job.
+    let own = launch.job.filter(|_| launch.size.is_none_or(|size| size >= config.world_size));
+    config.job.name = own.unwrap_or_else(|| match config.meeting {
+        Meeting::Private => process::launcher_id().to_string(),
+        // Jobs that share a store need a key each.
+        Meeting::Folder(_) | Meeting::Redis(_) | Meeting::Store(_) => launch.allocation.unwrap_or_default(),
+        _ => String::new(),
+    });
+}
+
+fn home(environment: &Environment) -> Option<PathBuf> {
+    variable(environment, files::HOME_VARIABLE).map(PathBuf::from).or_else(std::env::home_dir)
 }
 
 /// An empty variable counts as unset, as job scripts expect.
@@ -242,5 +284,7 @@ impl fmt::Debug for ConfigBuilder {
     }
 }
 
+#[cfg(test)]
+mod launcher_tests;
 #[cfg(test)]
 mod tests;

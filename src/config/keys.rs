@@ -16,6 +16,7 @@ named_enum! {
         Interface = "interface",
         PortRange = "port_range",
         Secret = "secret",
+        TrustNetwork = "trust_network",
         TlsCert = "tls_cert",
         TlsKey = "tls_key",
         TlsCa = "tls_ca",
@@ -44,6 +45,7 @@ named_enum! {
 
 impl Key {
     pub fn apply(self, text: &str, config: &mut Config) -> Result<()> {
+        let path = || values::path(text, config.home.as_deref());
         match self {
             Self::Rank => config.rank = values::number(text, 0..=MAX_RANKS - 1)?,
             Self::WorldSize => config.world_size = values::number(text, 1..=MAX_RANKS)?,
@@ -60,9 +62,10 @@ impl Key {
                 );
                 config.secret = Some(Secret(text.into()));
             }
-            Self::TlsCert => config.tls[0] = Some(values::path(text)?),
-            Self::TlsKey => config.tls[1] = Some(values::path(text)?),
-            Self::TlsCa => config.tls[2] = Some(values::path(text)?),
+            Self::TrustNetwork => config.trust_network = values::switch(text)?,
+            Self::TlsCert => config.tls[0] = Some(path()?),
+            Self::TlsKey => config.tls[1] = Some(path()?),
+            Self::TlsCa => config.tls[2] = Some(path()?),
             Self::Network => config.network = text.parse()?,
             Self::Radix => config.radix = values::number(text, 2..=64)?,
             Self::Backend => config.backend = values::name(text)?.to_ascii_lowercase(),
@@ -75,14 +78,14 @@ impl Key {
             Self::Algorithm => config.algorithm = text.parse()?,
             Self::ShmMethod => config.shm_method = text.parse()?,
             Self::CompareCalls => config.compare_calls = values::switch(text)?,
-            Self::TraceDir => config.trace_dir = Some(values::path(text)?),
-            Self::ProfileDir => config.profile_dir = Some(values::path(text)?),
+            Self::TraceDir => config.trace_dir = Some(path()?),
+            Self::ProfileDir => config.profile_dir = Some(path()?),
             Self::NcclLibrary
             | Self::RcclLibrary
             | Self::UcxLibrary
             | Self::CudaLibrary
             | Self::HipLibrary
-            | Self::NvrtcLibrary => drop(config.libraries.insert(self.name(), values::path(text)?)),
+            | Self::NvrtcLibrary => drop(config.libraries.insert(self.name(), path()?)),
         }
         Ok(())
     }

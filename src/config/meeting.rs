@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{Config, values};
+use super::{Config, identity, values};
 use crate::error::{Result, error, require};
 use crate::os::files;
 use crate::store::{Broadcast, Store};
@@ -55,9 +55,11 @@ pub(super) fn apply_url(url: &str, config: &mut Config) -> Result<()> {
     let (url, job) = url.rsplit_once('?').map_or((url, None), |(url, query)| (url, Some(query)));
     if let Some(query) = job {
         let name = query.strip_prefix("job=").ok_or_else(expected)?;
-        let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-        require!(is_plain && (1..=128).contains(&name.len()), "expected a job of 1 to 128 letters, digits, ., _ and -");
-        config.job_name = name.into();
+        require!(
+            identity::is_plain(name) && (1..=128).contains(&name.len()),
+            "expected a job of 1 to 128 letters, digits, ., _ and -"
+        );
+        config.job.name = name.into();
     }
     let (scheme, rest) = url.split_once("://").ok_or_else(expected)?;
     config.meeting = match scheme.to_ascii_lowercase().as_str() {
@@ -65,6 +67,9 @@ pub(super) fn apply_url(url: &str, config: &mut Config) -> Result<()> {
             let (host, port) = rest.trim_end_matches('/').rsplit_once(':').ok_or_else(expected)?;
             (config.master_addr, config.master_port) = (Some(values::host(host)?), Some(values::port(port)?));
             Meeting::Master
+        }
+        "file" if rest.trim_start_matches('/').starts_with(['~', '$']) => {
+            Meeting::Folder(values::path(rest.trim_start_matches('/'), config.home.as_deref())?)
         }
         "file" => Meeting::Folder(files::path_of_url(rest).ok_or_else(expected)?),
         "redis" => Meeting::Redis(Secret(format!("redis://{rest}"))),

@@ -2,6 +2,7 @@
 
 mod builder;
 mod file;
+mod identity;
 mod interrupt;
 mod keys;
 mod launcher;
@@ -15,6 +16,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use self::builder::ConfigBuilder;
+pub(crate) use self::identity::JobIdentity;
 pub(crate) use self::interrupt::Interrupt;
 pub(crate) use self::meeting::{Meeting, Secret};
 pub(crate) use self::values::{Algorithm, Device, Network, ShmMethod, Tune};
@@ -49,13 +51,16 @@ pub struct Config {
     /// Files or folders, by setting.
     pub(crate) libraries: BTreeMap<&'static str, PathBuf>,
     pub(crate) meeting: Meeting,
-    /// Tells jobs in one store apart. May be empty.
-    pub(crate) job_name: String,
+    pub(crate) job: JobIdentity,
+    /// Where rank 0 may be, if not on the master's host.
+    pub(crate) other_hosts: Vec<String>,
+    pub(crate) home: Option<PathBuf>,
     /// Whether the launcher says that all ranks are here.
     pub(crate) is_one_host: bool,
     pub(crate) interface: Option<Interface>,
     pub(crate) port_range: Option<RangeInclusive<u16>>,
     pub(crate) secret: Option<Secret>,
+    pub(crate) trust_network: bool,
     /// The certificate, the key and the authority: all or none.
     pub(crate) tls: [Option<PathBuf>; 3],
     pub(crate) network: Network,
@@ -161,11 +166,14 @@ impl Default for Config {
             profile_dir: None,
             libraries: BTreeMap::new(),
             meeting: Meeting::Master,
-            job_name: String::new(),
+            job: JobIdentity::default(),
+            other_hosts: Vec::new(),
+            home: None,
             is_one_host: false,
             interface: None,
             port_range: None,
             secret: None,
+            trust_network: false,
             tls: Default::default(),
             network: Network::Tcp,
             radix: 4,

@@ -1,11 +1,13 @@
 //! The values that settings take, and how each is read from text. An error here says only what was expected.
 
 use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf, is_separator};
 use std::str::FromStr;
 use std::time::Duration;
 
 use crate::error::{Error, Result, error, require};
 use crate::named::named_enum;
+use crate::os::files::HOME_VARIABLE;
 
 named_enum! {
     pub(crate) enum Tune {
@@ -145,7 +147,15 @@ pub(super) fn ports(text: &str) -> Result<RangeInclusive<u16>> {
         .ok_or_else(|| error!(InvalidArgument, "expected a first and a last port, such as 50000-50100"))
 }
 
-pub(super) fn path(text: &str) -> Result<std::path::PathBuf> {
+/// No shell expands what is in a file or in quotes, and a folder that is named `~` is never what was meant.
+pub(super) fn path(text: &str, home: Option<&Path>) -> Result<PathBuf> {
     require!(!text.is_empty(), "expected a path");
+    let (first, rest) = text.split_once(is_separator).unwrap_or((text, ""));
+    if ["~", "$HOME", "${HOME}", "%USERPROFILE%"].contains(&first) {
+        let unknown =
+            || error!(InvalidArgument, "the home folder is not known; set {HOME_VARIABLE}, or give a full path");
+        return Ok(home.ok_or_else(unknown)?.join(rest.trim_start_matches(is_separator)));
+    }
+    require!(!first.starts_with(['~', '$', '%']), "expected a full path or ~/..., since {first} is not expanded");
     Ok(text.into())
 }

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use proptest::prelude::*;
 use serde::de::DeserializeOwned;
 
-use super::{Answer, Card, Invitation, Roster, make_card};
+use super::card::{Card, Entry};
+use super::{Answer, Invitation, Roster, Ticket};
 use crate::config::Config;
 use crate::error::error;
 use crate::net::{self, Channel, fuzz::damaged};
@@ -16,11 +17,18 @@ use crate::os::socket;
 fn messages() -> Vec<Vec<u8>> {
     let address = ([127, 0, 0, 1], 9).into();
     let card = super::Venue::open(&Config { rank: 1, master_port: Some(9), ..Config::default() }, Instant::now())
-        .and_then(|venue| make_card(&venue, 5, [127, 0, 0, 1].into()))
-        .map(|(card, _)| net::encode(&card));
+        .map(|venue| net::encode(&Entry::new(&venue, 5, &venue.guard, Ok([127, 0, 0, 1].into())).card));
     let roster = Roster { job: 5, addresses: vec![address; 2], hosts: vec![0, 0] };
-    let answers = [Answer::Seated, Answer::Complete(roster), Answer::Failed(error!(Mismatch by 1, "x"))];
-    let others = [net::encode(&Invitation { job: 5, address }), net::encode(&"key"), net::encode(&Some(vec![1u8, 2]))];
+    let answers = [
+        Answer::Seated,
+        Answer::Complete(roster),
+        Answer::Failed(error!(Mismatch by 1, "x")),
+        Answer::Waiting("x".into()),
+        Answer::ListenOn([10, 0, 0, 1].into()),
+    ];
+    let invitation =
+        Invitation { id: 5, address, ticket: Ticket::Sealed(vec![[1, 2]]), everywhere: Some((3, address)) };
+    let others = [net::encode(&invitation), net::encode(&"key"), net::encode(&Some(vec![1u8, 2]))];
     card.into_iter().chain(answers.iter().map(net::encode)).chain(others).collect()
 }
 

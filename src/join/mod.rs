@@ -1,36 +1,44 @@
 //! Forming a job. Rank 0 posts an invitation in the store; the others bring it their cards and get the roster back.
 //!
-//! The invitation carries a fresh job id, so whatever an earlier job left in the store leads nowhere.
+//! Each invitation has a fresh id and admits ranks only while its job forms, so whatever is left in a store leads nowhere.
 
+mod address;
+mod card;
 #[cfg(test)]
 mod fuzz;
 mod guest;
 mod host;
+mod keys;
+mod resources;
 #[cfg(test)]
 mod tests;
+mod ticket;
 mod venue;
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
+use self::ticket::Ticket;
 use self::venue::Venue;
 use crate::config::{Config, Meeting};
 use crate::error::{Error, Result, error};
 use crate::net::Door;
 use crate::os::machine;
+use crate::signature::checksum;
 use crate::store::BroadcastStore;
 use crate::sync;
 
 const REREAD_EVERY: Duration = Duration::from_millis(250);
 /// Raised with every change to what ranks send each other, over any backend.
-const PROTOCOL_VERSION: u32 = 1;
+const PROTOCOL_VERSION: u32 = 2;
 
 /// Who is in the job, as every rank knows it.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Roster {
+    /// Known to the job's ranks only, and never in a store.
     pub job: u128,
     /// Where each rank's control thread listens.
     pub addresses: Vec<SocketAddr>,
@@ -44,24 +52,27 @@ impl Roster {
     }
 }
 
-// These messages must stay readable across protocol versions, so that a difference in version can be reported.
+// These messages and the card must stay readable across protocol versions, so that a difference in version can be
+// reported. New fields go at the end, and are read with `or_default`.
+
+fn or_default<'de, T: Deserialize<'de> + Default, D: Deserializer<'de>>(input: D) -> std::result::Result<T, D::Error> {
+    Ok(T::deserialize(input).unwrap_or_default())
+}
 
 #[derive(Serialize, Deserialize, PartialEq)]
 struct Invitation {
-    job: u128,
+    id: u128,
     address: SocketAddr,
+    #[serde(deserialize_with = "or_default")]
+    ticket: Ticket,
+    /// If rank 0 listens on all its addresses, so that `address` is only a guess: its [`host_number`], and the address
+    /// for the ranks on that host.
+    #[serde(deserialize_with = "or_default")]
+    everywhere: Option<(u32, SocketAddr)>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Card {
-    job: u128,
-    rank: usize,
-    settings: Vec<(String, String)>,
-    time_left: Duration,
-    fingerprint: String,
-    host_id: Option<String>,
-    /// The first address serves a job that spans hosts, the last one a job that does not.
-    addresses: Vec<SocketAddr>,
+fn host_number() -> u32 {
+    checksum(machine::fingerprint().bytes().map(u64::from))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,6 +80,34 @@ enum Answer {
     Seated,
     Complete(Roster),
     Failed(#[serde(with = "crate::error::wire")] Error),
+    /// Who is still missing.
+    Waiting(String),
+    /// The rank is to listen on this address too, and to send its card again.
+    ListenOn(IpAddr),
+}
+
+/// Falls due once, when a rank has waited so long that its user should hear why.
+struct Reminder(Option<Instant>);
+
+impl Reminder {
+    /// Never due if the rank has waited that long already, since it has then said so.
+    fn after(waited: Duration) -> Self {
+        Self(Duration::from_secs(30).checked_sub(waited).map(|left| Instant::now() + left))
+    }
+
+    fn take_if_due(&mut self) -> bool {
+        self.0.take_if(|due| Instant::now() >= *due).is_some()
+    }
+
+    fn warn_if_due(&mut self, absence: impl FnOnce() -> String) {
+        if self.take_if_due() {
+            warn_of(&absence());
+        }
+    }
+}
+
+fn warn_of(absence: &str) {
+    tracing::warn!("connect is still waiting: {absence}");
 }
 
 /// Meets the other ranks. Returns the roster, and the door that it lists for this rank.
@@ -77,11 +116,8 @@ pub(crate) fn join(config: &Config, start: Instant) -> Result<(Roster, Door)> {
     let (roster, doors) = if config.rank == 0 { host::host(&venue) } else { guest::visit(&venue) }?;
     let listed = doors.into_iter().find(|door| roster.addresses.get(config.rank) == Some(&door.address()));
     match listed {
-        Some(door) if roster.addresses.len() == config.world_size && roster.hosts.len() == config.world_size => {
-            // Rank 0 has said so already.
-            if config.rank != 0 {
-                warn_if_unguarded(config, door.address().ip());
-            }
+        Some(mut door) if roster.addresses.len() == config.world_size && roster.hosts.len() == config.world_size => {
+            door.guard = door.guard.for_job(roster.job);
             Ok((roster, door))
         }
         _ => Err(error!(Backend by 0, "rank 0 sent a roster that does not fit this job")),
@@ -93,31 +129,4 @@ pub(crate) fn stay_away(config: &Config) {
     if let (Meeting::Broadcast(broadcast), 2..) = (&config.meeting, config.world_size) {
         drop(BroadcastStore::new(Arc::clone(broadcast)));
     }
-}
-
-fn warn_if_unguarded(config: &Config, ip: IpAddr) {
-    if !ip.is_loopback() && config.secret.is_none() && !config.has_tls() {
-        tracing::warn!(
-            "listening on {ip} with no secret, so whoever can reach it could join the job; set ANYCCL_SECRET"
-        );
-    }
-}
-
-/// Opens this rank's doors. Whether the job spans hosts is not known yet, so there may be two; one is closed later.
-fn make_card(venue: &Venue<'_>, job: u128, ip: IpAddr) -> Result<(Card, Vec<Door>)> {
-    let &Venue { config, deadline, .. } = venue;
-    let ips = [Some(ip), (!ip.is_loopback() && config.interface.is_none()).then_some(Ipv4Addr::LOCALHOST.into())];
-    let doors = ips.into_iter().flatten().map(|ip| venue.open_door(ip)).collect::<Result<Vec<_>>>()?;
-    let mut settings = vec![("protocol version".into(), PROTOCOL_VERSION.to_string())];
-    settings.extend(config.shared_settings());
-    let card = Card {
-        job,
-        rank: config.rank,
-        settings,
-        time_left: deadline.saturating_duration_since(Instant::now()),
-        fingerprint: machine::fingerprint(),
-        host_id: config.host_id.clone(),
-        addresses: doors.iter().map(Door::address).collect(),
-    };
-    Ok((card, doors))
 }

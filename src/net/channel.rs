@@ -181,11 +181,6 @@ impl Channel {
     pub fn watch(&self, poll: &mut PollSet) -> usize {
         self.connection.watch(poll, true, !self.outgoing.is_empty() || self.write_error.is_some())
     }
-
-    /// Discards unread input, since closing on top of it would reset the connection and drop our own last words.
-    pub fn close(self) {
-        socket::discard_input(self.stream());
-    }
 }
 
 fn is_transient(error: &io::Error) -> bool {

@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use hmac::{Hmac, KeyInit, Mac};
 use serde::{Deserialize, Serialize};
@@ -13,9 +14,28 @@ use super::Connection;
 use crate::error::Result;
 use crate::os::socket::Stream;
 
+struct Secret {
+    bytes: Box<[u8]>,
+    /// Whether the other side of any connection has failed to prove it.
+    was_missed: AtomicBool,
+}
+
+fn shared(bytes: &[u8]) -> Arc<Secret> {
+    Arc::new(Secret { bytes: bytes.into(), was_missed: AtomicBool::new(false) })
+}
+
+fn keyed(key: &[u8], label: &str) -> Hmac<Sha256> {
+    Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes a key of any length").chain_update(label)
+}
+
+/// A key for one purpose and one occasion, which tells nothing of `key`.
+pub(crate) fn derive_key(key: &[u8], purpose: &str, occasion: u128) -> [u8; 32] {
+    keyed(key, purpose).chain_update(occasion.to_le_bytes()).finalize().into_bytes().into()
+}
+
 #[derive(Clone, Default)]
 pub(crate) struct Guard {
-    secret: Option<Arc<str>>,
+    secret: Option<Arc<Secret>>,
     #[cfg(feature = "tls")]
     tls: Option<Arc<super::tls::Tls>>,
 }
@@ -31,10 +51,27 @@ impl Guard {
             ));
         }
         Ok(Self {
-            secret: secret.map(Into::into),
+            secret: secret.map(str::as_bytes).map(shared),
             #[cfg(feature = "tls")]
             tls: tls.map(super::tls::Tls::load).transpose()?.map(Arc::new),
         })
+    }
+
+    /// The same TLS, with another secret.
+    pub fn with_secret(&self, secret: &[u8]) -> Self {
+        let mut guard = self.clone();
+        guard.secret = Some(shared(secret));
+        guard
+    }
+
+    /// For the connections of a job that has formed. Only its ranks know `job`, so the secret that admitted them is of
+    /// no more use.
+    pub fn for_job(&self, job: u128) -> Self {
+        self.with_secret(&derive_key(self.secret.as_ref().map_or(&[], |secret| &secret.bytes), "anyccl job", job))
+    }
+
+    pub fn has_refused(&self) -> bool {
+        self.secret.as_ref().is_some_and(|secret| secret.was_missed.load(Ordering::Relaxed))
     }
 
     /// `callee` is given by the side that dials.
@@ -66,7 +103,7 @@ pub(super) enum Gate {
 }
 
 pub(super) struct Exam {
-    secret: Arc<str>,
+    secret: Arc<Secret>,
     is_caller: bool,
     own: u128,
     theirs: Option<u128>,
@@ -81,9 +118,8 @@ impl Exam {
     fn mac(&self, by_caller: bool) -> io::Result<Hmac<Sha256>> {
         let theirs = self.theirs.ok_or_else(denial)?;
         let nonces = if self.is_caller { [self.own, theirs] } else { [theirs, self.own] };
-        let mac = Hmac::new_from_slice(self.secret.as_bytes()).map_err(io::Error::other)?;
-        let label = if by_caller { b"anyccl caller" } else { b"anyccl callee" };
-        Ok(mac.chain_update(label).chain_update(nonces.map(u128::to_le_bytes).as_flattened()))
+        let label = if by_caller { "anyccl caller" } else { "anyccl callee" };
+        Ok(keyed(&self.secret.bytes, label).chain_update(nonces.map(u128::to_le_bytes).as_flattened()))
     }
 
     fn proof(&self) -> io::Result<Word> {
@@ -113,7 +149,10 @@ impl Gate {
                 exam.proof().map(Some)
             }
             (Word::Proof(proof), is_caller, Some(_)) => {
-                exam.mac(!is_caller)?.verify_slice(&proof).map_err(|_| denial())?;
+                if exam.mac(!is_caller)?.verify_slice(&proof).is_err() {
+                    exam.secret.was_missed.store(true, Ordering::Relaxed);
+                    return Err(denial());
+                }
                 let answer = (!is_caller).then(|| exam.proof()).transpose();
                 *self = Self::Open;
                 answer

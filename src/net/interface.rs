@@ -1,6 +1,6 @@
 //! Which of this host's addresses to listen on.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::str::FromStr;
 
 use ipnet::IpNet;
@@ -47,6 +47,15 @@ impl Interface {
             };
             error!(Unavailable, "interface = {wanted} has no address on this host, where {}", choices.join(", "))
         })
+    }
+}
+
+/// Where this host reaches its own listener. Not every system lets one call the address that stands for all.
+pub(crate) fn callable(listener: SocketAddr) -> SocketAddr {
+    match listener.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => (Ipv4Addr::LOCALHOST, listener.port()).into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => (Ipv6Addr::LOCALHOST, listener.port()).into(),
+        _ => listener,
     }
 }
 

@@ -13,8 +13,8 @@ mod tls;
 pub(crate) use self::channel::Channel;
 pub(crate) use self::connection::{Closer, Connection};
 pub(crate) use self::door::Door;
-pub(crate) use self::guard::Guard;
-pub(crate) use self::interface::{Interface, address_towards, outward_address};
+pub(crate) use self::guard::{Guard, derive_key};
+pub(crate) use self::interface::{Interface, address_towards, callable, outward_address};
 use crate::error::{OrFail, Result};
 
 /// A number that nobody else has and nobody can guess.

@@ -14,7 +14,7 @@ pub(crate) use self::broadcast::{Broadcast, BroadcastStore};
 pub(crate) use self::file::FileStore;
 #[cfg(feature = "redis")]
 pub(crate) use self::redis::RedisStore;
-pub(crate) use self::tcp::{TcpStore, resolve};
+pub(crate) use self::tcp::{TcpClient, TcpServer, resolve};
 pub(crate) use self::torch::TorchStore;
 use crate::error::{Error, Result};
 use crate::sync::lock;
@@ -26,6 +26,9 @@ const MAX_VALUE: u64 = 4096;
 ///
 /// It is used only while connecting. Rank 0 sets one small value and the others poll for it. A value left by an
 /// earlier job does no harm, but two jobs that connect at the same time need separate stores or key prefixes.
+///
+/// Unless the setting `secret` is given, whoever can read the value while the job forms can join the job. Rank 0 then
+/// replaces it with an empty one.
 pub trait Store: Send + Sync {
     /// Stores `value` under `key`, replacing what was there.
     fn set(&self, key: &str, value: &[u8]) -> Result<()>;

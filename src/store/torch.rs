@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use super::{MAX_VALUE, Store, resolve};
 use crate::error::{Result, error};
+use crate::net;
 use crate::sync::lock;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(30);
@@ -34,7 +35,8 @@ impl TorchStore {
     pub fn open(host: &str, port: u16) -> Result<Self> {
         let (place, mut outcome) = (format!("{host} port {port}"), Err(io::ErrorKind::NotFound.into()));
         for address in resolve(host, port)? {
-            outcome = outcome.or_else(|_: io::Error| TcpStream::connect_timeout(&address, ANSWER_WITHIN));
+            outcome =
+                outcome.or_else(|_: io::Error| TcpStream::connect_timeout(&net::callable(address), ANSWER_WITHIN));
         }
         let greeted = outcome.and_then(|mut stream| {
             stream.set_nodelay(true).and_then(|()| stream.set_read_timeout(Some(ANSWER_WITHIN)))?;

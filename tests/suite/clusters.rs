@@ -57,7 +57,7 @@ fn another_user_who_joins_a_job_gets_none_of_its_memory() {
         say_error(&anyccl::connect(&processes::config()).unwrap_err());
         assert!(!fs::read_to_string("/proc/self/maps").unwrap().contains("memfd:anyccl"));
     });
-    Job::start("shm", 2).expect(0..2, &["Unavailable", "another user"]);
+    Job::start("shm trust_network=true", 2).expect(0..2, &["Unavailable", "another user"]);
 }
 
 /// `SCALE_RANKS` replaces the size. With `--nocapture`, this prints the figures.

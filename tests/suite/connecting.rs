@@ -140,4 +140,5 @@ fn a_store_of_ones_own_serves_one_job_after_another() {
             assert_eq!(total(&mut *comm, job), 3 * job);
         }
     });
+    assert_eq!(Vec::from_iter(store.0.lock().unwrap().values().map(Vec::len)), [0], "the entry has to be emptied");
 }

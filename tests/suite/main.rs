@@ -20,9 +20,12 @@ mod failures;
 mod forking;
 mod groups;
 mod guest;
+mod identity;
 mod interrupts;
 #[cfg(all(all_backends, target_os = "linux"))]
 mod libraries;
+#[cfg(target_os = "linux")]
+mod limits;
 #[cfg(target_os = "linux")]
 mod listening;
 mod mismatch;

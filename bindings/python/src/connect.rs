@@ -1,8 +1,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
 use std::time::Duration;
+use std::{hint, thread};
 
 use anyccl::{Config, ConfigBuilder, Error, ErrorKind, Result, Store};
 use pyo3::prelude::*;
@@ -13,6 +13,8 @@ use crate::signals;
 
 /// Long enough for an interrupted attempt to free its port, unless it is stuck on a server.
 const WIND_UP_WITHIN: Duration = Duration::from_millis(500);
+/// For a thread's stack and its first allocations. One that gets the stack and nothing more would abort the process.
+const THREAD_BYTES: usize = 4 << 20;
 
 struct PythonStore(Py<PyAny>);
 
@@ -51,8 +53,16 @@ fn form<T: Send + 'static>(
     }
     let config = builder.build().map_err(|error| exception(py, &error))?;
 
+    if hint::black_box(&mut Vec::<u8>::new()).try_reserve_exact(THREAD_BYTES).is_err() {
+        // Connecting will fail too, but it tells the other ranks why.
+        return py.detach(move || join(&config)).map_err(|error| exception(py, &error));
+    }
     let (sender, mut outcome) = mpsc::channel();
-    thread::Builder::new().name("anyccl-connect".into()).spawn(move || drop(sender.send(join(&config))))?;
+    let started = thread::Builder::new().name("anyccl-connect".into()).spawn(move || drop(sender.send(join(&config))));
+    started.map_err(|_| {
+        let message = "cannot start a thread: out of threads or memory; raise `ulimit -u` or `ulimit -v`";
+        exception(py, &Error::new(ErrorKind::Backend, message))
+    })?;
     let receiver = &mut outcome;
     let waited = signals::wait(py, move |limit| match receiver.recv_timeout(limit) {
         Ok(result) => Some(result),

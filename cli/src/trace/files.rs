@@ -9,11 +9,15 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::bounded::{self, Item, List};
 use super::name_ranks;
 
 const VERSION: u32 = 1;
 const MAX_BYTES: u64 = 256 << 20;
 const MAX_RANKS: usize = 8192;
+/// The memory that the files in a folder share for their calls, and the least that each gets, for about 700.
+const CALL_BYTES: usize = 192 << 20;
+const LEAST_CALL_BYTES: usize = 256 << 10;
 
 #[derive(Deserialize)]
 pub struct Trace {
@@ -21,10 +25,10 @@ pub struct Trace {
     rank: usize,
     ranks: usize,
     pub written_ns: u64,
-    pub groups: Vec<Group>,
+    pub groups: List<Group>,
     /// Each group's are newest first.
     #[serde(default)]
-    pub calls: Vec<Call>,
+    pub calls: List<Call>,
 }
 
 #[derive(Deserialize)]
@@ -43,7 +47,7 @@ pub struct Failure {
 
 #[derive(Deserialize)]
 pub struct Call {
-    group: usize,
+    pub group: usize,
     pub operation: String,
     pub state: String,
     pub sequence: Option<u64>,
@@ -55,6 +59,18 @@ pub struct Call {
     duration_ns: Option<u64>,
     pub waited_ns: Option<u64>,
     pub waited_for: Option<usize>,
+}
+
+impl Item for Group {
+    fn text_bytes(&self) -> usize {
+        self.name.len() + self.failure.as_ref().map_or(0, |failure| failure.kind.len() + failure.message.len())
+    }
+}
+
+impl Item for Call {
+    fn text_bytes(&self) -> usize {
+        self.operation.len() + self.state.len() + self.arguments.as_ref().map_or(0, String::len)
+    }
 }
 
 impl Call {
@@ -86,15 +102,20 @@ pub struct Job {
     pub notes: Vec<String>,
 }
 
-/// Also returns whether the text is whole. Each line is one item of a list, so a cut loses only the last.
-fn parse<T: DeserializeOwned>(text: &[u8]) -> Result<(T, bool)> {
-    let mended = || {
-        let lines = &text[..text.iter().rposition(|&byte| byte == b'\n')?];
-        serde_json::from_slice(&[lines.strip_suffix(b",").unwrap_or(lines), b"]}"].concat()).ok()
+const ENDING: &[u8] = b"]}";
+
+/// Also returns whether the text was whole, and mends it if not. Each line is one item of a list, so a cut loses only
+/// the last.
+fn parse<T: DeserializeOwned>(text: &mut Vec<u8>) -> Result<(T, bool)> {
+    let mend = |text: &mut Vec<u8>| {
+        text.truncate(text.iter().rposition(|&byte| byte == b'\n')?);
+        text.pop_if(|last| *last == b',');
+        text.extend(ENDING);
+        serde_json::from_slice(text).ok()
     };
     match serde_json::from_slice(text) {
         Ok(whole) => Ok((whole, true)),
-        Err(error) if error.is_eof() => Ok((mended().context("it is cut off before its first entry")?, false)),
+        Err(error) if error.is_eof() => Ok((mend(text).context("it is cut off before its first entry")?, false)),
         Err(error) => bail!("it is damaged: {error}"),
     }
 }
@@ -105,14 +126,17 @@ fn read(path: &Path) -> Result<(Trace, bool)> {
         format: String,
         version: u32,
     }
-    ensure!(fs::metadata(path)?.is_file(), "it is not a file");
+    let metadata = fs::metadata(path)?;
+    ensure!(metadata.is_file(), "it is not a file");
+    ensure!(metadata.len() <= MAX_BYTES, "it is larger than the limit of {} MiB", MAX_BYTES >> 20);
     let mut text = Vec::new();
-    fs::File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut text)?;
-    ensure!(text.len() as u64 <= MAX_BYTES, "it is larger than the limit of {} MiB", MAX_BYTES >> 20);
-    let (Head { format, version }, _) = parse(&text)?;
+    text.try_reserve_exact(metadata.len() as usize + ENDING.len())?;
+    fs::File::open(path)?.take(metadata.len()).read_to_end(&mut text)?;
+    bounded::check_strings(&text)?;
+    let (Head { format, version }, is_whole) = parse(&mut text)?;
     ensure!(format == "anyccl-trace", "it is not a trace");
     ensure!(version == VERSION, "it has version {version}, and this release reads {VERSION}; use a newer anyccl");
-    let (trace, is_whole): (Trace, _) = parse(&text)?;
+    let (trace, _): (Trace, _) = parse(&mut text)?;
     ensure!(
         trace.rank < trace.ranks && trace.ranks <= MAX_RANKS,
         "it is damaged: rank {} of {}",
@@ -129,9 +153,12 @@ pub fn read_job(folder: &Path, wanted: Option<&str>) -> Result<Job> {
     names.sort();
 
     let (mut jobs, mut skipped) = (BTreeMap::<String, Job>::new(), Vec::new());
+    let share = (CALL_BYTES / names.len().max(1)).max(LEAST_CALL_BYTES);
     for name in names {
         match read(&folder.join(&name)) {
-            Ok((trace, is_whole)) => {
+            Ok((mut trace, is_whole)) => {
+                trace.calls.shorten_to(share);
+                trace.groups.shorten_to(share / 4);
                 let job = jobs.entry(trace.job.clone()).or_insert(Job { ranks: Ranks::new(), notes: Vec::new() });
                 job.notes.extend(
                     (!is_whole).then(|| format!("{name} is cut off; using its newest {} calls", trace.calls.len())),
@@ -155,6 +182,12 @@ pub fn read_job(folder: &Path, wanted: Option<&str>) -> Result<Job> {
     let size = job.ranks.values().map(|trace| trace.ranks).max().unwrap_or(0);
     job.notes.insert(0, format!("job {id}: traces of {} of its {size} ranks", job.ranks.len()));
     job.notes.extend(skipped);
+    let is_shortened = |trace: &&Trace| trace.calls.is_shortened || trace.groups.is_shortened;
+    let shortened: Vec<_> = job.ranks.values().filter(is_shortened).map(|trace| trace.rank).collect();
+    if !shortened.is_empty() {
+        let ranks = name_ranks(&shortened);
+        job.notes.push(format!("too much to hold of {ranks}; using only the newest calls of the first groups"));
+    }
     let missing: Vec<_> = (0..size).filter(|rank| !job.ranks.contains_key(rank)).collect();
     if !missing.is_empty() {
         let reasons = "killed, stopped, on another host, or saw no failure";

@@ -1,5 +1,6 @@
 //! `anyccl trace`: reads the ranks' trace files, and says what happened.
 
+mod bounded;
 mod files;
 mod findings;
 mod timeline;
@@ -29,7 +30,8 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         writeln!(out, "{}", line.replace(char::is_control, " "))?;
     }
     let path = options.timeline.clone().unwrap_or_else(|| options.folder.join("timeline.json"));
-    std::fs::write(&path, timeline::render(&job.ranks))
+    std::fs::File::create(&path)
+        .and_then(|file| timeline::write(&job.ranks, file))
         .with_context(|| format!("cannot write {}; choose another place with --timeline", path.display()))?;
     writeln!(out, "timeline: {} (open it in Perfetto)", path.display())?;
     Ok(ExitCode::SUCCESS)

@@ -1,41 +1,54 @@
 //! The timed calls in the Trace Event format, which Perfetto opens: a process for each rank, a track for each group.
 
-use serde_json::json;
+use std::io::{self, BufWriter, Write};
+
+use serde_json::{Value, json};
 
 use super::files::Ranks;
 
-pub fn render(ranks: &Ranks) -> String {
-    let origin = ranks.values().flat_map(|trace| &trace.calls).filter_map(|call| call.start_ns).min().unwrap_or(0);
-    let (microseconds, mut events, mut tracks) = (|nanoseconds: u64| nanoseconds as f64 / 1000.0, Vec::new(), 0);
+/// Writes one event at a time, since all of them together take many times the memory of the traces.
+pub fn write(ranks: &Ranks, file: impl Write) -> io::Result<()> {
+    let mut out = BufWriter::new(file);
+    out.write_all(br#"{"displayTimeUnit":"ns","traceEvents":["#)?;
+    let mut separator = "";
+    each_event(ranks, |event| write!(out, "{}{event}", std::mem::replace(&mut separator, ",")))?;
+    out.write_all(b"]}")?;
+    out.flush()
+}
+
+fn each_event(ranks: &Ranks, mut emit: impl FnMut(&Value) -> io::Result<()>) -> io::Result<()> {
+    let starts = ranks.values().flat_map(|trace| trace.calls.iter()).filter_map(|call| call.start_ns);
+    let (origin, microseconds) = (starts.min().unwrap_or(0), |nanoseconds: u64| nanoseconds as f64 / 1000.0);
+    // Perfetto takes 0 for the idle process, and wants thread ids to be unique.
+    let (mut first_tid, mut posted) = (100_001, 0);
     for (&rank, trace) in ranks {
-        // Perfetto takes 0 for the idle process, and wants thread ids to be unique.
         let pid = rank + 1;
-        events.push(json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": format!("rank {rank}")}}));
-        for group in &trace.groups {
-            tracks += 1;
-            let tid = 100_000 + tracks;
-            events
-                .push(json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": group.name}}));
-            for (_, call) in trace.calls().filter(|(name, _)| *name == group.name) {
-                let Some((start, end)) = trace.span(call) else { continue };
-                let args = json!({
-                    "call": call.title(),
-                    "state": call.state,
-                    "waited_for_rank": call.waited_for,
-                    "waited_us": call.waited_ns.map(microseconds),
-                });
-                let mut event = json!({"name": call.operation, "pid": pid, "tid": tid, "ts": microseconds(start - origin), "args": args});
-                if call.posted {
-                    // These overlap each other, which only a pair of asynchronous events may.
-                    (event["ph"], event["cat"], event["id"]) = ("b".into(), "posted".into(), events.len().into());
-                    events.push(event.clone());
-                    (event["ph"], event["ts"]) = ("e".into(), microseconds(end - origin).into());
-                } else {
-                    (event["ph"], event["dur"]) = ("X".into(), microseconds(end - start).into());
-                }
-                events.push(event);
-            }
+        emit(&json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": format!("rank {rank}")}}))?;
+        for (tid, group) in (first_tid..).zip(trace.groups.iter()) {
+            emit(&json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": group.name}}))?;
         }
+        for (_, call) in trace.calls() {
+            let Some((start, end)) = trace.span(call) else { continue };
+            let args = json!({
+                "call": call.title(),
+                "state": call.state,
+                "waited_for_rank": call.waited_for,
+                "waited_us": call.waited_ns.map(microseconds),
+            });
+            let (tid, ts) = (first_tid + call.group, microseconds(start - origin));
+            let mut event = json!({"name": call.operation, "pid": pid, "tid": tid, "ts": ts, "args": args});
+            if call.posted {
+                // These overlap each other, which only a pair of asynchronous events may.
+                posted += 1;
+                (event["ph"], event["cat"], event["id"]) = ("b".into(), "posted".into(), posted.into());
+                emit(&event)?;
+                (event["ph"], event["ts"]) = ("e".into(), microseconds(end - origin).into());
+            } else {
+                (event["ph"], event["dur"]) = ("X".into(), microseconds(end - start).into());
+            }
+            emit(&event)?;
+        }
+        first_tid += trace.groups.len();
     }
-    json!({"traceEvents": events, "displayTimeUnit": "ns"}).to_string()
+    Ok(())
 }

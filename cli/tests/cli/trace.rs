@@ -192,3 +192,22 @@ fn the_latest_job_is_read_unless_another_is_named() {
         assert_says(&finished.err, &[says]);
     }
 }
+
+/// Each of these took many times its own size to read.
+#[cfg(target_os = "linux")]
+#[rstest]
+#[case::short_calls(r#""calls":["#, r#"{"group":0,"operation":"a","state":"b","start_ns":1},"#, 48, "too much to hold")]
+#[case::a_long_string(r#""calls":""#, "\u{80}", 3, "longer than the limit")]
+fn a_large_file_is_read_in_little_memory(
+    #[case] head: &str,
+    #[case] item: &str,
+    #[case] mib: usize,
+    #[case] says: &str,
+) {
+    let (folder, paths) = samples();
+    let start = fs::read_to_string(&paths[2]).unwrap().split_once("\"calls\"").unwrap().0.to_owned();
+    fs::write(&paths[2], [&start, head, &item.repeat((mib << 20) / item.len()), "\n{"].concat()).unwrap();
+    let mut command = std::process::Command::new("sh");
+    command.args(["-c", "ulimit -v 262144 && exec \"$@\"", "sh", crate::ANYCCL, "trace"]).arg(folder.path());
+    assert_says(&succeed(&mut command), &[says, "with Mismatch"]);
+}

@@ -6,7 +6,7 @@ use crate::error::ErrorKind;
 
 const SAMPLE: &str = include_str!("../../../tests/formats/config-v1.toml");
 
-fn build(builder: ConfigBuilder, variables: &[(&str, &str)]) -> Result<Config> {
+pub(super) fn build(builder: ConfigBuilder, variables: &[(&str, &str)]) -> Result<Config> {
     builder.build_with(&variables.iter().map(|&(name, value)| (name.into(), value.into())).collect())
 }
 
@@ -16,7 +16,7 @@ fn with_file(bytes: impl AsRef<[u8]>, builder: ConfigBuilder, variables: &[(&str
     build(builder, &[variables, &[(FILE_VARIABLE, file.path().to_str().unwrap())]].concat())
 }
 
-fn assert_refused(outcome: Result<Config>, words: &[&str]) {
+pub(super) fn assert_refused(outcome: Result<Config>, words: &[&str]) {
     let error = outcome.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::InvalidArgument);
     assert!(words.iter().all(|word| error.to_string().contains(word)), "{words:?} are not all in: {error}");
@@ -28,7 +28,7 @@ fn the_version_1_file_opens_whole() {
     assert_eq!((config.rank, config.world_size, config.local_rank()), (1, 4, 0));
     assert_eq!((config.master_addr.as_deref(), config.master_port), (Some("node-0.example"), Some(29500)));
     assert!(matches!(&config.meeting, Meeting::Redis(url) if url.0 == "redis://:sesame@cache.example/2"));
-    assert_eq!((config.job_name.as_str(), config.port_range.clone()), ("run-7", Some(50_000..=50_100)));
+    assert_eq!((config.job.name.as_str(), config.port_range.clone()), ("run-7", Some(50_000..=50_100)));
     assert_eq!((config.interface.clone(), config.radix, config.network.name()), ("10.1.0.0/16".parse().ok(), 8, "ucx"));
     assert_eq!(config.secret.as_ref().unwrap().0, "only an example of a secret");
     assert_eq!(config.tls, ["rank.pem", "rank.key", "ca.pem"].map(|file| Some(PathBuf::from("/etc/job").join(file))));
@@ -180,44 +180,25 @@ fn no_message_shows_a_secret() {
     assert!(texts.iter().all(|text| !text.contains("sesame")), "{texts:#?}");
 }
 
-const SRUN: &str = "SLURM_PROCID=5 SLURM_NTASKS=64 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1 SLURM_JOB_ID=9 SLURM_STEP_ID=0 \
-                    SLURM_STEP_TASKS_PER_NODE=4(x2) SLURM_STEP_NODELIST=r[1-2]-n[07,09-12],z";
-const MPIRUN: &str = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=2";
-
-fn launched(variables: &[&str]) -> Config {
-    let pairs = variables.iter().flat_map(|text| text.split_whitespace()).filter_map(|pair| pair.split_once('='));
-    build(Config::builder(), &pairs.collect::<Vec<_>>()).unwrap()
-}
-
 #[rstest]
-#[case::srun(&[SRUN], (5, 8, Some(1)), "Master r1-n07")]
-#[case::srun_with_pmi2(&[SRUN, "PMI_RANK=5 PMI_SIZE=8 SLURM_STEP_NODELIST=a,b[1-2]"], (5, 8, Some(1)), "Master a")]
-#[case::srun_on_one_node(&[SRUN, "SLURM_STEP_TASKS_PER_NODE=8"], (5, 8, Some(1)), "Private")]
-#[case::batch_script(&["SLURM_PROCID=0 SLURM_NTASKS=8"], (0, 1, None), "Master")]
-#[case::mpirun_in_slurm(&[SRUN, MPIRUN], (3, 4, Some(2)), "Unknown")]
-#[case::mpirun_with_an_address(&[MPIRUN, "MASTER_ADDR=[::1] MASTER_PORT=1"], (3, 4, Some(2)), "Master ::1")]
-#[case::mpirun_on_one_host(&[MPIRUN, "OMPI_COMM_WORLD_LOCAL_SIZE=4"], (3, 4, Some(2)), "Private")]
-#[case::hydra_in_slurm(&[SRUN, "PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2"], (1, 2, Some(1)), "Private")]
-#[case::torchrun_in_all(&[SRUN, MPIRUN, "RANK=0 WORLD_SIZE=2 MASTER_PORT=1 TORCHELASTIC_USE_AGENT_STORE=True"], (0, 2, None), "Torchrun")]
-#[case::a_url_wins(&[SRUN, "ANYCCL_RENDEZVOUS=TCP://[fd00::1]:5/"], (5, 8, Some(1)), "Master fd00::1")]
-fn the_innermost_launcher_counts(
-    #[case] variables: &[&str],
-    #[case] identity: (usize, usize, Option<usize>),
-    #[case] place: &str,
-) {
-    let config = launched(variables);
-    let meeting = match config.meeting {
-        Meeting::Master => "Master",
-        Meeting::Torchrun => "Torchrun",
-        Meeting::Private => "Private",
-        _ => "Unknown",
-    };
-    assert_eq!((config.rank, config.world_size, config.local_rank), identity);
-    assert_eq!(format!("{meeting} {}", config.master_addr.unwrap_or_default()).trim(), place);
+fn a_path_may_start_with_the_home_folder(#[values("~", "$HOME", "${HOME}", "%USERPROFILE%")] home: &str) {
+    let folder = tempfile::tempdir().unwrap();
+    let keys = ["trace_dir", "profile_dir", "tls_cert", "tls_key", "tls_ca", "ucx_library"];
+    let lines = keys.map(|key| format!("{key} = '{home}/{key}'\n")).concat();
+    std::fs::write(folder.path().join("a.toml"), format!("{lines}rendezvous = 'file://{home}/rendezvous'")).unwrap();
+    let variables =
+        [(files::HOME_VARIABLE, folder.path().to_str().unwrap()), (FILE_VARIABLE, &format!("{home}/a.toml"))];
+    let Config { trace_dir, profile_dir, tls: [cert, key, ca], mut libraries, meeting, .. } =
+        build(Config::builder(), &variables).unwrap();
+    let paths = [trace_dir, profile_dir, cert, key, ca, libraries.remove("ucx_library")];
+    assert_eq!(paths, keys.map(|key| Some(folder.path().join(key))));
+    assert!(matches!(meeting, Meeting::Folder(path) if path == folder.path().join("rendezvous")));
 }
 
 #[test]
-fn each_slurm_step_has_a_port_of_its_own() {
-    let port = |step| launched(&[SRUN, step]).master_port.unwrap();
-    assert!(port("SLURM_STEP_ID=0") != port("SLURM_STEP_ID=1") && (20_000..30_000).contains(&port("")));
+fn a_path_that_only_a_shell_could_expand_is_refused() {
+    for path in ["~bob/traces", "$SCRATCH/traces", "%TEMP%"] {
+        assert_refused(build(Config::builder().set("trace_dir", path), &[]), &["trace_dir", path, "not expanded"]);
+    }
+    assert_eq!(build(Config::builder().set("trace_dir", "./~a"), &[]).unwrap().trace_dir, Some("./~a".into()));
 }

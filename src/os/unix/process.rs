@@ -9,11 +9,26 @@ pub(crate) fn spawn_quiet<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
+    check_room_for_thread(0)?;
     with_signals_blocked(|| Builder::new().name(name.into()).spawn(body)).map_err(|cause| match cause.kind() {
-        // The system's own words for this are "Resource temporarily unavailable".
-        io::ErrorKind::WouldBlock => io::Error::other("out of address space or threads; raise `ulimit -v` or `-u`"),
+        // The system's own words for this suggest that trying again would help.
+        io::ErrorKind::WouldBlock => io::Error::other("out of threads or memory; raise `ulimit -u` or `ulimit -v`"),
         _ => cause,
     })
+}
+
+/// Whether there is address space for one more thread and `extra` bytes. A thread that gets its stack and then no memory
+/// would abort the process.
+pub(crate) fn check_room_for_thread(extra: usize) -> io::Result<()> {
+    const STACK_AND_HEAP: usize = 3 << 20;
+    let (bytes, access) = (STACK_AND_HEAP + extra, libc::PROT_READ | libc::PROT_WRITE);
+    // SAFETY: the mapping is new, and nothing else learns its address.
+    let is_granted = unsafe {
+        let start = libc::mmap(ptr::null_mut(), bytes, access, libc::MAP_PRIVATE | libc::MAP_ANON, -1, 0);
+        start != libc::MAP_FAILED && libc::munmap(start, bytes) == 0
+    };
+    let shortage = || io::Error::new(io::ErrorKind::OutOfMemory, "out of memory or address space; raise `ulimit -v`");
+    if is_granted { Ok(()) } else { Err(shortage()) }
 }
 
 /// Threads that `start` makes inherit the mask, so there is no moment at which they could take a signal.
@@ -41,6 +56,16 @@ pub(crate) fn at_exit(hook: extern "C" fn()) {
 pub(crate) fn launcher_id() -> u32 {
     let descriptor = std::env::var("PMI_FD").ok().and_then(|text| text.parse().ok()).filter(|&number| number >= 0);
     descriptor.and_then(super::kernel::process_behind).unwrap_or_else(std::os::unix::process::parent_id)
+}
+
+/// Where `mpiexec` itself listens, which it tells its proxy on each host. No two jobs have the same.
+pub(crate) fn launcher_address() -> Option<String> {
+    super::kernel::arguments_of(launcher_id())?.into_iter().skip_while(|word| word != "--control-port").nth(1)
+}
+
+/// The `NAME=value` entries that this process was started with, then its parent's and so on, as far as they can be read.
+pub(crate) fn inherited_environments() -> Vec<Vec<String>> {
+    super::kernel::inherited_environments()
 }
 
 pub(crate) use std::env::vars_os as environment;

@@ -5,9 +5,21 @@ use std::{io, thread};
 
 use windows_sys::Win32::Foundation::{ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION};
 
+pub(crate) const HOME_VARIABLE: &str = "USERPROFILE";
+
 /// It is as private as its folder, whose access list it inherits.
 pub(crate) fn create_private(path: &Path) -> io::Result<File> {
     File::create_new(path)
+}
+
+/// A user's profile is closed to other users, and so is what it holds.
+pub(crate) fn check_private(file: &fs::Metadata) -> io::Result<()> {
+    if file.is_file() { Ok(()) } else { Err(io::Error::other("it is not a file")) }
+}
+
+/// Its parent has to be there.
+pub(crate) fn create_private_folder(path: &Path) -> io::Result<()> {
+    fs::metadata(path.parent().unwrap_or(path)).and_then(|_| fs::create_dir_all(path))
 }
 
 /// The same for all of this user's processes on this host.

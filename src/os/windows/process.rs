@@ -24,6 +24,11 @@ pub(crate) fn spawn_quiet<T: Send + 'static>(
     with_signals_blocked(|| Builder::new().name(name.into()).spawn(body))
 }
 
+/// Windows has no limit on a process's address space.
+pub(crate) fn check_room_for_thread(_: usize) -> io::Result<()> {
+    Ok(())
+}
+
 pub(crate) fn with_signals_blocked<T>(start: impl FnOnce() -> T) -> T {
     start()
 }
@@ -73,6 +78,16 @@ pub(crate) fn launcher_id() -> u32 {
     // Bounded, since a dead parent's id may have passed to a descendant.
     let line = std::iter::successors(own, |child| parent(child).filter(is_wrapper)).take(8);
     line.last().map_or(0, |outermost| outermost.th32ParentProcessID)
+}
+
+/// Windows has no documented way to read another process's arguments.
+pub(crate) fn launcher_address() -> Option<String> {
+    None
+}
+
+/// Nor its environment.
+pub(crate) fn inherited_environments() -> Vec<Vec<String>> {
+    Vec::new()
 }
 
 fn list_processes() -> Vec<PROCESSENTRY32W> {

@@ -1,15 +1,19 @@
 //! How ranks on several hosts find each other.
 
+use std::fs::{self, Permissions};
+use std::iter::repeat_with;
+use std::os::unix::fs::PermissionsExt;
 use std::thread::sleep;
 use std::time::Duration;
 
 use rstest::rstest;
+use tempfile::tempdir;
 
 use super::job;
 use crate::groups::exercise;
 use crate::listening::listeners;
 use crate::support::network::Network;
-use crate::support::processes::{connect, in_each_rank, say};
+use crate::support::processes::{Job, config, connect, in_each_rank, say, say_error};
 
 /// Each rank says where it listens, once the job works.
 fn work_and_tell() {
@@ -86,37 +90,109 @@ fn a_shared_folder_is_all_that_hosts_need() {
     job.join_all();
 }
 
-/// As in Kubernetes, for the master itself too.
-#[test]
+#[rstest]
 #[ignore = "needs root"]
-fn ranks_may_start_far_apart_and_before_the_masters_name_resolves() {
+fn the_masters_host_may_be_told_an_address_that_only_it_can_use(
+    #[values("localhost", "0.0.0.0")] master: &str,
+    #[values("auto", "auto rendezvous=file:///run/shared", "auto interface=eth0")] setup: &str,
+) {
     in_each_rank(work_and_tell);
-    let (network, mut job) = (Network::new(2), job("auto", 3, "pod-0"));
-    network.run("touch /run/names");
-    (0..2).for_each(|rank| network.start(&mut job, rank, rank, Some("/run/names")));
-    sleep(Duration::from_secs(2));
-    network.run("echo 10.77.0.1 pod-0 >>/run/names");
-    // Longer than any limit on the way but the timeout.
-    sleep(Duration::from_secs(25));
-    network.start(&mut job, 2, 1, Some("/run/names"));
+    let (network, mut job) = (Network::new(2), job(setup, 4, master));
+    // The others cannot reach the address of the master's default route.
+    network.run(
+        "ip -n host0 link add out type veth; ip -n host0 address add 10.99.0.1/24 dev out
+         ip -n host0 link set out up; ip -n host0 route add default dev out",
+    );
+    (0..2).for_each(|rank| network.start(&mut job, rank, 0, None));
+    job.set("MASTER_ADDR", "10.77.0.1");
+    (2..4).for_each(|rank| network.start(&mut job, rank, 1, None));
+    job.expect(0..2, &["01004D0A"]);
     job.join_all();
 }
 
 #[test]
 #[ignore = "needs root"]
-fn listening_beyond_loopback_without_a_secret_is_warned_of() {
-    in_each_rank(|| {
-        let log = crate::security::capture_log(|| drop(connect()));
-        say(log.contains("with no secret"));
-    });
-    let network = Network::new(2);
-    for (setup, master, hosts, is_warned) in [
-        ("auto", "10.77.0.1", [0, 1], "true"),
-        ("auto secret=0123456789abcdef", "10.77.0.1", [0, 1], "false"),
-        ("auto", "127.0.0.1", [0, 0], "false"),
-    ] {
-        let mut job = job(setup, 2, master);
-        network.start_all(&mut job, &hosts);
-        job.expect(0..2, &[is_warned]);
+fn rank_0_need_not_be_on_slurms_first_host() {
+    in_each_rank(work_and_tell);
+    let (network, mut job) = (Network::new(3), job("auto", 4, ""));
+    network.run("for n in 0 1 2; do echo 10.77.0.$((n + 1)) node$n; done >/run/names");
+    ["RANK", "WORLD_SIZE", "MASTER_PORT"].into_iter().for_each(|name| job.set(name, ""));
+    [("SLURM_JOB_ID", "7"), ("SLURM_NTASKS", "4"), ("SLURM_STEP_NODELIST", "node[0-2]")]
+        .into_iter()
+        .for_each(|(name, value)| job.set(name, value));
+    for (rank, host) in [2, 0, 1, 2].into_iter().enumerate() {
+        job.set("SLURM_PROCID", rank);
+        network.start(&mut job, rank, host, Some("/run/names"));
     }
+    job.expect([0], &["03004D0A"]);
+    job.join_all();
+}
+
+/// As in Kubernetes, for the master itself too. Both jobs are in one test, so that the 30 s pass only once.
+#[test]
+#[ignore = "needs root"]
+fn ranks_may_start_far_apart_and_say_who_is_missing() {
+    in_each_rank(|| {
+        let log = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
+        log.with_writer(std::io::stdout).init();
+        work_and_tell();
+    });
+    let (network, mut late_rank, mut late_master) = (Network::new(2), job("auto", 3, "pod-0"), job("auto", 2, "pod-0"));
+    network.run("touch /run/names");
+    let start = |job: &mut Job, rank: usize| network.start(job, rank, rank.min(1), Some("/run/names"));
+    (0..2).for_each(|rank| start(&mut late_rank, rank));
+    start(&mut late_master, 1);
+    sleep(Duration::from_secs(2));
+    network.run("echo 10.77.0.1 pod-0 >>/run/names");
+    let warning =
+        |job: &mut Job, rank| repeat_with(|| job.next_line(rank)).find(|line| line.contains("waiting")).unwrap();
+    assert!((0..2).all(|rank| warning(&mut late_rank, rank).ends_with("rank 2 did not arrive")));
+    assert!(warning(&mut late_master, 1).contains("rank 0 did not appear at pod-0"));
+    for (job, rank) in [(&mut late_rank, 2), (&mut late_master, 0)] {
+        start(job, rank);
+        job.join_all();
+    }
+}
+
+#[rstest]
+#[case::a_shared_home("auto", 0, 0o600, &["joined"])]
+#[case::a_secret("auto secret=0123456789abcdef", 1, 0o600, &["joined"])]
+#[case::a_trusted_network("auto trust_network=true", 1, 0o600, &["joined"])]
+#[case::a_folder("auto rendezvous=file:///run/shared", 1, 0o600, &["joined"])]
+#[case::another_home("auto", 1, 0o600, &["Mismatch", "not the same", "`secret`", "`trust_network`"])]
+#[case::a_key_that_others_can_read("auto", 0, 0o644, &["Mismatch", "chmod 600", "`secret`", "`trust_network`"])]
+#[ignore = "needs root"]
+fn another_host_needs_the_users_key_or_a_setting(
+    #[case] setup: &str,
+    #[case] home_of_rank_1: usize,
+    #[case] mode: u32,
+    #[case] words: &[&str],
+) {
+    in_each_rank(|| anyccl::connect(&config()).map_or_else(|error| say_error(&error), |_| say("joined")));
+    let (network, mut job, homes) = (Network::new(2), job(setup, 2, "10.77.0.1"), [0; 2].map(|_| tempdir().unwrap()));
+    let key = homes[home_of_rank_1].path().join(".anyccl/key");
+    fs::create_dir(key.parent().unwrap()).and_then(|()| fs::write(&key, "0123456789abcdef")).unwrap();
+    fs::set_permissions(&key, Permissions::from_mode(mode)).unwrap();
+    for (rank, home) in [0, home_of_rank_1].into_iter().enumerate() {
+        job.set("HOME", homes[home].path().display());
+        network.start(&mut job, rank, rank, None);
+    }
+    job.expect([1], words);
+    if words != ["joined"] {
+        // The job is still open to a rank that may join.
+        network.start(&mut job, 1, 0, None);
+    }
+    job.expect([0], &["joined"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn rank_0_makes_a_private_key_in_a_new_home() {
+    in_each_rank(work_and_tell);
+    let (network, mut job, home) = (Network::new(2), job("auto", 2, "10.77.0.1"), tempdir().unwrap());
+    job.set("HOME", home.path().display());
+    network.start_all(&mut job, &[0, 1]);
+    job.join_all();
+    let mode = |name| fs::metadata(home.path().join(name)).unwrap().permissions().mode() & 0o777;
+    assert_eq!([".anyccl", ".anyccl/key"].map(mode), [0o700, 0o600]);
 }

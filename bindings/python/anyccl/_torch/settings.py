@@ -26,30 +26,35 @@ def _warn_once(origin: str, reason: str) -> None:
     logging.getLogger("anyccl").warning("%s has no effect under torch.distributed: %s", origin, reason)
 
 
-def _master_address(store: Any, job_size: int) -> str | None:
+def _master_address(store: Any) -> str | None:
     """An address on the network that the ranks share. Rank 0 listens on its own address in that network."""
-    if os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE") == str(job_size):
-        return "127.0.0.1"
     while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return store.host if isinstance(store, TCPStore) and store.host not in ("0.0.0.0", "::") else None
+    return (store.host or None) if isinstance(store, TCPStore) else None
+
+
+def _interface(job_size: int) -> str | None:
+    # Gloo takes a list, and uses one connection over each.
+    if gloo_interface := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0].strip():
+        return gloo_interface
+    is_one_host = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE") == str(job_size)
+    return "127.0.0.1" if is_one_host and not user_setting("master_addr") else None
 
 
 def for_group(store: Any, job_size: int, timeout: timedelta) -> dict[str, object]:
     """Those that its host and device communicators share. `None` leaves one to the user."""
     for key, reason in _OVERRULED.items():
-        if given := user_setting(key):
+        # The job's name in a rendezvous still counts.
+        if (given := user_setting(key)) and "?job=" not in given[0]:
             _warn_once(given[1], reason)
     # Torch fills in its default before we see the timeout, so that value is taken to mean that the script gave none.
     given_timeout, is_default = user_setting("timeout"), timeout == default_pg_timeout
     if given_timeout and not is_default:
         _warn_once(given_timeout[1], "the script gives the group a timeout of its own")
-    # Gloo takes a list, and uses one connection over each.
-    gloo_interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0].strip() or None
     return {
         "timeout": None if given_timeout and is_default else timeout,
-        "interface": None if user_setting("interface") else gloo_interface,
-        "master_addr": None if user_setting("master_addr") else _master_address(store, job_size),
+        "interface": None if user_setting("interface") else _interface(job_size),
+        "master_addr": None if user_setting("master_addr") else _master_address(store),
     }
 
 

@@ -1,3 +1,4 @@
+mod ancestors;
 #[cfg(feature = "shm")]
 pub(crate) mod futex;
 #[cfg(feature = "shm")]
@@ -8,6 +9,8 @@ pub(crate) mod segment;
 
 use std::io;
 use std::os::fd::RawFd;
+
+pub(super) use self::ancestors::{arguments_of, inherited_environments};
 
 /// Who is at the other end of a local socket.
 pub(super) fn peer_of(socket: RawFd) -> io::Result<libc::ucred> {

@@ -10,3 +10,11 @@ pub(crate) mod segment;
 pub(super) fn process_behind(_: std::os::fd::RawFd) -> Option<u32> {
     None
 }
+
+pub(super) fn inherited_environments() -> Vec<Vec<String>> {
+    Vec::new()
+}
+
+pub(super) fn arguments_of(_: u32) -> Option<Vec<String>> {
+    None
+}

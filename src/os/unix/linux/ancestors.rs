@@ -1,0 +1,26 @@
+//! What `/proc` tells of the processes that led to this one.
+
+use std::fs;
+
+/// The strings in a file such as `environ` or `cmdline`.
+fn strings(process: u32, file: &str) -> Option<Vec<String>> {
+    let bytes = fs::read(format!("/proc/{process}/{file}")).ok()?;
+    Some(String::from_utf8_lossy(&bytes).split('\0').map(String::from).collect())
+}
+
+fn parent(process: u32) -> Option<u32> {
+    // The program's name comes before, in brackets, and may hold any character.
+    let status = fs::read(format!("/proc/{process}/stat")).ok()?;
+    String::from_utf8_lossy(&status).rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()
+}
+
+pub(crate) fn inherited_environments() -> Vec<Vec<String>> {
+    // As `/proc` numbers it, which may be mounted from another namespace of process ids.
+    let own = fs::read_link("/proc/self").ok().and_then(|link| link.to_str()?.parse().ok());
+    let line = std::iter::successors(own, |&process| parent(process)).take(64);
+    line.map_while(|process| strings(process, "environ")).collect()
+}
+
+pub(crate) fn arguments_of(process: u32) -> Option<Vec<String>> {
+    strings(process, "cmdline")
+}
