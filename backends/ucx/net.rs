@@ -154,10 +154,14 @@ impl Drop for Held<'_> {
 
 impl Held<'_> {
     #[inline]
-    fn relock(&mut self) -> Result<()> {
+    fn hub(&self) -> &'static Hub {
         // SAFETY: the net keeps its hub alive, and has let go of the lock before it is dropped.
-        let hub = unsafe { &*Arc::as_ptr(&self.endpoints.hub) };
-        let Grip(core) = self.grip.get_or_insert_with(|| Grip(hub.lock()));
+        unsafe { &*Arc::as_ptr(&self.endpoints.hub) }
+    }
+
+    #[inline]
+    fn relock(&mut self) -> Result<()> {
+        let (hub, core) = (self.hub(), self.core());
         if !core.is_usable() {
             // The caller is about to give its buffers back, so the worker has to go first.
             return Err(error!(Backend, "UCX has stopped: {}", hub.stop(core, log::last_fatal)));
@@ -166,8 +170,10 @@ impl Held<'_> {
         Ok(())
     }
 
+    #[inline]
     pub fn core(&mut self) -> &mut Core {
-        &mut self.grip.as_mut().expect("only a pause lets go of the worker").0
+        let hub = self.hub();
+        &mut self.grip.get_or_insert_with(|| Grip(hub.lock())).0
     }
 
     pub fn has_stopped(&mut self) -> bool {

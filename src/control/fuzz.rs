@@ -45,7 +45,7 @@ fn frames() -> Vec<Vec<u8>> {
         .chain(votings.map(|voting| Message::Shrink(0, voting)))
         .chain(notices.map(Message::Notice))
         .chain([Message::Bye { calls: Some(vec![call]) }])
-        .map(|message| Packet::Letter { from: 0, to: 0, message })
+        .map(|message| Packet::Letter { from: 0, to: 0, message: Box::new(message) })
         .chain([Packet::Ping, Packet::Goodbye, Packet::Forgotten { seat: 1 }])
         .map(|packet| Frame::Packet(0, packet))
         .chain([Frame::Ready, Frame::Ack(3)])

@@ -70,7 +70,7 @@ pub(crate) enum Packet {
     Letter {
         from: u64,
         to: u64,
-        message: Message,
+        message: Box<Message>,
     },
 }
 

@@ -174,7 +174,7 @@ impl Machine {
         let mut packets: Vec<_> = self.forgotten.map(|seat| Packet::Forgotten { seat }).into_iter().collect();
         for (&from, group) in &self.groups {
             if let Some(to) = group.members.rank_of_node(node).map(|rank| group.members.by_rank[rank].seat) {
-                packets.extend(group.introduction().map(|message| Packet::Letter { from, to, message }));
+                packets.extend(group.introduction().map(Box::new).map(|message| Packet::Letter { from, to, message }));
             }
         }
         packets.extend(self.has_said_goodbye.then_some(Packet::Goodbye));
@@ -198,7 +198,7 @@ impl Machine {
         if to.node == self.node {
             return self.deliver(Member { node: self.node, seat: from }, to.seat, message);
         }
-        self.send(to.node, Packet::Letter { from, to: to.seat, message });
+        self.send(to.node, Packet::Letter { from, to: to.seat, message: Box::new(message) });
     }
 
     pub fn progress(&mut self, node: usize, serial: u64, progress: Progress) {
@@ -220,7 +220,7 @@ impl Machine {
         let Some(peer) = self.peers.known.get_mut(&node) else { return };
         match peer.receive(frame, self.peers.now, &mut self.actions) {
             Some(Packet::Forgotten { seat }) => peer.forgotten = Some(seat),
-            Some(Packet::Letter { from, to, message }) => self.deliver(Member { node, seat: from }, to, message),
+            Some(Packet::Letter { from, to, message }) => self.deliver(Member { node, seat: from }, to, *message),
             Some(Packet::Ping | Packet::Goodbye) | None => {}
         }
     }
@@ -354,7 +354,7 @@ impl Machine {
     /// The nodes that may need a parcel which they have not acknowledged.
     pub fn nodes_owed_parcels(&self) -> impl Iterator<Item = usize> {
         let is_needed = |node: usize, packet: &Packet| match packet {
-            Packet::Letter { from, message: Message::Post(Post::Parcel { .. }), .. } => {
+            Packet::Letter { from, message, .. } if matches!(**message, Message::Post(Post::Parcel { .. })) => {
                 let may_receive =
                     |group: &GroupState| group.members.rank_of_node(node).is_some_and(|rank| group.may_receive(rank));
                 self.groups.get(from).is_none_or(may_receive)

@@ -24,6 +24,7 @@ fn shared(bytes: &[u8]) -> Arc<Secret> {
     Arc::new(Secret { bytes: bytes.into(), was_missed: AtomicBool::new(false) })
 }
 
+#[expect(clippy::expect_used, reason = "it cannot fail")]
 fn keyed(key: &[u8], label: &str) -> Hmac<Sha256> {
     Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes a key of any length").chain_update(label)
 }
