@@ -6,7 +6,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::endpoints::Endpoints;
-use super::hub::{Core, Entered};
+use super::hub::{Core, Entered, Hub};
 use super::log;
 use crate::backends::sys::ucp::*;
 use crate::blocks::Span;
