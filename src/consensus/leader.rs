@@ -10,6 +10,11 @@ const SHORTEST_PHASE: Duration = Duration::from_secs(1);
 /// A report on a rank takes a summons to the voter, the voter's own wait for that rank, and the vote's way back.
 const PATIENCES_FOR_A_REPORT: u32 = 3;
 
+/// How long a leader that is past its deadline may take to end a phase, or to give up.
+pub(super) fn longest_phase(patience: Duration) -> Duration {
+    SHORTEST_PHASE + (2 * PATIENCES_FOR_A_REPORT + 2) * patience
+}
+
 /// Whether the chosen are most of `ranks`, or half of them with the first.
 pub(crate) fn is_majority(ranks: &[usize], is_chosen: impl Fn(usize) -> bool) -> bool {
     let chosen = ranks.iter().filter(|&&rank| is_chosen(rank)).count();

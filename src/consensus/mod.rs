@@ -76,6 +76,7 @@ struct Round {
     since: Duration,
     /// Whether other ranks are known to be in it too.
     is_shared: bool,
+    has_heard_leader: bool,
     /// When each rank was last sent a summons.
     summoned: BTreeMap<usize, Duration>,
     /// What a follower has last told the leader.
@@ -195,6 +196,7 @@ impl Consensus {
             return;
         }
         self.round.is_shared = true;
+        self.round.has_heard_leader |= from == self.leader();
         match motion {
             Motion::Summon { doubted, .. } => drop(self.doubt(doubted, now)),
             Motion::Vote { vote, .. } => {
@@ -247,7 +249,11 @@ impl Consensus {
         }
         let successors = self.successors(view);
         // Ranks that cannot reach each other's leaders would otherwise leave no round the time to finish.
-        let has_had_time = !self.round.is_shared || now >= self.round.since + view.patience * doubling.min(8);
+        // Past the deadline that is time enough for a leader to find that it is cut off, and to make way.
+        let is_overtime = self.round.is_shared && self.round.since >= self.deadline;
+        let allowance =
+            if is_overtime { leader::longest_phase(view.patience) } else { view.patience * doubling.min(8) };
+        let has_had_time = !self.round.is_shared || now >= self.round.since + allowance;
         let is_silent = !(view.contact)(leader).is_responsive() && has_had_time;
         if let Some(&next) = successors.first().filter(|_| is_silent || self.gone.contains_key(&leader)) {
             self.leaders_dropped += u32::from(is_silent);
@@ -258,7 +264,8 @@ impl Consensus {
             }
             return;
         }
-        let overdue = now.saturating_sub(self.deadline.max(self.round.since));
+        let grace = if self.round.has_heard_leader { leader::longest_phase(view.patience) } else { Duration::ZERO };
+        let overdue = now.saturating_sub(self.deadline.max(self.round.since).saturating_add(grace));
         let stretches = (overdue.as_millis() / TAKEOVER_AFTER.as_millis()).min(30);
         if let Some(&own) = successors.last().filter(|_| successors.len() < 1 << stretches) {
             self.enter(own, now, false);
