@@ -264,7 +264,8 @@ impl Consensus {
             }
             return;
         }
-        let grace = if self.round.has_heard_leader { leader::longest_phase(view.patience) } else { Duration::ZERO };
+        let may_be_leading = self.round.has_heard_leader || !(view.contact)(leader).is_responsive();
+        let grace = if may_be_leading { leader::longest_phase(view.patience) } else { Duration::ZERO };
         let overdue = now.saturating_sub(self.deadline.max(self.round.since).saturating_add(grace));
         let stretches = (overdue.as_millis() / TAKEOVER_AFTER.as_millis()).min(30);
         if let Some(&own) = successors.last().filter(|_| successors.len() < 1 << stretches) {
