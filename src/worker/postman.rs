@@ -178,6 +178,9 @@ impl<'a> Postman<'a> {
     fn step(&mut self, done: &mut Vec<(usize, usize)>) -> Result<()> {
         let Some(&(deadline, id)) = self.deadlines.first() else { return Ok(()) };
         self.watch(id);
+        if self.needed.len() > 1 && self.asked.0.elapsed() >= ASK_EVERY {
+            self.ask_next()?;
+        }
         let (peer, Some(channel)) = (self.pending[id].as_ref().and_then(|first| first.peer), &mut self.channel) else {
             return Err(error!(Backend, "the channel has failed"));
         };
@@ -193,16 +196,23 @@ impl<'a> Postman<'a> {
             };
         }
         let (control, mut peers) = (self.group.control(), self.needed.keys().copied());
-        if self.needed.len() > 1 && self.waiter.is_stalled() && self.asked.0.elapsed() >= ASK_EVERY {
-            let named = peers.clone().flatten();
-            let next = named.clone().find(|&peer| peer > self.asked.1).or(named.min()).unwrap_or(0);
-            control.ask(control.member(next));
-            self.asked = (Instant::now(), next);
-        }
         let is_absent =
             |peer: &Option<usize>| control.health.obstacle(peer.map_or(Awaited::Any, Awaited::Rank), None).is_some();
         let absent = control.health.is_troubled().then(|| peers.find(is_absent)).flatten();
         channel.wait(&mut self.waiter, absent.unwrap_or(peer))
+    }
+
+    /// Fails if a transfer has waited for that rank while its host was out of reach, which others' progress would hide.
+    fn ask_next(&mut self) -> Result<()> {
+        let (control, named) = (self.group.control(), self.needed.keys().copied().flatten());
+        let next = named.clone().find(|&peer| peer > self.asked.1).or(named.min()).unwrap_or(0);
+        control.ask(control.member(next));
+        self.asked = (Instant::now(), next);
+        let is_held_up = |one: &Pending| one.peer == Some(next) && one.start.elapsed() >= control.node.host_timeout;
+        match control.health.expired(Awaited::Rank(next)) {
+            Some(peer) if self.pending.iter().flatten().any(is_held_up) => Err(self.group.blame_host(peer)),
+            _ => Ok(()),
+        }
     }
 
     fn cancel(&mut self, id: usize) {
