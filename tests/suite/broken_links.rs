@@ -7,13 +7,35 @@ use rstest::rstest;
 
 use crate::support::hold_up;
 use crate::support::process_state::{self, Holdings};
-use crate::support::processes::{Job, connect, in_each_rank, say};
+use crate::support::processes::{Job, Signal, connect, in_each_rank, say, say_error, wait_to_be_killed};
 use crate::support::{Damage, links};
 
-/// Shared memory has control links only, and loses nothing while those are silent.
+/// Shared memory has control links only, and those are made again.
 #[rstest]
-#[case::shm_reset("shm", Damage::Reset)]
-#[case::shm_close("shm", Damage::Close)]
+fn broken_control_links_end_no_call_and_hide_no_death(#[values(Damage::Reset, Damage::Close)] damage: Damage) {
+    in_each_rank(|| {
+        let mut comm = connect();
+        for _ in 0..3 {
+            comm.barrier().unwrap();
+            if comm.rank() == 1 {
+                links::all().iter().for_each(|link| link.suffer(damage));
+                std::thread::sleep(Duration::from_millis(500));
+            }
+            assert_eq!(crate::connecting::total(&mut *comm, 1), 3);
+        }
+        say("ready");
+        if comm.rank() == 1 {
+            wait_to_be_killed();
+        }
+        say_error(&comm.barrier().unwrap_err());
+    });
+    let mut job = Job::start("shm", 3);
+    job.expect(0..3, &["ready"]);
+    job.signal(1, Signal::KILL);
+    job.expect([0, 2], &["PeerLost by Some(1)", "died"]);
+}
+
+#[rstest]
 #[case::tcp_reset("tcp", Damage::Reset)]
 #[case::tcp_close("tcp", Damage::Close)]
 #[case::hybrid_reset("hybrid hosts=aab", Damage::Reset)]

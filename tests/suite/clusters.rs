@@ -2,6 +2,8 @@
 
 mod forming;
 mod outages;
+mod partitions;
+mod slow_links;
 mod ucx;
 
 use std::thread::sleep;
@@ -16,7 +18,7 @@ use crate::groups::exercise;
 use crate::support::network::Network;
 use crate::support::processes::{self, Job, connect, in_each_rank, say, say_error};
 
-fn job(setup: &str, ranks: usize, master: &str) -> Job {
+pub fn job(setup: &str, ranks: usize, master: &str) -> Job {
     let mut job = Job::new(setup, ranks);
     job.set("MASTER_ADDR", master);
     job.set("UCX_NET_DEVICES", "eth0");

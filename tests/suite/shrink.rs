@@ -156,3 +156,19 @@ fn an_abort_ends_a_shrink() {
         assert_error(&shrinking.join().unwrap(), ErrorKind::Aborted, &["shrink", "rank 1 aborted"]);
     });
 }
+
+#[rstest]
+fn shrinking_again_and_again_keeps_no_memory(#[values("shm", "tcp")] setup: &str) {
+    in_each_rank(|| {
+        let mut comm = connect();
+        let mut held_after = |shrinks: usize| {
+            (0..shrinks).for_each(|_| comm = comm.shrink(&[]).unwrap());
+            comm.barrier().unwrap();
+            thread::sleep(Duration::from_millis(300));
+            crate::support::allocations::bytes_held()
+        };
+        let (early, late) = (held_after(50), held_after(200));
+        assert!(late < early + 200 * 50, "{early} bytes have become {late}");
+    });
+    Job::start(setup, 3).join_all();
+}

@@ -1,5 +1,7 @@
 //! Random programs with random faults, as real processes. `CHAOS_SEEDS=A..B` replaces the short slice that runs by default.
 
+#[cfg(target_os = "linux")]
+mod clusters;
 mod plan;
 mod rank;
 
@@ -18,6 +20,10 @@ use crate::support::{host_backends, on_threads};
 fn seeds() -> Range<u64> {
     let text = env::var("CHAOS_SEEDS").unwrap_or("0..10".into());
     text.split_once("..").map(|(start, end)| start.parse().unwrap()..end.parse().unwrap()).unwrap()
+}
+
+fn story(job: &mut Job, rank: usize) -> Vec<String> {
+    std::iter::repeat_with(|| job.hear(rank)).take_while(|line| line != "ends").collect()
 }
 
 #[apply(host_backends)]
@@ -47,9 +53,7 @@ fn no_fault_gives_a_hang_a_wrong_result_a_leak_or_false_blame(#[case] setup: &st
             Some(rank) == plan.second_victim || (rank == plan.victim && matches!(plan.fault, Fault::Kill | Fault::Stop))
         };
         let survivors: Vec<_> = (0..plan.ranks).filter(|&rank| !is_lost(rank)).collect();
-        let story =
-            |&rank: &usize| std::iter::repeat_with(|| job.hear(rank)).take_while(|line| line != "ends").collect();
-        let stories: Vec<Vec<String>> = survivors.iter().map(story).collect();
+        let stories: Vec<_> = survivors.iter().map(|&rank| story(&mut job, rank)).collect();
         if let Err(complaint) = judge(&plan, &survivors, &stories) {
             panic!("seed {seed}: {complaint}\n{stories:#?}");
         }
@@ -81,6 +85,7 @@ fn judge(plan: &Plan, survivors: &[usize], stories: &[Vec<String>]) -> Result<()
         Fault::Mismatch => ("Mismatch", plan.company.clone()),
         Fault::Abort => ("Aborted", Vec::new()),
         Fault::Cut(_) => ("PeerLost", lines("cut ").map(|rank| rank.parse().unwrap()).collect()),
+        Fault::Outage(..) => unreachable!(),
     };
     guilty.push(plan.victim);
     let is_just = |blame: &str| {

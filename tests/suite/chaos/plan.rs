@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyccl::{DType, ReduceOp};
 
 use crate::support::Damage;
+use crate::support::firewall::{Verdict, Way};
 use crate::support::reference::mix;
 use crate::support::scenario::{COLLECTIVES, Placement, Scenario};
 
@@ -15,6 +16,9 @@ pub enum Fault {
     Mismatch,
     Abort,
     Cut(Damage),
+    /// The victim has a test host to itself, which is cut off for this long, or for good.
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+    Outage(Way, Verdict, Option<Duration>),
 }
 
 #[derive(Clone, Debug)]
@@ -76,6 +80,16 @@ impl Dice {
 }
 
 impl Plan {
+    /// The program of [`Plan::new`], with a fault in the network.
+    #[cfg(target_os = "linux")]
+    pub fn with_outage(seed: u64) -> Self {
+        let mut dice = Dice(seed, 1 << 32);
+        let (way, verdict) =
+            (dice.pick(&[Way::In, Way::Out, Way::Both]), [Verdict::Drop, Verdict::Reject][seed as usize % 2]);
+        let length = (seed % 4 < 2).then(|| Duration::from_millis(dice.roll(2000) as u64));
+        Self { fault: Fault::Outage(way, verdict, length), second_victim: None, ..Self::new(5 * seed) }
+    }
+
     pub fn new(seed: u64) -> Self {
         let mut dice = Dice(seed, 0);
         let ranks = 2 + dice.roll(7);

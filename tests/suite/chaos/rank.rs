@@ -6,6 +6,7 @@ use crate::support::processes::Signal;
 use anyccl::{AbortHandle, Buf, BufMut, Communicator, Io, Operation, Result, Transfer, Worker};
 
 use super::plan::{Action, Fault, Plan};
+use crate::support::firewall;
 use crate::support::process_state::Holdings;
 use crate::support::processes::{self, connect, say};
 use crate::support::scenario::{Placement, Scenario};
@@ -53,9 +54,20 @@ impl Layer {
     }
 }
 
+fn nft(command: &str) {
+    assert!(std::process::Command::new("nft").arg(command).status().unwrap().success());
+}
+
 fn strike(plan: &Plan, handle: AbortHandle, processes: Vec<u32>) -> JoinHandle<()> {
     let &Plan { fault, delay, step, .. } = plan;
+    // The program would be over before `nft` had started.
+    if let Fault::Outage(way, verdict, _) = fault {
+        nft(&firewall::cut(way, verdict));
+    }
     thread::spawn(move || match fault {
+        Fault::Outage(.., length) => {
+            length.into_iter().for_each(|length| (thread::sleep(length), nft(firewall::HEAL)).1)
+        }
         Fault::Kill => processes::signal_self_after(delay, Signal::KILL),
         Fault::Stop => processes::signal_self_after(delay, Signal::STOP),
         Fault::Mismatch => {}

@@ -1,11 +1,14 @@
-//! Counts each thread's allocations.
+//! Counts each thread's allocations, and the bytes that the process holds.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 thread_local! {
     static COUNT: Cell<usize> = const { Cell::new(0) };
 }
+
+static HELD: AtomicUsize = AtomicUsize::new(0);
 
 struct Counting;
 
@@ -16,20 +19,27 @@ static ALLOCATOR: Counting = Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         COUNT.set(COUNT.get() + 1);
+        HELD.fetch_add(layout.size(), Ordering::Relaxed);
         // SAFETY: passed on.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         COUNT.set(COUNT.get() + 1);
+        HELD.fetch_add(layout.size(), Ordering::Relaxed);
         // SAFETY: passed on.
         unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
+        HELD.fetch_sub(layout.size(), Ordering::Relaxed);
         // SAFETY: passed on.
         unsafe { System.dealloc(ptr, layout) }
     }
+}
+
+pub fn bytes_held() -> usize {
+    HELD.load(Ordering::Relaxed)
 }
 
 pub fn during(body: impl FnOnce()) -> usize {

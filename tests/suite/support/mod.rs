@@ -1,4 +1,6 @@
 pub mod allocations;
+#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+pub mod firewall;
 #[cfg(all_backends)]
 pub mod gpu;
 #[cfg(target_os = "linux")]

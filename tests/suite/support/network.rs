@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 
+use super::firewall::{self, Verdict, Way};
 use super::processes::Job;
 
 pub struct Network(Child);
@@ -24,6 +25,14 @@ impl Network {
     pub fn run(&self, script: &str) {
         let [program, arguments @ ..] = self.entry();
         assert!(Command::new(program).args(arguments).args(["sh", "-ec", script]).status().unwrap().success());
+    }
+
+    pub fn cut_off(&self, host: usize, way: Way, verdict: Verdict) {
+        self.run(&format!("ip netns exec host{host} nft '{}'", firewall::cut(way, verdict)));
+    }
+
+    pub fn heal(&self, host: usize) {
+        self.run(&format!("ip netns exec host{host} nft '{}'", firewall::HEAL));
     }
 
     /// With `names`, the rank's `/etc/hosts` is that file.
