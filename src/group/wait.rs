@@ -84,11 +84,6 @@ impl<'g> Waiter<'g> {
         self.pause(|| peer.map_or(Awaited::Any, Awaited::Rank), 1).map(|limit| limit.map_or((), thread::sleep))
     }
 
-    /// Whether it has gone past spinning.
-    pub(crate) fn is_stalled(&self) -> bool {
-        self.stall.is_some()
-    }
-
     /// For a waiter that serves one transfer after another.
     pub(crate) fn renew(&mut self) {
         (self.deadline, self.has_resumed, self.headway) = (None, false, Headway::Unknown);
