@@ -17,7 +17,7 @@ use crate::os::{process, resources};
 use crate::sync::lock;
 
 /// UCX aborts the process if some of its first descriptors cannot be opened. It needs about 20 with one network device.
-const DESCRIPTORS: u64 = 32;
+const DESCRIPTORS: usize = 32;
 
 /// The job, the rank in it, and the shrinks so far: what a failure has left in a worker stays behind with it.
 type Owner = (u128, usize, u32);
@@ -100,7 +100,7 @@ impl Hub {
 
     /// `hosts` has a number for the host of each rank of the job.
     pub fn open(config: &Config, hosts: &[usize], rank: usize) -> Result<Self> {
-        resources::require_descriptors(DESCRIPTORS, "UCX")?;
+        resources::require_descriptors(DESCRIPTORS)?;
         let ranks = (hosts.len(), hosts.iter().filter(|&&host| host == hosts[rank]).count());
         let (api, description) = library::load(config)?;
         let mut hub = Self {

@@ -1,7 +1,5 @@
 //! Gives a live job's control thread damaged frames, as if from one of its ranks, and then makes the job act on them.
 
-use std::io::Write;
-use std::net::TcpStream;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -12,7 +10,7 @@ use super::node::Node;
 use crate::consensus::{Ballot, Decision, Motion, Record, Report, Vote};
 use crate::error::error;
 use crate::failure::{Doing, Frame, Greeting, Member, Message, Notice, Packet, Post, Reach, Status, Voting};
-use crate::net::{self, Channel, fuzz::damaged};
+use crate::net::{self, Channel, Guard, fuzz::damaged};
 use crate::operation::Operation;
 use crate::signature::Signature;
 use crate::{Call, Config, DType};
@@ -53,20 +51,20 @@ fn frames() -> Vec<Vec<u8>> {
         .collect()
 }
 
-fn framed(body: &[u8]) -> Vec<u8> {
-    [b"accl", &(body.len() as u32).to_le_bytes(), body].concat()
-}
+const SECRET: &str = "0123456789abcdef";
 
-fn hello(node: &Node, purpose: Purpose) -> Hello {
-    Hello { job: node.roster.job, from: 2, to: 0, purpose }
+/// Calls rank 0 as rank 2, and returns the link with the answer.
+fn call(node: &Node, to: usize, purpose: Purpose) -> (Channel, Option<Answer>) {
+    let guard = Guard::new(Some(SECRET), None).unwrap().for_job(node.roster.job);
+    let mut channel = Channel::dial(node.roster.addresses[0], &guard).unwrap();
+    channel.send(&Hello { job: node.roster.job, from: 2, to, purpose });
+    let answer = channel.receive_by(Channel::MEMBER_LIMIT, Instant::now() + Duration::from_secs(20));
+    (channel, answer.ok().flatten())
 }
 
 /// The control thread reads its links before it answers a call, so by then it has read what was sent before.
 fn is_answering(node: &Node) -> bool {
-    let Ok(mut channel) = Channel::dial(node.roster.addresses[0], &Default::default()) else { return false };
-    channel.send(&Hello { to: 1, ..hello(node, Purpose::Control(Greeting { serial: 0, packets: 0 })) });
-    let answer = channel.receive_by(Channel::MEMBER_LIMIT, Instant::now() + Duration::from_secs(20));
-    matches!(answer, Ok(Some(Answer::Stranger)))
+    call(node, 1, Purpose::Control(Greeting { serial: 0, packets: 0 })).1 == Some(Answer::Stranger)
 }
 
 proptest! {
@@ -94,26 +92,21 @@ proptest! {
         bodies in prop::collection::vec(damaged(frames()), 1..8),
         lane in (0..2u64, 0..2u64, 0..3u8),
     ) {
-        let config = Config { backend: "tcp".into(), timeout: Duration::from_millis(300), ..Config::default() };
+        let settings = Config::builder().ignore_launcher().set("backend", "tcp").set("secret", SECRET);
+        let config = settings.set("timeout", "300ms").build().unwrap();
         let Ok(comms) = crate::connect_local(&config, 3) else { return Err(TestCaseError::reject("connecting was slow")) };
         let node = comms[0].group().control().node.clone();
         // The serial number outdates the real rank's link.
-        let purposes = [
-            Purpose::Control(Greeting { serial: 1000, packets: 0 }),
-            Purpose::Lane { from_seat: lane.0, to_seat: lane.1, id: lane.2 },
-        ];
-        let mut links = purposes.map(|purpose| {
-            let mut link = TcpStream::connect(node.roster.addresses[0])?;
-            link.write_all(&framed(&net::encode(&hello(&node, purpose)))).map(|()| link)
-        });
+        let (mut link, answer) = call(&node, 0, Purpose::Control(Greeting { serial: 1000, packets: 0 }));
+        prop_assert!(answer == Some(Answer::Welcome));
+        let _lane = call(&node, 0, Purpose::Lane { from_seat: lane.0, to_seat: lane.1, id: lane.2 });
         for frame in bodies.iter().filter_map(|body| net::decode::<Frame>(body)) {
             // Only the packet with the next number is taken, and the real rank has used up some.
             let numbered = |number| match frame.clone() {
                 Frame::Packet(_, packet) => Frame::Packet(number, packet),
                 other => other,
             };
-            let bytes: Vec<_> = (0..24).rev().flat_map(|number| framed(&net::encode(&numbered(number)))).collect();
-            let _ = links[0].as_mut().map(|link| link.write_all(&bytes));
+            (0..24).rev().for_each(|number| link.send(&numbered(number)));
         }
         prop_assert!(is_answering(&node) && is_answering(&node));
         let _comms: Vec<_> = thread::scope(|scope| {

@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::{PROTOCOL_VERSION, Venue, address, or_default, resources};
+use super::{PROTOCOL_VERSION, Venue, address, or_default};
 use crate::config::JobIdentity;
 use crate::error::wire::Sent;
 use crate::error::{Error, Result, error};
 use crate::net::{Channel, Door, Guard};
 use crate::os::machine;
+use crate::os::resources;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Card {
@@ -63,7 +64,7 @@ impl Entry {
             if !ip.is_loopback() && config.interface.is_none() {
                 entry.open(venue, Ipv4Addr::LOCALHOST.into())?;
             }
-            entry.open(venue, ip).and_then(|()| resources::check(config.world_size))
+            entry.open(venue, ip).and_then(|()| resources::require_for_control(config.world_size))
         });
         entry.record(prepared);
         entry

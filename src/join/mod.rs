@@ -9,7 +9,6 @@ mod fuzz;
 mod guest;
 mod host;
 mod keys;
-mod resources;
 #[cfg(test)]
 mod tests;
 mod ticket;

@@ -4,11 +4,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Invitation, address, resources};
+use super::{Invitation, address};
 use crate::config::{Config, Meeting};
 use crate::error::{Result, error};
 use crate::net::{self, Guard};
 use crate::os::files;
+use crate::os::resources;
 use crate::store::{self, BroadcastStore, FileStore, Store, TcpClient, TcpServer, TorchStore};
 
 pub(super) struct Venue<'a> {
@@ -42,7 +43,7 @@ impl<'a> Venue<'a> {
             _ => None,
         };
         // Without one, a name would seem not to resolve.
-        resources::check_descriptors(1).map_err(|error| error.with_peer(config.rank).during("connect"))?;
+        resources::require_descriptors(1).map_err(|error| error.with_peer(config.rank).during("connect"))?;
         let (guard, mut served_at, mut client) = (config.guard()?, None, None);
         let store: Arc<dyn Store> = match (own, &config.meeting) {
             (Some(store), _) => store,

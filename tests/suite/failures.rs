@@ -296,7 +296,9 @@ fn f6_a_killed_job_leaves_nothing_behind(#[case] setup: &str) {
         (0..3).for_each(|rank| job.signal(rank, Signal::STOP));
         job.kill_all();
     }
-    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+    // The user's key file is meant to stay.
+    let left: Vec<_> = fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().file_name()).collect();
+    assert!(left.iter().all(|name| name == ".anyccl" || (cfg!(windows) && name == "anyccl")), "{left:?}");
 }
 
 #[apply(host_backends)]

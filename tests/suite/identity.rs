@@ -22,10 +22,8 @@ fn the_launcher_that_came_last_counts(#[case] outer: [&str; 2], #[case] inner: [
     job.set(outer[0], 0);
     job.set(outer[1], 1);
     for rank in 0..2 {
-        job.start_rank_under(
-            rank,
-            &["sh", "-c", &format!(r#"{}={rank} {}=2 "$@"; exit $?"#, inner[0], inner[1]), "sh"],
-        );
+        let script = format!(r#"{}={rank} {}=2 "$@"; exit $?"#, inner[0], inner[1]);
+        job.start_rank_under(rank, &["env", "-u", inner[0], "-u", inner[1], "sh", "-c", &script, "sh"]);
     }
     job.join_all();
 }

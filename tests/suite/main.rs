@@ -25,8 +25,6 @@ mod interrupts;
 #[cfg(all(all_backends, target_os = "linux"))]
 mod libraries;
 #[cfg(target_os = "linux")]
-mod limits;
-#[cfg(target_os = "linux")]
 mod listening;
 mod mismatch;
 #[cfg(all(all_backends, target_os = "linux"))]

@@ -71,3 +71,34 @@ fn out_of_address_space(#[case] setup: &str, #[values("connect", "split")] when:
 fn out_of_descriptors(#[case] setup: &str, #[case] when: &str, #[case] amounts: &[usize]) {
     sweep(setup, Resource::Nofile, when, amounts, "Too many open files");
 }
+
+/// Each amount fails another step of forming the job. A rank that cannot even reach the others is missed by them.
+#[rstest]
+#[case::descriptors(Resource::Nofile, &[1, 2, 3, 4, 5, 6], "ulimit -n")]
+#[case::address_space(Resource::As, &[512, 2_000, 3_500, 5_000, 7_000], "ulimit -v")]
+fn almost_none_at_all(
+    #[case] resource: Resource,
+    #[case] amounts: &[usize],
+    #[case] cure: &str,
+    #[values(0, 2)] short: usize,
+) {
+    in_each_rank(|| {
+        let config = processes::config();
+        if config.rank() == short {
+            limit(resource);
+        }
+        say_error(&anyccl::connect(&config).unwrap_err());
+    });
+    let start = |spare| {
+        let mut job = Job::new("shm timeout=4", 3);
+        job.set("SPARE", spare);
+        // Otherwise the C library has set aside room for the test's thread already.
+        job.set("MALLOC_ARENA_MAX", 1);
+        job.start_all();
+        job
+    };
+    for mut job in amounts.iter().map(start).collect::<Vec<_>>() {
+        job.expect([short], &[cure]);
+        job.expect((0..3).filter(|&rank| rank != short), &[&format!("by Some({short})")]);
+    }
+}
