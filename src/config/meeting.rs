@@ -68,7 +68,7 @@ pub(super) fn apply_url(url: &str, config: &mut Config) -> Result<()> {
             (config.master_addr, config.master_port) = (Some(values::host(host)?), Some(values::port(port)?));
             Meeting::Master
         }
-        "file" if rest.trim_start_matches('/').starts_with(['~', '$']) => {
+        "file" if rest.trim_start_matches('/').starts_with(['~', '$']) || rest.contains("%USERPROFILE%") => {
             Meeting::Folder(values::path(rest.trim_start_matches('/'), config.home.as_deref())?)
         }
         "file" => Meeting::Folder(files::path_of_url(rest).ok_or_else(expected)?),
