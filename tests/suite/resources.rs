@@ -74,7 +74,7 @@ fn out_of_descriptors(#[case] setup: &str, #[case] when: &str, #[case] amounts: 
 
 /// Each amount fails another step of forming the job. A rank that cannot even reach the others is missed by them.
 #[rstest]
-#[case::descriptors(Resource::Nofile, &[1, 2, 3, 4, 5, 6], "ulimit -n")]
+#[case::descriptors(Resource::Nofile, &[1, 2, 3, 4, 5, 6], "Too many open files")]
 #[case::address_space(Resource::As, &[512, 2_000, 3_500, 5_000, 7_000], "ulimit -v")]
 fn almost_none_at_all(
     #[case] resource: Resource,
