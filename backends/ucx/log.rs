@@ -9,7 +9,7 @@ use crate::backends::sys::ucp::{Choice, VaList};
 use crate::sync::lock;
 
 /// After these UCX drops a message or stops accepting connections, and only its log says so.
-const SHORTAGES: [&str; 3] = ["Too many open files", "Out of memory", "Cannot allocate memory"];
+const SHORTAGES: [&str; 4] = ["Too many open files", "ulimit -n", "Out of memory", "Cannot allocate memory"];
 
 /// A message does not say which worker it is about, so a fatal one counts against all that exist.
 static FATAL_COUNT: AtomicU64 = AtomicU64::new(0);

@@ -73,6 +73,8 @@ fn f4_every_pending_call_ends_in_an_error(#[case] setup: &str, #[case] damage: D
         before.assert_restored();
         say("ended");
     });
-    let mut job = Job::start(setup, 3);
+    let mut job = Job::new(setup, 3);
+    job.set("UCX_TLS", "self,tcp");
+    job.start_all();
     job.expect(0..3, &["ended"]);
 }

@@ -118,8 +118,8 @@ fn a_rank_with_no_descriptor_for_a_connection_is_blamed(#[values(0, 1)] spare: u
     let mut job = Job::new("ucx", 3);
     job.set("UCX_TLS", "self,tcp");
     job.start_all();
-    job.expect([1], &["Too many open files"]);
-    job.expect([0, 2], &["by Some(1)", "Too many open files"]);
+    job.expect([1], &["ulimit -n"]);
+    job.expect([0, 2], &["by Some(1)", "ulimit -n"]);
     job.join_all();
 }
 
