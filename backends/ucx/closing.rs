@@ -30,8 +30,9 @@ impl Held<'_> {
             requests.iter_mut().for_each(|request| self.release(request));
             return self.answer_probes();
         }
-        let hub = &self.endpoints.hub;
-        hub.stop(self.core(), || "another group failed in the middle of a message".into());
+        let (endpoints, reason) = (self.endpoints, "another group failed in the middle of a message");
+        self.core().fail_other_groups(&endpoints.control, reason);
+        endpoints.hub.stop(self.core(), || reason.into());
     }
 
     /// The other groups then do not wait for that rank when they close.

@@ -11,6 +11,7 @@ use super::progress::ProgressThread;
 use super::{log, settings};
 use crate::backends::sys::ucp::*;
 use crate::config::Config;
+use crate::control::Control;
 use crate::error::{OrFail, Result, error};
 use crate::group::Group;
 use crate::os::{process, resources};
@@ -44,12 +45,19 @@ pub(super) struct Core {
     pub is_exiting: bool,
     /// Numbers are not reused, because messages for a group may still come after it has gone.
     groups: u16,
+    controls: Vec<Weak<Control>>,
 }
 
 impl Core {
     #[inline]
     pub fn is_usable(&self) -> bool {
         self.stopped.is_none() && self.fatal_count == log::fatal_count()
+    }
+
+    /// Tells the worker's groups but `cause` that it is about to stop. Their peers would otherwise see only links that break.
+    pub fn fail_other_groups(&self, cause: &Arc<Control>, reason: &str) {
+        let others = self.controls.iter().filter_map(Weak::upgrade).filter(|other| !Arc::ptr_eq(other, cause));
+        others.for_each(|other| other.health.raise(error!(Backend, "UCX has stopped: {reason}")));
     }
 }
 
@@ -84,11 +92,14 @@ impl Hub {
             let mut core = hub.lock();
             if let Some(number) = core.groups.checked_add(1).filter(|_| core.is_usable()) {
                 core.groups = number;
+                core.controls.retain(|control| control.strong_count() > 0);
+                core.controls.push(Arc::downgrade(control));
                 drop(core);
                 return Ok((hub, number));
             }
         }
         let hub = Arc::new(Self::open(config, &control.node.roster.hosts, control.node.rank)?);
+        hub.lock().controls.push(Arc::downgrade(control));
         lock(&HUBS).push((owner, Arc::downgrade(&hub)));
         Ok((hub, 0))
     }

@@ -119,7 +119,7 @@ impl Health {
         self.change(|group| group.withdraw(reason, self.next_collective()));
     }
 
-    pub(super) fn raise(&self, error: Error) {
+    pub fn raise(&self, error: Error) {
         self.change(|group| group.raise(error));
     }
 

@@ -3,7 +3,8 @@
 //!
 //! It gives sockets and a clock to the [failure machine](crate::failure), which decides what their troubles mean.
 
-#[cfg(all(test, feature = "tcp"))]
+#[cfg(test)]
+#[cfg(feature = "tcp")]
 mod fuzz;
 mod health;
 mod history;

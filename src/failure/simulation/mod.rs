@@ -208,9 +208,11 @@ impl Run {
         }
     }
 
-    fn is_reached_by_most(&self, rank: usize, candidates: &[usize]) -> bool {
-        let reaches = |other| !self.absent.contains(&other) && !self.cut.contains(&(other, rank));
-        !self.absent.contains(&rank) && is_majority(candidates, reaches)
+    /// A rank that gives up in the vote has left, and reaches nobody.
+    fn is_reached_by_most(&self, rank: usize, candidates: &[usize], vote: usize) -> bool {
+        let has_left = |rank: &Rank| matches!(rank.fate, Some(Fate::GaveUp(_))) && rank.decisions.len() <= vote;
+        let is_there = |rank| !self.absent.contains(&rank) && !has_left(&self.ranks[rank]);
+        is_there(rank) && is_majority(candidates, |other| is_there(other) && !self.cut.contains(&(other, rank)))
     }
 
     fn check(&self) {
@@ -228,8 +230,7 @@ impl Run {
             assert!(decisions.windows(2).all(|pair| pair[0] == pair[1]), "two decisions in vote {vote}");
             let Some((candidates, decision)) = decisions.first() else { continue };
             for &rank in candidates.iter().filter(|&&rank| decision.members.iter().all(|member| member.0 != rank)) {
-                let has_given_up = matches!(self.ranks[rank].fate, Some(Fate::GaveUp(_)));
-                assert!(has_given_up || !self.is_reached_by_most(rank, candidates), "vote {vote} evicts rank {rank}");
+                assert!(!self.is_reached_by_most(rank, candidates, vote), "vote {vote} evicts rank {rank}");
             }
         }
 
