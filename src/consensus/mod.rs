@@ -67,6 +67,10 @@ pub(crate) enum Outcome {
     CutOff {
         from: usize,
     },
+    /// No leader has finished by the end of the [`OVERTIME`]. This rank must take no further part.
+    Undecided {
+        leader: usize,
+    },
 }
 
 /// What is forgotten when another round begins.
@@ -297,6 +301,6 @@ impl Consensus {
             self.outbox.push((leader, Motion::Vote { round: self.record.round, vote }));
         }
         self.watch(leader, view);
-        (view.now >= self.deadline.saturating_add(OVERTIME)).then_some(Outcome::CutOff { from: leader })
+        (view.now >= self.deadline.saturating_add(OVERTIME)).then_some(Outcome::Undecided { leader })
     }
 }

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 use std::{mem, ptr};
 
+use anyccl::{Error, ErrorKind};
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
 use pyo3::prelude::*;
@@ -85,7 +86,11 @@ impl Thread {
             return Ok(body());
         }
         self.finish_suspended()?;
-        let stack = self.spare_stack.take().map_or_else(|| DefaultStack::new(STACK_BYTES), Ok)?;
+        let stack = self.spare_stack.take().map_or_else(|| DefaultStack::new(STACK_BYTES), Ok);
+        let stack = stack.map_err(|cause| {
+            let message = format!("out of address space for the call's stack: {cause}; raise `ulimit -v`");
+            Python::attach(|py| exception(py, &Error::new(ErrorKind::Backend, message)))
+        })?;
         let outcome = Cell::new(None);
         // SAFETY: `finish` returns only when the coroutine has ended, or in a forked child, which never resumes it.
         self.finish(unsafe {

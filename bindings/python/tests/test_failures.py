@@ -4,6 +4,8 @@ import ctypes
 import pickle
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -216,3 +218,18 @@ def test_a_call_on_another_thread_goes_on_while_the_gil_is_held():
             calling.join()
 
     in_processes(2, body)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits address space")
+def test_no_room_for_the_first_call_is_an_error_that_says_so():
+    program = """
+import anyccl, resource
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (4 << 20),) * 2)
+try:
+    anyccl.connect()
+except anyccl.Error as error:
+    print(error)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60, check=True)
+    assert "ulimit -v" in done.stdout

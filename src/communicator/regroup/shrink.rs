@@ -111,6 +111,13 @@ impl Shrink<'_> {
                          still reach, so they go on without rank {rank}"
                     ));
                 }
+                Some(Outcome::Undecided { leader }) => {
+                    return Err(error!(
+                        Timeout by leader,
+                        "rank {rank} gave up after {waited:?}: no agreement under rank {leader}, as happens when \
+                         many pairs of ranks cannot reach each other"
+                    ));
+                }
                 None => thread::sleep((waited / 4).clamp(Duration::from_micros(100), Duration::from_millis(10))),
             }
         }

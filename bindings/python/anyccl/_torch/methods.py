@@ -14,7 +14,7 @@ from torch.autograd import profiler
 from .. import _native
 from .._communicator import Transfer
 from .._errors import Error, InvalidArgument
-from . import collectives, ddp
+from . import collectives, ddp, float8
 from .arguments import PLAIN_OPS, first, one, op_of, options_from, several
 from .eager import never_compiled
 from .links import Links
@@ -52,6 +52,7 @@ class Methods:
         self._attempt_all_reduce = _native.DirectAllReduce(self._links.host, Tensor, ops, NO_LIMIT).attempt
         ddp.adapt_futures()
         ddp.adapt_fp16_hook()
+        float8.watch_broadcasts()
 
     def _issue(self, name: str, start: Callable[..., Any], *arguments: Any) -> Any:
         self._calls_made += 1
@@ -110,7 +111,8 @@ class Methods:
 
     def broadcast(self, tensors: Any, *more: Any, **named: Any) -> Any:
         tensor, options = one(tensors), options_from(more, named)
-        return self._start("broadcast", options, [tensor], tensor, collectives.broadcast, tensor, options.rootRank)
+        typed = float8.original(tensor) if tensor.dtype is torch.uint8 else tensor
+        return self._start("broadcast", options, [tensor], tensor, collectives.broadcast, typed, options.rootRank)
 
     def allreduce(self, tensors: Any, *more: Any, **named: Any) -> Any:
         tensor, options = one(tensors), options_from(more, named)
