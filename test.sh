@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
 # usage: ./test.sh             the linters, the docs, the suites on one host, and the Python package on the newest torch
 #        ./test.sh --all       that, and all the parts
-#        ./test.sh PART...     only these: hosts, schedules, launchers, bindings, older-torch, torch-suite, frameworks,
-#                              packages, windows, arm, type-check
+#        ./test.sh PART...     only these: hosts, proofs, features, older-ucx, launchers, bindings, older-torch, torch-suite,
+#                              frameworks, packages, windows, arm, type-check
 # It sets up what it needs under target/ and third_party/. The first form needs only Rust, Python and a C++ compiler.
 # The parts also need root, Debian and micromamba.
 set -euo pipefail
 cd "$(dirname "$0")"
-parts=(hosts schedules launchers bindings older-torch torch-suite frameworks packages windows arm type-check)
+parts=(hosts proofs features older-ucx launchers bindings older-torch torch-suite frameworks packages windows arm type-check)
 for word; do [[ $* == --all || " ${parts[*]} " == *" $word "* ]] || { sed -n '2,7s/^# //p' "$0" >&2 && exit 2; }; done
 
 # Many tests spend their time waiting for a timeout.
@@ -44,6 +44,14 @@ tests/stand_ins/build.sh
 
 skips=()
 not_run() { echo "NOT RUN: $1" && for name in "${@:2}"; do skips+=(--skip "$name"); done; }
+choose_one_host_tests() {
+  skips=(--skip clusters:: --skip redis --skip slowest)
+  unshare --user --map-root-user --pid --kill-child true 2>/dev/null ||
+    not_run "tests in user namespaces, which this machine does not allow" namespaces
+  [[ -d third_party/hip ]] || not_run "tests with HIP's headers and UCX 1.13, which come from Debian 12" debian rocm rccl amd
+  grep -qs " lo$" /proc/net/if_inet6 || not_run "tests on IPv6 loopback" ipv6_loopback
+  [[ ! -e /dev/nvidiactl && ! -e /dev/kfd ]] || not_run "tests that expect no GPU" the_real_
+}
 # usage: with_vendors UCX_RELEASE UCX_FOLDER UCX_TRANSPORT CARGO_ARGUMENT...
 with_vendors() (
   for library in CUDA HIP NCCL RCCL; do export "ANYCCL_${library}_LIBRARY=$PWD/target/stand_ins"; done
@@ -55,9 +63,6 @@ one_host() {
   step "format and lint"
   cargo fmt --all --check
   cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
-  for features in "" async,logs,redis,tls shm tcp shm,tcp ucx nccl rccl ucx,rocm; do
-    cargo clippy --locked --package anyccl --no-default-features --features "$features" -- -D warnings
-  done
   "$tools/ruff" check --quiet --no-cache
   "$tools/mypy" --strict --cache-dir target/mypy --scripts-are-modules benches/peers/{compare,plot} tests/api.py
   "$tools/shellcheck" --external-sources ./*.sh .ci/run tests/{,stand_ins/}*.sh benches/peers/{hosts,run}
@@ -71,6 +76,25 @@ one_host() {
   step "the public API"
   tests/api.py
 
+  step "nothing links a vendor's library"
+  if readelf --dynamic target/debug/anyccl | grep NEEDED | grep -E 'cuda|ccl|hip|uc[psmt]|nvrtc'; then exit 1; fi
+
+  choose_one_host_tests
+  step "vendors' headers, stand-ins, and UCX 1.22 over shared memory"
+  with_vendors 1.22 "$PWD/third_party/ucx/libucx/lib" sm --tests -- --ignored
+  step "UCX 1.22 over TCP"
+  with_vendors 1.22 "$PWD/third_party/ucx/libucx/lib" tcp --test suite -- --ignored ucx
+
+  step "the Python package"
+  [[ ! ${besides[torch]:-} ]] || wait_for torch
+  tests/python.sh
+}
+
+features() {
+  for features in "" async,logs,redis,tls shm tcp shm,tcp ucx nccl rccl ucx,rocm; do
+    cargo clippy --locked --package anyccl --no-default-features --features "$features" -- -D warnings
+  done
+
   step "as another crate's dependency"
   tests/as_dependency.sh
 
@@ -82,37 +106,21 @@ one_host() {
   for job in shm:4 tcp:3; do
     ANYCCL_BACKEND=${job%:*} ANYCCL_TIMEOUT=120 target/debug/anyccl run -n "${job#*:}" -- target/debug/anyccl-tensor-parallel
   done
-
-  step "nothing links a vendor's library"
-  if readelf --dynamic target/debug/anyccl | grep NEEDED | grep -E 'cuda|ccl|hip|uc[psmt]|nvrtc'; then exit 1; fi
-
-  skips=(--skip clusters:: --skip redis --skip slowest)
-  unshare --user --map-root-user --pid --kill-child true 2>/dev/null ||
-    not_run "tests in user namespaces, which this machine does not allow" namespaces
-  [[ -d third_party/hip ]] || not_run "tests with HIP's headers and UCX 1.13, which come from Debian 12" debian rocm rccl amd
-  grep -qs " lo$" /proc/net/if_inet6 || not_run "tests on IPv6 loopback" ipv6_loopback
-  [[ ! -e /dev/nvidiactl && ! -e /dev/kfd ]] || not_run "tests that expect no GPU" the_real_
-
-  step "vendors' headers, stand-ins, and UCX 1.22 over shared memory"
-  with_vendors 1.22 "$PWD/third_party/ucx/libucx/lib" sm --tests -- --ignored
-  step "UCX 1.22 over TCP"
-  with_vendors 1.22 "$PWD/third_party/ucx/libucx/lib" tcp --test suite -- --ignored ucx
-  for transport in sm tcp; do
-    step "UCX 1.17 over $transport"
-    with_vendors 1.17 "$PWD/third_party/ucx-1.17/libucx/lib" $transport --test suite -- --ignored ucx
-  done
-  skips=()
-
-  step "the Python package"
-  [[ ! ${besides[torch]:-} ]] || wait_for torch
-  tests/python.sh
 }
 
 part() {
   step "$1"
+  skips=()
   case $1 in
     hosts) with_vendors 1.22 "$PWD/third_party/ucx/libucx/lib" tcp --tests -- --ignored clusters:: redis ;;
-    schedules) cargo test --locked --workspace --tests -- --ignored slowest ;;
+    proofs) cargo test --locked --workspace --tests -- --ignored slowest ;;
+    features) cargo test --locked --workspace --no-run --quiet; features ;;
+    older-ucx)
+      choose_one_host_tests
+      for transport in sm tcp; do
+        with_vendors 1.17 "$PWD/third_party/ucx-1.17/libucx/lib" $transport --test suite -- --ignored ucx
+      done
+      ;;
     launchers) cargo test --locked --workspace --no-run --quiet; tests/launchers.sh ;;
     bindings) cargo test --locked --workspace --no-run --quiet; tests/bindings.sh ;;
     older-torch | torch-suite | frameworks) tests/python.sh "$1" ;;

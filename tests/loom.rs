@@ -234,8 +234,13 @@ impl Pair {
 
 #[test]
 fn a_tray_is_filled_again_only_after_its_reader() {
-    explore(2, |pair: &Pair, rank| pair.swap(rank, &[(&[0], 5), (BOTH, 1)]).map(drop));
     explore(2, |pair: &Pair, rank| pair.swap(rank, &[(BOTH, 1), (&[1], 1), (&[1], 2)]).map(drop));
+}
+
+#[test]
+#[ignore = "slow"]
+fn slowest_a_tray_is_filled_again_only_after_its_reader_in_a_long_call() {
+    explore(2, |pair: &Pair, rank| pair.swap(rank, &[(&[0], 5), (BOTH, 1)]).map(drop));
 }
 
 #[test]
