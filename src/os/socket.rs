@@ -103,7 +103,8 @@ pub(crate) fn receive(mut stream: &TcpStream, pieces: &mut [IoSliceMut<'_>]) -> 
     .map_err(|error| explain(stream, error))
 }
 
-/// Other systems say "not connected" both while they are connecting and after that has failed.
+/// Other systems say "not connected" both while they are connecting and after that has failed. A write that follows a
+/// refusal may also look like a reset, and only a refusal confirms a death.
 #[inline]
 fn explain(stream: &TcpStream, error: io::Error) -> io::Error {
     if cfg!(target_os = "linux") {
@@ -111,6 +112,7 @@ fn explain(stream: &TcpStream, error: io::Error) -> io::Error {
     }
     let error = match error.kind() {
         ErrorKind::NotConnected => stream.take_error().unwrap_or_else(Some).unwrap_or(ErrorKind::WouldBlock.into()),
+        ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => stream.take_error().ok().flatten().unwrap_or(error),
         _ => error,
     };
     // Windows' word for a write that was answered with a reset.
