@@ -66,17 +66,20 @@ impl Array {
         }
         let of_buffer =
             |export: Export| export.view(object.py()).map(|view| Self { view, _owner: Owner::Buffer(export) });
-        match Export::new(object) {
+        let export = Export::new(object);
+        // NumPy exports the types of ml_dtypes in neither way.
+        if let Some(Err(_)) = export
+            && let Some(element) = ml_dtypes_element(object)
+        {
+            let size = element.dtype().size();
+            let bits = Self::find(&object.call_method1("view", (format!("u{size}"),))?, stream)?;
+            return Ok(bits.and_then(|bits| match bits.view.element.dtype().size() == size {
+                true => Ok(Self { view: View { element, ..bits.view }, ..bits }),
+                false => Err(format!("has a type that should be {size} bytes wide, and is not")),
+            }));
+        }
+        match export {
             Some(Ok(export)) => Ok(of_buffer(export)),
-            // NumPy exports the `bfloat16` of ml_dtypes in neither way.
-            Some(Err(_)) if is_numpy_bfloat16(object) => {
-                let bits = Self::find(&object.call_method1("view", ("u2",))?, stream)?;
-                let element = Element::Number(DType::BF16);
-                Ok(bits.and_then(|bits| match bits.view.element {
-                    Element::Number(DType::U16) => Ok(Self { view: View { element, ..bits.view }, ..bits }),
-                    _ => Err("has a bfloat16 type that is not two bytes wide".into()),
-                }))
-            }
             _ if object.hasattr("__dlpack__")? => dlpack::export(object, stream).map(held),
             Some(Err(raised)) => Err(raised),
             None => Ok(Err(format!("is a {}; expected an array with DLPack or a buffer", object.get_type().name()?))),
@@ -127,7 +130,12 @@ impl OwnedBuffer for Array {
     }
 }
 
-fn is_numpy_bfloat16(object: &Bound<'_, PyAny>) -> bool {
-    let name = object.getattr("dtype").and_then(|dtype| dtype.getattr("name"));
-    object.hasattr("__array_interface__").unwrap_or(false) && name.and_then(|name| name.eq("bfloat16")).unwrap_or(false)
+fn ml_dtypes_element(object: &Bound<'_, PyAny>) -> Option<Element> {
+    object.getattr("__array_interface__").ok()?;
+    let name: String = object.getattr("dtype").ok()?.getattr("name").ok()?.extract().ok()?;
+    match name.as_str() {
+        "bfloat16" => Some(Element::Number(DType::BF16)),
+        _ if name.starts_with("float8_") => name.parse().ok().map(Element::Logical),
+        _ => None,
+    }
 }

@@ -117,6 +117,19 @@ def test_a_shared_buffer_lasts_as_long_as_its_arrays(backend):
     assert [values.tolist() for values in on_threads(2, body, backend=backend)] == [[0] + [3] * 9_999] * 2
 
 
+@pytest.mark.parametrize("name", ["float8_e3m4", "float8_e4m3fn", "float8_e4m3b11fnuz", "float8_e5m2", "float8_e8m0fnu"])
+def test_numpys_8_bit_floats_keep_their_type(name):
+    def body(comm):
+        gathered = np.ones(2, getattr(ml_dtypes, name))
+        comm.all_gather(np.array([2 << comm.rank], gathered.dtype), gathered)
+        assert gathered.astype(float).tolist() == [2, 4]
+        other = gathered.view(np.uint8) if comm.rank else gathered
+        with pytest.raises(anyccl.Mismatch, match=name):
+            comm.all_gather(other[:1].copy(), other)
+
+    on_threads(2, body)
+
+
 def test_other_objects():
     def body(comm):
         doubles, shorts, scalar = array.array("d", [0.5, 1]), (ctypes.c_int16 * 2)(-1, 2), np.array(3.0)
