@@ -160,7 +160,7 @@ func (c *Communicator) Abort() {
 	}
 }
 
-// Close leaves the job. It waits for this communicator's own call, if one is under way, but for no other rank.
+// Close leaves the job. It waits for this communicator's own call, if one is under way, and until what was sent is delivered.
 // The others take a program that ends without it for dead, since Go runs no exit handlers. The error is always nil.
 func (c *Communicator) Close() error {
 	c.calling.Lock()

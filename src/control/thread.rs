@@ -56,7 +56,7 @@ pub(super) fn run(node: &Node, mut door: Door) {
             Ok(callers) => callers.into_iter().for_each(|(hello, channel)| thread.greet(&hello, channel)),
             Err(cause) => {
                 for control in node.live_groups() {
-                    control.health.raise(error!(Backend, "cannot accept a connection: {cause}"));
+                    control.health.raise(error!(Backend by control.health.rank, "cannot accept a connection: {cause}"));
                 }
                 // The caller is still there, so without a pause this loop would spin.
                 std::thread::sleep(Duration::from_millis(10));
@@ -195,7 +195,8 @@ impl Thread<'_> {
                 control.rank_of_node(node).filter(|&peer| !control.health.has_left(peer))
             };
             for (control, peer) in groups.iter().filter_map(|control| Some((control, member(control)?))) {
-                control.health.raise(error!(Backend, "cannot open a connection to rank {peer}: {cause}"));
+                let rank = control.health.rank;
+                control.health.raise(error!(Backend by rank, "cannot open a connection to rank {peer}: {cause}"));
             }
         })?;
         channel.send(&Hello { job: roster.job, from: self.node.rank, to: node, purpose });

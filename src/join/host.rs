@@ -242,8 +242,15 @@ impl Table<'_> {
         let missing: Vec<_> = (1..self.size()).filter(is_missing).collect();
         let shown: Vec<_> = missing.iter().take(SHOWN).map(|rank| format!("rank {rank}")).collect();
         let more = if missing.len() > SHOWN { format!(" and {} more", missing.len() - SHOWN) } else { "".into() };
-        let refusal = self.refusal.as_ref().map(|caller| format!(" (rank 0 turned away {caller})")).unwrap_or_default();
-        Some((*missing.first()?, format!("{}{more} did not arrive{refusal}", shown.join(", "))))
+        let ip = self.door.address().ip();
+        let hint = match &self.refusal {
+            Some(caller) => format!(" (rank 0 turned away {caller})"),
+            None if ip.is_loopback() && !self.venue.config.is_one_host => {
+                format!(" (rank 0 listens on {ip}, which no other host can reach)")
+            }
+            None => String::new(),
+        };
+        Some((*missing.first()?, format!("{}{more} did not arrive{hint}", shown.join(", "))))
     }
 
     fn roster(&self) -> Result<Roster> {

@@ -6,6 +6,7 @@ use super::keys::Keys;
 use crate::config::{Config, Meeting};
 use crate::error::{Result, error};
 use crate::net::{self, Guard};
+use crate::os::resources;
 
 pub(super) const CURES: &str = "give all ranks the same `secret` (ANYCCL_SECRET), or, if nobody else can reach their \
                                 network, set `trust_network` (ANYCCL_TRUST_NETWORK=1) on all";
@@ -43,6 +44,7 @@ impl Ticket {
         }
         let Keys { found, home_state } = Keys::load(config);
         if found.is_empty() {
+            resources::require_descriptors(2).map_err(|error| error.with_peer(0).during("connect"))?;
             return Err(error!(Unavailable, "connect: there is no place for a key file, and {home_state}; {CURES}"));
         }
         let seals = found.iter().map(|key| seal_of(key, invitation)).map(|[check, mask]| [check, secret ^ mask]);

@@ -243,8 +243,8 @@ anyccl_status anyccl_shrink(struct anyccl_comm *comm, const int *exclude, size_t
 // at any time before anyccl_close, but no signal handler. It returns at once.
 anyccl_status anyccl_abort(const struct anyccl_comm *comm);
 
-// Leaves the job and frees the communicator, without waiting for any other rank. It does nothing for NULL. No other
-// thread may be using the communicator.
+// Leaves the job and frees the communicator, once what this rank has sent is delivered. It does nothing for NULL. No
+// other thread may be using the communicator.
 void anyccl_close(struct anyccl_comm *comm);
 
 // Makes a config with no settings.

@@ -190,8 +190,8 @@ pub unsafe extern "C" fn anyccl_abort(comm: *const anyccl_comm) -> anyccl_status
     report(|| unsafe { shared(comm) }.map(|comm| comm.abort.abort()))
 }
 
-/// Leaves the job and frees the communicator, without waiting for any other rank. It does nothing for NULL. No other
-/// thread may be using the communicator.
+/// Leaves the job and frees the communicator, once what this rank has sent is delivered. It does nothing for NULL. No
+/// other thread may be using the communicator.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyccl_close(comm: *mut anyccl_comm) {
     if !comm.is_null() {

@@ -266,7 +266,7 @@ class Communicator:
         self._handle.abort()
 
     def close(self) -> None:
-        """Leaves the job, without waiting for any other rank. Collecting the communicator does the same."""
+        """Leaves the job, once what this rank has sent is delivered. Collecting the communicator does the same."""
         self._handle.close()
 
     def __enter__(self) -> Self:

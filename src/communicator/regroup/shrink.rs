@@ -94,27 +94,27 @@ impl Shrink<'_> {
                 control.node.interrupt.check(rank)?;
                 last_offer = Instant::now();
             }
-            let waited = Duration::from_millis(start.elapsed().as_millis() as u64);
+            let waited = start.elapsed();
             match control.health.outcome(vote) {
                 Some(Outcome::Decided(decision)) => return Ok(decision),
                 Some(Outcome::Outnumbered { missing }) => {
                     return Err(error!(
                         Timeout by missing,
-                        "rank {rank} gave up after {waited:?}: rank {missing} takes no part, but is not known to be \
-                         dead, and only a majority may go on without such a rank"
+                        "rank {rank} gave up after {waited:.1?}: it has no word from rank {missing}, which is not \
+                         known to be dead, and only a majority may go on without such a rank"
                     ));
                 }
                 Some(Outcome::CutOff { from }) => {
                     return Err(error!(
                         Timeout by from,
-                        "rank {rank} gave up after {waited:?}: it is cut off from rank {from}, which most ranks can \
+                        "rank {rank} gave up after {waited:.1?}: it is cut off from rank {from}, which most ranks can \
                          still reach, so they go on without rank {rank}"
                     ));
                 }
                 Some(Outcome::Undecided { leader }) => {
                     return Err(error!(
                         Timeout by leader,
-                        "rank {rank} gave up after {waited:?}: no agreement under rank {leader}, as happens when \
+                        "rank {rank} gave up after {waited:.1?}: no agreement under rank {leader}, as happens when \
                          many pairs of ranks cannot reach each other"
                     ));
                 }

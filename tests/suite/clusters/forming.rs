@@ -70,6 +70,15 @@ fn only_the_chosen_interface_and_ports_are_used(#[values("fast", "10.88.0.0/16")
     job.join_all();
 }
 
+#[test]
+#[ignore = "needs root"]
+fn a_master_on_loopback_says_that_other_hosts_cannot_reach_it() {
+    in_each_rank(|| say_error(&anyccl::connect(&config()).unwrap_err()));
+    let (network, mut job) = (Network::new(2), job("auto timeout=1", 2, "127.0.0.1"));
+    network.start_all(&mut job, &[0, 1]);
+    job.expect([0], &["rank 1 did not arrive", "listens on 127.0.0.1, which no other host can reach"]);
+}
+
 /// As with a sub-group of PyTorch's.
 #[test]
 #[ignore = "needs root"]
