@@ -68,6 +68,8 @@ impl Endpoints {
         drop(held);
         // The others have to hear the reason before they see our links go.
         greeted.inspect_err(|error| group.announce(error))?;
+        // Connecting ends with an exchange that each rank joins only once it has its greetings, so closing need not wait for them.
+        net.endpoints.has_sent.iter().for_each(|has_sent| has_sent.store(false, Ordering::Relaxed));
         net.endpoints.is_connected.store(true, Ordering::Relaxed);
         delivery::deliver_at_exit(&net.endpoints);
         hub.give_back();

@@ -167,6 +167,15 @@ impl Group {
                 (true, true) => format!("has made this call too, but is slow{headway}"),
                 (true, false) => describe_absence(&status),
             };
+            let is_cycle = matches!(status.doing, Doing::WaitingFor(next) if chain.contains(&next.node));
+            // UCX gives a rank one queue in shared memory, which a sender blocks for all if it stops while it writes.
+            if self.backend == "ucx"
+                && !is_flowing
+                && (is_cycle || headway.is_in_message())
+                && let Err(cause) = self.survey()
+            {
+                return cause;
+            }
             let verdict = match &status.doing {
                 Doing::GaveUp(cause) => {
                     let error = error!(Timeout, "{what}: {} has given up: {cause}", self.name_of(node));

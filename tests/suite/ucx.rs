@@ -3,6 +3,8 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::io::{self, Write};
 use std::sync::Mutex;
+use std::thread::sleep;
+use std::time::Duration;
 use std::{env, fs};
 
 use anyccl::{BufMut, ErrorKind};
@@ -12,7 +14,7 @@ use crate::connecting::total;
 use crate::support::assert_error;
 use crate::support::gpu::in_repository;
 use crate::support::process_state::limit_descriptors;
-use crate::support::processes::{self, Job, connect, in_each_rank, say_error};
+use crate::support::processes::{self, Job, Signal, connect, in_each_rank, say, say_error};
 
 static LOG: Mutex<Vec<u8>> = Mutex::new(Vec::new());
 
@@ -132,4 +134,35 @@ fn debian_12s_release_is_refused() {
     ["LD_LIBRARY_PATH", "ANYCCL_UCX_LIBRARY"].iter().for_each(|name| job.set(name, folder.display()));
     job.start_all();
     job.expect([0], &["Unavailable", "is version 1.13.1, older than 1.17", "pip install libucx-cu12"]);
+}
+
+/// Otherwise a rank whose `split` fails at its last step would come to `shrink` a whole timeout after the others.
+#[test]
+#[ignore = "needs UCX"]
+fn closing_does_not_wait_for_a_stopped_rank_that_was_only_greeted() {
+    in_each_rank(|| {
+        let comm = connect();
+        if comm.rank() == 1 {
+            return processes::signal_self_after(Duration::ZERO, Signal::STOP);
+        }
+        sleep(Duration::from_millis(500));
+        drop(comm);
+        say("closed");
+    });
+    // The job's own deadline comes long before this timeout.
+    Job::start("ucx timeout=3600", 2).expect([0], &["closed"]);
+}
+
+/// A blocked queue cannot be made at will, so two ranks wait for each other as they would behind one.
+#[test]
+#[ignore = "needs UCX"]
+fn a_stopped_rank_is_blamed_for_what_looks_like_a_deadlock() {
+    in_each_rank(|| {
+        let mut comm = connect();
+        match comm.rank() {
+            2 => processes::signal_self_after(Duration::ZERO, Signal::STOP),
+            rank => say_error(&comm.recv(BufMut::new(&mut [0]), 1 - rank).unwrap_err()),
+        }
+    });
+    Job::start("ucx timeout=5", 3).expect(0..2, &["by Some(2)", "rank 2 does not answer"]);
 }
