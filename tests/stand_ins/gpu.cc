@@ -332,6 +332,16 @@ Status EITHER(cuEventRecord, hipEventRecord)(EventHandle handle, StreamHandle on
   return stream->push([=] { event->time = gpu::clock(), event->passed = std::max(turn, event->passed.load()); }), OK;
 }
 
+Status EITHER(cuStreamWaitEvent, hipStreamWaitEvent)(StreamHandle on, EventHandle handle, unsigned) {
+  NEEDS_STREAM(on);
+  auto event = find(state.events, handle, current_device);
+  if (!event) return INVALID_HANDLE;
+  stream->push([event, turn = event->recorded.load()] {
+    while (event->passed < turn) std::this_thread::sleep_for(std::chrono::microseconds(100));
+  });
+  return OK;
+}
+
 Status EITHER(cuEventQuery, hipEventQuery)(EventHandle handle) {
   NOT_DURING_CAPTURE;
   auto event = find(state.events, handle, current_device);
