@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use crate::communicator::Communicator;
 use crate::config::Config;
-use crate::error::{ErrorKind, Result, error};
+use crate::error::{Error, ErrorKind, Result, error};
 use crate::group::Group;
 
 /// A way to move data between ranks. Write one in your own crate and [`register`](crate::register) it.
@@ -24,17 +24,22 @@ pub trait Backend: Send + Sync {
 }
 
 /// Connects the first of `candidates` that is not `Unavailable`. A built-in backend is that on all ranks or on none, so
-/// all go on to the same one.
+/// all go on to the same one. `passed_over` is told why the first was not taken.
 pub(crate) fn connect_first(
     candidates: &[Arc<dyn Backend>],
     config: &Config,
     group: impl Fn(&str) -> Group,
+    passed_over: impl FnOnce(&Error),
 ) -> Result<Box<dyn Communicator>> {
     let mut outcome = Err(error!(Unavailable, "there is no backend"));
+    let mut passed_over = Some(passed_over);
     for backend in candidates {
         outcome = backend.connect(group(backend.name()), config);
         match &outcome {
-            Err(reason) if reason.kind() == ErrorKind::Unavailable => tracing::info!("no {}: {reason}", backend.name()),
+            Err(reason) if reason.kind() == ErrorKind::Unavailable => {
+                tracing::info!("no {}: {reason}", backend.name());
+                passed_over.take().into_iter().for_each(|tell| tell(reason));
+            }
             _ => break,
         }
     }

@@ -35,6 +35,7 @@ pub struct Call<'a, 'b> {
     pub(crate) output_layout: Option<Layout<'a>>,
     /// The checksum of the lengths given to [`coalesced`](Self::coalesced), or 0.
     pub(crate) list: u32,
+    pub(crate) factor: Option<&'a Region>,
     pub(crate) transfers: &'b mut [Transfer<'a>],
     pub(crate) timeout: Option<Duration>,
     borrow: PhantomData<&'a mut [u8]>,
@@ -53,6 +54,7 @@ impl<'a, 'b> Call<'a, 'b> {
             input_layout: None,
             output_layout: None,
             list: 0,
+            factor: None,
             transfers: &mut [],
             timeout: None,
             borrow: PhantomData,
@@ -167,6 +169,15 @@ impl<'a, 'b> Call<'a, 'b> {
     pub fn coalesced(self, lengths: &[usize]) -> Self {
         let list = if lengths.len() > 1 { checksum(lengths.iter().map(|&length| length as u64)).max(1) } else { 0 };
         Self { list, ..self }
+    }
+
+    /// Has a sum of floats first multiply this rank's input by `factor`, which is one element of the same type, in host
+    /// memory or in the same place. All ranks give a factor or none does, but each may give its own.
+    ///
+    /// This is for device memory on `nccl` and `rccl`, where it costs no pass over the data. Elsewhere it is `Unsupported`.
+    #[inline]
+    pub fn premultiplied(self, factor: &'a Buf<'a>) -> Self {
+        Self { factor: Some(&factor.region), ..self }
     }
 
     /// Replaces the communicator's timeout for this call.

@@ -1,11 +1,11 @@
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 use std::thread;
 use std::time::Instant;
 
 use crate::backend;
 use crate::communicator::Communicator;
 use crate::communicator::regroup::Connector;
-use crate::config::{Config, MAX_RANKS, Meeting, Network};
+use crate::config::{Config, Device, MAX_RANKS, Meeting, Network};
 use crate::control::{Charter, Membership, Presence};
 use crate::error::{Error, OrFail, Result, error, require};
 use crate::group::Group;
@@ -28,7 +28,11 @@ pub fn connect(config: &Config) -> Result<Box<dyn Communicator>> {
         (Config { meeting: Meeting::Master, ..config.clone() }, Arc::new(OnceLock::<Vec<_>>::new()));
     let backends = Arc::clone(&common);
     let connector = Connector(Box::new(move |group| {
-        backend::connect_first(backends.get().map_or(&[], Vec::as_slice), &settings, |name| group.for_backend(name))
+        let (candidates, mut reason) = (backends.get().map_or(&[][..], Vec::as_slice), None);
+        let passed_over = |error: &Error| reason = Some(error.to_string());
+        let communicator = backend::connect_first(candidates, &settings, |name| group.for_backend(name), passed_over)?;
+        warn_of_staging(communicator.group(), &settings, reason.filter(|_| candidates[0].name().ends_with("ccl")));
+        Ok(communicator)
     }));
     let group = Group::new(membership, Arc::new(connector), config.timeout, start);
 
@@ -44,6 +48,24 @@ pub fn connect(config: &Config) -> Result<Box<dyn Communicator>> {
         tracing::warn!("TLS covers anyccl's own connections only, and {backend} sends data over others");
     }
     Ok(communicator)
+}
+
+/// A job that `auto` has left without its vendor's library is many times slower, and nothing else would show why.
+fn warn_of_staging(group: &Group, config: &Config, reason: Option<String>) {
+    // A framework connects a job for each of its groups.
+    static ONCE: Once = Once::new();
+    let is_staged = config.backend == "auto" && config.has_device() && group.device_monitor().is_none();
+    if is_staged && group.rank() == 0 && group.size() > 1 && group.control().charter.is_whole_job() {
+        let vendor = if matches!(config.device, Device::Cuda(_)) { "nccl" } else { "rccl" };
+        let reason = reason.unwrap_or_else(|| match config.exact_order {
+            true => format!("{vendor} cannot reduce in exact_order"),
+            false => format!("some rank was built without the Cargo feature `{vendor}`"),
+        });
+        let backend = group.backend();
+        ONCE.call_once(|| {
+            tracing::warn!("device buffers are staged through the host, over {backend}, which is slow: {reason}")
+        });
+    }
 }
 
 /// Makes a whole job inside this process: one communicator for each of `ranks` threads, in rank order.

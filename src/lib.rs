@@ -115,7 +115,7 @@ pub use crate::device::{DeviceBuffer, Stream};
 pub use crate::dtype::{DType, Element, ReduceOp};
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::fallback::Fallback;
-pub use crate::group::{AbortHandle, Group, Waiter};
+pub use crate::group::{AbortHandle, DeviceMonitor, Group, Waiter};
 pub use crate::layout::Layout;
 pub use crate::logical_type::LogicalType;
 #[cfg(feature = "logs")]

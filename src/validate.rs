@@ -4,8 +4,10 @@ use std::ops::Range;
 
 use crate::buffer::{Contents, Region};
 use crate::call::Call;
+use crate::dtype::ReduceOp;
 use crate::error::{Result, error, require};
 use crate::layout::Layout;
+use crate::logical_type::TypeCode;
 use crate::operation::Operation;
 use crate::signature::{self, Signature};
 use crate::transfer::{self, Transfer};
@@ -34,11 +36,32 @@ pub(crate) fn validate(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Res
         call.list == 0 || matches!(call.operation, AllReduce | AllGather | ReduceScatter | AllToAll),
         "the call is coalesced; expected that only of all_reduce, all_gather, reduce_scatter or all_to_all"
     );
+    call.factor.map_or(Ok(()), |factor| check_factor(call, factor))?;
     match call.operation {
         Synchronize => Ok(None),
         Batch => check_batch(call.transfers, rank, size).map(|()| None),
         _ => check_collective(call, rank, size).map(Some),
     }
+}
+
+#[cold]
+fn check_factor(call: &Call<'_, '_>, factor: &Region) -> Result<()> {
+    let Region { dtype, declared, place, .. } = call.input;
+    require!(
+        call.op == Some(ReduceOp::Sum) && dtype.is_float(),
+        "the call has a factor; expected that only of a sum of floats"
+    );
+    let (len, kind) = (factor.len, factor.declared);
+    require!(
+        len == 1 && kind == TypeCode::of(dtype),
+        "the factor has {len} x {kind}; expected one {dtype}, for {declared}"
+    );
+    require!(
+        factor.place.is_host() || factor.place == place,
+        "the factor is in {:?}; expected host memory, or {place:?} like the input",
+        factor.place
+    );
+    check_region(factor, "the factor")
 }
 
 fn check_collective(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result<Signature> {

@@ -1,6 +1,6 @@
 //! `nccl.h`, which RCCL follows.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_void};
 
 use crate::device::StreamHandle;
 use crate::library::table::{codes, function_table, handles};
@@ -35,21 +35,14 @@ codes!(RedOp(c_int) {
 #[repr(C)]
 pub(crate) struct UniqueId(pub [u8; 128]);
 
-/// The start of `ncclConfig_t`, as it was in 2.14. Later versions give the fields after `size` bytes their defaults.
-#[repr(C)]
-pub(crate) struct CommConfig {
-    size: usize,
-    magic: c_uint,
-    version: c_uint,
-    blocking: c_int,
-    /// Padding in 2.14. Since a later version copies it, it holds that version's "not set".
-    cluster_size: c_int,
-}
+codes!(Residence(c_int) {
+    DEVICE = 0, ["ncclScalarDevice"];
+    HOST = 1, ["ncclScalarHostImmediate"];
+});
+pub(crate) const NO_COLOR: c_int = -1;
 
-impl CommConfig {
-    pub const NON_BLOCKING: Self =
-        Self { size: size_of::<Self>(), magic: 0xcafe_beef, version: 21400, blocking: 0, cluster_size: c_int::MIN };
-}
+/// `ncclConfig_t`, for which only null is ever passed.
+pub(crate) enum CommConfig {}
 
 function_table! {
     struct Version {
@@ -62,6 +55,7 @@ function_table! {
         unique_id: ["ncclGetUniqueId"] fn(*mut UniqueId) -> Code;
         init: ["ncclCommInitRank"] fn(*mut Comm, c_int, UniqueId, c_int) -> Code;
         abort: ["ncclCommAbort"] fn(Comm) -> Code;
+        destroy: ["ncclCommDestroy"] fn(Comm) -> Code;
         state: ["ncclCommGetAsyncError"] fn(Comm, *mut Code) -> Code;
         count: ["ncclCommCount"] fn(Comm, *mut c_int) -> Code;
         describe: ["ncclGetErrorString"] fn(Code) -> *const c_char;
@@ -77,7 +71,10 @@ function_table! {
     }
     optional {
         last_error: ["ncclGetLastError"] fn(Comm) -> *const c_char;
-        init_with: ["ncclCommInitRankConfig"] fn(*mut Comm, c_int, UniqueId, c_int, *mut CommConfig) -> Code;
+        revoke: ["ncclCommRevoke"] fn(Comm, c_int) -> Code;
+        split: ["ncclCommSplit"] fn(Comm, c_int, c_int, *mut Comm, *mut CommConfig) -> Code;
+        create_premultiplied_sum: ["ncclRedOpCreatePreMulSum"] fn(*mut RedOp, *mut c_void, DataType, Residence, Comm) -> Code;
+        destroy_op: ["ncclRedOpDestroy"] fn(RedOp, Comm) -> Code;
         finalize: ["ncclCommFinalize"] fn(Comm) -> Code;
         all_to_all: ["ncclAlltoAll", "ncclAllToAll"] fn(*const c_void, *mut c_void, usize, DataType, Comm, StreamHandle) -> Code;
         gather: ["ncclGather"] fn(*const c_void, *mut c_void, usize, DataType, c_int, Comm, StreamHandle) -> Code;
@@ -88,7 +85,7 @@ function_table! {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::library::header_check::{HeaderCheck, fields};
+    use crate::library::header_check::HeaderCheck;
 
     #[test]
     #[ignore = "needs g++ and prepare_third_party.sh"]
@@ -100,14 +97,12 @@ mod tests {
         check.alias::<DataType>("ncclDataType_t");
         check.alias::<RedOp>("ncclRedOp_t");
         check.alias::<UniqueId>("ncclUniqueId");
-        check.prefix::<CommConfig>(
-            "ncclConfig_t",
-            fields!(CommConfig: size, magic, version, blocking, cluster_size as "cgaClusterSize"),
-        );
-        let CommConfig { magic, version, cluster_size, .. } = CommConfig::NON_BLOCKING;
-        check.assert(format_args!("NCCL_API_MAGIC == {magic} && NCCL_VERSION(2, 14, 0) == {version}"));
-        check.assert(format_args!("NCCL_CONFIG_UNDEF_INT == {cluster_size}"));
-        [Code::VALUES, DataType::VALUES, RedOp::VALUES].iter().for_each(|values| check.values(values));
+        check.alias::<Residence>("ncclScalarResidence_t");
+        check.assert(format_args!("NCCL_SPLIT_NOCOLOR == {NO_COLOR} && NCCL_REVOKE_DEFAULT == 0"));
+        check.prefix::<CommConfig>("ncclConfig_t", Vec::new());
+        [Code::VALUES, DataType::VALUES, RedOp::VALUES, Residence::VALUES]
+            .iter()
+            .for_each(|values| check.values(values));
         check.functions(Version::DECLARATIONS);
         check.functions(Nccl::DECLARATIONS);
         check.run(&["third_party/nccl/nvidia/nccl/include", "tests/stand_ins/include"], &["ncclGroupStart"]);

@@ -3,8 +3,9 @@
 use std::ffi::c_int;
 
 use super::library::Loaded;
-use crate::backends::sys::nccl::{Code, Comm, DataType, Nccl, RedOp};
+use crate::backends::sys::nccl::{Code, Comm, DataType, Nccl, RedOp, Residence};
 use crate::blocks::{OffsetTables, Span};
+use crate::buffer::Memory;
 use crate::call::Call;
 use crate::config::Config;
 use crate::device::StreamHandle;
@@ -66,19 +67,20 @@ impl<'a> Grouped<'a> {
         }
     }
 
-    /// Both ends of an empty message know that it is, so both leave it out.
-    fn add(&mut self, span: Span, call: impl FnOnce(&Nccl, Comm, StreamHandle) -> Code) {
-        if span.len > 0 && self.code == Code::SUCCESS {
+    fn add(&mut self, call: impl FnOnce(&Nccl, Comm, StreamHandle) -> Code) {
+        if self.code == Code::SUCCESS {
             self.code = Some(call(self.api, self.target.0, self.target.1))
                 .filter(|&code| code != Code::IN_PROGRESS)
                 .unwrap_or_default();
         }
     }
 
+    /// Both ends of an empty message know that it is, so both leave it out.
     fn transfer(&mut self, is_send: bool, span: Span, peer: usize) {
         // SAFETY: the promise made to `run`.
-        self.add(span, |api, comm, stream| unsafe {
+        self.add(|api, comm, stream| unsafe {
             match is_send {
+                _ if span.len == 0 => Code::SUCCESS,
                 true => (api.send)(span.ptr.cast(), span.len, BYTES, peer as c_int, comm, stream),
                 false => (api.recv)(span.ptr.cast(), span.len, BYTES, peer as c_int, comm, stream),
             }
@@ -118,8 +120,13 @@ impl Enqueuer {
             _ if call.transfers.iter().any(|transfer| transfer.key != 0 || transfer.peer.is_none()) => {
                 cannot(format_args!("match tags or receive from any rank"))
             }
-            // The vendor may launch from a thread of its own, where the handle would mean another stream.
-            _ if library.is_non_blocking && call.place().is_per_thread_stream() => {
+            _ if call.factor.is_some() && library.api.create_premultiplied_sum.is_none() => {
+                cannot(format_args!("multiply by a factor"))
+            }
+            // On the vendor's thread the handle would mean another stream, and on the watchdog's, HIP needs it too.
+            _ if call.place().is_per_thread_stream()
+                && (library.is_non_blocking() || call.place().memory() == Memory::Rocm) =>
+            {
                 cannot(format_args!("use the per-thread default stream"))
             }
             _ => Ok(()),
@@ -127,20 +134,54 @@ impl Enqueuer {
     }
 
     /// # Safety
-    /// `call` must be validated, supported and on device memory, and the communicator and the stream live.
+    /// The calls must be validated, supported and on device memory, and the communicator and the stream live.
+    #[inline]
     pub unsafe fn enqueue(
         &mut self,
         library: &Loaded,
         target: (Comm, StreamHandle),
         group: &Group,
-        call: &Call<'_, '_>,
+        calls: &[Call<'_, '_>],
+    ) -> Code {
+        let api = &library.api;
+        let usual_op = |call: &Call<'_, '_>| call.op.and_then(|op| reduce_op(op, library.version)).unwrap_or_default();
+        // SAFETY: the caller's promise. A validated factor is one element, and `check_supported` has seen the functions.
+        unsafe {
+            if let [call @ Call { factor: None, .. }] = calls {
+                return self.enqueue_one(library, target, group, (call, usual_op(call)));
+            }
+            // In a group, an op is destroyed before the part that can block, and so before any abort.
+            Grouped::run(api, target, |grouped| {
+                for call in calls {
+                    let (mut op, factor) = (usual_op(call), call.factor.zip(api.create_premultiplied_sum));
+                    if let Some((factor, create)) = factor {
+                        let residence = if factor.place.is_host() { Residence::HOST } else { Residence::DEVICE };
+                        let dtype = data_type(factor.dtype, library.version).unwrap_or(BYTES);
+                        grouped.add(|_, comm, _| create(&mut op, factor.ptr.cast(), dtype, residence, comm));
+                    }
+                    grouped.add(|_, _, _| self.enqueue_one(library, target, group, (call, op)));
+                    if let Some(destroy) = factor.and(api.destroy_op) {
+                        grouped.add(|_, comm, _| destroy(op, comm));
+                    }
+                }
+            })
+        }
+    }
+
+    /// # Safety
+    /// As for [`enqueue`](Self::enqueue).
+    unsafe fn enqueue_one(
+        &mut self,
+        library: &Loaded,
+        target: (Comm, StreamHandle),
+        group: &Group,
+        (call, op): (&Call<'_, '_>, RedOp),
     ) -> Code {
         use Operation::*;
         let (api, (comm, stream), rank, ranks) = (&library.api, target, group.rank(), group.size());
         let (from, to, root) =
             (call.input.ptr.cast_const().cast(), call.output.ptr.cast(), call.root.unwrap_or(0) as c_int);
         let dtype = data_type(call.input.dtype, library.version).unwrap_or(BYTES);
-        let op = call.op.and_then(|op| reduce_op(op, library.version)).unwrap_or_default();
         let (input, output) = (call.input.bytes(), call.output.bytes());
         // SAFETY: validation gave each buffer the length that the vendor's function expects, in its in-place form if any.
         unsafe {
@@ -161,11 +202,13 @@ impl Enqueuer {
                 (AllToAll, _, _, Some(all_to_all)) => all_to_all(from, to, input / ranks, BYTES, comm, stream),
                 (ReduceScatterV, ..) => Grouped::run(api, target, |calls| {
                     let (input, _) = self.offsets.cut(call, ranks);
-                    for (owner, block) in (0..ranks).map(|owner| (owner, input.get(owner))) {
+                    for (owner, block) in
+                        (0..ranks).map(|owner| (owner, input.get(owner))).filter(|(_, block)| block.len > 0)
+                    {
                         // Only the owner's output is used, but an old release wants some valid address from all.
                         let (count, to) =
                             (block.len / call.input.dtype.size(), if owner == rank { to } else { block.ptr.cast() });
-                        calls.add(block, |api, comm, stream| {
+                        calls.add(|api, comm, stream| {
                             (api.reduce)(block.ptr.cast(), to, count, dtype, op, owner as c_int, comm, stream)
                         });
                     }

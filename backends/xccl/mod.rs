@@ -1,35 +1,41 @@
 //! NCCL and RCCL, which are one interface from two vendors. Device calls are enqueued on the caller's stream. Host
 //! calls go through a host backend.
 
+mod closing;
 mod compare;
 mod enqueue;
+mod handle;
 mod library;
+mod meeting;
+mod pending;
 mod plugin;
-mod session;
 mod setup;
 mod tuning;
+mod watch;
 mod watchdog;
 
 use std::sync::Arc;
 
-use self::compare::Comparer;
+use self::closing::Ending;
+use self::compare::{Describer, Form};
 use self::enqueue::Enqueuer;
 use self::library::Loaded;
+use self::meeting::Meetings;
 use self::tuning::{Site, Tuning};
-use self::watchdog::{Watch, Watchdog};
+use self::watch::Watch;
+use self::watchdog::Watchdog;
 use crate::backend::{self, Backend};
 use crate::buffer::Memory;
 use crate::call::Call;
 use crate::channel::Channel;
-use crate::communicator::Communicator;
+use crate::communicator::{Communicator, admit};
 use crate::config::{self, Config};
 use crate::device::runtime::Runtime;
-use crate::error::{OrFail, Result, error};
-use crate::group::Group;
+use crate::error::Result;
+use crate::group::{DeviceCalls, Group};
 use crate::library::Wanted;
 use crate::operation::Operation;
 use crate::os::fork::NotInherited;
-use crate::os::process;
 
 pub(crate) struct Vendor {
     pub name: &'static str,
@@ -58,88 +64,120 @@ impl Backend for XcclBackend {
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
         let (library, device) = setup::prepare(self.vendor, &group, config)?;
         let on_host = Config { device: config::Device::None, ..config.clone() };
-        let connect_host = || backend::connect_first(&self.hosts, &on_host, |_| group.sibling());
-        let (host, comparer) =
-            (connect_host()?, config.compare_calls.then(connect_host).transpose()?.map(Comparer::new));
-        let watchdog = Watchdog::start(library, device, &group)?;
-        setup::initialise(watchdog.watch(), &group)?;
+        let host = backend::connect_first(&self.hosts, &on_host, |_| group.sibling(), |_| ())?;
+        let watchdog = Watchdog::start(Watch::new(library, device, &group)?, &group)?;
+        // Otherwise the watchdog would take its drop for a clean end.
+        let announce = |error: &_| group.announce(error);
+        setup::initialise(&watchdog.watch, &group).inspect_err(announce)?;
         // RCCL numbers its algorithms differently.
         let is_tunable = self.vendor.memory == Memory::Cuda;
-        let tuning = if is_tunable { Tuning::agree(watchdog.watch(), &group, config)? } else { None };
-        let (enqueuer, tuning) = (Enqueuer::new(group.size(), config), NotInherited::new(tuning));
-        Ok(Box::new(Xccl { watchdog: NotInherited::new(watchdog), enqueuer, tuning, comparer, host }))
+        let tuning =
+            if is_tunable { Tuning::agree(&watchdog.watch, &group, config).inspect_err(announce)? } else { None };
+        Ok(Box::new(Xccl {
+            _ending: NotInherited::new(watchdog.ending()),
+            watchdog: NotInherited::new(watchdog),
+            enqueuer: Enqueuer::new(group.size(), config),
+            describer: Describer::new(group.size()),
+            meetings: Meetings::new(group.size(), config.compare_calls),
+            tuning: NotInherited::new(tuning),
+            host,
+        }))
     }
 }
 
 struct Xccl {
-    // Before the host, so that device work ends before the goodbye.
+    // In this order, so that device work ends before the goodbye, which comes with the drop of the host.
     watchdog: NotInherited<Watchdog>,
     enqueuer: Enqueuer,
+    describer: Describer,
+    meetings: Meetings,
     tuning: NotInherited<Option<Tuning>>,
-    comparer: Option<Comparer>,
     host: Box<dyn Communicator>,
+    _ending: NotInherited<Ending>,
 }
 
 impl Xccl {
+    /// Refuses the group's current call, or notes it for the other ranks as part of the next launch.
+    #[inline]
+    fn accept(&mut self, call: &Call<'_, '_>, calls_after: usize) -> Result<()> {
+        let (watch, group) = (&self.watchdog.watch, self.host.group());
+        watch.device.stream_of(call.place())?;
+        self.enqueuer.check_supported(&watch.handle.library, call)?;
+        let (number, form) = (watch.made() + 1, Form { calls_after, is_premultiplied: call.factor.is_some() });
+        watch.update_ledger(|ledger| {
+            self.describer.describe(group, call, form, |entry| ledger.note(number, entry));
+            ledger.is_pressing()
+        });
+        Ok(())
+    }
+
+    /// Gives the vendor one call, or several as one group.
+    ///
     /// # Safety
-    /// `call` must be validated, and on device memory.
-    unsafe fn enqueue(&mut self, call: &Call<'_, '_>) -> Result<()> {
-        let watch = self.watchdog.watch();
-        let stream = watch.device.stream_of(call.place())?;
-        self.enqueuer.check_supported(&watch.library, call)?;
-        if let Some(comparer) = &mut self.comparer {
-            comparer.compare(&mut *self.host, call)?;
+    /// There must be a call. All must be validated and accepted, and in the same place on the device.
+    #[inline]
+    unsafe fn launch(&mut self, calls: &[Call<'_, '_>]) -> Result<()> {
+        let (watch, group, first) = (&*self.watchdog.watch, self.host.group(), &calls[0]);
+        let (stream, current) = (watch.device.stream_of(first.place())?, watch.device.enter()?);
+        // SAFETY: the caller's promise, which covers the stream.
+        let is_captured = unsafe { current.is_capturing(stream) }?;
+        let peer = first.transfers.first().and_then(|transfer| transfer.peer).filter(|&peer| peer != group.rank());
+        let only_peer = peer.filter(|_| first.transfers.iter().all(|transfer| transfer.peer == peer));
+
+        // The call is watched from here on, since the vendor may block while it connects, and so may a full stream.
+        let (mut pending, snapshot) = (watch.pending(), group.snapshot());
+        let event = pending.open(&watch.device, (!is_captured).then_some(stream), (snapshot, only_peer))?;
+        let (number, was_idle) = (pending.made, std::mem::take(&mut pending.is_idle));
+        match first.operation {
+            Operation::Batch => (pending.last_batch, pending.last_batch_number) = (Some(snapshot), number),
+            _ => pending.last_collective = Some(snapshot),
         }
-        let (group, current) = (self.host.group(), watch.device.enter()?);
-        // SAFETY: the caller's promise, which covers the stream. The lock keeps the communicator from being aborted.
+        pending.has_graphs |= is_captured;
+        drop(pending);
+        if was_idle {
+            self.watchdog.wake();
+        }
+        self.meetings.await_peers(watch, group, first, number)?;
+
+        let turn = watch.handle.turn(group)?;
+        // SAFETY: the caller's promise, and it is our turn.
         let business = unsafe {
-            let is_captured = current.is_capturing(stream)?;
-            let session = &mut *watch.session(group)?;
-            let target = (session.comm, stream);
-            let mut enqueue = || self.enqueuer.enqueue(&watch.library, target, group, call);
-            let business = match &mut *self.tuning {
-                Some(tuning) => {
-                    let site = &mut Site { watch, session, current: &current, stream, group };
+            let mut enqueue = || self.enqueuer.enqueue(&watch.handle.library, (turn.comm, stream), group, calls);
+            match (&mut *self.tuning, calls) {
+                (Some(tuning), [call]) => {
+                    let site = &Site { watch, turn: &turn, current: &current, stream, group };
                     tuning.enqueue(site, (call, is_captured), enqueue)?
                 }
-                None => session.finish(&watch.library, enqueue(), group).map(|()| None)?,
-            };
-            session.has_graphs |= is_captured;
-            self.watchdog.rouse(session);
-            if !is_captured {
-                session.track(&current, stream, group, call)?;
+                _ => turn.finish(enqueue(), group).map(|()| None)?,
             }
-            business
         };
+        drop(turn);
+        // SAFETY: the caller's promise.
+        event.map(|event| unsafe { current.record(&event, stream) }).transpose()?;
+        watch.pending().close();
+        // An abort that ended a blocked call may have made it look like a success.
+        group.own_failure().map_or(Ok(()), Err)?;
         business
             .zip(self.tuning.as_mut())
             .map_or(Ok(()), |(business, tuning)| tuning.settle(business, &mut *self.host, watch))
     }
 
-    /// A replay may be on any stream, so this waits for the whole device, on a thread that can be left behind.
-    fn wait_for_graphs(watch: &Watch, group: &Group) -> Result<()> {
-        let device = Arc::clone(&watch.device);
-        let thread =
-            process::spawn_quiet("anyccl-sync", move || device.enter()?.synchronize()).or_fail("start a thread")?;
-        group.waiter().until_device(|| Ok(thread.is_finished()))?;
-        thread.join().unwrap_or_else(|_| Err(error!(Backend, "waiting for the device panicked")))
+    fn wait_for_device(&self) -> Result<()> {
+        let (watch, group) = (&self.watchdog.watch, self.host.group());
+        group.start_clock();
+        watch.wait_for_calls(group)?;
+        watch.wait(group, watch.await_replays()?)?;
+        watch.handle.check(group)?;
+        group.own_failure().or_else(|| group.control().health.fatal()).map_or(Ok(()), Err)
     }
 
-    fn wait_for_device(&self) -> Result<()> {
-        let (watch, group) = (self.watchdog.watch(), self.host.group());
-        group.start_clock();
-        let current = watch.device.enter()?;
-        // If our own deadline comes first, the call that is stuck still says more about who is missing.
-        let mut waiter = group.waiter();
-        waiter.until_device_or(|| watch.session(group)?.retire(&current), || watch.blame_oldest(group))?;
-        if watch.session(group)?.has_graphs {
-            Self::wait_for_graphs(watch, group)?;
-        }
-        // An aborted stream, ours or a peer's, runs on with garbage, so having drained proves nothing by itself.
-        let session = watch.session(group)?;
-        // SAFETY: the lock keeps the communicator alive.
-        unsafe { watch.library.check_state(session.comm, group) }?;
-        group.control().health.fatal().map_or(Ok(()), Err)
+    #[inline]
+    fn reported(&self, outcome: Result<()>) -> Result<()> {
+        outcome.inspect_err(|error| {
+            if !error.is_refusal() {
+                self.watchdog.fail(self.group(), error);
+            }
+        })
     }
 }
 
@@ -151,13 +189,40 @@ impl Communicator for Xccl {
 
     unsafe fn execute(&mut self, call: Call<'_, '_>) -> Result<()> {
         // SAFETY: the call is validated, and the host shares our group, and so our sequence numbers and poison.
-        unsafe {
+        let outcome = unsafe {
             match call.operation {
                 Operation::Synchronize => self.wait_for_device(),
-                _ if call.place().is_host() => self.host.execute(call),
-                _ => self.enqueue(&call),
+                _ if call.place().is_host() => return self.host.execute(call),
+                _ => self.accept(&call, 0).and_then(|()| self.launch(std::slice::from_ref(&call))),
+            }
+        };
+        self.reported(outcome)
+    }
+
+    fn run_together(&mut self, mut calls: Vec<Call<'_, '_>>) -> Result<()> {
+        let place = calls.first().map(Call::place).filter(|place| !place.is_host());
+        if !calls.iter().all(|call| call.operation.is_collective() && Some(call.place()) == place) {
+            return calls.into_iter().try_for_each(|call| self.run(call));
+        }
+        // As if they were made one by one, the calls before one that is refused are still carried out.
+        let (count, mut accepted, mut refusal) = (calls.len(), 0, Ok(()));
+        while accepted < count && refusal.is_ok() {
+            if accepted > 0 {
+                self.group().end(Ok(()))?;
+            }
+            let call = &mut calls[accepted];
+            refusal = admit(self.group(), call)
+                .and_then(|()| self.accept(call, count - accepted - 1).map_err(|error| self.group().fail(error)));
+            accepted += usize::from(refusal.is_ok());
+        }
+        if accepted > 0 && self.group().own_failure().is_none() {
+            // SAFETY: these have been validated and accepted, and are all in one place.
+            let outcome = unsafe { self.launch(&calls[..accepted]) };
+            if refusal.is_ok() || outcome.is_err() {
+                self.group().end(self.reported(outcome))?;
             }
         }
+        refusal
     }
 
     fn channel(&mut self) -> Result<Box<dyn Channel>> {

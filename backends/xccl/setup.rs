@@ -1,12 +1,14 @@
 //! Makes the vendor's communicator, within the deadline.
 
+use std::collections::HashMap;
 use std::ffi::c_int;
 use std::sync::{Arc, mpsc};
 
 use super::Vendor;
+use super::handle::Unowned;
 use super::library::Loaded;
-use super::watchdog::Watch;
-use crate::backends::sys::nccl::{Code, Comm, CommConfig, UniqueId};
+use super::watch::Watch;
+use crate::backends::sys::nccl::{Code, Comm, NO_COLOR, UniqueId};
 use crate::config::Config;
 use crate::device::Device;
 use crate::error::{OrFail, Result, error};
@@ -16,36 +18,44 @@ use crate::os::process;
 /// Finds the library and the device. It is `Unavailable` on all ranks if it is on any.
 pub(super) fn prepare(vendor: &Vendor, group: &Group, config: &Config) -> Result<(Loaded, Arc<Device>)> {
     let found = Loaded::find(vendor, config).and_then(|library| Ok((library, Device::open(config)?)));
-    let (mut library, device) = group.agree_on(found)?;
+    let (library, device) = group.agree_on(found)?;
 
-    // Ranks may have different releases, and a native call does not match another rank's sends and receives.
-    let api = &mut library.api;
-    let natives = [api.all_to_all.is_some(), api.gather.is_some(), api.scatter.is_some()];
-    // With this variable, NCCL takes two ranks for different hosts, and lets them share a device.
-    let pretended_host = std::env::var("NCCL_HOSTID").ok();
-    let own = device.bus_id().map(|bus| ((group.host_of(group.rank()), pretended_host, bus), library.version, natives));
-    let ranks = group.agree(own)?;
-    let all_have = |native: usize| ranks.iter().all(|(.., natives)| natives[native]);
-    api.all_to_all = api.all_to_all.filter(|_| all_have(0));
-    api.gather = api.gather.filter(|_| all_have(1));
-    api.scatter = api.scatter.filter(|_| all_have(2));
-    library.version = ranks.iter().map(|&(_, version, _)| version).min().unwrap_or(library.version);
+    // With this variable, the vendor takes two ranks for different hosts, and lets them share a device.
+    let host = (group.host_of(group.rank()), std::env::var("NCCL_HOSTID").ok());
+    // From 2.30 the vendor tells the partitions of a card apart, and can be told to let ranks share a device.
+    let knows_partitions = library.version >= (2, 30);
+    let may_share =
+        knows_partitions && std::env::var("NCCL_MULTI_RANK_GPU_ENABLE").is_ok_and(|value| value.trim() == "1");
+    let id = if knows_partitions { device.uuid() } else { device.bus_id() };
+    let ranks = group.agree(id.map(|id| (library.release.clone(), (host, id), may_share)))?;
 
-    let mut users = std::collections::HashMap::new();
-    for (rank, (place, ..)) in ranks.iter().enumerate() {
-        if let Some(other) = users.insert(place, rank) {
-            let title = library.title;
+    let (title, mut users) = (library.title, HashMap::new());
+    for (rank, (release, place, may_share)) in ranks.iter().enumerate() {
+        // The vendor's messages change from one release to the next, and from 2.23 it checks this itself.
+        if *release != ranks[0].0 {
+            let first = &ranks[0].0;
             return Err(
-                error!(Unavailable by rank, "ranks {other} and {rank} share a device, which {title} does not allow"),
+                error!(Unavailable by rank, "rank 0 has {title} {first} and rank {rank} has {release}; it needs the same on all"),
+            );
+        }
+        if let Some(other) = users.insert(place, rank).filter(|&other| !(*may_share && ranks[other].2)) {
+            return Err(
+                error!(Unavailable by rank, "ranks {other} and {rank} share a device, which {title} {release} does not allow"),
             );
         }
     }
     Ok((library, device))
 }
 
+/// Takes the communicator that a `split` has made, or makes one.
 pub(super) fn initialise(watch: &Watch, group: &Group) -> Result<()> {
-    let (library, api, _current) = (&watch.library, watch.library.api, watch.device.enter()?);
-    let mut id = UniqueId([0; _]);
+    let made = group.take_inherited().and_then(|inherited| inherited.downcast().ok());
+    watch.handle.adopt(made.map_or_else(|| create(watch, group), |made| Ok(*made))?, group)
+}
+
+fn create(watch: &Watch, group: &Group) -> Result<Unowned> {
+    let (library, _current) = (&watch.handle.library, watch.device.enter()?);
+    let (api, mut id) = (library.api, UniqueId([0; _]));
     // SAFETY: it writes one id.
     let code = if group.rank() == 0 { unsafe { (api.unique_id)(&mut id) } } else { Code::SUCCESS };
     let own = if code == Code::SUCCESS {
@@ -56,37 +66,42 @@ pub(super) fn initialise(watch: &Watch, group: &Group) -> Result<()> {
     id.0 =
         group.agree(own)?.swap_remove(0).try_into().map_err(|_| error!(Backend by 0, "rank 0 sent a malformed id"))?;
 
-    let (rank, ranks, mut session) = (group.rank() as c_int, group.size() as c_int, watch.session(group)?);
-    if let Some(init) = api.init_with.filter(|_| library.is_non_blocking) {
-        let mut config = CommConfig::NON_BLOCKING;
-        // SAFETY: the device is current. Whatever communicator it makes, even one that fails, is aborted in the end.
-        let code = unsafe { init(&mut session.comm, ranks, id, rank, &mut config) };
-        return session.finish(library, code, group);
-    }
-
-    // This call blocks, so it is made on a thread that can be left behind.
+    // This call blocks, and the vendor has no safe way to end it. So it is made on a thread that can be left behind.
+    let (rank, ranks) = (group.rank() as c_int, group.size() as c_int);
     let (device, (sender, outcome)) = (Arc::clone(&watch.device), mpsc::channel());
     let init = move || {
-        let (_current, mut comm) = match device.enter() {
-            Ok(current) => (current, Comm::default()),
-            Err(error) => return drop(sender.send(Err(error))),
-        };
-        // SAFETY: the device is current. If nobody waits for the communicator any more, nobody else has it.
-        unsafe {
-            let code = (api.init)(&mut comm, ranks, id, rank);
-            if sender.send(Ok((code, comm))).is_err() && code == Code::SUCCESS {
-                (api.abort)(comm);
+        let made = device.enter().map(|_current| {
+            let mut comm = Comm::default();
+            // SAFETY: the device is current, and it writes one handle.
+            match unsafe { (api.init)(&mut comm, ranks, id, rank) } {
+                Code::SUCCESS => Ok(Unowned { comm, abort: api.abort }),
+                code => Err(code),
             }
-        }
+        });
+        drop(device);
+        drop(sender.send(made));
     };
     process::spawn_quiet("anyccl-init", init).or_fail("start a thread")?;
-    group.waiter().until_device(|| match outcome.try_recv() {
-        Ok(Ok((Code::SUCCESS, comm))) => {
-            session.comm = comm;
-            Ok(true)
-        }
-        Ok(Ok((code, _))) => Err(group.blame_symptom(library.failure(code))),
-        Ok(Err(error)) => Err(error),
-        Err(_) => Ok(false),
-    })
+    let mut made = Err(Code::IN_PROGRESS);
+    group.waiter().until_device(|| Ok(outcome.try_recv().ok().transpose()?.map(|outcome| made = outcome).is_some()))?;
+    made.map_err(|code| group.blame_symptom(library.failure(code)))
+}
+
+/// All ranks call this, with the color and key of their new group if they have one.
+pub(super) fn split(watch: &Watch, group: &Group, place: Option<(usize, usize)>) -> Result<Unowned> {
+    let (api, _current) = (watch.handle.library.api, watch.device.enter()?);
+    let split = api.split.ok_or_else(|| error!(Backend, "the library cannot split"))?;
+    let (color, key) = place.map_or((NO_COLOR, 0), |(color, key)| (color as c_int, key as c_int));
+    // A non-blocking communicator writes this from a thread of its own, so after a failure it has to stay where it is.
+    let made = Box::leak(Box::new(Unowned { comm: Comm::default(), abort: api.abort }));
+    watch.pending().open(&watch.device, None, (group.snapshot(), None))?;
+    let turn = watch.handle.turn(group)?;
+    // SAFETY: the device is current, it is our turn, and no configuration means that of the parent.
+    let outcome = turn.finish(unsafe { split(turn.comm, color, key, &raw mut made.comm, std::ptr::null_mut()) }, group);
+    if watch.handle.library.is_non_blocking() {
+        outcome.clone()?;
+    }
+    // SAFETY: it came from a box, and the vendor is done with it.
+    let made = unsafe { Box::from_raw(made) };
+    outcome.map(|()| watch.pending().close()).map(|()| *made)
 }

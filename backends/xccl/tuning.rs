@@ -3,9 +3,9 @@
 
 use std::collections::HashMap;
 
+use super::handle::Turn as VendorTurn;
 use super::plugin::{self, Plugin, Question};
-use super::session::Session;
-use super::watchdog::Watch;
+use super::watch::Watch;
 use crate::backends::sys::nccl::{Code, DataType, RedOp};
 use crate::buffer::Io;
 use crate::call::Call;
@@ -15,6 +15,7 @@ use crate::device::{Current, Event, StreamHandle};
 use crate::dtype::ReduceOp;
 use crate::error::Result;
 use crate::group::Group;
+use crate::sync::lock;
 use crate::tune::{Case, Choice, Kind, Space, Tuner, Turn};
 
 /// The most calls between two looks at a heat's times.
@@ -45,13 +46,13 @@ pub(super) struct Tuning {
 /// Where a call is being enqueued.
 pub(super) struct Site<'a> {
     pub watch: &'a Watch,
-    pub session: &'a mut Session,
+    pub turn: &'a VendorTurn<'a>,
     pub current: &'a Current<'a>,
     pub stream: StreamHandle,
     pub group: &'a Group,
 }
 
-/// What the ranks have to agree on, once they have enqueued a call and let go of the session.
+/// What the ranks have to agree on, once they have enqueued a call and left the vendor's library.
 pub(super) enum Business {
     Costs(Case, Box<plugin::Costs>),
     Times(Case),
@@ -64,17 +65,17 @@ fn greatest(host: &mut dyn Communicator, numbers: &mut [u64]) -> Result<()> {
 }
 
 impl Site<'_> {
-    fn finish(&mut self, code: Code) -> Result<()> {
-        self.session.finish(&self.watch.library, code, self.group)
+    fn finish(&self, code: Code) -> Result<()> {
+        self.turn.finish(code, self.group)
     }
 
     /// Makes the stream wait for every rank's, or its clock would time the rank that came late.
     ///
     /// # Safety
     /// The stream must be live.
-    unsafe fn line_up(&mut self) -> Result<()> {
-        let Some(byte) = self.session.spare_byte.as_ref().map(|byte| byte.ptr().cast()) else { return Ok(()) };
-        let (all_reduce, comm) = (self.watch.library.api.all_reduce, self.session.comm);
+    unsafe fn line_up(&self) -> Result<()> {
+        let Some(byte) = lock(&self.watch.spare_byte).as_ref().map(|byte| byte.ptr().cast()) else { return Ok(()) };
+        let (all_reduce, comm) = (self.watch.handle.library.api.all_reduce, self.turn.comm);
         // SAFETY: the caller's promise. The byte is freed only after the communicator has ended.
         let code = unsafe { all_reduce(byte, byte, 1, DataType::U8, RedOp::MAX, comm, self.stream) };
         self.finish(code)
@@ -93,7 +94,7 @@ impl Tuning {
             );
             return Ok(None);
         }
-        watch.session(group)?.spare_byte = Some(watch.device.allocate(1)?);
+        *lock(&watch.spare_byte) = Some(watch.device.allocate(1)?);
         let (tuner, may_reorder) = (Tuner::new(config.tune, &group.control().book), config.tune == Tune::Full);
         Ok(Some(Self { plugin, tuner, may_reorder, trials: HashMap::new(), spare: Vec::new(), times: Vec::new() }))
     }
@@ -104,7 +105,7 @@ impl Tuning {
     /// The stream must be live.
     pub unsafe fn enqueue(
         &mut self,
-        site: &mut Site<'_>,
+        site: &Site<'_>,
         (call, is_captured): (&Call<'_, '_>, bool),
         enqueue: impl FnOnce() -> Code,
     ) -> Result<Option<Business>> {
@@ -116,8 +117,8 @@ impl Tuning {
         let case =
             Case::new(call.operation, if is_rounding { Kind::DeviceRounding } else { Kind::Device }, question.block);
         let plugin = self.plugin;
-        let steer = |site: &mut Site<'_>, choice| {
-            let (outcome, costs) = plugin.steer(site.session.comm, question, choice, || site.finish(enqueue()));
+        let steer = |site: &Site<'_>, choice| {
+            let (outcome, costs) = plugin.steer(site.turn.comm, question, choice, || site.finish(enqueue()));
             outcome.map(|()| costs)
         };
         let trial = match self.trials.get_mut(&case) {
@@ -159,7 +160,7 @@ impl Tuning {
             Business::Times(case) => case,
             Business::Costs(case, mut costs) => {
                 greatest(host, &mut *costs)?;
-                let space = plugin::space(&costs, watch.library.version);
+                let space = plugin::space(&costs, watch.handle.library.version);
                 self.trials.insert(case, space.map(|space| Trial { space, timed: Vec::new(), overtime: None }));
                 return Ok(());
             }

@@ -1,193 +1,153 @@
 //! Times the calls that are on the device, and aborts the vendor's communicator when the job fails. Otherwise its
 //! kernels would wait for a dead rank for ever, and the program with them.
 
-use std::sync::{Arc, Mutex, MutexGuard, mpsc};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::library::Loaded;
-use super::session::{Pending, Session, abort};
-use crate::backends::sys::nccl::{Code, Comm};
+use super::closing::{self, Ending, Lifecycle, Stage};
+use super::compare::Ledger;
+use super::pending::Watched;
+use super::watch::Watch;
 use crate::control::{Awaited, Track};
-use crate::device::{Current, Device};
-use crate::error::{Error, OrFail, Result, error};
+use crate::device::Current;
+use crate::error::{Error, OrFail, Result};
 use crate::group::Group;
 use crate::os::process;
-use crate::sync::lock;
 
 const TICK: Duration = Duration::from_millis(20);
 const IDLE_TICK: Duration = Duration::from_secs(1);
-/// A call that is stuck this long has its neighbour compare calls, which finds a mismatch without waiting it out.
+/// How often the other ranks are told of this one's calls, unless one of them is waiting to hear.
+const REPORT_EVERY: Duration = Duration::from_millis(100);
+/// A call that is stuck this long has its neighbour compare calls, which finds one that was made on the host instead.
 const ASK_EVERY: Duration = Duration::from_millis(500);
-/// How long a drop waits for the device to finish, and then again for the abort.
-const CLOSE_WITHIN: Duration = Duration::from_secs(1);
 
-pub(super) struct Watch {
-    pub library: Loaded,
-    pub device: Arc<Device>,
-    session: Mutex<Session>,
+/// What the thread remembers between two looks.
+pub(super) struct Inspector<'a> {
+    pub watch: &'a Watch,
+    pub group: &'a Group,
+    pub current: Current<'a>,
+    /// The oldest call, and when it was first seen to be that. Time behind others does not count against it.
+    oldest: (u64, Instant),
+    /// When that call's peer was first seen to be gone without having made its side. Its last report may be on its way.
+    deserted: Option<Instant>,
+    asked: Instant,
+    reported: Instant,
 }
 
-impl Watch {
-    /// Fails once the job has, since the communicator may be gone by then.
-    #[inline]
-    pub fn session(&self, group: &Group) -> Result<MutexGuard<'_, Session>> {
-        let session = lock(&self.session);
-        group.own_failure().map_or(Ok(session), Err)
-    }
-
-    /// Who is at fault, if the oldest pending call has run out of time.
-    pub fn blame_oldest(&self, group: &Group) -> Option<Error> {
-        let (call, awaited) = lock(&self.session).pending.front().map(|oldest| (oldest.call, oldest.awaited))?;
-        let (stuck, limit) = (group.sibling(), group.snapshot().timeout());
-        stuck.recall(call.with_timeout(limit));
-        Some(stuck.blame_device_timeout(awaited.rank()))
-    }
-
-    /// One look at the job, the vendor's communicator and the oldest call.
-    fn inspect(&self, current: &Current<'_>, group: &Group, asked: &mut Instant) -> Result<()> {
-        let control = group.control();
-        // While the program is in a call, it watches for failures itself.
-        let Ok(mut session) = self.session.try_lock() else { return Ok(()) };
-        if let Some(failure) = group.own_failure() {
-            return Err(failure);
+impl Inspector<'_> {
+    /// One look at the job, the vendor's communicator and the oldest call. Returns whether there is such a call.
+    pub fn inspect(&mut self) -> Result<bool> {
+        let (watch, group, control) = (self.watch, self.group, self.group.control());
+        group.own_failure().map_or(Ok(()), Err)?;
+        watch.handle.check(group)?;
+        watch.retire(&self.current)?;
+        if self.reported.elapsed() >= REPORT_EVERY {
+            watch.update_ledger(|ledger| ledger.has_news() && ledger.ask());
+            self.reported = Instant::now();
         }
-        if session.comm == Comm::default() {
-            return Ok(());
-        }
-        // SAFETY: the communicator is live, and we hold the lock.
-        unsafe { self.library.check_state(session.comm, group) }?;
-        session.retire(current)?;
-        if let Some(failure) = control.health.fatal().filter(|_| session.has_graphs || !session.pending.is_empty()) {
-            return Err(failure);
-        }
-        let Some(&Pending { call, timeout, awaited, .. }) = session.pending.front() else {
+        let is_hidden = watch.pending().is_hidden(&self.current);
+        let Some(Watched { number, call, timeout, peer }) = watch.oldest() else {
             control.set_awaited(Track::Stream, None, false);
-            return Ok(());
+            return Ok(false);
         };
-        let waited = session.oldest_since.get_or_insert_with(Instant::now).elapsed();
-        drop(session);
-        control.set_awaited(Track::Stream, Some(awaited), waited >= TICK);
+        if self.oldest.0 != number || is_hidden {
+            (self.oldest, self.deserted) = ((number, Instant::now()), None);
+        }
+        let waited = self.oldest.1.elapsed();
+        control.set_awaited(Track::Stream, Some(peer.map_or(Awaited::Device, Awaited::Rank)), waited >= TICK);
 
         group.recall(call);
-        let left_before = |sequence| control.health.left_before(sequence);
-        if let Some(cause) = group
-            .sequence()
-            .and_then(left_before)
-            .or_else(|| control.health.obstacle(Awaited::Device, group.sequence()))
-        {
-            return Err(cause);
-        }
+        closing::obstacle(group, call.sequence()).or_else(|| self.desertion(peer?)).map_or(Ok(()), Err)?;
         if waited >= timeout {
-            return Err(group.blame_device_timeout(awaited.rank()));
+            return Err(group.blame_device_timeout(peer));
         }
-        if waited >= ASK_EVERY && asked.elapsed() >= ASK_EVERY && group.size() > 1 {
-            control.ask(control.member((group.rank() + 1) % group.size()));
-            *asked = Instant::now();
+        if waited >= ASK_EVERY && self.asked.elapsed() >= ASK_EVERY && group.size() > 1 {
+            control.ask(control.member(peer.unwrap_or((group.rank() + 1) % group.size())));
+            self.asked = Instant::now();
+        }
+        Ok(true)
+    }
+
+    fn desertion(&mut self, peer: usize) -> Option<Error> {
+        let cause = self.group.control().health.obstacle(Awaited::Rank(peer), None)?;
+        let is_absent = self.watch.comparer.ledger().absent_peers().any(|absent| absent == peer);
+        (is_absent && self.deserted.get_or_insert_with(Instant::now).elapsed() >= REPORT_EVERY).then_some(cause)
+    }
+
+    /// Returns when the communicator is dropped, or has been given up in good order for a `shrink`.
+    fn watch_until_closed(&mut self, lifecycle: &Lifecycle) -> Result<()> {
+        let (mut pause, mut made) = (TICK, 0);
+        while !lifecycle.sleep(pause) && !self.group.control().health.has_only_withdrawn() {
+            let is_busy = self.inspect()? || Ledger::has_news(&self.watch.comparer.ledger());
+            let mut pending = self.watch.pending();
+            let was_used = std::mem::replace(&mut made, pending.made) != made;
+            pending.is_idle = !is_busy && !was_used && !pending.has_graphs;
+            pause = if pending.is_idle { IDLE_TICK } else { TICK };
         }
         Ok(())
     }
+}
 
-    /// Gives pending work a moment to finish, and the vendor a moment to send what its kernels handed it.
-    fn wind_down(&self, current: &Current<'_>, group: &Group) -> Result<()> {
-        let (mut session, give_up) = (self.session(group)?, Instant::now() + CLOSE_WITHIN);
-        let wait = |is_done: &mut dyn FnMut() -> Result<bool>| loop {
-            match is_done()? {
-                false if Instant::now() < give_up => std::thread::sleep(Duration::from_micros(200)),
-                done => return Result::Ok(done),
-            }
-        };
-        if !wait(&mut || session.retire(current))? {
-            let rank = group.rank();
-            return Err(error!(Aborted by rank, "rank {rank} dropped its communicator with device calls unfinished"));
-        }
-        let api = &self.library.api;
-        if let Some(finalize) = api.finalize.filter(|_| self.library.is_non_blocking && session.comm != Comm::default())
-        {
-            let mut state = Code::IN_PROGRESS;
-            // SAFETY: the communicator is live, and we hold the lock. It is non-blocking, so this returns at once.
-            unsafe {
-                finalize(session.comm);
-                wait(&mut || Ok((api.state)(session.comm, &mut state) != Code::SUCCESS || state != Code::IN_PROGRESS))?;
-            }
-        }
-        Ok(())
-    }
-
-    fn next_look(&self) -> Duration {
-        let Ok(mut session) = self.session.try_lock() else { return TICK };
-        session.is_dozing = session.pending.is_empty() && !session.has_graphs && !std::mem::take(&mut session.was_used);
-        if session.is_dozing { IDLE_TICK } else { TICK }
-    }
-
-    fn run(&self, group: &Group, stop: &mpsc::Receiver<()>) {
-        let watch = |current: &Current<'_>| {
-            current.ignore_captures_on_this_thread()?;
-            let mut asked = Instant::now();
-            while stop.recv_timeout(self.next_look()) != Err(mpsc::RecvTimeoutError::Disconnected) {
-                self.inspect(current, group, &mut asked)?;
-            }
-            self.wind_down(current, group)
-        };
-        let current = self.device.enter();
-        if let Err(error) = current.as_ref().map_err(Clone::clone).and_then(watch) {
-            // First, so that the program cannot see its stream drain without seeing this too.
-            group.announce(&error);
-        }
-        // Also after a clean end, because destroying it would wait for the other ranks on this host.
-        let comm = std::mem::take(&mut lock(&self.session).comm);
-        abort(&self.library, comm, group);
-        let byte = lock(&self.session).spare_byte.take();
-        drop(byte);
-    }
+fn run(watch: &Watch, group: Group, lifecycle: &Lifecycle) {
+    // The device stays current for as long as the vendor is being called.
+    let _current = watch.device.enter();
+    let outcome = watch.device.enter().and_then(|current| {
+        current.ignore_captures_on_this_thread()?;
+        let now = Instant::now();
+        let mut inspector =
+            Inspector { watch, group: &group, current, oldest: (0, now), deserted: None, asked: now, reported: now };
+        let watched = inspector.watch_until_closed(lifecycle);
+        // A `shrink` may begin between that loop's two questions.
+        watched.or_else(|error| if group.control().health.has_only_withdrawn() { Ok(()) } else { Err(error) })?;
+        closing::wind_down(&mut inspector)
+    });
+    closing::end(watch, group, lifecycle, outcome);
 }
 
 pub(super) struct Watchdog {
-    watch: Arc<Watch>,
-    /// A message on the first wakes the thread, and closing it stops the thread. The second closes when that has ended.
-    stop: Option<mpsc::Sender<()>>,
-    ended: mpsc::Receiver<()>,
-    /// The thread may be left behind, and must not keep the job from hearing our goodbye.
-    group: Group,
+    pub watch: Arc<Watch>,
+    lifecycle: Arc<Lifecycle>,
 }
 
 impl Watchdog {
-    pub fn start(library: Loaded, device: Arc<Device>, group: &Group) -> Result<Self> {
-        let watch = Arc::new(Watch { session: Mutex::new(Session::new(&device)?), library, device });
-        let ((stop, stopped), (alive, ended)) = (mpsc::channel(), mpsc::channel());
-        let (shared, own) = (Arc::clone(&watch), group.sibling());
+    pub fn start(watch: Arc<Watch>, group: &Group) -> Result<Self> {
+        let lifecycle = Arc::new(Lifecycle::new(group));
+        let (shared, stages, own) = (Arc::clone(&watch), Arc::clone(&lifecycle), group.sibling());
         let body = move || {
-            shared.run(&own, &stopped);
-            drop((shared, own, alive));
+            run(&shared, own, &stages);
+            drop(shared);
+            stages.advance(Stage::Ended);
         };
         process::spawn_quiet("anyccl-watchdog", body).or_fail("start the watchdog")?;
-        Ok(Self { watch, stop: Some(stop), ended, group: group.sibling() })
+        Ok(Self { watch, lifecycle })
     }
 
-    #[inline]
-    pub fn watch(&self) -> &Watch {
-        &self.watch
+    /// To be called once the vendor's communicator exists.
+    pub fn ending(&self) -> Ending {
+        closing::close_at_exit(&self.lifecycle);
+        Ending(Arc::clone(&self.lifecycle))
     }
 
-    /// To be called when there is something new to watch.
-    #[inline]
-    pub fn rouse(&self, session: &mut Session) {
-        session.was_used = true;
-        if std::mem::take(&mut session.is_dozing) {
-            self.stop.as_ref().map(|stop| stop.send(()));
+    pub fn wake(&self) {
+        self.lifecycle.wake();
+    }
+
+    /// For a failure that the caller has found.
+    #[cold]
+    pub fn fail(&self, group: &Group, error: &Error) {
+        self.watch.report(group, error);
+        self.wake();
+        // The vendor's thread could otherwise still launch the call, on buffers that the program has freed.
+        if self.watch.handle.library.is_non_blocking() {
+            self.lifecycle.await_abort();
         }
     }
 }
 
 impl Drop for Watchdog {
     fn drop(&mut self) {
-        self.stop = None;
-        // An abort can block, for one while a graph that uses the communicator exists.
-        if self.ended.recv_timeout(3 * CLOSE_WITHIN) == Err(mpsc::RecvTimeoutError::Timeout) {
-            tracing::warn!(
-                "{} has not let go of its communicator; destroy graphs before dropping it",
-                self.watch.library.title
-            );
-            self.group.control().leave();
+        if !self.lifecycle.close(Stage::Released) {
+            self.watch.control.leave();
         }
     }
 }

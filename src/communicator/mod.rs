@@ -43,6 +43,25 @@ pub trait Communicator: Send {
         self.group().end(result)
     }
 
+    /// Makes calls in their order, and stops at the first that fails. None may use another's result.
+    ///
+    /// NCCL and RCCL launch collectives on one stream as one group, which for many small buffers is much faster. All ranks
+    /// must put the same calls together.
+    ///
+    /// ```
+    /// # use anyccl::{Call, Config, Io, ReduceOp};
+    /// # let mut comm = anyccl::connect(&Config::default())?;
+    /// let (mut loss, mut tokens) = ([0.5f32], [512u64]);
+    /// comm.run_together(vec![
+    ///     Call::all_reduce(Io::in_place(&mut loss), ReduceOp::Avg),
+    ///     Call::all_reduce(Io::in_place(&mut tokens), ReduceOp::Sum),
+    /// ])?;
+    /// # Ok::<(), anyccl::Error>(())
+    /// ```
+    fn run_together(&mut self, calls: Vec<Call<'_, '_>>) -> Result<()> {
+        calls.into_iter().try_for_each(|call| self.run(call))
+    }
+
     /// Stands in for a call whose arguments the program, or a binding, has found wrong before it could build a [`Call`].
     ///
     /// A collective uses up its sequence number, as if [`run`](Self::run) had refused it, so ranks that did make it get
@@ -288,10 +307,18 @@ impl std::fmt::Debug for dyn Communicator + '_ {
 }
 
 /// Everything that happens before a backend sees a call.
-fn admit(group: &Group, call: &mut Call<'_, '_>) -> Result<()> {
+pub(crate) fn admit(group: &Group, call: &mut Call<'_, '_>) -> Result<()> {
     group.check_usable()?;
     let (rank, name) = (group.rank(), call.name());
     match validate(call, rank, group.size()) {
+        // No other backend knows of a factor, and so none could refuse it.
+        Ok(_) if call.factor.is_some() && (call.place().is_host() || group.device_calls().is_none()) => {
+            return Err(refuse(
+                group,
+                call,
+                error!(Unsupported, "a factor is only for device memory on nccl and rccl"),
+            ));
+        }
         Ok(signature) => begin(group, call, name, signature),
         Err(refusal) => return Err(refuse(group, call, refusal)),
     }

@@ -52,7 +52,16 @@ impl Thread<'_> {
             (Post::Parcel { serial, items }, Some(peer)) => {
                 lock(&control.mailroom.mail).parcels.insert((peer, serial), items);
             }
-            (Post::Parcel { .. }, None) => {}
+            (Post::Protocol(bytes), Some(peer)) => self.step_protocol(control, Some((peer, &bytes))),
+            (Post::Parcel { .. } | Post::Protocol(_), None) => {}
+        }
+    }
+
+    pub fn step_protocol(&mut self, control: &Control, received: Option<(usize, &[u8])>) {
+        let Some(protocol) = control.mailroom.protocol.get() else { return };
+        let messages = protocol.step(received).map_err(|error| control.health.raise(error));
+        for (peer, bytes) in messages.into_iter().flatten() {
+            self.post(control.seat(), control.member(peer), Post::Protocol(bytes));
         }
     }
 }

@@ -3,13 +3,21 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::Control;
 use super::node::Command;
+use crate::error::Result;
 use crate::failure::{Member, Post, Status};
 use crate::net::{Closer, Connection};
 use crate::sync::lock;
+
+/// Messages that a backend swaps with other ranks on the control thread, and so also while the program is in no call.
+pub(crate) trait Protocol: Send + Sync {
+    /// Takes a rank's message, or none if the step was asked for on this rank. Returns those to send, which arrive in
+    /// their order. An error ends the group.
+    fn step(&self, received: Option<(usize, &[u8])>) -> Result<Vec<(usize, Vec<u8>)>>;
+}
 
 enum Lane {
     Dialling,
@@ -37,6 +45,7 @@ pub(super) struct Mailroom {
     serial: AtomicU64,
     /// How many parcels the control thread has put on their links.
     pub posted: AtomicU64,
+    pub protocol: OnceLock<Arc<dyn Protocol>>,
 }
 
 impl Mailroom {
@@ -71,6 +80,14 @@ impl Control {
     /// Whether every parcel, one for each serial number, has left the queue.
     pub fn has_posted_all(&self) -> bool {
         self.mailroom.posted.load(Ordering::Acquire) == self.mailroom.serial.load(Ordering::Relaxed)
+    }
+
+    pub fn set_protocol(&self, protocol: Arc<dyn Protocol>) {
+        self.mailroom.protocol.get_or_init(|| protocol);
+    }
+
+    pub fn step_protocol(self: &Arc<Self>) {
+        self.node.command(Command::StepProtocol(Arc::clone(self)));
     }
 
     pub fn collect(&self, peer: usize, serial: u64) -> Option<Vec<Vec<u8>>> {

@@ -27,6 +27,8 @@ use std::time::Instant;
 pub(crate) use self::health::Health;
 pub(crate) use self::history::mismatch;
 use self::mail::Mailroom;
+#[cfg(xccl)]
+pub(crate) use self::mail::Protocol;
 use self::node::Command;
 pub(crate) use self::node::{Node, Presence, Reservation};
 #[cfg(feature = "shm")]

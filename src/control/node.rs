@@ -25,6 +25,7 @@ pub(super) enum Command {
     Send(Arc<Control>, Member, Post),
     Ask(Arc<Control>, Member),
     OpenLane(Arc<Control>, usize, u8),
+    StepProtocol(Arc<Control>),
     Leave(Arc<Control>),
     WriteTrace,
     Stop,

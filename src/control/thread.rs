@@ -85,6 +85,7 @@ impl Thread<'_> {
             }
             Command::Ask(control, peer) => self.ask(&control, peer),
             Command::OpenLane(control, peer, lane) => self.lanes.open(control, peer, lane),
+            Command::StepProtocol(control) => self.step_protocol(&control, None),
             Command::Leave(control) => {
                 control.health.leave();
                 self.asked.retain(|&(seat, _)| seat != control.seat());

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::marker::PhantomData;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::resources::Event;
@@ -98,16 +99,42 @@ impl Current<'_> {
 
     #[inline]
     pub unsafe fn record(&self, event: &Event, stream: StreamHandle) -> Result<()> {
+        event.stream.store(stream.0, Relaxed);
         // SAFETY: the caller's promise.
         self.call("record an event on the stream", |api| unsafe { (api.record)(event.handle(), stream) })
     }
 
-    /// Whether the stream has passed the event's last recording, if it has one.
+    /// What HIP says of capturing on the event's last stream. When it is asked about the event it reads that stream, even
+    /// one that has been destroyed, and ends the stream's capture in any mode.
+    fn is_hip_capturing(&self, event: &Event) -> std::result::Result<bool, Status> {
+        let (runtime, stream, mut capture) = (&self.device.runtime, event.stream.load(Relaxed), CaptureStatus::NONE);
+        if matches!(runtime.flavour, Flavour::Cuda(_)) || stream.is_null() {
+            return Ok(false);
+        }
+        // SAFETY: HIP looks the handle up among its live streams before it uses it.
+        match unsafe { (runtime.api.is_capturing)(StreamHandle(stream), &mut capture) } {
+            Status::SUCCESS => Ok(capture != CaptureStatus::NONE),
+            status => Err(status),
+        }
+    }
+
+    /// Whether [`has_passed`](Self::has_passed) cannot tell until a capture has ended.
+    pub fn is_hidden(&self, event: &Event) -> bool {
+        self.is_hip_capturing(event) == Ok(true)
+    }
+
+    /// Whether the stream is known to have passed the event's last recording, if it has one.
     #[inline]
     pub fn has_passed(&self, event: &Event) -> Result<bool> {
+        match self.is_hip_capturing(event) {
+            Ok(true) => return Ok(false),
+            // A stream may be destroyed only once it has run our calls.
+            Err(Status::DESTROYED) => return Ok(true),
+            _ => {}
+        }
         // SAFETY: the event is alive.
         match unsafe { (self.device.runtime.api.query)(event.handle()) } {
-            Status::NOT_READY => Ok(false),
+            Status::NOT_READY | Status::CAPTURED_EVENT => Ok(false),
             status => self.device.runtime.check(status, "finish the stream's work").map(|()| true),
         }
     }
@@ -135,9 +162,9 @@ impl Current<'_> {
     }
 
     /// The same for a moment, on a thread of the program's.
-    pub fn beside_captures(&self, queries: impl FnOnce() -> Result<()>) -> Result<()> {
-        let theirs = self.swap_capture_mode(CaptureMode::RELAXED)?;
-        queries().and(self.swap_capture_mode(theirs).map(drop))
+    pub fn beside_captures<T>(&self, queries: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (theirs, outcome) = (self.swap_capture_mode(CaptureMode::RELAXED)?, queries());
+        self.swap_capture_mode(theirs).and(outcome)
     }
 
     fn swap_capture_mode(&self, mut mode: CaptureMode) -> Result<CaptureMode> {

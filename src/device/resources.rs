@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::AtomicPtr;
 
 use super::runtime::Device;
 use super::sys::{Address, Driver, EventHandle, Flags, Status, StreamHandle};
@@ -14,10 +15,26 @@ pub(crate) struct Owned<H: Copy> {
     release: unsafe fn(&Driver, H) -> Status,
 }
 
-pub(crate) type Event = Owned<EventHandle>;
 pub(crate) type OwnedStream = Owned<StreamHandle>;
 /// Device or pinned memory. Its owner must wait for the work that uses it before dropping it.
 pub(crate) type Allocation = Owned<Address>;
+
+pub(crate) struct Event {
+    owned: Owned<EventHandle>,
+    /// The stream that it was last recorded on.
+    pub(super) stream: AtomicPtr<c_void>,
+}
+
+impl Event {
+    #[inline]
+    pub fn handle(&self) -> EventHandle {
+        self.owned.handle
+    }
+
+    pub fn device(&self) -> &Arc<Device> {
+        &self.owned.device
+    }
+}
 
 impl<H: Copy + Default> Owned<H> {
     fn create(
@@ -64,7 +81,8 @@ impl Device {
 
     fn event_with(self: &Arc<Self>, flags: Flags) -> Result<Event> {
         let create = |api: &Driver, event| unsafe { (api.create_event)(event, flags) };
-        Owned::create(self, "create an event", create, |api, event| unsafe { (api.destroy_event)(event) })
+        let owned = Owned::create(self, "create an event", create, |api, event| unsafe { (api.destroy_event)(event) })?;
+        Ok(Event { owned, stream: AtomicPtr::default() })
     }
 
     pub fn stream(self: &Arc<Self>) -> Result<OwnedStream> {

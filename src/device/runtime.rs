@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int};
 use std::sync::Arc;
 
-use super::sys::{Context, CudaOnly, Driver, HipOnly, Status};
+use super::sys::{Context, CudaOnly, Driver, HipOnly, Status, Uuid};
 use crate::buffer::Memory;
 use crate::config::{self, Config};
 use crate::error::{Error, ErrorKind, Result, error};
@@ -147,7 +147,16 @@ impl Device {
         Ok(Arc::new(Self { runtime, index, handle, context }))
     }
 
-    /// Tells this device from the host's others, however a process numbers them.
+    /// Tells this device from all others, even from another partition of its card. A driver that is too old for
+    /// partitions gives the [`bus_id`](Self::bus_id).
+    pub fn uuid(&self) -> Result<String> {
+        let (Some(get), mut id) = (self.runtime.api.uuid, Uuid::default()) else { return self.bus_id() };
+        // SAFETY: it writes one id.
+        self.runtime.check(unsafe { get(&mut id, self.handle) }, "identify the device")?;
+        Ok(u128::from_be_bytes(id.0).to_string())
+    }
+
+    /// Tells this device's card from the host's others, however a process numbers them.
     pub fn bus_id(&self) -> Result<String> {
         let mut id = [0; 64];
         // SAFETY: the call writes less than the length given, and the last byte stays zero.

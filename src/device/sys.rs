@@ -10,6 +10,8 @@ handles!(Address, StreamHandle, EventHandle, Context, Module, Function);
 codes!(Status(c_int) {
     SUCCESS = 0, ["CUDA_SUCCESS", "hipSuccess"];
     NOT_READY = 600, ["CUDA_ERROR_NOT_READY", "hipErrorNotReady"];
+    DESTROYED = 709, ["CUDA_ERROR_CONTEXT_IS_DESTROYED", "hipErrorContextIsDestroyed"];
+    CAPTURED_EVENT = 907, ["CUDA_ERROR_CAPTURED_EVENT", "hipErrorCapturedEvent"];
 });
 codes!(CaptureStatus(c_int) { NONE = 0, ["CU_STREAM_CAPTURE_STATUS_NONE", "hipStreamCaptureStatusNone"]; });
 codes!(CaptureMode(c_int) { RELAXED = 2, ["CU_STREAM_CAPTURE_MODE_RELAXED", "hipStreamCaptureModeRelaxed"]; });
@@ -22,6 +24,10 @@ codes!(Attribute(c_int) {
     MAJOR = 75, ["CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR"];
     MINOR = 76, ["CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR"];
 });
+
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Uuid(pub [u8; 16]);
 
 function_table! {
     struct Driver {
@@ -49,6 +55,9 @@ function_table! {
         record: ["cuEventRecord", "hipEventRecord"] fn(EventHandle, StreamHandle) -> Status;
         query: ["cuEventQuery", "hipEventQuery"] fn(EventHandle) -> Status;
         elapsed: ["cuEventElapsedTime", "hipEventElapsedTime"] fn(*mut f32, EventHandle, EventHandle) -> Status;
+    }
+    optional {
+        uuid: ["cuDeviceGetUuid_v2", "hipDeviceGetUuid"] fn(*mut Uuid, c_int) -> Status;
     }
 }
 
@@ -84,7 +93,7 @@ mod tests {
 
     fn check_driver(
         check: &mut HeaderCheck,
-        [address, stream, event, status, capture_status, capture_mode]: [&str; 6],
+        [address, stream, event, status, capture_status, capture_mode, uuid]: [&str; 7],
     ) {
         check.alias::<Address>(address);
         check.alias::<StreamHandle>(stream);
@@ -92,6 +101,7 @@ mod tests {
         check.alias::<Status>(status);
         check.alias::<CaptureStatus>(capture_status);
         check.alias::<CaptureMode>(capture_mode);
+        check.alias::<Uuid>(uuid);
         check.alias::<Flags>("unsigned");
         [Status::VALUES, CaptureStatus::VALUES, CaptureMode::VALUES, Flags::VALUES]
             .iter()
@@ -105,7 +115,15 @@ mod tests {
         let mut check = HeaderCheck::new("#include <cuda.h>", &["cu", "CU"]);
         check_driver(
             &mut check,
-            ["CUdeviceptr", "CUstream", "CUevent", "CUresult", "CUstreamCaptureStatus", "CUstreamCaptureMode"],
+            [
+                "CUdeviceptr",
+                "CUstream",
+                "CUevent",
+                "CUresult",
+                "CUstreamCaptureStatus",
+                "CUstreamCaptureMode",
+                "CUuuid",
+            ],
         );
         check.alias::<Context>("CUcontext");
         check.alias::<Module>("CUmodule");
@@ -130,6 +148,7 @@ mod tests {
             "hipError_t",
             "hipStreamCaptureStatus",
             "hipStreamCaptureMode",
+            "hipUUID",
         ];
         check_driver(&mut check, types);
         check.functions(HipOnly::DECLARATIONS);

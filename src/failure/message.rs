@@ -106,6 +106,8 @@ pub(crate) enum Post {
         calls: Vec<Signature>,
     },
     Status(Status),
+    /// A message of the backend's own.
+    Protocol(Vec<u8>),
 }
 
 /// A failure, as it spreads from rank to rank.

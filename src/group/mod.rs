@@ -3,6 +3,8 @@
 mod abort;
 mod agree;
 mod blame;
+#[cfg_attr(not(xccl), expect(dead_code))]
+mod device;
 mod headway;
 mod pace;
 mod wait;
@@ -15,6 +17,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use self::abort::AbortHandle;
+pub use self::device::DeviceMonitor;
+use self::device::DeviceSlots;
+pub(crate) use self::device::Inherited;
+#[cfg(xccl)]
+pub(crate) use self::device::{DeviceCalls, FailureHandler};
 pub(crate) use self::headway::Headway;
 use self::pace::Pace;
 pub use self::wait::Waiter;
@@ -30,6 +37,7 @@ pub struct Group {
     control: Arc<Control>,
     /// What `split` and `shrink` connect with. Its type belongs to a higher layer.
     connector: Arc<dyn Any + Send + Sync>,
+    device: Arc<DeviceSlots>,
     birth: Birth,
     track: Track,
     backend: String,
@@ -63,6 +71,11 @@ impl Snapshot {
         self.activity.timeout
     }
 
+    /// Its number, if it is a collective.
+    pub fn sequence(&self) -> Option<u64> {
+        self.activity.is_collective.then(|| self.signature.sequence())
+    }
+
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { activity: Activity { timeout, ..self.activity }, ..self }
     }
@@ -83,6 +96,7 @@ impl Group {
             control: Arc::clone(&membership.control),
             membership: Arc::new(membership),
             connector,
+            device: Arc::default(),
             track: Track::Calls,
             backend: String::new(),
             timeout,
@@ -151,6 +165,7 @@ impl Group {
             membership: Arc::clone(&self.membership),
             control: Arc::clone(&self.control),
             connector: Arc::clone(&self.connector),
+            device: Arc::clone(&self.device),
             backend: self.backend.clone(),
             activity: self.activity.clone(),
             last_collective: self.last_collective.clone(),
@@ -292,7 +307,7 @@ impl Group {
     }
 
     pub(crate) fn sequence(&self) -> Option<u64> {
-        self.activity.get().is_collective.then(|| self.signature().sequence())
+        self.snapshot().sequence()
     }
 
     fn describe_call(&self) -> String {

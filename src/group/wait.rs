@@ -94,6 +94,12 @@ impl<'g> Waiter<'g> {
         self.until_device_or(is_done, || None)
     }
 
+    /// As `until_device`, with no deadline, for a call that a watchdog is timing.
+    pub(crate) fn until_watched(&mut self, is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+        self.deadline = Some(sync::deadline(Instant::now(), Duration::MAX));
+        self.until_device(is_done)
+    }
+
     /// As `until_device`. At the deadline, `blame` may give a better error than the current call can.
     pub(crate) fn until_device_or(
         &mut self,

@@ -22,6 +22,13 @@ impl Communicator for Proxy<'_> {
         self.inner.group()
     }
 
+    fn run_together(&mut self, calls: Vec<Call<'_, '_>>) -> Result<()> {
+        match calls.iter().all(|call| call.operation.is_collective() && check_stream(call.place()).is_ok()) {
+            true => self.inner.run_together(calls),
+            false => calls.into_iter().try_for_each(|call| self.run(call)),
+        }
+    }
+
     unsafe fn execute(&mut self, call: Call<'_, '_>) -> Result<()> {
         check_stream(call.place())?;
         let is_posted = self.poster.has_channel && !self.poster.leaves_to_communicator(call.place());

@@ -26,7 +26,7 @@ fi
 
 build libcuda.so.1 gpu.cc "${cuda[@]}"
 build libnccl.so.2 nccl.cc "${nccl[@]}" -DRELEASE=23207 "$out/libcuda.so.1"
-for release in 21205 2604; do
+for release in 22304 21205 2604; do
   build nccl-$release/libnccl.so.2 nccl.cc "${nccl[@]}" -DRELEASE=$release "$out/libcuda.so.1"
 done
 build cuda-aware/libucp_with_cuda.so cuda_aware_ucp.cc -isystem "$ucx/include" "$out/libcuda.so.1" \

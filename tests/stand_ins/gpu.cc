@@ -2,7 +2,10 @@
 // - device addresses fault when the host touches them, and new memory holds garbage;
 // - a stream runs on its own thread, late, and only copies to or from pinned memory are asynchronous;
 // - a stream or event can be used only while its device is current;
-// - queries, waits and allocations invalidate a capture, on any thread that has not relaxed its capture mode.
+// - a stream holds 1,024 tasks, and whoever adds another waits;
+// - queries, waits and allocations invalidate a capture, on any thread that has not relaxed its capture mode;
+// - in HIP, whatever the mode, so do a wait for the device and a query of an event whose last stream is capturing.
+// With STAND_IN_PARTITIONS, all devices are partitions of one card, and so have the same PCI id.
 #include "gpu.h"
 
 #include <atomic>
@@ -48,6 +51,7 @@ constexpr Status OK{}, INVALID_VALUE = Status(1), OUT_OF_MEMORY = Status(2), NOT
                        NOT_READY = Status(600), CAPTURE_UNSUPPORTED = Status(900), CAPTURE_INVALIDATED = Status(901),
                        CAPTURED_EVENT = Status(907);
 constexpr int DEVICES = 16;
+constexpr size_t LAUNCH_QUEUE = 1024;
 constexpr std::align_val_t ALIGNMENT{256};
 
 struct Stream {
@@ -70,14 +74,16 @@ struct Stream {
         held.unlock();
         task();
         held.lock();
+        if (tasks.size() == LAUNCH_QUEUE) changed.notify_all();
       }
       changed.notify_all();
     }
   }
 
   void push(Task task) {
-    std::lock_guard held(lock);
+    std::unique_lock held(lock);
     if (capture) return capture->push_back(std::move(task));
+    changed.wait(held, [&] { return tasks.size() < LAUNCH_QUEUE; });
     tasks.push_back(std::move(task));
     if (tasks.size() == 1) changed.notify_all();
   }
@@ -93,6 +99,7 @@ struct Event {
   std::atomic<long> recorded{0}, passed{0};
   std::atomic<long> time{0};
   bool captured = false, timed = false;
+  std::atomic<void*> stream{nullptr};
 };
 
 struct Allocation {
@@ -152,9 +159,9 @@ char* still(const std::map<const char*, Allocation>& all, const void* address, s
   return memory;
 }
 
-bool breaks_a_capture() {
+bool breaks_a_capture(bool in_any_mode = false) {
   std::lock_guard held(state.lock);
-  if (capture_mode == EITHER(CU_STREAM_CAPTURE_MODE_RELAXED, hipStreamCaptureModeRelaxed)) return false;
+  if (!in_any_mode && capture_mode == EITHER(CU_STREAM_CAPTURE_MODE_RELAXED, hipStreamCaptureModeRelaxed)) return false;
   for (Stream* stream : state.capturing) stream->invalidated = true;
   return !state.capturing.empty();
 }
@@ -173,6 +180,7 @@ bool breaks_a_capture() {
   if (!stream) return INVALID_HANDLE
 
 int gpu::current() { return current_device; }
+int gpu::card_of(int device) { return getenv("STAND_IN_PARTITIONS") ? 0 : device; }
 char* gpu::backing(const void* address, size_t bytes) { return locate(state.device_memory, address, bytes); }
 bool gpu::stream_is_on(void* stream, int device) { return find_stream(stream, device) != nullptr; }
 void gpu::enqueue(void* stream, int device, Task task) { find_stream(stream, device)->push(std::move(task)); }
@@ -209,11 +217,16 @@ Status EITHER(cuDeviceGet, hipDeviceGet)(int* device, int index) {
 }
 
 Status EITHER(cuDeviceGetPCIBusId, hipDeviceGetPCIBusId)(char* id, int room, int device) {
-  return snprintf(id, room, "0000:%02x:00.0", device), OK;
+  return snprintf(id, room, "0000:%02x:00.0", gpu::card_of(device)), OK;
+}
+
+Status EITHER(cuDeviceGetUuid_v2, hipDeviceGetUuid)(EITHER(CUuuid, hipUUID) * id, int device) {
+  return memset(id->bytes, device, sizeof id->bytes), OK;
 }
 
 Status EITHER(cuCtxSynchronize, hipDeviceSynchronize)() {
-  NOT_DURING_CAPTURE;
+  NEEDS_DEVICE;
+  if (breaks_a_capture(true)) return CAPTURE_UNSUPPORTED;
   std::vector<std::shared_ptr<Stream>> streams{find_stream(nullptr, current_device)};
   {
     std::lock_guard held(state.lock);
@@ -327,7 +340,7 @@ Status EITHER(cuEventRecord, hipEventRecord)(EventHandle handle, StreamHandle on
   NEEDS_STREAM(on);
   auto event = find(state.events, handle, current_device);
   if (!event) return INVALID_HANDLE;
-  event->captured = stream->capture != nullptr;
+  event->captured = stream->capture != nullptr, event->stream = on;
   long turn = ++event->recorded;
   return stream->push([=] { event->time = gpu::clock(), event->passed = std::max(turn, event->passed.load()); }), OK;
 }
@@ -343,9 +356,16 @@ Status EITHER(cuStreamWaitEvent, hipStreamWaitEvent)(StreamHandle on, EventHandl
 }
 
 Status EITHER(cuEventQuery, hipEventQuery)(EventHandle handle) {
-  NOT_DURING_CAPTURE;
+  EITHER(NOT_DURING_CAPTURE, NEEDS_DEVICE);
   auto event = find(state.events, handle, current_device);
   if (!event) return INVALID_HANDLE;
+#ifdef HIP
+  if (void* last = event->stream) {
+    auto stream = find(state.streams, last, current_device);
+    if (!stream) gpu::violation("an event was queried after its stream was destroyed, which HIP reads");
+    if (stream->capture) return stream->invalidated = true, CAPTURED_EVENT;
+  }
+#endif
   return event->captured ? CAPTURED_EVENT : event->passed == event->recorded ? OK : NOT_READY;
 }
 
@@ -372,6 +392,9 @@ Status EITHER(cuThreadExchangeStreamCaptureMode, hipThreadExchangeStreamCaptureM
 }
 
 Status EITHER(cuStreamIsCapturing, hipStreamIsCapturing)(StreamHandle handle, CaptureStatus* status) {
+#ifdef HIP
+  if (std::lock_guard held(state.lock); handle && !state.streams.contains(handle)) return hipErrorContextIsDestroyed;
+#endif
   NEEDS_STREAM(handle);
   return *status = CaptureStatus(stream->capture ? 1 + stream->invalidated : 0), OK;
 }

@@ -6,6 +6,8 @@
 namespace gpu {
 // The calling thread's device, or -1.
 int current();
+// The card that a device is, or is a partition of.
+int card_of(int device);
 // Where device memory really is. Null unless the whole range is in one live allocation.
 char* backing(const void* address, size_t bytes);
 // Whether the stream exists and is on that device.

@@ -1,71 +1,32 @@
 // A stand-in for NCCL, or with -DRCCL for RCCL, in the release -DRELEASE. Ranks talk over sockets, on their
-// streams' threads. It keeps to the documented rules:
-// - a send finishes only once its receive is running, so ungrouped ones deadlock, as do calls that do not match
-//   or that a tuner has steered apart;
-// - a dead peer is not noticed: the stream waits until the communicator is aborted, and then runs on;
-// - a non-blocking communicator returns ncclInProgress, and has not touched the stream until it says otherwise;
+// streams' threads. It does as the vendors' source does:
+// - a send on one host finishes only once its receive is running, so ungrouped ones deadlock, as do calls of other
+//   kinds or lengths, and those that a tuner has steered apart. Calls that differ only in type or op give garbage;
+// - between hosts, which NCCL_HOSTID tells apart, a send is done on its stream before it has left. An abort or the end of
+//   the process loses it. ncclCommDestroy does not, and also waits for the other processes of the host;
+// - the first send or receive between two ranks blocks until the peer has made its own. From 2.22, so do the first
+//   all_reduce and the first other collective, which stand for trees and rings;
+// - a dead peer is not noticed: calls and streams wait until the communicator is aborted, and then run on;
+// - a non-blocking communicator starts a thread for each call, and has not touched the stream until its state says so.
+//   The call returns ncclInProgress, but success in the collectives of 2.23, and in RCCL's all-to-all, gather and scatter;
 // - as from 2.19 to 2.25, the call after that one must come from the same thread;
-// - buffers must be device memory, the device must be current, and no thread may be inside during an abort.
+// - ranks need the same release from 2.23, and a card each on their host. From 2.30 a partition will do;
+// - buffers must be device memory, the device must be current, and only one thread may be inside. One that is blocked may
+//   be ended by ncclCommRevoke, or where there is none by ncclCommAbort, as PyTorch does.
 // STAND_IN_FAULT is `hang_in_init`, `fail_init`, `fail_enqueue` or `fail_later`, and hits rank 1.
+// STAND_IN_NETWORK_MS delays what is sent between hosts.
 #include <nccl.h>
 
-#include <atomic>
-#include <cmath>
-#include <cstring>
-#include <map>
-#include <memory>
-#include <optional>
+#include <algorithm>
 #include <random>
-#include <string>
-#include <thread>
 #include <utility>
-#include <vector>
 
-#include "gpu.h"
-#include "sockets.h"
-#include "tuner.h"
-
-using namespace std::chrono_literals;
+#include "nccl_arithmetic.h"
+#include "nccl_transport.h"
 
 namespace {
 
-struct State {
-  int rank, ranks, device;
-  bool blocking;
-  std::string fault;
-  std::vector<int> sockets;
-  std::atomic<ncclResult_t> status{ncclInProgress};
-  std::atomic<bool> aborted{false};
-  // Kernels run in the order of their launch, whichever streams they are on.
-  std::atomic<long> launched{0}, finished{0};
-  long calls = 0;
-
-  ~State() {
-    for (int socket : sockets) sockets::close(socket);
-  }
-
-  void hang() {
-    while (!aborted) std::this_thread::sleep_for(1ms);
-  }
-};
-
-struct Message {
-  int peer;
-  bool is_send;
-  // What the two ends have to agree on, besides the length.
-  long kind;
-  std::function<char*()> memory;
-  size_t bytes;
-};
-
-// One kernel: messages that progress together, and then local work.
-struct Kernel {
-  std::vector<Message> messages;
-  std::vector<std::function<void()>> afterwards;
-  // For the collectives that a tuner is asked about.
-  std::optional<std::pair<Function, size_t>> question;
-  Plan plan;
-};
+constexpr bool HAS_REVOKE = RELEASE >= 22807;
 
 thread_local int group_depth;
 thread_local struct {
@@ -74,6 +35,15 @@ thread_local struct {
   cudaStream_t stream;
 } group;
 
+// For the tests, in the order of `stand_in_count`.
+std::atomic<int> launches, threads, splits, premultiplied, sends;
+
+struct Factor {
+  ncclDataType_t type;
+  alignas(8) char value[8];
+  const void* on_device;
+};
+
 }  // namespace
 
 struct ncclComm {
@@ -81,11 +51,37 @@ struct ncclComm {
   std::thread job;
   Tuner tuner;
   std::atomic<int> inside{0};
+  std::atomic<bool> is_freed{false}, is_revoked{false};
   std::thread::id tied_to;
+  std::map<int, Factor> factors;
 
   void untie() {
     auto former = std::exchange(tied_to, {});
     if (former != std::thread::id() && former != std::this_thread::get_id()) gpu::violation("another thread's storage was used");
+  }
+
+  // Runs the work at once, or on a thread if the communicator does not block.
+  ncclResult_t carry_out(std::function<ncclResult_t()> work) {
+    if (state->blocking) return work();
+    if (job.joinable()) job.join();
+    state->status = ncclInProgress, tied_to = std::this_thread::get_id(), threads++;
+    job = std::thread([state = state, work] {
+      std::this_thread::sleep_for(1ms);
+      auto expected = ncclInProgress;
+      state->status.compare_exchange_strong(expected, work());
+    });
+    return ncclInProgress;
+  }
+
+  // The handle is kept, so that a later use of it is caught.
+  void free() {
+    if (is_freed.exchange(true)) gpu::violation("a communicator was freed twice");
+    state->aborted = true;
+    if (job.joinable()) job.join();
+    while (inside) std::this_thread::sleep_for(1ms);
+    tuner.close();
+    for (auto& peer : state->peers) sockets::stop_writing(peer.notes[1]);
+    state = std::make_shared<State>();
   }
 };
 
@@ -94,83 +90,11 @@ namespace {
 struct Inside {
   ncclComm_t comm;
   explicit Inside(ncclComm_t comm) : comm(comm) {
-    if (comm->state->aborted) gpu::violation("a communicator was used after its abort");
+    if (comm->is_freed) gpu::violation("a communicator was used after its end");
     if (comm->inside++) gpu::violation("two threads are using one communicator");
   }
   ~Inside() { comm->inside--; }
 };
-
-// Each pair has a socket for each direction. Its receiver announces what it is ready for, and only then is it sent.
-bool connect_all(State& state, const std::string& id) {
-  auto name = [&](int rank) { return "stand-in-" + id + "-" + std::to_string(rank); };
-  int listener = sockets::listen(name(state.rank)), accepted = 0, dialled = 0;
-  if (listener < 0) gpu::violation("a rank joined twice");
-  state.sockets.assign(2 * state.ranks, -1);
-  while ((accepted < state.ranks || dialled < state.ranks) && !state.aborted) {
-    int peer, link = dialled < state.ranks ? sockets::dial(name(dialled)) : -1;
-    if (link >= 0) {
-      sockets::send(link, &state.rank, sizeof(int));
-      state.sockets[2 * dialled++ + 1] = link;
-      continue;
-    }
-    long got = link = sockets::accept(listener);
-    while (link >= 0 && (got = sockets::receive(link, &peer, sizeof peer)) < 0 && errno == EAGAIN) std::this_thread::sleep_for(100us);
-    if (link >= 0 && got == sizeof peer) {
-      state.sockets[2 * peer] = link;
-      accepted++;
-    } else {
-      std::this_thread::sleep_for(1ms);
-    }
-  }
-  sockets::close(listener);
-  return !state.aborted;
-}
-
-void run(State& state, const Kernel& kernel) {
-  struct Lane {
-    std::vector<const Message*> queue;
-    size_t next = 0, done = 0;
-    bool is_ready = false;
-  };
-  std::map<int, Lane> lanes;
-  for (auto& message : kernel.messages) lanes[2 * message.peer + message.is_send].queue.push_back(&message);
-  while (!lanes.empty()) {
-    if (state.aborted) return;
-    std::vector<pollfd> waiting;
-    for (auto entry = lanes.begin(); entry != lanes.end();) {
-      auto& lane = entry->second;
-      const Message& message = *lane.queue[lane.next];
-      int socket = state.sockets[entry->first];
-      const Plan& plan = kernel.plan;
-      long ours[] = {gpu::clock(), message.kind, (long)message.bytes, plan.method, plan.channels, (long)plan.chunk}, theirs[6];
-      ssize_t moved = -1;
-      errno = EAGAIN;
-      if (!lane.is_ready && !message.is_send) {
-        lane.is_ready = (moved = sockets::send(socket, ours, sizeof ours)) > 0;
-      } else if (!lane.is_ready) {
-        lane.is_ready = (moved = sockets::receive(socket, theirs, sizeof theirs)) > 0;
-        if (lane.is_ready && memcmp(ours + 1, theirs + 1, sizeof ours - sizeof(long))) return state.hang();
-        if (lane.is_ready) gpu::clock() = std::max(gpu::clock(), theirs[0]);
-      } else if (lane.done < message.bytes) {
-        char* at = message.memory() + lane.done;
-        size_t left = message.bytes - lane.done;
-        moved = message.is_send ? sockets::send(socket, at, left) : sockets::receive(socket, at, left);
-        lane.done += std::max<ssize_t>(moved, 0);
-      }
-      if (moved == 0 || (moved < 0 && errno != EAGAIN && errno != EINTR)) return state.hang();
-      if (lane.is_ready && lane.done == message.bytes) {
-        lane.done = lane.is_ready = false;
-        if (++lane.next == lane.queue.size()) entry = lanes.erase(entry);
-        continue;
-      }
-      waiting.push_back({decltype(pollfd::fd)(socket), short(message.is_send && lane.is_ready ? POLLOUT : POLLIN), 0});
-      entry++;
-    }
-    if (!waiting.empty()) sockets::poll(waiting.data(), waiting.size(), 2);
-  }
-  for (auto& work : kernel.afterwards) work();
-  if (kernel.question) gpu::clock() += kernel.plan.microseconds(kernel.question->first);
-}
 
 ncclResult_t launch() {
   ncclComm_t comm = std::exchange(group.comm, nullptr);
@@ -179,9 +103,6 @@ ncclResult_t launch() {
   auto state = comm->state;
   bool fails_later = state->fault == "fail_later" && state->calls == 3;
   auto kernel = std::make_shared<Kernel>(std::exchange(group.kernel, {}));
-  auto tune = [comm, kernel] {
-    if (kernel->question) kernel->plan = comm->tuner.plan(kernel->question->first, kernel->question->second);
-  };
   auto task = [state, fails_later, turn = state->launched++, kernel] {
     // A captured kernel runs any number of times, or never, so this waits only so long for it.
     for (int patience = 1000; state->finished < turn && patience-- && !state->aborted;) std::this_thread::sleep_for(1ms);
@@ -189,57 +110,49 @@ ncclResult_t launch() {
       state->status = ncclRemoteError;
       state->hang();
     }
-    run(*state, *kernel);
+    run(state, *kernel);
     state->finished = std::max(turn + 1, state->finished.load());
   };
-  // Connections are set up lazily, so the first calls, and then one now and again, are finished in the background.
-  if (state->blocking || (state->calls++ > 2 && state->calls % 1000 != 7)) {
-    tune();
-    gpu::enqueue(group.stream, state->device, task);
-    return ncclSuccess;
-  }
-  if (comm->job.joinable()) comm->job.join();
-  state->status = ncclInProgress, comm->tied_to = std::this_thread::get_id();
-  comm->job = std::thread([state, tune, task, stream = group.stream] {
-    std::this_thread::sleep_for(3ms);
-    tune();
-    gpu::enqueue(stream, state->device, task);
-    auto expected = ncclInProgress;
-    state->status.compare_exchange_strong(expected, ncclSuccess);
+  state->calls++, launches++;
+  return comm->carry_out([comm, state, kernel, task, stream = group.stream] {
+    if (!state->connect(*kernel)) return ncclInternalError;
+    if (kernel->question) kernel->plan = comm->tuner.plan(kernel->question->first, kernel->question->second);
+    return gpu::enqueue(stream, state->device, task), ncclSuccess;
   });
-  return ncclInProgress;
 }
 
-size_t size_of(ncclDataType_t type) {
-  static const size_t sizes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
-  return type >= 0 && type <= (RELEASE >= 21000 ? ncclBfloat16 : ncclFloat64) ? sizes[type] : 0;
-}
+size_t size_of(ncclDataType_t type) { return type >= 0 && type <= (RELEASE >= 21000 ? ncclBfloat16 : ncclFloat64) ? BY_TYPE[type].size : 0; }
 
-// Builds one call's part of the group's kernel.
+ncclResult_t hiding_progress(bool hides, ncclResult_t result) { return hides && result == ncclInProgress ? ncclSuccess : result; }
+
+// Builds one call's part of the group's kernel. Calls that NCCL makes of sends and receives have `line` 0.
 struct Call {
   ncclComm_t comm;
   State& state;
   long kind;
   size_t bytes;
+  std::optional<Factor> factor;
   ncclResult_t result = ncclSuccess;
 
   Call(ncclComm_t comm, cudaStream_t stream, int line, size_t count, ncclDataType_t type, int op = 0, int root = 0)
-      : comm(comm), state(*comm->state), kind(((line * 16L + type) * 8 + op) * 65536 + root), bytes(count * size_of(type)) {
+      : comm(comm), state(*comm->state), kind(line ? line * 65536L + root : 0), bytes(count * size_of(type)) {
     Inside inside(comm);
     comm->untie();
     ncclResult_t status = state.status;
     if (status != ncclSuccess) result = status == ncclInProgress ? ncclInvalidArgument : status;
+    if (comm->is_revoked) result = ncclInvalidUsage;
     if (gpu::current() != state.device || !gpu::stream_is_on(stream, state.device)) result = ncclUnhandledCudaError;
-    if (!size_of(type) || op < 0 || op > (RELEASE >= 21000 ? ncclAvg : ncclMin)) result = ncclInvalidArgument;
+    if (comm->factors.contains(op)) factor = comm->factors[op], premultiplied++;
+    if (!size_of(type) || (factor ? factor->type != type : op < 0 || op > (RELEASE >= 21000 ? ncclAvg : ncclMin))) result = ncclInvalidArgument;
     if (root < 0 || root >= state.ranks) result = ncclInvalidArgument;
     if (state.fault == "fail_enqueue" && state.calls == 3) result = ncclInternalError;
+    if (group.comm && (group.comm != comm || group.stream != stream)) gpu::violation("the stand-in has groups on one stream only");
     if (result == ncclSuccess) group.comm = comm, group.stream = stream;
   }
 
-  std::function<char*()> device(const void* base, size_t block) {
-    const char* address = (const char*)base + block * bytes;
+  std::function<char*()> device(const void* address, size_t bytes) {
     if (bytes && !gpu::backing(address, bytes)) result = ncclInvalidArgument;
-    return [address, bytes = bytes] {
+    return [address, bytes] {
       char* memory = gpu::backing(address, bytes);
       if (!memory) gpu::violation("a buffer was freed while a kernel was using it");
       return memory;
@@ -248,16 +161,38 @@ struct Call {
 
   void add(int peer, bool is_send, std::function<char*()> memory) {
     if (peer < 0 || peer >= state.ranks) result = ncclInvalidArgument;
-    if (result == ncclSuccess) group.kernel.messages.push_back({peer, is_send, kind, memory, bytes});
+    if (result != ncclSuccess) return;
+    group.kernel.messages.push_back({peer, is_send, kind, memory, bytes});
+    if (!kind && peer != state.rank) group.kernel.connections.insert({peer, is_send ? Note::SEND : Note::RECEIVE});
   }
 
-  void give(int peer, const void* base, size_t block) { add(peer, true, device(base, block)); }
-  void take(int peer, void* base, size_t block) { add(peer, false, device(base, block)); }
-  void take_and_reduce(void* to, ncclDataType_t type, ncclRedOp_t op);
+  void give(int peer, const void* base, size_t block) {
+    auto memory = device((const char*)base + block * bytes, bytes);
+    if (!factor || !bytes) return add(peer, true, memory);
+    auto copy = std::make_shared<std::vector<char>>(bytes);
+    auto on_device = factor->on_device ? device(factor->on_device, size_of(factor->type)) : nullptr;
+    group.kernel.before.push_back([=, factor = *factor] {
+      memcpy(copy->data(), memory(), copy->size());
+      BY_TYPE[factor.type].scale(copy->data(), copy->size(), on_device ? on_device() : factor.value);
+    });
+    add(peer, true, [copy] { return copy->data(); });
+  }
+
+  void take(int peer, void* base, size_t block) { add(peer, false, device((char*)base + block * bytes, bytes)); }
+
+  void take_and_reduce(void* to, ncclDataType_t type, ncclRedOp_t op) {
+    auto all = std::make_shared<std::vector<char>>(bytes * state.ranks);
+    auto output = device(to, bytes);
+    for (int peer = 0; peer < state.ranks; peer++) add(peer, false, [all, at = peer * bytes] { return all->data() + at; });
+    if (result != ncclSuccess || !bytes) return;
+    group.kernel.afterwards.push_back([=, bytes = bytes, ranks = state.ranks] { BY_TYPE[type].reduce(output(), all->data(), bytes, ranks, op); });
+  }
 
   ncclResult_t end(Function function, int blocks = 1) {
     group.kernel.question = {function, bytes * blocks};
-    return end();
+    for (int peer = 0; peer < state.ranks && RELEASE >= 22200; peer++)
+      group.kernel.connections.insert({peer, function == ALL_REDUCE ? Note::TREE : Note::RING});
+    return hiding_progress(RELEASE / 100 == 223, end());
   }
 
   ncclResult_t end() {
@@ -266,72 +201,43 @@ struct Call {
   }
 };
 
-struct Bf16 {
-  unsigned short bits;
-  Bf16(float value = 0) {
-    unsigned wide;
-    memcpy(&wide, &value, 4);
-    bits = (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
-  }
-  operator float() const {
-    unsigned wide = unsigned(bits) << 16;
-    float value;
-    return memcpy(&value, &wide, 4), value;
-  }
-};
-
-// From the last rank down, rounding at every step, and skipping NaN in min and max.
-template <class T, class Wide>
-void reduce(char* to, const char* all, size_t bytes, int ranks, ncclRedOp_t op) {
-  for (size_t at = 0; at < bytes / sizeof(T); at++) {
-    T total = ((const T*)(all + (ranks - 1) * bytes))[at];
-    for (int rank = ranks - 2; rank >= 0; rank--) {
-      T next = ((const T*)(all + rank * bytes))[at];
-      if (op == ncclMin || op == ncclMax) {
-        if (total != total || (op == ncclMin ? next < total : next > total)) total = next;
-      } else {
-        total = T(op == ncclProd ? Wide(total) * Wide(next) : Wide(total) + Wide(next));
-      }
-    }
-    if (op == ncclAvg) total = total < 0 || !std::is_integral_v<T> ? T(total / (std::conditional_t<std::is_integral_v<T>, long long, Wide>)ranks) : T(Wide(total) / ranks);
-    ((T*)to)[at] = total;
-  }
-}
-
-void Call::take_and_reduce(void* to, ncclDataType_t type, ncclRedOp_t op) {
-  static constexpr decltype(&reduce<float, float>) by_type[] = {
-      reduce<int8_t, uint64_t>,   reduce<uint8_t, uint64_t>, reduce<int32_t, uint64_t>, reduce<uint32_t, uint64_t>, reduce<int64_t, uint64_t>,
-      reduce<uint64_t, uint64_t>, reduce<_Float16, float>,   reduce<float, float>,      reduce<double, double>,     reduce<Bf16, float>};
-  auto all = std::make_shared<std::vector<char>>(bytes * state.ranks);
-  auto output = device(to, 0);
-  for (int peer = 0; peer < state.ranks; peer++) add(peer, false, [all, at = peer * bytes] { return all->data() + at; });
-  if (result != ncclSuccess || !bytes) return;
-  group.kernel.afterwards.push_back([=, bytes = bytes, ranks = state.ranks] { by_type[type](output(), all->data(), bytes, ranks, op); });
-}
-
-ncclResult_t init(ncclComm_t* made, int ranks, ncclUniqueId id, int rank, bool blocking) {
-  if (gpu::current() < 0) return ncclUnhandledCudaError;
-  if (rank < 0 || rank >= ranks || strnlen(id.internal, 128) != 16) return ncclInvalidArgument;
+ncclComm_t create(int ranks, int rank, int device, bool blocking) {
   auto state = std::make_shared<State>();
-  state->rank = rank, state->ranks = ranks, state->device = gpu::current(), state->blocking = blocking;
-  state->fault = rank == 1 && getenv("STAND_IN_FAULT") ? getenv("STAND_IN_FAULT") : "";
-  ncclComm_t comm = *made = new ncclComm{state};
-  auto connect = [comm, state, name = std::string(id.internal)] {
-    if (RELEASE >= 22200) comm->tuner.open(state->ranks);
-    if (state->fault == "hang_in_init") state->hang();
-    state->status = state->fault != "fail_init" && connect_all(*state, name) ? ncclSuccess : ncclSystemError;
-  };
-  comm->job = std::thread(connect);
-  if (!blocking) return comm->tied_to = std::this_thread::get_id(), ncclInProgress;
-  comm->job.join();
-  return state->status;
+  const char *fault = getenv("STAND_IN_FAULT"), *forced = RELEASE >= 21400 ? getenv("NCCL_COMM_BLOCKING") : nullptr;
+  state->rank = rank, state->ranks = ranks, state->device = device, state->blocking = forced ? atoi(forced) : blocking;
+  state->fault = rank == 1 && fault ? fault : "";
+  for (int peer = 0; peer < ranks; peer++) state->peers.emplace_back();
+  return new ncclComm{state};
 }
+
+ncclResult_t join(ncclComm_t comm, const std::string& id) {
+  State& state = *comm->state;
+  if (RELEASE >= 22200) comm->tuner.open(state.ranks);
+  if (state.fault == "hang_in_init") state.hang();
+  if (state.fault == "fail_init" || !state.meet(id, &Peer::data) || !state.meet(id + "n", &Peer::notes)) return ncclSystemError;
+  const char *name = getenv("NCCL_HOSTID"), *sharing = RELEASE >= 23000 ? getenv("NCCL_MULTI_RANK_GPU_ENABLE") : nullptr;
+  long host = std::hash<std::string>()(name ? name : ""), place = RELEASE >= 23000 ? state.device : gpu::card_of(state.device);
+  auto all = state.all_gather({Note::IDENTITY, {RELEASE, host, place, getpid()}});
+  if (all.empty()) return ncclSystemError;
+  for (int rank = 0; rank < state.ranks; rank++) {
+    auto [release, their_host, their_place, process] = all[rank].words;
+    if (RELEASE >= 22300 && release != RELEASE) return ncclInvalidUsage;
+    if (rank != state.rank && their_host == host && their_place == place && !(sharing && atoi(sharing))) return ncclInvalidUsage;
+    state.peers[rank].is_remote = their_host != host, state.peers[rank].is_in_process = process == getpid();
+  }
+  return ncclSuccess;
+}
+
+bool is_valid(int ranks, const ncclUniqueId& id, int rank) { return rank >= 0 && rank < ranks && strnlen(id.internal, 128) == 16; }
 
 }  // namespace
 
 #define EACH_PEER for (int peer = 0; peer < call.state.ranks; peer++)
 
 extern "C" {
+
+// For the tests: how many kernels were launched, threads started, splits made, calls premultiplied, or sends made.
+int stand_in_count(int which) { return *std::data({&launches, &threads, &splits, &premultiplied, &sends})[which]; }
 
 ncclResult_t ncclGetVersion(int* version) { return *version = RELEASE, ncclSuccess; }
 const char* ncclGetErrorString(ncclResult_t) { return "a stand-in error"; }
@@ -341,19 +247,42 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   return snprintf(id->internal, sizeof id->internal, "%08x%08x", random(), random()), ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank) { return init(comm, ranks, id, rank, true); }
-
-// The handle is kept, so that a later use of it is caught.
-ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  Inside inside(comm);
-  auto state = comm->state;
-  state->aborted = true;
-  if (comm->job.joinable()) comm->job.join();
-  comm->tuner.close();
-  comm->state = std::make_shared<State>();
-  comm->state->aborted = true;
-  return ncclSuccess;
+// This blocks whatever NCCL_COMM_BLOCKING says, and leaves no communicator if it fails.
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank) {
+  if (gpu::current() < 0) return ncclUnhandledCudaError;
+  if (!is_valid(ranks, id, rank)) return ncclInvalidArgument;
+  ncclResult_t result = join(*comm = create(ranks, rank, gpu::current(), true), id.internal);
+  if (result != ncclSuccess) std::exchange(*comm, nullptr)->free();
+  return result;
 }
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  if (comm->inside && (HAS_REVOKE || !comm->state->blocking)) gpu::violation("a thread was inside during an abort");
+  return comm->free(), ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  State& state = *Inside(comm).comm->state;
+  state.await([&] { return state.has_sent_all_but(0); });
+  for (auto& peer : state.peers) sockets::stop_writing(peer.notes[1]);
+  for (auto& peer : state.peers) {
+    Note note;
+    auto is_open = [&](long got) { return got > 0 || (got < 0 && errno == EAGAIN); };
+    state.await([&] { return peer.is_remote || peer.is_in_process || !is_open(sockets::receive(peer.notes[0], &note, sizeof note)); });
+  }
+  return comm->free(), ncclSuccess;
+}
+
+#if RELEASE >= 22807
+// It frees nothing, and lowers the abort flag again once the kernels have ended.
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags) {
+  if (comm->is_freed) gpu::violation("a communicator was used after its end");
+  if (flags || comm->is_revoked.exchange(true)) return ncclInvalidArgument;
+  comm->state->aborted = true;
+  std::this_thread::sleep_for(200ms);
+  return comm->state->aborted = false, ncclSuccess;
+}
+#endif
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* status) {
   Inside inside(comm);
@@ -364,6 +293,42 @@ ncclResult_t ncclCommCount(const ncclComm_t comm, int* ranks) {
   Inside inside(comm);
   return comm->untie(), *ranks = comm->state->ranks, ncclSuccess;
 }
+
+#if RELEASE >= 21100
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type, ncclScalarResidence_t where, ncclComm_t comm) {
+  Inside inside(comm);
+  Factor factor{type, {}, where == ncclScalarDevice ? scalar : nullptr};
+  if (!factor.on_device) memcpy(factor.value, scalar, size_of(type));
+  if (comm->factors.size() == 100) gpu::violation("ops are made and never destroyed");
+  *op = ncclRedOp_t(comm->factors.empty() ? ncclNumOps : comm->factors.rbegin()->first + 1);
+  return comm->factors[*op] = factor, ncclSuccess;
+}
+
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) { return Inside(comm).comm->factors.erase(op) ? ncclSuccess : ncclInvalidArgument; }
+#endif
+
+#if RELEASE >= 21800
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* made, ncclConfig_t* config) {
+  Inside inside(comm);
+  auto state = comm->state;
+  if (config || state->status != ncclSuccess) return ncclInvalidArgument;
+  if (state->finished < state->launched) gpu::violation("a communicator with calls outstanding was split");
+  *made = nullptr, splits++;
+  return comm->carry_out([=] {
+    auto all = state->all_gather({Note::SPLIT, {color, key, long(std::random_device()() >> 1)}});
+    if (all.empty() || color == NCCL_SPLIT_NOCOLOR) return all.empty() ? ncclInternalError : ncclSuccess;
+    int rank = 0, ranks = 0;
+    for (int peer = 0; peer < state->ranks; peer++)
+      if (all[peer].words[0] == color) ranks++, rank += std::pair<long, int>(all[peer].words[1], peer) < std::pair<long, int>(key, state->rank);
+    ncclComm_t child = create(ranks, rank, state->device, state->blocking);
+    // The parent's abort reaches the child while that connects.
+    std::atomic<bool> has_joined{false};
+    std::thread link([&] { child->state->aborted = !state->await([&] { return has_joined.load(); }); });
+    ncclResult_t result = join(child, std::to_string(all[0].words[2]) + "-" + std::to_string(color));
+    return has_joined = true, link.join(), *made = child, result;
+  });
+}
+#endif
 
 ncclResult_t ncclGroupStart() { return group_depth++, ncclSuccess; }
 ncclResult_t ncclGroupEnd() { return group_depth == 0 ? ncclInvalidUsage : --group_depth ? ncclSuccess : launch(); }
@@ -405,7 +370,7 @@ ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataTyp
 #if RELEASE >= 2700
 ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
   Call call(comm, stream, 0, count, type);
-  return call.give(peer, from, 0), call.end();
+  return sends++, call.give(peer, from, 0), call.end();
 }
 
 ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
@@ -420,10 +385,12 @@ const char* ncclGetLastError(ncclComm_t) { return "the stand-in's detail"; }
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank, ncclConfig_t* given) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER, defaults = config;
   memcpy(&config, given, std::min(given->size, sizeof config));
-  if (config.magic != defaults.magic || config.version < 21400 || config.cgaClusterSize != defaults.cgaClusterSize) return ncclInvalidArgument;
-  return init(comm, ranks, id, rank, config.blocking != 0 || getenv("NCCL_COMM_BLOCKING"));
+  if (config.magic != defaults.magic || config.version < 21400 || !is_valid(ranks, id, rank)) return ncclInvalidArgument;
+  *comm = create(ranks, rank, gpu::current(), config.blocking != 0);
+  return (*comm)->carry_out([made = *comm, id] { return join(made, id.internal); });
 }
 
+// It only tells the proxy thread to stop once that has sent all.
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   Inside inside(comm);
   return ncclSuccess;
@@ -433,26 +400,29 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 #if RELEASE >= 22803 || defined(RCCL)
 #ifdef RCCL
 #define ncclAlltoAll ncclAllToAll
+constexpr bool IS_RCCL = true;
+#else
+constexpr bool IS_RCCL = false;
 #endif
 ncclResult_t ncclAlltoAll(const void* from, void* to, size_t count, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
-  Call call(comm, stream, __LINE__, count, type);
+  Call call(comm, stream, 0, count, type);
   if (from == to) call.result = ncclInvalidArgument;
   EACH_PEER call.give(peer, from, peer), call.take(peer, to, peer);
-  return call.end();
+  return hiding_progress(IS_RCCL, call.end());
 }
 
 ncclResult_t ncclGather(const void* from, void* to, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream) {
-  Call call(comm, stream, __LINE__, count, type, 0, root);
+  Call call(comm, stream, 0, count, type, 0, root);
   call.give(root, from, 0);
   EACH_PEER if (call.state.rank == root) call.take(peer, to, peer);
-  return call.end();
+  return hiding_progress(IS_RCCL, call.end());
 }
 
 ncclResult_t ncclScatter(const void* from, void* to, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream) {
-  Call call(comm, stream, __LINE__, count, type, 0, root);
+  Call call(comm, stream, 0, count, type, 0, root);
   EACH_PEER if (call.state.rank == root) call.give(peer, from, peer);
   call.take(root, to, 0);
-  return call.end();
+  return hiding_progress(IS_RCCL, call.end());
 }
 #endif
 

@@ -13,6 +13,7 @@ namespace sockets {
 inline std::filesystem::path file(const std::string& name) { return std::filesystem::temp_directory_path() / name; }
 inline sockaddr_in loopback(unsigned short port) { return {AF_INET, port, {{{127, 0, 0, 1}}}, {}}; }
 inline void close(int socket) { closesocket(socket); }
+inline void stop_writing(int socket) { shutdown(socket, SD_SEND); }
 inline int poll(pollfd* all, size_t count, int milliseconds) { return WSAPoll(all, count, milliseconds); }
 
 inline int ready(int socket) {
@@ -53,6 +54,7 @@ inline long receive(int link, void* to, size_t bytes) { return outcome(recv(link
 
 namespace sockets {
 using ::close, ::poll;
+inline void stop_writing(int socket) { shutdown(socket, SHUT_WR); }
 
 inline sockaddr_un address(const std::string& name) {
   sockaddr_un address{AF_UNIX, {}};

@@ -30,6 +30,7 @@ use crate::support::{PATIENCE, allocations, assert_error, is_exact};
 fn device_backends(#[case] setup: &str) {}
 
 mod groups;
+mod mismatches;
 
 fn is_vendor(comm: &dyn Communicator) -> bool {
     comm.group().backend().ends_with("ccl")
@@ -208,12 +209,15 @@ fn a_warm_call_allocates_nothing(#[case] setup: &str) {
     gpu::job(setup, 2).join_all();
 }
 
-#[test]
+#[rstest]
+#[case::nccl("nccl")]
+#[case::rccl("rccl")]
 #[ignore = "needs GPUs or the stand-ins"]
-fn nccl_calls_can_be_captured_and_a_dead_peer_ends_a_replay() {
+fn calls_can_be_captured_and_a_dead_peer_ends_a_replay(#[case] setup: &str) {
     in_each_rank(|| {
-        let (mut comm, gpu) = gpu::connect("nccl");
+        let (mut comm, gpu) = gpu::connect(setup);
         let mut values = gpu.buffer(&[1i32; 100]);
+        comm.all_reduce(values.buf_mut(..).unwrap().into(), Sum).unwrap();
         // This one is still pending during the capture, so the watchdog is making queries.
         sleep(Duration::from_millis(300 * comm.rank() as u64));
         comm.all_reduce(values.buf_mut(..).unwrap().into(), Sum).unwrap();
@@ -223,7 +227,7 @@ fn nccl_calls_can_be_captured_and_a_dead_peer_ends_a_replay() {
         });
         (0..3).for_each(|_| replay());
         comm.synchronize().unwrap();
-        assert_eq!(values.to_vec().unwrap(), [16; 100]);
+        assert_eq!(values.to_vec().unwrap(), [32; 100]);
         say("ready");
         if comm.rank() == 0 {
             replay();
@@ -233,7 +237,7 @@ fn nccl_calls_can_be_captured_and_a_dead_peer_ends_a_replay() {
         }
         processes::wait_to_be_killed();
     });
-    let mut job = gpu::job("nccl", 2);
+    let mut job = gpu::job(setup, 2);
     job.expect(0..2, &["ready"]);
     job.signal(1, Signal::KILL);
     job.expect([0], &["PeerLost by Some(1)"]);
@@ -288,11 +292,6 @@ fn nccl_refuses_what_it_cannot_do() {
         let refusals = [
             ("in place", comm.all_to_all(values.buf_mut(..).unwrap().into())),
             ("tags", comm.batch(&mut [Transfer::send(values.buf(..).unwrap(), peer).tag(1)])),
-            ("per-thread", {
-                let address = values.buf_mut(..).unwrap().as_mut_ptr();
-                // SAFETY: the buffer's own memory, in a call that is refused.
-                comm.broadcast(unsafe { BufMut::from_raw(address, 2, DType::I32, anyccl::Place::cuda(2 as _)) }, 0)
-            }),
             ("any rank", comm.batch(&mut [Transfer::recv_any(values.buf_mut(..).unwrap())])),
         ];
         refusals
@@ -390,36 +389,27 @@ fn a_rank_that_aborts_or_leaves_ends_the_call(#[case] setup: &str, #[values(true
     job.join_all();
 }
 
+/// The peer is late by more than a drop would wait for a failed job.
 #[rstest]
-#[case::nccl("nccl compare_calls=on")]
-#[case::shm_cuda("shm")]
 #[ignore = "needs GPUs or the stand-ins"]
-fn v6_mismatches_show_both_sides(#[case] setup: &str, #[values("type", "place", "length", "transfer")] what: &str) {
+fn dropping_nccl_waits_for_pending_calls_until_the_timeout(#[values(true, false)] is_in_time: bool) {
     in_each_rank(|| {
-        let (mut comm, gpu) = gpu::connect(setup);
-        every_collective(&mut *comm, &mut Gpu::new(setup, &processes::config()), setup, &[3]);
-        let (mut floats, mut integers, odd) = (gpu.buffer(&[0f32; 8]), gpu.buffer(&[0i32; 8]), comm.rank() == 1);
-        let call = match what {
-            "type" if odd => comm.all_reduce(integers.buf_mut(..).unwrap().into(), Sum),
-            "place" if odd => comm.all_reduce(Io::in_place(&mut [0f32; 8]), Sum),
-            "length" if odd => comm.gather_v(
-                Io::from_bufs(floats.buf(..5).unwrap(), BufMut::new(&mut [0u8; 0])),
-                Layout::counts(&[]),
-                0,
-            ),
-            "length" => comm.gather_v(floats.buf_mut(..).unwrap().into(), Layout::counts(&[4, 4]), 0),
-            "transfer" if odd => comm.send(integers.buf(..).unwrap(), 0),
-            "transfer" => comm.recv(floats.buf_mut(..).unwrap(), 1),
-            _ => comm.all_reduce(floats.buf_mut(..).unwrap().into(), Sum),
-        };
-        say_error(&call.and_then(|()| comm.barrier()).unwrap_err());
+        let (mut comm, gpu) = gpu::connect("nccl");
+        let mut values = gpu.buffer(&[1u32; 100]);
+        comm.all_reduce(values.buf_mut(..).unwrap().into(), Sum).unwrap();
+        if comm.rank() == 1 {
+            sleep(Duration::from_secs(if is_in_time { 4 } else { 12 }));
+        }
+        let made = comm.run(Call::all_reduce(values.buf_mut(..).unwrap().into(), Sum).timeout(PATIENCE));
+        drop(comm);
+        made.map_or_else(|error| say_error(&error), |()| say(format_args!("sum {}", values.to_vec().unwrap()[99])));
     });
-    let words = match what {
-        "place" => ["Mismatch", "f32 on a device", "(f32, "],
-        "length" => ["Mismatch", "sends 5", "expects 4"],
-        _ => ["Mismatch", "(f32", "(i32"],
-    };
-    gpu::job(setup, 2).expect(0..2, &words);
+    let mut job = gpu::job("nccl timeout=8", 2);
+    match is_in_time {
+        true => job.expect(0..2, &["sum 4"]),
+        false => job.expect([1], &["Aborted by Some(0)", "unfinished"]),
+    }
+    job.join_all();
 }
 
 #[test]

@@ -2,14 +2,17 @@
 
 use std::time::Duration;
 
-use anyccl::ReduceOp::{Avg, Sum};
-use anyccl::{Call, ErrorKind, Stream};
+use anyccl::ReduceOp::Sum;
+use anyccl::{BufMut, Call, DType, ErrorKind, Stream};
 use rstest::rstest;
 
 use crate::devices;
-use crate::support::gpu::{self, Gpu, in_repository};
+use crate::support::gpu::{self, Count, Gpu, in_repository};
 use crate::support::processes::{self, Job, in_each_rank, say, say_error};
 use crate::support::{PATIENCE, assert_error, builder, each_on_a_thread};
+
+mod vendor_features;
+mod vendor_rules;
 
 const OLD_NCCL: &str = "target/stand_ins/nccl-21205";
 const CUDA_AWARE_UCX: &str = "target/stand_ins/cuda-aware/libucp_with_cuda.so";
@@ -20,23 +23,16 @@ fn job_with(setup: &str, ranks: usize, variable: &str, value: impl ToString) -> 
     gpu::start(job, setup, ranks)
 }
 
-/// Release 2.12 blocks, and has no gather, scatter or all-to-all.
-#[rstest]
+/// Release 2.12 has no gather, scatter, all-to-all or split.
+#[test]
 #[ignore = "needs the stand-ins"]
-fn an_old_release_works_alone_and_beside_a_new_one(#[values(0, 1)] first_old_rank: usize) {
+fn an_old_release_works() {
     in_each_rank(|| {
         let (mut comm, mut gpu) = gpu::connect("nccl");
         devices::every_collective(&mut *comm, &mut gpu, "nccl", &[0, 1, 5000]);
-        devices::transfers(&mut *comm, &gpu);
+        devices::transfers(&mut *comm.split(Some(0), 0).unwrap().unwrap(), &gpu);
     });
-    let mut job = Job::new("nccl", 3);
-    for rank in 0..3 {
-        if rank == first_old_rank {
-            job.set("ANYCCL_NCCL_LIBRARY", in_repository(OLD_NCCL).display());
-        }
-        job.start_rank(rank);
-    }
-    job.join_all();
+    job_with("nccl", 3, "ANYCCL_NCCL_LIBRARY", in_repository(OLD_NCCL).display()).join_all();
 }
 
 #[rstest]
@@ -72,20 +68,6 @@ fn a_vendor_error_reaches_all_ranks(#[case] fault: &str, #[case] code: &str, #[v
     job.join_all();
 }
 
-/// Without `compare_calls`, calls that differ hang on the device, where the watchdog finds them.
-#[test]
-#[ignore = "needs the stand-ins"]
-fn the_watchdog_finds_a_mismatch() {
-    in_each_rank(|| {
-        let (mut comm, gpu) = gpu::connect("nccl");
-        let (mut values, op) = (gpu.buffer(&[0f32; 8]), [Sum, Avg][comm.rank()]);
-        comm.all_reduce(values.buf_mut(..).unwrap().into(), op).unwrap();
-        values.to_vec().unwrap();
-        say_error(&comm.barrier().unwrap_err());
-    });
-    gpu::job("nccl", 2).expect(0..2, &["Mismatch", "sum)", "avg)"]);
-}
-
 #[test]
 #[ignore = "needs the stand-ins"]
 fn ungrouped_sends_block_and_time_out_naming_the_peer() {
@@ -93,8 +75,9 @@ fn ungrouped_sends_block_and_time_out_naming_the_peer() {
         let (mut comm, gpu) = gpu::connect("nccl");
         let (mut values, peer) = (gpu.buffer(&[0f32; 8]), 1 - comm.rank());
         let mut send = [anyccl::Transfer::send(values.buf(..).unwrap(), peer)];
-        comm.run(Call::batch(&mut send).timeout(Duration::from_secs(1))).unwrap();
-        say_error(&comm.recv(values.buf_mut(..).unwrap(), peer).and_then(|()| comm.synchronize()).unwrap_err());
+        let sent = comm.run(Call::batch(&mut send).timeout(Duration::from_secs(1)));
+        let received = sent.and_then(|()| comm.recv(values.buf_mut(..).unwrap(), peer));
+        say_error(&received.and_then(|()| comm.synchronize()).unwrap_err());
     });
     gpu::job("nccl", 2).expect(0..2, &["Timeout by Some(", "send timed out"]);
 }
@@ -123,22 +106,26 @@ fn a_cuda_aware_library_moves_device_memory_itself(
 }
 
 #[rstest]
-#[case::all_have_it("device=cuda", "", "nccl")]
-#[case::amd("device=rocm", "", "rccl")]
-#[case::one_lacks_it("device=cuda", "/missing", "shm")]
-#[case::one_device_for_all("device=cuda:3", "", "shm")]
-#[case::exact_order("device=cuda exact_order=true", "", "shm")]
+#[case::all_have_it("device=cuda", "", "nccl", "")]
+#[case::amd("device=rocm", "", "rccl", "")]
+#[case::asked_for("shm device=cuda", "", "shm", "")]
+#[case::one_lacks_it("device=cuda", "/missing", "shm", "on rank 2: NCCL cannot be used")]
+#[case::one_device_for_all("device=cuda:3", "", "shm", "share a device")]
+#[case::exact_order("device=cuda exact_order=true", "", "shm", "exact_order")]
 #[ignore = "needs the stand-ins"]
-fn auto_prefers_the_vendor_if_all_ranks_can(
+fn auto_prefers_the_vendor_if_all_ranks_can_and_else_says_why_once(
     #[case] setup: &str,
     #[case] last_ranks_library: &str,
     #[case] backend: &str,
+    #[case] reason: &str,
 ) {
     in_each_rank(|| {
+        tracing_subscriber::fmt().with_max_level(tracing_subscriber::filter::LevelFilter::WARN).init();
         let (mut comm, gpu) = gpu::connect(setup);
-        let mut values = gpu.buffer(&[1u32]);
-        comm.all_reduce(values.buf_mut(..).unwrap().into(), Sum).unwrap();
-        say(format_args!("{} gives {:?}", comm.group().backend(), values.to_vec().unwrap()));
+        let (mut child, mut values) =
+            (comm.split(Some(0), -(comm.rank() as i64)).unwrap().unwrap(), gpu.buffer(&[1u32]));
+        child.all_reduce(values.buf_mut(..).unwrap().into(), Sum).unwrap();
+        assert_eq!((comm.group().backend(), values.to_vec().unwrap()), (backend, vec![3]));
     });
     let mut job = Job::new(setup, 3);
     (0..2).for_each(|rank| job.start_rank(rank));
@@ -146,7 +133,12 @@ fn auto_prefers_the_vendor_if_all_ranks_can(
         job.set("ANYCCL_NCCL_LIBRARY", last_ranks_library);
     }
     job.start_rank(2);
-    job.expect(0..3, &[&format!("{backend} gives [3]")]);
+    let warnings: Vec<_> = (0..3).flat_map(|rank| job.join(rank)).filter(|line| line.contains("WARN")).collect();
+    assert_eq!(warnings.len(), usize::from(!reason.is_empty()), "{warnings:?}");
+    assert!(
+        warnings.iter().all(|line| line.contains("staged through the host") && line.contains(reason)),
+        "{warnings:?}"
+    );
 }
 
 #[rstest]
@@ -196,15 +188,4 @@ fn the_stand_in_is_strict() {
         assert_eq!((seen, values.to_vec().unwrap()), ([1; 8], vec![2; 8]), "another stream sees the old bytes");
     });
     Job::start("auto", 1).join_all();
-}
-
-#[test]
-#[ignore = "needs the stand-ins"]
-fn connect_keeps_its_deadline_when_the_user_asks_for_blocking() {
-    in_each_rank(|| say_error(&anyccl::connect(&processes::config()).unwrap_err()));
-    let mut job = Job::new("nccl timeout=3", 2);
-    job.set("NCCL_COMM_BLOCKING", 1);
-    job.set("STAND_IN_FAULT", "hang_in_init");
-    job.start_all();
-    job.expect(0..2, &["Timeout"]);
 }

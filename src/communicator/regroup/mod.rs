@@ -11,7 +11,7 @@ pub(crate) use self::split::split;
 use crate::communicator::Communicator;
 use crate::control::{Charter, Member, Members, Reservation};
 use crate::error::{Result, error};
-use crate::group::Group;
+use crate::group::{Group, Inherited};
 use crate::os::resources;
 use crate::tune::{Identity, Offer};
 
@@ -48,6 +48,7 @@ fn found(
     reservation: Reservation,
     (name, generation): (String, u32),
     members: &[(usize, u64)],
+    inherited: Option<Inherited>,
 ) -> Result<Box<dyn Communicator>> {
     let control = parent.control();
     let own = (parent.rank(), reservation.seat);
@@ -62,6 +63,7 @@ fn found(
         generation,
     };
     let (aborts, child) = (control.aborts(), parent.child(reservation, charter, rank));
+    child.set_inherited(inherited);
     control.set_offspring(Arc::downgrade(child.control()));
     if control.aborts() != aborts {
         child.abort_handle().abort();

@@ -68,8 +68,13 @@ impl Shrink<'_> {
                 Next::Malformed => return Err(error!(Backend, "the ranks have agreed on a malformed group")),
             }
             let charter = &group.control().charter;
-            connected =
-                found(group, reservation, (charter.name_after_shrink(vote), charter.generation + 1), &decision.members);
+            connected = found(
+                group,
+                reservation,
+                (charter.name_after_shrink(vote), charter.generation + 1),
+                &decision.members,
+                None,
+            );
             blamed = connected.as_ref().err().map(|cause| self.blamed_by(cause)).unwrap_or_default();
         }
     }

@@ -76,13 +76,15 @@ impl DeviceCall<'_> {
 }
 
 fn wait_for(current: &Current<'_>, event: &Event, waiter: &mut Waiter<'_>) -> Result<()> {
-    waiter.until_device(|| current.has_passed(event))
+    // Another thread may be capturing a graph.
+    current.beside_captures(|| waiter.until_device(|| current.has_passed(event)))
 }
 
 /// Before pinned memory that copies may still be using is freed. This waits for our own device only.
 fn wait_out(event: &Event) {
     if let Ok(current) = event.device().enter() {
-        while matches!(current.has_passed(event), Ok(false)) {
+        // A capture that hides the event may be this thread's own. HIP's freeing waits for the device anyway.
+        while !current.is_hidden(event) && matches!(current.beside_captures(|| current.has_passed(event)), Ok(false)) {
             std::thread::sleep(std::time::Duration::from_micros(200));
         }
     }

@@ -35,6 +35,21 @@ fn is_cuda(setup: &str) -> bool {
     !setup.contains("rocm") && !setup.contains("rccl")
 }
 
+/// All the functions that the tests call take words, and ignore any extra.
+fn call_in(library: &str, name: &str, [a, b, c, d]: [usize; 4]) -> c_int {
+    type Function = unsafe extern "C" fn(usize, usize, usize, usize) -> c_int;
+    // SAFETY: the library is loaded already, and each caller passes what its function takes.
+    unsafe { libloading::Library::new(library).unwrap().get::<Function>(name).unwrap()(a, b, c, d) }
+}
+
+#[cfg(target_os = "linux")]
+pub enum Count {
+    Launches,
+    Threads,
+    Splits,
+    Premultiplied,
+}
+
 pub struct Gpu {
     pub stream: Stream,
     is_cuda: bool,
@@ -58,34 +73,58 @@ impl Gpu {
         self.stream.place().stream().addr()
     }
 
-    /// Calls a function of the CUDA driver, as a framework would. All of these take words, and ignore any extra.
+    /// The device's memory, on the stream with this handle.
+    #[cfg(target_os = "linux")]
+    pub fn place_on(&self, stream: usize) -> Place {
+        [Place::rocm, Place::cuda][usize::from(self.is_cuda)](ptr::without_provenance_mut(stream))
+    }
+
+    /// Calls a function of the CUDA driver, or its namesake in HIP, as a framework would.
     pub fn call(&self, name: &str, arguments: [usize; 4]) -> c_int {
-        assert!(self.is_cuda);
-        type Function = unsafe extern "C" fn(usize, usize, usize, usize) -> c_int;
-        // SAFETY: the library is loaded already, and each caller passes what its function takes.
-        unsafe {
-            let driver = libloading::Library::new(if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" }).unwrap();
-            driver.get::<Function>(name).unwrap()(arguments[0], arguments[1], arguments[2], arguments[3])
+        match self.is_cuda {
+            true => call_in(if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" }, name, arguments),
+            false => call_in(
+                "libamdhip64.so",
+                &format!("hip{}", name.trim_end_matches("_v2").trim_start_matches("cu")),
+                arguments,
+            ),
         }
+    }
+
+    /// How often the stand-in NCCL or RCCL has done this in this process.
+    #[cfg(target_os = "linux")]
+    pub fn count(&self, what: Count) -> c_int {
+        call_in(if self.is_cuda { "libnccl.so.2" } else { "librccl.so.1" }, "stand_in_count", [what as usize, 0, 0, 0])
     }
 
     /// Leaves the stream's device current on this thread.
     pub fn make_current(&self) -> usize {
+        if !self.is_cuda {
+            let index = processes::config().device_index(0).unwrap();
+            assert_eq!(self.call("SetDevice", [index, 0, 0, 0]), 0);
+            return index;
+        }
         let mut context = 0usize;
         assert_eq!(self.call("cuStreamGetCtx", [self.raw_stream(), (&raw mut context).expose_provenance(), 0, 0]), 0);
         assert_eq!(self.call("cuCtxSetCurrent", [context, 0, 0, 0]), 0);
         context
     }
 
-    /// Enqueues a pause, and then a write of `byte` over the whole buffer.
+    /// Enqueues a write of `byte` over the whole buffer.
+    pub fn fill(&self, buffer: &mut DeviceBuffer<u8>, byte: u8) {
+        self.make_current();
+        let address = buffer.buf_mut(..).unwrap().as_mut_ptr().addr();
+        assert_eq!(self.call("cuMemsetD8Async", [address, byte.into(), buffer.len(), self.raw_stream()]), 0);
+    }
+
+    /// The same after a pause on the stream.
     pub fn fill_late(&self, buffer: &mut DeviceBuffer<u8>, byte: u8) {
         extern "C" fn pause(_: *mut c_void) {
             std::thread::sleep(std::time::Duration::from_millis(300));
         }
         self.make_current();
         assert_eq!(self.call("cuLaunchHostFunc", [self.raw_stream(), pause as extern "C" fn(_) as usize, 0, 0]), 0);
-        let address = buffer.buf_mut(..).unwrap().as_mut_ptr().addr();
-        assert_eq!(self.call("cuMemsetD8Async", [address, byte.into(), buffer.len(), self.raw_stream()]), 0);
+        self.fill(buffer, byte);
     }
 
     /// Captures what `body` enqueues, in the strictest mode, and returns a function that replays it.

@@ -1,0 +1,116 @@
+//! The calls that the device has not finished. Its lock is never held over a vendor's call that can block.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::device::{Current, Device, Event, StreamHandle};
+use crate::error::Result;
+use crate::group::Snapshot;
+
+const EVENTS: usize = 256;
+/// The last few events are kept for streams that have none pending.
+const RESERVED_EVENTS: usize = 32;
+
+/// What the watchdog has to know of a call.
+#[derive(Clone, Copy)]
+pub(super) struct Watched {
+    /// Counts this rank's device calls, from 1.
+    pub number: u64,
+    pub call: Snapshot,
+    pub timeout: Duration,
+    /// The rank that it waits for, if there is only one.
+    pub peer: Option<usize>,
+}
+
+/// A call; or several on one stream, if they came faster than events were free.
+struct Entry {
+    watched: Watched,
+    /// A call that is being captured has none, and is over once the vendor has returned.
+    event: Option<(Arc<Event>, StreamHandle)>,
+    /// Whether the caller is still enqueueing it, which may block.
+    is_open: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Pending {
+    entries: VecDeque<Entry>,
+    spare: Vec<Arc<Event>>,
+    pub made: u64,
+    /// For when a call has finished here, and the other ranks have yet to confirm it.
+    pub last_collective: Option<Snapshot>,
+    pub last_batch: Option<Snapshot>,
+    pub last_batch_number: u64,
+    /// Whether a call has been captured, and may be replayed without our knowing.
+    pub has_graphs: bool,
+    /// Whether the watchdog has found nothing to watch, and looks less often.
+    pub is_idle: bool,
+}
+
+impl Pending {
+    pub fn new(device: &Arc<Device>) -> Result<Self> {
+        let spare = (0..EVENTS).map(|_| device.event().map(Arc::new)).collect::<Result<_>>()?;
+        Ok(Self { entries: VecDeque::with_capacity(EVENTS + 1), spare, ..Self::default() })
+    }
+
+    /// Starts to watch the next call. Returns the event to record on `stream` after it, and before [`close`](Self::close).
+    #[inline]
+    pub fn open(
+        &mut self,
+        device: &Arc<Device>,
+        stream: Option<StreamHandle>,
+        (call, peer): (Snapshot, Option<usize>),
+    ) -> Result<Option<Arc<Event>>> {
+        self.made += 1;
+        let watched = Watched { number: self.made, call, timeout: call.timeout(), peer };
+        let is_on_stream = |entry: &&mut Entry| entry.event.as_ref().map(|event| event.1) == stream;
+        if self.spare.len() <= RESERVED_EVENTS
+            && let Some(entry) = self.entries.iter_mut().rfind(is_on_stream)
+        {
+            let timeout = entry.watched.timeout.saturating_add(watched.timeout);
+            (entry.watched, entry.is_open) = (Watched { number: entry.watched.number, timeout, ..watched }, true);
+            return Ok(entry.event.as_ref().map(|(event, _)| Arc::clone(event)));
+        }
+        let take = |_| self.spare.pop().map_or_else(|| device.event().map(Arc::new), Ok);
+        let event = stream.map(take).transpose()?;
+        self.entries.push_back(Entry { watched, event: event.clone().zip(stream), is_open: true });
+        Ok(event)
+    }
+
+    #[inline]
+    pub fn close(&mut self) {
+        self.entries.iter_mut().rfind(|entry| entry.is_open).into_iter().for_each(|entry| entry.is_open = false);
+        if self.entries.back().is_some_and(|entry| entry.event.is_none()) {
+            self.entries.pop_back();
+        }
+    }
+
+    /// Forgets the calls that the device has passed, unless `check` then fails. An aborted stream, ours or a peer's, runs
+    /// on with garbage, so having passed proves nothing by itself.
+    pub fn retire(&mut self, current: &Current<'_>, check: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mut passed = 0;
+        while let Some(Entry { event: Some((event, _)), is_open: false, .. }) = self.entries.get(passed)
+            && current.has_passed(event)?
+        {
+            passed += 1;
+        }
+        check()?;
+        self.spare.extend(self.entries.drain(..passed).filter_map(|entry| Some(entry.event?.0)));
+        Ok(())
+    }
+
+    /// How many calls have finished, counting from the first.
+    pub fn finished(&self) -> u64 {
+        self.oldest().map_or(self.made, |oldest| oldest.number - 1)
+    }
+
+    pub fn oldest(&self) -> Option<Watched> {
+        self.entries.front().map(|entry| entry.watched)
+    }
+
+    /// Whether a capture keeps us from asking if the oldest call has finished, while the caller is not blocked.
+    pub fn is_hidden(&self, current: &Current<'_>) -> bool {
+        let event = self.entries.front().and_then(|entry| entry.event.as_ref());
+        event.is_some_and(|(event, _)| current.is_hidden(event)) && !self.entries.iter().any(|entry| entry.is_open)
+    }
+}

@@ -1,0 +1,59 @@
+// The stand-in NCCL's reductions.
+#pragma once
+#include <nccl.h>
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+struct Bf16 {
+  unsigned short bits;
+  Bf16(float value = 0) {
+    unsigned wide;
+    memcpy(&wide, &value, 4);
+    bits = (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+  }
+  operator float() const {
+    unsigned wide = unsigned(bits) << 16;
+    float value;
+    return memcpy(&value, &wide, 4), value;
+  }
+};
+
+template <class T, class Wide>
+void scale(char* values, size_t bytes, const char* factor) {
+  for (T* value = (T*)values; value != (T*)(values + bytes); value++) *value = T(Wide(*value) * Wide(*(const T*)factor));
+}
+
+// From the last rank down, rounding at every step, and skipping NaN in min and max.
+template <class T, class Wide>
+void reduce(char* to, const char* all, size_t bytes, int ranks, ncclRedOp_t op) {
+  for (size_t at = 0; at < bytes / sizeof(T); at++) {
+    T total = ((const T*)(all + (ranks - 1) * bytes))[at];
+    for (int rank = ranks - 2; rank >= 0; rank--) {
+      T next = ((const T*)(all + rank * bytes))[at];
+      if (op == ncclMin || op == ncclMax) {
+        if (total != total || (op == ncclMin ? next < total : next > total)) total = next;
+      } else {
+        total = T(op == ncclProd ? Wide(total) * Wide(next) : Wide(total) + Wide(next));
+      }
+    }
+    if (op == ncclAvg) total = total < 0 || !std::is_integral_v<T> ? T(total / (std::conditional_t<std::is_integral_v<T>, long long, Wide>)ranks) : T(Wide(total) / ranks);
+    ((T*)to)[at] = total;
+  }
+}
+
+struct Arithmetic {
+  size_t size;
+  decltype(&::reduce<float, float>) reduce;
+  decltype(&::scale<float, float>) scale;
+};
+
+template <class T, class Wide>
+constexpr Arithmetic arithmetic{sizeof(T), reduce<T, Wide>, scale<T, Wide>};
+
+// In the order of ncclDataType_t.
+constexpr Arithmetic BY_TYPE[] = {arithmetic<int8_t, uint64_t>,   arithmetic<uint8_t, uint64_t>, arithmetic<int32_t, uint64_t>,
+                                  arithmetic<uint32_t, uint64_t>, arithmetic<int64_t, uint64_t>, arithmetic<uint64_t, uint64_t>,
+                                  arithmetic<_Float16, float>,    arithmetic<float, float>,      arithmetic<double, double>,
+                                  arithmetic<Bf16, float>};
