@@ -226,7 +226,8 @@ impl<'a> Buf<'a> {
     ///
     /// # Safety
     /// The memory must be in `place`, initialised, and left unchanged by anything but the call for `'a`. For device
-    /// memory that lasts until the stream has run the call, and the stream must be valid for as long.
+    /// memory that lasts until the stream has run the call, and the stream must be valid for as long. On ROCm the
+    /// stream must be valid until `synchronize` has returned, or the communicator has been dropped.
     #[inline]
     pub unsafe fn from_raw(ptr: *const c_void, len: usize, dtype: DType, place: Place) -> Self {
         // SAFETY: the caller's promise.
@@ -259,7 +260,8 @@ impl<'a> BufMut<'a> {
     ///
     /// # Safety
     /// The memory must be in `place`, initialised, writable, and used by nothing but the call for `'a`. For device
-    /// memory that lasts until the stream has run the call, and the stream must be valid for as long.
+    /// memory that lasts until the stream has run the call, and the stream must be valid for as long. On ROCm the
+    /// stream must be valid until `synchronize` has returned, or the communicator has been dropped.
     #[inline]
     pub unsafe fn from_raw(ptr: *mut c_void, len: usize, dtype: DType, place: Place) -> Self {
         // SAFETY: the caller's promise.

@@ -35,7 +35,7 @@ pub struct Call<'a, 'b> {
     pub(crate) output_layout: Option<Layout<'a>>,
     /// The checksum of the lengths given to [`coalesced`](Self::coalesced), or 0.
     pub(crate) list: u32,
-    pub(crate) factor: Option<&'a Region>,
+    pub(crate) factor: Option<Region>,
     pub(crate) transfers: &'b mut [Transfer<'a>],
     pub(crate) timeout: Option<Duration>,
     borrow: PhantomData<&'a mut [u8]>,
@@ -176,8 +176,8 @@ impl<'a, 'b> Call<'a, 'b> {
     ///
     /// This is for device memory on `nccl` and `rccl`, where it costs no pass over the data. Elsewhere it is `Unsupported`.
     #[inline]
-    pub fn premultiplied(self, factor: &'a Buf<'a>) -> Self {
-        Self { factor: Some(&factor.region), ..self }
+    pub fn premultiplied(self, factor: Buf<'a>) -> Self {
+        Self { factor: Some(factor.region), ..self }
     }
 
     /// Replaces the communicator's timeout for this call.

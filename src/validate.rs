@@ -36,7 +36,7 @@ pub(crate) fn validate(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Res
         call.list == 0 || matches!(call.operation, AllReduce | AllGather | ReduceScatter | AllToAll),
         "the call is coalesced; expected that only of all_reduce, all_gather, reduce_scatter or all_to_all"
     );
-    call.factor.map_or(Ok(()), |factor| check_factor(call, factor))?;
+    call.factor.as_ref().map_or(Ok(()), |factor| check_factor(call, factor))?;
     match call.operation {
         Synchronize => Ok(None),
         Batch => check_batch(call.transfers, rank, size).map(|()| None),

@@ -100,43 +100,39 @@ impl Current<'_> {
     #[inline]
     pub unsafe fn record(&self, event: &Event, stream: StreamHandle) -> Result<()> {
         event.stream.store(stream.0, Relaxed);
+        event.is_pending.store(true, Relaxed);
         // SAFETY: the caller's promise.
         self.call("record an event on the stream", |api| unsafe { (api.record)(event.handle(), stream) })
     }
 
-    /// What HIP says of capturing on the event's last stream. When it is asked about the event it reads that stream, even
-    /// one that has been destroyed, and ends the stream's capture in any mode.
-    fn is_hip_capturing(&self, event: &Event) -> std::result::Result<bool, Status> {
-        let (runtime, stream, mut capture) = (&self.device.runtime, event.stream.load(Relaxed), CaptureStatus::NONE);
-        if matches!(runtime.flavour, Flavour::Cuda(_)) || stream.is_null() {
-            return Ok(false);
-        }
-        // SAFETY: HIP looks the handle up among its live streams before it uses it.
-        match unsafe { (runtime.api.is_capturing)(StreamHandle(stream), &mut capture) } {
-            Status::SUCCESS => Ok(capture != CaptureStatus::NONE),
-            status => Err(status),
-        }
-    }
-
-    /// Whether [`has_passed`](Self::has_passed) cannot tell until a capture has ended.
+    /// Whether [`has_passed`](Self::has_passed) cannot tell until a capture has ended. When HIP is asked about an event,
+    /// it ends a capture on the event's stream, in any mode and however long before the event was recorded.
     pub fn is_hidden(&self, event: &Event) -> bool {
-        self.is_hip_capturing(event) == Ok(true)
+        let (runtime, mut capture) = (&self.device.runtime, CaptureStatus::NONE);
+        if matches!(runtime.flavour, Flavour::Hip(_))
+            && event.is_pending.load(Relaxed)
+            && let stream @ StreamHandle(raw) = StreamHandle(event.stream.load(Relaxed))
+            && !raw.is_null()
+        {
+            // SAFETY: on HIP, a stream has to live until its calls are known to be done.
+            unsafe { (runtime.api.is_capturing)(stream, &mut capture) };
+        }
+        capture != CaptureStatus::NONE
     }
 
-    /// Whether the stream is known to have passed the event's last recording, if it has one.
+    /// Whether the stream is known to have passed the event's last recording, if it has one. Once it has, the runtime is
+    /// not asked again, since HIP would read a stream that may be gone by then.
     #[inline]
     pub fn has_passed(&self, event: &Event) -> Result<bool> {
-        match self.is_hip_capturing(event) {
-            Ok(true) => return Ok(false),
-            // A stream may be destroyed only once it has run our calls.
-            Err(Status::DESTROYED) => return Ok(true),
-            _ => {}
+        if event.is_pending.load(Relaxed) && !self.is_hidden(event) {
+            // SAFETY: the event is alive.
+            match unsafe { (self.device.runtime.api.query)(event.handle()) } {
+                Status::NOT_READY | Status::CAPTURED_EVENT => return Ok(false),
+                status => self.device.runtime.check(status, "finish the stream's work")?,
+            }
+            event.is_pending.store(false, Relaxed);
         }
-        // SAFETY: the event is alive.
-        match unsafe { (self.device.runtime.api.query)(event.handle()) } {
-            Status::NOT_READY | Status::CAPTURED_EVENT => Ok(false),
-            status => self.device.runtime.check(status, "finish the stream's work").map(|()| true),
-        }
+        Ok(!event.is_pending.load(Relaxed))
     }
 
     /// For two timed events that were recorded in this order on one stream. `None` until it has passed both.

@@ -1,18 +1,20 @@
 //! What a device hands out, given back on drop.
 
 use std::ffi::c_void;
-use std::sync::Arc;
-use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::{Arc, Mutex};
 
 use super::runtime::Device;
 use super::sys::{Address, Driver, EventHandle, Flags, Status, StreamHandle};
+use crate::buffer::Memory;
 use crate::error::Result;
+use crate::sync::lock;
 
 pub(crate) struct Owned<H: Copy> {
     device: Arc<Device>,
     handle: H,
     /// Needs the handle to be live and no longer in use.
-    release: unsafe fn(&Driver, H) -> Status,
+    release: unsafe fn(&Device, &Driver, H) -> Status,
 }
 
 pub(crate) type OwnedStream = Owned<StreamHandle>;
@@ -21,8 +23,9 @@ pub(crate) type Allocation = Owned<Address>;
 
 pub(crate) struct Event {
     owned: Owned<EventHandle>,
-    /// The stream that it was last recorded on.
+    /// The stream that it was last recorded on, and whether that has yet to be seen past it.
     pub(super) stream: AtomicPtr<c_void>,
+    pub(super) is_pending: AtomicBool,
 }
 
 impl Event {
@@ -41,7 +44,7 @@ impl<H: Copy + Default> Owned<H> {
         device: &Arc<Device>,
         attempt: &str,
         create: impl FnOnce(&Driver, *mut H) -> Status,
-        release: unsafe fn(&Driver, H) -> Status,
+        release: unsafe fn(&Device, &Driver, H) -> Status,
     ) -> Result<Self> {
         let mut handle = H::default();
         device.enter()?.call(attempt, |api| create(api, &mut handle))?;
@@ -61,7 +64,7 @@ impl<H: Copy + Default> Owned<H> {
 impl<H: Copy> Drop for Owned<H> {
     fn drop(&mut self) {
         // SAFETY: the handle is ours, and this is its last use.
-        let release = |api: &Driver| unsafe { (self.release)(api, self.handle) };
+        let release = |api: &Driver| unsafe { (self.release)(&self.device, api, self.handle) };
         if let Err(error) = self.device.enter().and_then(|current| current.call("free a resource", release)) {
             tracing::debug!("{error}");
         }
@@ -81,26 +84,43 @@ impl Device {
 
     fn event_with(self: &Arc<Self>, flags: Flags) -> Result<Event> {
         let create = |api: &Driver, event| unsafe { (api.create_event)(event, flags) };
-        let owned = Owned::create(self, "create an event", create, |api, event| unsafe { (api.destroy_event)(event) })?;
-        Ok(Event { owned, stream: AtomicPtr::default() })
+        let owned =
+            Owned::create(self, "create an event", create, |_, api, event| unsafe { (api.destroy_event)(event) })?;
+        Ok(Event { owned, stream: AtomicPtr::default(), is_pending: AtomicBool::new(false) })
     }
 
     pub fn stream(self: &Arc<Self>) -> Result<OwnedStream> {
-        let create = |api: &Driver, stream| unsafe { (api.create_stream)(stream, Flags::NON_BLOCKING_STREAM) };
-        Owned::create(self, "create a stream", create, |api, stream| unsafe { (api.destroy_stream)(stream) })
+        // HIP reads an event's stream whenever it is asked about the event, so its streams are used again, not destroyed.
+        static SPARE: Mutex<Vec<(usize, StreamHandle)>> = Mutex::new(Vec::new());
+        let is_own = |spare: &mut (usize, _)| self.runtime.memory == Memory::Rocm && spare.0 == self.index;
+        let spare = lock(&SPARE).extract_if(.., is_own).next();
+        let create = |api: &Driver, stream: *mut StreamHandle| match spare {
+            Some((_, spare)) => unsafe {
+                stream.write(spare);
+                Status::SUCCESS
+            },
+            None => unsafe { (api.create_stream)(stream, Flags::NON_BLOCKING_STREAM) },
+        };
+        Owned::create(self, "create a stream", create, |device, api, stream| match device.runtime.memory {
+            Memory::Rocm => {
+                lock(&SPARE).push((device.index, stream));
+                Status::SUCCESS
+            }
+            _ => unsafe { (api.destroy_stream)(stream) },
+        })
     }
 
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Allocation> {
         let create = |api: &Driver, address| unsafe { (api.allocate)(address, bytes.max(1)) };
         let attempt = format!("allocate {bytes} bytes on the device");
-        Owned::create(self, &attempt, create, |api, address| unsafe { (api.free)(address) })
+        Owned::create(self, &attempt, create, |_, api, address| unsafe { (api.free)(address) })
     }
 
     pub fn allocate_pinned(self: &Arc<Self>, bytes: usize) -> Result<Allocation> {
         let create = |api: &Driver, address: *mut Address| unsafe {
             (api.allocate_pinned)(address.cast::<*mut c_void>(), bytes, 0)
         };
-        Owned::create(self, "allocate pinned memory", create, |api, address| unsafe { (api.free_pinned)(address.0) })
+        Owned::create(self, "allocate pinned memory", create, |_, api, address| unsafe { (api.free_pinned)(address.0) })
     }
 }
 

@@ -356,7 +356,7 @@ Status EITHER(cuStreamWaitEvent, hipStreamWaitEvent)(StreamHandle on, EventHandl
 }
 
 Status EITHER(cuEventQuery, hipEventQuery)(EventHandle handle) {
-  EITHER(NOT_DURING_CAPTURE, NEEDS_DEVICE);
+  NOT_DURING_CAPTURE;
   auto event = find(state.events, handle, current_device);
   if (!event) return INVALID_HANDLE;
 #ifdef HIP
@@ -393,7 +393,7 @@ Status EITHER(cuThreadExchangeStreamCaptureMode, hipThreadExchangeStreamCaptureM
 
 Status EITHER(cuStreamIsCapturing, hipStreamIsCapturing)(StreamHandle handle, CaptureStatus* status) {
 #ifdef HIP
-  if (std::lock_guard held(state.lock); handle && !state.streams.contains(handle)) return hipErrorContextIsDestroyed;
+  if (std::lock_guard held(state.lock); handle && !state.streams.contains(handle)) gpu::violation("HIP 7 read a destroyed stream");
 #endif
   NEEDS_STREAM(handle);
   return *status = CaptureStatus(stream->capture ? 1 + stream->invalidated : 0), OK;

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 
-use anyccl::{AbortHandle, Communicator, Error, ErrorKind, Operation, Result, SharedBuffer, Worker};
+use anyccl::{AbortHandle, Communicator, DeviceMonitor, Error, ErrorKind, Operation, Result, SharedBuffer, Worker};
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
@@ -41,6 +41,7 @@ pub struct Handle {
     engine: Mutex<Option<Arc<Engine>>>,
     abort: AbortHandle,
     pub device: Option<usize>,
+    monitor: Mutex<Option<DeviceMonitor>>,
     #[pyo3(get)]
     pub rank: usize,
     #[pyo3(get)]
@@ -57,6 +58,7 @@ impl Handle {
         Ok(Self {
             abort: communicator.abort_handle(),
             device,
+            monitor: Mutex::new(group.device_monitor()),
             rank: group.rank(),
             size: group.size(),
             backend: group.backend().into(),
@@ -70,6 +72,10 @@ impl Handle {
 
     fn slot(&self) -> MutexGuard<'_, Option<Arc<Engine>>> {
         self.engine.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn monitor(&self) -> MutexGuard<'_, Option<DeviceMonitor>> {
+        self.monitor.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn engine(&self) -> Result<Arc<Engine>> {
@@ -175,6 +181,8 @@ impl Handle {
     pub fn close(&self, py: Python<'_>) {
         let engine = self.slot().take();
         py.detach(|| drop(engine));
+        // One that has failed goes on saying so.
+        self.monitor().take_if(|monitor| monitor.check().is_ok());
     }
 }
 

@@ -39,6 +39,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<queue::Queued>()?;
     module.add_class::<tensor_list::TensorFinder>()?;
     module.add_class::<torch_operator::Reraising>()?;
+    module.add_function(wrap_pyfunction!(queue::check_devices, module)?)?;
     module.add_function(wrap_pyfunction!(connect::connect, module)?)?;
     module.add_function(wrap_pyfunction!(connect::connect_group, module)?)?;
     module.add_function(wrap_pyfunction!(connect::user_setting, module)?)?;

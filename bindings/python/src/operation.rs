@@ -59,13 +59,14 @@ pub struct Collective {
     root: usize,
     /// Of the input and the output. For a call that takes no layout, the input's counts are those of a coalesced list.
     blocks: [Blocks; 2],
+    factor: Option<Array>,
     timeout: Option<Duration>,
 }
 
 impl Collective {
     pub fn new(operation: Operation, given: Arguments<'_, '_>) -> Result<Self, Unfit> {
         let (timeout, blocks) = (given.timeout, Default::default());
-        let bare = Self { operation, arrays: None, op: ReduceOp::Sum, root: 0, blocks, timeout };
+        let bare = Self { operation, arrays: None, op: ReduceOp::Sum, root: 0, blocks, factor: None, timeout };
         if matches!(operation, Operation::Barrier | Operation::Synchronize) {
             return Ok(bare);
         }
@@ -100,7 +101,17 @@ impl Collective {
         Ok(Self { arrays: Some((input, output)), op, root: argument("the root", given.root)?, blocks, ..bare })
     }
 
-    fn call(&mut self) -> Result<Call<'_, '_>, &'static str> {
+    pub fn with_factor(
+        self,
+        factor: Object<'_, '_>,
+        device: Option<usize>,
+        stream: Object<'_, '_>,
+    ) -> Result<Self, Unfit> {
+        let find = || Array::new("the factor", factor, Access::Read, target(device, stream)?);
+        Ok(Self { factor: (!factor.is_none()).then(find).transpose()?, ..self })
+    }
+
+    pub fn call(&mut self) -> Result<Call<'_, '_>, &'static str> {
         use Operation::*;
         let (op, root, [of_input, of_output]) = (self.op, self.root, self.blocks.each_ref().map(Blocks::layout));
         let call = match (self.operation, &mut self.arrays) {
@@ -126,7 +137,7 @@ impl Collective {
                 }
             }
         };
-        Ok(timed(call, self.timeout))
+        Ok(timed(self.factor.iter().map(Array::as_buf).fold(call, Call::premultiplied), self.timeout))
     }
 
     /// Finds what [`run`](Self::run) would refuse.

@@ -20,18 +20,22 @@ def library_of(vendor):
 
 
 class Gpu:
-    """To be used by the thread that made it."""
-
     def __init__(self, vendor, index):
         self.vendor, self.index, self.library = vendor, index, ctypes.CDLL(library_of(vendor))
+        self.context = None
         self.call("cuInit", "hipInit", 0)
-        context = self.create("cuDevicePrimaryCtxRetain", None, index) if vendor == "cuda" else index
-        self.call("cuCtxSetCurrent", "hipSetDevice", context)
+        self.context = self.create("cuDevicePrimaryCtxRetain", None, index) if vendor == "cuda" else index
         self.stream = self.create("cuStreamCreate", "hipStreamCreateWithFlags", 1)
 
-    def call(self, cuda, hip, *arguments):
+    def status(self, cuda, hip, *arguments):
+        """Leaves the device current on this thread."""
+        if self.context is not None:
+            self.library["cuCtxSetCurrent" if self.vendor == "cuda" else "hipSetDevice"](c_size_t(self.context))
         words = [c_size_t(argument) if isinstance(argument, int) else argument for argument in arguments]
-        assert self.library[cuda if self.vendor == "cuda" else hip](*words) == 0
+        return self.library[cuda if self.vendor == "cuda" else hip](*words)
+
+    def call(self, cuda, hip, *arguments):
+        assert self.status(cuda, hip, *arguments) == 0
 
     def create(self, cuda, hip, argument):
         made = c_void_p()

@@ -75,7 +75,7 @@ fn a_factor_is_applied_by_the_vendor(#[values("nccl", "rccl")] setup: &str) {
         let (factor, input, mut output) =
             ([0.5 + comm.rank() as f32], gpu.buffer(&[2f32, 4.0]), gpu.buffer(&[0f32; 2]));
         let on_device = gpu.buffer(&factor);
-        for factor in [Buf::new(&factor), on_device.buf(..).unwrap()].iter().cycle().take(120) {
+        for factor in [Buf::new(&factor), on_device.buf(..).unwrap()].into_iter().cycle().take(120) {
             let io = Io::from_bufs(input.buf(..).unwrap(), output.buf_mut(..).unwrap());
             comm.run(Call::all_reduce(io, Sum).premultiplied(factor)).unwrap();
             assert_eq!(output.to_vec().unwrap(), [4.0, 8.0]);
@@ -84,15 +84,15 @@ fn a_factor_is_applied_by_the_vendor(#[values("nccl", "rccl")] setup: &str) {
 
         let (own, wide, mut on_host) = (Buf::new(&factor), Buf::new(&[2f64]), [0f32]);
         let mut refusal = |call: Call<'_, '_>| comm.run(call).unwrap_err();
-        let error = refusal(Call::all_reduce(output.buf_mut(..).unwrap().into(), Sum).premultiplied(&wide));
+        let error = refusal(Call::all_reduce(output.buf_mut(..).unwrap().into(), Sum).premultiplied(wide));
         assert_error(&error, ErrorKind::InvalidArgument, &["expected one f32"]);
-        let error = refusal(Call::broadcast(output.buf_mut(..).unwrap(), 0).premultiplied(&own));
+        let error = refusal(Call::broadcast(output.buf_mut(..).unwrap(), 0).premultiplied(own));
         assert_error(&error, ErrorKind::InvalidArgument, &["a sum of floats"]);
-        let error = refusal(Call::all_reduce(Io::in_place(&mut on_host), Sum).premultiplied(&own));
+        let error = refusal(Call::all_reduce(Io::in_place(&mut on_host), Sum).premultiplied(own));
         assert_error(&error, ErrorKind::Unsupported, &["only for device memory"]);
 
         let plain = Call::all_reduce(output.buf_mut(..).unwrap().into(), Sum);
-        let call = if comm.rank() == 0 { plain.premultiplied(&own) } else { plain };
+        let call = if comm.rank() == 0 { plain.premultiplied(own) } else { plain };
         say_error(&comm.run(call).and_then(|()| comm.synchronize()).unwrap_err());
     });
     gpu::job(setup, 2).expect(0..2, &["Mismatch", "with a factor", "without a factor"]);

@@ -205,15 +205,33 @@ fn ranks_with_different_releases_are_refused() {
 /// HIP reads an event's stream when it is asked about the event.
 #[rstest]
 #[ignore = "needs the stand-ins"]
-fn a_stream_may_be_destroyed_once_it_has_run_its_calls(#[values("rccl", "tcp device=rocm")] setup: &str) {
+fn a_stream_of_ours_may_be_dropped_at_once_and_a_raw_one_after_synchronize(
+    #[values("rccl", "tcp device=rocm")] setup: &str,
+) {
     in_each_rank(|| {
-        let mut comm = processes::connect();
-        for _ in 0..3 {
-            let mut values = Gpu::new(setup, &processes::config()).buffer(&[1u8]);
-            comm.all_reduce(values.buf_mut(..).unwrap().into(), Sum).unwrap();
-            assert_eq!(values.to_vec().unwrap(), [2]);
+        let (mut comm, gpu) = gpu::connect(setup);
+        let (mut values, mut streams) = (gpu.buffer(&[1u8; 1 << 19]), [0usize; 3]);
+        gpu.make_current();
+        for stream in &mut streams {
+            assert_eq!(gpu.call("StreamCreateWithFlags", [std::ptr::from_mut(stream).expose_provenance(), 1, 0, 0]), 0);
         }
-        comm.synchronize().unwrap();
+        for stream in streams {
+            let mut brief = Gpu::new(setup, &processes::config()).buffer(&[1u8]);
+            comm.all_reduce(brief.buf_mut(..).unwrap().into(), Sum).unwrap();
+            assert_eq!(brief.to_vec().unwrap(), [2]);
+            drop(brief);
+
+            let address = values.buf_mut(..).unwrap().as_mut_ptr();
+            // SAFETY: the buffer and the stream outlive the calls, which are over when `synchronize` returns.
+            let raw = || unsafe { BufMut::from_raw(address, 1 << 19, DType::U8, gpu.place_on(stream)) };
+            comm.all_reduce(raw().into(), Sum).unwrap();
+            let transfer =
+                if comm.rank() == 0 { Transfer::recv(raw(), 1) } else { Transfer::send(values.buf(..).unwrap(), 0) };
+            comm.synchronize().unwrap();
+            comm.batch(&mut [transfer]).and_then(|()| comm.synchronize()).unwrap();
+            assert_eq!(gpu.call("cuStreamDestroy", [stream, 0, 0, 0]), 0);
+        }
+        assert_eq!(values.to_vec().unwrap(), [8; 1 << 19]);
     });
     gpu::job(setup, 2).join_all();
 }

@@ -33,13 +33,21 @@ class Backend(Methods, _c10d.Backend):  # type: ignore[misc]
         return options
 
     def split(self, store: Any, ranks: list[int], options: Any) -> "Backend | None":
+        bequeath = self._links.split_device(ranks)
         if self.rank() not in ranks:
             return None
         global_ranks = [self._global_ranks[rank] for rank in ranks] if self._global_ranks else ranks
         place = {"group_rank": ranks.index(self.rank()), "group_size": len(ranks)}
-        return Backend(
+        child = Backend(
             SimpleNamespace(store=store, timeout=options._timeout, global_ranks_in_group=global_ranks, **place)
         )
+        bequeath(child._links)
+        return child
+
+    def eager_connect_single_device(self, device: Any) -> None:
+        """For a group with a `device_id`, whose splits then need not connect the GPUs afresh."""
+        if device.type == "cuda":
+            self._links.on_device(device)
 
     def perform_nocolor_split(self, _device: object) -> None:
         """Torch calls this on the ranks that a new group leaves out, which have nothing to do here."""

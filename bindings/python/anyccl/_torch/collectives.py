@@ -68,7 +68,8 @@ def _all_reduce_sparse(plan: Plan, tensor: Tensor, op: str) -> None:
 
 
 def all_reduce_coalesced(plan: Plan, tensors: Sequence[Tensor], op: Reduction) -> None:
-    if len(tensors) > 1 and all(tensor.dtype == tensors[0].dtype and not tensor.is_sparse for tensor in tensors):
+    is_alike = all(tensor.dtype == tensors[0].dtype and not tensor.is_sparse for tensor in tensors)
+    if len(tensors) > 1 and is_alike and not plan.is_vendors:
         flat = plan.outputs(tensors, plan.operand(plan.inputs(tensors), op, may_change=True))
         return plan.call("all_reduce", flat, flat, op.name, 0, _coalesced(tensors))
     for tensor in tensors:

@@ -1,7 +1,8 @@
-"""A process group's communicators: one for the host, and one for a device from when a collective first needs it."""
+"""A process group's communicators: one for the host, and those for a GPU from when a call first needs them."""
 
 import os
 import sys
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -11,9 +12,10 @@ from torch._C._distributed_c10d import Store
 
 from .. import _native
 from .._communicator import as_text
-from .._errors import Error, Timeout
+from .._errors import Error, InvalidArgument, Timeout, Unsupported
 from .._exit import close_when_child_ends
 from . import settings
+from .device import DeviceLink
 from .notifier import Notifier
 
 # How long unfinished collectives get when the program is ending on an exception, and so may have left the ranks' order.
@@ -33,8 +35,9 @@ class _Store:
         return self._store.get(key) if self._store.check([key]) else None
 
 
-def _explain(global_ranks: list[int], error: BaseException) -> None:
+def _explain(global_ranks: list[int], has_raised: list[bool], error: BaseException) -> None:
     """Adds what only torch knows."""
+    has_raised[0] |= not isinstance(error, InvalidArgument | Unsupported)
     notes = []
     if global_ranks and isinstance(error, Error) and error.peer is not None:
         error.job_peer = global_ranks[error.peer]
@@ -56,61 +59,110 @@ def _is_failing(*, is_at_exit: bool) -> bool:
 class Links:
     def __init__(self, store: Store, rank: int, size: int, global_ranks: list[int], timeout: timedelta) -> None:
         """`global_ranks` is empty for the default group."""
-        self.explain = partial(_explain, global_ranks)
-        self._store, self._process, self._is_closed = store, os.getpid(), False
+        self._global_ranks, self._has_raised = global_ranks, [False]
+        self.explain = partial(_explain, global_ranks, self._has_raised)
+        self._store, self._process, self._is_closing, self._is_closed = store, os.getpid(), False, False
         job_size = torch.distributed.get_world_size() if global_ranks else size
         self._settings = {"rank": rank, "world_size": size, **settings.for_group(store, job_size, timeout)}
-        self.host = self._connect("host/", settings.for_host())
-        self.device: _native.CallQueue | None = None
-        self._device_index: int | None = None
+        self.host = _native.CallQueue(*self._connect("host/", settings.for_host(), self.explain), self.explain)
+        self.device: DeviceLink | None = None
+        # That one, and those of pairs of ranks.
+        self._device_links: list[DeviceLink] = []
         self.notifier = Notifier(self.host)
+        # What a close in good order has to wait for first.
+        self.before_close: list[Callable[[], None]] = []
         close_when_child_ends(self)
 
-    def _connect(self, prefix: str, own_settings: dict[str, object]) -> _native.CallQueue:
+    def _connect(
+        self, prefix: str, own_settings: dict[str, object], explain: Callable[[BaseException], None]
+    ) -> tuple[_native.Handle, float]:
         try:
-            connected = _native.connect_group(as_text(self._settings | own_settings), _Store(self._store, prefix))
+            return _native.connect_group(as_text(self._settings | own_settings), _Store(self._store, prefix))
+        except Error as error:
+            explain(error)
+            raise
+
+    def _connect_device(self, prefix: str, device: torch.device, global_ranks: list[int], **place: int) -> DeviceLink:
+        own = {"device": f"{'rocm' if torch.version.hip else 'cuda'}:{device.index}", "timeout": self.host.timeout}
+        handle, _ = self._connect(prefix, {**own, **place}, partial(_explain, global_ranks, self._has_raised))
+        return self._link(handle, device, global_ranks)
+
+    def _link(self, handle: _native.Handle, device: torch.device, global_ranks: list[int]) -> DeviceLink:
+        queue = _native.CallQueue(handle, self.host.timeout, partial(_explain, global_ranks, self._has_raised))
+        link = DeviceLink(queue, device, global_ranks)
+        self._device_links.append(link)
+        if self._is_closed:
+            link.close()
+        return link
+
+    def on_device(self, device: torch.device) -> DeviceLink:
+        """All ranks get here together, so the first time can connect."""
+        if self.device is None:
+            self.device = self._connect_device("device/", device, self._global_ranks)
+        if device.index != self.device.device.index:
+            reason = f"a tensor is on {device}; expected {self.device.device}, as in this group's earlier calls"
+            raise self.device.queue.refuse("barrier", reason)
+        return self.device
+
+    def split_device(self, ranks: list[int]) -> Callable[["Links"], None]:
+        """All ranks get here together. Returns what gives the new group of `ranks` its part of the GPU's communicator."""
+        parent, rank = self.device, self.host.handle.rank
+        if parent is None or not parent.is_vendors:
+            return lambda _: None
+        try:
+            handle = parent.queue.handle.split(*((min(ranks), ranks.index(rank)) if rank in ranks else (None, 0)))
         except Error as error:
             self.explain(error)
             raise
-        return _native.CallQueue(*connected, self.explain)
 
-    def on_device(self, device: torch.device) -> _native.CallQueue:
-        """All ranks get here together, so the first time can connect."""
-        if self.device is None:
-            name = f"{'rocm' if torch.version.hip else 'cuda'}:{device.index}"
-            self.device = self._connect("device/", {"device": name, "timeout": self.host.timeout})
-            self._device_index = device.index
-        if device.index != self._device_index:
-            reason = f"a tensor is on {device}; expected cuda:{self._device_index}, as in this group's earlier calls"
-            raise self.device.refuse("barrier", reason)
-        return self.device
+        def bequeath(child: Links) -> None:
+            child.device = handle and child._link(handle, parent.device, child._global_ranks)
+
+        return bequeath
+
+    def connect_pair(self, peer: int, device: torch.device) -> list[DeviceLink]:
+        """Two communicators for this rank and `peer`, of which the lower is rank 0. None without NCCL or RCCL."""
+        ranks = sorted([self.host.handle.rank, peer])
+        global_ranks = [self._global_ranks[rank] for rank in ranks] if self._global_ranks else ranks
+        place = {"rank": 1 - ranks.index(peer), "world_size": 2}
+        first = self._connect_device(f"pair/{ranks[0]}/{ranks[1]}/", device, global_ranks, **place)
+        if second := first.is_vendors and first.queue.handle.split(0, 0):
+            return [first, self._link(second, device, global_ranks)]
+        self._device_links.remove(first)
+        first.close()
+        return []
 
     def _queues(self) -> list[_native.CallQueue]:
-        return [self.host] if self.device is None else [self.host, self.device]
+        return [self.host, *(link.queue for link in self._device_links)]
 
     def set_timeout(self, timeout: timedelta) -> None:
         for queue in self._queues():
             queue.timeout = timeout.total_seconds()
-
-    def synchronize(self) -> None:
-        if self.device is not None:
-            self.device.run([("synchronize", None, None, None, 0, None)], None, None)
 
     def abort(self) -> None:
         for queue in self._queues():
             queue.handle.abort()
 
     def close(self, *, is_at_exit: bool = False) -> None:
-        """Lets the collectives that were made finish, unless the program is failing."""
-        if os.getpid() != self._process or self._is_closed:
+        """Lets the calls that were made finish, unless the program is failing."""
+        if os.getpid() != self._process or self._is_closing:
             return
-        self._is_closed, is_failing = True, _is_failing(is_at_exit=is_at_exit)
+        self._is_closing, is_failing = True, _is_failing(is_at_exit=is_at_exit)
         _native.unbind_operator(self.host)
         try:
             self.host.drain(_GRACE_SECONDS if is_failing else None)
-            if not is_failing:
-                self.synchronize()
+            # A program that has been told of a failure is cleaning up after it.
+            if not (is_failing or self._has_raised[0]):
+                for finish in self.before_close:
+                    finish()
+                for link in self._device_links:
+                    link.synchronize()
         finally:
-            for queue in self._queues():
-                queue.close()
+            self._is_closed = True
+            self.before_close.clear()
+            for link in self._device_links:
+                link.abort_after(_GRACE_SECONDS)
+            self.host.close()
+            for link in self._device_links:
+                link.close()
             self.notifier.join()

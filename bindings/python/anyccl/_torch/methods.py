@@ -12,16 +12,19 @@ from torch import Tensor
 from torch.autograd import profiler
 
 from .. import _native
-from .._communicator import Transfer
-from .._errors import Error, InvalidArgument
-from . import collectives, ddp, float8
+from .._errors import Error
+from . import collectives, ddp, float8, settings
 from .arguments import PLAIN_OPS, first, one, op_of, options_from, several
+from .coalescing import Coalescing
+from .device_transfers import DeviceTransfers, Message
+from .device_work import Deferred, OnStream
 from .eager import never_compiled
+from .host_transfers import name_of, post_tensor
 from .links import Links
 from .monitored_barrier import monitored_barrier
 from .plan import Plan, Reduction
-from .tensors import as_they_are_now, is_direct, readable, to_dlpack
-from .work import NO_LIMIT, Finished, OnStream, Queued, Together, Transferring, seconds
+from .tensors import as_they_are_now
+from .work import NO_LIMIT, Finished, Queued, Together, Transferring, seconds
 
 _BLOCKING = SimpleNamespace(asyncOp=False)
 
@@ -41,12 +44,12 @@ class Methods:
     # The work of every blocking call. Torch only waits for it, and lets a backend give none at all.
     _done: Any = Finished([])
     _calls_made = 0
-    # The work of each call since `start_coalescing`.
-    _coalesced: list[Any] | None = None
+    _coalescing: Coalescing | None = None
 
     def _connect(self, options: Any) -> None:
         self._rank, self._global_ranks = options.group_rank, list(options.global_ranks_in_group)
         self._links = Links(options.store, self._rank, options.group_size, self._global_ranks, options.timeout)
+        self._transfers, self._may_use_vendor = DeviceTransfers(self._links), settings.may_use_vendor()
         self._finalizer = weakref.finalize(self, self._links.close, is_at_exit=True)
         ops = [(key, op.name) for key, op in PLAIN_OPS.items()]
         self._attempt_all_reduce = _native.DirectAllReduce(self._links.host, Tensor, ops, NO_LIMIT).attempt
@@ -57,8 +60,8 @@ class Methods:
     def _issue(self, name: str, start: Callable[..., Any], *arguments: Any) -> Any:
         self._calls_made += 1
         work = _profiled(name, start, *arguments) if profiler._is_profiler_enabled else start(*arguments)
-        if self._coalesced is not None:
-            self._coalesced.append(work)
+        if self._coalescing is not None:
+            self._coalescing.works.append(work)
         return work
 
     def _start(self, name: str, options: Any, results: list[Tensor], sample: Tensor | None, *more: Any) -> Any:
@@ -75,32 +78,44 @@ class Methods:
         *arguments: Any,
     ) -> Any:
         links, timeout = self._links, seconds(getattr(options, "timeout", NO_LIMIT))
-        is_async, device = getattr(options, "asyncOp", True), None
-        if sample is None or not sample.is_cuda:
-            plan = Plan(links.host, None, timeout)
-        else:
-            device = sample.device
-            plan = Plan(links.on_device(device), torch.cuda.current_stream(device).cuda_stream, timeout)
+        is_async = getattr(options, "asyncOp", True)
+        link = links.on_device(sample.device) if sample is not None and sample.is_cuda else None
+        plan = Plan(links.host if link is None else link.queue, link, timeout)
         try:
-            make_plan(plan, *(as_they_are_now(list(arguments)) if is_async and device is None else arguments))
+            make_plan(plan, *(as_they_are_now(list(arguments)) if is_async else arguments))
         except Error:
             raise
         except Exception as cause:
+            self._flush()
             # Otherwise the other ranks would take this rank's next call for this one.
             raise plan.queue.refuse(name, str(cause)) from cause
-        if device is None and (is_async or plan.is_continued):
+        # A sparse result is allocated as the call runs, and so belongs to that stream.
+        is_aside = is_async and not plan.is_continued
+        if self._coalescing is not None:
+            if link is not None and is_aside:
+                return self._coalescing.defer(link, plan, results)
+            self._coalescing.flush()
+        work: Finished
+        if link is not None and (is_async or link.handles_errors):
+            work = OnStream(results, links, link.launch(plan.run, is_aside=is_aside))
+        elif link is None and (is_async or plan.is_continued):
             work = Queued(results, links, plan.submit())
-            if is_async:
-                return work
-            work.wait()
         else:
             plan.run()
-        return OnStream(results, device) if is_async and device is not None else self._done
+            return self._done
+        if is_async:
+            return work
+        work.wait()
+        return self._done
+
+    def _flush(self) -> None:
+        if self._coalescing is not None:
+            self._coalescing.flush()
 
     def barrier(self, *more: Any, **named: Any) -> Any:
         def wait_for_all(plan: Plan) -> None:
             if self._links.device is not None:
-                plan.before.append(self._links.synchronize)
+                plan.before.append(self._links.device.synchronize)
             collectives.barrier(plan)
 
         return self._start("barrier", options_from(more, named), [], None, wait_for_all)
@@ -185,41 +200,52 @@ class Methods:
         return self._start("all_to_all", options, [output], output, collectives.all_to_all_single, output, input, *rows)
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:
-        return self._post("send", one(tensors), Transfer.send, dstRank, tag)
+        return self._post(True, one(tensors), dstRank, tag)
 
     def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Any:
-        return self._post("recv", one(tensors), Transfer.recv, srcRank, tag)
+        return self._post(False, one(tensors), srcRank, tag)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
-        return self._post("recvAnySource", one(tensors), Transfer.recv, None, tag)
+        return self._post(False, one(tensors), None, tag)
 
-    def _post(self, name: str, tensor: Tensor, make: Callable[..., Transfer], peer: int | None, tag: int) -> Any:
-        return self._issue(name, self._transfer, name, tensor, make, peer, tag)
+    def _post(self, is_send: bool, tensor: Tensor, peer: int | None, tag: int) -> Any:
+        return self._issue(name_of(is_send, peer), self._transfer, is_send, tensor, peer, tag)
 
-    def _transfer(self, name: str, tensor: Tensor, make: Callable[..., Transfer], peer: int | None, tag: int) -> Any:
-        """A device's tensors go through the host. NCCL has no tags, and on one stream two ranks that both send would hang."""
-        try:
-            buffer, copy = as_they_are_now(tensor), None
-            if name == "send":
-                buffer = readable(buffer).cpu()
-            elif not is_direct(buffer) or buffer.is_cuda:
-                copy = buffer, torch.empty(buffer.shape, dtype=buffer.dtype, device="cpu")
-                buffer = copy[1]
-        except ValueError as cause:
-            raise InvalidArgument(f"{name}: {cause}") from cause
-        try:
-            posted = self._links.host.handle.post(make(to_dlpack(buffer), peer, tag=tag)._parts)
-        except Error as error:
-            self._links.explain(error)
-            raise
-        return Transferring(tensor, self._links, posted, copy)
+    def _transfer(self, is_send: bool, tensor: Tensor, peer: int | None, tag: int) -> Any:
+        _native.check_devices()
+        # NCCL has no tags.
+        if not (tensor.is_cuda and self._may_use_vendor) or tag != 0 or peer == self._rank:
+            return post_tensor(self._links, is_send, tensor, peer, tag)
+        transfers, coalescing = self._transfers, self._coalescing
+
+        def advance(work: Deferred, may_block: bool) -> None:
+            if coalescing is not None:
+                coalescing.flush()
+            transfers.decide(work, may_block)
+
+        message = Message(is_send, tensor, peer, Deferred([tensor], advance))
+        if transfers.announce(message):
+            if coalescing is None:
+                transfers.make([message], is_batch=False)
+            else:
+                coalescing.messages.append(message)
+        return message.work
 
     def start_coalescing(self, _device: object = None) -> None:
-        self._coalesced = []
+        self._flush()
+        self._coalescing = Coalescing(self._links, self._transfers)
 
     def end_coalescing(self, _device: object = None) -> Together:
-        works, self._coalesced = self._coalesced, None
-        return Together(works or [])
+        coalescing, self._coalescing = self._coalescing, None
+        if coalescing is None:
+            return Together([])
+        coalescing.flush()
+        return Together(coalescing.works)
+
+    @property
+    def supports_coalescing(self) -> bool:
+        """Torch then brackets `batch_isend_irecv`, and gives one work for it. On CPUs, programs expect one for each call."""
+        return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
 
     def _get_sequence_number_for_group(self) -> int:
         return self._calls_made + self._links.host.direct_calls

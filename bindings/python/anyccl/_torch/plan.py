@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._native import CallQueue, Queued
+from .device import DeviceLink
 from .tensors import counts_of, is_direct, pack, plain, room_for, scale, store, to_dlpack, unpack
 
 Step = Callable[[], None]
@@ -28,16 +30,24 @@ def _run_all(steps: list[Step]) -> None:
 
 
 class Plan:
-    __slots__ = ("after", "before", "calls", "is_continued", "queue", "rank", "size", "stream", "timeout")
+    __slots__ = ("after", "before", "calls", "factor", "is_continued", "link", "queue", "rank", "size", "timeout")
 
-    def __init__(self, queue: CallQueue, stream: int | None, timeout: float | None) -> None:
-        self.queue, self.stream, self.timeout = queue, stream, timeout
+    def __init__(self, queue: CallQueue, link: DeviceLink | None, timeout: float | None) -> None:
+        """`link` is `None` on the host."""
+        self.queue, self.link, self.timeout = queue, link, timeout
         self.rank, self.size = queue.handle.rank, queue.handle.size
         self.before: list[Step] = []
         self.calls: list[Any] = []
         self.after: list[Step] = []
         # Whether a step in `after` makes further calls, which no other collective may come before.
         self.is_continued = False
+        # For the next call, if the library is to apply it.
+        self.factor: Tensor | None = None
+
+    @property
+    def is_vendors(self) -> bool:
+        """Whether NCCL or RCCL carries it out, and so makes all its calls in one launch."""
+        return self.link is not None and self.link.is_vendors
 
     def input(self, tensor: Tensor, *, is_copied: bool = False) -> Tensor:
         """The tensor, or one that will have its values in order."""
@@ -72,11 +82,14 @@ class Plan:
         return room
 
     def operand(self, values: Tensor, op: Reduction, *, may_change: bool) -> Tensor:
-        """`values`, from `input` or `inputs`, once the reduction's factor has been applied."""
+        """`values`, from `input` or `inputs`, once the reduction's factor has been applied or left to the call."""
         if op.factor is None:
             return values
         if not (values.is_floating_point() or values.is_complex()) or values.element_size() == 1:
             raise ValueError(f"PREMUL_SUM cannot reduce {values.dtype}; expected floats of 16 bits or more")
+        if self.is_vendors and not values.is_complex():
+            self.factor = torch.as_tensor(op.factor, dtype=values.dtype, device=getattr(op.factor, "device", "cpu"))
+            return values
         scaled = values if may_change else values.new_empty(values.shape)
         self.before.append(partial(scale, scaled, values, op.factor))
         return scaled
@@ -92,7 +105,8 @@ class Plan:
     ) -> None:
         source = None if input is None else to_dlpack(input)
         target = source if output is input else None if output is None else to_dlpack(output)
-        self.calls.append((operation, source, target, op, root, layouts))
+        factor, self.factor = None if self.factor is None else to_dlpack(self.factor), None
+        self.calls.append((operation, source, target, op, root, layouts, factor))
 
     def call_into(self, operation: str, input: Tensor | None, output: Tensor, *more: Any) -> None:
         """As `call`, for any tensors."""
@@ -117,10 +131,15 @@ class Plan:
         return counts
 
     def another(self) -> "Plan":
-        return Plan(self.queue, self.stream, self.timeout)
+        return Plan(self.queue, self.link, self.timeout)
+
+    def extend(self, other: "Plan") -> None:
+        self.before += other.before
+        self.calls += other.calls
+        self.after += other.after
 
     def run(self) -> None:
-        """On this thread, after the collectives that are queued."""
+        """On this thread and the current stream, after the collectives that are queued."""
         if self.before:
             self.queue.run([], None, None)
             try:
@@ -129,7 +148,8 @@ class Plan:
                 # Otherwise the other ranks would take this rank's next call for this one.
                 self.queue.refuse(self.calls[0][0], str(cause))
                 raise
-        self.queue.run(self.calls, self.stream, self.timeout)
+        stream = None if self.link is None else torch.cuda.current_stream(self.link.device).cuda_stream
+        self.queue.run(self.calls, stream, self.timeout)
         _run_all(self.after)
 
     def submit(self) -> Queued:

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import profiler
 
-from .._communicator import Transfer
 from .._errors import InvalidArgument, Unsupported
 from . import ddp
 from .eager import never_compiled
@@ -49,7 +48,7 @@ class _TimeoutSetter:
 
 @never_compiled
 class ProcessGroup(Methods, _Base):  # type: ignore[misc]
-    supports_splitting = supports_coalescing = False
+    supports_splitting = False
 
     def __init__(self, options: Any, device_types: list[str]) -> None:
         _Base.__init__(self, options.group_rank, options.group_size)
@@ -87,8 +86,8 @@ class ProcessGroup(Methods, _Base):  # type: ignore[misc]
             return Finished(results)
         return super()._start(name, options, results, sample, *more)
 
-    def _post(self, name: str, tensor: Tensor, make: Callable[..., Transfer], peer: int | None, tag: int) -> Any:
-        return Finished([tensor]) if self._needs_no_call(tensor) else super()._post(name, tensor, make, peer, tag)
+    def _post(self, is_send: bool, tensor: Tensor, peer: int | None, tag: int) -> Any:
+        return Finished([tensor]) if self._needs_no_call(tensor) else super()._post(is_send, tensor, peer, tag)
 
     # The names of earlier releases.
 

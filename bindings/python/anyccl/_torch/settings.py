@@ -62,3 +62,18 @@ def for_host() -> dict[str, object]:
     """NCCL and RCCL are for the device communicator only, since a CPU tensor does not say which GPU they should use."""
     name, _ = user_setting("backend") or ("", "")
     return {"device": "none", "backend": "auto" if name.lower() in ("nccl", "rccl") else None}
+
+
+def may_use_vendor() -> bool:
+    name, _ = user_setting("backend") or ("auto", "")
+    return name.lower() in ("auto", "nccl", "rccl")
+
+
+def handles_device_errors() -> bool:
+    """Whether the program wants an exception, and not its end, from a failure on a GPU. It says so as it would to torch."""
+
+    def variable(name: str) -> str:
+        return os.environ.get(f"TORCH_NCCL_{name}", os.environ.get(f"NCCL_{name}", "")).strip().lower()
+
+    # Of torch's four modes, 0 does nothing and 2 only aborts the communicator.
+    return variable("ASYNC_ERROR_HANDLING") in ("0", "2") or variable("BLOCKING_WAIT") in ("1", "y", "yes", "t", "true")

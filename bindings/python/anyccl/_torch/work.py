@@ -87,27 +87,7 @@ class Finished(dist.Work):
 
 
 @never_compiled
-class OnStream(Finished):
-    """A call on a device, which the stream that was current has yet to run."""
-
-    def __init__(self, tensors: list[Tensor], device: torch.device) -> None:
-        super().__init__(tensors)
-        self._device, self._event = device, torch.cuda.current_stream(device).record_event()
-
-    def wait(self, timeout: timedelta = NO_LIMIT) -> bool:
-        torch.cuda.current_stream(self._device).wait_event(self._event)
-        return True
-
-    def is_completed(self) -> bool:
-        return bool(self._event.query())
-
-    def get_future(self) -> "Future[Any]":
-        self.wait()
-        return super().get_future()
-
-
-@never_compiled
-class _Pending(Finished):
+class Pending(Finished):
     """A call that ends by itself. The first thread to learn of that completes its futures."""
 
     _is_over = False
@@ -145,7 +125,7 @@ class _Pending(Finished):
 
 
 @never_compiled
-class Queued(_Pending):
+class Queued(Pending):
     """A collective in the host's queue."""
 
     def __init__(self, tensors: list[Tensor], links: Links, queued: _native.Queued) -> None:
@@ -183,7 +163,7 @@ class Queued(_Pending):
 
 
 @never_compiled
-class Transferring(_Pending):
+class Transferring(Pending):
     """A posted send or receive. A receive that cannot go straight into its tensor has `copy`: a target and a source."""
 
     _peer = -1

@@ -37,7 +37,11 @@ pub struct Job {
 }
 
 pub fn run_all(calls: &mut [Collective], communicator: &mut dyn Communicator) -> anyccl::Result<()> {
-    calls.iter_mut().try_for_each(|call| call.run(communicator))
+    match calls {
+        [call] => call.run(communicator),
+        // They have been checked, so each makes a call.
+        _ => communicator.run_together(calls.iter_mut().flat_map(Collective::call).collect()),
+    }
 }
 
 fn call_python(step: Option<Py<PyAny>>) -> Result<(), Failure> {

@@ -1,5 +1,6 @@
 //! The queue of a torch process group's collectives, as Python sees it.
 
+mod devices;
 mod direct;
 mod job;
 mod order;
@@ -13,12 +14,13 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyList;
 
+pub use self::devices::check_devices;
 pub use self::direct::DirectAllReduce;
 use self::job::{Failure, Job, Task, run_all};
 use self::order::Order;
 use crate::errors::{Unfit, argument, exception, invalid, seconds};
 use crate::handle::Handle;
-use crate::operation::{Arguments, Collective, operation_named};
+use crate::operation::{Arguments, Batch, Collective, operation_named};
 use crate::signals;
 
 /// The most collectives that wait in one queue.
@@ -68,6 +70,11 @@ impl CallQueue {
         }
     }
 
+    /// Once one group's results may be garbage, no other group's calls should spread them.
+    fn check_devices(&self, py: Python<'_>, operation: Operation) -> PyResult<()> {
+        check_devices(py).map_err(|raised| self.turn_down(py, operation, Unfit::Raised(raised)))
+    }
+
     /// Checks all the calls first, so that wrong arguments are refused where they were given and change nothing.
     fn prepare(
         &self,
@@ -78,13 +85,16 @@ impl CallQueue {
         let (py, handle) = (calls.py(), self.order.handle.get());
         let (mut operation, mut prepared) = (Operation::Barrier, Vec::with_capacity(calls.len()));
         for call in calls {
-            let (name, input, output, op, root, layouts): (PyBackedStr, _, _, _, _, _) = call.extract()?;
+            let (name, input, output, op, root, layouts, factor): (PyBackedStr, _, _, _, _, _, _) = call.extract()?;
             operation = operation_named(py, &name)?;
+            if operation != Operation::Synchronize {
+                self.check_devices(py, operation)?;
+            }
             let checked = seconds(timeout).and_then(|own| {
                 let [input, output, op, root, layouts]: [&Object<'_>; 5] = [&input, &output, &op, &root, &layouts];
                 let (device, timeout) = (handle.device, Some(own.unwrap_or_else(|| self.default_timeout())));
                 let given = Arguments { input, output, op, root, layouts, device, stream, timeout };
-                let mut collective = Collective::new(operation, given)?;
+                let mut collective = Collective::new(operation, given)?.with_factor(&factor, device, stream)?;
                 collective.check(handle.rank, handle.size).map(|()| collective)
             });
             prepared.push(checked.map_err(|unfit| self.turn_down(py, operation, unfit))?);
@@ -94,6 +104,7 @@ impl CallQueue {
 
     pub fn all_reduce(&self, py: Python<'_>, buffer: BufMut<'_>, op: ReduceOp) -> PyResult<()> {
         self.direct_calls.fetch_add(1, Relaxed);
+        self.check_devices(py, Operation::AllReduce)?;
         let call = Call::all_reduce(buffer.into(), op).timeout(self.default_timeout());
         self.block(py, || self.order.run_now(|communicator| communicator.run(call)))
     }
@@ -148,6 +159,37 @@ impl CallQueue {
         })
     }
 
+    /// As `run`, for sends and receives.
+    fn batch(&self, transfers: &Object<'_>, stream: &Object<'_>) -> PyResult<()> {
+        let (py, device) = (transfers.py(), self.order.handle.get().device);
+        let timeout = self.get_timeout().into_pyobject(py)?.into_any();
+        let mut batch = Batch::new(transfers, (device, stream), &timeout).map_err(|unfit| unfit.into_exception(py))?;
+        self.block(py, || self.order.run_now(|communicator| batch.run(communicator).map(drop)))
+    }
+
+    /// Has a failure on the GPU end the process, or else the calls of every group. Returns false, and does nothing, on
+    /// a backend whose calls raise their failures themselves. `global_ranks` is empty for the default group.
+    fn watch_device(slf: &Bound<'_, Self>, ends_process: bool, global_ranks: Vec<usize>) -> bool {
+        let handle = slf.get().order.handle.get();
+        let (Some(monitor), rank) = (handle.monitor().clone(), handle.rank) else { return false };
+        devices::watch(slf, &monitor);
+        if ends_process {
+            monitor.on_failure(move |error| devices::end_process(error, rank, &global_ranks));
+        }
+        true
+    }
+
+    fn mark(&self, py: Python<'_>) -> PyResult<u64> {
+        let monitor = self.order.handle.get().monitor().clone();
+        monitor.map_or(Ok(0), |monitor| monitor.mark()).map_err(|error| self.exception(py, &error))
+    }
+
+    /// Whether the device calls up to `mark` have finished. Raises if they have failed.
+    fn has_finished(&self, py: Python<'_>, mark: u64) -> PyResult<bool> {
+        let monitor = self.order.handle.get().monitor().clone();
+        monitor.map_or(Ok(true), |monitor| monitor.has_finished(mark)).map_err(|error| self.exception(py, &error))
+    }
+
     /// Returns the exception to raise.
     fn refuse(&self, operation: &str, reason: &Object<'_>) -> PyResult<PyErr> {
         let (py, reason) = (reason.py(), argument("the reason", reason).map_or_else(|unfit| unfit, Unfit::Because));
@@ -167,6 +209,7 @@ impl CallQueue {
 
     /// Also closes the communicator.
     fn close(&self, py: Python<'_>) {
+        devices::forget(py, self);
         self.order.close();
         self.order.handle.get().close(py);
     }

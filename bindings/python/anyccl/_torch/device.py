@@ -1,0 +1,96 @@
+"""A communicator for one GPU, and the stream on which its asynchronous calls overlap with the program's own work."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from .._errors import Error
+from .._native import CallQueue
+from . import settings
+
+_LONGEST_PAUSE = 1e-3
+
+
+def poll(is_done: Callable[[], bool], limit: float | None) -> bool:
+    """Returns whether that came true within `limit` seconds."""
+    start = time.monotonic()
+    while not is_done():
+        waited = time.monotonic() - start
+        if limit is not None and waited >= limit:
+            return False
+        time.sleep(min(waited / 8, _LONGEST_PAUSE))
+    return True
+
+
+class Launch:
+    """Work that a stream has yet to run, and what it uses."""
+
+    def __init__(self, link: "DeviceLink", stream: Any, used: object) -> None:
+        self.link, self.stream, self.event, self.mark = link, stream, stream.record_event(), link.queue.mark()
+        self.is_captured = torch.cuda.is_current_stream_capturing()
+        # Torch's allocator gives freed memory out again at once, for work on the stream that it was allocated on.
+        self.used = used
+
+    def has_finished(self) -> bool:
+        """Raises if it has failed."""
+        return self.link.queue.has_finished(self.mark) and bool(self.event.query())
+
+
+class DeviceLink:
+    def __init__(self, queue: CallQueue, device: torch.device, global_ranks: list[int]) -> None:
+        self.queue, self.device = queue, device
+        self.handles_errors = settings.handles_device_errors()
+        # Without NCCL or RCCL, the calls go through the host and block.
+        self.is_vendors = queue.watch_device(not self.handles_errors, global_ranks)
+        self.latest: Launch | None = None
+        self._unfinished: deque[Launch] = deque()
+
+    @cached_property
+    def _side_stream(self) -> Any:
+        # With a high priority, its kernels start ahead of the computation that is queued.
+        return torch.cuda.Stream(self.device, priority=-1)  # type: ignore[no-untyped-call]
+
+    def launch(self, enqueue: Callable[[], None], *, is_aside: bool, ready: Any = None) -> Launch:
+        """Calls `enqueue`, which holds the tensors, on the current stream or on the side stream.
+
+        That one first waits for the event `ready`, or else for what is on the current stream.
+        """
+        stream = torch.cuda.current_stream(self.device)
+        is_aside = is_aside and self.is_vendors
+        if is_aside:
+            self._side_stream.wait_event(stream.record_event() if ready is None else ready)
+            stream = self._side_stream
+        with torch.cuda.stream(stream):
+            enqueue()
+            launch = Launch(self, stream, enqueue if is_aside else None)
+        # A work that is never waited for, as in DDP, holds its tensors here. A query would end a capture.
+        if is_aside and not launch.is_captured:
+            while self._unfinished and (self._unfinished[0].used is None or self._unfinished[0].event.query()):
+                self._unfinished.popleft().used = None
+            self._unfinished.append(launch)
+        self.latest = launch if is_aside else self.latest
+        return launch
+
+    def synchronize(self) -> None:
+        self.queue.run([("synchronize", None, None, None, 0, None, None)], None, None)
+
+    def abort_after(self, seconds: float) -> None:
+        """Unless its calls finish by then."""
+        mark = self.queue.mark()
+        with suppress(Error):
+            if not poll(lambda: self.queue.has_finished(mark), seconds):
+                self.queue.handle.abort()
+
+    def close(self) -> None:
+        self.queue.close()
+        # The copies that follow a call, or a call that was aborted, may still be running.
+        if self.latest is not None and self._unfinished:
+            with suppress(RuntimeError):
+                poll(self._unfinished[-1].event.query, 1)
+        self.latest = None
+        self._unfinished.clear()

@@ -1,0 +1,211 @@
+"""Sends and receives of GPU tensors, over NCCL or RCCL.
+
+Torch lets one end of a transfer be in a batch and the other not, so both have to take the same way whatever they are in.
+Two ranks settle that in their first transfer. If it is in a batch on both, they use the group's communicator, where a batch
+is one launch. Otherwise they connect a communicator for each direction, which needs no other rank and never blocks the caller.
+
+Each message is also announced on the host by an empty one. That tells a receive from any rank whom to receive from, and
+makes a mismatch of a GPU tensor that meets a CPU tensor.
+"""
+
+import threading
+from array import array
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from .._errors import Error, InvalidArgument
+from .._native import Posted
+from .device import DeviceLink, Launch
+from .device_work import Deferred, OnStream
+from .host_transfers import name_of, post_array, post_tensor
+from .links import Links
+from .tensors import as_they_are_now, is_direct, readable, store, to_dlpack
+
+# Above all of torch's tags, and the one of `monitored_barrier`.
+_GREETING_TAG, _STAGED_TAG = (1 << 31) + 1, (1 << 31) + 2
+
+
+class Message:
+    """One send or receive, with its tensor as it is at the call."""
+
+    def __init__(self, is_send: bool, tensor: Tensor, peer: int | None, work: Deferred) -> None:
+        self.is_send, self.work, work.peer = is_send, work, peer
+        try:
+            self.tensor: Tensor = as_they_are_now(tensor)
+            is_usable = is_direct(self.tensor)
+        except ValueError as cause:
+            raise InvalidArgument(f"{name_of(is_send, peer)}: {cause}") from cause
+        self.buffer = self.tensor if is_usable else readable(self.tensor) if is_send else tensor.new_empty(tensor.shape)
+        self.ready = torch.cuda.current_stream(tensor.device).record_event()
+
+    @property
+    def peer(self) -> int:
+        return self.work.source_rank()
+
+
+def _launch(link: DeviceLink, parts: list[tuple[bool, Tensor, int]], copies: list[Message], ready: object) -> Launch:
+    def enqueue() -> None:
+        transfers = [(is_send, to_dlpack(buffer), peer, 0) for is_send, buffer, peer in parts]
+        link.queue.batch(transfers, torch.cuda.current_stream(link.device).cuda_stream)
+        for message in copies:
+            store(message.tensor, message.buffer)
+
+    return link.launch(enqueue, is_aside=True, ready=ready)
+
+
+def _make(links: Links, link: DeviceLink | None, messages: list[Message], rank_of: Callable[[int], int]) -> None:
+    """`link` is `None` where there is no NCCL or RCCL, and `rank_of` gives a peer's rank on it."""
+    try:
+        if link is None:
+            for message in messages:
+                message.ready.synchronize()
+                work = post_tensor(links, message.is_send, message.tensor, message.peer, _STAGED_TAG)
+                message.work.made.set_result(work)
+            return
+        parts = [(message.is_send, message.buffer, rank_of(message.peer)) for message in messages]
+        copies = [message for message in messages if not message.is_send and message.buffer is not message.tensor]
+        launch = _launch(link, parts, copies, messages[-1].ready)
+        for message in messages:
+            message.work.made.set_result(OnStream([message.tensor], links, launch))
+    except BaseException as error:
+        _fail(messages, error)
+        raise
+
+
+def _fail(messages: list[Message], error: BaseException) -> None:
+    for message in messages:
+        if not message.work.made.done():
+            message.work.fail(error)
+
+
+class _Pair:
+    """This rank and one peer."""
+
+    def __init__(self, links: Links, first: Message, is_batched: bool) -> None:
+        self._links, self._peer, self._is_batched = links, first.peer, is_batched
+        self._probe, self._ready = first.buffer.new_empty(1, dtype=torch.uint8), first.ready
+        self._theirs = bytearray(1)
+        self._greeted = post_array(links, False, self._theirs, self._peer, _GREETING_TAG)
+        self.last_sent = post_array(links, True, bytes([is_batched]), self._peer, _GREETING_TAG)
+        self._uses_group: bool | None = None
+        # For receiving and for sending, once they are connected.
+        self._lanes: dict[bool, DeviceLink] = {}
+        self._failure: BaseException | None = None
+        self._lock = threading.RLock()
+        self.backlog: deque[Message] | None = deque()
+
+    def uses_group(self) -> bool:
+        """After a first transfer that is in a batch, this waits for the peer's."""
+        if self._uses_group is None:
+            if self._is_batched:
+                self._await_greeting()
+            self._uses_group = self._is_batched and bool(self._theirs[0])
+            if not self._uses_group:
+                self._links.notifier.run_on_thread(self._connect)
+        return self._uses_group
+
+    def _await_greeting(self) -> None:
+        try:
+            self._greeted.wait(self._links.host.timeout)
+        except Error as error:
+            self._links.explain(error)
+            raise
+
+    def _connect(self) -> None:
+        links, is_lower = self._links, self._links.host.handle.rank < self._peer
+        try:
+            self._await_greeting()
+            for is_send, link in zip((is_lower, not is_lower), links.connect_pair(self._peer, self._probe.device)):
+                # The first transfer in a direction blocks until both ends have made it.
+                _launch(link, [(is_send, self._probe, int(is_lower))], [], self._ready)
+                link.synchronize()
+                self._lanes[is_send] = link
+        except Exception as error:  # noqa: BLE001 (the works raise it)
+            self._failure = error
+        with self._lock:
+            backlog, self.backlog = self.backlog or (), None
+            for message in backlog:
+                with suppress(Exception):
+                    self.make([message])
+
+    def make(self, messages: list[Message]) -> None:
+        """They are all sends, or all receives."""
+        with self._lock:
+            if self.backlog is not None:
+                return self.backlog.extend(messages)
+            if self._failure is not None:
+                return _fail(messages, self._failure)
+            is_lower = self._links.host.handle.rank < self._peer
+            _make(self._links, self._lanes.get(messages[0].is_send), messages, lambda _: int(is_lower))
+
+
+class DeviceTransfers:
+    def __init__(self, links: Links) -> None:
+        self._links = links
+        self._pairs: dict[int, _Pair] = {}
+        # A receive from any rank whose sender is not known yet, and the receives after it, with their announcements.
+        self._undecided: deque[tuple[Message, Posted]] = deque()
+        links.before_close.append(self._finish_sends)
+
+    def announce(self, message: Message) -> bool:
+        """Returns whether the message can be made now."""
+        announcement = post_array(self._links, message.is_send, array("H"), message.work.peer, 0)
+        if message.is_send:
+            if pair := self._pairs.get(message.peer):
+                pair.last_sent = announcement
+        elif message.work.peer is None or self._undecided:
+            self._undecided.append((message, announcement))
+            return False
+        return True
+
+    def decide(self, work: Deferred, may_block: bool) -> None:
+        """Makes the undecided receives up to this one."""
+        while any(message.work is work for message, _ in self._undecided):
+            message, announcement = self._undecided[0]
+            if not (may_block or announcement.is_done()):
+                return
+            try:
+                message.work.peer = announcement.wait(self._links.host.timeout)
+            except Error as error:
+                if not announcement.is_done():
+                    raise
+                self._links.explain(error)
+                message.work.fail(error)
+            self._undecided.popleft()
+            if not message.work.made.done():
+                self.make([message], is_batch=False)
+
+    def make(self, messages: list[Message], *, is_batch: bool) -> None:
+        links, rank = self._links, self._links.host.handle.rank
+        try:
+            for message in messages:
+                if message.peer not in self._pairs:
+                    self._pairs[message.peer] = _Pair(links, message, is_batch)
+            in_group, lanes = [], dict[tuple[int, bool], list[Message]]()
+            for message in messages:
+                if self._pairs[message.peer].uses_group():
+                    in_group.append(message)
+                else:
+                    lanes.setdefault((message.peer, message.is_send == (rank < message.peer)), []).append(message)
+            # All ranks launch their lanes in one order, for a GPU that cannot run them at the same time.
+            for (peer, _), own in sorted(lanes.items()):
+                self._pairs[peer].make(own)
+            if in_group:
+                link = links.on_device(in_group[0].tensor.device)
+                _make(links, link if link.is_vendors else None, in_group, int)
+        except BaseException as error:
+            queued = [message for pair in self._pairs.values() for message in list(pair.backlog or ())]
+            _fail([message for message in messages if message not in queued], error)
+            raise
+
+    def _finish_sends(self) -> None:
+        for pair in self._pairs.values():
+            with suppress(Error):
+                for message in list(pair.backlog or ()):
+                    if message.is_send:
+                        message.work.wait()
+                pair.last_sent.wait(self._links.host.timeout)

@@ -1,0 +1,132 @@
+"""With no GPU, host tensors pose as CUDA tensors, and `torch.cuda`'s streams and events are those of a stand-in GPU.
+
+Each tensor has a twin in that GPU's memory. Torch's dispatcher would not be taken in, so the tests call the backend itself.
+"""
+
+import ctypes
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from gpu import DeviceArray, Gpu, library_of
+from torch_support import backend_of, torch
+
+COUNTS = ["launches", "threads", "splits", "premultiplied", "sends"]
+
+
+class Poser(torch.Tensor):
+    is_cuda = True
+
+    def __new__(cls, gpu, values):
+        made = torch.zeros(len(values)).as_subclass(cls)
+        made.twin = DeviceArray(gpu, values)
+        made.twin.tolist()
+        return made
+
+    @property
+    def device(self):
+        return torch.device("cuda", self.twin.gpu.index)
+
+    def detach(self):
+        return self
+
+    def new_empty(self, count, **_):
+        return Poser(self.twin.gpu, [0] * count)
+
+    def cpu(self):
+        return torch.tensor(self.twin.tolist())
+
+    @property
+    def data(self):
+        return self
+
+    def copy_(self, source):
+        self.twin = DeviceArray(self.twin.gpu, source.tolist())
+
+
+class Event:
+    def __init__(self, stream):
+        self.gpu = stream.gpu
+        self.handle = self.gpu.create("cuEventCreate", "hipEventCreateWithFlags", 2)
+        self.gpu.call("cuEventRecord", "hipEventRecord", self.handle, stream.cuda_stream)
+
+    def query(self):
+        return self.gpu.status("cuEventQuery", "hipEventQuery", self.handle) == 0
+
+    def synchronize(self):
+        while not self.query():
+            time.sleep(0.001)
+
+
+class Stream:
+    def __init__(self, gpu, handle=None, priority=0):
+        self.gpu, self.priority = gpu, priority
+        self.cuda_stream = handle or gpu.create("cuStreamCreate", "hipStreamCreateWithFlags", 1)
+
+    def record_event(self):
+        return Event(self)
+
+    def wait_event(self, event):
+        self.gpu.call("cuStreamWaitEvent", "hipStreamWaitEvent", self.cuda_stream, event.handle, 0)
+
+    def is_idle(self):
+        event = self.record_event()
+        time.sleep(0.2)
+        return event.query()
+
+
+class Posing:
+    """To be made in a rank's own process."""
+
+    def __init__(self, vendor, index):
+        from anyccl._torch import device_transfers, plan, work
+
+        self.gpu = gpu = Gpu(vendor, index)
+        self.main, self.side_streams, self.streams_of_futures = Stream(gpu, gpu.stream), [], []
+        self.backend, local = backend_of(), threading.local()
+        self.backend._devices = ["cpu", "cuda"]
+
+        def current_stream(_device):
+            return getattr(local, "stream", self.main)
+
+        def new_stream(_device, priority):
+            self.side_streams.append(Stream(gpu, priority=priority))
+            return self.side_streams[-1]
+
+        @contextmanager
+        def on_stream(stream):
+            before, local.stream = current_stream(None), stream
+            try:
+                yield
+            finally:
+                local.stream = before
+
+        class Future(torch.futures.Future):
+            def __init__(_self, devices=()):
+                super().__init__()
+
+            def set_result(future, value):
+                self.streams_of_futures.append(current_stream(None))
+                super().set_result(value)
+
+        torch.cuda.current_stream, torch.cuda.Stream, torch.cuda.stream = current_stream, new_stream, on_stream
+        torch.cuda.is_current_stream_capturing, torch.cuda.is_initialized = lambda: False, lambda: True
+        torch.version.hip, work.Future, on_host = "6.2" if vendor == "rocm" else None, Future, plan.to_dlpack
+        plan.to_dlpack = device_transfers.to_dlpack = lambda t: t.twin.__dlpack__() if t.is_cuda else on_host(t)
+
+    def tensor(self, *values):
+        return Poser(self.gpu, values)
+
+    def count(self, what):
+        """How often the stand-in NCCL or RCCL has done this."""
+        name = "libnccl.so.2" if self.gpu.vendor == "cuda" else "librccl.so.1"
+        return ctypes.CDLL(str(Path(library_of(self.gpu.vendor)).with_name(name))).stand_in_count(COUNTS.index(what))
+
+    def batch(self, *transfers):
+        """As `batch_isend_irecv` does it. Each is a method's name, a tensor and a peer."""
+        assert self.backend.supports_coalescing
+        self.backend.start_coalescing()
+        for name, tensor, peer in transfers:
+            getattr(self.backend, name)([tensor], peer, 0)
+        return self.backend.end_coalescing()
