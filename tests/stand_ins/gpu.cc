@@ -506,3 +506,4 @@ Status cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned, 
 #endif
 
 }  // extern "C"
+#include "for_cudarc.cc"
