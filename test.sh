@@ -51,6 +51,8 @@ choose_one_host_tests() {
   [[ -d third_party/hip ]] || not_run "tests with HIP's headers and UCX 1.13, which come from Debian 12" debian rocm rccl amd
   grep -qs " lo$" /proc/net/if_inet6 || not_run "tests on IPv6 loopback" ipv6_loopback
   [[ ! -e /dev/nvidiactl && ! -e /dev/kfd ]] || not_run "tests that expect no GPU" the_real_
+  # cudarc tries this name first, and would get the real driver beside the stand-in.
+  [[ $(PATH=$PATH:/sbin ldconfig -p) != *"libcuda.so "* ]] || not_run "tests of the cudarc bridge, since a real driver is installed" cudarc_
 }
 # usage: with_vendors UCX_RELEASE UCX_FOLDER UCX_TRANSPORT CARGO_ARGUMENT...
 with_vendors() (
@@ -68,7 +70,7 @@ one_host() {
   "$tools/shellcheck" --external-sources ./*.sh .ci/run tests/{,stand_ins/}*.sh benches/peers/{hosts,run}
 
   step "docs"
-  RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --package anyccl --all-features
+  RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --package anyccl --package anyccl-cudarc --all-features
 
   step "tests that need only Rust"
   cargo test --locked --workspace -- --test-threads "$threads"

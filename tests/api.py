@@ -23,7 +23,7 @@ def squeeze(code: str) -> str:
     return re.sub(r",? ([)>])", r"\1", code).rstrip(",")
 
 
-def rust() -> Iterator[str]:
+def crate(folder: str) -> Iterator[str]:
     def text(markup: str) -> str:
         return squeeze(html.unescape(re.sub("<[^>]*>", "", markup.replace("<div", " <div").replace("ⓘ", ""))))
 
@@ -31,7 +31,7 @@ def rust() -> Iterator[str]:
         found = re.findall(r'<section id="([^"]*)"(?:(?!</section>).)*?class="code-header">(.*?)</h[34]>', markup, re.DOTALL)
         return ((anchor, text(header)) for anchor, header in found)
 
-    for page in (ROOT / "target/doc/anyccl").glob("*.*.html"):
+    for page in (ROOT / "target/doc" / folder).glob("*.*.html"):
         kind, name = page.stem.split(".")
         # What every type gets from the standard library's blanket implementations says nothing.
         markup = page.read_text().split('id="blanket-implementations"')[0]
@@ -51,7 +51,15 @@ def rust() -> Iterator[str]:
         if kind == "trait" and "Sealed" not in declaration:
             # One entry, since a further one would break those who implement it.
             yield f"{name} requires {', '.join(sorted(re.findall(r'<section id=.tymethod.([a-z_]+)', markup)))}"
+
+
+def rust() -> Iterator[str]:
+    yield from crate("anyccl")
     yield from (f"feature {name}" for name in tomllib.loads((ROOT / "Cargo.toml").read_text())["features"])
+
+
+def cudarc() -> Iterator[str]:
+    yield from crate("anyccl_cudarc")
 
 
 def c() -> Iterator[str]:
@@ -122,7 +130,7 @@ def setting() -> Iterator[str]:
 
 
 def main() -> None:
-    present = {f"{part.__name__}: {entry}" for part in (rust, c, python, go, command, setting) for entry in part()}
+    present = {f"{part.__name__}: {entry}" for part in (rust, cudarc, c, python, go, command, setting) for entry in part()}
     listed = set(LISTING.read_text().splitlines())
     if "--update" in sys.argv:
         listed |= present

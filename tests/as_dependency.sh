@@ -20,7 +20,8 @@ for setting in BACKEND=nccl BACKEND=rccl BACKEND=ucx DEVICE=cuda; do
   grep -F "the Cargo feature \`${setting#*=}\`" <<<"$said"
 done
 
-echo "beside cudarc with dynamic-linking"
+echo "with the bridge, beside cudarc with dynamic-linking"
 depend_on "anyccl = { path = '$root', features = ['nccl', 'rccl', 'ucx'] }
+anyccl-cudarc = { path = '$root/bindings/cudarc' }
 cudarc = { version = '0.19', default-features = false, features = ['std', 'driver', 'nvrtc', 'dynamic-linking', 'cuda-12090'] }"
 CUDA_HOME=$root/third_party/cuda/nvidia/cuda_runtime cargo check --quiet

@@ -51,11 +51,12 @@ step "a new crate that depends on the git URL"
 new_crate "git = '$url'"
 
 step "the crates that cargo package makes"
-(cd repository && cargo package --quiet --locked --no-verify --package anyccl --package anyccl-cli)
+(cd repository && cargo package --quiet --locked --no-verify --package anyccl --package anyccl-cli --package anyccl-cudarc)
 for crate in "$CARGO_TARGET_DIR"/package/*.crate; do tar --extract --file "$crate" && rm "$crate"; done
 new_crate "path = '$(echo "$scratch"/anyccl-[0-9]*)'"
 cargo build --quiet --manifest-path anyccl-cli-*/Cargo.toml --config "patch.crates-io.anyccl.path='$(echo "$scratch"/anyccl-[0-9]*)'"
 bench "$CARGO_TARGET_DIR/debug/anyccl"
+cargo check --quiet --manifest-path anyccl-cudarc-*/Cargo.toml --config "patch.crates-io.anyccl.path='$(echo "$scratch"/anyccl-[0-9]*)'"
 
 step "the wheel"
 (cd "$source" && "$tools/maturin" build --quiet --locked --profile dev --out "$scratch/wheel")
