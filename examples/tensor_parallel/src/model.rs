@@ -12,13 +12,13 @@ const HIDDEN: usize = 4 * WIDTH;
 const BLOCKS: u64 = 3;
 
 /// The same numbers in every process.
-pub fn seeded(seed: u64, rows: usize, columns: usize) -> Result<Tensor> {
+pub fn seeded(seed: u64, rows: usize, columns: usize, device: &Device) -> Result<Tensor> {
     let value = |index: u64| {
         let mixed = (index + (seed << 32) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let unit = ((mixed ^ mixed >> 31).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 40) as f32 / (1 << 24) as f32;
         (2.0 * unit - 1.0) * (3.0 / rows as f32).sqrt()
     };
-    Ok(Tensor::from_vec((0..(rows * columns) as u64).map(value).collect(), (rows, columns), &Device::Cpu)?)
+    Ok(Tensor::from_vec((0..(rows * columns) as u64).map(value).collect(), (rows, columns), device)?)
 }
 
 struct Block {
@@ -35,15 +35,15 @@ pub struct Shard {
 }
 
 impl Shard {
-    pub fn new(rank: usize, ranks: usize) -> Result<Self> {
+    pub fn new(rank: usize, ranks: usize, device: &Device) -> Result<Self> {
         ensure!(HEADS.is_multiple_of(ranks), "there are {ranks} ranks; expected a divisor of the {HEADS} heads");
         let share = |whole: Tensor, dimension: usize| -> Result<Tensor> {
             let length = whole.dim(dimension)? / ranks;
             Ok(whole.narrow(dimension, rank * length, length)?.contiguous()?)
         };
         let block = |index: u64| {
-            let columns = |part: u64, count| share(seeded(10 * index + part, WIDTH, count)?, 1);
-            let rows = |part: u64, count| share(seeded(10 * index + part, count, WIDTH)?, 0);
+            let columns = |part: u64, count| share(seeded(10 * index + part, WIDTH, count, device)?, 1);
+            let rows = |part: u64, count| share(seeded(10 * index + part, count, WIDTH, device)?, 0);
             Ok(Block {
                 query_key_value: [columns(0, WIDTH)?, columns(1, WIDTH)?, columns(2, WIDTH)?],
                 up: columns(3, HIDDEN)?,
