@@ -108,6 +108,9 @@ features() {
   for job in shm:4 tcp:3; do
     ANYCCL_BACKEND=${job%:*} ANYCCL_TIMEOUT=120 target/debug/anyccl run -n "${job#*:}" -- target/debug/anyccl-tensor-parallel
   done
+  # Even to be linted, candle compiles its kernels. They never run here, so they need no optimising.
+  PATH=$PWD/third_party/nvcc/bin:$PATH CUDA_COMPUTE_CAP=80 NVCC_APPEND_FLAGS=--Ofast-compile=max \
+    cargo clippy "${candle[@]}" --features cuda -- -D warnings
 }
 
 part() {

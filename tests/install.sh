@@ -41,6 +41,7 @@ for part; do
   case $part in
     python) newest_torch ;;
     hosts) debian iproute2 nftables redis-server ;;
+    features) conda nvcc cuda-nvcc-impl=12.9 cuda-cudart-dev=12.9 ;;
     launchers) debian iproute2 mpich openmpi-bin slurm-client slurmctld slurmd; older_torch ;;
     bindings) debian cmake pkg-config; oldest_rust; conda go go-nocgo=1.26 ;;
     older-torch) older_torch; conda oldest-torch pytorch-cpu=2.7 'libblas=*=*openblas' ;;
