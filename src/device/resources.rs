@@ -1,7 +1,7 @@
 //! What a device hands out, given back on drop.
 
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::runtime::Device;
@@ -36,6 +36,11 @@ impl Event {
 
     pub fn device(&self) -> &Arc<Device> {
         &self.owned.device
+    }
+
+    /// For one whose stream has passed a later event.
+    pub fn note_passed(&self) {
+        self.is_pending.store(false, Ordering::Relaxed);
     }
 }
 

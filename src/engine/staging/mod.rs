@@ -152,6 +152,7 @@ impl Staging {
         let on = DeviceCall { group, current, stream, mark };
         // The last call's copies may be on another stream, and still be using the pinned memory.
         on.wait(mark)?;
+        pinned.to_device.events.iter().chain(&pinned.from_device.events).for_each(Event::note_passed);
         // This fails for another device's stream, on which copies could be started but not waited for.
         on.record(mark)?;
         // SAFETY: the caller's promise.
