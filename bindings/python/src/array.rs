@@ -48,8 +48,8 @@ impl Array {
         if !array.view.is_contiguous {
             return Err(refuse("is strided, or not in row-major order; expected a contiguous array, such as a copy"));
         }
-        if let Some(own) = target.device.filter(|&own| !array.view.place.is_host() && own != array.view.device) {
-            return Err(refuse(&format!("is on device {}; expected the communicator's, {own}", array.view.device)));
+        if let Some((device, own)) = array.view.device.zip(target.device).filter(|(device, own)| device != own) {
+            return Err(refuse(&format!("is on device {device}; expected the communicator's, {own}")));
         }
         if access == Access::Write && !array.view.is_writable {
             return Err(refuse("is read-only; expected an array that can be written"));

@@ -42,7 +42,7 @@ impl Export {
             count,
             element,
             place: Place::host(),
-            device: 0,
+            device: None,
             is_contiguous,
             is_writable: readonly == 0,
         })

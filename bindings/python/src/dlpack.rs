@@ -14,6 +14,7 @@ use crate::view::{Element, View};
 
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
+const CUDA_MANAGED: i32 = 13;
 /// DLPack's type codes 7 to 14.
 const FLOAT8_BY_CODE: [LogicalType; 8] = {
     use LogicalType::*;
@@ -141,13 +142,14 @@ fn view_of(tensor: &Tensor, flags: u64, stream: usize) -> Result<View, String> {
         count = extent.and_then(|extent| count.checked_mul(extent)).ok_or("has an impossible shape")?;
     }
     let &Tensor { code, bits, lanes, .. } = tensor;
-    let element = element(code, bits.into()).filter(|_| lanes == 1);
+    let (element, place) = (element(code, bits.into()).filter(|_| lanes == 1), place(tensor.device_type, stream)?);
     Ok(View {
         address: tensor.data.wrapping_byte_add(tensor.byte_offset as usize),
         count,
         element: element.ok_or_else(|| format!("has DLPack type {code} of {lanes} x {bits} bits; expected numbers"))?,
-        device: tensor.device_id as usize,
-        place: place(tensor.device_type, stream)?,
+        // The id of managed memory is always 0, and any GPU can use it.
+        device: (!place.is_host() && tensor.device_type != CUDA_MANAGED).then_some(tensor.device_id as usize),
+        place,
         is_contiguous: is_contiguous || count == 0,
         is_writable: flags & (READ_ONLY | IS_COPIED) == 0,
     })
@@ -172,8 +174,7 @@ fn place(device_type: i32, stream: usize) -> Result<Place, String> {
     match device_type {
         // Ordinary memory, and that pinned by CUDA or ROCm.
         1 | 3 | 11 => Ok(Place::host()),
-        // Device memory and managed memory.
-        2 | 13 => Ok(Place::cuda(stream)),
+        2 | CUDA_MANAGED => Ok(Place::cuda(stream)),
         10 => Ok(Place::rocm(stream)),
         _ => Err(format!("is on DLPack device type {device_type}; expected the host, CUDA or ROCm")),
     }

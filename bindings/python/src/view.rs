@@ -55,8 +55,8 @@ pub struct View {
     pub count: usize,
     pub element: Element,
     pub place: Place,
-    /// Its index, for device memory.
-    pub device: usize,
+    /// The index of the one device that can use it. Host memory and managed memory have none.
+    pub device: Option<usize>,
     pub is_contiguous: bool,
     pub is_writable: bool,
 }

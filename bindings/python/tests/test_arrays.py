@@ -242,3 +242,30 @@ def test_device_arrays(backend, vendor):
                 comm.all_reduce(DeviceArray(Gpu(vendor, 5), [1]))
 
     in_processes(2, body)
+
+
+def on_a_gpu(vendor, index, body):
+    library_of(vendor)
+
+    def rank_main(_rank, _folder):
+        with anyccl.connect(backend="shm", device=f"{vendor}:{index}") as comm:
+            body(comm, Gpu(vendor, index))
+
+    in_processes(1, rank_main)
+
+
+class ManagedArray(DeviceArray):
+    def __dlpack_device__(self):
+        """In DLPack, managed memory has the id 0 whichever GPU uses it."""
+        return 13, 0
+
+
+def test_managed_memory_can_be_used_on_any_gpu():
+    def body(comm, gpu):
+        input, output = ManagedArray(gpu, [1, 2]), ManagedArray(gpu, [0, 0])
+        comm.all_reduce(input, output, stream=gpu.stream)
+        comm.synchronize()
+        assert output.tolist() == [1, 2]
+        assert input.streams_asked_for == output.streams_asked_for == [gpu.stream]
+
+    on_a_gpu("cuda", 3, body)
