@@ -38,6 +38,8 @@ fetch ucx wheels libucx-cu12==1.22.0
 fetch ucx-1.17 wheels libucx-cu12==1.17.0.post1
 # NVRTC, ptxas and cuda.h.
 fetch cuda wheels nvidia-cuda-nvrtc-cu12==12.9.86 nvidia-cuda-nvcc-cu12==12.9.86 nvidia-cuda-runtime-cu12==12.9.79
+# Unlike CUDA 12's, this one does not look for its builtins in its own folder.
+fetch nvrtc-13 wheels nvidia-cuda-nvrtc==13.0.88
 
 # A UCX that has to be refused, and HIP, which has no wheel. The release pins their versions: 1.13.1 and 5.2.3.
 if grep -qs '^VERSION_CODENAME=bookworm' /etc/os-release; then

@@ -148,6 +148,12 @@ mod tests {
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     }
 
+    /// Any bits at all, so as floats they include NaNs, infinities and subnormals.
+    fn noise(words: usize) -> Vec<u64> {
+        let half = |at: u64, which| u64::from(crate::signature::checksum([at, which]));
+        (0..words as u64).map(|at| half(at, 1) << 32 | half(at, 2)).collect()
+    }
+
     #[test]
     #[ignore = "needs prepare_third_party.sh"]
     fn nvrtc_compiles_them_and_ptxas_assembles_them() {
@@ -170,7 +176,21 @@ mod tests {
         assert!(nvrtc::compile(&config, "not C++", "sm_90").unwrap_err().to_string().contains("fold.cu(1)"));
     }
 
-    /// Any bits at all are tried, so floats include NaNs, infinities and subnormals.
+    /// That wheel has no RUNPATH to find its builtins by. The test runs itself again, so that no other NVRTC is loaded.
+    #[test]
+    #[ignore = "needs prepare_third_party.sh"]
+    fn the_nvrtc_wheel_of_cuda_13_compiles_them() {
+        const IS_ALONE: &str = "SUITE_IS_ALONE";
+        if std::env::var_os(IS_ALONE).is_none() {
+            let mut again = Command::new(std::env::current_exe().unwrap());
+            again.args(["--ignored", "--nocapture", "--exact", std::thread::current().name().unwrap()]);
+            return succeed(again.env(IS_ALONE, "1").env_remove("LD_LIBRARY_PATH"));
+        }
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("third_party/nvrtc-13/nvidia/cu13/lib");
+        let config = Config::builder().set("nvrtc_library", folder.display()).build().unwrap();
+        assert!(nvrtc::compile(&config, SOURCE, "sm_90").unwrap().starts_with(b"\x7fELF"));
+    }
+
     #[test]
     #[ignore = "needs g++"]
     fn on_the_host_they_give_the_bits_of_the_host_kernels() {
@@ -184,11 +204,7 @@ mod tests {
         );
         let library = Handle::open(&library).unwrap();
         const BYTES: usize = 1 << 17;
-        let input: Vec<u64> = (0..3 * BYTES as u64 / 8)
-            .map(|at| {
-                u64::from(crate::signature::checksum([at, 1])) << 32 | u64::from(crate::signature::checksum([at, 2]))
-            })
-            .collect();
+        let input = noise(3 * BYTES / 8);
         let others = input.as_ptr().cast::<u8>();
         let terms = Terms { own: others, own_position: 2, others: others.wrapping_add(BYTES), stride: BYTES, count: 3 };
         for &dtype in DType::ALL {

@@ -53,8 +53,8 @@ function_table! {
 /// Gives machine code for an architecture like `sm_90`, and PTX for one like `compute_90`.
 pub(super) fn compile(config: &Config, source: &str, architecture: &str) -> Result<Vec<u8>> {
     let (library, api) = NVRTC.load(config, Nvrtc::load)?;
-    // The DLL asks for this one by its bare name.
-    library.load_neighbours("nvrtc-builtins");
+    // NVRTC asks for this one by its bare name, and neither the DLL nor CUDA 13's wheel looks in its own folder.
+    library.load_neighbours(if cfg!(windows) { "nvrtc-builtins" } else { "libnvrtc-builtins.so" });
     let text = |text: String| CString::new(text).or_fail("compile the kernels");
     let (source, target) = (text(source.into())?, text(format!("--gpu-architecture={architecture}"))?);
     // A fused multiply-add would round differently from the host.
