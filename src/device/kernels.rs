@@ -140,6 +140,7 @@ mod tests {
     use std::process::Command;
 
     use super::*;
+    use crate::device::{DeviceBuffer, Stream};
     use crate::kernels::{Reduction, Stores};
     use crate::os::dynamic::Handle;
 
@@ -219,6 +220,52 @@ mod tests {
                     Reduction::new(dtype, op).fold(expected.as_mut_ptr().cast(), &sources, BYTES, 3, Stores::Cached);
                 }
                 assert!(got == expected, "{op} of {dtype}");
+            }
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a GPU or the stand-ins"]
+    fn on_a_device_they_give_the_bits_of_the_host_kernels() {
+        let config = Config::builder().set("device", "cuda:0").build().unwrap();
+        let (device, stream) = (Device::open(&config).unwrap(), Stream::new(&config).unwrap());
+        let (kernels, current) = (Kernels::load(&device, &config).unwrap(), device.enter().unwrap());
+        let on = (&current, StreamHandle(stream.place().stream()));
+        // Elements, terms, the position of the own term, and whether the result replaces that term. The last has more
+        // elements than the grid has threads.
+        let cases = [(0, 2, 0, false), (1, 1, 0, false), (50_001, 2, 1, true), (50_001, 7, 3, false)];
+        for (count, ranks, own_position, in_place) in cases.into_iter().chain([(MAX_BLOCKS * THREADS + 9, 2, 0, true)])
+        {
+            for &dtype in DType::ALL {
+                // One allocation has the terms, then the own term, then the result, each with a gap behind it. All of it
+                // is compared, which shows a write outside the result.
+                let len = count * dtype.size();
+                let stride = len.next_multiple_of(8) + 64;
+                let before = noise((ranks + 2) * stride / 8);
+                let lay_out = |start: *mut u8| {
+                    let slot = |index: usize| start.wrapping_add(index * stride);
+                    let terms = Terms { own: slot(ranks), own_position, others: start, stride, count: ranks };
+                    (Span { ptr: slot(if in_place { ranks } else { ranks + 1 }), len }, terms)
+                };
+                for &op in ReduceOp::ALL.iter().filter(|op| op.accepts(dtype)) {
+                    let mut memory = DeviceBuffer::from_slice(&stream, &before).unwrap();
+                    let (to, terms) = lay_out(memory.buf_mut(..).unwrap().as_mut_ptr().cast());
+                    // SAFETY: every range is in `memory`, which waits for the stream before it is read or freed.
+                    unsafe { kernels.fold(on, to, terms, (dtype, op), ranks) }.unwrap();
+
+                    let mut expected = before.clone();
+                    let (to, _) = lay_out(expected.as_mut_ptr().cast());
+                    let (_, terms) = lay_out(before.as_ptr().cast_mut().cast());
+                    let sources: Vec<_> = (0..ranks).map(|term| terms.get(term)).collect();
+                    // SAFETY: the result is in `expected` and the sources are in `before`, all aligned and `len` long.
+                    unsafe { Reduction::new(dtype, op).fold(to.ptr, &sources, len, ranks, Stores::Cached) };
+
+                    let got = memory.to_vec().unwrap();
+                    if let Some(word) = got.iter().zip(&expected).position(|(got, expected)| got != expected) {
+                        let (got, expected) = (got[word], expected[word]);
+                        panic!("{op} of {ranks} x {count} {dtype}: word {word} is {got:016x}, not {expected:016x}");
+                    }
+                }
             }
         }
     }
