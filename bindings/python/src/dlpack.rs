@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
-use std::slice;
+use std::{ptr, slice};
 
 use anyccl::{DType, LogicalType, Place};
 use pyo3::exceptions::{PyTypeError, PyValueError};
@@ -14,7 +14,11 @@ use crate::view::{Element, View};
 
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
+const ROCM: i32 = 10;
 const CUDA_MANAGED: i32 = 13;
+/// The handles that both vendors reserve for their default streams. DLPack takes them only for CUDA.
+const LEGACY_STREAM: usize = 1;
+const PER_THREAD_STREAM: usize = 2;
 /// DLPack's type codes 7 to 14.
 const FLOAT8_BY_CODE: [LogicalType; 8] = {
     use LogicalType::*;
@@ -93,9 +97,13 @@ impl Exchange {
 pub fn export<'py>(object: &Bound<'py, PyAny>, stream: usize) -> PyResult<Bound<'py, PyCapsule>> {
     let (py, options) = (object.py(), PyDict::new(object.py()));
     let (device_type, _): (i32, i32) = object.call_method0("__dlpack_device__")?.extract()?;
-    let is_on_device = place(device_type, stream).is_ok_and(|place| !place.is_host());
-    // `None` is the default stream. With no argument at all, PyTorch would order nothing.
-    options.set_item("stream", Some(stream).filter(|&stream| is_on_device && stream != 0))?;
+    if (device_type, stream) == (ROCM, PER_THREAD_STREAM) {
+        return Err(PyValueError::new_err("DLPack cannot order work on ROCm's per-thread stream; give another stream"));
+    }
+    // `None` is the legacy default stream, and all that host memory takes. CUDA does not take 0. With no argument at
+    // all, PyTorch would order nothing.
+    let stream = place(device_type, stream).map_or(0, |place| place.stream().addr());
+    options.set_item("stream", Some(stream).filter(|&stream| stream != 0))?;
     // PyTorch exports such a view's memory, which holds other values.
     if object.hasattr("is_neg")? && object.call_method0("is_neg")?.is_truthy()? {
         return Err(PyValueError::new_err("it is a negated view; call resolve_neg"));
@@ -170,12 +178,14 @@ fn element(code: u8, bits: usize) -> Option<Element> {
 }
 
 fn place(device_type: i32, stream: usize) -> Result<Place, String> {
-    let stream = std::ptr::with_exposed_provenance_mut(stream);
+    let stream = ptr::with_exposed_provenance_mut::<c_void>(stream);
     match device_type {
         // Ordinary memory, and that pinned by CUDA or ROCm.
         1 | 3 | 11 => Ok(Place::host()),
         2 | CUDA_MANAGED => Ok(Place::cuda(stream)),
-        10 => Ok(Place::rocm(stream)),
+        // Null is the same stream, and older releases of HIP know it by no other handle.
+        ROCM if stream.addr() == LEGACY_STREAM => Ok(Place::rocm(ptr::null_mut())),
+        ROCM => Ok(Place::rocm(stream)),
         _ => Err(format!("is on DLPack device type {device_type}; expected the host, CUDA or ROCm")),
     }
 }

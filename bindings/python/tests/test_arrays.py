@@ -269,3 +269,28 @@ def test_managed_memory_can_be_used_on_any_gpu():
         assert input.streams_asked_for == output.streams_asked_for == [gpu.stream]
 
     on_a_gpu("cuda", 3, body)
+
+
+@pytest.mark.parametrize(("vendor", "stream"), [("cuda", 0), ("rocm", 0), ("rocm", 1)])
+def test_the_default_stream_is_asked_for_as_dlpack_allows(vendor, stream):
+    def body(comm, gpu):
+        input, output = DeviceArray(gpu, [1, 2]), DeviceArray(gpu, [0, 0])
+        # The default stream does not wait for the one that fills them.
+        output.tolist()
+        comm.all_reduce(input, output, stream=stream)
+        comm.synchronize()
+        assert output.tolist() == [1, 2]
+        assert input.streams_asked_for == output.streams_asked_for == [None]
+
+    on_a_gpu(vendor, 0, body)
+
+
+@pytest.mark.parametrize(("vendor", "stream", "words"), [("rocm", 2, "per-thread"), ("cuda", -1, "the stream")])
+def test_a_stream_that_dlpack_cannot_order_is_refused(vendor, stream, words):
+    def body(comm, gpu):
+        values = DeviceArray(gpu, [1])
+        with pytest.raises(anyccl.InvalidArgument, match=words):
+            comm.all_reduce(values, stream=stream)
+        assert values.streams_asked_for == []
+
+    on_a_gpu(vendor, 0, body)
