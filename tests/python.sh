@@ -50,6 +50,8 @@ for part in "${@:-newest}"; do
       for name in newest torch; do
         step "the suite of $(version $name)"
         run $name "$tests/torch_suite.py"
+        step "the program of tests/gpu.sh, on the CPU"
+        run $name "$tests/train_on_gpu.py" --cpu
       done
       ;;
     frameworks)
