@@ -5,9 +5,9 @@
 use std::error::Error;
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyccl::{BufMut, Config, DeviceBuffer, ReduceOp, Stream};
+use anyccl::{BufMut, Config, DeviceBuffer, Io, ReduceOp, Stream};
 use libloading::Library;
 
 type Handle = *mut c_void;
@@ -20,6 +20,8 @@ const COUNT: usize = 256;
 /// Few enough that the stream's queue never fills, which would time the device instead.
 const CALLS: usize = 100;
 const BATCHES: usize = 200;
+/// Ranks that share a GPU take turns on it, and then get through far fewer batches.
+const AT_MOST: Duration = Duration::from_secs(20);
 
 fn main() -> Result<(), Box<dyn Error>> {
     let config = Config::builder().backend("nccl").build()?;
@@ -48,9 +50,13 @@ fn main() -> Result<(), Box<dyn Error>> {
         (*nccl.get::<AllReduce>("ncclAllReduce")?, wait, (cuda, nccl))
     };
 
-    let mut times = [Vec::new(), Vec::new()];
+    let (mut times, began) = ([Vec::new(), Vec::new()], Instant::now());
     for batch in 0..2 * BATCHES {
-        comm.barrier()?;
+        let mut is_over = [u8::from(batch >= 10 && began.elapsed() > AT_MOST)];
+        comm.all_reduce(Io::in_place(&mut is_over), ReduceOp::Max)?;
+        if is_over == [1] {
+            break;
+        }
         let start = Instant::now();
         for _ in 0..CALLS {
             match batch % 2 {
@@ -66,7 +72,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let [direct, ours] = times.map(|mut times| {
         times.sort_by(f64::total_cmp);
-        times[BATCHES / 2]
+        times[times.len() / 2]
     });
     if comm.rank() == 0 {
         println!("{} ranks: direct {direct:.2} us, anyccl {ours:.2} us, added {:.2} us", comm.size(), ours - direct);

@@ -52,7 +52,7 @@ for file in "$out"/{unit,suite,anyccl,nccl_overhead,tuner.so} "${wheels[0]}"; do
   [[ -e $file ]] || stop 2 "there is no $file; run 'tests/gpu.sh build' first, and bring target/gpu here"
 done
 
-# Every step, in the order to run them. The one that may take minutes is last, where it cannot use up the others' time.
+# Every step, in the order to run them.
 tests_of() { "$out/$1" --list --ignored "${@:2}" | sed -n 's/: test$//p'; }
 all_steps() {
   echo doctor
@@ -79,6 +79,7 @@ else
   patterns=(
     doctor 'torch::*'
     "devices::conformance::*_$library::ranks_2*"
+    "devices::calls_can_be_captured*_$library"
     "devices::a_warm_call_allocates_nothing::*_$library"
     "devices::a_killed_or_stopped_rank_is_named::*_$library::*_true"
     "devices::a_rank_that_aborts_or_leaves_ends_the_call::*_$library::*_true"
@@ -89,7 +90,8 @@ else
     'device::kernels::*' 'overhead::*'
     'devices::conformance::*_shm_cuda::ranks_2*'
     'devices::calls_are_ordered_with_the_stream::*_nccl'
-    'devices::nccl_calls_can_be_captured*'
+    'devices::mismatches::*::case_1_nccl::*_type_*'
+    'devices::dropping_nccl_waits*_true'
     'devices::nccl_synchronize_has_a_deadline::*_false'
     'tuned::devices::conformance::*_nccl::ranks_2*'
   )
@@ -168,7 +170,7 @@ run_step() {
       # shellcheck disable=SC2016 # Each rank's own shell expands it.
       local sharing=(sh -c 'NCCL_HOSTID=rank-$RANK ANYCCL_DEVICE=cuda:0 exec "$0"')
       ((SUITE_GPUS == 1)) || sharing=()
-      within 300 "$out/anyccl" run -n 2 -- "${sharing[@]}" "$out/nccl_overhead"
+      within 90 "$out/anyccl" run -n 2 -- "${sharing[@]}" "$out/nccl_overhead"
       ;;
     *) echo "this script does not know how to run it" >"$scratch/log" && return 1 ;;
   esac

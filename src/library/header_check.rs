@@ -11,7 +11,10 @@ const PRELUDE: &str = "
 #include <cstdarg>
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 #include <type_traits>
+#define QUOTED(name) #name
+#define EXPANDED(name) QUOTED(name)
 using c_void = void; using c_char = char; using c_int = int; using c_uint = unsigned; using usize = size_t;
 using u8 = unsigned char; using u64 = uint64_t; using f32 = float;
 template <class T> struct Plain { using type = T; };
@@ -76,7 +79,7 @@ impl HeaderCheck {
             let parameters: Vec<_> = parameters.iter().map(|parameter| c_type(parameter)).collect();
             let (name, ours) = (self.name(names), format!("{}({})", c_type(result), parameters.join(", ")));
             // A name that is a macro for a versioned symbol would load the wrong one.
-            self.source += &format!("#ifdef {name}\n#error {name} is a macro\n#endif\n");
+            self.assert(format_args!("std::string_view(EXPANDED({name})) == \"{name}\""));
             self.assert(format_args!(
                 "std::is_same_v<plain<std::remove_pointer_t<decltype(pick<{}>(&{name}))>>, plain<{ours}>>",
                 parameters.len()

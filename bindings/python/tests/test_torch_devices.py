@@ -38,7 +38,7 @@ def test_a_blocking_collective_goes_to_the_current_stream(vendor, backend, capfd
         assert both.twin.tolist() == [2, 20, 4, 20] and not on.side_streams
         on.backend.allreduce([both]).wait()
         dist.barrier()
-        assert both.twin.tolist() == [4, 40, 8, 40] and on.backend._links.device.queue.handle.backend == backend
+        assert both.twin.tolist() == [4, 40, 8, 40] and on.backend._links.device.handle.backend == backend
         with pytest.raises(anyccl.InvalidArgument, match="cuda:5"):
             on.backend.allreduce([Poser(Gpu(vendor, 5), [1])])
 

@@ -43,7 +43,7 @@ class Launch:
 
 class DeviceLink:
     def __init__(self, queue: CallQueue, device: torch.device, global_ranks: list[int]) -> None:
-        self.queue, self.device = queue, device
+        self.queue, self.handle, self.device = queue, queue.handle, device
         self.handles_errors = settings.handles_device_errors()
         # Without NCCL or RCCL, the calls go through the host and block.
         self.is_vendors = queue.watch_device(not self.handles_errors, global_ranks)
@@ -84,7 +84,7 @@ class DeviceLink:
         mark = self.queue.mark()
         with suppress(Error):
             if not poll(lambda: self.queue.has_finished(mark), seconds):
-                self.queue.handle.abort()
+                self.handle.abort()
 
     def close(self) -> None:
         self.queue.close()

@@ -110,7 +110,7 @@ class Links:
         if parent is None or not parent.is_vendors:
             return lambda _: None
         try:
-            handle = parent.queue.handle.split(*((min(ranks), ranks.index(rank)) if rank in ranks else (None, 0)))
+            handle = parent.handle.split(*((min(ranks), ranks.index(rank)) if rank in ranks else (None, 0)))
         except Error as error:
             self.explain(error)
             raise
@@ -126,7 +126,7 @@ class Links:
         global_ranks = [self._global_ranks[rank] for rank in ranks] if self._global_ranks else ranks
         place = {"rank": 1 - ranks.index(peer), "world_size": 2}
         first = self._connect_device(f"pair/{ranks[0]}/{ranks[1]}/", device, global_ranks, **place)
-        if second := first.is_vendors and first.queue.handle.split(0, 0):
+        if second := first.is_vendors and first.handle.split(0, 0):
             return [first, self._link(second, device, global_ranks)]
         self._device_links.remove(first)
         first.close()
