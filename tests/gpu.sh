@@ -92,6 +92,7 @@ else
     'devices::calls_are_ordered_with_the_stream::*_nccl'
     'devices::mismatches::*::case_1_nccl::*_type_*'
     'devices::dropping_nccl_waits*_true'
+    devices::nccl_scales_every_element_on_one_rank
     'devices::nccl_synchronize_has_a_deadline::*_false'
     'tuned::devices::conformance::*_nccl::ranks_2*'
   )

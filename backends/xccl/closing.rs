@@ -183,15 +183,14 @@ pub(super) fn end(watch: &Watch, group: Group, lifecycle: &Lifecycle, outcome: R
     // The vendor may keep this thread for long, which must not keep the rank in the job.
     drop(group);
     lifecycle.advance(Stage::Released);
-    let api = &watch.handle.library.api;
+    let (api, has_graphs) = (&watch.handle.library.api, watch.pending().has_graphs);
     // SAFETY: the communicator has left its handle, so no other thread can start a call on it.
-    watch.handle.take().inspect(|&comm| unsafe {
+    watch.handle.take(has_graphs).inspect(|&comm| unsafe {
         if !matches!(outcome, Ok(true)) {
             (api.abort)(comm);
             return;
         }
         // This returns once the graphs are gone, and without waiting for other ranks.
-        let has_graphs = watch.pending().has_graphs;
         if let Some(finalize) = api.finalize.filter(|_| has_graphs && spans_hosts) {
             let mut state = finalize(comm);
             while state == Code::IN_PROGRESS && (api.state)(comm, &mut state) == Code::SUCCESS {
@@ -201,6 +200,6 @@ pub(super) fn end(watch: &Watch, group: Group, lifecycle: &Lifecycle, outcome: R
         }
         (api.destroy)(comm);
     });
-    let byte = lock(&watch.spare_byte).take();
-    drop(byte);
+    let rest = (lock(&watch.child).take(), lock(&watch.spare_byte).take());
+    drop(rest);
 }

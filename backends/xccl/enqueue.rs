@@ -144,7 +144,11 @@ impl Enqueuer {
         calls: &[Call<'_, '_>],
     ) -> Code {
         let api = &library.api;
-        let usual_op = |call: &Call<'_, '_>| call.op.and_then(|op| reduce_op(op, library.version)).unwrap_or_default();
+        // One rank's mean is a copy, and as a sum it stays out of the vendor's kernel for factors.
+        let usual_op = |call: &Call<'_, '_>| match call.op {
+            Some(op) if group.size() > 1 => reduce_op(op, library.version).unwrap_or_default(),
+            _ => RedOp::SUM,
+        };
         // SAFETY: the caller's promise. A validated factor is one element, and `check_supported` has seen the functions.
         unsafe {
             if let [call @ Call { factor: None, .. }] = calls {
@@ -186,6 +190,18 @@ impl Enqueuer {
         // SAFETY: validation gave each buffer the length that the vendor's function expects, in its in-place form if any.
         unsafe {
             match (call.operation, api.gather, api.scatter, api.all_to_all) {
+                // On one rank every reduction is the same. From 2.19 to 2.29.3 its kernel loses the last elements, unless
+                // they divide evenly among its blocks of 16 KiB.
+                _ if ranks == 1 && call.factor.is_some() => Grouped::run(api, target, |calls| {
+                    let (input, output) = self.offsets.cut(call, ranks);
+                    let (input, output) = (input.get(0), output.get(0));
+                    let whole = input.len - input.len % (16 << 10);
+                    for (start, len) in [(0, whole), (whole, input.len - whole)].into_iter().filter(|part| part.1 > 0) {
+                        let (from, to) = (input.window(start, len).ptr.cast(), output.window(start, len).ptr.cast());
+                        let count = len / call.input.dtype.size();
+                        calls.add(|api, comm, stream| (api.all_reduce)(from, to, count, dtype, op, comm, stream));
+                    }
+                }),
                 (Batch, ..) => Grouped::run(api, target, |calls| {
                     for transfer in call.transfers.iter() {
                         calls.transfer(transfer.is_send, transfer.region.into(), transfer.peer.unwrap_or(rank));

@@ -17,7 +17,6 @@ use crate::sync::lock;
 
 /// A caller that stays inside for longer than this is blocked.
 const LEAVES_WITHIN: Duration = Duration::from_millis(100);
-const LEAVES_AFTER_REVOKE_WITHIN: Duration = Duration::from_secs(5);
 
 pub(super) struct Handle {
     pub library: Loaded,
@@ -75,14 +74,15 @@ impl Handle {
     }
 
     /// Gets a blocked caller out if it can, and takes the communicator. Only the watchdog may call this.
-    pub fn take(&self) -> Option<Comm> {
+    pub fn take(&self, has_graphs: bool) -> Option<Comm> {
         let _guard = self.lock_within(LEAVES_WITHIN).or_else(|| {
             // Without it, the abort has to come while the caller is inside, as PyTorch's does. The vendor first raises
-            // the flag on which the caller leaves, and frees nothing until the device and its own threads have stopped.
-            let revoke = self.library.api.revoke?;
-            // SAFETY: only this thread ends the communicator. This call raises that same flag, and frees nothing.
+            // the flag on which the caller leaves, and frees the communicator only once the device and its own threads
+            // have stopped and its graphs are gone. After a revoke, it would not wait for the graphs.
+            let revoke = self.library.api.revoke.filter(|_| !has_graphs)?;
+            // SAFETY: only this thread ends the communicator. This does the first part of an abort, and keeps it.
             unsafe { revoke(Comm(self.comm.load(Ordering::Acquire)), 0) };
-            self.lock_within(LEAVES_AFTER_REVOKE_WITHIN)
+            Some(lock(&self.turn))
         });
         Some(Comm(self.comm.swap(null_mut(), Ordering::AcqRel))).filter(|comm| !comm.0.is_null())
     }

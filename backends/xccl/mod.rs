@@ -126,6 +126,11 @@ impl Xccl {
 
         // The call is watched from here on, since the vendor may block while it connects, and so may a full stream.
         let (mut pending, snapshot) = (watch.pending(), group.snapshot());
+        if pending.is_out_of_events() {
+            drop(pending);
+            current.beside_captures(|| watch.retire(&current))?;
+            pending = watch.pending();
+        }
         let event = pending.open(&watch.device, (!is_captured).then_some(stream), (snapshot, only_peer))?;
         let (number, was_idle) = (pending.made, std::mem::take(&mut pending.is_idle));
         match first.operation {

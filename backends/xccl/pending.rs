@@ -2,15 +2,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
 use crate::device::{Current, Device, Event, StreamHandle};
 use crate::error::Result;
 use crate::group::Snapshot;
 
-const EVENTS: usize = 256;
-/// The last few events are kept for streams that have none pending.
-const RESERVED_EVENTS: usize = 32;
+/// More than a stream's queue holds of calls. More are made if they are needed.
+const EVENTS: usize = 1024;
 
 /// What the watchdog has to know of a call.
 #[derive(Clone, Copy)]
@@ -18,23 +16,21 @@ pub(super) struct Watched {
     /// Counts this rank's device calls, from 1.
     pub number: u64,
     pub call: Snapshot,
-    pub timeout: Duration,
     /// The rank that it waits for, if there is only one.
     pub peer: Option<usize>,
 }
 
-/// A call; or several on one stream, if they came faster than events were free.
 struct Entry {
     watched: Watched,
     /// A call that is being captured has none, and is over once the vendor has returned.
     event: Option<(Arc<Event>, StreamHandle)>,
-    /// Whether the caller is still enqueueing it, which may block.
-    is_open: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Pending {
     entries: VecDeque<Entry>,
+    /// Whether the caller is still enqueueing the last, which may block.
+    is_open: bool,
     spare: Vec<Arc<Event>>,
     pub made: u64,
     /// For when a call has finished here, and the other ranks have yet to confirm it.
@@ -62,38 +58,54 @@ impl Pending {
         (call, peer): (Snapshot, Option<usize>),
     ) -> Result<Option<Arc<Event>>> {
         self.made += 1;
-        let watched = Watched { number: self.made, call, timeout: call.timeout(), peer };
-        let is_on_stream = |entry: &&mut Entry| entry.event.as_ref().map(|event| event.1) == stream;
-        if self.spare.len() <= RESERVED_EVENTS
-            && let Some(entry) = self.entries.iter_mut().rfind(is_on_stream)
-        {
-            let timeout = entry.watched.timeout.saturating_add(watched.timeout);
-            (entry.watched, entry.is_open) = (Watched { number: entry.watched.number, timeout, ..watched }, true);
-            return Ok(entry.event.as_ref().map(|(event, _)| Arc::clone(event)));
-        }
         let take = |_| self.spare.pop().map_or_else(|| device.event().map(Arc::new), Ok);
-        let event = stream.map(take).transpose()?;
-        self.entries.push_back(Entry { watched, event: event.clone().zip(stream), is_open: true });
+        let (watched, event) = (Watched { number: self.made, call, peer }, stream.map(take).transpose()?);
+        self.entries.push_back(Entry { watched, event: event.clone().zip(stream) });
+        self.is_open = true;
         Ok(event)
     }
 
     #[inline]
     pub fn close(&mut self) {
-        self.entries.iter_mut().rfind(|entry| entry.is_open).into_iter().for_each(|entry| entry.is_open = false);
+        self.is_open = false;
         if self.entries.back().is_some_and(|entry| entry.event.is_none()) {
             self.entries.pop_back();
         }
     }
 
+    #[inline]
+    pub fn is_out_of_events(&self) -> bool {
+        self.spare.is_empty()
+    }
+
+    /// How many calls from the oldest the device has passed. A stream runs in order, so a few queries do for many calls.
+    fn count_passed(&self, current: &Current<'_>) -> Result<usize> {
+        let recorded = self.entries.len() - usize::from(self.is_open);
+        let at = |index: usize| self.entries[index].event.as_ref();
+        let mut passed = 0;
+        while passed < recorded {
+            let stream = at(passed).map(|event| event.1).filter(|stream| !stream.is_per_thread());
+            let end =
+                (passed + 1..recorded).find(|&index| at(index).map(|event| event.1) != stream).unwrap_or(recorded);
+            let mut unpassed = end;
+            while passed < unpassed {
+                let middle = passed.midpoint(unpassed);
+                match at(middle).map(|(event, _)| current.has_passed(event)).transpose()? {
+                    Some(true) => passed = middle + 1,
+                    _ => unpassed = middle,
+                }
+            }
+            if passed < end {
+                break;
+            }
+        }
+        Ok(passed)
+    }
+
     /// Forgets the calls that the device has passed, unless `check` then fails. An aborted stream, ours or a peer's, runs
     /// on with garbage, so having passed proves nothing by itself.
     pub fn retire(&mut self, current: &Current<'_>, check: impl FnOnce() -> Result<()>) -> Result<()> {
-        let mut passed = 0;
-        while let Some(Entry { event: Some((event, _)), is_open: false, .. }) = self.entries.get(passed)
-            && current.has_passed(event)?
-        {
-            passed += 1;
-        }
+        let passed = self.count_passed(current)?;
         check()?;
         self.spare.extend(self.entries.drain(..passed).filter_map(|entry| Some(entry.event?.0)));
         Ok(())
@@ -111,6 +123,6 @@ impl Pending {
     /// Whether a capture keeps us from asking if the oldest call has finished, while the caller is not blocked.
     pub fn is_hidden(&self, current: &Current<'_>) -> bool {
         let event = self.entries.front().and_then(|entry| entry.event.as_ref());
-        event.is_some_and(|(event, _)| current.is_hidden(event)) && !self.entries.iter().any(|entry| entry.is_open)
+        event.is_some_and(|(event, _)| current.is_hidden(event)) && !self.is_open
     }
 }

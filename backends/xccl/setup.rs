@@ -14,6 +14,7 @@ use crate::device::Device;
 use crate::error::{OrFail, Result, error};
 use crate::group::Group;
 use crate::os::process;
+use crate::sync::lock;
 
 /// Finds the library and the device. It is `Unavailable` on all ranks if it is on any.
 pub(super) fn prepare(vendor: &Vendor, group: &Group, config: &Config) -> Result<(Loaded, Arc<Device>)> {
@@ -88,20 +89,16 @@ fn create(watch: &Watch, group: &Group) -> Result<Unowned> {
 }
 
 /// All ranks call this, with the color and key of their new group if they have one.
-pub(super) fn split(watch: &Watch, group: &Group, place: Option<(usize, usize)>) -> Result<Unowned> {
+pub(super) fn split(watch: &Watch, group: &Group, place: Option<(usize, usize)>) -> Result<Box<Unowned>> {
     let (api, _current) = (watch.handle.library.api, watch.device.enter()?);
     let split = api.split.ok_or_else(|| error!(Backend, "the library cannot split"))?;
     let (color, key) = place.map_or((NO_COLOR, 0), |(color, key)| (color as c_int, key as c_int));
-    // A non-blocking communicator writes this from a thread of its own, so after a failure it has to stay where it is.
-    let made = Box::leak(Box::new(Unowned { comm: Comm::default(), abort: api.abort }));
     watch.pending().open(&watch.device, None, (group.snapshot(), None))?;
     let turn = watch.handle.turn(group)?;
-    // SAFETY: the device is current, it is our turn, and no configuration means that of the parent.
-    let outcome = turn.finish(unsafe { split(turn.comm, color, key, &raw mut made.comm, std::ptr::null_mut()) }, group);
-    if watch.handle.library.is_non_blocking() {
-        outcome.clone()?;
-    }
-    // SAFETY: it came from a box, and the vendor is done with it.
-    let made = unsafe { Box::from_raw(made) };
-    outcome.map(|()| watch.pending().close()).map(|()| *made)
+    let made = &raw mut lock(&watch.child).insert(Box::new(Unowned { comm: Comm::default(), abort: api.abort })).comm;
+    // SAFETY: the device is current, it is our turn, and no configuration means that of the parent. The box stays where it
+    // is until this has succeeded or the parent has been aborted.
+    turn.finish(unsafe { split(turn.comm, color, key, made, std::ptr::null_mut()) }, group)?;
+    watch.pending().close();
+    lock(&watch.child).take().ok_or_else(|| error!(Aborted by group.rank(), "the communicator has ended"))
 }

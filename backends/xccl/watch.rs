@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::compare::{Comparer, Ledger};
-use super::handle::Handle;
+use super::handle::{Handle, Unowned};
 use super::library::Loaded;
 use super::pending::{Pending, Watched};
 use super::setup;
@@ -22,15 +22,18 @@ pub(super) struct Watch {
     pending: Mutex<Pending>,
     /// For the tuner. It is freed after the vendor's communicator and on that thread, since freeing waits for the device.
     pub spare_byte: Mutex<Option<Allocation>>,
+    /// Where the vendor writes the communicator of a split. If that fails, the parent's abort still writes to the child,
+    /// and its thread may still write here, so this is ended after the parent.
+    pub child: Mutex<Option<Box<Unowned>>>,
     handler: Mutex<Option<FailureHandler>>,
 }
 
 impl Watch {
     pub fn new(library: Loaded, device: Arc<Device>, group: &Group) -> Result<Arc<Self>> {
         let (pending, control) = (Mutex::new(Pending::new(&device)?), Arc::clone(group.control()));
-        let (handle, comparer, (spare_byte, handler)) =
+        let (handle, comparer, (spare_byte, child, handler)) =
             (Handle::new(library), Comparer::start(&control), Default::default());
-        let watch = Arc::new(Self { handle, device, control, comparer, pending, spare_byte, handler });
+        let watch = Arc::new(Self { handle, device, control, comparer, pending, spare_byte, child, handler });
         group.set_device_calls(Arc::downgrade(&watch) as _);
         Ok(watch)
     }
@@ -75,7 +78,7 @@ impl Watch {
         let unverified = || {
             let step = ledger.first_unverified()?;
             let call = step.sender.and(pending.last_batch).or(pending.last_collective)?;
-            Some(Watched { number: step.call, call, timeout: call.timeout(), peer: step.sender })
+            Some(Watched { number: step.call, call, peer: step.sender })
         };
         let oldest = pending.oldest().or_else(unverified)?;
         let absent = || ledger.absent_peers().next().filter(|_| oldest.call.sequence().is_none());
@@ -158,13 +161,18 @@ impl DeviceCalls for Watch {
     /// a replay may be waiting for something that comes after the split.
     fn can_split(&self) -> bool {
         let is_idle = || self.device.enter().and_then(|current| current.beside_captures(|| self.retire(&current)));
+        // With this, an abort of either communicator would end the other's kernels, and nothing would show it.
+        let shares_abort = std::env::var("NCCL_COMM_SPLIT_SHARE_RESOURCES").is_ok_and(|value| value.trim() != "0");
         let finished = is_idle().unwrap_or(0);
         let pending = self.pending();
-        self.handle.library.api.split.is_some() && !pending.has_graphs && pending.last_batch_number <= finished
+        self.handle.library.api.split.is_some()
+            && !shares_abort
+            && !pending.has_graphs
+            && pending.last_batch_number <= finished
     }
 
     fn split(&self, group: &Group, place: Option<(usize, usize)>) -> Result<Inherited> {
         self.wait_for_calls(group)?;
-        setup::split(self, group, place).map(|made| Box::new(made) as _)
+        setup::split(self, group, place).map(|made| made as _)
     }
 }

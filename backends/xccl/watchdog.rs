@@ -46,7 +46,7 @@ impl Inspector<'_> {
             self.reported = Instant::now();
         }
         let is_hidden = watch.pending().is_hidden(&self.current);
-        let Some(Watched { number, call, timeout, peer }) = watch.oldest() else {
+        let Some(Watched { number, call, peer }) = watch.oldest() else {
             control.set_awaited(Track::Stream, None, false);
             return Ok(false);
         };
@@ -58,7 +58,7 @@ impl Inspector<'_> {
 
         group.recall(call);
         closing::obstacle(group, call.sequence()).or_else(|| self.desertion(peer?)).map_or(Ok(()), Err)?;
-        if waited >= timeout {
+        if waited >= call.timeout() {
             return Err(group.blame_device_timeout(peer));
         }
         if waited >= ASK_EVERY && self.asked.elapsed() >= ASK_EVERY && group.size() > 1 {

@@ -146,10 +146,15 @@ impl Current<'_> {
         Ok(Some(Duration::try_from_secs_f32(millis / 1e3).unwrap_or_default()))
     }
 
-    /// Blocks until all streams of the device are idle.
+    /// Blocks until all streams of the device are idle, which the runtime cannot tell while one is capturing.
     pub fn synchronize(&self) -> Result<()> {
-        // SAFETY: it takes no arguments.
-        self.call("finish the device's work", |api| unsafe { (api.synchronize)() })
+        loop {
+            // SAFETY: it takes no arguments.
+            match unsafe { (self.device.runtime.api.synchronize)() } {
+                Status::CAPTURE_UNSUPPORTED => std::thread::sleep(Duration::from_millis(10)),
+                status => return self.device.runtime.check(status, "finish the device's work"),
+            }
+        }
     }
 
     /// For our own threads. Otherwise their queries would invalidate a graph that the program is capturing.

@@ -18,6 +18,13 @@ pub(crate) use self::sys::StreamHandle;
 use crate::buffer::Place;
 use crate::error::{Result, error};
 
+impl StreamHandle {
+    /// Whether the handle means another stream on each thread.
+    pub fn is_per_thread(self) -> bool {
+        Place::cuda(self.0).is_per_thread_stream()
+    }
+}
+
 impl Device {
     /// The stream of a call, if its buffers are this kind of device's.
     #[inline]

@@ -10,6 +10,7 @@ handles!(Address, StreamHandle, EventHandle, Context, Module, Function);
 codes!(Status(c_int) {
     SUCCESS = 0, ["CUDA_SUCCESS", "hipSuccess"];
     NOT_READY = 600, ["CUDA_ERROR_NOT_READY", "hipErrorNotReady"];
+    CAPTURE_UNSUPPORTED = 900, ["CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED", "hipErrorStreamCaptureUnsupported"];
     CAPTURED_EVENT = 907, ["CUDA_ERROR_CAPTURED_EVENT", "hipErrorCapturedEvent"];
 });
 codes!(CaptureStatus(c_int) { NONE = 0, ["CU_STREAM_CAPTURE_STATUS_NONE", "hipStreamCaptureStatusNone"]; });

@@ -183,6 +183,7 @@ int gpu::current() { return current_device; }
 int gpu::card_of(int device) { return getenv("STAND_IN_PARTITIONS") ? 0 : device; }
 char* gpu::backing(const void* address, size_t bytes) { return locate(state.device_memory, address, bytes); }
 bool gpu::stream_is_on(void* stream, int device) { return find_stream(stream, device) != nullptr; }
+bool gpu::is_capturing(void* stream, int device) { return find_stream(stream, device)->capture != nullptr; }
 void gpu::enqueue(void* stream, int device, Task task) { find_stream(stream, device)->push(std::move(task)); }
 
 long& gpu::clock() {
@@ -419,6 +420,9 @@ Status EITHER(cuGraphInstantiateWithFlags, hipGraphInstantiateWithFlags)(EITHER(
                                                                          EITHER(CUgraph, hipGraph_t) graph, unsigned long long) {
   return *(void**)instance = graph, OK;
 }
+
+Status EITHER(cuGraphDestroy, hipGraphDestroy)(EITHER(CUgraph, hipGraph_t)) { return OK; }
+Status EITHER(cuGraphExecDestroy, hipGraphExecDestroy)(EITHER(CUgraphExec, hipGraphExec_t) instance) { return delete (std::vector<Task>*)instance, OK; }
 
 Status EITHER(cuGraphLaunch, hipGraphLaunch)(EITHER(CUgraphExec, hipGraphExec_t) instance, StreamHandle handle) {
   NEEDS_STREAM(handle);

@@ -12,6 +12,7 @@ int card_of(int device);
 char* backing(const void* address, size_t bytes);
 // Whether the stream exists and is on that device.
 bool stream_is_on(void* stream, int device);
+bool is_capturing(void* stream, int device);
 // Runs the task on the stream's thread, or adds it to the graph being captured.
 void enqueue(void* stream, int device, std::function<void()> task);
 // For a task: its stream's clock, in microseconds. Events read it, and it moves only when it is moved.

@@ -11,6 +11,9 @@
 //   The call returns ncclInProgress, but success in the collectives of 2.23, and in RCCL's all-to-all, gather and scatter;
 // - as from 2.19 to 2.25, the call after that one must come from the same thread;
 // - ranks need the same release from 2.23, and a card each on their host. From 2.30 a partition will do;
+// - a mean of floats is a sum of products with the reciprocal. On one rank and before 2.30, a sum with a factor may leave
+//   its last elements out;
+// - ending a communicator blocks while a graph has its calls, unless it was revoked: then the graph is left dangling;
 // - buffers must be device memory, the device must be current, and only one thread may be inside. One that is blocked may
 //   be ended by ncclCommRevoke, or where there is none by ncclCommAbort, as PyTorch does.
 // STAND_IN_FAULT is `hang_in_init`, `fail_init`, `fail_enqueue` or `fail_later`, and hits rank 1.
@@ -54,6 +57,13 @@ struct ncclComm {
   std::atomic<bool> is_freed{false}, is_revoked{false};
   std::thread::id tied_to;
   std::map<int, Factor> factors;
+  // Each captured kernel has a share of this.
+  std::shared_ptr<int> graphs = std::make_shared<int>();
+
+  void await_graphs() {
+    if (is_revoked && graphs.use_count() > 1) gpu::violation("a revoked communicator was freed before its graphs");
+    while (graphs.use_count() > 1) std::this_thread::sleep_for(1ms);
+  }
 
   void untie() {
     auto former = std::exchange(tied_to, {});
@@ -78,6 +88,8 @@ struct ncclComm {
     if (is_freed.exchange(true)) gpu::violation("a communicator was freed twice");
     state->aborted = true;
     if (job.joinable()) job.join();
+    await_graphs();
+    // The vendor does not wait for a caller, but takes far longer to get to its freeing than that takes to leave.
     while (inside) std::this_thread::sleep_for(1ms);
     tuner.close();
     for (auto& peer : state->peers) sockets::stop_writing(peer.notes[1]);
@@ -103,7 +115,8 @@ ncclResult_t launch() {
   auto state = comm->state;
   bool fails_later = state->fault == "fail_later" && state->calls == 3;
   auto kernel = std::make_shared<Kernel>(std::exchange(group.kernel, {}));
-  auto task = [state, fails_later, turn = state->launched++, kernel] {
+  auto share = gpu::is_capturing(group.stream, state->device) ? comm->graphs : nullptr;
+  auto task = [state, share, fails_later, turn = state->launched++, kernel] {
     // A captured kernel runs any number of times, or never, so this waits only so long for it.
     for (int patience = 1000; state->finished < turn && patience-- && !state->aborted;) std::this_thread::sleep_for(1ms);
     if (fails_later) {
@@ -144,6 +157,7 @@ struct Call {
     if (gpu::current() != state.device || !gpu::stream_is_on(stream, state.device)) result = ncclUnhandledCudaError;
     if (comm->factors.contains(op)) factor = comm->factors[op], premultiplied++;
     if (!size_of(type) || (factor ? factor->type != type : op < 0 || op > (RELEASE >= 21000 ? ncclAvg : ncclMin))) result = ncclInvalidArgument;
+    if (op == ncclAvg && type >= ncclFloat16 && size_of(type)) BY_TYPE[type].reciprocal(factor.emplace(Factor{type}).value, state.ranks);
     if (root < 0 || root >= state.ranks) result = ncclInvalidArgument;
     if (state.fault == "fail_enqueue" && state.calls == 3) result = ncclInternalError;
     if (group.comm && (group.comm != comm || group.stream != stream)) gpu::violation("the stand-in has groups on one stream only");
@@ -185,7 +199,9 @@ struct Call {
     auto output = device(to, bytes);
     for (int peer = 0; peer < state.ranks; peer++) add(peer, false, [all, at = peer * bytes] { return all->data() + at; });
     if (result != ncclSuccess || !bytes) return;
-    group.kernel.afterwards.push_back([=, bytes = bytes, ranks = state.ranks] { BY_TYPE[type].reduce(output(), all->data(), bytes, ranks, op); });
+    size_t blocks = std::min<size_t>(32, (bytes + 16383) / 16384), each = (bytes / size_of(type) / blocks * size_of(type) + 15) / 16 * 16;
+    size_t written = factor && state.ranks == 1 && RELEASE < 23000 ? std::min(bytes, blocks * each) : bytes;
+    group.kernel.afterwards.push_back([=, bytes = written, ranks = state.ranks] { BY_TYPE[type].reduce(output(), all->data(), bytes, ranks, op); });
   }
 
   ncclResult_t end(Function function, int blocks = 1) {
@@ -257,12 +273,13 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int 
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  if (comm->inside && (HAS_REVOKE || !comm->state->blocking)) gpu::violation("a thread was inside during an abort");
+  if (comm->inside && ((HAS_REVOKE && comm->graphs.use_count() == 1) || !comm->state->blocking)) gpu::violation("a thread was inside during an abort");
   return comm->free(), ncclSuccess;
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   State& state = *Inside(comm).comm->state;
+  comm->await_graphs();
   state.await([&] { return state.has_sent_all_but(0); });
   for (auto& peer : state.peers) sockets::stop_writing(peer.notes[1]);
   for (auto& peer : state.peers) {
@@ -274,7 +291,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 }
 
 #if RELEASE >= 22807
-// It frees nothing, and lowers the abort flag again once the kernels have ended.
+// It keeps the communicator, and lowers the abort flag again once the kernels have ended.
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags) {
   if (comm->is_freed) gpu::violation("a communicator was used after its end");
   if (flags || comm->is_revoked.exchange(true)) return ncclInvalidArgument;
@@ -313,6 +330,7 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* made
   auto state = comm->state;
   if (config || state->status != ncclSuccess) return ncclInvalidArgument;
   if (state->finished < state->launched) gpu::violation("a communicator with calls outstanding was split");
+  if (getenv("NCCL_COMM_SPLIT_SHARE_RESOURCES")) gpu::violation("one communicator's abort would end another's kernels unseen");
   *made = nullptr, splits++;
   return comm->carry_out([=] {
     auto all = state->all_gather({Note::SPLIT, {color, key, long(std::random_device()() >> 1)}});
@@ -393,7 +411,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id
 // It only tells the proxy thread to stop once that has sent all.
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   Inside inside(comm);
-  return ncclSuccess;
+  return comm->await_graphs(), ncclSuccess;
 }
 #endif
 

@@ -25,6 +25,11 @@ void scale(char* values, size_t bytes, const char* factor) {
   for (T* value = (T*)values; value != (T*)(values + bytes); value++) *value = T(Wide(*value) * Wide(*(const T*)factor));
 }
 
+template <class T, class Wide>
+void reciprocal(char* to, int ranks) {
+  *(T*)to = T(Wide(1.0 / ranks));
+}
+
 // From the last rank down, rounding at every step, and skipping NaN in min and max.
 template <class T, class Wide>
 void reduce(char* to, const char* all, size_t bytes, int ranks, ncclRedOp_t op) {
@@ -38,7 +43,7 @@ void reduce(char* to, const char* all, size_t bytes, int ranks, ncclRedOp_t op) 
         total = T(op == ncclProd ? Wide(total) * Wide(next) : Wide(total) + Wide(next));
       }
     }
-    if (op == ncclAvg) total = total < 0 || !std::is_integral_v<T> ? T(total / (std::conditional_t<std::is_integral_v<T>, long long, Wide>)ranks) : T(Wide(total) / ranks);
+    if constexpr (std::is_integral_v<T>) total /= T(op == ncclAvg ? ranks : 1);
     ((T*)to)[at] = total;
   }
 }
@@ -47,10 +52,11 @@ struct Arithmetic {
   size_t size;
   decltype(&::reduce<float, float>) reduce;
   decltype(&::scale<float, float>) scale;
+  decltype(&::reciprocal<float, float>) reciprocal;
 };
 
 template <class T, class Wide>
-constexpr Arithmetic arithmetic{sizeof(T), reduce<T, Wide>, scale<T, Wide>};
+constexpr Arithmetic arithmetic{sizeof(T), reduce<T, Wide>, scale<T, Wide>, reciprocal<T, Wide>};
 
 // In the order of ncclDataType_t.
 constexpr Arithmetic BY_TYPE[] = {arithmetic<int8_t, uint64_t>,   arithmetic<uint8_t, uint64_t>, arithmetic<int32_t, uint64_t>,

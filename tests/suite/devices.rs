@@ -450,3 +450,22 @@ fn nccl_synchronize_waits_for_every_stream() {
     });
     gpu::job("nccl", 1).join_all();
 }
+
+/// The kernel for that leaves out the last of 4,097 elements, from 2.19 to 2.29.3.
+pub fn scale_on_one_rank() {
+    let (mut comm, gpu) = gpu::connect("nccl");
+    for count in [1, 4096, 4097, 200_001] {
+        let (input, mut output) = (gpu.buffer(&vec![3f32; count]), gpu.buffer(&vec![0f32; count]));
+        comm.all_reduce(Io::from_bufs(input.buf(..).unwrap(), output.buf_mut(..).unwrap()), ReduceOp::Avg).unwrap();
+        let doubled = Call::reduce_scatter(output.buf_mut(..).unwrap().into(), Sum).premultiplied(Buf::new(&[2f32]));
+        comm.run(doubled).and_then(|()| comm.synchronize()).unwrap();
+        assert!(output.to_vec().unwrap() == vec![6.0; count], "{count}");
+    }
+}
+
+#[test]
+#[ignore = "needs GPUs or the stand-ins"]
+fn nccl_scales_every_element_on_one_rank() {
+    in_each_rank(scale_on_one_rank);
+    gpu::job("nccl", 1).join_all();
+}

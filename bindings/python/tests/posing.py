@@ -1,6 +1,6 @@
 """With no GPU, host tensors pose as CUDA tensors, and `torch.cuda`'s streams and events are those of a stand-in GPU.
 
-Each tensor has a twin in that GPU's memory. Torch's dispatcher would not be taken in, so the tests call the backend itself.
+Each tensor has a twin in that GPU's memory. Most tests call the backend itself, since torch's own code would work on the host tensor.
 """
 
 import ctypes
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gpu import DeviceArray, Gpu, library_of
-from torch_support import backend_of, torch
+from torch_support import HAS_PYTHON_BACKENDS, backend_of, dist, torch
 
 COUNTS = ["launches", "threads", "splits", "premultiplied", "sends"]
 
@@ -80,17 +80,19 @@ class Posing:
     """To be made in a rank's own process."""
 
     def __init__(self, vendor, index):
-        from anyccl._torch import device_transfers, plan, work
+        from anyccl._torch import device_transfers, device_work, plan, work
 
         self.gpu = gpu = Gpu(vendor, index)
         self.main, self.side_streams, self.streams_of_futures = Stream(gpu, gpu.stream), [], []
         self.backend, local = backend_of(), threading.local()
-        self.backend._devices = ["cpu", "cuda"]
+        self.backend._devices, self.threads_with_device = ["cpu", "cuda"], []
+        if HAS_PYTHON_BACKENDS:
+            dist.group.WORLD._register_backend(torch.device("cuda"), dist.ProcessGroup.BackendType.CUSTOM, self.backend)
 
         def current_stream(_device):
             return getattr(local, "stream", self.main)
 
-        def new_stream(_device, priority):
+        def new_stream(_device, priority=0):
             self.side_streams.append(Stream(gpu, priority=priority))
             return self.side_streams[-1]
 
@@ -107,11 +109,13 @@ class Posing:
                 super().__init__()
 
             def set_result(future, value):
-                self.streams_of_futures.append(current_stream(None))
+                if isinstance(value, list):
+                    self.streams_of_futures.append(current_stream(None))
                 super().set_result(value)
 
         torch.cuda.current_stream, torch.cuda.Stream, torch.cuda.stream = current_stream, new_stream, on_stream
-        torch.cuda.is_current_stream_capturing, torch.cuda.is_initialized = lambda: False, lambda: True
+        torch.cuda.is_current_stream_capturing, torch.cuda.set_device = lambda: False, self.threads_with_device.append
+        device_work.Future = Future
         torch.version.hip, work.Future, on_host = "6.2" if vendor == "rocm" else None, Future, plan.to_dlpack
         plan.to_dlpack = device_transfers.to_dlpack = lambda t: t.twin.__dlpack__() if t.is_cuda else on_host(t)
 
@@ -124,9 +128,5 @@ class Posing:
         return ctypes.CDLL(str(Path(library_of(self.gpu.vendor)).with_name(name))).stand_in_count(COUNTS.index(what))
 
     def batch(self, *transfers):
-        """As `batch_isend_irecv` does it. Each is a method's name, a tensor and a peer."""
-        assert self.backend.supports_coalescing
-        self.backend.start_coalescing()
-        for name, tensor, peer in transfers:
-            getattr(self.backend, name)([tensor], peer, 0)
-        return self.backend.end_coalescing()
+        """Each is "send" or "recv", a tensor and a peer. Returns the works."""
+        return dist.batch_isend_irecv([dist.P2POp(getattr(dist, f"i{name}"), *rest) for name, *rest in transfers])

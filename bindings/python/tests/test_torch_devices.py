@@ -29,6 +29,11 @@ def on_gpus(ranks, body, vendor="cuda", backend="nccl", victim=None, **variables
     return in_group(ranks, rank_main, victim=victim)
 
 
+def wait_for(works):
+    for work in works:
+        work.wait()
+
+
 @ANY_BACKEND
 def test_a_blocking_collective_goes_to_the_current_stream(vendor, backend, capfd):
     def body(rank, on):
@@ -145,11 +150,59 @@ def test_a_batch_is_one_launch(vendor, backend):
     def body(rank, on):
         after, before, got = (rank + 1) % 3, (rank - 1) % 3, [on.tensor(9), on.tensor(9)]
         sends = [("send", on.tensor(rank), peer) for peer in (after, before)]
-        on.batch(*sends, ("recv", got[0], before), ("recv", got[1], after)).wait()
+        on.backend.allreduce([on.tensor(0)]).wait()
+        gc.disable()
+        wait_for(on.batch(*sends, ("recv", got[0], before), ("recv", got[1], after)))
         assert [tensor.twin.tolist() for tensor in got] == [[before], [after]]
-        assert backend == "shm" or on.count("launches") == 1
+        assert backend == "shm" or on.count("launches") == 2
+        filled = weakref.ref(got.pop())
+        assert filled() is None
+        # A batch on the CPU has a work for each call, as on Gloo.
+        sent, received = on.batch(("send", torch.ones(1), after), ("recv", torch.ones(1), before))
+        wait_for([sent, received])
 
     on_gpus(3, body, vendor, backend)
+
+
+def test_a_first_batch_needs_no_other_rank():
+    def body(rank, on):
+        values = on.tensor(rank + 7)
+        if 0 < rank < 3:
+            wait_for(on.batch(("recv", values, rank - 1)))
+        if rank < 2:
+            wait_for(on.batch(("send", values, rank + 1)))
+        assert rank == 3 or (values.twin.tolist() == [7] and on.threads_with_device)
+
+    on_gpus(4, body)
+
+
+@pytest.mark.parametrize("mode", ["0", "1"])
+def test_the_future_of_a_receive_holds_up_neither_the_caller_nor_its_stream(mode):
+    def body(rank, on):
+        for _ in "connecting", "connected":
+            got = [on.tensor(9), on.tensor(9)]
+            futures = [work.get_future() for work in [on.backend.recv([tensor], 1 - rank, 0) for tensor in got]]
+            futures.append(on.batch(("recv", on.tensor(9), 1 - rank))[0].get_future())
+            assert on.main.is_idle() and on.main not in on.streams_of_futures
+            wait_for([on.backend.send([on.tensor(value)], 1 - rank, 0) for value in range(3)])
+            torch.futures.wait_all(futures)
+            for stream in on.streams_of_futures:
+                stream.record_event().synchronize()
+            assert [tensor.twin.tolist() for tensor in got] == [[0], [1]]
+            on.streams_of_futures.clear()
+
+    on_gpus(2, body, TORCH_NCCL_ASYNC_ERROR_HANDLING=mode)
+
+
+def test_the_callback_of_a_collective_runs_in_its_turn_when_errors_are_handled():
+    def body(rank, on):
+        values, order = on.tensor(1), []
+        for turn in range(2):
+            time.sleep(0.2 * rank)
+            on.backend.allreduce([values]).get_future().then(lambda _, turn=turn: order.append(turn))
+            assert order == list(range(turn + 1))
+
+    on_gpus(2, body, TORCH_NCCL_ASYNC_ERROR_HANDLING="0")
 
 
 @pytest.mark.parametrize("first_batched", [(), (0,), (0, 1)])
@@ -159,7 +212,7 @@ def test_a_batch_matches_single_calls_as_in_a_pipeline(first_batched):
             got = on.tensor(9)
             transfers = [("send", on.tensor(turn), 1 - rank), ("recv", got, 1 - rank)][:: 1 - 2 * rank]
             if rank in batched:
-                on.batch(*transfers).wait()
+                wait_for(on.batch(*transfers))
             else:
                 for name, tensor, peer in transfers:
                     getattr(on.backend, name)([tensor], peer, 0).wait()

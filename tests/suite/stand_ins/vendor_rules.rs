@@ -95,7 +95,7 @@ fn ranks_may_drop_their_groups_at_different_times() {
 #[rstest]
 #[ignore = "needs the stand-ins"]
 fn a_caller_that_is_blocked_gets_an_error(
-    #[values("launch", "event", "connection")] blocked_by: &str,
+    #[values("launch", "event", "connection", "launch beside a graph")] blocked_by: &str,
     #[values("target/stand_ins", "target/stand_ins/nccl-22304")] library: &str,
     #[values(true, false)] killed: bool,
 ) {
@@ -107,6 +107,8 @@ fn a_caller_that_is_blocked_gets_an_error(
             say("ready");
             return processes::wait_to_be_killed();
         }
+        let graph = || gpu.capture(|| comm.all_reduce(values.buf_mut(..).unwrap().into(), Sum).unwrap());
+        let _graph = blocked_by.ends_with("graph").then(graph);
         let mut make = || {
             let (buffer, timeout) = (values.buf_mut(..)?, if killed { PATIENCE } else { Duration::from_secs(2) });
             let call = if blocked_by == "connection" {
@@ -125,6 +127,8 @@ fn a_caller_that_is_blocked_gets_an_error(
         }
         say("ready");
         say_error(&std::iter::repeat_with(make).find_map(Result::err).unwrap());
+        // The graph has to outlive the abort.
+        sleep(Duration::from_millis(500));
     });
     let mut job = job_with("nccl", 2, "ANYCCL_NCCL_LIBRARY", in_repository(library).display());
     job.expect(0..2, &["ready"]);
@@ -234,4 +238,41 @@ fn a_stream_of_ours_may_be_dropped_at_once_and_a_raw_one_after_synchronize(
         assert_eq!(values.to_vec().unwrap(), [8; 1 << 19]);
     });
     gpu::job(setup, 2).join_all();
+}
+
+#[test]
+#[ignore = "needs the stand-ins"]
+fn one_rank_scales_every_element_in_a_release_that_would_not() {
+    in_each_rank(devices::scale_on_one_rank);
+    job_with("nccl", 1, "ANYCCL_NCCL_LIBRARY", in_repository("target/stand_ins/nccl-22304").display()).join_all();
+}
+
+#[test]
+#[ignore = "needs the stand-ins"]
+fn a_split_does_not_share_its_parents_abort_flag() {
+    in_each_rank(|| {
+        let (mut comm, mut gpu) = gpu::connect("nccl");
+        devices::every_collective(&mut *comm.split(Some(0), 0).unwrap().unwrap(), &mut gpu, "nccl", &[1]);
+    });
+    job_with("nccl", 2, "NCCL_COMM_SPLIT_SHARE_RESOURCES", 1).join_all();
+}
+
+#[test]
+#[ignore = "needs the stand-ins"]
+fn a_call_among_many_keeps_its_own_timeout_and_name() {
+    in_each_rank(|| {
+        let (mut comm, gpu) = gpu::connect("nccl");
+        let (mut values, timeout) = (gpu.buffer(&[0u8]), Duration::from_secs(3));
+        comm.all_reduce(values.buf_mut(..).unwrap().into(), Sum).unwrap();
+        gpu.fill_late(&mut values, 0);
+        for _ in 0..[450, 300][comm.rank()] {
+            comm.run(Call::all_reduce(values.buf_mut(..).unwrap().into(), Sum).timeout(timeout)).unwrap();
+        }
+        if comm.rank() == 0 {
+            values.to_vec().unwrap();
+            say_error(&comm.synchronize().unwrap_err());
+        }
+        processes::wait_to_be_killed();
+    });
+    gpu::job("nccl", 2).expect([0], &["Timeout by Some(1)", "all_reduce #302 "]);
 }

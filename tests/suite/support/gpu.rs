@@ -141,7 +141,23 @@ impl Gpu {
             self.call("cuGraphInstantiateWithFlags", [ptr::from_mut(&mut instance).expose_provenance(), graph, 0, 0]),
             0
         );
-        Box::new(move || assert_eq!(self.call("cuGraphLaunch", [instance, self.raw_stream(), 0, 0]), 0))
+        assert_eq!(self.call("cuGraphDestroy", [graph, 0, 0, 0]), 0);
+        let instance = Graph(self, instance);
+        Box::new(move || instance.launch())
+    }
+}
+
+struct Graph<'a>(&'a Gpu, usize);
+
+impl Graph<'_> {
+    fn launch(&self) {
+        assert_eq!(self.0.call("cuGraphLaunch", [self.1, self.0.raw_stream(), 0, 0]), 0);
+    }
+}
+
+impl Drop for Graph<'_> {
+    fn drop(&mut self) {
+        self.0.call("cuGraphExecDestroy", [self.1, 0, 0, 0]);
     }
 }
 

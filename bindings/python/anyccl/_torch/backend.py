@@ -1,5 +1,6 @@
 """The backend for torch 2.16 and later. Torch's own process group calls it, through the dispatcher."""
 
+import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -31,6 +32,11 @@ class Backend(Methods, _c10d.Backend):  # type: ignore[misc]
         options = _c10d.Backend.Options("anyccl", self._timeout())
         options.global_ranks_in_group = self._global_ranks
         return options
+
+    @property
+    def supports_coalescing(self) -> bool:
+        """`batch_isend_irecv` then brackets its calls and gives one work. On CPUs, programs expect a work for each call."""
+        return getattr(sys._getframe(1).f_locals.get("device"), "type", "cuda") != "cpu"
 
     def split(self, store: Any, ranks: list[int], options: Any) -> "Backend | None":
         bequeath = self._links.split_device(ranks)

@@ -33,7 +33,7 @@ class Coalescing:
                     whole.extend(plan)
                 launch = link.launch(whole.run, is_aside=True)
                 for _, _, work in collectives:
-                    work.made.set_result(OnStream(work._tensors, self._links, launch))
+                    work.resolve(OnStream(work._tensors, self._links, launch))
         except BaseException as error:
             for work in [work for *_, work in collectives] + [message.work for message in messages]:
                 work.fail(error)

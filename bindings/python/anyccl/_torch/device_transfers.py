@@ -1,8 +1,9 @@
 """Sends and receives of GPU tensors, over NCCL or RCCL.
 
 Torch lets one end of a transfer be in a batch and the other not, so both have to take the same way whatever they are in.
-Two ranks settle that in their first transfer. If it is in a batch on both, they use the group's communicator, where a batch
-is one launch. Otherwise they connect a communicator for each direction, which needs no other rank and never blocks the caller.
+Two ranks settle that in their first transfer. If it is in a batch on both, and the group's communicator needs no other rank
+to connect, they use that one, where a batch is one launch. Otherwise they connect a communicator for each direction, which
+never blocks the caller.
 
 Each message is also announced on the host by an empty one. That tells a receive from any rank whom to receive from, and
 makes a mismatch of a GPU tensor that meets a CPU tensor.
@@ -20,7 +21,7 @@ from torch import Tensor
 from .._errors import Error, InvalidArgument
 from .._native import Posted
 from .device import DeviceLink, Launch
-from .device_work import Deferred, OnStream
+from .device_work import Deferred, TransferOnStream
 from .host_transfers import name_of, post_array, post_tensor
 from .links import Links
 from .tensors import as_they_are_now, is_direct, readable, store, to_dlpack
@@ -64,13 +65,13 @@ def _make(links: Links, link: DeviceLink | None, messages: list[Message], rank_o
             for message in messages:
                 message.ready.synchronize()
                 work = post_tensor(links, message.is_send, message.tensor, message.peer, _STAGED_TAG)
-                message.work.made.set_result(work)
+                message.work.resolve(work)
             return
         parts = [(message.is_send, message.buffer, rank_of(message.peer)) for message in messages]
         copies = [message for message in messages if not message.is_send and message.buffer is not message.tensor]
         launch = _launch(link, parts, copies, messages[-1].ready)
         for message in messages:
-            message.work.made.set_result(OnStream([message.tensor], links, launch))
+            message.work.resolve(TransferOnStream([message.tensor], links, launch))
     except BaseException as error:
         _fail(messages, error)
         raise
@@ -78,7 +79,7 @@ def _make(links: Links, link: DeviceLink | None, messages: list[Message], rank_o
 
 def _fail(messages: list[Message], error: BaseException) -> None:
     for message in messages:
-        if not message.work.made.done():
+        if message.work.made is None:
             message.work.fail(error)
 
 
@@ -86,11 +87,12 @@ class _Pair:
     """This rank and one peer."""
 
     def __init__(self, links: Links, first: Message, is_batched: bool) -> None:
-        self._links, self._peer, self._is_batched = links, first.peer, is_batched
+        self._links, self._peer = links, first.peer
+        self._offers_group = is_batched and (links.device is not None or links.host.handle.size == 2)
         self._probe, self._ready = first.buffer.new_empty(1, dtype=torch.uint8), first.ready
         self._theirs = bytearray(1)
         self._greeted = post_array(links, False, self._theirs, self._peer, _GREETING_TAG)
-        self.last_sent = post_array(links, True, bytes([is_batched]), self._peer, _GREETING_TAG)
+        self.last_sent = post_array(links, True, bytes([self._offers_group]), self._peer, _GREETING_TAG)
         self._uses_group: bool | None = None
         # For receiving and for sending, once they are connected.
         self._lanes: dict[bool, DeviceLink] = {}
@@ -99,11 +101,11 @@ class _Pair:
         self.backlog: deque[Message] | None = deque()
 
     def uses_group(self) -> bool:
-        """After a first transfer that is in a batch, this waits for the peer's."""
+        """If this rank would, this waits for the peer's first transfer."""
         if self._uses_group is None:
-            if self._is_batched:
+            if self._offers_group:
                 self._await_greeting()
-            self._uses_group = self._is_batched and bool(self._theirs[0])
+            self._uses_group = self._offers_group and bool(self._theirs[0])
             if not self._uses_group:
                 self._links.notifier.run_on_thread(self._connect)
         return self._uses_group
@@ -118,6 +120,8 @@ class _Pair:
     def _connect(self) -> None:
         links, is_lower = self._links, self._links.host.handle.rank < self._peer
         try:
+            # Otherwise torch would go back to GPU 0 after each stream, and make a context there.
+            torch.cuda.set_device(self._probe.device)
             self._await_greeting()
             for is_send, link in zip((is_lower, not is_lower), links.connect_pair(self._peer, self._probe.device)):
                 # The first transfer in a direction blocks until both ends have made it.
@@ -176,7 +180,7 @@ class DeviceTransfers:
                 self._links.explain(error)
                 message.work.fail(error)
             self._undecided.popleft()
-            if not message.work.made.done():
+            if message.work.made is None:
                 self.make([message], is_batch=False)
 
     def make(self, messages: list[Message], *, is_batch: bool) -> None:

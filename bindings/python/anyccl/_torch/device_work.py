@@ -1,8 +1,10 @@
 """What torch gets back from a call on a GPU."""
 
+from collections import deque
 from collections.abc import Callable
-from concurrent import futures
+from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from .._errors import Error, Timeout
 from .device import Launch, poll
 from .eager import never_compiled
 from .links import Links
-from .work import NO_LIMIT, Finished, Pending, seconds
+from .work import NO_LIMIT, Finished, Pending, forward, seconds
 
 
 @never_compiled
@@ -55,18 +57,34 @@ class OnStream(Pending):
         return has_ended
 
     def get_future(self) -> "Future[Any]":
+        """A callback may make a collective, which a thread would put in another place in each rank's order."""
         if not self._is_over:
-            self._links.notifier.run_on_thread(self._finish)
+            self._finish()
         return super().get_future()
 
     def _keep(self, promise: "Future[Any]") -> None:
         """Whoever uses a future waits for what was on the current stream when it got its value."""
-        launch = self._launch
-        # A stream with later calls on it would make them wait for those too.
-        stream = launch.stream if launch.link.latest is launch else torch.cuda.current_stream(launch.link.device)
+        launch, link = self._launch, self._launch.link
+        # On a stream with later calls they would wait for those too.
+        is_last = link.latest is launch or launch.is_captured
+        stream = launch.stream if is_last else torch.cuda.Stream(link.device)  # type: ignore[no-untyped-call]
         with torch.cuda.stream(stream):
             stream.wait_event(launch.event)
             super()._keep(promise)
+
+
+@never_compiled
+class TransferOnStream(OnStream):
+    def get_future(self) -> "Future[Any]":
+        """It must not block, since the peer may first need a later call of this rank."""
+
+        def finish() -> None:
+            torch.cuda.set_device(self._launch.link.device)
+            self._finish()
+
+        if not self._is_over:
+            self._links.notifier.run_on_thread(finish)
+        return Pending.get_future(self)
 
 
 @never_compiled
@@ -79,40 +97,56 @@ class Deferred(Finished):
         """`advance` does what the program's thread has to for the call to be made. It is told whether it may block."""
         super().__init__(tensors)
         self._advance = advance
-        self.made: futures.Future[Finished] = futures.Future()
+        self.made: Finished | None = None
+        # They refer to this work, so each is dropped once it has been called.
+        self._when_made: deque[Callable[[Finished], None]] = deque()
+
+    def resolve(self, made: Finished) -> None:
+        self.made = made
+        with suppress(IndexError):
+            while True:
+                self._when_made.popleft()(made)
 
     def fail(self, error: BaseException) -> None:
         failed = Finished(self._tensors)
         failed._error = error
-        self.made.set_result(failed)
+        self.resolve(failed)
 
-    def _work(self, timeout: timedelta = NO_LIMIT) -> Finished:
-        if not self.made.done():
-            self._advance(self, True)
-        try:
-            return self.made.result(seconds(timeout))
-        except futures.TimeoutError:
-            raise Timeout(f"wait timed out after {seconds(timeout)} s; the peer has not made the matching call") from None
+    def _once_made(self, callback: Callable[[Finished], None]) -> None:
+        self._when_made.append(callback)
+        if self.made is not None:
+            self.resolve(self.made)
 
     def wait(self, timeout: timedelta = NO_LIMIT) -> bool:
-        return self._work(timeout).wait(timeout)
+        if self.made is None:
+            self._advance(self, True)
+            poll(lambda: self.made is not None, seconds(timeout))
+        if self.made is None:
+            raise Timeout(f"wait timed out after {seconds(timeout)} s; the peer has not made the matching call")
+        return self.made.wait(timeout)
 
     def is_completed(self) -> bool:
-        if not self.made.done():
+        if self.made is None:
             self._advance(self, False)
-        return self.made.done() and self._work().is_completed()
+        return self.made is not None and self.made.is_completed()
 
     def exception(self) -> BaseException | None:
-        return self._work().exception() if self.made.done() else None
+        return None if self.made is None else self.made.exception()
 
     def get_future(self) -> "Future[Any]":
-        return self._work().get_future()
+        if self.made is None:
+            self._advance(self, self.peer is None)
+        if self.made is not None:
+            return self.made.get_future()
+        device = self._tensors[0].device
+        promise: Future[Any] = Future(devices=[device])
+        self._once_made(lambda made: forward([made.get_future()], promise, device))
+        return promise.then(Future.value)
 
-    def _when_over(self, callback: Callable[[], None]) -> None:
-        self.made.add_done_callback(lambda made: made.result()._when_over(callback))
-
-    def _report(self, future: "Future[int]") -> None:
-        self._work()._report(future)
+    def get_future_result(self) -> "Future[int]":
+        future: Future[int] = Future()
+        self._once_made(lambda made: made._when_over(partial(made._report, future)))
+        return future
 
     def source_rank(self) -> int:
         return -1 if self.peer is None else self.peer

@@ -239,13 +239,10 @@ class Methods:
         coalescing, self._coalescing = self._coalescing, None
         if coalescing is None:
             return Together([])
+        # The works refer to the coalescing, and a cycle would keep their tensors until the collector runs.
+        works, coalescing.works = coalescing.works, []
         coalescing.flush()
-        return Together(coalescing.works)
-
-    @property
-    def supports_coalescing(self) -> bool:
-        """Torch then brackets `batch_isend_irecv`, and gives one work for it. On CPUs, programs expect one for each call."""
-        return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
+        return Together(works)
 
     def _get_sequence_number_for_group(self) -> int:
         return self._calls_made + self._links.host.direct_calls

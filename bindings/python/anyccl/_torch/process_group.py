@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from datetime import timedelta
+from functools import cache, wraps
 from typing import Any, NoReturn
 
 import torch
@@ -29,6 +30,27 @@ def _refuse_tracing() -> None:
         raise Unsupported("a trace would leave this call out; use torch.compile, or the functional collectives")
 
 
+@cache
+def _bracket_batches() -> None:
+    """Torch does that only for its own class of group, so a batch on a GPU would be launched call by call."""
+    c10d: Any = dist.distributed_c10d
+    make_calls = c10d.batch_isend_irecv
+
+    @wraps(make_calls)
+    def batch_isend_irecv(p2p_op_list: Any) -> Any:
+        c10d._check_p2p_op_list(p2p_op_list)
+        group: Any = p2p_op_list[0].group or dist.group.WORLD
+        if not (isinstance(group, ProcessGroup) and p2p_op_list[0].tensor.is_cuda):
+            return make_calls(p2p_op_list)
+        group.start_coalescing()
+        try:
+            return make_calls(p2p_op_list)
+        finally:
+            group.end_coalescing()
+
+    c10d.batch_isend_irecv = dist.batch_isend_irecv = batch_isend_irecv
+
+
 class _Placeholder(_BaseBackend):  # type: ignore[misc]
     """The flight recorder of torch 2.15 asks every group's default backend for its name and what it supports."""
 
@@ -48,7 +70,7 @@ class _TimeoutSetter:
 
 @never_compiled
 class ProcessGroup(Methods, _Base):  # type: ignore[misc]
-    supports_splitting = False
+    supports_splitting = supports_coalescing = False
 
     def __init__(self, options: Any, device_types: list[str]) -> None:
         _Base.__init__(self, options.group_rank, options.group_size)
@@ -57,6 +79,7 @@ class ProcessGroup(Methods, _Base):  # type: ignore[misc]
         self._serves_cpu = "cpu" in device_types
         self._connect(options)
         ddp.adapt_join()
+        _bracket_batches()
         if torch.__version__ >= "2.15.0.dev":
             kind, self._placeholder = _Base.BackendType.CUSTOM, _Placeholder(options.group_rank, options.group_size)
             self._register_backend(torch.device(device_types[0]), kind, self._placeholder)

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -26,6 +27,21 @@ _SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)
 def seconds(timeout: timedelta) -> float | None:
     """Torch marks a missing timeout with zero or a negative one."""
     return timeout.total_seconds() if timeout > NO_LIMIT else None
+
+
+def forward(futures: "list[Future[Any]]", promise: "Future[Any]", device: torch.device | None) -> None:
+    """Gives `promise` the tensors of all the futures, once it has them."""
+
+    def keep(_: object) -> None:
+        # A wait holds up the current stream, and the promise passes that on to its own users.
+        stream = None if device is None else torch.cuda.stream(torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
+        try:
+            with stream or nullcontext():
+                promise.set_result([tensor for future in futures for tensor in future.wait()])
+        except RuntimeError as error:
+            promise.set_exception(error)
+
+    torch.futures.collect_all(futures).add_done_callback(keep)
 
 
 @never_compiled
@@ -230,4 +246,7 @@ class Together(Finished):
 
     def get_future(self) -> "Future[Any]":
         futures = [work.get_future() for work in self._works]
-        return torch.futures.collect_all(futures).then(lambda _: [t for future in futures for t in future.value()])
+        devices = list({t.device for work in self._works for t in getattr(work, "_tensors", ()) if t.is_cuda})
+        promise: Future[Any] = Future(devices=devices)
+        forward(futures, promise, devices[0] if devices else None)
+        return promise.then(Future.value)
