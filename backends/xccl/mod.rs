@@ -131,7 +131,7 @@ impl Xccl {
             current.beside_captures(|| watch.retire(&current))?;
             pending = watch.pending();
         }
-        let event = pending.open(&watch.device, (!is_captured).then_some(stream), (snapshot, only_peer))?;
+        let recording = pending.open(&watch.device, (!is_captured).then_some(stream), (snapshot, only_peer))?;
         let (number, was_idle) = (pending.made, std::mem::take(&mut pending.is_idle));
         match first.operation {
             Operation::Batch => (pending.last_batch, pending.last_batch_number) = (Some(snapshot), number),
@@ -157,8 +157,8 @@ impl Xccl {
             }
         };
         drop(turn);
-        // SAFETY: the caller's promise.
-        event.map(|event| unsafe { current.record(&event, stream) }).transpose()?;
+        // SAFETY: the caller's promise, and an open call keeps its event.
+        recording.map(|recording| unsafe { current.make_recording(recording) }).transpose()?;
         watch.pending().close();
         // An abort that ended a blocked call may have made it look like a success.
         group.own_failure().map_or(Ok(()), Err)?;

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::device::{Current, Device, Event, StreamHandle};
+use crate::device::{Current, Device, Event, Recording, StreamHandle};
 use crate::error::Result;
 use crate::group::Snapshot;
 
@@ -23,7 +23,7 @@ pub(super) struct Watched {
 struct Entry {
     watched: Watched,
     /// A call that is being captured has none, and is over once the vendor has returned.
-    event: Option<(Arc<Event>, StreamHandle)>,
+    event: Option<(Event, StreamHandle)>,
 }
 
 #[derive(Default)]
@@ -31,7 +31,7 @@ pub(super) struct Pending {
     entries: VecDeque<Entry>,
     /// Whether the caller is still enqueueing the last, which may block.
     is_open: bool,
-    spare: Vec<Arc<Event>>,
+    spare: Vec<Event>,
     pub made: u64,
     /// For when a call has finished here, and the other ranks have yet to confirm it.
     pub last_collective: Option<Snapshot>,
@@ -45,24 +45,26 @@ pub(super) struct Pending {
 
 impl Pending {
     pub fn new(device: &Arc<Device>) -> Result<Self> {
-        let spare = (0..EVENTS).map(|_| device.event().map(Arc::new)).collect::<Result<_>>()?;
+        let spare = (0..EVENTS).map(|_| device.event()).collect::<Result<_>>()?;
         Ok(Self { entries: VecDeque::with_capacity(EVENTS + 1), spare, ..Self::default() })
     }
 
-    /// Starts to watch the next call. Returns the event to record on `stream` after it, and before [`close`](Self::close).
+    /// Starts to watch the next call. Returns the recording to make after it, and before [`close`](Self::close).
     #[inline]
     pub fn open(
         &mut self,
         device: &Arc<Device>,
         stream: Option<StreamHandle>,
         (call, peer): (Snapshot, Option<usize>),
-    ) -> Result<Option<Arc<Event>>> {
+    ) -> Result<Option<Recording>> {
         self.made += 1;
-        let take = |_| self.spare.pop().map_or_else(|| device.event().map(Arc::new), Ok);
+        let take = |_| self.spare.pop().map_or_else(|| device.event(), Ok);
         let (watched, event) = (Watched { number: self.made, call, peer }, stream.map(take).transpose()?);
-        self.entries.push_back(Entry { watched, event: event.clone().zip(stream) });
+        let event = event.zip(stream);
+        let recording = event.as_ref().map(|(event, stream)| event.recording_on(*stream));
+        self.entries.push_back(Entry { watched, event });
         self.is_open = true;
-        Ok(event)
+        Ok(recording)
     }
 
     #[inline]

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::resources::Event;
+use super::resources::{Event, Recording};
 use super::runtime::{Device, Flavour};
 use super::sys::{Address, CaptureMode, CaptureStatus, Context, Driver, Status, StreamHandle};
 use crate::blocks::Span;
@@ -99,10 +99,15 @@ impl Current<'_> {
 
     #[inline]
     pub unsafe fn record(&self, event: &Event, stream: StreamHandle) -> Result<()> {
-        event.stream.store(stream.0, Relaxed);
-        event.is_pending.store(true, Relaxed);
+        // SAFETY: the caller's promise, and the event is borrowed.
+        unsafe { self.make_recording(event.recording_on(stream)) }
+    }
+
+    /// The event must be alive too.
+    #[inline]
+    pub unsafe fn make_recording(&self, Recording(event, stream): Recording) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.call("record an event on the stream", |api| unsafe { (api.record)(event.handle(), stream) })
+        self.call("record an event on the stream", |api| unsafe { (api.record)(event, stream) })
     }
 
     /// Whether [`has_passed`](Self::has_passed) cannot tell until a capture has ended. When HIP is asked about an event,

@@ -12,7 +12,7 @@ mod sys;
 
 pub use self::buffer::{DeviceBuffer, Stream};
 pub(crate) use self::current::Current;
-pub(crate) use self::resources::{Allocation, Event, OwnedStream};
+pub(crate) use self::resources::{Allocation, Event, OwnedStream, Recording};
 pub(crate) use self::runtime::Device;
 pub(crate) use self::sys::StreamHandle;
 use crate::buffer::Place;

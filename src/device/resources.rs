@@ -28,6 +28,8 @@ pub(crate) struct Event {
     pub(super) is_pending: AtomicBool,
 }
 
+pub(crate) struct Recording(pub(super) EventHandle, pub(super) StreamHandle);
+
 impl Event {
     #[inline]
     pub fn handle(&self) -> EventHandle {
@@ -36,6 +38,14 @@ impl Event {
 
     pub fn device(&self) -> &Arc<Device> {
         &self.owned.device
+    }
+
+    /// Notes that it is about to be recorded on `stream`, which can then be done without borrowing it.
+    #[inline]
+    pub fn recording_on(&self, stream: StreamHandle) -> Recording {
+        self.stream.store(stream.0, Ordering::Relaxed);
+        self.is_pending.store(true, Ordering::Relaxed);
+        Recording(self.handle(), stream)
     }
 
     /// For one whose stream has passed a later event.

@@ -20,6 +20,7 @@
 #include <set>
 #include <string>
 #include <thread>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -111,8 +112,8 @@ struct Allocation {
 struct State {
   std::recursive_mutex lock;
   std::map<const char*, Allocation> device_memory, pinned;
-  std::map<void*, std::shared_ptr<Stream>> streams;
-  std::map<void*, std::shared_ptr<Event>> events;
+  std::unordered_map<void*, std::shared_ptr<Stream>> streams;
+  std::unordered_map<void*, std::shared_ptr<Event>> events;
   std::shared_ptr<Stream> default_streams[DEVICES];
   std::set<Stream*> capturing;
   int retained[DEVICES] = {}, modules = 0;
@@ -130,7 +131,7 @@ std::shared_ptr<Stream> new_stream(int device) {
 }
 
 template <class T>
-std::shared_ptr<T> find(const std::map<void*, std::shared_ptr<T>>& all, void* handle, int device) {
+std::shared_ptr<T> find(const std::unordered_map<void*, std::shared_ptr<T>>& all, void* handle, int device) {
   std::lock_guard held(state.lock);
   auto found = all.find(handle);
   return found != all.end() && found->second->device == device ? found->second : nullptr;
