@@ -54,7 +54,7 @@ function_table! {
 pub(super) fn compile(config: &Config, source: &str, architecture: &str) -> Result<Vec<u8>> {
     let (library, api) = NVRTC.load(config, Nvrtc::load)?;
     // NVRTC asks for this one by its bare name, and neither the DLL nor CUDA 13's wheel looks in its own folder.
-    library.load_neighbours(if cfg!(windows) { "nvrtc-builtins" } else { "libnvrtc-builtins.so" });
+    library.load_neighbours(&format!("{}nvrtc-builtins", std::env::consts::DLL_PREFIX));
     let text = |text: String| CString::new(text).or_fail("compile the kernels");
     let (source, target) = (text(source.into())?, text(format!("--gpu-architecture={architecture}"))?);
     // A fused multiply-add would round differently from the host.
