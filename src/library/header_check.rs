@@ -118,6 +118,7 @@ impl HeaderCheck {
 }
 
 /// The name, offset and size of each field, for [`HeaderCheck::prefix`].
+#[cfg(ucx)]
 macro_rules! fields {
     ($type:ty: $($field:ident $(as $c:literal)?),+) => {{
         fn size<T, F>(_: fn(&T) -> &F) -> usize {
@@ -126,4 +127,5 @@ macro_rules! fields {
         vec![$(([$($c,)? stringify!($field)][0], std::mem::offset_of!($type, $field), size(|value: &$type| &value.$field))),+]
     }};
 }
+#[cfg(ucx)]
 pub(crate) use fields;
