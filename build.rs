@@ -7,7 +7,7 @@ fn main() {
     let aliases = [
         ("ucx", has_ucx),
         ("device", has("CUDA") || has("ROCM")),
-        ("xccl", has("NCCL") || has("RCCL")),
+        ("nccl_common", has("NCCL") || has("RCCL")),
         ("loads_libraries", has("CUDA") || has("ROCM") || has_ucx),
         ("all_backends", ["SHM", "TCP", "NCCL", "RCCL"].into_iter().all(has)),
     ];

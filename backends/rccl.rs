@@ -1,7 +1,7 @@
-use super::xccl::Vendor;
-use crate::buffer::Memory;
+use super::nccl_common::Vendor;
 use crate::device::runtime::ROCM_HOMES;
-use crate::library::Wanted;
+use crate::platform::library::Wanted;
+use crate::types::buffer::Memory;
 
 pub(crate) const RCCL: Vendor = Vendor {
     name: "rccl",

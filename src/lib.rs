@@ -28,103 +28,56 @@
 #![deny(clippy::panic, clippy::unwrap_used, clippy::expect_used, clippy::exit)]
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
-// In layers: each module imports only from the ones above it.
-mod error;
+// In layers: each imports only from those above it. The blank lines keep rustfmt from sorting them.
+mod types;
 
-#[cfg(feature = "logs")]
-mod logs;
-mod named;
-mod sync;
+mod platform;
 
-mod dtype;
-mod logical_type;
-
-mod memory;
-
-mod buffer;
-mod layout;
-mod operation;
-
-mod signature;
-
-mod transfer;
-
-mod kernels;
-mod os;
-
-mod net;
-
-mod store;
-
-mod config;
-
-mod join;
-#[cfg(loads_libraries)]
-mod library;
-
-#[cfg(feature = "shm")]
-mod allocations;
-mod consensus;
-mod trace;
-mod tune;
-
-mod failure;
-
-mod control;
+mod bootstrap;
 
 mod group;
 
-mod call;
+mod comm;
 
-mod blocks;
-mod pattern;
-mod schedule;
-mod validate;
-
-mod channel;
-
-mod communicator;
 #[cfg(device)]
 mod device;
-mod shared;
 
-mod backend;
-mod engine;
+mod coll;
 
-mod fallback;
+mod p2p;
+
+mod worker;
 
 #[path = "../backends/mod.rs"]
 mod backends;
-
-mod registry;
-mod worker;
 
 mod connect;
 
 pub use half::{bf16, f16};
 
-pub use crate::backend::Backend;
-pub use crate::buffer::{Buf, BufMut, Io, Place};
-pub use crate::call::Call;
-pub use crate::channel::Channel;
-pub use crate::communicator::Communicator;
-pub use crate::config::{Config, ConfigBuilder};
-pub use crate::connect::{connect, connect_local};
+pub use crate::bootstrap::config::{Config, ConfigBuilder};
+pub use crate::bootstrap::store::Store;
+pub use crate::coll::fallback::Fallback;
+pub use crate::comm::backend::Backend;
+pub use crate::comm::call::Call;
+pub use crate::comm::channel::Channel;
+pub use crate::comm::communicator::Communicator;
+pub use crate::comm::device_calls::DeviceMonitor;
+pub use crate::comm::group::Group;
+pub use crate::comm::shared::SharedBuffer;
+pub use crate::connect::{backends, connect, connect_local, register};
 #[cfg(device)]
 pub use crate::device::{DeviceBuffer, Stream};
-pub use crate::dtype::{DType, Element, ReduceOp};
-pub use crate::error::{Error, ErrorKind, Result};
-pub use crate::fallback::Fallback;
-pub use crate::group::{AbortHandle, DeviceMonitor, Group, Waiter};
-pub use crate::layout::Layout;
-pub use crate::logical_type::LogicalType;
+pub use crate::group::context::{AbortHandle, Waiter};
 #[cfg(feature = "logs")]
-pub use crate::logs::log_to_stderr;
-pub use crate::operation::Operation;
-pub use crate::registry::{backends, register};
-pub use crate::shared::SharedBuffer;
-pub use crate::store::Store;
-pub use crate::transfer::Transfer;
+pub use crate::platform::logs::log_to_stderr;
+pub use crate::types::buffer::{Buf, BufMut, Io, Place};
+pub use crate::types::dtype::{DType, Element, ReduceOp};
+pub use crate::types::error::{Error, ErrorKind, Result};
+pub use crate::types::layout::Layout;
+pub use crate::types::logical_type::LogicalType;
+pub use crate::types::operation::Operation;
+pub use crate::types::transfer::Transfer;
 #[cfg(feature = "async")]
 pub use crate::worker::AsyncCommunicator;
 pub use crate::worker::{Failed, OwnedBuffer, Request, Worker};

@@ -6,17 +6,17 @@ mod wire;
 use self::rounds::Both;
 use self::wire::Fork;
 use super::{shm, tcp};
-use crate::backend::Backend;
-use crate::call::Call;
-use crate::communicator::Communicator;
-use crate::config::{Config, Network};
-use crate::engine::compute::HostCompute;
-use crate::engine::host::{self, HostBackend};
-use crate::engine::mailbox::Wire;
-use crate::engine::{Executor, Stepwise};
-use crate::error::{Result, error};
-use crate::group::Group;
-use crate::schedule::Hosts;
+use crate::backends::host::{self, HostBackend};
+use crate::bootstrap::config::{Config, Network};
+use crate::coll::compute::HostCompute;
+use crate::coll::schedule::Hosts;
+use crate::coll::{Executor, Stepwise};
+use crate::comm::backend::Backend;
+use crate::comm::call::Call;
+use crate::comm::communicator::Communicator;
+use crate::comm::group::Group;
+use crate::p2p::mailbox::Wire;
+use crate::types::error::{Result, error};
 
 pub(crate) struct HybridBackend;
 
@@ -30,7 +30,7 @@ impl Backend for HybridBackend {
     }
 
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
-        let hosts = Hosts::new(&group.control().hosts);
+        let hosts = Hosts::new(&group.context.control().hosts);
         if hosts.is_none() && config.backend != self.name() && config.network == Network::Tcp {
             return Err(error!(Unavailable, "the ranks are all on one host, or each on its own"));
         }
@@ -56,7 +56,8 @@ fn assemble(
     group: Group,
     config: &Config,
 ) -> Result<Box<dyn Communicator>> {
-    let is_near: Vec<_> = group.control().hosts.iter().map(|&host| Some(host) == group.host_of(group.rank())).collect();
+    let is_near: Vec<_> =
+        group.context.control().hosts.iter().map(|&host| Some(host) == group.host_of(group.rank())).collect();
     let hybrid = Hybrid {
         rounds: Both::new(for_rounds, rounds, is_near.clone()),
         executor,
@@ -75,7 +76,7 @@ struct Hybrid<F> {
 impl<F: Stepwise + Send + 'static> HostBackend for Hybrid<F> {
     unsafe fn collective(&mut self, group: &Group, call: &Call<'_, '_>) -> Result<()> {
         // SAFETY: the caller's promise. After an error, `abandon` ends all use of the buffers.
-        unsafe { self.executor.run(&mut self.rounds, &mut self.compute, group, call) }
+        unsafe { self.executor.run(&mut self.rounds, &mut self.compute, &group.context, call) }
     }
 
     fn abandon(&mut self, _: &Group) {

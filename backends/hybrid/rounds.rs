@@ -2,12 +2,12 @@
 
 use super::nap;
 use crate::backends::shm::Inboxes;
-use crate::blocks::Span;
-use crate::engine::mailbox::{Courier, HostAccess, Mailbox, Wire};
-use crate::engine::{Header, Piece, Stepwise, Transport};
-use crate::error::Result;
-use crate::group::Waiter;
-use crate::transfer::Transfer;
+use crate::coll::{Header, Piece, Stepwise, Transport};
+use crate::comm::blocks::Span;
+use crate::group::context::Waiter;
+use crate::p2p::mailbox::{Courier, HostAccess, Mailbox, Wire};
+use crate::types::error::Result;
+use crate::types::transfer::Transfer;
 
 pub(super) struct Both<F> {
     far: F,
@@ -59,7 +59,7 @@ impl<F: Stepwise> Both<F> {
             let piece = recvs.iter().filter(|piece| self.is_near[piece.peer]).nth(index / 2);
             // SAFETY: that header is complete. Others are still being written, so no reference to the list is made.
             let header = unsafe { self.headers.as_ptr().add(index / 2).read() };
-            piece.map_or(Ok(()), |piece| piece.header.check(&header, piece.peer, waiter.group()))?;
+            piece.map_or(Ok(()), |piece| piece.header.check(&header, piece.peer, waiter.context()))?;
         }
         Ok(())
     }
@@ -69,14 +69,14 @@ impl<F: Stepwise> Transport for Both<F> {
     const SEGMENT: usize = 256 << 10;
 
     unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
-        let (group, mut unposted) = (waiter.group(), true);
+        let (context, mut unposted) = (waiter.context(), true);
         // SAFETY: the caller's promise, for all of this. After an error the backend abandons both sides at once.
         unsafe {
             self.list(sends, recvs);
-            self.far.start(group, &self.far_pieces[0], &self.far_pieces[1])?;
+            self.far.start(context, &self.far_pieces[0], &self.far_pieces[1])?;
             self.near.wire.begin(&self.transfers);
             loop {
-                let far_progress = self.far.advance(group, &self.far_pieces[0], &self.far_pieces[1])?;
+                let far_progress = self.far.advance(context, &self.far_pieces[0], &self.far_pieces[1])?;
                 let mut posts = 0..if std::mem::take(&mut unposted) { self.transfers.len() } else { 0 };
                 let mut courier = Courier {
                     mailbox: &mut self.near,

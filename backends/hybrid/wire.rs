@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use super::nap;
 use crate::backends::shm::Inboxes;
-use crate::control::Awaited;
-use crate::engine::mailbox::{Part, Peers, Wire};
-use crate::error::Result;
-use crate::group::{Group, Waiter};
-use crate::transfer::Transfer;
+use crate::group::context::Context;
+use crate::group::context::Waiter;
+use crate::group::control::Awaited;
+use crate::p2p::mailbox::{Part, Peers, Wire};
+use crate::types::error::Result;
+use crate::types::transfer::Transfer;
 
 pub(super) struct Fork<W> {
     pub near: Inboxes,
@@ -38,13 +39,13 @@ impl<W: Wire> Wire for Fork<W> {
     const EAGER_LIMIT: usize = W::EAGER_LIMIT;
     const POLL_COST: u32 = W::POLL_COST;
 
-    fn write(&mut self, group: &Group, peer: usize, head: &[u8], body: &[u8], whole: usize) -> Result<usize> {
-        towards!(self, peer, write(group, peer, head, body, whole))
+    fn write(&mut self, context: &Context, peer: usize, head: &[u8], body: &[u8], whole: usize) -> Result<usize> {
+        towards!(self, peer, write(context, peer, head, body, whole))
     }
 
-    fn senders(&mut self, group: &Group, expected: impl Peers, found: &mut Vec<usize>) -> Result<()> {
-        self.near.senders(group, std::iter::empty(), found)?;
-        self.far.senders(group, expected.filter(|&peer| !self.is_near[peer]), found)
+    fn senders(&mut self, context: &Context, expected: impl Peers, found: &mut Vec<usize>) -> Result<()> {
+        self.near.senders(context, std::iter::empty(), found)?;
+        self.far.senders(context, expected.filter(|&peer| !self.is_near[peer]), found)
     }
 
     fn read(&mut self, peer: usize, into: &mut [u8], whole: usize) -> io::Result<usize> {
@@ -84,12 +85,12 @@ impl<W: Wire> Wire for Fork<W> {
     }
 
     // The near side's search for a method is not told: its timings would be the network's.
-    fn finish(&mut self, group: &Group) -> Result<()> {
-        self.far.finish(group)
+    fn finish(&mut self, context: &Context) -> Result<()> {
+        self.far.finish(context)
     }
 
-    fn has_sent(&mut self, group: &Group, peer: usize) -> Result<bool> {
-        towards!(self, peer, has_sent(group, peer))
+    fn has_sent(&mut self, context: &Context, peer: usize) -> Result<bool> {
+        towards!(self, peer, has_sent(context, peer))
     }
 
     fn abandon(&mut self) {
@@ -101,9 +102,9 @@ impl<W: Wire> Wire for Fork<W> {
         towards!(self, peer, lends(peer, body))
     }
 
-    unsafe fn lend(&mut self, group: &Group, peer: usize, body: Part) -> Result<u64> {
+    unsafe fn lend(&mut self, context: &Context, peer: usize, body: Part) -> Result<u64> {
         // SAFETY: the caller's promise.
-        unsafe { towards!(self, peer, lend(group, peer, body)) }
+        unsafe { towards!(self, peer, lend(context, peer, body)) }
     }
 
     unsafe fn fetch(&mut self, waiter: &mut Waiter<'_>, peer: usize, ticket: u64, into: Part) -> Result<bool> {

@@ -1,7 +1,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use crate::os::futex::Futex;
+use crate::platform::os::futex::Futex;
 
 /// Wakes the ranks that sleep on some shared state. It is odd while any might.
 ///

@@ -5,12 +5,12 @@ use super::ring::Ring;
 use super::rounds::Rounds;
 use super::trays::Trays;
 use super::{Host, large, small};
-use crate::blocks::OffsetTables;
-use crate::call::Call;
-use crate::error::Result;
-use crate::group::Group;
-use crate::kernels::Sources;
-use crate::pattern::Pattern;
+use crate::comm::blocks::OffsetTables;
+use crate::comm::call::Call;
+use crate::comm::group::Group;
+use crate::comm::pattern::Pattern;
+use crate::platform::kernels::Sources;
+use crate::types::error::Result;
 
 /// What a rank keeps between collectives.
 pub(super) struct Collectives {
@@ -39,8 +39,9 @@ impl Collectives {
     /// `call` must be a validated collective on host memory.
     #[inline]
     pub unsafe fn run(&mut self, host: &mut Host, group: &Group, call: &Call<'_, '_>) -> Result<()> {
-        let pattern = Pattern::of(call, group.rank(), group.size());
-        let mut rounds = Rounds::new(&mut self.ring, &host.map, group);
+        let context = &group.context;
+        let pattern = Pattern::of(call, context.rank(), context.size());
+        let mut rounds = Rounds::new(&mut self.ring, &host.map, context);
         // SAFETY: the caller's promise.
         unsafe {
             if let Some(block) = small::block_bytes(call, &pattern) {
@@ -48,7 +49,12 @@ impl Collectives {
             }
             let blocks = self.offsets.cut(call, pattern.ranks);
             let mut exchange = large::Exchange::new(rounds, &mut self.trays, &mut self.sources, call, pattern, blocks);
-            exchange.run(call, (host.methods, &mut host.tuner), &host.lending, (&mut self.peers, &mut self.faulted))?;
+            exchange.run(
+                call,
+                (host.methods, &mut host.tuner),
+                (&host.lending, group.allocations()),
+                (&mut self.peers, &mut self.faulted),
+            )?;
             if exchange.was_denied {
                 host.stop_lending();
             }

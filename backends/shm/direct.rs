@@ -3,13 +3,13 @@
 use super::large::Exchange;
 use super::lending;
 use super::method::Method;
-use crate::allocations::Table;
-use crate::blocks::Span;
-use crate::call::Call;
-use crate::error::{Result, error};
-use crate::kernels::{self, Reduction, Sources, Stores};
-use crate::operation::Operation;
-use crate::tune::{Choice, Kind};
+use crate::comm::allocations::Table;
+use crate::comm::blocks::Span;
+use crate::comm::call::Call;
+use crate::comm::tuning::{Choice, Kind};
+use crate::platform::kernels::{self, Reduction, Sources, Stores};
+use crate::types::error::{Result, error};
+use crate::types::operation::Operation;
 
 const INPUT_IS_SHARED: u64 = 1;
 const OUTPUT_IS_SHARED: u64 = 2;
@@ -108,7 +108,7 @@ impl Exchange<'_> {
                 }
             }
         }
-        lending::confirm(self.rounds.map(), self.rounds.group(), self.others(read))?;
+        lending::confirm(self.rounds.map(), self.rounds.context(), self.others(read))?;
         // This round tells the others that we have done with their buffers.
         self.rounds.finish();
         if self.is_read() { self.rounds.settle() } else { Ok(()) }

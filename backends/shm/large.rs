@@ -8,13 +8,15 @@ use super::map::SLOT_BYTES;
 use super::method::{Method, Methods, SMALL_BELOW};
 use super::rounds::Rounds;
 use super::trays::Trays;
-use crate::blocks::{Blocks, Span};
-use crate::call::Call;
-use crate::error::Result;
-use crate::kernels::{self, Reduction, Sources, Stores};
-use crate::operation::Operation;
-use crate::pattern::Pattern;
-use crate::tune::{Case, Choice, Kind, Tuner};
+use crate::coll::tune::Tuner;
+use crate::comm::allocations::Allocations;
+use crate::comm::blocks::{Blocks, Span};
+use crate::comm::call::Call;
+use crate::comm::pattern::Pattern;
+use crate::comm::tuning::{Case, Choice, Kind};
+use crate::platform::kernels::{self, Reduction, Sources, Stores};
+use crate::types::error::Result;
+use crate::types::operation::Operation;
 
 /// Of the others' slots for one round. With many ranks, each reads too little of them to map them all.
 const MOST_FAULTED_IN: usize = 2 << 20;
@@ -59,7 +61,7 @@ impl<'a> Exchange<'a> {
         &mut self,
         call: &Call<'_, '_>,
         (methods, tuner): (Methods, &mut Tuner),
-        lending: &Option<Lending>,
+        (lending, allocations): (&Option<Lending>, &Allocations),
         (peers, faulted): (&mut Peers, &mut usize),
     ) -> Result<()> {
         let (operation, mut longest) = (call.operation, self.input.longest().max(self.output.longest()));
@@ -71,7 +73,7 @@ impl<'a> Exchange<'a> {
         if operation.is_irregular() {
             longest = self.agree_on_lengths(call.input.dtype.size())?;
         }
-        let table = self.rounds.group().control().allocations.table().filter(|_| longest >= SMALL_BELOW);
+        let table = allocations.table().filter(|_| longest >= SMALL_BELOW);
         let shared = table.as_ref().map_or(Ok(None), |table| self.find_peers(call, table, peers))?;
         let reach = longest.saturating_mul(if self.pattern.personal { self.ranks - 1 } else { 1 }).min(SLOT_BYTES);
         if reach > *faulted && longest >= SMALL_BELOW && shared.is_none() {
@@ -180,7 +182,7 @@ impl<'a> Exchange<'a> {
         for peer in self.others(0..self.ranks) {
             let ((sent, their_longest), expected) = (self.take_words(peer)?, self.output.get(peer).len);
             if self.pattern.takes.contains(&peer) && sent != expected as u64 {
-                return Err(self.rounds.group().blame_length(peer, sent / element as u64, expected / element));
+                return Err(self.rounds.context().blame_length(peer, sent / element as u64, expected / element));
             }
             longest = longest.max(their_longest as usize);
         }

@@ -4,11 +4,11 @@ use std::io;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
 use super::map::Map;
-use crate::config::ShmMethod;
-use crate::error::{ErrorKind, Result, error};
-use crate::group::Group;
-use crate::net;
-use crate::os::peer_memory;
+use crate::bootstrap::config::ShmMethod;
+use crate::bootstrap::net;
+use crate::group::context::Context;
+use crate::platform::os::peer_memory;
+use crate::types::error::{ErrorKind, Result, error};
 
 /// Where the ranks of a host note that the kernel has refused a read, as it does once one has dropped privileges.
 #[repr(C)]
@@ -50,17 +50,17 @@ pub(super) struct Lending {
 
 impl Lending {
     /// Tries it between every pair. It is then used by all ranks or by none.
-    pub fn agree(group: &Group, method: ShmMethod) -> Result<Option<Self>> {
+    pub fn agree(context: &Context, method: ShmMethod) -> Result<Option<Self>> {
         if !matches!(method, ShmMethod::Auto | ShmMethod::Read) {
             return Ok(None);
         }
         // The value shows that a process id means the same process here, which across pid namespaces it need not.
         let sample = Box::new(net::nonce()?.to_le_bytes());
-        let peers = group.agree(Ok((std::process::id(), sample.as_ptr().expose_provenance() as u64, *sample)))?;
+        let peers = context.agree(Ok((std::process::id(), sample.as_ptr().expose_provenance() as u64, *sample)))?;
         let read_all = peers
             .iter()
             .enumerate()
-            .filter(|(peer, _)| *peer != group.rank() && group.host_of(*peer) == group.host_of(group.rank()))
+            .filter(|(peer, _)| *peer != context.rank() && context.host_of(*peer) == context.host_of(context.rank()))
             .try_for_each(|(peer, entry)| {
                 let (&(process, address, expected), mut found) = (entry, [0; 16]);
                 let cause = match peer_memory::read(process, address, &mut found) {
@@ -73,7 +73,7 @@ impl Lending {
                     "shm_method = read cannot read the memory of rank {peer} (process_vm_readv): {cause}"
                 ))
             });
-        let outcome = group.agree(read_all);
+        let outcome = context.agree(read_all);
         std::hint::black_box(sample);
         match outcome {
             Ok(_) => Ok(Some(Self { processes: peers.iter().map(|entry| entry.0).collect() })),
@@ -87,10 +87,10 @@ impl Lending {
 
     /// Copies from `address` in `peer`, and then makes sure that it was still in its call. Returns false if the kernel
     /// no longer allows it.
-    pub fn fetch(&self, map: &Map, group: &Group, peer: usize, address: u64, into: &mut [u8]) -> Result<bool> {
+    pub fn fetch(&self, map: &Map, context: &Context, peer: usize, address: u64, into: &mut [u8]) -> Result<bool> {
         use io::ErrorKind::{OutOfMemory, PermissionDenied, Unsupported};
         let read = peer_memory::read(self.processes[peer], address, into);
-        confirm(map, group, [peer].into_iter())?;
+        confirm(map, context, [peer].into_iter())?;
         match read {
             Ok(()) => Ok(true),
             Err(cause) if matches!(cause.kind(), PermissionDenied | Unsupported | OutOfMemory) => {
@@ -101,16 +101,16 @@ impl Lending {
                 }
                 Ok(false)
             }
-            Err(cause) => Err(group.blame_link(peer, cause)),
+            Err(cause) => Err(context.blame_link(peer, cause)),
         }
     }
 }
 
 /// To be called after reading from the buffers of `peers`. Makes sure that they were still in the call.
-pub(super) fn confirm(map: &Map, group: &Group, mut peers: impl Iterator<Item = usize>) -> Result<()> {
+pub(super) fn confirm(map: &Map, context: &Context, mut peers: impl Iterator<Item = usize>) -> Result<()> {
     fence(Ordering::SeqCst);
     let gone = peers.find(|&peer| map.of(peer).withdrawn.0.load(Ordering::Relaxed) != 0);
-    gone.map_or(Ok(()), |peer| Err(group.blame_link(peer, "it gave up the call")))
+    gone.map_or(Ok(()), |peer| Err(context.blame_link(peer, "it gave up the call")))
 }
 
 /// To be called before a failed call returns its buffers to the program.

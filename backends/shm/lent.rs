@@ -6,10 +6,10 @@
 use super::large::Exchange;
 use super::lending::{Denials, Lending};
 use super::slots::Lanes;
-use crate::blocks::Span;
-use crate::error::Result;
-use crate::kernels::Reduction;
-use crate::tune::Choice;
+use crate::comm::blocks::Span;
+use crate::comm::tuning::Choice;
+use crate::platform::kernels::Reduction;
+use crate::types::error::Result;
 
 impl Exchange<'_> {
     /// One round. `overwrites` is for an all-to-all in place, which would change what others are reading. If any rank
@@ -83,7 +83,7 @@ impl Exchange<'_> {
         let (address, _) = self.take_words(peer)?;
         let map = self.rounds.map();
         // SAFETY: the caller's promise.
-        if !lending.fetch(map, self.rounds.group(), peer, address, unsafe { &mut *into.raw_bytes() })? {
+        if !lending.fetch(map, self.rounds.context(), peer, address, unsafe { &mut *into.raw_bytes() })? {
             Denials::of(map).note_round(self.rounds.round());
         }
         Ok(())

@@ -9,11 +9,11 @@ use super::inbox::InboxWords;
 use super::lending::Denials;
 use super::ring::RingWords;
 use super::trays::TRAYS;
-use crate::error::Result;
-use crate::group::Group;
-use crate::os::mapping::Mapping;
-use crate::os::resources;
-use crate::shared::segments;
+use crate::comm::group::Group;
+use crate::comm::shared::segments;
+use crate::platform::os::mapping::Mapping;
+use crate::platform::os::resources;
+use crate::types::error::Result;
 
 const SLOTS: usize = 8;
 /// The logarithm of the most rounds that are under way at once.

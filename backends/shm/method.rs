@@ -5,12 +5,14 @@
 
 use std::ops::RangeInclusive;
 
+use strum::VariantArray;
+
 use super::map::{DEEPEST, SLOT_BYTES};
-use crate::config::{Config, ShmMethod};
-use crate::kernels::{self, Stores};
-use crate::named::named_enum;
-use crate::operation::Operation;
-use crate::tune::{self, Case, Choice, Kind, Space};
+use crate::bootstrap::config::{Config, ShmMethod};
+use crate::coll::tune::{self, Space};
+use crate::comm::tuning::{Case, Choice, Kind};
+use crate::platform::kernels::{self, Stores};
+use crate::types::operation::Operation;
 
 /// Below this, a call is mostly latency, and ordinary stores have the least.
 pub(super) const SMALL_BELOW: usize = 4 << 10;
@@ -34,27 +36,39 @@ fn one_way_segment(bytes: usize) -> u8 {
     }
 }
 
-named_enum! {
-    pub(super) enum Method {
-        Copy = "copy",
-        Stream = "stream",
-        Lend = "read",
-        /// Through trays, where the others go through slots.
-        Swap = "swap",
-        /// Each rank folds one block of a reduction, and a second round spreads the results.
-        SplitCopy = "split_copy",
-        SplitStream = "split_stream",
-        SplitSwap = "split_swap",
-        /// These two are for shared buffers.
-        Whole = "whole",
-        Split = "split",
-    }
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    strum::Display,
+    strum::VariantArray,
+    strum::VariantNames,
+    strum::IntoStaticStr,
+)]
+#[strum(serialize_all = "snake_case")]
+pub(super) enum Method {
+    Copy,
+    Stream,
+    #[strum(serialize = "read")]
+    Lend,
+    /// Through trays, where the others go through slots.
+    Swap,
+    /// Each rank folds one block of a reduction, and a second round spreads the results.
+    SplitCopy,
+    SplitStream,
+    SplitSwap,
+    /// These two are for shared buffers.
+    Whole,
+    Split,
 }
 
 impl Method {
     #[inline]
     pub fn of(choice: Choice) -> Self {
-        Self::ALL[usize::from(choice.method)]
+        Self::VARIANTS[usize::from(choice.method)]
     }
 
     /// How to write `bytes` bytes into shared memory.
@@ -151,7 +165,7 @@ impl Methods {
         let has_segments = |method: Method| method != Whole && (reduces || !method.lends(bytes)) && operation != Batch;
         let describe = |method: Method| tune::Method {
             caches_result: method.lends(bytes),
-            ..tune::Method::new(method as u8, method.name(), has_segments(method))
+            ..tune::Method::new(method as u8, method.into(), has_segments(method))
         };
         let gathers = matches!(operation, AllGather | AllGatherV | Gather | GatherV | AllToAll | AllToAllV);
         let result = if operation == Batch {

@@ -25,15 +25,15 @@ use self::lending::Lending;
 use self::map::Map;
 use self::method::Methods;
 pub(super) use self::wire::Inboxes;
-use crate::backend::Backend;
-use crate::call::Call;
-use crate::communicator::Communicator;
-use crate::config::Config;
-use crate::engine::host::{self, HostBackend};
-use crate::error::{Result, error};
-use crate::group::Group;
-use crate::shared::segments;
-use crate::tune::Tuner;
+use crate::backends::host::{self, HostBackend};
+use crate::bootstrap::config::Config;
+use crate::coll::tune::Tuner;
+use crate::comm::backend::Backend;
+use crate::comm::call::Call;
+use crate::comm::communicator::Communicator;
+use crate::comm::group::Group;
+use crate::comm::shared::segments;
+use crate::types::error::{Result, error};
 
 pub(crate) struct ShmBackend;
 
@@ -70,10 +70,10 @@ struct Host {
 
 impl Host {
     fn connect(group: &Group, config: &Config) -> Result<Self> {
-        let (map, lending) = (Map::share(group)?, Lending::agree(group, config.shm_method)?);
+        let (map, lending) = (Map::share(group)?, Lending::agree(&group.context, config.shm_method)?);
         let (methods, tuner) = (
             Methods::new(config, lending.is_some(), group.size()),
-            Tuner::new(config.tune, &group.control().book).sensing_latency(),
+            Tuner::new(config.tune, group.tuning_cache()).sensing_latency(),
         );
         Ok(Self { map, lending, methods, tuner })
     }

@@ -5,11 +5,12 @@ use std::sync::atomic::Ordering;
 use super::map::{Map, SLOT_BYTES, Slot};
 use super::ring::Ring;
 use super::trays::Trays;
-use crate::control::Awaited;
-use crate::error::Result;
-use crate::group::{Group, Waiter};
-use crate::kernels;
-use crate::signature::Signature;
+use crate::group::context::Context;
+use crate::group::context::Waiter;
+use crate::group::control::Awaited;
+use crate::platform::kernels;
+use crate::types::error::Result;
+use crate::types::signature::Signature;
 
 const WORDS: usize = SLOT_BYTES / size_of::<u64>();
 
@@ -23,8 +24,8 @@ pub(super) struct Rounds<'a> {
 
 impl<'a> Rounds<'a> {
     #[inline]
-    pub fn new(ring: &'a mut Ring, map: &'a Map, group: &'a Group) -> Self {
-        Self { ring, map, rank: group.rank(), signature: group.signature(), waiter: group.waiter() }
+    pub fn new(ring: &'a mut Ring, map: &'a Map, context: &'a Context) -> Self {
+        Self { ring, map, rank: context.rank(), signature: context.signature(), waiter: context.waiter() }
     }
 
     pub fn map(&self) -> &'a Map {
@@ -36,8 +37,8 @@ impl<'a> Rounds<'a> {
         self.ring.round()
     }
 
-    pub fn group(&self) -> &'a Group {
-        self.waiter.group()
+    pub fn context(&self) -> &'a Context {
+        self.waiter.context()
     }
 
     /// Takes back from its last readers' caches the start of a slot that we will soon write, while we wait anyway.
@@ -106,7 +107,7 @@ impl<'a> Rounds<'a> {
         let slot = self.slot(peer, 0);
         let theirs = Signature(slot.signature.each_ref().map(|word| word.load(Ordering::Relaxed)));
         if theirs != self.signature {
-            return Err(self.waiter.group().blame_header(peer, theirs));
+            return Err(self.waiter.context().blame_header(peer, theirs));
         }
         Ok(slot)
     }

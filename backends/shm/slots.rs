@@ -7,10 +7,10 @@ use super::map::{self, SLOT_BYTES, Slot};
 use super::method::Method;
 use super::rounds::Rounds;
 use super::trays::{self, Trays};
-use crate::blocks::Span;
-use crate::error::Result;
-use crate::kernels::{self, Reduction, Stores};
-use crate::tune::Choice;
+use crate::comm::blocks::Span;
+use crate::comm::tuning::Choice;
+use crate::platform::kernels::{self, Reduction, Stores};
+use crate::types::error::Result;
 
 /// How one round's data lies in a slot: a lane for each other rank, or one for all.
 #[derive(Clone, Copy)]

@@ -3,11 +3,11 @@
 
 use super::method::SMALL_BELOW;
 use super::rounds::Rounds;
-use crate::call::Call;
-use crate::error::Result;
-use crate::kernels::{self, Reduction, Sources, Stores};
-use crate::operation::Operation;
-use crate::pattern::Pattern;
+use crate::comm::call::Call;
+use crate::comm::pattern::Pattern;
+use crate::platform::kernels::{self, Reduction, Sources, Stores};
+use crate::types::error::Result;
+use crate::types::operation::Operation;
 
 /// The bytes in one block, if the call is for this path. All ranks that agree on the call get the same answer.
 #[inline]

@@ -6,20 +6,24 @@ use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
+use strum::VariantArray;
+
 use super::inbox::{RANK_BITS, Reader, Writer};
 use super::lending::Denials;
 use super::map::{CELL_BYTES, Cell, Inbox, Map};
 use super::method::{Method, SMALL_BELOW};
 use super::{Host, lending};
-use crate::config::MAX_RANKS;
-use crate::control::Awaited;
-use crate::engine::mailbox::{Part, Peers, Wire};
-use crate::error::Result;
-use crate::group::{Group, Waiter};
-use crate::kernels::{self, Stores};
-use crate::operation::Operation;
-use crate::transfer::Transfer;
-use crate::tune::{Case, Kind, Turn};
+use crate::bootstrap::config::MAX_RANKS;
+use crate::coll::tune::Turn;
+use crate::comm::tuning::{Case, Kind};
+use crate::group::context::Context;
+use crate::group::context::Waiter;
+use crate::group::control::Awaited;
+use crate::p2p::mailbox::{Part, Peers, Wire};
+use crate::platform::kernels::{self, Stores};
+use crate::types::error::Result;
+use crate::types::operation::Operation;
+use crate::types::transfer::Transfer;
 
 const _: () = assert!(MAX_RANKS <= 1 << RANK_BITS);
 
@@ -91,7 +95,7 @@ impl Wire for Inboxes {
     const POLL_COST: u32 = 1;
 
     #[inline(always)]
-    fn write(&mut self, _: &Group, peer: usize, head: &[u8], body: &[u8], whole: usize) -> Result<usize> {
+    fn write(&mut self, _: &Context, peer: usize, head: &[u8], body: &[u8], whole: usize) -> Result<usize> {
         let inbox = &self.host.map.of(peer).inbox;
         let Some(ticket) = self.writers[peer].claim(inbox, self.rank) else { return Ok(0) };
         let cell = &inbox.cells[ticket.cell::<Inbox>()];
@@ -121,7 +125,7 @@ impl Wire for Inboxes {
     }
 
     #[inline]
-    fn senders(&mut self, _: &Group, _: impl Peers, found: &mut Vec<usize>) -> Result<()> {
+    fn senders(&mut self, _: &Context, _: impl Peers, found: &mut Vec<usize>) -> Result<()> {
         found.extend(self.front().map(|(sender, _)| sender));
         Ok(())
     }
@@ -147,7 +151,7 @@ impl Wire for Inboxes {
         let cell = &inbox.cells[self.reader.next().cell::<Inbox>()];
         let [class, method] = cell.example.each_ref().map(|byte| byte.load(Ordering::Relaxed));
         if peer < self.rank && class == self.class && class != 0 {
-            self.examples[usize::from(class)] = Method::ALL.get(usize::from(method)).copied();
+            self.examples[usize::from(class)] = Method::VARIANTS.get(usize::from(method)).copied();
         }
         self.consumed += count;
         if self.consumed >= cell.filled() {
@@ -201,7 +205,7 @@ impl Wire for Inboxes {
     }
 
     #[inline]
-    fn finish(&mut self, _: &Group) -> Result<()> {
+    fn finish(&mut self, _: &Context) -> Result<()> {
         // Each message says how it is sent, so a sender can choose alone.
         self.turn.map_or(Ok(()), |turn| self.host.tuner.end(turn, |_| Ok(0)))
     }
@@ -219,6 +223,6 @@ impl Wire for Inboxes {
         let Some(lending) = self.host.lending.as_ref().filter(|_| into.is_host) else { return Ok(false) };
         // SAFETY: the caller's promise, for host memory.
         let into = unsafe { &mut *into.span.raw_bytes() };
-        lending.fetch(&self.host.map, waiter.group(), peer, address, into)
+        lending.fetch(&self.host.map, waiter.context(), peer, address, into)
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int, c_void};
 
 use crate::device::StreamHandle;
-use crate::library::table::{codes, function_table, handles};
+use crate::platform::library::table::{codes, function_table, handles};
 
 handles!(Comm);
 
@@ -85,7 +85,7 @@ function_table! {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::library::header_check::HeaderCheck;
+    use crate::platform::library::header_check::HeaderCheck;
 
     #[test]
     #[ignore = "needs g++ and prepare_third_party.sh"]

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use crate::library::table::{codes, function_table, handles};
+use crate::platform::library::table::{codes, function_table, handles};
 
 handles!(Settings, Context, Worker, Endpoint, Outcome, WorkerAddress, VaList);
 
@@ -187,7 +187,7 @@ mod tests {
     use rstest::rstest;
 
     use super::*;
-    use crate::library::header_check::{HeaderCheck, fields};
+    use crate::platform::library::header_check::{HeaderCheck, fields};
 
     #[rstest]
     #[case::current("third_party/ucx/libucx/include")]

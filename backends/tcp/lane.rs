@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use crate::control::Awaited;
-use crate::error::Result;
-use crate::group::Group;
-use crate::net::Connection;
-use crate::os::poll::{self, PollSet};
-use crate::os::socket;
+use crate::bootstrap::net::Connection;
+use crate::group::context::Context;
+use crate::group::control::Awaited;
+use crate::platform::os::poll::{self, PollSet};
+use crate::platform::os::socket;
+use crate::types::error::Result;
 
 /// When a socket will end the sleep, waking sooner only takes the core from the program. This is past the next tick, so
 /// the kernel need not even set a timer for it.
@@ -42,8 +42,8 @@ fn nothing_yet(result: io::Result<usize>) -> io::Result<usize> {
 }
 
 impl Lane {
-    pub fn new(group: &Group) -> Self {
-        let (id, ranks, mut poll) = (group.control().new_lane(), group.size(), PollSet::default());
+    pub fn new(context: &Context) -> Self {
+        let (id, ranks, mut poll) = (context.control().new_lane(), context.size(), PollSet::default());
         poll.reserve(2 * ranks + 1);
         Self { id, links: (0..ranks).map(|_| Link::Unopened).collect(), seen: 0, poll, alarm: None }
     }
@@ -54,10 +54,10 @@ impl Lane {
 
     /// Takes over the links that have opened.
     #[inline]
-    pub fn refresh(&mut self, group: &Group) {
-        let settled = group.control().lanes_settled();
+    pub fn refresh(&mut self, context: &Context) {
+        let settled = context.control().lanes_settled();
         if std::mem::replace(&mut self.seen, settled) != settled {
-            group.control().take_lanes(self.id, |peer, stream| {
+            context.control().take_lanes(self.id, |peer, stream| {
                 let stream = stream.inspect(|stream| socket::tune_for_data(stream.socket()));
                 self.links[peer] = stream.map_or(Link::Closed(ErrorKind::ConnectionRefused), Link::Open);
             });
@@ -66,18 +66,18 @@ impl Lane {
 
     /// Returns the bytes written, which may be none.
     #[inline]
-    pub fn write(&mut self, group: &Group, peer: usize, pieces: &[IoSlice<'_>]) -> Result<usize> {
+    pub fn write(&mut self, context: &Context, peer: usize, pieces: &[IoSlice<'_>]) -> Result<usize> {
         let written = match &mut self.links[peer] {
             Link::Open(stream) => nothing_yet(stream.write(pieces)),
             Link::Closed(kind) => Err((*kind).into()),
             Link::Unopened => {
-                group.control().open_lane(peer, self.id);
+                context.control().open_lane(peer, self.id);
                 self.links[peer] = Link::Opening;
                 Ok(0)
             }
             Link::Opening => Ok(0),
         };
-        written.map_err(|cause| group.blame_link(peer, cause))
+        written.map_err(|cause| context.blame_link(peer, cause))
     }
 
     /// Returns the bytes read, which may be none. `pieces` must have room for some.

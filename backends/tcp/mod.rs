@@ -8,18 +8,18 @@ mod streams;
 use self::lane::Lane;
 use self::rounds::Rounds;
 use self::streams::Streams;
-use crate::backend::Backend;
-use crate::call::Call;
-use crate::communicator::Communicator;
-use crate::config::Config;
-use crate::engine::Executor;
-use crate::engine::compute::HostCompute;
-use crate::engine::host::{self, HostBackend};
-use crate::error::{Result, error};
-use crate::group::Group;
-use crate::os::socket;
+use crate::backends::host::{self, HostBackend};
+use crate::bootstrap::config::Config;
+use crate::coll::Executor;
+use crate::coll::compute::HostCompute;
+use crate::comm::backend::Backend;
+use crate::comm::call::Call;
+use crate::comm::communicator::Communicator;
+use crate::comm::group::Group;
+use crate::platform::os::socket;
+use crate::types::error::{Result, error};
 
-/// A poll is a system call; see [`Waiter::pause`](crate::group::Waiter::pause).
+/// A poll is a system call; see [`Waiter::pause`](crate::group::context::Waiter::pause).
 const POLL_COST: u32 = 2;
 
 pub(crate) struct TcpBackend;
@@ -47,7 +47,7 @@ impl Backend for TcpBackend {
 
 /// For collectives, and for transfers.
 pub(super) fn links(group: &Group) -> (Rounds, Streams) {
-    (Rounds::new(Lane::new(group)), Streams::new(Lane::new(group)))
+    (Rounds::new(Lane::new(&group.context)), Streams::new(Lane::new(&group.context)))
 }
 
 struct Tcp {
@@ -59,6 +59,6 @@ struct Tcp {
 impl HostBackend for Tcp {
     unsafe fn collective(&mut self, group: &Group, call: &Call<'_, '_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.executor.run(&mut self.rounds, &mut self.compute, group, call) }
+        unsafe { self.executor.run(&mut self.rounds, &mut self.compute, &group.context, call) }
     }
 }

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use super::POLL_COST;
 use super::lane::Lane;
-use crate::control::Awaited;
-use crate::engine::{Header, Piece, Stepwise, Transport};
-use crate::error::Result;
-use crate::group::{Group, Waiter};
+use crate::coll::{Header, Piece, Stepwise, Transport};
+use crate::group::context::Context;
+use crate::group::context::Waiter;
+use crate::group::control::Awaited;
+use crate::types::error::Result;
 
 const HEADER: usize = size_of::<Header>();
 /// The most pieces in one system call.
@@ -65,7 +66,7 @@ impl Rounds {
 
     /// # Safety
     /// The spans of `pieces` must be readable.
-    unsafe fn send(&mut self, group: &Group, flow: usize, pieces: &[Piece]) -> Result<bool> {
+    unsafe fn send(&mut self, context: &Context, flow: usize, pieces: &[Piece]) -> Result<bool> {
         let flow = &mut self.outgoing[flow];
         let mut slices = [IoSlice::new(&[]); 2 * GATHER];
         for (pair, piece) in slices.chunks_exact_mut(2).zip(&pieces[flow.next()]) {
@@ -78,9 +79,9 @@ impl Rounds {
         let total: usize = slices.iter().map(|slice| slice.len()).sum();
         let written = if total <= SMALL {
             let _ = std::io::Write::write_vectored(&mut &mut self.small[..], slices);
-            self.lane.write(group, flow.peer, &[IoSlice::new(&self.small[..total])])
+            self.lane.write(context, flow.peer, &[IoSlice::new(&self.small[..total])])
         } else {
-            self.lane.write(group, flow.peer, slices)
+            self.lane.write(context, flow.peer, slices)
         }?;
         flow.advance(pieces, written);
         Ok(written > 0)
@@ -88,7 +89,7 @@ impl Rounds {
 
     /// # Safety
     /// The spans of `pieces` must be writable, and overlap nothing in use.
-    unsafe fn receive(&mut self, group: &Group, flow: usize, pieces: &[Piece]) -> Result<bool> {
+    unsafe fn receive(&mut self, context: &Context, flow: usize, pieces: &[Piece]) -> Result<bool> {
         let flow = &mut self.incoming[flow];
         let next = flow.next();
         let mut slices: [_; 2 * GATHER] = std::array::from_fn(|_| IoSliceMut::new(&mut []));
@@ -107,12 +108,12 @@ impl Rounds {
         } else {
             self.lane.read(flow.peer, slices)
         };
-        let read = read.map_err(|cause| group.blame_link(flow.peer, cause))?;
+        let read = read.map_err(|cause| context.blame_link(flow.peer, cause))?;
         flow.advance(pieces, read);
         // As soon as it is in, since after a wrong header the rest may never come.
         let arrived = next.start..flow.pieces.start + usize::from(flow.done >= HEADER);
         for (piece, header) in pieces[arrived.clone()].iter().zip(&self.headers[arrived]) {
-            piece.header.check(header, flow.peer, group)?;
+            piece.header.check(header, flow.peer, context)?;
         }
         Ok(read > 0)
     }
@@ -122,7 +123,7 @@ impl Stepwise for Rounds {
     const POLL_COST: u32 = POLL_COST;
 
     #[inline]
-    unsafe fn start(&mut self, _: &Group, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
+    unsafe fn start(&mut self, _: &Context, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
         Flow::list(sends, &mut self.outgoing);
         Flow::list(recvs, &mut self.incoming);
         self.headers.resize(self.headers.len().max(recvs.len()), Header::default());
@@ -130,16 +131,16 @@ impl Stepwise for Rounds {
     }
 
     #[inline]
-    unsafe fn advance(&mut self, group: &Group, sends: &[Piece], recvs: &[Piece]) -> Result<bool> {
-        self.lane.refresh(group);
+    unsafe fn advance(&mut self, context: &Context, sends: &[Piece], recvs: &[Piece]) -> Result<bool> {
+        self.lane.refresh(context);
         let mut progressed = false;
         for flow in 0..self.outgoing.len() {
             // SAFETY: the caller's promise.
-            progressed |= unsafe { self.send(group, flow, sends) }?;
+            progressed |= unsafe { self.send(context, flow, sends) }?;
         }
         for flow in 0..self.incoming.len() {
             // SAFETY: the caller's promise.
-            progressed |= unsafe { self.receive(group, flow, recvs) }?;
+            progressed |= unsafe { self.receive(context, flow, recvs) }?;
         }
         if progressed {
             self.outgoing.retain(|flow| !flow.pieces.is_empty());
@@ -166,10 +167,10 @@ impl Transport for Rounds {
 
     unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.start(waiter.group(), sends, recvs) }?;
+        unsafe { self.start(waiter.context(), sends, recvs) }?;
         loop {
             // SAFETY: as above.
-            let progressed = unsafe { self.advance(waiter.group(), sends, recvs) }?;
+            let progressed = unsafe { self.advance(waiter.context(), sends, recvs) }?;
             if progressed {
                 waiter.progressed();
             }

@@ -6,11 +6,11 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::lane::Lane;
-use crate::control::Awaited;
-use crate::engine::mailbox::{Peers, Wire};
-use crate::error::Result;
-use crate::group::Group;
-use crate::os::socket::LONGEST_PIECE;
+use crate::group::context::Context;
+use crate::group::control::Awaited;
+use crate::p2p::mailbox::{Peers, Wire};
+use crate::platform::os::socket::LONGEST_PIECE;
+use crate::types::error::Result;
 
 const BUFFER: usize = 2048;
 
@@ -36,20 +36,20 @@ impl Wire for Streams {
     const EAGER_LIMIT: usize = 256 << 10;
     const POLL_COST: u32 = super::POLL_COST;
 
-    fn write(&mut self, group: &Group, peer: usize, head: &[u8], body: &[u8], _: usize) -> Result<usize> {
-        self.lane.refresh(group);
+    fn write(&mut self, context: &Context, peer: usize, head: &[u8], body: &[u8], _: usize) -> Result<usize> {
+        self.lane.refresh(context);
         if head.len() + body.len() > BUFFER {
             let body = &body[..body.len().min(LONGEST_PIECE)];
-            return self.lane.write(group, peer, &[IoSlice::new(head), IoSlice::new(body)]);
+            return self.lane.write(context, peer, &[IoSlice::new(head), IoSlice::new(body)]);
         }
         self.joined.clear();
         self.joined.extend_from_slice(head);
         self.joined.extend_from_slice(body);
-        self.lane.write(group, peer, &[IoSlice::new(&self.joined)])
+        self.lane.write(context, peer, &[IoSlice::new(&self.joined)])
     }
 
-    fn senders(&mut self, group: &Group, expected: impl Peers, found: &mut Vec<usize>) -> Result<()> {
-        self.lane.refresh(group);
+    fn senders(&mut self, context: &Context, expected: impl Peers, found: &mut Vec<usize>) -> Result<()> {
+        self.lane.refresh(context);
         found.extend(expected);
         Ok(())
     }

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use super::net::{Held, Request};
 use crate::backends::sys::ucp::*;
-use crate::error::ErrorKind;
-use crate::library;
+use crate::platform::library;
+use crate::types::error::ErrorKind;
 
 /// The longest that a stage of closing waits for peers, or for the hardware. No returned send depends on it.
 const CLOSE_WITHIN: Duration = Duration::from_millis(200);

@@ -10,11 +10,11 @@ use std::sync::{Arc, Mutex, Once, Weak};
 use super::endpoints::Endpoints;
 use super::net::{Held, Net, Request};
 use crate::backends::sys::ucp::Status;
-use crate::error::ErrorKind;
-use crate::group::Group;
-use crate::os::fork::Birth;
-use crate::os::process;
-use crate::sync::lock;
+use crate::group::context::Context;
+use crate::platform::os::fork::Birth;
+use crate::platform::os::process;
+use crate::platform::sync::lock;
+use crate::types::error::ErrorKind;
 
 static OPEN: Mutex<Vec<(Birth, Weak<Endpoints>)>> = Mutex::new(Vec::new());
 
@@ -50,42 +50,42 @@ impl Net {
     /// Waits until each peer has all that was sent to it, or has gone, or the timeout has passed.
     pub(super) fn deliver(&mut self) {
         let endpoints = Arc::clone(&self.endpoints);
-        let group = lock(&endpoints.group);
+        let context = lock(&endpoints.context);
         // After a failure the peers' calls fail too, so they have no use for the data.
         if endpoints.is_connected.load(Ordering::Relaxed)
-            && group.own_failure().is_none()
-            && group.control().excuse().is_none()
+            && context.own_failure().is_none()
+            && context.control().failure_cause().is_none()
             && let Ok(mut held) = self.hold()
         {
-            group.begin("close", None, None);
-            group.start_clock();
-            held.deliver(&group);
+            context.begin("close", None, None);
+            context.start_clock();
+            held.deliver(&context);
         }
     }
 }
 
 impl Held<'_> {
-    fn deliver(&mut self, group: &Group) {
+    fn deliver(&mut self, context: &Context) {
         let mut probes: Vec<(usize, Request)> = Vec::new();
-        for peer in 0..group.size() {
-            let is_suspect = self.core().suspects.contains(&group.control().member(peer).node);
+        for peer in 0..context.size() {
+            let is_suspect = self.core().suspects.contains(&context.control().member(peer).node);
             if self.endpoints.has_sent[peer].swap(false, Ordering::Relaxed)
                 && !is_suspect
-                && group.check_can_send([peer].into_iter()).is_ok()
+                && context.check_can_send([peer].into_iter()).is_ok()
             {
                 probes.push((peer, self.send_probe(peer, true)));
             }
         }
-        let mut waiter = group.waiter();
+        let mut waiter = context.waiter();
         for (peer, probe) in probes {
             while self.status(probe) == Status::IN_PROGRESS && self.endpoints.status(peer) == Status::OK {
                 // The peer may be closing too, and waiting for us.
                 self.answer_probes();
                 let Err(error) = self.pause(&mut waiter, peer) else { continue };
-                if error.kind() == ErrorKind::Timeout && group.own_failure().is_none() {
+                if error.kind() == ErrorKind::Timeout && context.own_failure().is_none() {
                     tracing::warn!("rank {peer} may not have received all that was sent to it: {error}");
                 }
-                if self.has_stopped() || group.check_can_send([peer].into_iter()).is_ok() {
+                if self.has_stopped() || context.check_can_send([peer].into_iter()).is_ok() {
                     return waiter.progressed();
                 }
                 break;

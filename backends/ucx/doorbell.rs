@@ -6,8 +6,8 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::Wake;
 use std::time::Duration;
 
-use crate::os::poll::{PollSet, Waker};
-use crate::sync::lock;
+use crate::platform::os::poll::{PollSet, Waker};
+use crate::platform::sync::lock;
 
 pub(super) struct Doorbell {
     rings: AtomicU64,

@@ -10,10 +10,10 @@ use super::hub::Hub;
 use super::net::{Held, Kind, Net};
 use super::progress::ProgressThread;
 use crate::backends::sys::ucp::*;
-use crate::blocks::Span;
-use crate::control::Control;
-use crate::error::Result;
-use crate::group::Group;
+use crate::comm::blocks::Span;
+use crate::group::context::Context;
+use crate::group::control::Control;
+use crate::types::error::Result;
 
 /// Read and written only under the hub's lock.
 pub(super) struct Endpoints {
@@ -21,7 +21,7 @@ pub(super) struct Endpoints {
     pub hub: Arc<Hub>,
     pub control: Arc<Control>,
     /// For waiting while the group closes. It is locked before the hub, not under it.
-    pub group: Mutex<Group>,
+    pub context: Mutex<Context>,
     pub rank: usize,
     /// This group's number on each rank's hub.
     pub numbers: Vec<u16>,
@@ -46,28 +46,28 @@ impl Endpoints {
     pub fn connect(
         hub: Arc<Hub>,
         progress: Arc<ProgressThread>,
-        group: &Group,
+        context: &Context,
         mut peers: Vec<(Vec<u8>, u16)>,
     ) -> Result<Net> {
         let mut net = Net::new(Arc::new(Self {
             _progress: progress,
             hub: Arc::clone(&hub),
-            control: Arc::clone(group.control()),
-            group: Mutex::new(group.for_posted()),
+            control: Arc::clone(context.control()),
+            context: Mutex::new(context.for_posted()),
             has_sent: peers.iter().map(|_| AtomicBool::new(false)).collect(),
-            rank: group.rank(),
+            rank: context.rank(),
             numbers: peers.iter().map(|peer| peer.1).collect(),
             handles: peers.iter().map(|_| AtomicPtr::default()).collect(),
             broken: peers.iter().map(|_| AtomicI8::new(0)).collect(),
             is_connected: AtomicBool::new(false),
         }));
         let (mut held, mut others) =
-            (net.hold()?, peers.iter_mut().enumerate().filter(|(peer, _)| *peer != group.rank()));
-        let created = others.try_for_each(|(peer, (address, _))| held.create_endpoint(group, peer, address));
-        let greeted = created.and_then(|()| held.greet_all(group));
+            (net.hold()?, peers.iter_mut().enumerate().filter(|(peer, _)| *peer != context.rank()));
+        let created = others.try_for_each(|(peer, (address, _))| held.create_endpoint(context, peer, address));
+        let greeted = created.and_then(|()| held.greet_all(context));
         drop(held);
         // The others have to hear the reason before they see our links go.
-        greeted.inspect_err(|error| group.announce(error))?;
+        greeted.inspect_err(|error| context.announce(error))?;
         // Connecting ends with an exchange that each rank joins only once it has its greetings, so closing need not wait for them.
         net.endpoints.has_sent.iter().for_each(|has_sent| has_sent.store(false, Ordering::Relaxed));
         net.endpoints.is_connected.store(true, Ordering::Relaxed);
@@ -92,7 +92,7 @@ impl Endpoints {
 }
 
 impl Held<'_> {
-    fn create_endpoint(&mut self, group: &Group, peer: usize, address: &mut [u8]) -> Result<()> {
+    fn create_endpoint(&mut self, context: &Context, peer: usize, address: &mut [u8]) -> Result<()> {
         let mut params = Padded::new(EndpointParams {
             field_mask: Bit::ENDPOINT_ADDRESS.0 | Bit::ENDPOINT_ERROR_MODE.0 | Bit::ENDPOINT_ERROR_HANDLER.0,
             address: WorkerAddress(address.as_mut_ptr().cast()),
@@ -104,31 +104,31 @@ impl Held<'_> {
         // SAFETY: the address came whole from that rank's worker.
         match unsafe { (self.api.create_endpoint)(self.worker, params.as_ptr(), &mut endpoint) } {
             Status::OK => self.endpoints.handles[peer].store(endpoint.0, Ordering::Relaxed),
-            status => return Err(self.link_error(group, peer, status)),
+            status => return Err(self.link_error(context, peer, status)),
         }
         Ok(())
     }
 
-    fn greet_all(&mut self, group: &Group) -> Result<()> {
-        let mut waiter = group.waiter();
+    fn greet_all(&mut self, context: &Context) -> Result<()> {
+        let mut waiter = context.waiter();
         // A greeting in the second round says that its sender's connections are all made.
         for round in 0..2 {
             let mut requests = Vec::new();
-            for peer in (0..group.size()).filter(|&peer| peer != group.rank()) {
+            for peer in (0..context.size()).filter(|&peer| peer != context.rank()) {
                 // SAFETY: there is no memory to keep valid. Only a send that needs an answer completes a connection.
                 unsafe {
                     requests.push((
                         peer,
-                        self.send(group, (peer, Kind::Greeting, round), (Span::EMPTY, true), round == 0)?,
+                        self.send(context, (peer, Kind::Greeting, round), (Span::EMPTY, true), round == 0)?,
                     ));
                     requests.push((peer, self.recv((Some(peer), Kind::Greeting, round), (Span::EMPTY, true))?));
                 }
                 if round == 0 {
-                    requests.push((peer, self.flush(peer).map_err(|status| self.link_error(group, peer, status))?));
+                    requests.push((peer, self.flush(peer).map_err(|status| self.link_error(context, peer, status))?));
                 }
             }
             for (peer, request) in &mut requests {
-                while !self.is_done(group, *peer, request)? {
+                while !self.is_done(context, *peer, request)? {
                     self.pause(&mut waiter, *peer)?;
                 }
                 waiter.progressed();

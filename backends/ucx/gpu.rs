@@ -1,16 +1,16 @@
 //! The executor's local steps on a CUDA device, for a UCX that moves device memory itself.
 
-use crate::blocks::Span;
-use crate::config::Config;
+use crate::bootstrap::config::Config;
+use crate::coll::compute::Compute;
+use crate::coll::schedule::SCRATCH_BYTES;
+use crate::comm::blocks::Span;
 use crate::device::kernels::Kernels;
+use crate::device::staging::DeviceCall;
 use crate::device::{Allocation, Device};
-use crate::dtype::{DType, ReduceOp};
-use crate::engine::compute::Compute;
-use crate::engine::staging::DeviceCall;
-use crate::error::{ErrorKind, Result};
-use crate::group::Group;
-use crate::kernels::{Stores, Terms};
-use crate::schedule::SCRATCH_BYTES;
+use crate::group::context::Context;
+use crate::platform::kernels::{Stores, Terms};
+use crate::types::dtype::{DType, ReduceOp};
+use crate::types::error::{ErrorKind, Result};
 
 pub(super) struct Gpu {
     kernels: Kernels,
@@ -19,11 +19,11 @@ pub(super) struct Gpu {
 
 impl Gpu {
     /// `None`, on all ranks, if any cannot compile the kernels.
-    pub fn agree(group: &Group, config: &Config) -> Result<Option<Self>> {
+    pub fn agree(context: &Context, config: &Config) -> Result<Option<Self>> {
         let gpu = Device::open(config).and_then(|device| {
             Ok(Self { kernels: Kernels::load(&device, config)?, scratch: device.allocate(SCRATCH_BYTES)? })
         });
-        match group.agree_on(gpu) {
+        match context.agree_on(gpu) {
             Err(reason) if reason.kind() == ErrorKind::Unavailable => {
                 tracing::warn!("ucx stages collectives through the host: {reason}");
                 Ok(None)

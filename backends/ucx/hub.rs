@@ -10,12 +10,12 @@ use super::library::{self, OLDEST};
 use super::progress::ProgressThread;
 use super::{log, settings};
 use crate::backends::sys::ucp::*;
-use crate::config::Config;
-use crate::control::Control;
-use crate::error::{OrFail, Result, error};
-use crate::group::Group;
-use crate::os::{process, resources};
-use crate::sync::lock;
+use crate::bootstrap::config::Config;
+use crate::comm::group::Group;
+use crate::group::control::Control;
+use crate::platform::os::{process, resources};
+use crate::platform::sync::lock;
+use crate::types::error::{OrFail, Result, error};
 
 /// UCX aborts the process if some of its first descriptors cannot be opened. It needs about 20 with one network device.
 const DESCRIPTORS: usize = 32;
@@ -81,8 +81,8 @@ pub(super) struct Hub {
 impl Hub {
     /// A hub on which `group` may connect, and the group's number there.
     pub fn take(config: &Config, group: &Group) -> Result<(Arc<Self>, u16)> {
-        let control = group.control();
-        let owner = (control.node.roster.job, control.node.rank, control.charter.generation);
+        let control = group.context.control();
+        let owner = (control.node.roster.job, control.node.rank, control.membership.generation);
         let known: Vec<_> = {
             let mut hubs = lock(&HUBS);
             hubs.retain(|(_, hub)| hub.strong_count() > 0);
@@ -179,7 +179,7 @@ impl Hub {
 
     pub fn describe(&self, status: Status) -> String {
         // SAFETY: it gives a string for any code.
-        unsafe { crate::library::text((self.api.describe)(status)) }
+        unsafe { crate::platform::library::text((self.api.describe)(status)) }
     }
 
     /// Returns whether it moves CUDA memory, and the worker's descriptor.

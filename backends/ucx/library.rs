@@ -5,11 +5,11 @@ use std::sync::Mutex;
 
 use super::log;
 use crate::backends::sys::ucp::{Ucp, Version};
-use crate::config::Config;
-use crate::error::{OrFail, Result, error};
-use crate::library::{Library, Wanted};
-use crate::os::process;
-use crate::sync::lock;
+use crate::bootstrap::config::Config;
+use crate::platform::library::{Library, Wanted};
+use crate::platform::os::process;
+use crate::platform::sync::lock;
+use crate::types::error::{OrFail, Result, error};
 
 const UCX: Wanted = Wanted {
     title: "UCX",
@@ -53,6 +53,7 @@ pub(super) fn load(config: &Config) -> Result<(Ucp, String)> {
     let _turn = lock(&ONE_AT_A_TIME);
     // On a thread of its own, because loading also replaces the thread's signal stack.
     let config = config.clone();
-    let loader = process::spawn_quiet("anyccl-load", move || UCX.load(&config, accept).map(|(_, loaded)| loaded));
+    let loader =
+        process::spawn_quiet("anyccl-load", move || UCX.load(&config.libraries, accept).map(|(_, loaded)| loaded));
     loader.or_fail("start a thread")?.join().map_err(|_| error!(Backend, "loading UCX panicked"))?
 }

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::backends::sys::ucp::{Choice, VaList};
-use crate::sync::lock;
+use crate::platform::sync::lock;
 
 /// After these UCX drops a message or stops accepting connections, and only its log says so.
 const SHORTAGES: [&str; 4] = ["Too many open files", "ulimit -n", "Out of memory", "Cannot allocate memory"];

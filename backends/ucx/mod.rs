@@ -25,16 +25,16 @@ use self::hub::Hub;
 use self::progress::ProgressThread;
 use self::rounds::Rounds;
 use self::streams::Streams;
-use crate::backend::Backend;
-use crate::call::Call;
-use crate::communicator::Communicator;
-use crate::config::{Config, Device};
-use crate::engine::compute::HostCompute;
-use crate::engine::host::{self, HostBackend};
-use crate::engine::{Executor, Stepwise};
-use crate::error::Result;
-use crate::group::Group;
-use crate::os::resources;
+use crate::backends::host::{self, HostBackend};
+use crate::bootstrap::config::{Config, Device};
+use crate::coll::compute::HostCompute;
+use crate::coll::{Executor, Stepwise};
+use crate::comm::backend::Backend;
+use crate::comm::call::Call;
+use crate::comm::communicator::Communicator;
+use crate::comm::group::Group;
+use crate::platform::os::resources;
+use crate::types::error::Result;
 
 pub(crate) struct UcxBackend;
 
@@ -53,7 +53,7 @@ impl Backend for UcxBackend {
         let (rounds, streams, moves_cuda) = connect(&group, config)?;
         let ucx = Ucx {
             #[cfg(feature = "cuda")]
-            gpu: if moves_cuda { gpu::Gpu::agree(&group, config)? } else { None },
+            gpu: if moves_cuda { gpu::Gpu::agree(&group.context, config)? } else { None },
             rounds,
             executor: Executor::new(config, &group),
             compute: HostCompute::new(group.size()),
@@ -68,10 +68,10 @@ fn connect(group: &Group, config: &Config) -> Result<(Rounds, Streams, bool)> {
         let progress = ProgressThread::of(&hub)?;
         resources::require_address_space().map(|()| (hub, progress, number))
     });
-    let (hub, progress, number) = group.agree_on(prepared)?;
-    let peers = group.agree(Ok(((hub.address.clone(), number), hub.moves_cuda)))?;
+    let (hub, progress, number) = group.context.agree_on(prepared)?;
+    let peers = group.context.agree(Ok(((hub.address.clone(), number), hub.moves_cuda)))?;
     let moves_cuda = matches!(config.device, Device::Cuda(_)) && peers.iter().all(|peer| peer.1);
-    let net = Endpoints::connect(hub, progress, group, peers.into_iter().map(|peer| peer.0).collect())?;
+    let net = Endpoints::connect(hub, progress, &group.context, peers.into_iter().map(|peer| peer.0).collect())?;
     // A lent message has to be taken whole, which staging cannot do.
     let streams = Streams::new(net.twin(), group.size(), !config.has_device() || moves_cuda);
     Ok((Rounds::new(net, group.size()), streams, moves_cuda))
@@ -95,19 +95,19 @@ impl HostBackend for Ucx {
     unsafe fn collective(&mut self, group: &Group, call: &Call<'_, '_>) -> Result<()> {
         self.rounds.is_host = true;
         // SAFETY: the caller's promise. After an error, `abandon` ends all use of the buffers.
-        unsafe { self.executor.run(&mut self.rounds, &mut self.compute, group, call) }
+        unsafe { self.executor.run(&mut self.rounds, &mut self.compute, &group.context, call) }
     }
 
     #[cfg(feature = "cuda")]
     unsafe fn device_collective(
         &mut self,
-        on: &crate::engine::staging::DeviceCall<'_>,
+        on: &crate::device::staging::DeviceCall<'_>,
         call: &Call<'_, '_>,
     ) -> Option<Result<()>> {
         let mut compute = self.gpu.as_ref()?.on(on);
         self.rounds.is_host = false;
         // SAFETY: as above.
-        Some(unsafe { self.executor.run(&mut self.rounds, &mut compute, on.group, call) })
+        Some(unsafe { self.executor.run(&mut self.rounds, &mut compute, on.context, call) })
     }
 
     fn abandon(&mut self, _: &Group) {

@@ -9,11 +9,12 @@ use super::endpoints::Endpoints;
 use super::hub::{Core, Entered, Hub};
 use super::log;
 use crate::backends::sys::ucp::*;
-use crate::blocks::Span;
-use crate::config::MAX_RANKS;
-use crate::control::Awaited;
-use crate::error::{Error, Result, error};
-use crate::group::{Group, Waiter};
+use crate::bootstrap::config::MAX_RANKS;
+use crate::comm::blocks::Span;
+use crate::group::context::Context;
+use crate::group::context::Waiter;
+use crate::group::control::Awaited;
+use crate::types::error::{Error, Result, error};
 
 /// From this size up, a message stays with its sender until it is matched. Smaller ones never do.
 pub(super) const RENDEZVOUS_FROM: usize = 128 << 10;
@@ -39,8 +40,8 @@ const _: () = assert!(MAX_RANKS <= 1 << (GROUP_SHIFT - RANK_SHIFT));
 
 /// `group` is the number that the receiver knows it by.
 #[inline]
-pub(super) const fn tag(kind: Kind, group: u16, sender: usize, number: u64) -> u64 {
-    (kind as u64) << 61 | (group as u64) << GROUP_SHIFT | (sender as u64) << RANK_SHIFT | number as u32 as u64
+pub(super) const fn tag(kind: Kind, context: u16, sender: usize, number: u64) -> u64 {
+    (kind as u64) << 61 | (context as u64) << GROUP_SHIFT | (sender as u64) << RANK_SHIFT | number as u32 as u64
 }
 
 /// A place in the list of live requests, or `None` once done.
@@ -189,7 +190,7 @@ impl Held<'_> {
     }
 
     #[cold]
-    pub fn link_error(&mut self, group: &Group, peer: usize, status: Status) -> Error {
+    pub fn link_error(&mut self, context: &Context, peer: usize, status: Status) -> Error {
         let cause = self.endpoints.hub.describe(status);
         if status == Status::NO_MEMORY {
             return error!(Backend, "UCX cannot reach rank {peer}: {cause}; raise `ulimit -v` or `-l`");
@@ -198,7 +199,7 @@ impl Held<'_> {
         if let Err(stopped) = self.relock() {
             return stopped;
         }
-        self.unlocked(|| group.blame_link(peer, format_args!("UCX: {cause}"))).unwrap_or_else(|stopped| stopped)
+        self.unlocked(|| context.blame_link(peer, format_args!("UCX: {cause}"))).unwrap_or_else(|stopped| stopped)
     }
 
     #[inline]
@@ -226,26 +227,26 @@ impl Held<'_> {
     #[inline]
     pub unsafe fn send(
         &mut self,
-        group: &Group,
+        context: &Context,
         (peer, kind, number): (usize, Kind, u64),
         (span, is_host): (Span, bool),
         until_matched: bool,
     ) -> Result<Request> {
         let Some(endpoint) = self.endpoints.handle(peer) else {
-            return Err(group.own_failure().unwrap_or_else(|| error!(Backend, "the UCX endpoints are closed")));
+            return Err(context.own_failure().unwrap_or_else(|| error!(Backend, "the UCX endpoints are closed")));
         };
         self.endpoints.has_sent[peer].store(true, Ordering::Relaxed);
         let send = if until_matched { self.api.send_synchronously } else { self.api.send };
         let tag = tag(kind, self.endpoints.numbers[peer], self.endpoints.rank, number);
         // SAFETY: the caller's promise.
         let outcome = unsafe { send(endpoint, span.ptr.cast(), span.len, tag, &Self::params(is_host, 0)) };
-        self.track(outcome).map_err(|status| self.link_error(group, peer, status))
+        self.track(outcome).map_err(|status| self.link_error(context, peer, status))
     }
 
     /// Sends a message with no bytes.
-    pub fn signal(&mut self, group: &Group, address: (usize, Kind, u64)) -> Result<Request> {
+    pub fn signal(&mut self, context: &Context, address: (usize, Kind, u64)) -> Result<Request> {
         // SAFETY: there is no memory to keep valid.
-        unsafe { self.send(group, address, (Span::EMPTY, true), false) }
+        unsafe { self.send(context, address, (Span::EMPTY, true), false) }
     }
 
     pub fn flush(&mut self, peer: usize) -> std::result::Result<Request, Status> {
@@ -291,7 +292,7 @@ impl Held<'_> {
 
     /// Whether a request to or from `peer` is done.
     #[inline]
-    pub fn is_done(&mut self, group: &Group, peer: usize, request: &mut Request) -> Result<bool> {
+    pub fn is_done(&mut self, context: &Context, peer: usize, request: &mut Request) -> Result<bool> {
         match self.status(*request) {
             Status::OK => {
                 self.release(request);
@@ -299,10 +300,10 @@ impl Held<'_> {
             }
             // A receive belongs to no endpoint, so it does not fail with one.
             Status::IN_PROGRESS => match self.endpoints.status(peer) {
-                status if status != Status::OK && !self.progress() => Err(self.link_error(group, peer, status)),
+                status if status != Status::OK && !self.progress() => Err(self.link_error(context, peer, status)),
                 _ => Ok(false),
             },
-            status => Err(self.link_error(group, peer, status)),
+            status => Err(self.link_error(context, peer, status)),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::net::{Held, Kind, Request, tag};
 use crate::backends::sys::ucp::*;
-use crate::blocks::Span;
+use crate::comm::blocks::Span;
 
 const TAG: u64 = tag(Kind::Probe, 0, 0, 0);
 

@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use super::hub::Hub;
 use super::probe;
-use crate::error::{OrFail, Result};
-use crate::os::process;
-use crate::sync::lock;
+use crate::platform::os::process;
+use crate::platform::sync::lock;
+use crate::types::error::{OrFail, Result};
 
 /// Waiting for UCX's events instead would cost the first sender after every pause a system call.
 const INTERVAL: Duration = Duration::from_millis(50);

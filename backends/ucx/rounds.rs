@@ -4,12 +4,13 @@
 use std::time::Duration;
 
 use super::net::{Held, Kind, Net, POLL_COST, RENDEZVOUS_FROM, Request};
-use crate::blocks::Span;
-use crate::control::Awaited;
-use crate::engine::{Header, Piece, Stepwise, Transport};
-use crate::error::Result;
-use crate::group::{Group, Waiter};
-use crate::kernels::{self, Stores};
+use crate::coll::{Header, Piece, Stepwise, Transport};
+use crate::comm::blocks::Span;
+use crate::group::context::Context;
+use crate::group::context::Waiter;
+use crate::group::control::Awaited;
+use crate::platform::kernels::{self, Stores};
+use crate::types::error::Result;
 
 /// The words of a header that are not padding.
 const HEADER_WORDS: usize = 4;
@@ -93,11 +94,11 @@ impl Transport for Rounds {
 
     // After an error UCX may still have the spans, until the backend abandons the round, which it does at once.
     unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
-        let (mut exchange, group) = (self.hold()?, waiter.group());
+        let (mut exchange, context) = (self.hold()?, waiter.context());
         // SAFETY: the caller's promise.
         unsafe {
-            exchange.start(group, sends, recvs)?;
-            while let Some(peer) = exchange.first_missing(group, sends, recvs)? {
+            exchange.start(context, sends, recvs)?;
+            while let Some(peer) = exchange.first_missing(context, sends, recvs)? {
                 exchange.net.pause(waiter, peer)?;
             }
         }
@@ -109,16 +110,16 @@ impl Transport for Rounds {
 impl Stepwise for Rounds {
     const POLL_COST: u32 = POLL_COST;
 
-    unsafe fn start(&mut self, group: &Group, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
+    unsafe fn start(&mut self, context: &Context, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.hold()?.start(group, sends, recvs) }
+        unsafe { self.hold()?.start(context, sends, recvs) }
     }
 
-    unsafe fn advance(&mut self, group: &Group, sends: &[Piece], recvs: &[Piece]) -> Result<bool> {
+    unsafe fn advance(&mut self, context: &Context, sends: &[Piece], recvs: &[Piece]) -> Result<bool> {
         let mut exchange = self.hold()?;
         exchange.net.progress();
         // SAFETY: the caller's promise.
-        let awaited = unsafe { exchange.first_missing(group, sends, recvs) }?;
+        let awaited = unsafe { exchange.first_missing(context, sends, recvs) }?;
         drop(exchange);
         // What UCX did may have nothing to do with this call, so it does not count as progress.
         Ok(std::mem::replace(&mut self.awaited, awaited) != awaited)
@@ -150,7 +151,7 @@ impl Exchange<'_> {
         if self.is_host && piece.span.len <= INLINE { piece.span.len } else { 0 }
     }
 
-    unsafe fn post_send(&mut self, group: &Group, index: usize, piece: &Piece) -> Result<()> {
+    unsafe fn post_send(&mut self, context: &Context, index: usize, piece: &Piece) -> Result<()> {
         let (inline, (pauses, is_long), head) =
             (self.inline_len(piece), self.outgoing.waits(piece), self.outgoing.head(index));
         let mut progress = Progress { is_due: pauses || is_long, ..Progress::default() };
@@ -159,13 +160,14 @@ impl Exchange<'_> {
             head.copy_from_nonoverlapping(piece.header.0.as_ptr().cast(), HEADER);
             kernels::copy(head.add(HEADER), piece.span.ptr, inline, Stores::Cached);
             progress.head = self.net.send(
-                group,
+                context,
                 (piece.peer, Kind::Head, 0),
                 (Span { ptr: head, len: HEADER + inline }, true),
                 pauses,
             )?;
             if piece.span.len > inline {
-                progress.body = self.net.send(group, (piece.peer, Kind::Body, 0), (piece.span, self.is_host), false)?;
+                progress.body =
+                    self.net.send(context, (piece.peer, Kind::Body, 0), (piece.span, self.is_host), false)?;
             }
         }
         self.outgoing.progress.push(progress);
@@ -191,21 +193,23 @@ impl Exchange<'_> {
         Ok(())
     }
 
-    fn is_sent(&mut self, group: &Group, index: usize, peer: usize) -> Result<bool> {
+    fn is_sent(&mut self, context: &Context, index: usize, peer: usize) -> Result<bool> {
         let progress = &mut self.outgoing.progress[index];
-        if !(self.net.is_done(group, peer, &mut progress.head)? && self.net.is_done(group, peer, &mut progress.body)?) {
+        if !(self.net.is_done(context, peer, &mut progress.head)?
+            && self.net.is_done(context, peer, &mut progress.body)?)
+        {
             return Ok(false);
         }
         if std::mem::take(&mut progress.is_due) {
-            progress.confirmation = self.net.signal(group, (peer, Kind::Confirmation, 0))?;
+            progress.confirmation = self.net.signal(context, (peer, Kind::Confirmation, 0))?;
         }
-        self.net.is_done(group, peer, &mut progress.confirmation)
+        self.net.is_done(context, peer, &mut progress.confirmation)
     }
 
-    unsafe fn is_received(&mut self, group: &Group, index: usize, piece: &Piece) -> Result<bool> {
+    unsafe fn is_received(&mut self, context: &Context, index: usize, piece: &Piece) -> Result<bool> {
         let (inline, head) = (self.inline_len(piece), self.incoming.head(index));
         let progress = &mut self.incoming.progress[index];
-        if !self.net.is_done(group, piece.peer, &mut progress.head)? {
+        if !self.net.is_done(context, piece.peer, &mut progress.head)? {
             return Ok(false);
         }
         if std::mem::take(&mut progress.is_due) {
@@ -213,37 +217,37 @@ impl Exchange<'_> {
             // SAFETY: the head has arrived, and once it is checked, has this piece's body after it.
             unsafe {
                 header.0[..HEADER_WORDS].copy_from_slice(&*head.cast::<[u64; HEADER_WORDS]>());
-                piece.header.check(&header, piece.peer, group)?;
+                piece.header.check(&header, piece.peer, context)?;
                 kernels::copy(piece.span.ptr, head.add(HEADER), inline, Stores::Cached);
             }
         }
-        Ok(self.net.is_done(group, piece.peer, &mut progress.body)?
-            && self.net.is_done(group, piece.peer, &mut progress.confirmation)?)
+        Ok(self.net.is_done(context, piece.peer, &mut progress.body)?
+            && self.net.is_done(context, piece.peer, &mut progress.confirmation)?)
     }
 
     #[inline]
-    unsafe fn start(&mut self, group: &Group, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
+    unsafe fn start(&mut self, context: &Context, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
         self.outgoing.prepare(sends.len());
         self.incoming.prepare(recvs.len());
         // SAFETY: the caller's promise.
         unsafe {
-            sends.iter().enumerate().try_for_each(|(index, piece)| self.post_send(group, index, piece))?;
+            sends.iter().enumerate().try_for_each(|(index, piece)| self.post_send(context, index, piece))?;
             recvs.iter().enumerate().try_for_each(|(index, piece)| self.post_recv(index, piece))
         }
     }
 
     /// Looks at every piece, and returns the peer of the first that is not done.
     #[inline]
-    unsafe fn first_missing(&mut self, group: &Group, sends: &[Piece], recvs: &[Piece]) -> Result<Option<usize>> {
+    unsafe fn first_missing(&mut self, context: &Context, sends: &[Piece], recvs: &[Piece]) -> Result<Option<usize>> {
         let mut awaited = None;
         for (index, piece) in recvs.iter().enumerate() {
             // SAFETY: the caller's promise.
-            if !unsafe { self.is_received(group, index, piece) }? {
+            if !unsafe { self.is_received(context, index, piece) }? {
                 awaited = awaited.or(Some(piece.peer));
             }
         }
         for (index, piece) in sends.iter().enumerate() {
-            if !self.is_sent(group, index, piece.peer)? {
+            if !self.is_sent(context, index, piece.peer)? {
                 awaited = awaited.or(Some(piece.peer));
             }
         }

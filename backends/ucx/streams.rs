@@ -7,11 +7,12 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::net::{Held, Kind, Net, POLL_COST, RENDEZVOUS_FROM, Request};
-use crate::blocks::Span;
-use crate::control::Awaited;
-use crate::engine::mailbox::{Part, Peers, Wire};
-use crate::error::Result;
-use crate::group::{Group, Waiter};
+use crate::comm::blocks::Span;
+use crate::group::context::Context;
+use crate::group::context::Waiter;
+use crate::group::control::Awaited;
+use crate::p2p::mailbox::{Part, Peers, Wire};
+use crate::types::error::Result;
 
 /// All senders share one receive, and one that stops half way through a chunk holds up the rest. This fits one packet on
 /// every transport but UD, whose packets are one MTU.
@@ -57,10 +58,10 @@ impl Streams {
 
 /// Confirms the loans that have been taken, and forgets those whose confirmation has gone.
 #[inline]
-fn settle(loans: &mut Vec<Loan>, net: &mut Held<'_>, group: &Group) -> Result<()> {
+fn settle(loans: &mut Vec<Loan>, net: &mut Held<'_>, context: &Context) -> Result<()> {
     for loan in loans.iter_mut() {
-        if net.is_done(group, loan.peer, &mut loan.request)? && !std::mem::replace(&mut loan.is_confirmed, true) {
-            loan.request = net.signal(group, (loan.peer, Kind::LentConfirmation, loan.ticket))?;
+        if net.is_done(context, loan.peer, &mut loan.request)? && !std::mem::replace(&mut loan.is_confirmed, true) {
+            loan.request = net.signal(context, (loan.peer, Kind::LentConfirmation, loan.ticket))?;
         }
     }
     loans.retain(|loan| !loan.is_confirmed || loan.request.is_some());
@@ -71,9 +72,9 @@ impl Wire for Streams {
     const EAGER_LIMIT: usize = RENDEZVOUS_FROM;
     const POLL_COST: u32 = POLL_COST;
 
-    fn write(&mut self, group: &Group, peer: usize, head: &[u8], body: &[u8], _: usize) -> Result<usize> {
+    fn write(&mut self, context: &Context, peer: usize, head: &[u8], body: &[u8], _: usize) -> Result<usize> {
         let ((chunk, request), mut net) = (&mut self.outgoing[peer], self.net.hold()?);
-        if !net.is_done(group, peer, request)? {
+        if !net.is_done(context, peer, request)? {
             net.progress();
             return Ok(0);
         }
@@ -82,14 +83,14 @@ impl Wire for Streams {
         chunk.extend_from_slice(&body[..body.len().min(CHUNK - head.len())]);
         let span = Span { ptr: chunk.as_mut_ptr(), len: chunk.len() };
         // SAFETY: the chunk outlives the net, and is left alone until its request is done.
-        *request = unsafe { net.send(group, (peer, Kind::Stream, 0), (span, true), false) }?;
+        *request = unsafe { net.send(context, (peer, Kind::Stream, 0), (span, true), false) }?;
         if request.is_some() && !self.unsent.contains(&peer) {
             self.unsent.push(peer);
         }
         Ok(span.len)
     }
 
-    fn senders(&mut self, group: &Group, _: impl Peers, found: &mut Vec<usize>) -> Result<()> {
+    fn senders(&mut self, context: &Context, _: impl Peers, found: &mut Vec<usize>) -> Result<()> {
         let mut net = self.net.hold()?;
         if self.front.is_none() {
             if self.posted.is_none() {
@@ -104,7 +105,7 @@ impl Wire for Streams {
             self.front = arrival.map(|(sender, len)| (sender, 0..len.min(CHUNK)));
         }
         found.extend(self.front.as_ref().map(|(sender, _)| *sender));
-        settle(&mut self.loans, &mut net, group)
+        settle(&mut self.loans, &mut net, context)
     }
 
     fn read(&mut self, peer: usize, into: &mut [u8], _: usize) -> io::Result<usize> {
@@ -134,18 +135,18 @@ impl Wire for Streams {
         self.net.keep_grip(may);
     }
 
-    fn finish(&mut self, group: &Group) -> Result<()> {
+    fn finish(&mut self, context: &Context) -> Result<()> {
         if self.unsent.is_empty() && self.loans.is_empty() {
             return Ok(());
         }
-        let (mut net, mut waiter) = (self.net.hold()?, group.waiter());
+        let (mut net, mut waiter) = (self.net.hold()?, context.waiter());
         while let Some(peer) = self.unsent.pop() {
-            while !net.is_done(group, peer, &mut self.outgoing[peer].1)? {
+            while !net.is_done(context, peer, &mut self.outgoing[peer].1)? {
                 net.pause(&mut waiter, peer)?;
             }
         }
         loop {
-            settle(&mut self.loans, &mut net, group)?;
+            settle(&mut self.loans, &mut net, context)?;
             let Some(loan) = self.loans.first() else { break };
             net.pause(&mut waiter, loan.peer)?;
         }
@@ -153,14 +154,14 @@ impl Wire for Streams {
         Ok(())
     }
 
-    fn has_sent(&mut self, group: &Group, peer: usize) -> Result<bool> {
+    fn has_sent(&mut self, context: &Context, peer: usize) -> Result<bool> {
         let request = &mut self.outgoing[peer].1;
         if request.is_none() {
             return Ok(true);
         }
         let mut net = self.net.hold()?;
         net.progress();
-        net.is_done(group, peer, request)
+        net.is_done(context, peer, request)
     }
 
     fn abandon(&mut self) {
@@ -171,12 +172,12 @@ impl Wire for Streams {
         self.may_lend && body.span.len >= RENDEZVOUS_FROM
     }
 
-    unsafe fn lend(&mut self, group: &Group, peer: usize, body: Part) -> Result<u64> {
+    unsafe fn lend(&mut self, context: &Context, peer: usize, body: Part) -> Result<u64> {
         self.tickets += 1;
         let ticket = self.tickets;
         // SAFETY: the caller's promise.
         let request =
-            unsafe { self.net.hold()?.send(group, (peer, Kind::Lent, ticket), (body.span, body.is_host), false) }?;
+            unsafe { self.net.hold()?.send(context, (peer, Kind::Lent, ticket), (body.span, body.is_host), false) }?;
         self.loans.push(Loan { peer, ticket, request, is_confirmed: false });
         Ok(ticket)
     }
@@ -187,10 +188,10 @@ impl Wire for Streams {
         {
             // SAFETY: the caller's promise.
             let mut request = unsafe { net.recv((Some(peer), kind, ticket), landing) }?;
-            while !net.is_done(waiter.group(), peer, &mut request)? {
+            while !net.is_done(waiter.context(), peer, &mut request)? {
                 net.pause(waiter, peer)?;
                 // The peer may be in here too, waiting for us to confirm.
-                settle(&mut self.loans, &mut net, waiter.group())?;
+                settle(&mut self.loans, &mut net, waiter.context())?;
             }
         }
         waiter.progressed();

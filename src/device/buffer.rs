@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use super::Device;
 use super::resources::{Allocation, OwnedStream};
-use crate::blocks::Span;
-use crate::buffer::{Buf, BufMut, Place, Region};
-use crate::config::Config;
-use crate::dtype::Element;
-use crate::error::{Result, error, require};
+use crate::bootstrap::config::Config;
+use crate::comm::blocks::Span;
+use crate::types::buffer::{Buf, BufMut, Place, Region};
+use crate::types::dtype::Element;
+use crate::types::error::{Result, error, require};
 
 /// A queue of work on a GPU. Clones are the same stream.
 #[derive(Clone)]

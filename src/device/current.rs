@@ -8,8 +8,8 @@ use std::time::Duration;
 use super::resources::{Event, Recording};
 use super::runtime::{Device, Flavour};
 use super::sys::{Address, CaptureMode, CaptureStatus, Context, Driver, Status, StreamHandle};
-use crate::blocks::Span;
-use crate::error::Result;
+use crate::comm::blocks::Span;
+use crate::types::error::Result;
 
 /// Proof that a device is current. Dropping it gives the thread back the one that it had.
 pub(crate) struct Current<'a> {

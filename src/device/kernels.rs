@@ -7,12 +7,12 @@ use std::sync::{Arc, Mutex};
 use super::runtime::Flavour;
 use super::sys::{Attribute, CudaOnly, Function, Module};
 use super::{Current, Device, StreamHandle, nvrtc};
-use crate::blocks::Span;
-use crate::config::Config;
-use crate::dtype::{DType, ReduceOp};
-use crate::error::{OrFail, Result, error};
-use crate::kernels::Terms;
-use crate::sync::lock;
+use crate::bootstrap::config::Config;
+use crate::comm::blocks::Span;
+use crate::platform::kernels::Terms;
+use crate::platform::sync::lock;
+use crate::types::dtype::{DType, ReduceOp};
+use crate::types::error::{OrFail, Result, error};
 
 const SOURCE: &str = include_str!("fold.cu");
 const THREADS: usize = 256;
@@ -96,7 +96,7 @@ impl Kernels {
     /// Enqueues a fold of the terms into `to`.
     ///
     /// # Safety
-    /// As for [`Reduction::fold`](crate::kernels::Reduction::fold), in this device's memory, until the stream has run it.
+    /// As for [`Reduction::fold`](crate::platform::kernels::Reduction::fold), in this device's memory, until the stream has run it.
     pub unsafe fn fold(
         &self,
         (current, stream): (&Current<'_>, StreamHandle),
@@ -141,8 +141,8 @@ mod tests {
 
     use super::*;
     use crate::device::{DeviceBuffer, Stream};
-    use crate::kernels::{Reduction, Stores};
-    use crate::os::dynamic::Handle;
+    use crate::platform::kernels::{Reduction, Stores};
+    use crate::platform::os::dynamic::Handle;
 
     fn succeed(command: &mut Command) {
         let output = command.output().unwrap();
@@ -151,7 +151,7 @@ mod tests {
 
     /// Any bits at all, so as floats they include NaNs, infinities and subnormals.
     fn noise(words: usize) -> Vec<u64> {
-        let half = |at: u64, which| u64::from(crate::signature::checksum([at, which]));
+        let half = |at: u64, which| u64::from(crate::types::signature::checksum([at, which]));
         (0..words as u64).map(|at| half(at, 1) << 32 | half(at, 2)).collect()
     }
 

@@ -8,6 +8,7 @@ pub(crate) mod kernels;
 mod nvrtc;
 mod resources;
 pub(crate) mod runtime;
+pub(crate) mod staging;
 mod sys;
 
 pub use self::buffer::{DeviceBuffer, Stream};
@@ -15,8 +16,8 @@ pub(crate) use self::current::Current;
 pub(crate) use self::resources::{Allocation, Event, OwnedStream, Recording};
 pub(crate) use self::runtime::Device;
 pub(crate) use self::sys::StreamHandle;
-use crate::buffer::Place;
-use crate::error::{Result, error};
+use crate::types::buffer::Place;
+use crate::types::error::{Result, error};
 
 impl StreamHandle {
     /// Whether the handle means another stream on each thread.

@@ -4,10 +4,10 @@ use std::ffi::{CString, c_char, c_int};
 use std::ptr;
 
 use super::runtime::CUDA_HOMES;
-use crate::config::Config;
-use crate::error::{OrFail, Result, error};
-use crate::library::table::{codes, function_table, handles};
-use crate::library::{self, Wanted};
+use crate::bootstrap::config::Config;
+use crate::platform::library::table::{codes, function_table, handles};
+use crate::platform::library::{self, Wanted};
+use crate::types::error::{OrFail, Result, error};
 
 const NVRTC: Wanted = Wanted {
     title: "NVRTC",
@@ -52,7 +52,7 @@ function_table! {
 
 /// Gives machine code for an architecture like `sm_90`, and PTX for one like `compute_90`.
 pub(super) fn compile(config: &Config, source: &str, architecture: &str) -> Result<Vec<u8>> {
-    let (library, api) = NVRTC.load(config, Nvrtc::load)?;
+    let (library, api) = NVRTC.load(&config.libraries, Nvrtc::load)?;
     // NVRTC asks for this one by its bare name, and neither the DLL nor CUDA 13's wheel looks in its own folder.
     library.load_neighbours(&format!("{}nvrtc-builtins", std::env::consts::DLL_PREFIX));
     let text = |text: String| CString::new(text).or_fail("compile the kernels");
@@ -86,7 +86,7 @@ pub(super) fn compile(config: &Config, source: &str, architecture: &str) -> Resu
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::library::header_check::HeaderCheck;
+    use crate::platform::library::header_check::HeaderCheck;
 
     #[test]
     #[ignore = "needs g++ and prepare_third_party.sh"]

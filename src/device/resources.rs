@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex};
 
 use super::runtime::Device;
 use super::sys::{Address, Driver, EventHandle, Flags, Status, StreamHandle};
-use crate::buffer::Memory;
-use crate::error::Result;
-use crate::sync::lock;
+use crate::platform::sync::lock;
+use crate::types::buffer::Memory;
+use crate::types::error::Result;
 
 pub(crate) struct Owned<H: Copy> {
     device: Arc<Device>,

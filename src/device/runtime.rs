@@ -4,10 +4,10 @@ use std::ffi::{c_char, c_int};
 use std::sync::Arc;
 
 use super::sys::{Context, CudaOnly, Driver, HipOnly, Status, Uuid};
-use crate::buffer::Memory;
-use crate::config::{self, Config};
-use crate::error::{Error, ErrorKind, Result, error};
-use crate::library::{self, Library, Wanted};
+use crate::bootstrap::config::{self, Config};
+use crate::platform::library::{self, Library, Wanted};
+use crate::types::buffer::Memory;
+use crate::types::error::{Error, ErrorKind, Result, error};
 
 pub(crate) const CUDA_HOMES: (&[&str], &str) = (&["CUDA_HOME", "CUDA_PATH"], "/usr/local/cuda");
 pub(crate) const ROCM_HOMES: (&[&str], &str) = (&["ROCM_PATH", "ROCM_HOME", "HIP_PATH"], "/opt/rocm");
@@ -61,7 +61,7 @@ impl Runtime {
                 if is_cuda { Flavour::Cuda(CudaOnly::load(library)?) } else { Flavour::Hip(HipOnly::load(library)?) };
             Ok((Driver::load(library)?, flavour))
         };
-        let (library, (api, flavour)) = if is_cuda { CUDA } else { HIP }.load(config, tables)?;
+        let (library, (api, flavour)) = if is_cuda { CUDA } else { HIP }.load(&config.libraries, tables)?;
         let (mut version, mut count) = (0, 0);
         // SAFETY: each call writes one integer, and the count is asked for only after initialising.
         let status = unsafe {

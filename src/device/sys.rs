@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use crate::library::table::{codes, function_table, handles};
+use crate::platform::library::table::{codes, function_table, handles};
 
 // An address is an integer in CUDA and a pointer in HIP; both are passed alike.
 handles!(Address, StreamHandle, EventHandle, Context, Module, Function);
@@ -89,7 +89,7 @@ function_table! {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::library::header_check::HeaderCheck;
+    use crate::platform::library::header_check::HeaderCheck;
 
     fn check_driver(
         check: &mut HeaderCheck,

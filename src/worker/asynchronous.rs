@@ -4,10 +4,10 @@ use std::pin::Pin;
 use async_trait::async_trait;
 
 use super::{Failed, OwnedBuffer, Worker};
-use crate::communicator::Communicator;
-use crate::dtype::ReduceOp;
-use crate::error::Result;
-use crate::group::AbortHandle;
+use crate::comm::communicator::Communicator;
+use crate::group::context::AbortHandle;
+use crate::types::dtype::ReduceOp;
+use crate::types::error::Result;
 
 pub trait Sealed {}
 

@@ -1,7 +1,7 @@
 use std::ptr::NonNull;
 
-use crate::buffer::{Buf, BufMut};
-use crate::dtype::Element;
+use crate::types::buffer::{Buf, BufMut};
+use crate::types::dtype::Element;
 
 /// Memory that a [`Worker`](crate::Worker) can own while a call runs. Implement it for a tensor type of your own.
 pub trait OwnedBuffer: Send + 'static {
@@ -26,7 +26,7 @@ macro_rules! slice_owners {
     )*};
 }
 
-slice_owners!([] Vec<T>, [] Box<[T]>, [] crate::shared::SharedBuffer<T>, [const N: usize] [T; N]);
+slice_owners!([] Vec<T>, [] Box<[T]>, [] crate::comm::shared::SharedBuffer<T>, [const N: usize] [T; N]);
 
 #[cfg(device)]
 impl<T: Element> OwnedBuffer for crate::device::DeviceBuffer<T> {

@@ -27,12 +27,12 @@ use self::proxy::Proxy;
 use self::queue::Queue;
 pub use self::request::{Failed, Request};
 use self::turn::Turns;
-use crate::buffer::Place;
-use crate::communicator::Communicator;
-use crate::control::Control;
-use crate::error::{Error, OrFail, Result, error, require};
-use crate::group::{AbortHandle, check_process};
-use crate::os::process;
+use crate::comm::communicator::Communicator;
+use crate::group::context::{AbortHandle, check_process};
+use crate::group::control::Control;
+use crate::platform::os::process;
+use crate::types::buffer::Place;
+use crate::types::error::{Error, OrFail, Result, error, require};
 
 type Job = Box<dyn FnOnce(&mut dyn Communicator, &Shared) + Send>;
 
@@ -79,9 +79,9 @@ pub struct Worker {
 impl Worker {
     /// Takes over a communicator.
     pub fn new(mut communicator: Box<dyn Communicator>) -> Result<Self> {
-        communicator.group().check_process()?;
-        let poster = Poster::new(communicator.channel(), communicator.group().for_posted());
-        let control = Arc::clone(communicator.group().control());
+        communicator.group().context.check_process()?;
+        let poster = Poster::new(communicator.channel(), communicator.group().context.for_posted());
+        let control = Arc::clone(communicator.group().context.control());
         let shared = Arc::new(Shared { calls: Queue::new(), poster, turns: Turns::new(communicator), control });
         let theirs = Arc::clone(&shared);
         let serve = move || {
@@ -99,12 +99,12 @@ impl Worker {
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.shared.control.charter.members.by_rank.len()
+        self.shared.control.membership.members.by_rank.len()
     }
 
     /// As [`Group::former_rank`](crate::Group::former_rank).
     pub fn former_rank(&self, rank: usize) -> Option<usize> {
-        self.shared.control.charter.former_ranks.get(rank).copied()
+        self.shared.control.membership.former_ranks.get(rank).copied()
     }
 
     /// A handle that ends all of this worker's calls, queued and posted.
@@ -231,7 +231,7 @@ impl fmt::Debug for Worker {
 fn reason_for_giving_up(control: &Control) -> Error {
     let rank = control.health.rank;
     control
-        .latest_excuse()
+        .latest_failure_cause()
         .unwrap_or_else(|| error!(Aborted by rank, "rank {rank} dropped its worker with calls unfinished"))
 }
 

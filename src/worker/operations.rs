@@ -1,8 +1,8 @@
 //! The queued operations of a worker.
 
 use super::{OwnedBuffer, Request, Worker};
-use crate::buffer::Io;
-use crate::dtype::ReduceOp;
+use crate::types::buffer::Io;
+use crate::types::dtype::ReduceOp;
 
 fn io<'a>((input, output): &'a mut (impl OwnedBuffer, impl OwnedBuffer)) -> Io<'a> {
     Io::from_bufs(input.as_buf(), output.as_buf_mut())

@@ -9,13 +9,13 @@ use std::time::Duration;
 use super::postman::Postman;
 use super::queue::Queue;
 use super::withdrawal::{Receipt, Unread};
-use crate::buffer::{Memory, Place};
-use crate::channel::Channel;
-use crate::error::{OrFail, Result, error};
-use crate::group::Group;
-use crate::os::process;
-use crate::sync::lock;
-use crate::transfer::Transfer;
+use crate::comm::channel::Channel;
+use crate::group::context::Context;
+use crate::platform::os::process;
+use crate::platform::sync::lock;
+use crate::types::buffer::{Memory, Place};
+use crate::types::error::{OrFail, Result, error};
+use crate::types::transfer::Transfer;
 
 const GIVE_UP_WITHIN: Duration = Duration::from_secs(1);
 
@@ -73,9 +73,9 @@ impl Ticket {
 }
 
 enum Stage {
-    Unstarted(Box<dyn Channel>, Box<Group>),
+    Unstarted(Box<dyn Channel>, Box<Context>),
     Running(JoinHandle<()>),
-    Unable(crate::error::Error),
+    Unable(crate::types::error::Error),
 }
 
 pub(super) struct Poster {
@@ -88,7 +88,7 @@ pub(super) struct Poster {
 }
 
 impl Poster {
-    pub fn new(channel: Result<Box<dyn Channel>>, group: Group) -> Self {
+    pub fn new(channel: Result<Box<dyn Channel>>, context: Context) -> Self {
         let is_uncarried = |&memory: &Memory| {
             channel.as_ref().is_ok_and(|channel| !channel.carries(Place::new(memory, std::ptr::null_mut())))
         };
@@ -97,7 +97,9 @@ impl Poster {
             tickets: AtomicU64::new(0),
             uncarried: [Memory::Host, Memory::Cuda, Memory::Rocm].into_iter().filter(is_uncarried).collect(),
             has_channel: channel.is_ok(),
-            stage: Mutex::new(channel.map_or_else(Stage::Unable, |channel| Stage::Unstarted(channel, Box::new(group)))),
+            stage: Mutex::new(
+                channel.map_or_else(Stage::Unable, |channel| Stage::Unstarted(channel, Box::new(context))),
+            ),
         }
     }
 
@@ -109,9 +111,9 @@ impl Poster {
     pub fn admit(&self, count: usize) -> Result<()> {
         let mut stage = lock(&self.stage);
         *stage = match std::mem::replace(&mut *stage, Self::stopped()) {
-            Stage::Unstarted(channel, group) => {
+            Stage::Unstarted(channel, context) => {
                 let desk = Arc::clone(&self.desk);
-                let thread = process::spawn_quiet("anyccl-post", move || Postman::new(channel, &group, &desk).run());
+                let thread = process::spawn_quiet("anyccl-post", move || Postman::new(channel, &context, &desk).run());
                 thread.or_fail("start a thread").map_or_else(Stage::Unable, Stage::Running)
             }
             other => other,

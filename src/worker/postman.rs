@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 
 use super::poster::{Desk, Order, Posting};
 use super::withdrawal::{Receipt, Source, Unread, Withdrawals};
-use crate::channel::Channel;
-use crate::control::Awaited;
-use crate::error::{Error, Result, error};
-use crate::group::{Group, Waiter};
-use crate::sync;
-use crate::transfer::Transfer;
+use crate::comm::channel::Channel;
+use crate::group::context::Context;
+use crate::group::context::Waiter;
+use crate::group::control::Awaited;
+use crate::platform::sync;
+use crate::types::error::{Error, Result, error};
+use crate::types::transfer::Transfer;
 
 /// A waiter asks after one rank only. The others that transfers need are asked in turn, to hear of any that has left.
 const ASK_EVERY: Duration = Duration::from_millis(100);
@@ -38,7 +39,7 @@ impl Pending {
 pub(super) struct Postman<'a> {
     /// First, so that even a panic frees no buffer that it still has. `None` after a failure.
     channel: Option<Box<dyn Channel>>,
-    group: &'a Group,
+    context: &'a Context,
     desk: &'a Desk,
     waiter: Waiter<'a>,
     /// By the channel's id.
@@ -55,13 +56,13 @@ pub(super) struct Postman<'a> {
 }
 
 impl<'a> Postman<'a> {
-    pub fn new(mut channel: Box<dyn Channel>, group: &'a Group, desk: &'a Desk) -> Self {
+    pub fn new(mut channel: Box<dyn Channel>, context: &'a Context, desk: &'a Desk) -> Self {
         desk.waker.get_or_init(|| channel.waker());
         let (pending, vacant, ids_by_ticket, deadlines, needed, watched, withdrawals) = Default::default();
-        let (channel, waiter, asked) = (Some(channel), group.waiter(), (Instant::now(), 0));
+        let (channel, waiter, asked) = (Some(channel), context.waiter(), (Instant::now(), 0));
         Self {
             channel,
-            group,
+            context,
             desk,
             waiter,
             pending,
@@ -109,22 +110,22 @@ impl<'a> Postman<'a> {
             Order::GiveUp => {
                 (0..self.pending.len()).for_each(|id| self.cancel(id));
                 if !self.deadlines.is_empty() {
-                    self.fail(super::reason_for_giving_up(self.group.control()));
+                    self.fail(super::reason_for_giving_up(self.context.control()));
                 }
             }
         }
     }
 
     fn post(&mut self, ticket: u64, Posting { transfer, timeout, finish }: Posting) {
-        let (group, peer) = (self.group, transfer.peer);
+        let (context, peer) = (self.context, transfer.peer);
         let pending = Pending {
             ticket,
             name: if transfer.is_send { "a posted send" } else { "a posted recv" },
             peer,
             key: transfer.key,
             start: Instant::now(),
-            timeout: timeout.unwrap_or(group.timeout()),
-            record: group.control().recorder.begin_posted(&transfer),
+            timeout: timeout.unwrap_or(context.timeout()),
+            record: context.control().recorder.begin_posted(&transfer),
             finish,
         };
         let id = self.vacant.pop().unwrap_or(self.pending.len());
@@ -138,15 +139,15 @@ impl<'a> Postman<'a> {
 
     /// Gives a pending transfer to the channel, unless it has to wait for a message to be put back.
     fn start(&mut self, id: usize, transfer: Transfer<'static>) {
-        let (group, peer) = (self.group, transfer.peer);
+        let (context, peer) = (self.context, transfer.peer);
         let Some(transfer) = self.withdrawals.hold(id, transfer) else { return };
         self.watch(id);
-        if let Err(failure) = group.check_usable() {
+        if let Err(failure) = context.check_usable() {
             // The channel may still have the buffers of others.
             self.channel = None;
             return self.finish_all(&failure);
         }
-        let may_post = if transfer.is_send { group.check_can_send(peer.into_iter()) } else { Ok(()) };
+        let may_post = if transfer.is_send { context.check_can_send(peer.into_iter()) } else { Ok(()) };
         let channel =
             may_post.and_then(|()| self.channel.as_mut().ok_or_else(|| error!(Backend, "the channel has failed")));
         // SAFETY: the promise made to the poster, which also admits no more transfers than there are ids.
@@ -169,8 +170,8 @@ impl<'a> Postman<'a> {
     fn watch(&mut self, id: usize) {
         if let Some(pending) = self.pending[id].as_ref().filter(|pending| self.watched != Some(pending.ticket)) {
             self.watched = Some(pending.ticket);
-            self.group.begin(pending.name, None, Some(pending.timeout));
-            self.group.start_clock_at(pending.start);
+            self.context.begin(pending.name, None, Some(pending.timeout));
+            self.context.start_clock_at(pending.start);
             self.waiter.renew();
         }
     }
@@ -188,14 +189,14 @@ impl<'a> Postman<'a> {
             self.waiter.progressed();
             // Others' progress keeps the waiter from ever looking.
             let is_overdue = Instant::now() >= deadline && done.iter().all(|finished| finished.0 != id);
-            return match self.group.own_failure() {
+            return match self.context.own_failure() {
                 None if is_overdue => {
-                    Err(self.group.blame_timeout(peer.map_or(Awaited::Any, Awaited::Rank), self.waiter.headway))
+                    Err(self.context.blame_timeout(peer.map_or(Awaited::Any, Awaited::Rank), self.waiter.progress))
                 }
                 failure => failure.map_or(Ok(()), Err),
             };
         }
-        let (control, mut peers) = (self.group.control(), self.needed.keys().copied());
+        let (control, mut peers) = (self.context.control(), self.needed.keys().copied());
         let is_absent =
             |peer: &Option<usize>| control.health.obstacle(peer.map_or(Awaited::Any, Awaited::Rank), None).is_some();
         let absent = control.health.is_troubled().then(|| peers.find(is_absent)).flatten();
@@ -204,13 +205,13 @@ impl<'a> Postman<'a> {
 
     /// Fails if a transfer has waited for that rank while its host was out of reach, which others' progress would hide.
     fn ask_next(&mut self) -> Result<()> {
-        let (control, named) = (self.group.control(), self.needed.keys().copied().flatten());
+        let (control, named) = (self.context.control(), self.needed.keys().copied().flatten());
         let next = named.clone().find(|&peer| peer > self.asked.1).or(named.min()).unwrap_or(0);
         control.ask(control.member(next));
         self.asked = (Instant::now(), next);
         let is_held_up = |one: &Pending| one.peer == Some(next) && one.start.elapsed() >= control.node.host_timeout;
         match control.health.expired(Awaited::Rank(next)) {
-            Some(peer) if self.pending.iter().flatten().any(is_held_up) => Err(self.group.blame_host(peer)),
+            Some(peer) if self.pending.iter().flatten().any(is_held_up) => Err(self.context.blame_host(peer)),
             _ => Ok(()),
         }
     }
@@ -234,7 +235,7 @@ impl<'a> Postman<'a> {
         let Some(channel) = &mut self.channel else { return };
         // A copy from a device waits, and has to have a deadline of its own.
         self.watched = None;
-        self.group.begin("a dropped recv", None, None);
+        self.context.begin("a dropped recv", None, None);
         self.waiter.renew();
         unread(&mut |message, Receipt { peer, tag, arrival }| {
             channel.put_back(&mut self.waiter, message, peer, tag, arrival)
@@ -259,7 +260,7 @@ impl<'a> Postman<'a> {
 
     fn fail(&mut self, error: Error) {
         // Without the channel nothing more can be posted, so this must poison whatever its kind.
-        let error = self.group.fail(if error.is_refusal() { error!(Backend, "{error}") } else { error });
+        let error = self.context.fail(if error.is_refusal() { error!(Backend, "{error}") } else { error });
         self.channel = None;
         self.finish_all(&error);
     }
@@ -278,7 +279,7 @@ impl<'a> Postman<'a> {
         if *self.needed.entry(pending.peer).and_modify(|count| *count -= 1).or_default() == 0 {
             self.needed.remove(&pending.peer);
         }
-        self.group.control().recorder.end_posted(pending.record, outcome.is_ok());
+        self.context.control().recorder.end_posted(pending.record, outcome.is_ok());
         self.desk.orders.finish();
         let arrival = self.channel.as_ref().filter(|_| outcome.is_ok()).map_or(0, |channel| channel.arrival(id));
         self.withdrawals.note_end(id, arrival);

@@ -5,12 +5,12 @@ use std::sync::mpsc;
 use super::check_stream;
 use super::poster::{Poster, Posting};
 use super::withdrawal::Receipt;
-use crate::call::Call;
-use crate::communicator::Communicator;
-use crate::error::Result;
-use crate::group::Group;
-use crate::operation::Operation;
-use crate::transfer::Transfer;
+use crate::comm::call::Call;
+use crate::comm::communicator::Communicator;
+use crate::comm::group::Group;
+use crate::types::error::Result;
+use crate::types::operation::Operation;
+use crate::types::transfer::Transfer;
 
 pub(super) struct Proxy<'a> {
     pub inner: &'a mut dyn Communicator,

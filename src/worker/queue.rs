@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use crate::error::{Result, require};
-use crate::sync::lock;
-use crate::validate::MAX_BATCH;
+use crate::comm::validate::MAX_BATCH;
+use crate::platform::sync::lock;
+use crate::types::error::{Result, require};
 
 /// The most unfinished calls of one worker, and again the most posted transfers.
 const LIMIT: usize = MAX_BATCH;

@@ -8,10 +8,10 @@ use std::{fmt, mem, panic};
 
 use super::poster::Ticket;
 use super::withdrawal::Receipt;
-use crate::error::{Error, error};
-use crate::group::check_process;
-use crate::os::fork::Birth;
-use crate::sync::lock;
+use crate::group::context::check_process;
+use crate::platform::os::fork::Birth;
+use crate::platform::sync::lock;
+use crate::types::error::{Error, error};
 
 /// The error of a [`Request`], with the buffers that it had. `?` turns it into an [`Error`].
 pub struct Failed<B> {

@@ -9,11 +9,11 @@ use super::poster::Posting;
 use super::request::Unclaimed;
 use super::withdrawal::Receipt;
 use super::{Failed, OwnedBuffer, Request, Shared, Worker, cancelled, check_stream};
-use crate::communicator::Communicator;
-use crate::error::{Result, error};
-use crate::group::check_process;
-use crate::transfer::Transfer;
-use crate::validate::check_transfer;
+use crate::comm::communicator::Communicator;
+use crate::comm::validate::check_transfer;
+use crate::group::context::check_process;
+use crate::types::error::{Result, error};
+use crate::types::transfer::Transfer;
 
 /// What a transfer gives: its buffer, with the peer or without.
 trait Outcome<B>: Send + 'static {

@@ -4,8 +4,8 @@ use std::ptr;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::communicator::Communicator;
-use crate::sync::lock;
+use crate::comm::communicator::Communicator;
+use crate::platform::sync::lock;
 
 pub(super) struct Turns {
     /// `None` once the worker has stopped.

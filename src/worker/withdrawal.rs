@@ -5,9 +5,9 @@
 
 use std::mem;
 
-use crate::buffer::Buf;
-use crate::error::Result;
-use crate::transfer::Transfer;
+use crate::types::buffer::Buf;
+use crate::types::error::Result;
+use crate::types::transfer::Transfer;
 
 /// Of a transfer that has succeeded.
 #[derive(Clone, Copy)]

@@ -1,0 +1,124 @@
+//! What ranks have to agree on about a device call.
+
+use serde::{Deserialize, Serialize};
+
+use crate::comm::blocks::OffsetTables;
+use crate::comm::call::Call;
+use crate::comm::pattern::Pattern;
+use crate::group::context::Context;
+use crate::group::control;
+use crate::types::buffer::Contents;
+use crate::types::error::{Error, error};
+use crate::types::logical_type::TypeCode;
+use crate::types::operation::Operation;
+use crate::types::signature::Signature;
+
+/// What a signature leaves out, and the vendor's choice of algorithm depends on.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Form {
+    /// How many more calls are launched together with this one.
+    pub calls_after: usize,
+    pub is_premultiplied: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Collective {
+    pub signature: Signature,
+    pub form: Form,
+}
+
+/// A transfer, or a block of a collective whose lengths no signature covers.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Message {
+    pub declared: u8,
+    pub elements: u64,
+    /// The sequence number of the latest collective that is made of sends and receives. The vendor matches those and the
+    /// program's by their order alone.
+    pub exchange: u64,
+    pub is_block: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Entry {
+    Collective(Collective),
+    Send(usize, Message),
+    Receive(usize, Message),
+}
+
+impl Collective {
+    pub fn mismatch(self, rank: usize, peer: usize, theirs: Self) -> Error {
+        if self.signature != theirs.signature {
+            return control::mismatch(rank, self.signature, peer, theirs.signature);
+        }
+        let describe = |Form { calls_after, is_premultiplied }| {
+            format!("{} a factor, and {calls_after} more calls", if is_premultiplied { "with" } else { "without" })
+        };
+        let (call, ours, theirs) = (self.signature, describe(self.form), describe(theirs.form));
+        error!(Mismatch by peer, "ranks disagree in {call}: rank {rank} made it {ours} together with it, but rank {peer} {theirs}")
+    }
+}
+
+impl Message {
+    /// For the receiver, whose message this is.
+    pub fn mismatch(self, rank: usize, peer: usize, sent: Self) -> Error {
+        let contents = |message: Self| Contents { declared: TypeCode(message.declared), elements: message.elements };
+        let (theirs, ours, sequence) = (contents(sent), contents(self), self.exchange.max(sent.exchange));
+        if (self.exchange, self.is_block) != (sent.exchange, sent.is_block) {
+            error!(Mismatch by peer, "ranks disagree on the order of collective #{sequence} and what rank {peer} sends to rank {rank}")
+        } else if self.is_block && self.declared == sent.declared {
+            let (sent, expected) = (sent.elements, self.elements);
+            error!(Mismatch by peer, "ranks disagree in collective #{sequence}: rank {peer} sends {sent} elements, but rank {rank} expects {expected}")
+        } else {
+            error!(Mismatch by peer, "ranks disagree: rank {peer} sent ({theirs}), but rank {rank} expected ({ours})")
+        }
+    }
+}
+
+/// Turns calls into entries.
+pub(crate) struct Describer {
+    offsets: OffsetTables,
+    exchange: u64,
+}
+
+impl Describer {
+    pub fn new(ranks: usize) -> Self {
+        Self { offsets: OffsetTables::new(ranks), exchange: 0 }
+    }
+
+    /// For the group's current call. A collective comes after its blocks, so that it counts as agreed only once they do.
+    #[inline]
+    pub fn describe(&mut self, context: &Context, call: &Call<'_, '_>, form: Form, mut note: impl FnMut(Entry)) {
+        use Operation::*;
+        let (rank, ranks, signature) = (context.rank(), context.size(), context.signature());
+        if !matches!(
+            call.operation,
+            Batch | Broadcast | AllReduce | Reduce | ReduceScatter | ReduceScatterV | AllGather
+        ) {
+            self.exchange = signature.sequence();
+        }
+        let (exchange, is_block) = (self.exchange, call.operation != Batch);
+        let message =
+            |declared: TypeCode, len: usize| Message { declared: declared.0, elements: len as u64, exchange, is_block };
+        for transfer in call.transfers.iter() {
+            let make = if transfer.is_send { Entry::Send } else { Entry::Receive };
+            if let Some(peer) = transfer.peer.filter(|&peer| peer != rank) {
+                note(make(peer, message(transfer.region.declared, transfer.region.len)));
+            }
+        }
+        if call.operation.is_irregular() {
+            let (input, output) = self.offsets.cut(call, ranks);
+            let block = |bytes: usize| message(call.input.declared, bytes / call.input.dtype.size());
+            for peer in (0..ranks).filter(|&peer| peer != rank) {
+                if Pattern::of(call, peer, ranks).takes.contains(&rank) {
+                    note(Entry::Send(peer, block(input.get(peer).len)));
+                }
+                if Pattern::of(call, rank, ranks).takes.contains(&peer) {
+                    note(Entry::Receive(peer, block(output.get(peer).len)));
+                }
+            }
+        }
+        if is_block {
+            note(Entry::Collective(Collective { signature, form }));
+        }
+    }
+}

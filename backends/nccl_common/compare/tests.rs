@@ -1,0 +1,117 @@
+use std::collections::{BTreeMap, VecDeque};
+
+use proptest::prelude::*;
+
+use super::entry::{Collective, Entry, Form, Message};
+use super::ledger::{Ledger, Report};
+use crate::types::error::ErrorKind;
+use crate::types::signature::Signature;
+
+/// Ledgers, and links that keep their order.
+struct Job {
+    ledgers: Vec<Ledger>,
+    links: BTreeMap<(usize, usize), VecDeque<Report>>,
+    has_mismatch: bool,
+    reports: usize,
+}
+
+impl Job {
+    fn new(ranks: usize) -> Self {
+        let ledgers = (0..ranks).map(|rank| Ledger::new(rank, ranks)).collect();
+        Self { ledgers, links: BTreeMap::new(), has_mismatch: false, reports: 0 }
+    }
+
+    fn step(&mut self, rank: usize, received: Option<(usize, Report)>) {
+        let reports = self.ledgers[rank].step(received);
+        self.has_mismatch |= reports.as_ref().is_err_and(|error| error.kind() == ErrorKind::Mismatch);
+        for (peer, report) in reports.into_iter().flatten() {
+            self.links.entry((rank, peer)).or_default().push_back(report);
+            self.reports += 1;
+        }
+    }
+
+    /// Returns whether a report was under way.
+    fn deliver(&mut self, choice: usize) -> bool {
+        self.links.retain(|_, reports| !reports.is_empty());
+        let index = choice % self.links.len().max(1);
+        let Some((&(from, to), reports)) = self.links.iter_mut().nth(index) else { return false };
+        let report = reports.pop_front().unwrap();
+        self.step(to, Some((from, report)));
+        true
+    }
+
+    fn settle(&mut self) {
+        while self.deliver(0) {}
+    }
+
+    /// Each call passes a message round the ring, and is then a collective. One of the two may be odd.
+    fn call(&mut self, rank: usize, call: u64, odd: Option<bool>) {
+        let (ranks, ledger) = (self.ledgers.len(), &mut self.ledgers[rank]);
+        let signature = Signature([call, (odd == Some(true)).into(), 0]);
+        let sent = Message { elements: (odd == Some(false)).into(), ..Message::default() };
+        ledger.note(call, Entry::Send((rank + 1) % ranks, sent));
+        ledger.note(call, Entry::Receive((rank + ranks - 1) % ranks, Message::default()));
+        ledger.note(call, Entry::Collective(Collective { signature, form: Form::default() }));
+        if ledger.is_pressing() {
+            self.step(rank, None);
+        }
+    }
+
+    fn hurry(&mut self, rank: usize) {
+        if self.ledgers[rank].hurry() {
+            self.step(rank, None);
+        }
+    }
+}
+
+proptest! {
+    #[test]
+    fn a_call_is_verified_once_all_have_made_it_alike_and_never_before(
+        ranks in 2..24usize,
+        odd in prop::option::of((any::<prop::sample::Index>(), 1..=4u64, any::<bool>())),
+        events in prop::collection::vec((0..6, any::<usize>()), 0..600),
+    ) {
+        let (mut job, mut made) = (Job::new(ranks), vec![0; ranks]);
+        let first_wrong = odd.map_or(5, |(_, call, _)| call);
+        let last_calls = (0..4 * ranks).map(|rank| (0, rank));
+        // One waiting caller is enough, with no step by the clock on any rank.
+        for (event, choice) in events.into_iter().chain(last_calls).chain([(2, ranks - 1)]) {
+            let rank = choice % ranks;
+            match event {
+                0 if made[rank] < 4 => {
+                    made[rank] += 1;
+                    let own = odd.filter(|(who, call, _)| (who.index(ranks), *call) == (rank, made[rank]));
+                    job.call(rank, made[rank], own.map(|(.., is_collective)| is_collective));
+                }
+                1 => job.step(rank, None),
+                2 => job.hurry(rank),
+                _ => drop(job.deliver(choice)),
+            }
+            let first_unsafe = first_wrong.min(made.iter().min().unwrap() + 1);
+            for (ledger, &made) in job.ledgers.iter().zip(&made) {
+                prop_assert!(made < first_unsafe || !ledger.has_verified(first_unsafe));
+            }
+        }
+        job.settle();
+        prop_assert_eq!(job.has_mismatch, odd.is_some());
+        prop_assert!(odd.is_some() || job.ledgers[ranks - 1].has_verified(4));
+    }
+}
+
+#[test]
+fn a_rank_learns_when_all_have_finished_with_a_few_reports_for_each() {
+    let mut job = Job::new(1000);
+    for rank in 0..1000 {
+        job.call(rank, 1, None);
+        job.ledgers[rank].note_finished((rank != 999).into());
+        job.step(rank, None);
+    }
+    job.settle();
+    assert!(job.ledgers.iter().all(|ledger| ledger.has_verified(1) && ledger.late_neighbour().is_some()));
+    assert!(job.ledgers[998].receivers().eq([999]));
+    job.ledgers[999].note_finished(1);
+    job.step(999, None);
+    job.settle();
+    assert!(job.ledgers.iter().all(|ledger| ledger.late_neighbour().is_none() && ledger.receivers().count() == 0));
+    assert!(job.reports < 10_000, "{}", job.reports);
+}

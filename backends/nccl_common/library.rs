@@ -1,0 +1,59 @@
+//! A loaded NCCL or RCCL, and what its result codes mean.
+
+use std::sync::OnceLock;
+
+use super::Vendor;
+use crate::backends::sys::nccl::{Code, Comm, Nccl, Version};
+use crate::bootstrap::config::Config;
+use crate::platform::library::{self, Library};
+use crate::types::error::{Error, Result, error};
+
+pub(super) struct Loaded {
+    pub api: Nccl,
+    pub title: &'static str,
+    /// Major and minor.
+    pub version: (i32, i32),
+    /// The whole number.
+    pub release: String,
+    pub description: String,
+    is_non_blocking: OnceLock<bool>,
+}
+
+impl Loaded {
+    pub fn find(vendor: &Vendor, config: &Config) -> Result<Self> {
+        let title = vendor.library.title;
+        let accept = |library: &Library| {
+            let mut code = 0;
+            // SAFETY: it writes one integer.
+            unsafe { (Version::load(library)?.get)(&mut code) };
+            // The minor version had one digit until 2.9.
+            let version =
+                if code < 10_000 { (code / 1000, code / 100 % 10) } else { (code / 10_000, code / 100 % 100) };
+            let release = format!("{}.{}.{}", version.0, version.1, code % 100);
+            let api = Nccl::load(library).map_err(|lack| format!("is version {release} and {lack}"))?;
+            let description = format!("{title} {release} at {}", library.path.display());
+            Ok(Self { api, title, version, release, description, is_non_blocking: OnceLock::new() })
+        };
+        vendor.library.load(&config.libraries, accept).map(|(_, loaded)| loaded)
+    }
+
+    #[cold]
+    pub fn failure(&self, code: Code) -> Error {
+        // SAFETY: both give a string, and the second ignores its argument.
+        let (name, detail) = unsafe {
+            (
+                library::text((self.api.describe)(code)),
+                self.api.last_error.map(|last| library::text(last(Comm::default()))),
+            )
+        };
+        let detail = detail.filter(|detail| !detail.is_empty()).map_or(String::new(), |detail| format!(": {detail}"));
+        error!(Backend, "{} failed with code {}, {name}{detail}", self.title, code.0)
+    }
+
+    /// Whether the user has overruled us, so that calls are launched from a thread of the vendor's. To be asked only once
+    /// a communicator exists, since by then the vendor has copied `nccl.conf` into the environment.
+    #[inline]
+    pub fn is_non_blocking(&self) -> bool {
+        *self.is_non_blocking.get_or_init(|| std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| value.trim() == "0"))
+    }
+}

@@ -1,0 +1,239 @@
+//! NCCL and RCCL, which are one interface from two vendors. Device calls are enqueued on the caller's stream. Host
+//! calls go through a host backend.
+
+mod closing;
+mod compare;
+mod enqueue;
+mod handle;
+mod library;
+mod meeting;
+mod pending;
+mod plugin;
+mod setup;
+mod tuning;
+mod watch;
+mod watchdog;
+
+use std::sync::Arc;
+
+use self::closing::Ending;
+use self::compare::{Describer, Form};
+use self::enqueue::Enqueuer;
+use self::library::Loaded;
+use self::meeting::Meetings;
+use self::tuning::{Site, Tuning};
+use self::watch::Watch;
+use self::watchdog::Watchdog;
+use crate::bootstrap::config::{self, Config};
+use crate::comm::backend::{self, Backend};
+use crate::comm::call::Call;
+use crate::comm::channel::Channel;
+use crate::comm::communicator::{Communicator, admit};
+use crate::comm::device_calls::DeviceCalls;
+use crate::comm::group::Group;
+use crate::device::runtime::Runtime;
+use crate::platform::library::Wanted;
+use crate::platform::os::fork::NotInherited;
+use crate::types::buffer::Memory;
+use crate::types::error::Result;
+use crate::types::operation::Operation;
+
+pub(crate) struct Vendor {
+    pub name: &'static str,
+    pub memory: Memory,
+    pub library: Wanted,
+}
+
+pub(crate) struct NcclBackend {
+    pub vendor: &'static Vendor,
+    /// For host buffers, best first.
+    pub hosts: Vec<Arc<dyn Backend>>,
+}
+
+impl Backend for NcclBackend {
+    fn name(&self) -> &str {
+        self.vendor.name
+    }
+
+    fn probe(&self, config: &Config) -> Result<String> {
+        let library = Loaded::find(self.vendor, config)?.description;
+        let runtime = Runtime::load(self.vendor.memory, config)
+            .map_err(|error| error.during(format_args!("found {library}, but")))?;
+        Ok(format!("{library}; {}; devices: {}", runtime.description, runtime.devices))
+    }
+
+    fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
+        let (library, device) = setup::prepare(self.vendor, &group, config)?;
+        let on_host = Config { device: config::Device::None, ..config.clone() };
+        let host = backend::connect_first(&self.hosts, &on_host, |_| group.sibling(), |_| ())?;
+        let watchdog = Watchdog::start(Watch::new(library, device, &group)?, &group.context)?;
+        // Otherwise the watchdog would take its drop for a clean end.
+        let announce = |error: &_| group.context.announce(error);
+        setup::initialise(&watchdog.watch, &group).inspect_err(announce)?;
+        // RCCL numbers its algorithms differently.
+        let is_tunable = self.vendor.memory == Memory::Cuda;
+        let tuning =
+            if is_tunable { Tuning::agree(&watchdog.watch, &group, config).inspect_err(announce)? } else { None };
+        Ok(Box::new(NcclCommunicator {
+            _ending: NotInherited::new(watchdog.ending()),
+            watchdog: NotInherited::new(watchdog),
+            enqueuer: Enqueuer::new(group.size(), config),
+            describer: Describer::new(group.size()),
+            meetings: Meetings::new(group.size(), config.compare_calls),
+            tuning: NotInherited::new(tuning),
+            host,
+        }))
+    }
+}
+
+struct NcclCommunicator {
+    // In this order, so that device work ends before the goodbye, which comes with the drop of the host.
+    watchdog: NotInherited<Watchdog>,
+    enqueuer: Enqueuer,
+    describer: Describer,
+    meetings: Meetings,
+    tuning: NotInherited<Option<Tuning>>,
+    host: Box<dyn Communicator>,
+    _ending: NotInherited<Ending>,
+}
+
+impl NcclCommunicator {
+    /// Refuses the group's current call, or notes it for the other ranks as part of the next launch.
+    #[inline]
+    fn accept(&mut self, call: &Call<'_, '_>, calls_after: usize) -> Result<()> {
+        let (watch, group) = (&self.watchdog.watch, self.host.group());
+        watch.device.stream_of(call.place())?;
+        self.enqueuer.check_supported(&watch.handle.library, call)?;
+        let (number, form) = (watch.made() + 1, Form { calls_after, is_premultiplied: call.factor.is_some() });
+        watch.update_ledger(|ledger| {
+            self.describer.describe(&group.context, call, form, |entry| ledger.note(number, entry));
+            ledger.is_pressing()
+        });
+        Ok(())
+    }
+
+    /// Gives the vendor one call, or several as one group.
+    ///
+    /// # Safety
+    /// There must be a call. All must be validated and accepted, and in the same place on the device.
+    #[inline]
+    unsafe fn launch(&mut self, calls: &[Call<'_, '_>]) -> Result<()> {
+        let (watch, group, first) = (&*self.watchdog.watch, self.host.group(), &calls[0]);
+        let (stream, current) = (watch.device.stream_of(first.place())?, watch.device.enter()?);
+        // SAFETY: the caller's promise, which covers the stream.
+        let is_captured = unsafe { current.is_capturing(stream) }?;
+        let peer = first.transfers.first().and_then(|transfer| transfer.peer).filter(|&peer| peer != group.rank());
+        let only_peer = peer.filter(|_| first.transfers.iter().all(|transfer| transfer.peer == peer));
+
+        // The call is watched from here on, since the vendor may block while it connects, and so may a full stream.
+        let (mut pending, snapshot) = (watch.pending(), group.context.snapshot());
+        if pending.is_out_of_events() {
+            drop(pending);
+            current.beside_captures(|| watch.retire(&current))?;
+            pending = watch.pending();
+        }
+        let recording = pending.open(&watch.device, (!is_captured).then_some(stream), (snapshot, only_peer))?;
+        let (number, was_idle) = (pending.made, std::mem::take(&mut pending.is_idle));
+        match first.operation {
+            Operation::Batch => (pending.last_batch, pending.last_batch_number) = (Some(snapshot), number),
+            _ => pending.last_collective = Some(snapshot),
+        }
+        pending.has_graphs |= is_captured;
+        drop(pending);
+        if was_idle {
+            self.watchdog.wake();
+        }
+        self.meetings.await_peers(watch, &group.context, first, number)?;
+
+        let turn = watch.handle.turn(&group.context)?;
+        // SAFETY: the caller's promise, and it is our turn.
+        let business = unsafe {
+            let mut enqueue =
+                || self.enqueuer.enqueue(&watch.handle.library, (turn.comm, stream), &group.context, calls);
+            match (&mut *self.tuning, calls) {
+                (Some(tuning), [call]) => {
+                    let site = &Site { watch, turn: &turn, current: &current, stream, group };
+                    tuning.enqueue(site, (call, is_captured), enqueue)?
+                }
+                _ => turn.finish(enqueue(), &group.context).map(|()| None)?,
+            }
+        };
+        drop(turn);
+        // SAFETY: the caller's promise, and an open call keeps its event.
+        recording.map(|recording| unsafe { current.make_recording(recording) }).transpose()?;
+        watch.pending().close();
+        // An abort that ended a blocked call may have made it look like a success.
+        group.context.own_failure().map_or(Ok(()), Err)?;
+        business
+            .zip(self.tuning.as_mut())
+            .map_or(Ok(()), |(business, tuning)| tuning.settle(business, &mut *self.host, watch))
+    }
+
+    fn wait_for_device(&self) -> Result<()> {
+        let (watch, group) = (&self.watchdog.watch, self.host.group());
+        group.context.start_clock();
+        watch.wait_for_calls(&group.context)?;
+        watch.wait(&group.context, watch.await_replays()?)?;
+        watch.handle.check(&group.context)?;
+        group.context.own_failure().or_else(|| group.context.control().health.fatal()).map_or(Ok(()), Err)
+    }
+
+    #[inline]
+    fn reported(&self, outcome: Result<()>) -> Result<()> {
+        outcome.inspect_err(|error| {
+            if !error.is_refusal() {
+                self.watchdog.fail(&self.group().context, error);
+            }
+        })
+    }
+}
+
+impl Communicator for NcclCommunicator {
+    #[inline]
+    fn group(&self) -> &Group {
+        self.host.group()
+    }
+
+    unsafe fn execute(&mut self, call: Call<'_, '_>) -> Result<()> {
+        // SAFETY: the call is validated, and the host shares our group, and so our sequence numbers and poison.
+        let outcome = unsafe {
+            match call.operation {
+                Operation::Synchronize => self.wait_for_device(),
+                _ if call.place().is_host() => return self.host.execute(call),
+                _ => self.accept(&call, 0).and_then(|()| self.launch(std::slice::from_ref(&call))),
+            }
+        };
+        self.reported(outcome)
+    }
+
+    fn run_together(&mut self, mut calls: Vec<Call<'_, '_>>) -> Result<()> {
+        let place = calls.first().map(Call::place).filter(|place| !place.is_host());
+        if !calls.iter().all(|call| call.operation.is_collective() && Some(call.place()) == place) {
+            return calls.into_iter().try_for_each(|call| self.run(call));
+        }
+        // As if they were made one by one, the calls before one that is refused are still carried out.
+        let (count, mut accepted, mut refusal) = (calls.len(), 0, Ok(()));
+        while accepted < count && refusal.is_ok() {
+            if accepted > 0 {
+                self.group().context.end(Ok(()))?;
+            }
+            let call = &mut calls[accepted];
+            refusal = admit(self.group(), call).and_then(|()| {
+                self.accept(call, count - accepted - 1).map_err(|error| self.group().context.fail(error))
+            });
+            accepted += usize::from(refusal.is_ok());
+        }
+        if accepted > 0 && self.group().context.own_failure().is_none() {
+            // SAFETY: these have been validated and accepted, and are all in one place.
+            let outcome = unsafe { self.launch(&calls[..accepted]) };
+            if refusal.is_ok() || outcome.is_err() {
+                self.group().context.end(self.reported(outcome))?;
+            }
+        }
+        refusal
+    }
+
+    fn channel(&mut self) -> Result<Box<dyn Channel>> {
+        self.host.channel()
+    }
+}

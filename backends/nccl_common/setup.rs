@@ -1,0 +1,109 @@
+//! Makes the vendor's communicator, within the deadline.
+
+use std::collections::HashMap;
+use std::ffi::c_int;
+use std::sync::{Arc, mpsc};
+
+use super::Vendor;
+use super::handle::Unowned;
+use super::library::Loaded;
+use super::watch::Watch;
+use crate::backends::sys::nccl::{Code, Comm, NO_COLOR, UniqueId};
+use crate::bootstrap::config::Config;
+use crate::comm::group::Group;
+use crate::device::Device;
+use crate::group::context::Context;
+use crate::platform::os::process;
+use crate::platform::sync::lock;
+use crate::types::error::{OrFail, Result, error};
+
+/// Finds the library and the device. It is `Unavailable` on all ranks if it is on any.
+pub(super) fn prepare(vendor: &Vendor, group: &Group, config: &Config) -> Result<(Loaded, Arc<Device>)> {
+    let found = Loaded::find(vendor, config).and_then(|library| Ok((library, Device::open(config)?)));
+    let (library, device) = group.context.agree_on(found)?;
+
+    // With this variable, the vendor takes two ranks for different hosts, and lets them share a device.
+    let host = (group.host_of(group.rank()), std::env::var("NCCL_HOSTID").ok());
+    // From 2.30 the vendor tells the partitions of a card apart, and can be told to let ranks share a device.
+    let knows_partitions = library.version >= (2, 30);
+    let may_share =
+        knows_partitions && std::env::var("NCCL_MULTI_RANK_GPU_ENABLE").is_ok_and(|value| value.trim() == "1");
+    let id = if knows_partitions { device.uuid() } else { device.bus_id() };
+    let ranks = group.context.agree(id.map(|id| (library.release.clone(), (host, id), may_share)))?;
+
+    let (title, mut users) = (library.title, HashMap::new());
+    for (rank, (release, place, may_share)) in ranks.iter().enumerate() {
+        // The vendor's messages change from one release to the next, and from 2.23 it checks this itself.
+        if *release != ranks[0].0 {
+            let first = &ranks[0].0;
+            return Err(
+                error!(Unavailable by rank, "rank 0 has {title} {first} and rank {rank} has {release}; it needs the same on all"),
+            );
+        }
+        if let Some(other) = users.insert(place, rank).filter(|&other| !(*may_share && ranks[other].2)) {
+            return Err(
+                error!(Unavailable by rank, "ranks {other} and {rank} share a device, which {title} {release} does not allow"),
+            );
+        }
+    }
+    Ok((library, device))
+}
+
+/// Takes the communicator that a `split` has made, or makes one.
+pub(super) fn initialise(watch: &Watch, group: &Group) -> Result<()> {
+    let made = group.device().take_inherited().and_then(|inherited| inherited.downcast().ok());
+    watch.handle.adopt(made.map_or_else(|| create(watch, group), |made| Ok(*made))?, &group.context)
+}
+
+fn create(watch: &Watch, group: &Group) -> Result<Unowned> {
+    let (library, _current) = (&watch.handle.library, watch.device.enter()?);
+    let (api, mut id) = (library.api, UniqueId([0; _]));
+    // SAFETY: it writes one id.
+    let code = if group.rank() == 0 { unsafe { (api.unique_id)(&mut id) } } else { Code::SUCCESS };
+    let own = if code == Code::SUCCESS {
+        Ok(id.0[..if group.rank() == 0 { id.0.len() } else { 0 }].to_vec())
+    } else {
+        Err(library.failure(code))
+    };
+    id.0 = group
+        .context
+        .agree(own)?
+        .swap_remove(0)
+        .try_into()
+        .map_err(|_| error!(Backend by 0, "rank 0 sent a malformed id"))?;
+
+    // This call blocks, and the vendor has no safe way to end it. So it is made on a thread that can be left behind.
+    let (rank, ranks) = (group.rank() as c_int, group.size() as c_int);
+    let (device, (sender, outcome)) = (Arc::clone(&watch.device), mpsc::channel());
+    let init = move || {
+        let made = device.enter().map(|_current| {
+            let mut comm = Comm::default();
+            // SAFETY: the device is current, and it writes one handle.
+            match unsafe { (api.init)(&mut comm, ranks, id, rank) } {
+                Code::SUCCESS => Ok(Unowned { comm, abort: api.abort }),
+                code => Err(code),
+            }
+        });
+        drop(device);
+        drop(sender.send(made));
+    };
+    process::spawn_quiet("anyccl-init", init).or_fail("start a thread")?;
+    let mut made = Err(Code::IN_PROGRESS);
+    group.waiter().until_device(|| Ok(outcome.try_recv().ok().transpose()?.map(|outcome| made = outcome).is_some()))?;
+    made.map_err(|code| group.context.blame_symptom(library.failure(code)))
+}
+
+/// All ranks call this, with the color and key of their new group if they have one.
+pub(super) fn split(watch: &Watch, context: &Context, place: Option<(usize, usize)>) -> Result<Box<Unowned>> {
+    let (api, _current) = (watch.handle.library.api, watch.device.enter()?);
+    let split = api.split.ok_or_else(|| error!(Backend, "the library cannot split"))?;
+    let (color, key) = place.map_or((NO_COLOR, 0), |(color, key)| (color as c_int, key as c_int));
+    watch.pending().open(&watch.device, None, (context.snapshot(), None))?;
+    let turn = watch.handle.turn(context)?;
+    let made = &raw mut lock(&watch.child).insert(Box::new(Unowned { comm: Comm::default(), abort: api.abort })).comm;
+    // SAFETY: the device is current, it is our turn, and no configuration means that of the parent. The box stays where it
+    // is until this has succeeded or the parent has been aborted.
+    turn.finish(unsafe { split(turn.comm, color, key, made, std::ptr::null_mut()) }, context)?;
+    watch.pending().close();
+    lock(&watch.child).take().ok_or_else(|| error!(Aborted by context.rank(), "the communicator has ended"))
+}

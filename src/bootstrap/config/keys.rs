@@ -1,0 +1,122 @@
+//! The settings by name, and what each makes of its text.
+
+use super::{Config, MAX_RANKS, Secret, meeting, values};
+use crate::types::error::{Result, require};
+use crate::types::names;
+
+#[allow(clippy::enum_variant_names, reason = "each is the name of its setting")]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    strum::Display,
+    strum::VariantArray,
+    strum::VariantNames,
+    strum::IntoStaticStr,
+)]
+#[strum(serialize_all = "snake_case")]
+pub(super) enum Key {
+    Rank,
+    WorldSize,
+    LocalRank,
+    MasterAddr,
+    MasterPort,
+    Rendezvous,
+    Interface,
+    PortRange,
+    Secret,
+    TrustNetwork,
+    TlsCert,
+    TlsKey,
+    TlsCa,
+    Backend,
+    Network,
+    Device,
+    HostId,
+    Timeout,
+    HostTimeout,
+    ExactOrder,
+    Tune,
+    Algorithm,
+    Radix,
+    ShmMethod,
+    CompareCalls,
+    TraceDir,
+    ProfileDir,
+    NcclLibrary,
+    RcclLibrary,
+    UcxLibrary,
+    CudaLibrary,
+    HipLibrary,
+    NvrtcLibrary,
+}
+
+impl Key {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+
+    pub fn apply(self, text: &str, config: &mut Config) -> Result<()> {
+        let path = || values::path(text, config.home.as_deref());
+        match self {
+            Self::Rank => config.rank = values::number(text, 0..=MAX_RANKS - 1)?,
+            Self::WorldSize => config.world_size = values::number(text, 1..=MAX_RANKS)?,
+            Self::LocalRank => config.local_rank = Some(values::number(text, 0..=MAX_RANKS - 1)?),
+            Self::MasterAddr => config.master_addr = Some(values::host(text)?),
+            Self::MasterPort => config.master_port = Some(values::port(text)?),
+            Self::Rendezvous => meeting::apply_url(text, config)?,
+            Self::Interface => config.interface = Some(text.parse()?),
+            Self::PortRange => config.port_range = Some(values::ports(text)?),
+            Self::Secret => {
+                require!(
+                    (16..=1024).contains(&text.len()),
+                    "expected 16 to 1024 bytes, as from `openssl rand -hex 32`"
+                );
+                config.secret = Some(Secret(text.into()));
+            }
+            Self::TrustNetwork => config.trust_network = values::switch(text)?,
+            Self::TlsCert => config.tls[0] = Some(path()?),
+            Self::TlsKey => config.tls[1] = Some(path()?),
+            Self::TlsCa => config.tls[2] = Some(path()?),
+            Self::Network => config.network = names::parse(text)?,
+            Self::Radix => config.radix = values::number(text, 2..=64)?,
+            Self::Backend => config.backend = values::name(text)?.to_ascii_lowercase(),
+            Self::Device => config.device = text.parse()?,
+            Self::HostId => config.host_id = Some(values::name(text)?),
+            Self::Timeout => config.timeout = values::duration(text)?,
+            Self::HostTimeout => config.host_timeout = values::duration(text)?,
+            Self::ExactOrder => config.exact_order = values::switch(text)?,
+            Self::Tune => config.tune = names::parse(text)?,
+            Self::Algorithm => config.algorithm = names::parse(text)?,
+            Self::ShmMethod => config.shm_method = names::parse(text)?,
+            Self::CompareCalls => config.compare_calls = values::switch(text)?,
+            Self::TraceDir => config.trace_dir = Some(path()?),
+            Self::ProfileDir => config.profile_dir = Some(path()?),
+            Self::NcclLibrary
+            | Self::RcclLibrary
+            | Self::UcxLibrary
+            | Self::CudaLibrary
+            | Self::HipLibrary
+            | Self::NvrtcLibrary => drop(config.libraries.insert(self.name(), path()?)),
+        }
+        Ok(())
+    }
+
+    /// A value as a message may show it.
+    pub fn show(self, text: &str) -> String {
+        let is_hidden = self == Self::Secret
+            || (self == Self::Rendezvous && (text.contains('@') || text.to_ascii_lowercase().contains("redis")));
+        if is_hidden { format!("{:?}", Secret(String::new())) } else { format!("{text:?}") }
+    }
+
+    pub fn named(name: &str) -> Result<Self> {
+        names::parse(clean(name)).map_err(|expected| expected.during(format_args!("unknown setting {name:?}")))
+    }
+}
+
+pub(super) fn clean(text: &str) -> &str {
+    text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
+}

@@ -1,0 +1,125 @@
+//! Where a rank listens while the job forms.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::Reminder;
+use crate::bootstrap::config::Config;
+use crate::bootstrap::net::{self, Guard, Listener};
+use crate::bootstrap::store;
+use crate::platform::os::socket;
+use crate::types::error::{Result, error};
+
+/// Windows denies the ports that it has reserved, as for Hyper-V.
+fn is_port_taken(cause: &io::Error) -> bool {
+    matches!(cause.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied)
+}
+
+/// Whether an address means another host on every host.
+pub(super) fn is_relative(ip: IpAddr) -> bool {
+    ip.is_loopback() || ip.is_unspecified()
+}
+
+/// Listens on a port that the settings allow.
+pub(super) fn open_listener(config: &Config, ip: IpAddr, guard: &Guard) -> Result<Listener> {
+    let ports = config.port_range.clone().unwrap_or(0..=0);
+    // Ranks on one host would otherwise all try the same ports first.
+    let mut turn = ports.clone().cycle().skip(net::nonce()? as usize % ports.len()).take(ports.len());
+    let is_taken = |opened: &io::Result<Listener>| opened.as_ref().is_err_and(is_port_taken);
+    let opened = turn.find_map(|port| {
+        Some(Listener::open(SocketAddr::new(ip, port), guard.clone())).filter(|listener| !is_taken(listener))
+    });
+    let (first, last) = ports.into_inner();
+    let opened =
+        opened.ok_or_else(|| error!(Unavailable, "port_range = {first}-{last} has no free port on {ip}; widen it"))?;
+    opened.map_err(|cause| error!(Backend, "cannot listen on {ip}: {cause}"))
+}
+
+/// A pod's own name appears only some time after it has started.
+fn resolve_patiently(config: &Config, host: &str, deadline: Instant) -> Result<Vec<IpAddr>> {
+    let mut reminder = Reminder::after(Duration::ZERO);
+    loop {
+        match store::resolve(host, 0) {
+            Err(error) if Instant::now() < deadline => reminder.warn_if_due(|| error.to_string()),
+            resolved => return Ok(resolved?.iter().map(SocketAddr::ip).collect()),
+        }
+        thread::sleep(Duration::from_millis(200));
+        config.interrupt.check(config.rank)?;
+    }
+}
+
+/// For a rank 0 that does not know by which of its addresses the others will call: the one that stands for all.
+fn every_address(master: &str) -> Result<IpAddr> {
+    let is_v6 = master.parse::<Ipv6Addr>().is_ok() || net::outward_address()?.is_ipv6();
+    Ok(if is_v6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() })
+}
+
+/// `None` if the address is not this host's.
+fn try_to_listen(address: SocketAddr, guard: &Guard) -> Option<Result<Listener>> {
+    match Listener::open(address, guard.clone()) {
+        Ok(listener) => Some(Ok(listener)),
+        Err(cause) if is_port_taken(&cause) => {
+            Some(Err(error!(Unavailable, "cannot listen on {address}: {cause}; choose another MASTER_PORT")))
+        }
+        Err(cause) if socket::is_exhaustion(&cause) => {
+            Some(Err(error!(Backend, "cannot listen on {address}: {cause}")))
+        }
+        Err(cause) => {
+            tracing::debug!("cannot listen on {address}: {cause}");
+            None
+        }
+    }
+}
+
+/// Listens on the master port. The last listener is the one for other hosts.
+pub(super) fn open_master(
+    config: &Config,
+    (host, port): (&str, u16),
+    guard: &Guard,
+    deadline: Instant,
+) -> Result<Vec<Listener>> {
+    let foreign =
+        || error!(Unavailable, "cannot listen on {host} port {port}: MASTER_ADDR must be an address of rank 0's host");
+    let open = |ips: &[IpAddr]| ips.iter().find_map(|&ip| try_to_listen(SocketAddr::new(ip, port), guard));
+    let ips = resolve_patiently(config, host, deadline)?;
+    // `localhost` is what some launchers tell the master alone, and Debian makes a host's own name mean 127.0.1.1 to
+    // itself. Neither is what the other hosts will call.
+    let has_other_name = host.parse::<IpAddr>().is_err() && ips.iter().any(IpAddr::is_loopback) && !config.is_one_host;
+    let open_outward = || {
+        let ip = config.interface.as_ref().map_or_else(|| every_address(host), |interface| interface.address(false))?;
+        open(&[ip]).ok_or_else(foreign)?
+    };
+    match &config.interface {
+        None if has_other_name => Ok(vec![open_outward()?]),
+        Some(interface) if has_other_name && !interface.address(false)?.is_loopback() => {
+            Ok(vec![open(&ips).ok_or_else(foreign)??, open_outward()?])
+        }
+        _ => match open(&ips) {
+            None if !config.other_hosts.is_empty() => Ok(vec![open(&[every_address(host)?]).ok_or_else(foreign)??]),
+            opened => Ok(vec![opened.ok_or_else(foreign)??]),
+        },
+    }
+}
+
+/// The address at which rank 0 takes in the others, which may be the one that stands for all. `served_at` is that of the
+/// built-in store.
+pub(super) fn of_rank_0(config: &Config, served_at: Option<IpAddr>, deadline: Instant) -> Result<IpAddr> {
+    let Config { interface, master_addr, is_one_host, .. } = config;
+    let host = match (interface, served_at, master_addr) {
+        (Some(interface), ..) => return interface.address(served_at.is_some_and(|ip| ip.is_ipv6())),
+        (_, Some(ip), _) if ip.is_loopback() || !is_one_host => return Ok(ip),
+        _ if *is_one_host => return Ok(Ipv4Addr::LOCALHOST.into()),
+        (.., None) => return net::outward_address(),
+        (.., Some(host)) => host,
+    };
+    let ips = resolve_patiently(config, host, deadline)?;
+    if ips.iter().copied().any(is_relative) {
+        return every_address(host);
+    }
+    // With a store of its own, rank 0 may be on any host. The others reach it as they reach the master.
+    let own = ips.iter().find_map(|&ip| try_to_listen(SocketAddr::new(ip, 0), &Guard::default())).transpose()?;
+    (own.map(|listener| listener.address().ip()).or_else(|| ips.into_iter().find_map(net::address_towards)))
+        .ok_or_else(|| error!(Unavailable, "this host has no route to MASTER_ADDR, which is {host}"))
+}

@@ -1,0 +1,135 @@
+//! Opens the store that the settings name, and keeps the invitation in it.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::{Invitation, address};
+use crate::bootstrap::config::{Config, Meeting};
+use crate::bootstrap::net::{self, Guard};
+use crate::bootstrap::store::{self, BroadcastStore, FileStore, Store, TcpClient, TcpServer, TorchStore};
+use crate::platform::os::files;
+use crate::platform::os::resources;
+use crate::types::error::{Result, error};
+
+pub(super) struct Venue<'a> {
+    pub config: &'a Config,
+    /// With the secret that the user has set, if any.
+    pub guard: Guard,
+    pub deadline: Instant,
+    store: Arc<dyn Store>,
+    /// Of the invitation.
+    key: String,
+    /// For rank 0 with the built-in store: where that listens.
+    pub served_at: Option<IpAddr>,
+    /// For the other ranks with that store.
+    client: Option<Arc<TcpClient>>,
+}
+
+fn master(config: &Config) -> Result<(&str, u16)> {
+    let ranks = config.world_size;
+    let port = config.master_port.ok_or_else(|| {
+        error!(InvalidArgument, "WORLD_SIZE is {ranks}, but MASTER_PORT is not set; set it, or start with `anyccl run`")
+    })?;
+    Ok((config.master_addr.as_deref().unwrap_or("127.0.0.1"), port))
+}
+
+impl<'a> Venue<'a> {
+    pub fn open(config: &'a Config, deadline: Instant) -> Result<Self> {
+        // First, so that whatever else fails, this rank takes part in the broadcast.
+        let own: Option<Arc<dyn Store>> = match &config.meeting {
+            Meeting::Store(store) => Some(Arc::clone(store)),
+            Meeting::Broadcast(broadcast) => Some(Arc::new(BroadcastStore::new(Arc::clone(broadcast)))),
+            _ => None,
+        };
+        // Without one, a name would seem not to resolve.
+        resources::require_descriptors(1).map_err(|error| error.with_peer(config.rank).during("connect"))?;
+        let (guard, mut served_at, mut client) = (config.guard()?, None, None);
+        let store: Arc<dyn Store> = match (own, &config.meeting) {
+            (Some(store), _) => store,
+            (_, Meeting::Master) if config.rank == 0 => {
+                let listeners = address::open_master(config, master(config)?, &guard, deadline)?;
+                served_at = listeners.last().map(|listener| listener.address().ip());
+                Arc::new(TcpServer::start(listeners)?)
+            }
+            (_, Meeting::Master) => {
+                let store = TcpClient::new(master(config)?, &config.other_hosts, guard.clone(), deadline);
+                client.insert(Arc::new(store)).clone()
+            }
+            (_, Meeting::Torchrun) => {
+                master(config).and_then(|(host, port)| TorchStore::open(host, port)).map(Arc::new)?
+            }
+            (_, Meeting::Folder(folder)) => Arc::new(FileStore::new(folder.clone())),
+            (_, Meeting::Private) => {
+                let unusable = |cause| error!(Unavailable, "cannot meet on this host: {cause}; set MASTER_PORT");
+                Arc::new(FileStore::new(files::private_folder().map_err(unusable)?))
+            }
+            #[cfg(feature = "redis")]
+            (_, Meeting::Redis(url)) => Arc::new(store::RedisStore::open(&url.0, config.timeout)?),
+            #[cfg(not(feature = "redis"))]
+            (_, Meeting::Redis(_)) => {
+                return Err(error!(
+                    Unavailable,
+                    "redis:// is not compiled in; build anyccl with the Cargo feature `redis`"
+                ));
+            }
+            _ => {
+                return Err(error!(
+                    InvalidArgument,
+                    "the job has several hosts, and its launcher gives no address; set MASTER_ADDR to rank 0's host and \
+                     MASTER_PORT, or set ANYCCL_RENDEZVOUS"
+                ));
+            }
+        };
+        // The built-in store belongs to one job, and a rank of another has to get far enough to be told so.
+        let name = config.job.as_key();
+        let has_name = !name.is_empty() && !matches!(config.meeting, Meeting::Master);
+        let key = if has_name { format!("anyccl/{name}/invitation") } else { "anyccl/invitation".into() };
+        Ok(Self { config, guard, deadline, store, key, served_at, client })
+    }
+
+    pub fn invitation(&self) -> Result<Option<Invitation>> {
+        Ok(self.store.get(&self.key)?.and_then(|bytes| net::decode(&bytes)))
+    }
+
+    pub fn post(&self, invitation: &Invitation) -> Result<()> {
+        self.store.set(&self.key, &net::encode(invitation))
+    }
+
+    /// Empties the entry, unless it is another's by now. If that fails, what is left admits nobody either.
+    pub fn withdraw(&self, invitation: &Invitation) {
+        if self.invitation().is_ok_and(|posted| posted.as_ref() == Some(invitation)) {
+            let _ = self.store.set(&self.key, &[]);
+        }
+    }
+
+    pub fn check_interrupt(&self) -> Result<()> {
+        self.config.interrupt.check(self.config.rank).map_err(|error| error.during("connect"))
+    }
+
+    /// Where a guest has looked for rank 0.
+    pub fn place(&self) -> String {
+        match (&self.config.meeting, master(self.config)) {
+            (Meeting::Master, Ok((host, port))) if store::resolve(host, port).is_err() => {
+                format!("at {host}, which does not resolve")
+            }
+            (Meeting::Master, Ok((host, port))) if self.config.other_hosts.is_empty() => {
+                format!("at {host} port {port}")
+            }
+            (Meeting::Master, Ok((host, port))) => format!("at {host} or another host of the step, on port {port}"),
+            (meeting, _) if self.config.job.name.is_empty() => format!("{meeting:?}"),
+            (meeting, _) => format!("{meeting:?}, for {}", self.config.job),
+        }
+    }
+
+    /// The addresses of the master's host, as another host knows them.
+    pub fn master_addresses(&self) -> Vec<IpAddr> {
+        let mut ips = match (&self.client, &self.config.master_addr) {
+            (Some(client), _) => Vec::from_iter(client.answered_at()),
+            (_, Some(host)) => store::resolve(host, 0).unwrap_or_default().iter().map(SocketAddr::ip).collect(),
+            _ => Vec::new(),
+        };
+        ips.retain(|&ip| !address::is_relative(ip));
+        ips
+    }
+}

@@ -1,0 +1,34 @@
+//! Small framed messages over TCP, for everything off the data path.
+
+mod connection;
+mod framed;
+#[cfg(test)]
+pub(crate) mod fuzz;
+mod guard;
+mod interface;
+mod listener;
+#[cfg(feature = "tls")]
+mod tls;
+
+pub(crate) use self::connection::{Closer, Connection};
+pub(crate) use self::framed::FramedStream;
+pub(crate) use self::guard::{Guard, derive_key};
+pub(crate) use self::interface::{Interface, address_towards, callable, outward_address};
+pub(crate) use self::listener::Listener;
+use crate::types::error::{OrFail, Result};
+
+/// A number that nobody else has and nobody can guess.
+pub(crate) fn nonce() -> Result<u128> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).or_fail("get random numbers")?;
+    Ok(u128::from_le_bytes(bytes))
+}
+
+pub(crate) fn encode(value: &impl serde::Serialize) -> Vec<u8> {
+    // Only a sequence of unknown length fails to serialise, and no message has one.
+    postcard::to_allocvec(value).unwrap_or_default()
+}
+
+pub(crate) fn decode<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    postcard::from_bytes(bytes).ok()
+}

@@ -1,0 +1,208 @@
+//! The built-in store: rank 0 serves it on the master port, one request to a connection. Only rank 0 writes.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use super::{MemoryStore, Store};
+use crate::bootstrap::net::{self, FramedStream, Guard, Listener};
+use crate::platform::os::poll::{PollSet, Waker};
+use crate::platform::os::{process, socket};
+use crate::platform::sync::lock;
+use crate::types::error::{OrFail, Result, error};
+
+/// How long a listener may accept our requests without answering one before it is taken for another program.
+const ANSWER_WITHIN: Duration = Duration::from_secs(5);
+
+/// For a host at which rank 0 only may be, so that one behind a firewall does not hold up the search.
+const GUESS_WITHIN: Duration = Duration::from_secs(1);
+
+pub(crate) struct TcpServer {
+    served: Arc<Served>,
+    thread: Option<JoinHandle<()>>,
+}
+
+pub(crate) struct TcpClient {
+    host: String,
+    port: u16,
+    guard: Guard,
+    deadline: Instant,
+    search: Mutex<Search>,
+}
+
+struct Search {
+    /// Since when something at the master's address has taken requests without answering.
+    ignored_since: Option<Instant>,
+    /// Other hosts at which rank 0 may be, each with its addresses once they are known. One is tried at each request.
+    others: VecDeque<(String, Vec<SocketAddr>)>,
+    answered_at: Option<IpAddr>,
+}
+
+struct Served {
+    values: MemoryStore,
+    stop: AtomicBool,
+    waker: Waker,
+}
+
+pub(crate) fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
+    let addresses = (host, port).to_socket_addrs();
+    Ok(addresses.map_err(|cause| error!(Unavailable, "cannot resolve MASTER_ADDR {host:?}: {cause}"))?.collect())
+}
+
+impl TcpServer {
+    pub fn start(listeners: Vec<Listener>) -> Result<Self> {
+        let waker = Waker::new().or_fail("start the store")?;
+        let served = Arc::new(Served { values: MemoryStore::default(), stop: AtomicBool::new(false), waker });
+        let shared = Arc::clone(&served);
+        let thread =
+            process::spawn_quiet("anyccl-store", move || shared.answer(listeners)).or_fail("start the store")?;
+        Ok(Self { served, thread: Some(thread) })
+    }
+}
+
+impl Store for TcpServer {
+    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.served.values.set(key, value)
+    }
+
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        self.served.values.get(key)
+    }
+}
+
+impl Drop for TcpServer {
+    fn drop(&mut self) {
+        self.served.stop.store(true, Ordering::Release);
+        self.served.waker.wake();
+        drop(self.thread.take().map(JoinHandle::join));
+    }
+}
+
+impl Served {
+    fn answer(&self, mut listeners: Vec<Listener>) {
+        let mut poll = PollSet::default();
+        while !self.stop.load(Ordering::Acquire) {
+            match listeners.iter_mut().map(Listener::admit::<String>).collect::<io::Result<Vec<_>>>() {
+                Ok(requests) => {
+                    for (key, mut channel) in requests.into_iter().flatten() {
+                        channel.send(&self.values.get(&key).unwrap_or_default());
+                    }
+                }
+                // Out of descriptors. The rendezvous beside us reports that; until then, do not spin.
+                Err(_) => thread::sleep(Duration::from_millis(10)),
+            }
+            poll.clear();
+            self.waker.watch(&mut poll);
+            let due = listeners.iter().filter_map(|listener| listener.watch(&mut poll)).min();
+            poll.wait(due);
+        }
+    }
+}
+
+enum Reply {
+    Value(Option<Vec<u8>>),
+    NobodyListens,
+    Ignored,
+    Junk,
+    Denied(io::Error),
+}
+
+fn request(address: SocketAddr, guard: &Guard, key: &str, deadline: Instant) -> io::Result<Reply> {
+    let mut channel = match FramedStream::dial(net::callable(address), guard) {
+        Ok(channel) => channel,
+        Err(error) if socket::is_exhaustion(&error) => return Err(error),
+        Err(_) => return Ok(Reply::NobodyListens),
+    };
+    channel.send(&key);
+    // A moment past the deadline, so that the last attempt is a real one.
+    let limit = deadline.clamp(Instant::now() + Duration::from_millis(50), Instant::now() + ANSWER_WITHIN);
+    let connected_at_once = socket::is_connected(channel.stream());
+    Ok(match channel.receive_by(FramedStream::STRANGER_LIMIT, limit) {
+        Ok(Some(value)) => Reply::Value(value),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Reply::Denied(error),
+        Err(error) if error.kind() == ErrorKind::InvalidData => Reply::Junk,
+        Err(error) if matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof) => Reply::Ignored,
+        _ if connected_at_once || socket::is_connected(channel.stream()) => Reply::Ignored,
+        _ => Reply::NobodyListens,
+    })
+}
+
+impl TcpClient {
+    pub fn new((host, port): (&str, u16), other_hosts: &[String], guard: Guard, deadline: Instant) -> Self {
+        let others = other_hosts.iter().map(|host| (host.clone(), Vec::new())).collect();
+        let search = Mutex::new(Search { ignored_since: None, others, answered_at: None });
+        Self { host: host.into(), port, guard, deadline, search }
+    }
+
+    /// The address at which rank 0 last answered.
+    pub fn answered_at(&self) -> Option<IpAddr> {
+        lock(&self.search).answered_at
+    }
+
+    fn ask(&self, address: SocketAddr, key: &str, deadline: Instant) -> Result<Reply> {
+        match request(address, &self.guard, key, deadline).or_fail(format_args!("connect to {address}"))? {
+            Reply::Denied(cause) => Err(
+                error!(Mismatch by 0, "connect: rank 0 at {address} and this rank do not admit each other: {cause}"),
+            ),
+            reply => Ok(reply),
+        }
+    }
+
+    fn ask_master(&self, key: &str, search: &mut Search) -> Result<Option<Found>> {
+        let since = search.ignored_since.take().unwrap_or_else(Instant::now);
+        // The name may appear only once rank 0 has started.
+        for address in resolve(&self.host, self.port).unwrap_or_default() {
+            match self.ask(address, key, self.deadline)? {
+                Reply::Value(value) => return Ok(Some((address.ip(), value))),
+                // The store of a job that has just formed also hangs up like this, but only once.
+                Reply::Ignored if since.elapsed() < ANSWER_WITHIN => search.ignored_since = Some(since),
+                Reply::Ignored | Reply::Junk => {
+                    return Err(error!(
+                        Unavailable,
+                        "something listens on {address} but does not answer as rank 0 would; choose another MASTER_PORT"
+                    ));
+                }
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
+    /// Stays with a host that answers.
+    fn ask_another(&self, key: &str, search: &mut Search) -> Result<Option<Found>> {
+        let Some((host, addresses)) = search.others.front_mut() else { return Ok(None) };
+        if addresses.is_empty() {
+            *addresses = resolve(host, self.port).unwrap_or_default();
+        }
+        for &address in &*addresses {
+            if let Reply::Value(value) = self.ask(address, key, self.deadline.min(Instant::now() + GUESS_WITHIN))? {
+                return Ok(Some((address.ip(), value)));
+            }
+        }
+        search.others.rotate_left(1);
+        Ok(None)
+    }
+}
+
+/// Where rank 0 has answered, and with what.
+type Found = (IpAddr, Option<Vec<u8>>);
+
+impl Store for TcpClient {
+    fn set(&self, _: &str, _: &[u8]) -> Result<()> {
+        Err(error!(Unsupported, "only rank 0 writes to the built-in store"))
+    }
+
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        let mut search = lock(&self.search);
+        let found = match self.ask_master(key, &mut search)? {
+            None => self.ask_another(key, &mut search)?,
+            found => found,
+        };
+        search.answered_at = found.as_ref().map(|(ip, _)| *ip);
+        Ok(found.and_then(|(_, value)| value))
+    }
+}

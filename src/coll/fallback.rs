@@ -1,0 +1,121 @@
+use crate::bootstrap::config::Config;
+use crate::coll::compute::HostCompute;
+use crate::coll::{Executor, Header, Piece, Transport};
+use crate::comm::blocks::Span;
+use crate::comm::call::Call;
+use crate::comm::group::Group;
+use crate::group::context::Waiter;
+use crate::types::error::{Result, error};
+use crate::types::operation::Operation;
+use crate::types::transfer::Transfer;
+
+/// Lowers every collective on host memory to batches of transfers, so that a small [`Backend`](crate::Backend) has
+/// only one kind of call to handle. The results, and the detection of mismatches, are those of the `tcp` backend.
+pub struct Fallback {
+    executor: Executor,
+    compute: HostCompute,
+    lists: Lists,
+}
+
+#[derive(Default)]
+struct Lists {
+    /// Empty between rounds, so its lifetime stands for nothing.
+    transfers: Vec<Transfer<'static>>,
+    headers: Vec<Header>,
+}
+
+impl Fallback {
+    /// Makes one for a communicator.
+    pub fn new(group: &Group, config: &Config) -> Self {
+        Self {
+            executor: Executor::new(config, &group),
+            compute: HostCompute::new(group.size()),
+            lists: Lists::default(),
+        }
+    }
+
+    /// Carries out any call through `batch`, which has to complete all the transfers that it is given, matching them
+    /// by [`Transfer::key`], and to wait only through the [`Waiter`].
+    ///
+    /// # Safety
+    /// `call` and `group` must be those of the current [`Communicator::execute`](crate::Communicator::execute).
+    pub unsafe fn execute<F>(&mut self, group: &Group, call: Call<'_, '_>, mut batch: F) -> Result<()>
+    where
+        F: FnMut(&mut [Transfer<'_>], &mut Waiter<'_>) -> Result<()>,
+    {
+        if !call.place().is_host() {
+            return Err(error!(
+                Unsupported,
+                "the {} backend takes host memory only, not {:?}",
+                group.backend(),
+                call.place()
+            ));
+        }
+        match call.operation {
+            Operation::Synchronize => Ok(()),
+            Operation::Batch => batch(call.transfers, &mut group.waiter()),
+            // SAFETY: a validated collective, on host memory.
+            _ => unsafe {
+                self.executor.run(
+                    &mut Batches { batch, lists: &mut self.lists },
+                    &mut self.compute,
+                    &group.context,
+                    &call,
+                )
+            },
+        }
+    }
+}
+
+struct Batches<'a, F> {
+    batch: F,
+    lists: &'a mut Lists,
+}
+
+impl<F: FnMut(&mut [Transfer<'_>], &mut Waiter<'_>) -> Result<()>> Batches<'_, F> {
+    /// # Safety
+    /// As for [`Transport::exchange`].
+    unsafe fn run(
+        &mut self,
+        waiter: &mut Waiter<'_>,
+        sends: impl Iterator<Item = (usize, Span)>,
+        recvs: impl Iterator<Item = (usize, Span)>,
+    ) -> Result<()> {
+        let transfers = &mut self.lists.transfers;
+        transfers.clear();
+        let spans = sends.map(|send| (send, true)).chain(recvs.map(|recv| (recv, false)));
+        // SAFETY: the spans are valid until we return, and `batch` cannot keep a transfer, whatever its lifetime says.
+        transfers
+            .extend(spans.map(|((peer, at), is_send)| unsafe { Transfer::of_piece(at.ptr, at.len, is_send, peer) }));
+        let result = if transfers.is_empty() { Ok(()) } else { (self.batch)(transfers, waiter) };
+        transfers.clear();
+        result
+    }
+}
+
+impl<F: FnMut(&mut [Transfer<'_>], &mut Waiter<'_>) -> Result<()>> Transport for Batches<'_, F> {
+    const SEGMENT: usize = 1 << 20;
+
+    // Headers go in a batch of their own, so that the backend is never handed a pair of unequal lengths.
+    unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
+        let of_header = |header: *const Header| Span { ptr: header.cast_mut().cast(), len: size_of::<Header>() };
+        self.lists.headers.resize(recvs.len(), Header::default());
+        let landing = self.lists.headers.as_mut_ptr();
+        let outgoing = sends.iter().map(|piece| (piece.peer, of_header(&piece.header)));
+        let incoming = recvs.iter().enumerate().map(|(at, piece)| (piece.peer, of_header(landing.wrapping_add(at))));
+        // SAFETY: the headers of `sends` are only read, and each of `recvs` has an entry of its own to land in.
+        unsafe { self.run(waiter, outgoing, incoming) }?;
+        for (piece, received) in recvs.iter().zip(&self.lists.headers) {
+            piece.header.check(received, piece.peer, waiter.context())?;
+        }
+        let body = |piece: &Piece| (piece.span.len > 0).then_some((piece.peer, piece.span));
+        // SAFETY: the caller's promise.
+        unsafe { self.run(waiter, sends.iter().filter_map(body), recvs.iter().filter_map(body)) }
+    }
+}
+
+impl std::fmt::Debug for Fallback {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Fallback").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,238 @@
+//! Collective algorithms, as pure functions from a round to its steps. Nothing here does I/O or knows a length.
+//!
+//! In a round, all sends and receives progress together; then its local steps run, in order. Rounds are each rank's
+//! own and need not line up with its peers'. Between two ranks, messages arrive in the order they were listed.
+
+mod bcube;
+mod bruck;
+mod cost;
+mod direct;
+mod doubling;
+mod host_ring;
+mod hosts;
+mod leaders;
+mod ring;
+mod tree;
+
+pub(crate) use self::cost::Links;
+pub(crate) use self::hosts::Hosts;
+use self::leaders::Leaders;
+use self::tree::Tree;
+use crate::bootstrap::config::Algorithm;
+use crate::types::operation::Operation;
+
+/// All the scratch memory of a rank.
+pub(crate) const SCRATCH_BYTES: usize = 8 << 20;
+pub(crate) const LINE: usize = 64;
+
+/// A block of one of the call's buffers. A buffer that is not cut into blocks is the same for every index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Block {
+    Input(usize),
+    Output(usize),
+    /// A slot of scratch memory, as long as the block with index `like`.
+    Scratch {
+        slot: usize,
+        like: usize,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Step {
+    Send {
+        to: usize,
+        block: Block,
+    },
+    Recv {
+        from: usize,
+        block: Block,
+    },
+    Copy {
+        to: Block,
+        from: Block,
+    },
+    /// `last` marks the step after which every rank has been counted, where an average divides.
+    Reduce {
+        to: Block,
+        left: Block,
+        right: Block,
+        last: bool,
+    },
+    /// Folds block `index` of all ranks in rank order: our own from the input, rank `r`'s from scratch slot `r`.
+    FoldRanks {
+        to: Block,
+        index: usize,
+    },
+}
+
+/// One rank's part in one collective.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Schedule<'a> {
+    pub operation: Operation,
+    pub algorithm: Algorithm,
+    pub rank: usize,
+    pub ranks: usize,
+    pub root: usize,
+    /// May differ between ranks, so it never changes what is sent.
+    pub in_place: bool,
+    /// Of `bcube`.
+    pub radix: usize,
+    /// Given if the transport is faster inside a host.
+    pub hosts: Option<&'a Hosts>,
+}
+
+impl Algorithm {
+    /// The algorithms that an operation has.
+    pub(crate) fn of(operation: Operation) -> &'static [Self] {
+        use Operation::*;
+        match operation {
+            Barrier => &[Self::Bruck],
+            Broadcast => &[Self::Tree, Self::Chain, Self::Direct],
+            Reduce => &[Self::Tree, Self::Chain, Self::Direct, Self::TwoStep],
+            AllReduce => &[
+                Self::RecursiveDoubling,
+                Self::ChunkedRing,
+                Self::HalvingDoubling,
+                Self::Bcube,
+                Self::Ring,
+                Self::Direct,
+                Self::TwoStep,
+            ],
+            ReduceScatter | ReduceScatterV | AllGather | AllGatherV => &[Self::Bruck, Self::Ring, Self::Direct],
+            Gather | Scatter => &[Self::Tree, Self::Direct],
+            GatherV | ScatterV => &[Self::Direct],
+            AllToAll => &[Self::Bruck, Self::Pairwise],
+            AllToAllV => &[Self::Pairwise],
+            Batch | Synchronize | Split | SharedBuffer => &[],
+        }
+    }
+
+    /// Whether a reduction folds ranks 0, 1, 2, ... in one step.
+    pub(crate) fn keeps_rank_order(self) -> bool {
+        matches!(self, Self::Direct | Self::TwoStep)
+    }
+}
+
+impl<'a> Schedule<'a> {
+    /// How many blocks the buffers of an `all_reduce` or `reduce` are cut into, if they are.
+    #[inline]
+    pub fn blocks(&self) -> Option<usize> {
+        match self.algorithm {
+            Algorithm::ChunkedRing | Algorithm::TwoStep => Some(self.ranks),
+            Algorithm::HalvingDoubling | Algorithm::Bcube => Some(bcube::core(self.ranks, self.parts()).0),
+            _ => None,
+        }
+    }
+
+    fn parts(&self) -> usize {
+        if self.algorithm == Algorithm::Bcube { self.radix } else { 2 }
+    }
+
+    #[inline]
+    fn has_leaders(&self) -> bool {
+        let is_rooted = matches!(self.operation, Operation::Broadcast | Operation::Reduce);
+        let is_tree = is_rooted && matches!(self.algorithm, Algorithm::Tree | Algorithm::Chain);
+        self.hosts.is_some() && (is_tree || self.algorithm == Algorithm::RecursiveDoubling)
+    }
+
+    /// The hosts, if the algorithm has a form with two levels.
+    #[inline]
+    fn two_levels(&self) -> Option<&'a Hosts> {
+        self.hosts.filter(|_| self.has_leaders() || self.period().is_some())
+    }
+
+    /// If segments overlap, the rounds from the start of one to that of the next. No more than two are then under way,
+    /// and the pieces for one peer need not be next to each other.
+    #[inline]
+    pub fn period(&self) -> Option<usize> {
+        let hops = self.hosts?.count() - 1;
+        match self.algorithm {
+            Algorithm::ChunkedRing => Some(2 * hops),
+            Algorithm::Ring if self.operation != Operation::AllReduce => Some(hops),
+            _ => None,
+        }
+    }
+
+    /// The longest segment of a block that scratch memory and a transport's own limit allow.
+    #[inline]
+    pub fn segment_limit(&self, most: usize) -> usize {
+        let slots = self.scratch_slots() * if self.period().is_some() { 2 } else { 1 };
+        most.min(SCRATCH_BYTES / slots / LINE * LINE)
+    }
+
+    /// The scratch slots needed. It is the same on every rank, since the segment size follows from it.
+    pub fn scratch_slots(&self) -> usize {
+        use Operation::*;
+        let reduces = self.operation.reduces();
+        match (self.algorithm, self.operation) {
+            (Algorithm::Direct | Algorithm::TwoStep, _) if reduces => self.ranks,
+            _ if self.has_leaders() => self.ranks.ilog2() as usize + 2,
+            (Algorithm::Ring, AllReduce) | (Algorithm::HalvingDoubling | Algorithm::Bcube, _) => self.ranks,
+            (Algorithm::Ring | Algorithm::ChunkedRing, _) if reduces => self.hosts.map_or(2, host_ring::scratch_slots),
+            (Algorithm::Bruck, ReduceScatter | ReduceScatterV | AllToAll) => 2 * self.ranks,
+            (Algorithm::Tree, Reduce) => self.ranks.ilog2() as usize + 1,
+            (Algorithm::Tree, Gather | Scatter) => self.ranks,
+            _ => 1,
+        }
+    }
+
+    /// Appends the steps of `round`. Returns false when that is past the last.
+    pub fn round(&self, round: usize, steps: &mut Vec<Step>) -> bool {
+        use Operation::*;
+        if self.ranks == 1 {
+            steps.extend((round == 0).then_some(Step::Copy { to: Block::Output(0), from: Block::Input(0) }));
+            return round == 0;
+        }
+        if let Some(hosts) = self.two_levels() {
+            return match self.operation {
+                _ if self.has_leaders() => Leaders { at: self, hosts }.round(round, steps),
+                AllReduce => host_ring::all_reduce(self, hosts, round, steps),
+                AllGather | AllGatherV => host_ring::all_gather(self, hosts, round, Block::Input(0), steps),
+                _ => host_ring::reduce_scatter(self, hosts, round, steps),
+            };
+        }
+        match (self.operation, self.algorithm) {
+            (Barrier, _) => bruck::barrier(self, round, steps),
+            (Broadcast, _) => Tree::new(self).broadcast(round, steps),
+            (Gather | GatherV, _) => Tree::new(self).gather(round, steps),
+            (Scatter | ScatterV, _) => Tree::new(self).scatter(round, steps),
+            (Reduce | AllReduce, Algorithm::TwoStep) => direct::reduce_in_two_steps(self, round, steps),
+            (Reduce | AllReduce | ReduceScatter | ReduceScatterV, Algorithm::Direct) => {
+                direct::reduce(self, round, steps)
+            }
+            (Reduce, _) => Tree::new(self).reduce(round, steps),
+            (AllReduce, Algorithm::Ring) => ring::all_reduce_whole(self, round, steps),
+            (AllReduce, Algorithm::ChunkedRing) => ring::all_reduce(self, round, steps),
+            (AllReduce, Algorithm::HalvingDoubling | Algorithm::Bcube) => {
+                bcube::all_reduce(self, self.parts(), round, steps)
+            }
+            (AllReduce, _) => doubling::all_reduce(self, round, steps),
+            (ReduceScatter | ReduceScatterV, Algorithm::Ring) => ring::reduce_scatter(self, round, steps),
+            (ReduceScatter | ReduceScatterV, _) => bruck::reduce_scatter(self, round, steps),
+            (AllGather | AllGatherV, Algorithm::Ring) => ring::all_gather(self, round, Block::Input(0), steps),
+            (AllGather | AllGatherV, Algorithm::Direct) => direct::all_gather(self, round, steps),
+            (AllGather | AllGatherV, _) => bruck::all_gather(self, round, steps),
+            (AllToAll, Algorithm::Bruck) => bruck::all_to_all(self, round, steps),
+            (AllToAll | AllToAllV, _) => direct::all_to_all_pairwise(self, round, steps),
+            (Batch | Synchronize | Split | SharedBuffer, _) => false,
+        }
+    }
+
+    /// The rank `distance` places up the ring.
+    fn above(&self, distance: usize) -> usize {
+        (self.rank + distance) % self.ranks
+    }
+
+    /// The rank `distance` places down the ring, for a distance of at most one lap.
+    fn below(&self, distance: usize) -> usize {
+        self.above(self.ranks - distance)
+    }
+
+    /// All other ranks, starting with the next, so that they do not all turn to the same one first.
+    fn others(&self) -> impl Iterator<Item = usize> + Clone {
+        (1..self.ranks).map(|distance| self.above(distance))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,47 @@
+use std::sync::Arc;
+
+use crate::bootstrap::config::Config;
+use crate::comm::communicator::Communicator;
+use crate::comm::group::Group;
+use crate::types::error::{Error, ErrorKind, Result, error};
+
+/// A way to move data between ranks. Write one in your own crate and [`register`](crate::register) it.
+///
+/// The library forms the job, validates calls, and spreads failures. A backend has to carry out batches of transfers,
+/// and can leave every collective to [`Fallback`](crate::Fallback).
+pub trait Backend: Send + Sync {
+    /// The value of the `backend` setting that selects this one.
+    fn name(&self) -> &str;
+
+    /// Says whether this backend can work on this machine, without other ranks: what it found, or else why not and
+    /// what to do about it.
+    fn probe(&self, _config: &Config) -> Result<String> {
+        Ok(String::new())
+    }
+
+    /// Makes this rank's communicator. All ranks call it together, and can swap addresses with [`Group::exchange`].
+    fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>>;
+}
+
+/// Connects the first of `candidates` that is not `Unavailable`. A built-in backend is that on all ranks or on none, so
+/// all go on to the same one. `passed_over` is told why the first was not taken.
+pub(crate) fn connect_first(
+    candidates: &[Arc<dyn Backend>],
+    config: &Config,
+    group: impl Fn(&str) -> Group,
+    passed_over: impl FnOnce(&Error),
+) -> Result<Box<dyn Communicator>> {
+    let mut outcome = Err(error!(Unavailable, "there is no backend"));
+    let mut passed_over = Some(passed_over);
+    for backend in candidates {
+        outcome = backend.connect(group(backend.name()), config);
+        match &outcome {
+            Err(reason) if reason.kind() == ErrorKind::Unavailable => {
+                tracing::info!("no {}: {reason}", backend.name());
+                passed_over.take().into_iter().for_each(|tell| tell(reason));
+            }
+            _ => break,
+        }
+    }
+    outcome
+}

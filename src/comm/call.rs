@@ -1,0 +1,281 @@
+//! One descriptor for every operation, so that there is one place to validate and one method for a backend to write.
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use crate::types::buffer::{Buf, BufMut, Io, Place, Region};
+use crate::types::dtype::ReduceOp;
+use crate::types::layout::Layout;
+use crate::types::operation::Operation;
+use crate::types::signature::checksum;
+use crate::types::transfer::Transfer;
+
+/// An operation with its arguments, for [`Communicator::run`](crate::Communicator::run).
+///
+/// Each constructor takes the arguments of the `Communicator` method of the same name. Build a call yourself to give
+/// it a timeout of its own:
+///
+/// ```
+/// # use anyccl::{Call, Config};
+/// # use std::time::Duration;
+/// # let mut comm = anyccl::connect(&Config::default())?;
+/// comm.run(Call::barrier().timeout(Duration::from_secs(5)))?;
+/// # Ok::<(), anyccl::Error>(())
+/// ```
+#[derive(Debug)]
+#[must_use]
+pub struct Call<'a, 'b> {
+    pub(crate) operation: Operation,
+    pub(crate) input: Region,
+    pub(crate) output: Region,
+    pub(crate) in_place: bool,
+    pub(crate) op: Option<ReduceOp>,
+    pub(crate) root: Option<usize>,
+    pub(crate) input_layout: Option<Layout<'a>>,
+    pub(crate) output_layout: Option<Layout<'a>>,
+    /// The checksum of the lengths given to [`coalesced`](Self::coalesced), or 0.
+    pub(crate) list: u32,
+    pub(crate) factor: Option<Region>,
+    pub(crate) transfers: &'b mut [Transfer<'a>],
+    pub(crate) timeout: Option<Duration>,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a, 'b> Call<'a, 'b> {
+    #[inline]
+    pub(crate) fn bare(operation: Operation) -> Self {
+        Self {
+            operation,
+            input: Region::NONE,
+            output: Region::NONE,
+            in_place: false,
+            op: None,
+            root: None,
+            input_layout: None,
+            output_layout: None,
+            list: 0,
+            factor: None,
+            transfers: &mut [],
+            timeout: None,
+            borrow: PhantomData,
+        }
+    }
+
+    #[inline]
+    fn on(operation: Operation, io: Io<'a>) -> Self {
+        Self { input: io.input, output: io.output, in_place: io.in_place, ..Self::bare(operation) }
+    }
+
+    /// See [`Communicator::batch`](crate::Communicator::batch).
+    #[inline]
+    pub fn batch(transfers: &'b mut [Transfer<'a>]) -> Self {
+        Self { transfers, ..Self::bare(Operation::Batch) }
+    }
+
+    /// See [`Communicator::barrier`](crate::Communicator::barrier).
+    #[inline]
+    pub fn barrier() -> Self {
+        Self::bare(Operation::Barrier)
+    }
+
+    /// See [`Communicator::synchronize`](crate::Communicator::synchronize).
+    #[inline]
+    pub fn synchronize() -> Self {
+        Self::bare(Operation::Synchronize)
+    }
+
+    /// See [`Communicator::broadcast`](crate::Communicator::broadcast).
+    #[inline]
+    pub fn broadcast(buf: BufMut<'a>, root: usize) -> Self {
+        Self { root: Some(root), ..Self::on(Operation::Broadcast, buf.into()) }
+    }
+
+    /// See [`Communicator::all_reduce`](crate::Communicator::all_reduce).
+    #[inline]
+    pub fn all_reduce(io: Io<'a>, op: ReduceOp) -> Self {
+        Self { op: Some(op), ..Self::on(Operation::AllReduce, io) }
+    }
+
+    /// See [`Communicator::reduce`](crate::Communicator::reduce).
+    #[inline]
+    pub fn reduce(io: Io<'a>, op: ReduceOp, root: usize) -> Self {
+        Self { op: Some(op), root: Some(root), ..Self::on(Operation::Reduce, io) }
+    }
+
+    /// See [`Communicator::reduce_scatter`](crate::Communicator::reduce_scatter).
+    #[inline]
+    pub fn reduce_scatter(io: Io<'a>, op: ReduceOp) -> Self {
+        Self { op: Some(op), ..Self::on(Operation::ReduceScatter, io) }
+    }
+
+    /// See [`Communicator::reduce_scatter_v`](crate::Communicator::reduce_scatter_v).
+    #[inline]
+    pub fn reduce_scatter_v(io: Io<'a>, layout: Layout<'a>, op: ReduceOp) -> Self {
+        Self { op: Some(op), input_layout: Some(layout), ..Self::on(Operation::ReduceScatterV, io) }
+    }
+
+    /// See [`Communicator::all_gather`](crate::Communicator::all_gather).
+    #[inline]
+    pub fn all_gather(io: Io<'a>) -> Self {
+        Self::on(Operation::AllGather, io)
+    }
+
+    /// See [`Communicator::all_gather_v`](crate::Communicator::all_gather_v).
+    #[inline]
+    pub fn all_gather_v(io: Io<'a>, layout: Layout<'a>) -> Self {
+        Self { output_layout: Some(layout), ..Self::on(Operation::AllGatherV, io) }
+    }
+
+    /// See [`Communicator::gather`](crate::Communicator::gather).
+    #[inline]
+    pub fn gather(io: Io<'a>, root: usize) -> Self {
+        Self { root: Some(root), ..Self::on(Operation::Gather, io) }
+    }
+
+    /// See [`Communicator::gather_v`](crate::Communicator::gather_v).
+    #[inline]
+    pub fn gather_v(io: Io<'a>, layout: Layout<'a>, root: usize) -> Self {
+        Self { root: Some(root), output_layout: Some(layout), ..Self::on(Operation::GatherV, io) }
+    }
+
+    /// See [`Communicator::scatter`](crate::Communicator::scatter).
+    #[inline]
+    pub fn scatter(io: Io<'a>, root: usize) -> Self {
+        Self { root: Some(root), ..Self::on(Operation::Scatter, io) }
+    }
+
+    /// See [`Communicator::scatter_v`](crate::Communicator::scatter_v).
+    #[inline]
+    pub fn scatter_v(io: Io<'a>, layout: Layout<'a>, root: usize) -> Self {
+        Self { root: Some(root), input_layout: Some(layout), ..Self::on(Operation::ScatterV, io) }
+    }
+
+    /// See [`Communicator::all_to_all`](crate::Communicator::all_to_all).
+    #[inline]
+    pub fn all_to_all(io: Io<'a>) -> Self {
+        Self::on(Operation::AllToAll, io)
+    }
+
+    /// See [`Communicator::all_to_all_v`](crate::Communicator::all_to_all_v).
+    #[inline]
+    pub fn all_to_all_v(io: Io<'a>, send: Layout<'a>, recv: Layout<'a>) -> Self {
+        Self { input_layout: Some(send), output_layout: Some(recv), ..Self::on(Operation::AllToAllV, io) }
+    }
+
+    /// Says that the input is a list of arrays with these `lengths`, packed end to end. Ranks whose lists differ, if
+    /// only in their order, get a `Mismatch`. A list of one is the same as none. A collective that has a root or a
+    /// layout refuses a list, and so does a batch.
+    #[inline]
+    pub fn coalesced(self, lengths: &[usize]) -> Self {
+        let list = if lengths.len() > 1 { checksum(lengths.iter().map(|&length| length as u64)).max(1) } else { 0 };
+        Self { list, ..self }
+    }
+
+    /// Has a sum of floats first multiply this rank's input by `factor`, which is one element of the same type, in host
+    /// memory or in the same place. All ranks give a factor or none does, but each may give its own.
+    ///
+    /// This is for device memory on `nccl` and `rccl`, where it costs no pass over the data. Elsewhere it is `Unsupported`.
+    #[inline]
+    pub fn premultiplied(self, factor: Buf<'a>) -> Self {
+        Self { factor: Some(factor.region), ..self }
+    }
+
+    /// Replaces the communicator's timeout for this call.
+    #[inline]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+}
+
+/// For backends. Validation has put the call in one form: in place, the smaller buffer is the rank's own block of the
+/// larger; and a buffer or layout that this rank ignores is empty or `None`.
+///
+/// ```
+/// # use anyccl::{Call, Io, Layout, Operation, ReduceOp};
+/// let (input, mut output) = ([1, 2, 3], [0; 2]);
+/// let call = Call::reduce_scatter_v(Io::new(&input, &mut output), Layout::counts(&[2, 1]), ReduceOp::Max);
+/// assert_eq!((call.operation(), call.reduce_op(), call.root()), (Operation::ReduceScatterV, Some(ReduceOp::Max), None));
+/// assert!(call.input_layout().unwrap().blocks().eq([0..2, 2..3]) && call.output_layout().is_none());
+/// ```
+impl<'a> Call<'a, '_> {
+    /// Which operation this is.
+    #[inline]
+    pub fn operation(&self) -> Operation {
+        self.operation
+    }
+
+    /// What a collective reads.
+    pub fn input(&self) -> Buf<'_> {
+        // SAFETY: the region is readable for 'a, and `output` cannot be called while this borrow lasts.
+        unsafe { Buf::from_region(self.input) }
+    }
+
+    /// What a collective writes.
+    pub fn output(&mut self) -> BufMut<'_> {
+        // SAFETY: the region is writable for 'a, and `input` cannot be called while this borrow lasts.
+        unsafe { BufMut::from_region(self.output) }
+    }
+
+    /// How a reduction combines elements.
+    pub fn reduce_op(&self) -> Option<ReduceOp> {
+        self.op
+    }
+
+    /// The root of a rooted collective.
+    pub fn root(&self) -> Option<usize> {
+        self.root
+    }
+
+    /// How a `_v` form divides its input.
+    pub fn input_layout(&self) -> Option<Layout<'a>> {
+        self.input_layout
+    }
+
+    /// How a `_v` form divides its output.
+    pub fn output_layout(&self) -> Option<Layout<'a>> {
+        self.output_layout
+    }
+
+    /// The sends and receives of a batch.
+    pub fn transfers(&mut self) -> &mut [Transfer<'a>] {
+        self.transfers
+    }
+
+    /// Where the call's buffers are. All are in the same place.
+    #[inline]
+    pub fn place(&self) -> Place {
+        self.transfers.first().map_or(self.input.place, |transfer| transfer.region.place)
+    }
+
+    /// The same collective on other memory.
+    pub(crate) fn with_buffers<'n>(
+        &self,
+        (input, output): (Region, Region),
+        (input_layout, output_layout): (Option<Layout<'n>>, Option<Layout<'n>>),
+    ) -> Call<'n, 'n> {
+        let (op, root, in_place) = (self.op, self.root, input.overlaps(&output));
+        Call { input, output, in_place, op, root, input_layout, output_layout, ..Call::bare(self.operation) }
+    }
+
+    /// Whether the peers of this call may have finished it, and gone, before this rank starts.
+    #[inline]
+    pub(crate) fn only_receives(&self, rank: usize) -> bool {
+        use Operation::*;
+        match self.operation {
+            Batch => self.transfers.iter().all(|transfer| !transfer.is_send),
+            Broadcast | Scatter | ScatterV => self.root != Some(rank),
+            Reduce | Gather | GatherV => self.root == Some(rank),
+            _ => false,
+        }
+    }
+
+    /// What to call this in a message.
+    #[inline]
+    pub(crate) fn name(&self) -> &'static str {
+        match &*self.transfers {
+            [only] if only.is_send => "send",
+            [_] => "recv",
+            _ => self.operation.name(),
+        }
+    }
+}

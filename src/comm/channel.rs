@@ -1,0 +1,75 @@
+use std::task::Waker;
+
+use crate::group::context::Waiter;
+use crate::types::buffer::{Buf, Place};
+use crate::types::error::{Result, error};
+use crate::types::transfer::Transfer;
+
+/// For backends: sends and receives that are started one at a time, on another thread than the collectives.
+///
+/// Programs post transfers through a [`Worker`](crate::Worker), which drives this. They match those of a peer's
+/// [`batch`](crate::Communicator::batch) as well as those of its channel. After an error that is not a refusal, the
+/// channel is dropped.
+///
+/// # Safety
+/// A transfer's buffer is freed once it has been refused, reported as done or cancelled, or the channel has been
+/// dropped. Nothing may touch it after that.
+pub unsafe trait Channel: Send {
+    /// Starts a transfer. `InvalidArgument` and `Unsupported` refuse just this one.
+    ///
+    /// Its peer has been checked against the group of whichever communicator handed out the channel. That may be a
+    /// wrapper, so memory safety must not rest on it.
+    ///
+    /// # Safety
+    /// The transfer must be in a place that the channel [`carries`](Self::carries). Its buffer
+    /// must be left alone until it is done or cancelled, or the channel is dropped. `id` must be below 65,536, and that
+    /// of no other unfinished transfer.
+    unsafe fn post(&mut self, waiter: &mut Waiter<'_>, id: usize, transfer: Transfer<'static>) -> Result<()>;
+
+    /// Does what can be done without waiting, and returns whether that was anything. Calls `done` with the id and the
+    /// peer of each transfer that has finished.
+    fn poll(&mut self, waiter: &mut Waiter<'_>, done: &mut dyn FnMut(usize, usize)) -> Result<bool>;
+
+    /// Takes back a receive that no message has matched yet. Returns whether it did.
+    fn cancel(&mut self, id: usize) -> bool;
+
+    /// For a receive that the last poll has reported: a number that grows with each message of one peer and tag.
+    fn arrival(&self, _id: usize) -> u64 {
+        0
+    }
+
+    /// Keeps a copy of a message whose receive the program has dropped, for the next receive that matches it. That may
+    /// be one that is posted already, or one in a batch after the channel has been dropped. The message keeps its
+    /// [`arrival`](Self::arrival), and comes before those with a later one.
+    ///
+    /// Any error fails the communicator, so the message is never lost without a word.
+    fn put_back(
+        &mut self,
+        _waiter: &mut Waiter<'_>,
+        _message: Buf<'_>,
+        from: usize,
+        tag: u32,
+        _arrival: u64,
+    ) -> Result<()> {
+        Err(error!(
+            Unsupported,
+            "a dropped receive had a message from rank {from} with tag {tag}, and this backend cannot put it back"
+        ))
+    }
+
+    /// Whether buffers in this kind of memory can be posted. Others go through the communicator, in order.
+    fn carries(&self, place: Place) -> bool {
+        place.is_host()
+    }
+
+    /// Pauses after a poll that did nothing, and fails as [`Waiter::until`] does. `peer` is the rank that is needed
+    /// most, or `None` if any will do.
+    fn wait(&mut self, waiter: &mut Waiter<'_>, peer: Option<usize>) -> Result<()> {
+        waiter.nap(peer)
+    }
+
+    /// Ends a [`wait`](Self::wait) from another thread, when there is something new to post.
+    fn waker(&mut self) -> Waker {
+        Waker::noop().clone()
+    }
+}

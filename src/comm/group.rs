@@ -1,0 +1,147 @@
+//! The ranks of a communicator, and what its calls share.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+#[cfg(feature = "shm")]
+use super::allocations::Allocations;
+use super::communicator::Communicator;
+use super::device_calls::{DeviceMonitor, DeviceState};
+use super::tuning::{self, TuningCache};
+use crate::group::context::{Context, Waiter};
+use crate::types::error::{Result, error};
+
+/// Connects a backend for a group, whose ranks all call it together. Every group of a job has the same one.
+pub(crate) type Connector = dyn Fn(&Group) -> Result<Box<dyn Communicator>> + Send + Sync;
+
+/// The ranks of a communicator. A backend gets one at connect, and keeps it for as long as it lives.
+pub struct Group {
+    pub(crate) context: Context,
+    shared: Arc<Shared>,
+}
+
+/// What a group has only once, however many threads and backends have a view of it.
+struct Shared {
+    connector: Arc<Connector>,
+    tuning_cache: Arc<TuningCache>,
+    #[cfg(feature = "shm")]
+    allocations: Allocations,
+    device: DeviceState,
+}
+
+impl Group {
+    /// This rank.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.context.rank()
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.context.size()
+    }
+
+    /// The name of the backend in use, which is never `auto`.
+    pub fn backend(&self) -> &str {
+        self.context.backend()
+    }
+
+    /// The lowest rank on the same host as `rank`, or `None` if there is no such rank.
+    pub fn host_of(&self, rank: usize) -> Option<usize> {
+        self.context.host_of(rank)
+    }
+
+    /// What `rank` was in the communicator that this one was split or shrunk from, or `None` if there is no such rank.
+    pub fn former_rank(&self, rank: usize) -> Option<usize> {
+        self.context.control().membership.former_ranks.get(rank).copied()
+    }
+
+    /// What `rank` was at [`connect`](crate::connect), or `None` if there is no such rank.
+    pub fn job_rank(&self, rank: usize) -> Option<usize> {
+        self.context.job_rank(rank)
+    }
+
+    /// Writes this rank's last calls, in all its groups, to the folder that `trace_dir` names. Returns the file's path.
+    /// A failure does the same by itself.
+    pub fn write_trace(&self) -> Result<PathBuf> {
+        self.context.check_process().and_then(|()| self.context.control().node.write_trace())
+    }
+
+    /// Saves what the tuner has found so far in the folder that `profile_dir` names, and returns the file's path. Call it
+    /// on rank 0. Later groups with the same backend, hardware and layout then start from those choices.
+    pub fn write_profile(&self) -> Result<PathBuf> {
+        self.context.check_process()?;
+        let folder = self.context.control().node.profile_dir.as_ref();
+        tuning::write(self.tuning_cache(), folder.ok_or_else(|| error!(InvalidArgument, "profile_dir is not set"))?)
+    }
+
+    /// For backends: the way to wait during the current call. Make one for each call, as it holds the deadline.
+    #[inline]
+    pub fn waiter(&self) -> Waiter<'_> {
+        self.context.waiter()
+    }
+
+    /// For backends, while connecting: gives every rank the `bytes` of every rank, in rank order. The limit is 16 KiB.
+    pub fn exchange(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.context.exchange(bytes)
+    }
+
+    /// `None` unless the backend is `nccl` or `rccl`. On the others, a call's failure is found before the call returns.
+    pub fn device_monitor(&self) -> Option<DeviceMonitor> {
+        self.device().calls().map(|calls| DeviceMonitor::new(calls, self.context.birth()))
+    }
+}
+
+impl Group {
+    /// A group that has yet to connect a backend.
+    pub(crate) fn new(context: Context, connector: Arc<Connector>) -> Self {
+        let shared = Shared {
+            connector,
+            tuning_cache: Arc::default(),
+            #[cfg(feature = "shm")]
+            allocations: Allocations::default(),
+            device: DeviceState::default(),
+        };
+        Self { context, shared: Arc::new(shared) }
+    }
+
+    fn with_context(&self, context: Context) -> Self {
+        Self { context, shared: Arc::clone(&self.shared) }
+    }
+
+    /// A second view of the same group, for another thread or backend.
+    pub(crate) fn sibling(&self) -> Self {
+        self.with_context(self.context.sibling())
+    }
+
+    /// A view whose messages name this backend.
+    pub(crate) fn for_backend(&self, name: &str) -> Self {
+        self.with_context(self.context.for_backend(name))
+    }
+
+    pub(crate) fn connector(&self) -> &Arc<Connector> {
+        &self.shared.connector
+    }
+
+    pub(crate) fn tuning_cache(&self) -> &Arc<TuningCache> {
+        &self.shared.tuning_cache
+    }
+
+    #[cfg(feature = "shm")]
+    #[inline]
+    pub(crate) fn allocations(&self) -> &Allocations {
+        &self.shared.allocations
+    }
+
+    pub(crate) fn device(&self) -> &DeviceState {
+        &self.shared.device
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.context.fmt(f)
+    }
+}

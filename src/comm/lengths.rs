@@ -1,0 +1,38 @@
+use crate::comm::blocks::Blocks;
+use crate::comm::call::Call;
+use crate::comm::pattern::Pattern;
+use crate::group::context::Context;
+use crate::types::buffer::Io;
+use crate::types::error::Result;
+
+/// Compares the lengths of an irregular collective whose blocks will not go whole through a host backend.
+pub(crate) struct Lengths {
+    /// For each rank: the bytes for it, and the most for any.
+    words: Vec<[u64; 2]>,
+}
+
+impl Lengths {
+    pub fn new(ranks: usize) -> Self {
+        Self { words: vec![[0; 2]; ranks] }
+    }
+
+    /// Returns the bytes in the longest block of any rank. `run` carries out a collective on the host.
+    pub fn agree(
+        &mut self,
+        context: &Context,
+        call: &Call<'_, '_>,
+        (input, output): (Blocks<'_>, Blocks<'_>),
+        run: impl FnOnce(Call<'_, '_>) -> Result<()>,
+    ) -> Result<usize> {
+        let (longest, element) = (input.longest() as u64, call.input.dtype.size());
+        self.words.iter_mut().enumerate().for_each(|(peer, words)| *words = [input.get(peer).len as u64, longest]);
+        run(Call::all_to_all(Io::in_place(self.words.as_flattened_mut())))?;
+        for peer in Pattern::of(call, context.rank(), context.size()).takes {
+            let (sent, expected) = (self.words[peer][0], output.get(peer).len);
+            if sent != expected as u64 {
+                return Err(context.blame_length(peer, sent / element as u64, expected / element));
+            }
+        }
+        Ok(self.words.iter().map(|words| words[1] as usize).max().unwrap_or(0))
+    }
+}

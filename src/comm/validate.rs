@@ -1,0 +1,321 @@
+//! The one place that checks a call's arguments. Backends trust what it passes.
+
+use std::ops::Range;
+
+use crate::comm::call::Call;
+use crate::types::buffer::{Contents, Region};
+use crate::types::dtype::ReduceOp;
+use crate::types::error::{Result, error, require};
+use crate::types::layout::Layout;
+use crate::types::logical_type::TypeCode;
+use crate::types::operation::Operation;
+use crate::types::signature::{self, Signature};
+use crate::types::transfer::{self, Transfer};
+
+pub(crate) const MAX_BATCH: usize = 65_536;
+
+impl Call<'_, '_> {
+    /// Checks the arguments as [`run`](crate::Communicator::run) would on this rank of a group of `size`, and sends
+    /// nothing. A program that queues calls can then report a mistake where it was made.
+    ///
+    /// ```
+    /// # use anyccl::{BufMut, Call};
+    /// assert!(Call::broadcast(BufMut::new(&mut [1u8]), 4).check(0, 4).is_err());
+    /// ```
+    pub fn check(mut self, rank: usize, size: usize) -> Result<()> {
+        require!(rank < size, "the rank is {rank}; expected one below {size}");
+        validate(&mut self, rank, size).map(drop)
+    }
+}
+
+/// Checks a call and puts it in the form that backends expect. Returns a collective's signature.
+#[inline]
+pub(crate) fn validate(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result<Option<Signature>> {
+    use Operation::*;
+    require!(
+        call.list == 0 || matches!(call.operation, AllReduce | AllGather | ReduceScatter | AllToAll),
+        "the call is coalesced; expected that only of all_reduce, all_gather, reduce_scatter or all_to_all"
+    );
+    call.factor.as_ref().map_or(Ok(()), |factor| check_factor(call, factor))?;
+    match call.operation {
+        Synchronize => Ok(None),
+        Batch => check_batch(call.transfers, rank, size).map(|()| None),
+        _ => check_collective(call, rank, size).map(Some),
+    }
+}
+
+#[cold]
+fn check_factor(call: &Call<'_, '_>, factor: &Region) -> Result<()> {
+    let Region { dtype, declared, place, .. } = call.input;
+    require!(
+        call.op == Some(ReduceOp::Sum) && dtype.is_float(),
+        "the call has a factor; expected that only of a sum of floats"
+    );
+    let (len, kind) = (factor.len, factor.declared);
+    require!(
+        len == 1 && kind == TypeCode::of(dtype),
+        "the factor has {len} x {kind}; expected one {dtype}, for {declared}"
+    );
+    require!(
+        factor.place.is_host() || factor.place == place,
+        "the factor is in {:?}; expected host memory, or {place:?} like the input",
+        factor.place
+    );
+    check_region(factor, "the factor")
+}
+
+fn check_collective(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result<Signature> {
+    use Operation::*;
+    if let Some(root) = call.root {
+        require!(root < size, "root is {root}; expected a rank below {size}");
+    }
+    let is_root = call.root.is_none_or(|root| root == rank);
+    let Call { operation, input, output, input_layout, output_layout, in_place, .. } = call;
+    let nothing_like = |region: &Region| Region { len: 0, ..*region };
+    if !is_root && !*in_place {
+        match operation {
+            Reduce | Gather | GatherV => *output = nothing_like(input),
+            Scatter | ScatterV => *input = nothing_like(output),
+            _ => {}
+        }
+    }
+    check_region(input, "the input")?;
+    check_region(output, "the output")?;
+    let Region { dtype, declared, place, .. } = *input;
+    require!(output.declared == declared, "the output is {}; expected {declared}, like the input", output.declared);
+    require!(output.place == place, "the output is in {:?}; expected {place:?}, like the input", output.place);
+    if let Some(op) = &mut call.op {
+        if let Some(logical) = declared.logical() {
+            *op = logical.lower(*op)?;
+        }
+        let op = *op;
+        require!(op.accepts(dtype), "{op} cannot reduce {dtype}; expected an integer type");
+    }
+
+    let caller = Caller { rank, size, is_root, in_place: *in_place };
+    let count = match operation {
+        AllGather | AllGatherV | Gather | GatherV => {
+            caller.check_family(("output", output, output_layout), ("input", input))?
+        }
+        ReduceScatter | ReduceScatterV | Scatter | ScatterV => {
+            caller.check_family(("input", input, input_layout), ("output", output))?
+        }
+        AllToAllV => {
+            check_all_to_all_v((input, *input_layout), (output, *output_layout), rank, size)?;
+            0
+        }
+        Reduce if !is_root => {
+            *output = nothing_like(input);
+            input.len
+        }
+        _ => {
+            let len = input.len;
+            require!(output.len == len, "the output has {} elements; expected {len}, like the input", output.len);
+            if *operation == AllToAll {
+                require!(len % size == 0, "the input has {len} elements; expected a multiple of the {size} ranks");
+            }
+            check_apart(input, output, input.ptr == output.ptr)?;
+            len
+        }
+    };
+    *in_place = input.overlaps(output);
+
+    let (count, detail) = match input_layout.or(*output_layout) {
+        _ if operation.is_irregular() => (0, call.root.unwrap_or(0) as u32),
+        Some(Layout { counts, .. }) => (count, signature::checksum(counts.iter().map(|&count| count as u64))),
+        None => (count, call.root.map_or(call.list, |root| root as u32)),
+    };
+    Ok(Signature::new(*operation, declared, call.op, count, detail).on_device(!place.is_host()))
+}
+
+#[inline(always)]
+fn check_region(region: &Region, name: &str) -> Result<()> {
+    let Region { ptr, len, dtype, declared, .. } = *region;
+    if let Some(logical) = declared.logical() {
+        let (holder, width) = (logical.dtype(), logical.width());
+        require!(
+            dtype == holder && len % width == 0,
+            "{name} has {len} x {dtype}; expected {width} x {holder} for each {logical}"
+        );
+    }
+    if len > 0 {
+        require!(!ptr.is_null(), "{name} is a null pointer with {len} elements");
+        require!(ptr.addr() & (dtype.size() - 1) == 0, "{name} is at {ptr:?}; expected an address aligned for {dtype}");
+        require!(
+            region.bytes() <= isize::MAX as usize,
+            "{name} has {len} elements, which is more than memory can hold"
+        );
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn check_apart(input: &Region, output: &Region, as_if_in_place: bool) -> Result<()> {
+    require!(
+        as_if_in_place || !input.overlaps(output),
+        "the input and the output overlap; expected them apart, or in place"
+    );
+    Ok(())
+}
+
+#[derive(Clone, Copy)]
+struct Caller {
+    rank: usize,
+    size: usize,
+    is_root: bool,
+    in_place: bool,
+}
+
+impl Caller {
+    /// The gather and scatter family: one buffer has a block for every rank, and the other is this rank's block.
+    /// Returns the count that all ranks share: that of one block, or with a layout, of all.
+    #[inline(always)]
+    fn check_family(
+        self,
+        (full_name, full, layout): (&str, &mut Region, &mut Option<Layout<'_>>),
+        (part_name, part): (&str, &mut Region),
+    ) -> Result<usize> {
+        let Self { rank, size, is_root, in_place } = self;
+        let has_full = is_root || in_place;
+        let is_written = full_name == "output" || in_place || full.overlaps(part);
+        let (own, count) = match *layout {
+            Some(layout) if !has_full && layout.counts.is_empty() => (0..part.len, 0),
+            Some(layout) => {
+                let total = check_layout(layout, has_full.then_some(full.len), full_name, is_written, size)?;
+                (block_of(layout, rank), total)
+            }
+            None if in_place => {
+                let (len, count) = (full.len, full.len / size);
+                require!(len % size == 0, "the buffer has {len} elements; expected a multiple of the {size} ranks");
+                (rank * count..(rank + 1) * count, count)
+            }
+            None => {
+                let (len, count) = (full.len, part.len);
+                require!(
+                    !has_full || count.checked_mul(size) == Some(len),
+                    "the {full_name} has {len} elements; expected {}, which is the {part_name}'s {count} for each of {size} ranks",
+                    count as u128 * size as u128
+                );
+                (if has_full { rank * count..(rank + 1) * count } else { 0..count }, count)
+            }
+        };
+        if in_place {
+            *part = full.part(own.clone());
+        }
+        require!(
+            part.len == own.len(),
+            "the {part_name} has {} elements; expected {}, this rank's count",
+            part.len,
+            own.len()
+        );
+        if is_root {
+            check_apart(full, part, part.ptr == full.part(own).ptr)?;
+        } else {
+            (full.len, *layout) = (0, None);
+        }
+        Ok(count)
+    }
+}
+
+fn block_of(layout: Layout<'_>, rank: usize) -> Range<usize> {
+    // The offset of an empty block is not checked, so it must not be used.
+    layout.blocks().nth(rank).filter(|block| !block.is_empty()).unwrap_or_default()
+}
+
+/// Checks a layout, against its buffer's length if that is given. Returns the sum of the counts.
+fn check_layout(layout: Layout<'_>, len: Option<usize>, name: &str, is_written: bool, size: usize) -> Result<usize> {
+    let Layout { counts, offsets } = layout;
+    require!(counts.len() == size, "the {name} layout has {} counts; expected {size}, one for each rank", counts.len());
+    let total = counts.iter().try_fold(0usize, |total, &count| total.checked_add(count));
+    let total = total.ok_or_else(|| error!(InvalidArgument, "the counts of the {name} layout overflow when added"))?;
+    let Some(offsets) = offsets else {
+        let len = len.unwrap_or(total);
+        require!(len == total, "the {name} has {len} elements; expected {total}, the sum of its layout's counts");
+        return Ok(total);
+    };
+    require!(
+        offsets.len() == size,
+        "the {name} layout has {} offsets; expected {size}, one for each rank",
+        offsets.len()
+    );
+    let len = len.unwrap_or(usize::MAX - 1);
+    let blocks = layout.blocks().enumerate().filter(|(rank, _)| counts[*rank] > 0);
+    let (mut end, mut ascending) = (0, true);
+    for (rank, block) in blocks.clone() {
+        require!(
+            block.end <= len,
+            "block {rank} of the {name} is elements {block:?}; expected it within the {len} there are"
+        );
+        ascending &= block.start >= std::mem::replace(&mut end, block.end);
+    }
+    if is_written && !ascending {
+        for (rank, block) in blocks.clone() {
+            let mut earlier = blocks.clone().take_while(|(other, _)| *other < rank);
+            if let Some((other, _)) = earlier.find(|(_, other)| other.start < block.end && block.start < other.end) {
+                return Err(error!(
+                    InvalidArgument,
+                    "blocks {other} and {rank} of the {name} overlap; expected them apart"
+                ));
+            }
+        }
+    }
+    Ok(total)
+}
+
+fn check_all_to_all_v(
+    (input, send): (&Region, Option<Layout<'_>>),
+    (output, recv): (&Region, Option<Layout<'_>>),
+    rank: usize,
+    size: usize,
+) -> Result<()> {
+    let (send, recv) = (send.unwrap_or(Layout::counts(&[])), recv.unwrap_or(Layout::counts(&[])));
+    check_layout(send, Some(input.len), "input", false, size)?;
+    check_layout(recv, Some(output.len), "output", true, size)?;
+    let (sent, expected) = (send.counts[rank], recv.counts[rank]);
+    require!(sent == expected, "this rank receives {expected} elements from itself; expected {sent}, as it sends");
+    check_apart(input, output, input.ptr == output.ptr)?;
+    let same = |(a, b): (Range<usize>, Range<usize>)| a == b || (a.is_empty() && b.is_empty());
+    require!(
+        !input.overlaps(output) || send.blocks().zip(recv.blocks()).all(same),
+        "the send and receive layouts differ; expected them to be equal in place"
+    );
+    Ok(())
+}
+
+#[inline]
+pub(crate) fn check_transfer(transfer: &Transfer<'_>, size: usize) -> Result<()> {
+    match transfer.peer {
+        Some(peer) => require!(peer < size, "the peer is {peer}; expected a rank below {size}"),
+        None => require!(size > 1, "recv_any takes from another rank; expected a job of more than one"),
+    }
+    check_region(&transfer.region, "a buffer")
+}
+
+fn check_batch(transfers: &mut [Transfer<'_>], rank: usize, size: usize) -> Result<()> {
+    require!(transfers.len() <= MAX_BATCH, "there are {} transfers; expected at most {MAX_BATCH}", transfers.len());
+    transfers.iter_mut().for_each(|transfer| transfer.source = None);
+    for (index, Transfer { region, peer, is_send, key, .. }) in transfers.iter().enumerate() {
+        check_transfer(&transfers[index], size)?;
+        let place = transfers[0].region.place;
+        require!(
+            region.place == place,
+            "transfer {index} is in {:?}; expected {place:?}, like the first",
+            region.place
+        );
+        if *peer == Some(rank) {
+            let (this, other) = if *is_send { ("send to", "receive") } else { ("receive from", "send") };
+            let partner = transfer::partner_on_self(transfers, index).map(|partner| transfers[partner].region);
+            let Some(partner) = partner else {
+                return Err(error!(
+                    InvalidArgument,
+                    "a {this} self with tag {key}; expected its {other} in the same batch"
+                ));
+            };
+            let (ours, theirs) = (region.contents(), partner.contents());
+            let list = |contents: Contents| format!("{} x {}", contents.count(), contents.declared);
+            require!(ours == theirs, "a {this} self has {}; expected {}, like its {other}", list(ours), list(theirs));
+            check_apart(region, &partner, region.ptr == partner.ptr)?;
+        }
+    }
+    Ok(())
+}

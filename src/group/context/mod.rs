@@ -1,0 +1,311 @@
+//! One thread's view of a group: which call it is in, how it waits, and how a failure ends that call.
+
+mod abort;
+mod agree;
+mod blame;
+mod pace;
+mod progress;
+mod wait;
+
+use std::cell::Cell;
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use self::abort::AbortHandle;
+use self::pace::Pace;
+pub(crate) use self::progress::CallProgress;
+pub use self::wait::Waiter;
+use crate::group::control::{Awaited, ContextGuard, Control, Membership, Reservation, Track};
+use crate::platform::os::fork::Birth;
+use crate::types::error::{Error, ErrorKind, Result, require};
+use crate::types::signature::Signature;
+
+/// A rank's place in one group, and the call that one of its threads is making there.
+pub(crate) struct Context {
+    guard: Arc<ContextGuard>,
+    /// The same as the guard's. Every call reads it, and this copy saves following a pointer.
+    control: Arc<Control>,
+    birth: Birth,
+    track: Track,
+    backend: String,
+    rank: usize,
+    size: usize,
+    timeout: Duration,
+    activity: Cell<Activity>,
+    last_collective: Cell<Signature>,
+    pace: Cell<Pace>,
+    is_shrinking: Cell<bool>,
+}
+
+/// The call in progress.
+#[derive(Clone, Copy)]
+struct Activity {
+    name: &'static str,
+    is_collective: bool,
+    timeout: Duration,
+    /// When the clock started, if it did before the call first had to wait.
+    start: Option<Instant>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Snapshot {
+    activity: Activity,
+    signature: Signature,
+}
+
+impl Snapshot {
+    pub fn timeout(&self) -> Duration {
+        self.activity.timeout
+    }
+
+    /// Its number, if it is a collective.
+    pub fn sequence(&self) -> Option<u64> {
+        self.activity.is_collective.then(|| self.signature.sequence())
+    }
+
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { activity: Activity { timeout, ..self.activity }, ..self }
+    }
+}
+
+impl Context {
+    /// A group that is still connecting, and has been since `start`.
+    pub(crate) fn new(guard: ContextGuard, timeout: Duration, start: Instant) -> Self {
+        Self {
+            rank: guard.control.health.rank,
+            size: guard.control.membership.members.by_rank.len(),
+            birth: guard.control.node.birth,
+            control: Arc::clone(&guard.control),
+            guard: Arc::new(guard),
+            track: Track::Calls,
+            backend: String::new(),
+            timeout,
+            activity: Cell::new(Activity { name: "connect", is_collective: false, timeout, start: Some(start) }),
+            last_collective: Cell::default(),
+            pace: Cell::new(Pace::measure()),
+            is_shrinking: Cell::new(false),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn rank(&self) -> usize {
+        self.rank
+    }
+
+    #[inline]
+    pub(crate) fn size(&self) -> usize {
+        self.size
+    }
+
+    pub(crate) fn backend(&self) -> &str {
+        &self.backend
+    }
+
+    #[inline]
+    pub(crate) fn waiter(&self) -> Waiter<'_> {
+        Waiter::new(self)
+    }
+
+    pub(crate) fn host_of(&self, rank: usize) -> Option<usize> {
+        self.control.hosts.get(rank).copied()
+    }
+
+    pub(crate) fn job_rank(&self, rank: usize) -> Option<usize> {
+        self.control.membership.members.by_rank.get(rank).map(|member| member.node)
+    }
+
+    pub(crate) fn birth(&self) -> Birth {
+        self.birth
+    }
+
+    /// Another view of the same ranks, at the same point, for a second backend or thread.
+    pub(crate) fn sibling(&self) -> Self {
+        Self {
+            guard: Arc::clone(&self.guard),
+            control: Arc::clone(&self.control),
+            backend: self.backend.clone(),
+            activity: self.activity.clone(),
+            last_collective: self.last_collective.clone(),
+            pace: self.pace.clone(),
+            is_shrinking: self.is_shrinking.clone(),
+            ..*self
+        }
+    }
+
+    pub(crate) fn for_backend(&self, name: &str) -> Self {
+        Self { backend: name.into(), ..self.sibling() }
+    }
+
+    pub(crate) fn for_posted(&self) -> Self {
+        Self { track: Track::Posted, ..self.sibling() }
+    }
+
+    pub(crate) fn reserve_context_id(&self) -> Reservation {
+        self.guard.node_guard.reserve()
+    }
+
+    /// A group of some of the same ranks, which has yet to connect.
+    pub(crate) fn child(&self, reservation: Reservation, membership: Membership, rank: usize) -> Self {
+        Self::new(ContextGuard::new(reservation, membership, rank), self.timeout, Instant::now())
+    }
+
+    /// Returns whether this is the first time.
+    pub(crate) fn begin_shrinking(&self) -> bool {
+        !self.is_shrinking.replace(true)
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// The current call, for a thread that will watch over it after it has returned.
+    #[inline]
+    pub(crate) fn snapshot(&self) -> Snapshot {
+        Snapshot { activity: self.activity.get(), signature: self.signature() }
+    }
+
+    /// Makes a [`sibling`](Self::sibling) speak of that call.
+    pub(crate) fn recall(&self, snapshot: Snapshot) {
+        self.activity.set(snapshot.activity);
+        self.last_collective.set(snapshot.signature);
+    }
+
+    /// Gives one deadline to all the waiters that the current call will make.
+    pub(crate) fn start_clock(&self) {
+        self.start_clock_at(Instant::now());
+    }
+
+    pub(crate) fn start_clock_at(&self, start: Instant) {
+        self.activity.set(Activity { start: Some(start), ..self.activity.get() });
+    }
+
+    /// Poisons this rank and tells the others. Only the first error counts.
+    pub(crate) fn announce(&self, error: &Error) {
+        self.control().fail(error.clone(), self.sequence());
+    }
+
+    #[inline]
+    pub(crate) fn control(&self) -> &Arc<Control> {
+        &self.control
+    }
+
+    pub(crate) fn abort_handle(&self) -> AbortHandle {
+        AbortHandle::new(self.control())
+    }
+
+    /// The signature of the current collective.
+    #[inline]
+    pub(crate) fn signature(&self) -> Signature {
+        self.last_collective.get()
+    }
+
+    /// Starts a call. A collective, refused or not, takes the next sequence number, and gets its signature.
+    #[inline]
+    pub(crate) fn begin(
+        &self,
+        name: &'static str,
+        collective: Option<Signature>,
+        timeout: Option<Duration>,
+    ) -> Option<Signature> {
+        let timeout = timeout.unwrap_or(self.timeout);
+        self.activity.set(Activity { name, is_collective: collective.is_some(), timeout, start: None });
+        collective.map(|signature| signature.after(self.signature())).inspect(|&signature| self.record(signature))
+    }
+
+    #[inline]
+    fn record(&self, signature: Signature) {
+        self.last_collective.set(signature);
+        self.control().health.history.record(signature);
+    }
+
+    /// Fails if the communicator is poisoned.
+    #[inline]
+    pub(crate) fn check_usable(&self) -> Result<()> {
+        self.check_process()?;
+        self.own_failure().map_or(Ok(()), |error| Err(self.hand_out(error).during("the communicator has failed")))
+    }
+
+    /// Readies a failure for the program, which may only now stop calling its other groups.
+    #[cold]
+    fn hand_out(&self, error: Error) -> Error {
+        self.control().leave_cause_in_other_groups(&error);
+        self.control().export(error)
+    }
+
+    #[inline]
+    pub(crate) fn check_process(&self) -> Result<()> {
+        check_process(self.birth)
+    }
+
+    #[inline]
+    pub(crate) fn own_failure(&self) -> Option<Error> {
+        let health = &self.control().health;
+        health.is_troubled().then(|| health.own_failure()).flatten()
+    }
+
+    /// Fails a call before it sends anything, if the job has failed or one of `receivers` is gone.
+    #[inline]
+    pub(crate) fn check_can_send(&self, mut receivers: impl Iterator<Item = usize>) -> Result<()> {
+        let health = &self.control().health;
+        if !health.is_troubled() {
+            return Ok(());
+        }
+        let obstacle = health.fatal().or_else(|| receivers.find_map(|peer| health.obstacle(Awaited::Rank(peer), None)));
+        obstacle.map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn sequence(&self) -> Option<u64> {
+        self.snapshot().sequence()
+    }
+
+    fn describe_call(&self) -> String {
+        let activity = self.activity.get();
+        if activity.is_collective { self.signature().to_string() } else { activity.name.into() }
+    }
+
+    /// Ends the current call.
+    #[inline]
+    pub(crate) fn end<T>(&self, result: Result<T>) -> Result<T> {
+        result.inspect(|_| self.control.recorder.end(true)).map_err(|error| self.fail(error))
+    }
+
+    /// Ends the current call with `error`. Unless that is a refusal, it poisons this rank and tells the others.
+    #[cold]
+    pub(crate) fn fail(&self, error: Error) -> Error {
+        let control = self.control();
+        if error.is_refusal() && self.activity.get().is_collective {
+            self.record(self.signature().refused());
+            control.recorder.amend(self.signature().into());
+        }
+        if self.track == Track::Calls {
+            control.recorder.end(false);
+        }
+        control.set_awaited(self.track, None, false);
+        if error.is_refusal() {
+            return error.during(self.activity.get().name);
+        }
+        tracing::info!(rank = self.rank, kind = ?error.kind(), "{} failed: {error}", self.describe_call());
+        self.announce(&error);
+        // Here and now, since the program may be about to exit.
+        control.node.write_trace_after_failure();
+        let error = self.hand_out(error);
+        match error.kind() {
+            // These name their calls themselves, because other ranks pass them on.
+            ErrorKind::Timeout | ErrorKind::Mismatch => error,
+            _ => error.during(self.describe_call()),
+        }
+    }
+}
+
+#[inline]
+pub(crate) fn check_process(birth: Birth) -> Result<()> {
+    require!(birth.is_here(), "this is a forked child, and the communicator belongs to its parent; connect anew here");
+    Ok(())
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} of {} on {}", self.rank, self.size, self.backend)
+    }
+}

@@ -1,0 +1,223 @@
+//! The one way to wait: spin, yield, then sleep. This is where deadline, abort and peer death are noticed.
+
+use std::time::{Duration, Instant};
+use std::{hint, thread};
+
+use super::pace::Step;
+use super::{CallProgress, Context};
+use crate::bootstrap::config::Interrupt;
+use crate::group::control::{Awaited, Track};
+use crate::platform::sync;
+use crate::types::error::{Error, Result};
+
+/// Polls before the clock is first read. A few microseconds when a poll is a load from memory.
+const SPINS: u32 = 128;
+/// Every sleep is this short, so nothing has to wake the sleeper for an abort or a death.
+const LONGEST_SLEEP: Duration = Duration::from_millis(10);
+const SHORTEST_SLEEP: Duration = Duration::from_micros(200);
+/// Nothing wakes us when a device is done.
+const DEVICE_SLEEP: Duration = Duration::from_millis(1);
+/// How long a call goes on after hearing of a failure elsewhere. What it needs may already be on its way.
+pub(super) const GRACE: Duration = Duration::from_millis(15);
+/// A shorter stall is an ordinary part of a call, and no reason to time it.
+const RECORDED_FROM: Duration = Duration::from_micros(50);
+const FIRST_ASK_AFTER: Duration = Duration::from_millis(50);
+const ASK_AT_LEAST_EVERY: Duration = Duration::from_secs(1);
+/// A call counts as moving data for this long after it last did, or for a quarter of its timeout.
+const FLOWING_FOR: Duration = Duration::from_secs(1);
+
+/// A stretch of waiting with no progress.
+struct Stall {
+    since: Instant,
+    asked: Option<usize>,
+    ask_after: Duration,
+    doomed_since: Option<Instant>,
+}
+
+/// Waits on behalf of one call. See [`Group::waiter`](crate::Group::waiter).
+pub struct Waiter<'g> {
+    context: &'g Context,
+    spins: u32,
+    deadline: Option<Instant>,
+    /// When to ask whether the program wants to interrupt.
+    next_offer: Option<Instant>,
+    stall: Option<Stall>,
+    /// Whether a stall has ended since the deadline was set.
+    has_resumed: bool,
+    /// For the transport to keep up to date.
+    pub(crate) progress: CallProgress,
+}
+
+impl<'g> Waiter<'g> {
+    #[inline]
+    pub(super) fn new(context: &'g Context) -> Self {
+        Self {
+            context,
+            spins: 0,
+            deadline: None,
+            next_offer: None,
+            stall: None,
+            has_resumed: false,
+            progress: CallProgress::Unknown,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn context(&self) -> &'g Context {
+        self.context
+    }
+
+    /// Calls `poll` until it gives a value. Fails on the call's deadline, on abort, on a mismatch, or when a rank dies.
+    /// `peer` is the rank being waited for, or `None` if any will do.
+    pub fn until<T>(&mut self, peer: Option<usize>, mut poll: impl FnMut() -> Option<T>) -> Result<T> {
+        loop {
+            if let Some(value) = poll() {
+                self.progressed();
+                return Ok(value);
+            }
+            self.nap(peer)?;
+        }
+    }
+
+    /// One step of [`until`](Self::until).
+    pub(crate) fn nap(&mut self, peer: Option<usize>) -> Result<()> {
+        self.pause(|| peer.map_or(Awaited::Any, Awaited::Rank), 1).map(|limit| limit.map_or((), thread::sleep))
+    }
+
+    /// For a waiter that serves one transfer after another.
+    pub(crate) fn renew(&mut self) {
+        (self.deadline, self.has_resumed, self.progress) = (None, false, CallProgress::Unknown);
+    }
+
+    /// Calls `is_done` until it says so, for work on this rank's own device or in a vendor's library.
+    pub(crate) fn until_device(&mut self, is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+        self.until_device_or(is_done, || None)
+    }
+
+    /// As `until_device`, with no deadline, for a call that a watchdog is timing.
+    pub(crate) fn until_watched(&mut self, is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+        self.deadline = Some(sync::deadline(Instant::now(), Duration::MAX));
+        self.until_device(is_done)
+    }
+
+    /// As `until_device`. At the deadline, `blame` may give a better error than the current call can.
+    pub(crate) fn until_device_or(
+        &mut self,
+        mut is_done: impl FnMut() -> Result<bool>,
+        blame: impl Fn() -> Option<Error>,
+    ) -> Result<()> {
+        while !is_done()? {
+            // A little early, so that `pause` does not get there first.
+            if self.deadline.is_some_and(|deadline| Instant::now() + 2 * DEVICE_SLEEP >= deadline) {
+                blame().map_or(Ok(()), Err)?;
+            }
+            if let Some(limit) = self.pause(|| Awaited::Device, 4)? {
+                thread::sleep(limit.min(DEVICE_SLEEP));
+            }
+        }
+        self.progressed();
+        Ok(())
+    }
+
+    /// To be called whenever a poll succeeds.
+    #[inline]
+    pub(crate) fn progressed(&mut self) {
+        self.spins = 0;
+        if self.stall.take().is_some() {
+            self.has_resumed = true;
+            self.context.control().set_awaited(self.context.track, None, false);
+        }
+    }
+
+    /// To be called whenever a poll fails; `cost` is about how many loads from memory that poll was worth. If it
+    /// returns a time, the caller should sleep for at most that long, in whatever way its peer can end early.
+    #[inline]
+    pub(crate) fn pause(&mut self, awaited: impl FnOnce() -> Awaited, cost: u32) -> Result<Option<Duration>> {
+        if self.spin(cost) { Ok(None) } else { self.pause_long(awaited()) }
+    }
+
+    /// The quick part of [`pause`](Self::pause). Returns false if it is time for the rest.
+    #[inline]
+    pub(crate) fn spin(&mut self, cost: u32) -> bool {
+        let spins = self.spins < SPINS && !self.context.pace.get().shares_core;
+        if spins {
+            self.spins += cost;
+            hint::spin_loop();
+        }
+        spins
+    }
+
+    #[inline(never)]
+    fn pause_long(&mut self, awaited: Awaited) -> Result<Option<Duration>> {
+        let (context, now) = (self.context, Instant::now());
+        let (control, activity) = (context.control(), context.activity.get());
+        let deadline =
+            *self.deadline.get_or_insert_with(|| sync::deadline(activity.start.unwrap_or(now), activity.timeout));
+        if self.stall.is_none() {
+            control.set_flowing(context.track, self.has_resumed.then(|| now + FLOWING_FOR.min(activity.timeout / 4)));
+        }
+        let stall =
+            self.stall.get_or_insert(Stall { since: now, asked: None, ask_after: FIRST_ASK_AFTER, doomed_since: None });
+        let stalled = now - stall.since;
+        control.set_awaited(context.track, Some(awaited), stalled >= FIRST_ASK_AFTER);
+        if context.track == Track::Calls && stalled >= RECORDED_FROM {
+            control.recorder.note_stall(stall.since, stalled, awaited.rank().and_then(|peer| context.job_rank(peer)));
+        }
+
+        if control.health.is_troubled() {
+            if let Some(error) = control.health.own_failure() {
+                return Err(error);
+            }
+            // Never on first sight: the caller has to poll once more, for what the peer sent before it went.
+            if let Some(error) = control.health.obstacle(awaited, context.sequence())
+                && now - *stall.doomed_since.get_or_insert(now) >= GRACE
+            {
+                return Err(error);
+            }
+        }
+        if now >= deadline {
+            return Err(context.blame_timeout(awaited, self.progress));
+        }
+        // Data may flow although the control links are cut, so the call too has to have stood still for that long.
+        if stalled >= control.node.host_timeout
+            && let Some(peer) = control.health.expired(awaited)
+        {
+            return Err(context.blame_host(peer));
+        }
+        if now >= *self.next_offer.get_or_insert(now + Interrupt::ASK_EVERY) {
+            self.next_offer = None;
+            control.node.interrupt.check(context.rank)?;
+        }
+        if context.stay_awake(now, stalled) {
+            return Ok(None);
+        }
+        if stalled >= FIRST_ASK_AFTER {
+            // Asking also opens a link, over which we would hear of the end of the last rank that could still send.
+            let peer = awaited.rank().or_else(|| control.health.first_present());
+            if std::mem::replace(&mut stall.asked, peer) != peer || stalled >= stall.ask_after {
+                stall.ask_after = stalled + stalled.min(ASK_AT_LEAST_EVERY);
+                peer.inspect(|&peer| control.ask(control.member(peer)));
+            }
+        }
+        let longest = if stall.doomed_since.is_some() { GRACE / 3 } else { LONGEST_SLEEP };
+        Ok(Some((stalled / 4).clamp(SHORTEST_SLEEP, longest).min(deadline - now)))
+    }
+}
+
+impl Context {
+    /// Spins or yields once, unless it is time to sleep.
+    fn stay_awake(&self, now: Instant, stalled: Duration) -> bool {
+        let mut pace = self.pace.get();
+        let step = pace.step(now, stalled);
+        match step {
+            Step::Spin => hint::spin_loop(),
+            Step::Yield => {
+                thread::yield_now();
+                pace.note_yield(now, Instant::now());
+            }
+            Step::Sleep => {}
+        }
+        self.pace.set(pace);
+        step != Step::Sleep
+    }
+}

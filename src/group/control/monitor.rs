@@ -1,0 +1,62 @@
+//! Runs the failure machine by the real clock, for any thread.
+
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use crate::group::failure::{Action, Machine};
+use crate::platform::os::fork::Birth;
+use crate::platform::os::poll::Waker;
+use crate::platform::sync::lock;
+
+/// The closures that are given the machine must not log or drop a group, since either may need the machine again.
+pub(super) struct Monitor {
+    machine: Mutex<Machine>,
+    epoch: Instant,
+    pub birth: Birth,
+    /// That of the control thread. A job of one rank has none.
+    pub waker: Option<Waker>,
+}
+
+impl Monitor {
+    pub fn new(machine: Machine, waker: Option<Waker>) -> Self {
+        Self { machine: Mutex::new(machine), epoch: Instant::now(), birth: Birth::here(), waker }
+    }
+
+    pub fn read<T>(&self, read: impl FnOnce(&Machine) -> T) -> T {
+        read(&lock(&self.machine))
+    }
+
+    /// For callers. The control thread carries out what comes of it.
+    pub fn change<T>(&self, change: impl FnOnce(&mut Machine) -> T) -> T {
+        let result = self.run(change);
+        match &self.waker {
+            Some(waker) => waker.wake(),
+            None => lock(&self.machine).actions.clear(),
+        }
+        result
+    }
+
+    /// For the control thread, which needs no waking.
+    pub fn run<T>(&self, change: impl FnOnce(&mut Machine) -> T) -> T {
+        let mut machine = lock(&self.machine);
+        machine.advance(self.epoch.elapsed());
+        let result = change(&mut machine);
+        machine.tick();
+        result
+    }
+
+    /// Exchanges an empty list for the machine's actions.
+    pub fn take_actions(&self, actions: &mut Vec<Action>) {
+        std::mem::swap(actions, &mut lock(&self.machine).actions);
+    }
+
+    /// A time as a number that fits an atomic.
+    pub fn stamp(&self, time: Instant) -> u64 {
+        time.saturating_duration_since(self.epoch).as_micros() as u64
+    }
+
+    /// How soon the machine has to be run even if nothing happens.
+    pub fn due_in(&self) -> Option<Duration> {
+        self.read(Machine::due).map(|due| due.saturating_sub(self.epoch.elapsed()))
+    }
+}

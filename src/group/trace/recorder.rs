@@ -1,0 +1,244 @@
+//! Rings of the last calls. One thread writes each with no lock, and any thread reads.
+//!
+//! Reading the clock twice would cost a small call a third of its time, so those are timed only now and then. A call
+//! that is large, or that has to wait, is always timed.
+
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+use std::time::{Duration, Instant};
+
+use crate::types::buffer::Contents;
+use crate::types::logical_type::TypeCode;
+use crate::types::operation::Operation;
+use crate::types::signature::Signature;
+use crate::types::transfer::Transfer;
+
+const LENGTH: u64 = 256;
+const ALWAYS_TIMED_FROM: usize = 64 << 10;
+/// Timing a call costs about 0.2% of this, so one is timed in each such stretch of calls.
+const SAMPLE_EVERY_NS: u64 = 50_000;
+const LONGEST_STRIDE: u64 = 128;
+
+const RUNNING: u64 = 1;
+const DONE: u64 = 2;
+const FAILED: u64 = 3;
+
+/// What a call is: a collective's signature, or the like of one with no sequence number.
+#[derive(Clone, Copy)]
+pub(crate) struct Subject([u64; 3]);
+
+impl From<Signature> for Subject {
+    #[inline]
+    fn from(signature: Signature) -> Self {
+        Self(signature.0)
+    }
+}
+
+impl Subject {
+    pub const SYNCHRONIZE: Self = Self([1 << 63, 0, 0]);
+
+    /// Of several transfers, this keeps the first and their number.
+    #[inline]
+    pub fn of(transfers: &[Transfer<'_>]) -> Self {
+        let Some(first) = transfers.first() else { return Self([0; 3]) };
+        let (kind, dtype) = (u64::from(first.is_send), u64::from(first.region.declared.0));
+        let (count, peer) = (transfers.len().min(1023) as u64, first.peer.map_or(0, |peer| peer as u64 + 1));
+        let address = dtype << 56 | peer << 32 | first.key & u64::from(u32::MAX);
+        Self([(count << 5 | kind) << 48, first.region.len as u64, address])
+    }
+
+    pub(super) fn collective(self) -> Option<Signature> {
+        Some(Signature(self.0)).filter(|signature| signature.sequence() != 0)
+    }
+
+    /// The operation and its arguments.
+    pub(super) fn describe(self) -> (&'static str, Option<String>) {
+        if let Some(signature) = self.collective() {
+            return (signature.operation().map_or("refused", Operation::name), signature.arguments());
+        }
+        let (kind, [_, len, address]) = (self.0[0] >> 48, self.0);
+        let (is_send, contents) =
+            (kind % 2 == 1, Contents { declared: TypeCode((address >> 56) as u8), elements: len });
+        let peer = (address << 8 >> 40).checked_sub(1).map_or("any rank".into(), |peer| format!("rank {peer}"));
+        let (way, tag) = (if is_send { "to" } else { "from" }, address as u32);
+        let first = format!("{contents}, {way} {peer}, tag {tag}");
+        match kind >> 5 {
+            0 => ("batch", None),
+            1 => (if is_send { "send" } else { "recv" }, Some(first)),
+            1024.. => ("synchronize", None),
+            count => {
+                ("batch", Some(format!("{count}{} transfers, first {first}", if count == 1023 { "+" } else { "" })))
+            }
+        }
+    }
+}
+
+/// Nanoseconds since the first time that the process asked. Never 0.
+pub(super) fn stamp(time: Instant) -> u64 {
+    static EPOCH: OnceLock<Instant> = OnceLock::new();
+    time.saturating_duration_since(*EPOCH.get_or_init(|| time)).as_nanos() as u64 + 1
+}
+
+#[cold]
+#[inline(never)]
+fn now() -> u64 {
+    stamp(Instant::now())
+}
+
+#[derive(Default)]
+#[repr(align(64))]
+struct Entry {
+    /// The call's number times four, plus its state; 0 while the entry is being written.
+    version: AtomicU64,
+    subject: [AtomicU64; 3],
+    /// 0 if the call is not timed.
+    start: AtomicU64,
+    end: AtomicU64,
+    /// The longest stall, and one more than the rank of the job that it was for.
+    waited: AtomicU64,
+    waited_for: AtomicU64,
+}
+
+pub(crate) struct Record {
+    pub(super) subject: Subject,
+    pub(super) is_posted: bool,
+    pub(super) state: &'static str,
+    pub(super) start: Option<u64>,
+    pub(super) duration: Option<u64>,
+    pub(super) waited: Option<(u64, usize)>,
+}
+
+struct Ring {
+    entries: Box<[Entry; LENGTH as usize]>,
+    begun: AtomicU64,
+}
+
+impl Default for Ring {
+    fn default() -> Self {
+        Self { entries: Box::new(std::array::from_fn(|_| Entry::default())), begun: AtomicU64::new(0) }
+    }
+}
+
+impl Ring {
+    #[inline]
+    fn entry(&self, number: u64) -> &Entry {
+        &self.entries[(number % LENGTH) as usize]
+    }
+
+    #[inline]
+    fn begin(&self, number: u64, subject: Subject, start: u64) {
+        let entry = self.entry(number);
+        entry.version.store(0, Relaxed);
+        fence(Release);
+        entry.subject.iter().zip(subject.0).for_each(|(word, value)| word.store(value, Relaxed));
+        entry.start.store(start, Relaxed);
+        entry.waited.store(0, Relaxed);
+        entry.version.store(4 * number + RUNNING, Release);
+        self.begun.store(number, Relaxed);
+    }
+
+    /// Returns the call's duration, if it was timed.
+    #[inline]
+    fn end(&self, number: u64, is_ok: bool) -> Option<u64> {
+        let entry = Some(self.entry(number)).filter(|entry| entry.version.load(Relaxed) == 4 * number + RUNNING)?;
+        let duration = Some(entry.start.load(Relaxed)).filter(|&start| start != 0).map(|start| {
+            let end = now();
+            entry.end.store(end, Relaxed);
+            end.saturating_sub(start)
+        });
+        entry.version.store(4 * number + if is_ok { DONE } else { FAILED }, Release);
+        duration
+    }
+
+    fn read(&self, number: u64, is_posted: bool) -> Option<Record> {
+        let entry = self.entry(number);
+        let version = entry.version.load(Acquire);
+        let subject = Subject([0, 1, 2].map(|word| entry.subject[word].load(Acquire)));
+        let [start, end, waited, waited_for] =
+            [&entry.start, &entry.end, &entry.waited, &entry.waited_for].map(|word| word.load(Acquire));
+        (version / 4 == number && entry.version.load(Relaxed) / 4 == number).then(|| Record {
+            subject,
+            is_posted,
+            state: ["", "running", "done", "failed"][version as usize % 4],
+            start: (start != 0).then_some(start),
+            duration: (start != 0 && version % 4 != RUNNING).then(|| end.saturating_sub(start)),
+            waited: waited_for.checked_sub(1).filter(|_| waited != 0).map(|node| (waited, node as usize)),
+        })
+    }
+
+    fn recent(&self, is_posted: bool) -> impl Iterator<Item = Record> {
+        (1..=self.begun.load(Relaxed))
+            .rev()
+            .take(LENGTH as usize)
+            .filter_map(move |number| self.read(number, is_posted))
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Recorder {
+    calls: Ring,
+    /// The number of the next call to be timed, whatever its size.
+    next_timed: AtomicU64,
+    posted: OnceLock<Ring>,
+}
+
+impl Recorder {
+    /// How many calls have begun.
+    pub fn calls(&self) -> u64 {
+        self.calls.begun.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn begin(&self, subject: Subject, bytes: usize) {
+        let number = self.calls() + 1;
+        let is_timed = number >= self.next_timed.load(Relaxed) || bytes >= ALWAYS_TIMED_FROM;
+        self.calls.begin(number, subject, if is_timed { now() } else { 0 });
+    }
+
+    /// Ends the latest call, if it is still running.
+    #[inline]
+    pub fn end(&self, is_ok: bool) {
+        let number = self.calls();
+        if let Some(duration) = self.calls.end(number, is_ok) {
+            self.next_timed.store(number + (SAMPLE_EVERY_NS / duration.max(1)).clamp(1, LONGEST_STRIDE), Relaxed);
+        }
+    }
+
+    /// Replaces what the latest call is recorded as.
+    pub fn amend(&self, subject: Subject) {
+        self.calls.begin(self.calls(), subject, now());
+    }
+
+    /// The running call has made no progress for a while, waiting for `node` if for any one rank.
+    pub fn note_stall(&self, since: Instant, stalled: Duration, node: Option<usize>) {
+        let (entry, stalled) = (self.calls.entry(self.calls()), stalled.as_nanos() as u64);
+        if entry.version.load(Relaxed) % 4 == RUNNING {
+            if entry.start.load(Relaxed) == 0 {
+                entry.start.store(stamp(since), Relaxed);
+            }
+            if let Some(node) = node.filter(|_| stalled > entry.waited.load(Relaxed)) {
+                entry.waited_for.store(node as u64 + 1, Relaxed);
+                entry.waited.store(stalled, Release);
+            }
+        }
+    }
+
+    /// Returns the number to end it with. Posted transfers end in any order.
+    pub fn begin_posted(&self, transfer: &Transfer<'_>) -> u64 {
+        let ring = self.posted.get_or_init(Ring::default);
+        let number = ring.begun.load(Relaxed) + 1;
+        let is_timed = number % LONGEST_STRIDE == 1 || transfer.region.bytes() >= ALWAYS_TIMED_FROM;
+        ring.begin(number, Subject::of(std::slice::from_ref(transfer)), if is_timed { now() } else { 0 });
+        number
+    }
+
+    pub fn end_posted(&self, number: u64, is_ok: bool) {
+        self.posted.get().and_then(|ring| ring.end(number, is_ok));
+    }
+
+    /// The calls and then the posted transfers, each newest first.
+    pub fn recent(&self) -> Vec<Record> {
+        self.calls.recent(false).chain(self.posted.get().into_iter().flat_map(|ring| ring.recent(true))).collect()
+    }
+}

@@ -1,0 +1,193 @@
+//! The channel of every host backend. It is the communicator's own mailbox, on loan to another thread.
+
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use super::mailbox::{Access, Courier, HostAccess, Mailbox, Wire};
+#[cfg(device)]
+use super::staging::PostedStaging;
+use crate::comm::channel::Channel;
+use crate::comm::validate::check_transfer;
+use crate::group::context::Context;
+use crate::group::context::Waiter;
+use crate::platform::sync::lock;
+use crate::types::buffer::{Buf, BufMut, Place};
+use crate::types::error::{Result, error, require};
+use crate::types::transfer::Transfer;
+
+/// Where a mailbox goes back to.
+pub(crate) type Shelf<W> = Arc<Mutex<Option<Mailbox<W>>>>;
+
+pub(crate) struct Posted<W: Wire> {
+    /// `None` only during the drop.
+    mailbox: Option<Mailbox<W>>,
+    shelf: Shelf<W>,
+    /// By id. Those that have finished are stale.
+    transfers: Vec<Transfer<'static>>,
+    has_failed: bool,
+    #[cfg(device)]
+    pub staging: Option<PostedStaging>,
+    context: Context,
+}
+
+enum Errand<'a> {
+    Post(usize),
+    /// With its serial.
+    PutBack(&'a Transfer<'a>, u64),
+    Advance,
+}
+
+impl Errand<'_> {
+    /// # Safety
+    /// As for [`Courier::post`] or [`Courier::put_back`].
+    unsafe fn run(self, mut courier: Courier<'_, '_, '_, impl Wire, impl Access>) -> Result<bool> {
+        match self {
+            // SAFETY: the caller's promise.
+            Self::Post(id) => unsafe { courier.post(id) }.map(|()| true),
+            // SAFETY: the caller's promise.
+            Self::PutBack(message, serial) => unsafe { courier.put_back(message, serial) }.map(|()| true),
+            Self::Advance => courier.advance(),
+        }
+    }
+}
+
+impl<W: Wire> Posted<W> {
+    pub fn new(mailbox: Mailbox<W>, shelf: Shelf<W>, context: Context) -> Self {
+        Self {
+            mailbox: Some(mailbox),
+            shelf,
+            transfers: Vec::new(),
+            has_failed: false,
+            #[cfg(device)]
+            staging: None,
+            context,
+        }
+    }
+
+    /// Readies the staging that a buffer on a device needs.
+    #[cfg_attr(not(device), expect(unused_variables))]
+    fn reach(&mut self, context: &Context, transfer: &Transfer<'_>) -> Result<()> {
+        #[cfg(device)]
+        if let Some(staging) = self.staging.as_mut().filter(|_| !transfer.region.place.is_host()) {
+            // SAFETY: the transfer's buffer promises that its stream is alive.
+            unsafe { staging.take_over(context, transfer.region.place) }?;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Channel::post`], if that is the errand. A buffer must have been through [`reach`](Self::reach).
+    unsafe fn run(&mut self, waiter: &mut Waiter<'_>, errand: Errand<'_>) -> Result<bool> {
+        let Some(mailbox) = self.mailbox.as_mut().filter(|_| !self.has_failed) else {
+            return Err(error!(Backend, "the channel has failed"));
+        };
+        let transfers = &mut self.transfers[..];
+        self.has_failed = true;
+        #[cfg(device)]
+        if let Some(staging) = self.staging.as_mut().filter(|staging| staging.is_in_use()) {
+            let frees_a_buffer = matches!(errand, Errand::PutBack(..));
+            let progressed = staging.with_windows(waiter.context(), |access| {
+                // SAFETY: the caller's promise, and windows reach both kinds of memory.
+                let progressed = unsafe { errand.run(Courier { mailbox, access, waiter, transfers }) }?;
+                if frees_a_buffer || !mailbox.done.is_empty() {
+                    access.release()?;
+                }
+                Ok(progressed)
+            });
+            return progressed.inspect(|_| self.has_failed = false);
+        }
+        // SAFETY: the caller's promise, and no transfer has been on a device.
+        unsafe { errand.run(Courier { mailbox, access: &mut HostAccess, waiter, transfers }) }
+            .inspect(|_| self.has_failed = false)
+    }
+}
+
+// SAFETY: the mailbox uses only unfinished transfers, and the drop abandons the wire if there are any.
+unsafe impl<W: Wire> Channel for Posted<W> {
+    unsafe fn post(&mut self, waiter: &mut Waiter<'_>, id: usize, transfer: Transfer<'static>) -> Result<()> {
+        self.reach(waiter.context(), &transfer)?;
+        if self.transfers.len() <= id {
+            self.transfers.resize_with(id + 1, || Transfer::recv_any(BufMut::new::<u8>(&mut [])));
+        }
+        self.transfers[id] = transfer;
+        self.mailbox.iter_mut().for_each(|mailbox| mailbox.wire.begin(&self.transfers[id..=id]));
+        // SAFETY: the caller's promise.
+        unsafe { self.run(waiter, Errand::Post(id)) }.map(drop)
+    }
+
+    fn poll(&mut self, waiter: &mut Waiter<'_>, done: &mut dyn FnMut(usize, usize)) -> Result<bool> {
+        // SAFETY: this posts nothing, and the buffers posted earlier are still lent.
+        let mut progressed = unsafe { self.run(waiter, Errand::Advance) }?;
+        let Some(mailbox) = &mut self.mailbox else { return Ok(false) };
+        for id in std::mem::take(&mut mailbox.done) {
+            let peer = self.transfers[id].source.or(self.transfers[id].peer).unwrap_or_default();
+            // Nothing drives the wire once the last transfer has been reported.
+            let wrote_last = self.transfers[id].is_send || mailbox.wire.lends(peer, self.transfers[id].region.into());
+            if !wrote_last || mailbox.wire.has_sent(waiter.context(), peer).inspect_err(|_| self.has_failed = true)? {
+                progressed = true;
+                done(id, peer);
+            } else {
+                mailbox.done.push(id);
+            }
+        }
+        mailbox.forget_quiet_peers();
+        Ok(progressed)
+    }
+
+    fn cancel(&mut self, id: usize) -> bool {
+        self.mailbox
+            .as_mut()
+            .zip(self.transfers.get(id))
+            .is_some_and(|(mailbox, transfer)| mailbox.cancel(id, transfer))
+    }
+
+    fn arrival(&self, id: usize) -> u64 {
+        self.mailbox.as_ref().map_or(0, |mailbox| mailbox.serial_of(id))
+    }
+
+    fn put_back(
+        &mut self,
+        waiter: &mut Waiter<'_>,
+        message: Buf<'_>,
+        from: usize,
+        tag: u32,
+        arrival: u64,
+    ) -> Result<()> {
+        let place = message.place();
+        require!(self.carries(place), "the message is in {place:?}; expected memory that the channel carries");
+        let message = Transfer::send(message, from).tag(tag);
+        check_transfer(&message, self.context.size())?;
+        self.reach(waiter.context(), &message)?;
+        // SAFETY: checked and reached just now, and borrowed until this returns.
+        unsafe { self.run(waiter, Errand::PutBack(&message, arrival)) }.map(drop)
+    }
+
+    fn carries(&self, place: Place) -> bool {
+        #[cfg(device)]
+        if self.staging.as_ref().is_some_and(|staging| staging.reaches(place)) {
+            return true;
+        }
+        place.is_host()
+    }
+
+    fn wait(&mut self, waiter: &mut Waiter<'_>, peer: Option<usize>) -> Result<()> {
+        self.mailbox.as_mut().map_or(Ok(()), |mailbox| mailbox.pause(waiter, |_| peer))
+    }
+
+    fn waker(&mut self) -> Waker {
+        self.mailbox.as_mut().map_or_else(|| Waker::noop().clone(), |mailbox| mailbox.wire.waker())
+    }
+}
+
+impl<W: Wire> Drop for Posted<W> {
+    fn drop(&mut self) {
+        let Some(mut mailbox) = self.mailbox.take() else { return };
+        if self.has_failed || !mailbox.is_idle() || !mailbox.done.is_empty() {
+            let rank = self.context.rank();
+            self.context
+                .announce(&error!(Aborted by rank, "rank {rank} dropped its channel with transfers unfinished"));
+            return mailbox.wire.abandon();
+        }
+        *lock(&self.shelf) = Some(mailbox);
+    }
+}

@@ -1,0 +1,137 @@
+//! Non-blocking TCP sockets, which report their troubles as Linux's do.
+
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::time::Duration;
+
+use socket2::{SockRef, TcpKeepalive};
+
+use super::fork::Private;
+pub(crate) use super::system::socket::{is_delivered, is_exhaustion, was_closed_by_owner};
+use super::system::{poll, socket as system};
+
+/// The most to give to one read or write. macOS refuses 2 GiB, and Windows would hold on to all of it.
+#[cfg(feature = "tcp")]
+pub(crate) const LONGEST_PIECE: usize = 16 << 20;
+
+pub(crate) type Stream = Private<TcpStream>;
+pub(crate) type ListeningSocket = Private<TcpListener>;
+
+pub(crate) fn listen(address: SocketAddr) -> io::Result<ListeningSocket> {
+    let listening = ListeningSocket::open(|| system::create(address).map(Into::into))?;
+    SockRef::from(&*listening).bind(&address.into())?;
+    SockRef::from(&*listening).listen(system::BACKLOG)?;
+    Ok(listening)
+}
+
+pub(crate) fn accept(listening: &ListeningSocket) -> io::Result<Stream> {
+    Private::open(|| SockRef::from(&**listening).accept().map(|(stream, _)| stream.into()))
+}
+
+/// Starts to connect. Until that is done, reads and writes would block; if it fails, they give the reason.
+/// It applies [`watch`] first, since Windows would refuse that while it is connecting.
+pub(crate) fn dial(address: SocketAddr, watched: Option<Watch>) -> io::Result<Stream> {
+    let stream = Stream::open(|| system::create(address).map(Into::into))?;
+    stream.set_nodelay(true)?;
+    let _ = watched.map(|how| watch(&stream, how));
+    system::start_connecting(&stream, address)?;
+    // With nothing listening on a local port, the kernel may pick that same port and connect the socket to itself.
+    if stream.local_addr().is_ok_and(|own| own == address) {
+        return Err(ErrorKind::ConnectionRefused.into());
+    }
+    Ok(stream)
+}
+
+/// Having a peer's address is not enough, since Windows tells that from the start.
+pub(crate) fn is_connected(stream: &TcpStream) -> bool {
+    let mut entries = [poll::entry(stream, false, true)];
+    poll::wait(&mut entries, Some(Duration::ZERO));
+    entries[0].revents == entries[0].events
+}
+
+/// When the kernel gives a connection up for a host's silence. A stopped or busy process still answers, through its kernel.
+#[derive(Clone, Copy)]
+pub(crate) enum Watch {
+    /// After about this long.
+    Control(Duration),
+    /// Not before this long, and never for a receiver that leaves its window shut.
+    Data(Duration),
+}
+
+pub(crate) fn watch(stream: &TcpStream, watch: Watch) -> io::Result<()> {
+    /// Linux takes no more.
+    const LONGEST_INTERVAL: Duration = Duration::from_secs(32767);
+    /// An idle data link is probed at least this often, so that no firewall forgets it.
+    const DATA_IDLE: Duration = Duration::from_secs(15);
+    let (idle, interval, retries) = match watch {
+        Watch::Control(limit) => {
+            let quarter = (limit / 4).max(Duration::from_secs(1));
+            (quarter, quarter, 3)
+        }
+        Watch::Data(limit) => (DATA_IDLE, (limit / 4).max(DATA_IDLE), 9),
+    };
+    let probes =
+        TcpKeepalive::new().with_time(idle.min(LONGEST_INTERVAL)).with_interval(interval.min(LONGEST_INTERVAL));
+    SockRef::from(stream).set_tcp_keepalive(&probes.with_retries(retries))?;
+    match watch {
+        Watch::Control(limit) => system::limit_resending(stream, limit),
+        Watch::Data(limit) => system::keep_resending(stream, limit.saturating_mul(2)),
+    }
+}
+
+/// Whether closing the socket, also by the death of this process, resets the connection instead of sending a FIN.
+pub(crate) fn reset_on_close(stream: &TcpStream, resets: bool) {
+    let _ = SockRef::from(stream).set_linger(resets.then_some(Duration::ZERO));
+}
+
+/// Writes without raising SIGPIPE, which `write_vectored` would.
+#[inline]
+pub(crate) fn send(stream: &TcpStream, pieces: &[IoSlice<'_>]) -> io::Result<usize> {
+    match pieces {
+        [only] => SockRef::from(stream).send_with_flags(only, system::SEND_FLAGS),
+        _ => SockRef::from(stream).send_vectored_with_flags(pieces, system::SEND_FLAGS),
+    }
+    .map_err(|error| explain(stream, error))
+}
+
+#[inline]
+pub(crate) fn receive(mut stream: &TcpStream, pieces: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+    match pieces {
+        [only] => stream.read(only),
+        _ => stream.read_vectored(pieces),
+    }
+    .map_err(|error| explain(stream, error))
+}
+
+/// Other systems say "not connected" both while they are connecting and after that has failed. A write that follows a
+/// refusal may also look like a reset, and only a refusal confirms a death.
+#[inline]
+fn explain(stream: &TcpStream, error: io::Error) -> io::Error {
+    if cfg!(target_os = "linux") {
+        return error;
+    }
+    let error = match error.kind() {
+        ErrorKind::NotConnected => stream.take_error().unwrap_or_else(Some).unwrap_or(ErrorKind::WouldBlock.into()),
+        ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => stream.take_error().ok().flatten().unwrap_or(error),
+        _ => error,
+    };
+    // Windows' word for a write that was answered with a reset.
+    if error.kind() == ErrorKind::ConnectionAborted { ErrorKind::ConnectionReset.into() } else { error }
+}
+
+/// Loopback has no congestion to control, and an algorithm that paces its packets, such as BBR, only slows it down.
+#[cfg(feature = "tcp")]
+pub(crate) fn tune_for_data(stream: &TcpStream) {
+    if stream.peer_addr().is_ok_and(|address| address.ip().is_loopback()) {
+        #[cfg(target_os = "linux")]
+        let _ = SockRef::from(stream).set_tcp_congestion(b"reno");
+    }
+}
+
+/// Reads and drops what has arrived, up to a bound, so that closing sends a FIN and not a reset. Returns whether more
+/// may come.
+pub(crate) fn discard_input(mut stream: &TcpStream) -> bool {
+    let mut bin = [0; 16 << 10];
+    let last = (0..1024).map(|_| stream.read(&mut bin)).find(|read| !matches!(read, Ok(1..)));
+    last.is_none_or(|read| read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock))
+}

@@ -1,0 +1,131 @@
+//! A forked child has our memory and descriptors, but none of our threads, and is no rank of the job.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::io;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, MutexGuard, Once};
+
+use crate::platform::sync::lock;
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+/// Held while a socket is opened or closed, and across a fork, so that the child's list is exact.
+static SOCKETS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+
+thread_local! {
+    static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, BTreeSet<RawFd>>>>> = const { Cell::new(None) };
+}
+
+extern "C" fn before_fork() {
+    HELD.set(Some(ManuallyDrop::new(lock(&SOCKETS))));
+}
+
+extern "C" fn in_parent() {
+    drop(HELD.take().map(ManuallyDrop::into_inner));
+}
+
+extern "C" fn in_child() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
+    if let Some(mut sockets) = HELD.take().map(ManuallyDrop::into_inner) {
+        // Not freed, since the allocator may not be ready in the child yet.
+        for &socket in ManuallyDrop::new(std::mem::take(&mut *sockets)).iter() {
+            // SAFETY: the descriptor is one of ours, and its owner neither uses nor closes it in this process.
+            unsafe { libc::close(socket) };
+        }
+    }
+}
+
+/// The process that made something.
+#[derive(Clone, Copy)]
+pub(crate) struct Birth(u32);
+
+impl Birth {
+    pub fn here() -> Self {
+        static HOOKS: Once = Once::new();
+        // SAFETY: the C library forgets the hooks if this library is unloaded.
+        HOOKS.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) });
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    /// False in a forked child.
+    #[inline]
+    pub fn is_here(self) -> bool {
+        self.0 == FORKS.load(Ordering::Relaxed)
+    }
+}
+
+/// A value that a forked child leaks, since dropping it there would wait for absent threads or disturb the parent.
+pub(crate) struct NotInherited<T> {
+    value: ManuallyDrop<T>,
+    birth: Birth,
+}
+
+impl<T> NotInherited<T> {
+    pub fn new(value: T) -> Self {
+        Self { value: ManuallyDrop::new(value), birth: Birth::here() }
+    }
+}
+
+impl<T> Deref for NotInherited<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> DerefMut for NotInherited<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.value
+    }
+}
+
+impl<T> Drop for NotInherited<T> {
+    fn drop(&mut self) {
+        if self.birth.is_here() {
+            // SAFETY: this is its last use.
+            unsafe { ManuallyDrop::drop(&mut self.value) };
+        }
+    }
+}
+
+/// A socket that is closed in a forked child. Otherwise the child would hide its parent's death from the peers.
+pub(crate) struct Private<S: AsFd> {
+    socket: ManuallyDrop<S>,
+    birth: Birth,
+}
+
+impl<S: AsFd> Private<S> {
+    /// `open` must not block.
+    pub fn open(open: impl FnOnce() -> io::Result<S>) -> io::Result<Self> {
+        let (birth, mut sockets) = (Birth::here(), lock(&SOCKETS));
+        let socket = open()?;
+        sockets.insert(socket.as_fd().as_raw_fd());
+        Ok(Self { socket: ManuallyDrop::new(socket), birth })
+    }
+}
+
+impl<S: AsFd> Deref for Private<S> {
+    type Target = S;
+
+    #[inline]
+    fn deref(&self) -> &S {
+        &self.socket
+    }
+}
+
+impl<S: AsFd> Drop for Private<S> {
+    fn drop(&mut self) {
+        if self.birth.is_here() {
+            let mut sockets = lock(&SOCKETS);
+            sockets.remove(&self.socket.as_fd().as_raw_fd());
+            // SAFETY: this is its last use.
+            unsafe { ManuallyDrop::drop(&mut self.socket) };
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! What a forked child gets of a shared mapping.
+
+use std::ffi::{c_int, c_void};
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+
+use memmap2::MmapRaw;
+
+const VM_INHERIT_COPY: c_int = 1;
+
+unsafe extern "C" {
+    fn minherit(start: *mut c_void, bytes: usize, inheritance: c_int) -> c_int;
+}
+
+/// The kernel does the work here, so there is nothing to keep.
+pub(in crate::platform::os) struct Inheritance;
+
+impl Inheritance {
+    /// # Safety
+    /// `part` must be whole pages of `memory`.
+    pub unsafe fn new(_: &OwnedFd, memory: &MmapRaw, part: Range<usize>) -> io::Result<Self> {
+        // SAFETY: the caller's promise. It changes nothing in this process.
+        match unsafe { minherit(memory.as_mut_ptr().add(part.start).cast(), part.len(), VM_INHERIT_COPY) } {
+            0 => Ok(Self),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Types that Rust lacks and other languages have. They travel as a [`DType`], and ranks still have to agree on them.
+
+use std::fmt;
+
+use crate::types::dtype::{DType, ReduceOp};
+use crate::types::error::{Result, error};
+use crate::types::names::publish_names;
+
+/// What a buffer's elements stand for, where that is no [`DType`]. See [`Buf::with_logical_type`](crate::Buf::with_logical_type).
+///
+/// The 8-bit floats have DLPack's names, and can be moved but not reduced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::VariantArray, strum::VariantNames)]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum LogicalType {
+    /// A byte that is 0 or 1. `Sum` and `Max` are *or*, and `Prod` and `Min` are *and*.
+    Bool,
+    /// Two `f16`. Complex numbers have `Sum` and `Avg`.
+    #[strum(serialize = "complex f16")]
+    ComplexF16,
+    /// Two `f32`.
+    #[strum(serialize = "complex f32")]
+    ComplexF32,
+    /// Two `f64`.
+    #[strum(serialize = "complex f64")]
+    ComplexF64,
+    /// `float8_e3m4`
+    #[strum(serialize = "float8_e3m4")]
+    F8E3M4,
+    /// `float8_e4m3`
+    #[strum(serialize = "float8_e4m3")]
+    F8E4M3,
+    /// `float8_e4m3b11fnuz`
+    #[strum(serialize = "float8_e4m3b11fnuz")]
+    F8E4M3B11Fnuz,
+    /// `float8_e4m3fn`
+    #[strum(serialize = "float8_e4m3fn")]
+    F8E4M3Fn,
+    /// `float8_e4m3fnuz`
+    #[strum(serialize = "float8_e4m3fnuz")]
+    F8E4M3Fnuz,
+    /// `float8_e5m2`
+    #[strum(serialize = "float8_e5m2")]
+    F8E5M2,
+    /// `float8_e5m2fnuz`
+    #[strum(serialize = "float8_e5m2fnuz")]
+    F8E5M2Fnuz,
+    /// `float8_e8m0fnu`
+    #[strum(serialize = "float8_e8m0fnu")]
+    F8E8M0Fnu,
+}
+
+publish_names!(LogicalType);
+
+impl LogicalType {
+    /// The type of the elements that hold it.
+    pub const fn dtype(self) -> DType {
+        match self {
+            Self::ComplexF16 => DType::F16,
+            Self::ComplexF32 => DType::F32,
+            Self::ComplexF64 => DType::F64,
+            _ => DType::U8,
+        }
+    }
+
+    /// How many of those elements make one value. Lengths and layouts count the elements.
+    pub const fn width(self) -> usize {
+        if self.is_complex() { 2 } else { 1 }
+    }
+
+    const fn is_complex(self) -> bool {
+        matches!(self, Self::ComplexF16 | Self::ComplexF32 | Self::ComplexF64)
+    }
+
+    /// The reduction of the elements that does `op` to the values.
+    pub(crate) fn lower(self, op: ReduceOp) -> Result<ReduceOp> {
+        use ReduceOp::*;
+        let cannot = |what: &str| Err(error!(InvalidArgument, "{op} cannot reduce {what}"));
+        match (self, op) {
+            (Self::Bool, BitXor) => Ok(op),
+            (Self::Bool, Sum | Max | BitOr) => Ok(Max),
+            (Self::Bool, Prod | Min | BitAnd) => Ok(Min),
+            (Self::Bool, Avg) => cannot("bools; expected numbers"),
+            (_, Sum | Avg) if self.is_complex() => Ok(op),
+            _ if self.is_complex() => cannot("complex numbers; expected sum or avg"),
+            _ => cannot("8-bit floats; expected a wider type"),
+        }
+    }
+}
+
+/// The caller's type as ranks compare it: a [`DType`] or a [`LogicalType`], in [`BITS`](Self::BITS) bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct TypeCode(pub u8);
+
+const FIRST_LOGICAL: u8 = 16;
+const _: () = assert!(DType::ALL.len() <= FIRST_LOGICAL as usize);
+const _: () = assert!(FIRST_LOGICAL as usize + LogicalType::ALL.len() <= 1 << TypeCode::BITS);
+
+impl TypeCode {
+    pub const BITS: u32 = 5;
+
+    #[inline]
+    pub const fn of(dtype: DType) -> Self {
+        Self(dtype as u8)
+    }
+
+    #[inline]
+    pub fn logical(self) -> Option<LogicalType> {
+        LogicalType::ALL.get(usize::from(self.0.checked_sub(FIRST_LOGICAL)?)).copied()
+    }
+
+    /// `None` for a code that stands for no type, as one from the network may.
+    pub fn dtype(self) -> Option<DType> {
+        self.logical().map(LogicalType::dtype).or(DType::ALL.get(usize::from(self.0)).copied())
+    }
+
+    /// The count that the caller knows, which for complex numbers is half that of the elements.
+    pub fn values_in(self, elements: u64) -> u64 {
+        elements / self.logical().map_or(1, LogicalType::width) as u64
+    }
+}
+
+impl From<DType> for TypeCode {
+    #[inline]
+    fn from(dtype: DType) -> Self {
+        Self::of(dtype)
+    }
+}
+
+impl From<LogicalType> for TypeCode {
+    #[inline]
+    fn from(logical: LogicalType) -> Self {
+        Self(FIRST_LOGICAL + logical as u8)
+    }
+}
+
+impl fmt::Display for TypeCode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.logical().map(LogicalType::name).or(self.dtype().map(DType::name)).unwrap_or("an unknown type"))
+    }
+}

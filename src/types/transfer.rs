@@ -1,0 +1,113 @@
+use std::marker::PhantomData;
+
+use crate::types::buffer::{Buf, BufMut, Region};
+
+/// One send or receive in a [`batch`](crate::Communicator::batch).
+///
+/// A receive matches the earliest message from its peer that has the same tag. Their lengths and types must be equal.
+#[derive(Debug)]
+pub struct Transfer<'a> {
+    pub(crate) region: Region,
+    pub(crate) is_send: bool,
+    pub(crate) peer: Option<usize>,
+    pub(crate) key: u64,
+    pub(crate) source: Option<usize>,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> Transfer<'a> {
+    /// The key of messages that carry a collective, which no tag can have.
+    pub(crate) const COLLECTIVE_KEY: u64 = 1 << 32;
+
+    #[inline]
+    fn new(region: Region, is_send: bool, peer: Option<usize>) -> Self {
+        Self { region, is_send, peer, key: 0, source: None, borrow: PhantomData }
+    }
+
+    /// # Safety
+    /// The copy must be out of use before the borrow of the buffer ends.
+    pub(crate) unsafe fn detached(&self) -> Transfer<'static> {
+        Transfer { key: self.key, ..Transfer::new(self.region, self.is_send, self.peer) }
+    }
+
+    /// Part of a collective.
+    ///
+    /// # Safety
+    /// The bytes must be host memory that stays valid for as long as the transfer is in use.
+    #[inline]
+    pub(crate) unsafe fn of_piece(ptr: *mut u8, len: usize, is_send: bool, peer: usize) -> Self {
+        Self { key: Self::COLLECTIVE_KEY, ..Self::new(Region { ptr, len, ..Region::NONE }, is_send, Some(peer)) }
+    }
+
+    /// Sends `buf` to rank `peer`.
+    #[inline]
+    pub fn send(buf: Buf<'a>, peer: usize) -> Self {
+        Self::new(buf.region, true, Some(peer))
+    }
+
+    /// Fills `buf` from rank `peer`.
+    #[inline]
+    pub fn recv(buf: BufMut<'a>, peer: usize) -> Self {
+        Self::new(buf.region, false, Some(peer))
+    }
+
+    /// Fills `buf` from whichever other rank sends first. [`source`](Self::source) tells which.
+    #[inline]
+    pub fn recv_any(buf: BufMut<'a>) -> Self {
+        Self::new(buf.region, false, None)
+    }
+
+    /// Sets the tag, which is 0 by default.
+    #[inline]
+    #[must_use]
+    pub fn tag(self, tag: u32) -> Self {
+        Self { key: tag.into(), ..self }
+    }
+
+    /// The rank that a completed receive came from.
+    pub fn source(&self) -> Option<usize> {
+        self.source
+    }
+}
+
+/// For backends.
+impl Transfer<'_> {
+    /// The other rank, or `None` for [`recv_any`](Self::recv_any).
+    pub fn peer(&self) -> Option<usize> {
+        self.peer
+    }
+
+    /// What a send and a receive must share to match: the tag, or a value above `u32::MAX` for the library's own.
+    pub fn key(&self) -> u64 {
+        self.key
+    }
+
+    /// The buffer of a send.
+    pub fn outgoing(&self) -> Option<Buf<'_>> {
+        // SAFETY: the region came from a `Buf` that outlives `self`.
+        self.is_send.then(|| unsafe { Buf::from_region(self.region) })
+    }
+
+    /// The buffer of a receive.
+    pub fn incoming(&mut self) -> Option<BufMut<'_>> {
+        // SAFETY: the region came from a `BufMut` that outlives `self`, which is borrowed exclusively.
+        (!self.is_send).then(|| unsafe { BufMut::from_region(self.region) })
+    }
+
+    /// Records which rank a receive came from.
+    pub fn set_source(&mut self, rank: usize) {
+        self.source = Some(rank);
+    }
+}
+
+/// The transfer that matches the one at `index`, which is between this rank and itself.
+pub(crate) fn partner_on_self(transfers: &[Transfer<'_>], index: usize) -> Option<usize> {
+    let this = &transfers[index];
+    let alike = |is_send: bool| {
+        (0..transfers.len()).filter(move |&at| {
+            let other = &transfers[at];
+            other.is_send == is_send && other.peer == this.peer && other.key == this.key
+        })
+    };
+    alike(!this.is_send).nth(alike(this.is_send).take_while(|&at| at < index).count())
+}
