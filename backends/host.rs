@@ -117,7 +117,7 @@ impl<B: HostBackend, W: Wire> HostCommunicator<B, W> {
                         mailbox.run(&mut windows, &group.context, call.transfers)
                     }
                     None => (backend.device_collective(on, call))
-                        .unwrap_or_else(|| passes.run(on, pinned, call, |call| backend.collective(group, call))),
+                        .unwrap_or_else(|| passes.run(on, pinned, call, |call| backend.collective(group, &call))),
                 })
             };
         }

@@ -13,9 +13,42 @@ use crate::group::context::Context;
 use crate::types::buffer::Memory;
 use crate::types::dtype::{DType, ReduceOp};
 use crate::types::error::{Result, error};
-use crate::types::operation::Operation;
+use crate::types::operation::{Operation, Shape};
 
 const BYTES: DataType = DataType::U8;
+
+/// How a call on device memory is carried out.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Route {
+    /// By the vendor's own collectives.
+    Collectives,
+    /// By the vendor's sends and receives, which newer releases wrap for some operations.
+    Transfers,
+    /// By the host backend, through pinned memory, since the vendor has nothing for it.
+    Host,
+}
+
+impl Route {
+    #[inline]
+    pub const fn of(operation: Operation) -> Self {
+        use Operation::*;
+        match operation {
+            Broadcast | AllReduce | Reduce | ReduceScatter | ReduceScatterV | AllGather => Self::Collectives,
+            Batch | AllGatherV | Gather | GatherV | Scatter | ScatterV | AllToAll | AllToAllV => Self::Transfers,
+            Barrier | Synchronize | Split | SharedBuffer => Self::Host,
+        }
+    }
+}
+
+// Sends and receives would copy the ranks' inputs, and not combine them.
+const _: () = {
+    let mut index = 0;
+    while index < Operation::ALL.len() {
+        let operation = Operation::ALL[index];
+        assert!(!(operation.reduces() && matches!(Route::of(operation), Route::Transfers)));
+        index += 1;
+    }
+};
 
 fn data_type(dtype: DType, version: (i32, i32)) -> Option<DataType> {
     Some(match dtype {
@@ -57,13 +90,13 @@ impl<'a> Grouped<'a> {
     unsafe fn run(api: &'a Nccl, target: (Comm, StreamHandle), calls: impl FnOnce(&mut Self)) -> Code {
         // SAFETY: the two take no arguments, and are paired.
         unsafe {
-            let mut context = Self { api, target, code: (api.group_start)() };
-            if context.code != Code::SUCCESS {
-                return context.code;
+            let mut grouped = Self { api, target, code: (api.group_start)() };
+            if grouped.code != Code::SUCCESS {
+                return grouped.code;
             }
-            calls(&mut context);
+            calls(&mut grouped);
             let end = (api.group_end)();
-            if context.code == Code::SUCCESS { end } else { context.code }
+            if grouped.code == Code::SUCCESS { end } else { grouped.code }
         }
     }
 
@@ -114,7 +147,7 @@ impl Enqueuer {
             // The vendor adds integers in their own type, where the sum wraps, and divides afterwards.
             Some(ReduceOp::Avg) if !dtype.is_float() => cannot(format_args!("reduce {dtype} with avg and not wrap")),
             Some(_) if self.exact_order => cannot(format_args!("reduce in exact order")),
-            _ if call.in_place && matches!(call.operation, Operation::AllToAll | Operation::AllToAllV) => {
+            _ if call.in_place && matches!(call.operation.shape(), Shape::Exchanges(_)) => {
                 cannot(format_args!("do this in place"))
             }
             _ if call.transfers.iter().any(|transfer| transfer.key != 0 || transfer.peer.is_none()) => {
@@ -229,18 +262,21 @@ impl Enqueuer {
                         });
                     }
                 }),
-                _ => Grouped::run(api, target, |calls| {
-                    let (input, output) = self.offsets.cut(call, ranks);
-                    let is_in_place = |peer| peer == rank && input.get(rank).ptr == output.get(rank).ptr;
-                    for peer in (0..ranks).filter(|&peer| !is_in_place(peer)) {
-                        if Pattern::of(call, peer, ranks).takes.contains(&rank) {
-                            calls.transfer(true, input.get(peer), peer);
+                (Barrier | Synchronize | Split | SharedBuffer, ..) => unreachable!("it takes the host's route"),
+                (AllGatherV | Gather | GatherV | Scatter | ScatterV | AllToAll | AllToAllV, ..) => {
+                    Grouped::run(api, target, |calls| {
+                        let (input, output) = self.offsets.cut(call, ranks);
+                        let is_in_place = |peer| peer == rank && input.get(rank).ptr == output.get(rank).ptr;
+                        for peer in (0..ranks).filter(|&peer| !is_in_place(peer)) {
+                            if Pattern::of(call, rank, ranks).destinations.contains(&peer) {
+                                calls.transfer(true, input.get(peer), peer);
+                            }
+                            if Pattern::of(call, rank, ranks).sources.contains(&peer) {
+                                calls.transfer(false, output.get(peer), peer);
+                            }
                         }
-                        if Pattern::of(call, rank, ranks).takes.contains(&peer) {
-                            calls.transfer(false, output.get(peer), peer);
-                        }
-                    }
-                }),
+                    })
+                }
             }
         }
     }

@@ -10,6 +10,7 @@ mod meeting;
 mod pending;
 mod plugin;
 mod setup;
+mod staged;
 mod tuning;
 mod watch;
 mod watchdog;
@@ -18,9 +19,10 @@ use std::sync::Arc;
 
 use self::closing::Ending;
 use self::compare::{Describer, Form};
-use self::enqueue::Enqueuer;
+use self::enqueue::{Enqueuer, Route};
 use self::library::Loaded;
 use self::meeting::Meetings;
+use self::staged::Staged;
 use self::tuning::{Site, Tuning};
 use self::watch::Watch;
 use self::watchdog::Watchdog;
@@ -81,6 +83,7 @@ impl Backend for NcclBackend {
             describer: Describer::new(group.size()),
             meetings: Meetings::new(group.size(), config.compare_calls),
             tuning: NotInherited::new(tuning),
+            staged: NotInherited::new(None),
             host,
         }))
     }
@@ -93,6 +96,8 @@ struct NcclCommunicator {
     describer: Describer,
     meetings: Meetings,
     tuning: NotInherited<Option<Tuning>>,
+    /// Made for the first call that needs it.
+    staged: NotInherited<Option<Staged>>,
     host: Box<dyn Communicator>,
     _ending: NotInherited<Ending>,
 }
@@ -169,6 +174,18 @@ impl NcclCommunicator {
             .map_or(Ok(()), |(business, tuning)| tuning.settle(business, &mut *self.host, watch))
     }
 
+    /// # Safety
+    /// As for [`Staged::run`].
+    #[inline(never)]
+    unsafe fn stage(&mut self, call: &Call<'_, '_>) -> Result<()> {
+        let staged = match &mut *self.staged {
+            Some(staged) => staged,
+            none => none.insert(Staged::new(&self.watchdog.watch, &self.host.group().context)?),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { staged.run(&mut *self.host, call) }
+    }
+
     fn wait_for_device(&self) -> Result<()> {
         let (watch, group) = (&self.watchdog.watch, self.host.group());
         group.context.start_clock();
@@ -200,6 +217,7 @@ impl Communicator for NcclCommunicator {
             match call.operation {
                 Operation::Synchronize => self.wait_for_device(),
                 _ if call.place().is_host() => return self.host.execute(call),
+                operation if Route::of(operation) == Route::Host => self.stage(&call),
                 _ => self.accept(&call, 0).and_then(|()| self.launch(std::slice::from_ref(&call))),
             }
         };
@@ -208,7 +226,8 @@ impl Communicator for NcclCommunicator {
 
     fn run_together(&mut self, mut calls: Vec<Call<'_, '_>>) -> Result<()> {
         let place = calls.first().map(Call::place).filter(|place| !place.is_host());
-        if !calls.iter().all(|call| call.operation.is_collective() && Some(call.place()) == place) {
+        let is_vendors = |operation: Operation| operation.is_collective() && Route::of(operation) != Route::Host;
+        if !calls.iter().all(|call| is_vendors(call.operation) && Some(call.place()) == place) {
             return calls.into_iter().try_for_each(|call| self.run(call));
         }
         // As if they were made one by one, the calls before one that is refused are still carried out.

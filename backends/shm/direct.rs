@@ -9,7 +9,6 @@ use crate::comm::call::Call;
 use crate::comm::tuning::{Choice, Kind};
 use crate::platform::kernels::{self, Reduction, Sources, Stores};
 use crate::types::error::{Result, error};
-use crate::types::operation::Operation;
 
 const INPUT_IS_SHARED: u64 = 1;
 const OUTPUT_IS_SHARED: u64 = 2;
@@ -32,7 +31,7 @@ impl Peers {
 impl Exchange<'_> {
     /// The root of a `reduce` gives nothing, unless the work is split.
     fn is_read(&self) -> bool {
-        self.pattern.gives || self.reduction.is_some()
+        self.pattern.sends || self.reduction.is_some()
     }
 
     /// A round in which all ranks learn whether the call can take this path, and if so as what kind.
@@ -51,16 +50,16 @@ impl Exchange<'_> {
             of_all &= self.rounds.receive_word(peer, 0)?;
         }
 
-        let kind = match call.operation {
+        let (operation, is_anywhere_in_place) = (call.operation, of_all & IS_APART == 0);
+        let kind = match is_anywhere_in_place && operation.overwrites_what_others_need() {
             _ if of_all & INPUT_IS_SHARED == 0 => None,
-            // In place, these would change what the others are reading.
-            Operation::AllToAll | Operation::AllToAllV if of_all & IS_APART == 0 => None,
-            Operation::AllReduce if of_all & IS_APART == 0 => Some(Kind::SharedInPlace),
-            _ => Some(Kind::Shared),
+            // Only a split reduction never overwrites what another rank has yet to read.
+            true => operation.has_one_reduced_result().then_some(Kind::SharedInPlace),
+            false => Some(Kind::Shared),
         };
-        peers.has_outputs = call.operation == Operation::AllReduce && of_all & OUTPUT_IS_SHARED != 0;
+        peers.has_outputs = operation.has_one_reduced_result() && call.root.is_none() && of_all & OUTPUT_IS_SHARED != 0;
         peers.inputs.list(ranks)[rank] = input.get(rank).ptr;
-        let read = if self.reduction.is_some() { 0..ranks } else { self.pattern.takes.clone() };
+        let read = if self.reduction.is_some() { 0..self.pattern.terms } else { self.pattern.sources.clone() };
         for peer in self.others(if kind.is_some() { read } else { 0..0 }) {
             let bytes = if self.reduction.is_some() { input.get(rank).len } else { self.output.get(peer).len };
             let mut resolve = |word, bytes| {
@@ -83,7 +82,7 @@ impl Exchange<'_> {
         peers: &mut Peers,
         choice: Choice,
     ) -> Result<()> {
-        let (rank, ranks, takes) = (self.rank, self.ranks, self.pattern.takes.clone());
+        let (rank, ranks, takes) = (self.rank, self.ranks, self.pattern.sources.clone());
         self.result_stores = Stores::new(choice.streams_result);
         let (inputs, mut read) = (&*peers.inputs.list(ranks), takes.clone());
         // SAFETY: each pointer was checked for as many bytes as are read from it. A peer writes to those only after it
@@ -97,7 +96,7 @@ impl Exchange<'_> {
                 Some(_) if takes.is_empty() => {}
                 Some(reduction) => {
                     let Span { ptr, len } = self.output.get(rank);
-                    reduction.fold(ptr, inputs, len, ranks, self.result_stores);
+                    reduction.fold(ptr, &inputs[takes.clone()], len, takes.len(), self.result_stores);
                 }
                 None => {
                     self.keep_own(0, usize::MAX);
@@ -143,7 +142,7 @@ impl Exchange<'_> {
                     self.rounds.publish(0);
                     kernels::copy(kept.ptr, result, kept.len, self.result_stores);
                 }
-                for peer in self.others(self.pattern.takes.clone()) {
+                for peer in self.others(self.pattern.sources.clone()) {
                     let (slot, to) = (self.rounds.receive(peer)?.data(width), output.get(peer).window(offset, width));
                     let from =
                         if has_outputs { peers.outputs.list(ranks)[peer].wrapping_add(position(peer)) } else { slot };

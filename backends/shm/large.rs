@@ -16,7 +16,6 @@ use crate::comm::pattern::Pattern;
 use crate::comm::tuning::{Case, Choice, Kind};
 use crate::platform::kernels::{self, Reduction, Sources, Stores};
 use crate::types::error::Result;
-use crate::types::operation::Operation;
 
 /// Of the others' slots for one round. With many ranks, each reads too little of them to map them all.
 const MOST_FAULTED_IN: usize = 2 << 20;
@@ -75,7 +74,7 @@ impl<'a> Exchange<'a> {
         }
         let table = allocations.table().filter(|_| longest >= SMALL_BELOW);
         let shared = table.as_ref().map_or(Ok(None), |table| self.find_peers(call, table, peers))?;
-        let reach = longest.saturating_mul(if self.pattern.personal { self.ranks - 1 } else { 1 }).min(SLOT_BYTES);
+        let reach = longest.saturating_mul(if self.pattern.scatters { self.ranks - 1 } else { 1 }).min(SLOT_BYTES);
         if reach > *faulted && longest >= SMALL_BELOW && shared.is_none() {
             *faulted = reach.next_power_of_two();
             self.fault_in(*faulted)?;
@@ -110,7 +109,7 @@ impl<'a> Exchange<'a> {
         lending: &Option<Lending>,
         choice: Choice,
     ) -> Result<()> {
-        let overwrites = call.in_place && matches!(call.operation, Operation::AllToAll | Operation::AllToAllV);
+        let overwrites = call.in_place && call.operation.overwrites_what_others_need();
         let method = Method::of(choice);
         self.result_stores = Stores::new(choice.streams_result);
         // SAFETY: passed on from `run`.
@@ -118,11 +117,11 @@ impl<'a> Exchange<'a> {
             match (lending.as_ref().filter(|_| method.lends(longest)), self.reduction) {
                 (Some(lending), Some(reduction)) => {
                     let rest = self.fold_lent(lending, reduction, longest, choice, call.in_place)?;
-                    rest.map_or(Ok(()), |from| self.through_slots(call.root, from..longest, choice))
+                    rest.map_or(Ok(()), |from| self.through_slots(from..longest, choice))
                 }
                 (Some(lending), None) if self.copy_lent(lending, overwrites)? => Ok(()),
                 _ if method.splits() => self.split_reduction(call.root, choice),
-                _ => self.through_slots(call.root, 0..longest, choice),
+                _ => self.through_slots(0..longest, choice),
             }
         }
     }
@@ -135,7 +134,7 @@ impl<'a> Exchange<'a> {
 
     #[inline]
     pub unsafe fn keep_own(&self, offset: usize, limit: usize) {
-        if self.pattern.takes.contains(&self.rank) {
+        if self.pattern.sources.contains(&self.rank) {
             let Span { ptr, len } = self.output.get(self.rank).window(offset, limit);
             // SAFETY: validation found our two blocks equally long, and the same or apart.
             unsafe { kernels::copy(ptr, self.input.get(self.rank).window(offset, limit).ptr, len, self.result_stores) };
@@ -181,7 +180,7 @@ impl<'a> Exchange<'a> {
         self.give_words(|block| block.len as u64, longest as u64)?;
         for peer in self.others(0..self.ranks) {
             let ((sent, their_longest), expected) = (self.take_words(peer)?, self.output.get(peer).len);
-            if self.pattern.takes.contains(&peer) && sent != expected as u64 {
+            if self.pattern.sources.contains(&peer) && sent != expected as u64 {
                 return Err(self.rounds.context().blame_length(peer, sent / element as u64, expected / element));
             }
             longest = longest.max(their_longest as usize);

@@ -15,16 +15,16 @@ impl Exchange<'_> {
     /// One round. `overwrites` is for an all-to-all in place, which would change what others are reading. If any rank
     /// has one, or is refused a read, all of them return false, and every input is as it was.
     pub unsafe fn copy_lent(&mut self, lending: &Lending, overwrites: bool) -> Result<bool> {
-        if self.pattern.gives {
+        if self.pattern.sends {
             self.give_words(|block| block.ptr.expose_provenance() as u64, overwrites.into())?;
         }
         let (mut possible, mut kept) = (!overwrites, 0);
-        for peer in self.others(self.pattern.takes.clone()) {
+        for peer in self.others(self.pattern.sources.clone()) {
             // SAFETY: passed on from `run`. In place this copies nothing.
             unsafe { self.keep_own_until(peer, &mut kept) };
             possible &= self.take_words(peer)?.1 == 0;
         }
-        for peer in self.others(if possible { self.pattern.takes.clone() } else { 0..0 }) {
+        for peer in self.others(if possible { self.pattern.sources.clone() } else { 0..0 }) {
             // SAFETY: a block of the validated output.
             unsafe { self.fetch(lending, peer, self.output.get(peer)) }?;
         }
@@ -49,19 +49,19 @@ impl Exchange<'_> {
         in_place: bool,
     ) -> Result<Option<usize>> {
         let (rank, ranks, lanes) = (self.rank, self.ranks, Lanes::new(self.ranks - 1, longest, choice));
-        let first_round = self.rounds.round();
+        let (first_round, terms) = (self.rounds.round(), self.pattern.terms);
         for offset in (0..longest).step_by(lanes.width) {
-            if self.pattern.gives {
+            if self.pattern.sends {
                 self.give_words(|block| block.window(offset, lanes.width).ptr.expose_provenance() as u64, 0)?;
             }
-            if self.pattern.takes.is_empty() {
+            if self.pattern.sources.is_empty() {
                 self.rounds.finish();
                 continue;
             }
             let (slot, own) = (self.rounds.claim(1)?, self.input.get(rank).window(offset, lanes.width));
             self.sources.list(ranks)[rank] = own.ptr;
             let to = self.output.get(rank).window(offset, lanes.width).ptr;
-            for (turn, peer) in self.others(0..ranks).enumerate() {
+            for (turn, peer) in self.others(0..terms).enumerate() {
                 let ptr = if turn == 0 && !in_place { to } else { lanes.locate(slot, rank, peer) };
                 // SAFETY: the slot is ours until we publish it. The window fits its lane, and is as long in the output.
                 unsafe { self.fetch(lending, peer, Span { ptr, len: own.len }) }?;
@@ -72,7 +72,7 @@ impl Exchange<'_> {
                 continue;
             }
             // SAFETY: passed on from `run`. No rank still reads what this overwrites.
-            unsafe { reduction.fold(to, self.sources.list(ranks), own.len, ranks, self.result_stores) };
+            unsafe { reduction.fold(to, self.sources.list(terms), own.len, terms, self.result_stores) };
         }
         Ok(self.await_readers()?.map(|round| round.saturating_sub(first_round) as usize * lanes.width))
     }

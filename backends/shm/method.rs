@@ -12,7 +12,7 @@ use crate::bootstrap::config::{Config, ShmMethod};
 use crate::coll::tune::{self, Space};
 use crate::comm::tuning::{Case, Choice, Kind};
 use crate::platform::kernels::{self, Stores};
-use crate::types::operation::Operation;
+use crate::types::operation::{Flow, Operation, Properties};
 
 /// Below this, a call is mostly latency, and ordinary stores have the least.
 pub(super) const SMALL_BELOW: usize = 4 << 10;
@@ -118,15 +118,14 @@ impl Methods {
     #[cold]
     pub fn space(self, case: Case) -> Space {
         use Method::*;
-        use Operation::*;
         let (Self { forced, can_lend, ranks }, Case { operation, kind, .. }, bytes) = (self, case, case.least_bytes());
-        let (can_split, total) = (matches!(operation, AllReduce | Reduce), bytes.saturating_mul(ranks));
-        let reduces = operation.reduces();
+        let (can_split, total) = (operation.has_one_reduced_result(), bytes.saturating_mul(ranks));
+        let (Properties { flow, shape, reduces }, is_batch) = (operation.properties(), operation == Operation::Batch);
         let is_small = bytes < SMALL_BELOW;
 
         // Where ranks only give or only take, the giver runs ahead anyway.
-        let is_one_way = matches!(operation, Batch | Broadcast | Gather | GatherV | Scatter | ScatterV);
-        let has_root = kind == Kind::Plain && operation != Batch && (is_one_way || operation == Reduce);
+        let is_one_way = is_batch || (flow.has_root() && !reduces);
+        let has_root = kind == Kind::Plain && flow.has_root();
 
         let [whole, split]: [&[Method]; 2] = match (kind, forced) {
             (Kind::Shared, _) => [&[Whole], &[Method::Split]],
@@ -134,7 +133,7 @@ impl Methods {
             (_, ShmMethod::Stream) => [&[Stream], &[SplitStream]],
             (_, ShmMethod::Read) => [&[Lend], &[SplitCopy]],
             (_, ShmMethod::Copy) => [&[Copy], &[SplitCopy]],
-            (_, ShmMethod::Swap) if operation == Batch => [&[Copy], &[]],
+            (_, ShmMethod::Swap) if is_batch => [&[Copy], &[]],
             (_, ShmMethod::Swap) => [&[Swap], &[SplitSwap]],
             _ if is_small => [&[Copy], &[SplitCopy]],
             // A tray comes back only if something flows the other way.
@@ -154,21 +153,21 @@ impl Methods {
             _ => [whole, split].concat(),
         };
         // A block for many readers would have to be written to a tray for each.
-        let has_many_readers = ranks > 2 && matches!(operation, Broadcast | AllGather | AllGatherV | AllReduce);
-        if forced == ShmMethod::Auto && (has_many_readers || operation == Batch) {
+        let has_many_readers = ranks > 2 && flow != Flow::ToRoot && !shape.has_blocks().0;
+        if forced == ShmMethod::Auto && (has_many_readers || is_batch) {
             methods.retain(|&method| method != Swap);
         }
         if (kind, forced) == (Kind::Plain, ShmMethod::Auto) && can_lend && !must_split && Lend.lends(bytes) {
             methods.push(Lend);
         }
 
-        let has_segments = |method: Method| method != Whole && (reduces || !method.lends(bytes)) && operation != Batch;
+        let has_segments = |method: Method| method != Whole && (reduces || !method.lends(bytes)) && !is_batch;
         let describe = |method: Method| tune::Method {
             caches_result: method.lends(bytes),
             ..tune::Method::new(method as u8, method.into(), has_segments(method))
         };
-        let gathers = matches!(operation, AllGather | AllGatherV | Gather | GatherV | AllToAll | AllToAllV);
-        let result = if operation == Batch {
+        let gathers = shape.has_blocks().1;
+        let result = if is_batch {
             0
         } else if gathers {
             total

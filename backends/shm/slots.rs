@@ -19,8 +19,8 @@ pub(super) struct Lanes {
     pub width: usize,
     /// If the lanes are in trays instead: the number of the call's first stretch.
     first_stretch: Option<u64>,
-    /// The one rank that is given anything, if not all are.
-    sink: Option<usize>,
+    /// The first rank that is given anything, and the one after the last.
+    readers: (usize, usize),
 }
 
 impl Lanes {
@@ -29,7 +29,7 @@ impl Lanes {
     pub fn new(count: usize, longest: usize, choice: Choice) -> Self {
         let width = longest.max(1).next_multiple_of(if longest < 64 { 8 } else { 64 }).min(8.max(1 << choice.segment));
         let width = if width * count <= SLOT_BYTES { width } else { map::lane_bytes(count) };
-        Self { count, width, first_stretch: None, sink: None }
+        Self { count, width, first_stretch: None, readers: (0, 0) }
     }
 
     /// The number of the stretch that starts at `offset`, if it is in trays.
@@ -63,20 +63,20 @@ impl Lanes {
 }
 
 impl Exchange<'_> {
-    /// To be called once in a call, by every rank. A `root` is the only taker of what the others give.
+    /// To be called once in a call, by every rank.
     #[inline]
-    fn lanes(&mut self, is_personal: bool, root: Option<usize>, longest: usize, choice: Choice) -> Lanes {
+    fn lanes(&mut self, is_personal: bool, readers: Range<usize>, longest: usize, choice: Choice) -> Lanes {
         let swaps = Method::of(choice).swaps();
         let lanes = Lanes::new(if is_personal || swaps { self.ranks - 1 } else { 1 }, longest, choice);
         let first_stretch = swaps.then(|| self.trays.begin(longest.max(1).div_ceil(lanes.width) as u64));
-        Lanes { first_stretch, sink: root.filter(|&root| root != self.rank), ..lanes }
+        Lanes { first_stretch, readers: (readers.start, readers.end), ..lanes }
     }
 
     /// Fills our lanes for the round `ahead` with the stretch of each block that starts at `offset`, and publishes them.
     #[inline]
     unsafe fn give(&mut self, lanes: Lanes, offset: usize, ahead: u64, stores: Stores) -> Result<()> {
         let slot = self.rounds.claim(ahead)?;
-        for reader in self.others(lanes.sink.map_or(0..self.ranks, |sink| sink..sink + 1)).take(lanes.count) {
+        for reader in self.others(lanes.readers.0..lanes.readers.1).take(lanes.count) {
             let Span { ptr, len } = self.input.get(reader).window(offset, lanes.width);
             let (to, is_cached) = match lanes.stretch(offset) {
                 Some(stretch) => self.rounds.claim_tray(self.trays, reader, stretch, ahead)?,
@@ -100,20 +100,20 @@ impl Exchange<'_> {
         stores: Stores,
     ) -> Result<()> {
         let (rank, own) = (self.rank, self.input.get(self.rank).window(offset, lanes.width));
-        let sources = self.sources.list(self.ranks);
+        let sources = self.sources.list(self.pattern.terms);
         for (peer, source) in sources.iter_mut().enumerate() {
             let state = (&mut self.rounds, &mut *self.trays);
             *source = if peer == rank { own.ptr } else { lanes.receive(state, peer, rank, offset)? };
         }
         // SAFETY: every lane has arrived and stays until we finish the round. `to` is the caller's to write.
-        unsafe { reduction.fold(to, sources, own.len, self.ranks, stores) };
+        unsafe { reduction.fold(to, sources, own.len, self.pattern.terms, stores) };
         Ok(())
     }
 
     /// Copies what the ranks that we take from gave us in this round.
     #[inline]
     unsafe fn take(&mut self, lanes: Lanes, offset: usize) -> Result<()> {
-        for peer in self.others(self.pattern.takes.clone()) {
+        for peer in self.others(self.pattern.sources.clone()) {
             let from = lanes.receive((&mut self.rounds, self.trays), peer, self.rank, offset)?;
             let Span { ptr, len } = self.output.get(peer).window(offset, lanes.width);
             // SAFETY: the lane stays until we finish the round, and the window is inside the output.
@@ -125,31 +125,31 @@ impl Exchange<'_> {
     /// Any collective, a stretch of every block in each round. A stretch is given before it is overwritten, so this
     /// works in place. `part` ends where the longest block does. With trays it has to start at 0.
     #[inline]
-    pub unsafe fn through_slots(&mut self, root: Option<usize>, part: Range<usize>, choice: Choice) -> Result<()> {
+    pub unsafe fn through_slots(&mut self, part: Range<usize>, choice: Choice) -> Result<()> {
         let Range { start, end: longest } = part;
         let stores = Method::of(choice).stores(longest);
-        let lanes = self.lanes(self.pattern.personal, root, longest, choice);
+        let lanes = self.lanes(self.pattern.scatters, self.pattern.destinations.clone(), longest, choice);
         let lead = ((1 << choice.depth) - 1).min(lanes.first_stretch.map_or(u64::MAX, |_| trays::LEAD));
         let (mut offset, mut given, mut ahead, mut kept) = (start, start, 0, start);
         loop {
             // SAFETY: passed on from `run`.
             unsafe {
-                while self.pattern.gives && given < longest.max(1) && ahead <= lead {
+                while self.pattern.sends && given < longest.max(1) && ahead <= lead {
                     self.give(lanes, given, ahead, stores)?;
                     (given, ahead) = (given + lanes.width, ahead + 1);
                 }
                 match self.reduction {
-                    Some(_) if self.pattern.takes.is_empty() => {}
+                    Some(_) if self.pattern.sources.is_empty() => {}
                     Some(reduction) => {
                         let to = self.output.get(self.rank).window(offset, lanes.width).ptr;
                         self.fold(reduction, lanes, offset, to, self.result_stores)?;
                     }
                     None => {
-                        if self.pattern.gives {
+                        if self.pattern.sends {
                             // Giving it has just brought it into the cache.
                             self.keep_own(offset, lanes.width);
                             kept = offset + lanes.width;
-                        } else if let Some(peer) = self.others(self.pattern.takes.clone()).next() {
+                        } else if let Some(peer) = self.others(self.pattern.sources.clone()).next() {
                             self.keep_own_until(peer, &mut kept);
                         }
                         self.take(lanes, offset)?;
@@ -174,7 +174,7 @@ impl Exchange<'_> {
         let stores = Method::of(choice).stores(self.input.bytes());
         (self.input, self.output) = (self.input.cut_evenly(self.ranks), self.output.cut_evenly(self.ranks));
         let longest = self.input.longest();
-        let parts = self.lanes(true, None, longest, choice);
+        let parts = self.lanes(true, 0..self.ranks, longest, choice);
         let results = Lanes { count: 1, first_stretch: None, ..parts };
         for offset in (0..longest.max(1)).step_by(parts.width) {
             let kept = self.output.get(self.rank).window(offset, parts.width);

@@ -7,17 +7,16 @@ use crate::comm::call::Call;
 use crate::comm::pattern::Pattern;
 use crate::platform::kernels::{self, Reduction, Sources, Stores};
 use crate::types::error::Result;
-use crate::types::operation::Operation;
+use crate::types::operation::{Lengths, Shape};
 
 /// The bytes in one block, if the call is for this path. All ranks that agree on the call get the same answer.
 #[inline]
 pub(super) fn block_bytes(call: &Call<'_, '_>, pattern: &Pattern) -> Option<usize> {
-    use Operation::*;
-    let block = match call.operation {
-        Barrier | Broadcast | AllReduce | Reduce | AllGather | Gather => call.input.bytes(),
-        ReduceScatter | Scatter => call.output.bytes(),
-        AllToAll => call.input.bytes() / pattern.ranks,
-        _ => return None,
+    let block = match call.operation.shape() {
+        Shape::NoBuffers | Shape::Whole | Shape::Gathers(Lengths::Equal) => call.input.bytes(),
+        Shape::Scatters(Lengths::Equal) => call.output.bytes(),
+        Shape::Exchanges(Lengths::Equal) => call.input.bytes() / pattern.ranks,
+        Shape::Gathers(_) | Shape::Scatters(_) | Shape::Exchanges(_) => return None,
     };
     (block.saturating_mul(pattern.ranks) < 2 * SMALL_BELOW).then_some(block)
 }
@@ -32,14 +31,14 @@ pub(super) unsafe fn run(
     pattern: &Pattern,
     block: usize,
 ) -> Result<()> {
-    let &Pattern { rank, ranks, gives, personal, ref takes } = pattern;
+    let &Pattern { rank, ranks, sends, scatters, terms, sources: ref takes, .. } = pattern;
     let (input, output) = (call.input.ptr, call.output.ptr);
-    let (given, our_part) = if personal { (block * ranks, block * rank) } else { (block, 0) };
+    let (given, our_part) = if scatters { (block * ranks, block * rank) } else { (block, 0) };
     // SAFETY: whoever gives has an input of `given` bytes, which fits a slot, and whoever takes has an output with a
     // block for each rank that it copies from. A slot stays until the round is finished. In place, our own block is
     // both its source and its destination, and all others were given before they are overwritten.
     unsafe {
-        if gives {
+        if sends {
             kernels::copy(rounds.claim(0)?.data(given), input, given, Stores::Cached);
             rounds.publish(0);
         }
@@ -49,11 +48,11 @@ pub(super) unsafe fn run(
             Some(_) if takes.is_empty() => {}
             Some(op) => {
                 let reduction = Reduction::new(call.input.dtype, op);
-                let sources = sources.list(ranks);
+                let sources = sources.list(terms);
                 for (peer, source) in sources.iter_mut().enumerate() {
                     *source = if peer == rank { own } else { rounds.receive(peer)?.data(given).add(our_part) };
                 }
-                reduction.fold(output, sources, block, ranks, Stores::Cached);
+                reduction.fold(output, sources, block, terms, Stores::Cached);
             }
             None => {
                 let to = |peer: usize| output.wrapping_add((peer - takes.start) * block);

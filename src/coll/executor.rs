@@ -169,6 +169,7 @@ impl Runner {
         let scratch = compute.scratch();
 
         let (signature, dtype) = (context.signature(), call.input.dtype);
+        let count = call.operation.flow().terms(rank, ranks);
         let kind = (dtype, call.op.unwrap_or(ReduceOp::Sum));
         let stores = |to: Block| Stores::new(choice.streams_result && matches!(to, Block::Output(_)));
 
@@ -227,13 +228,13 @@ impl Runner {
                         Step::Copy { to, from } => compute.copy(segment.span(to), source(from), stores(to))?,
                         Step::Reduce { to, left, right, last } => {
                             let (terms, divisor) =
-                                (Terms::pair(source(left), source(right)), if last { ranks } else { 1 });
+                                (Terms::pair(source(left), source(right)), if last { count } else { 1 });
                             compute.fold(segment.span(to), terms, kind, divisor, stores(to))?;
                         }
                         Step::FoldRanks { to, index } => {
                             let own = source(Block::Input(index));
-                            let terms = Terms { own, own_position: rank, others: scratch, stride: len, count: ranks };
-                            compute.fold(segment.span(to), terms, kind, ranks, stores(to))?;
+                            let terms = Terms { own, own_position: rank, others: scratch, stride: len, count };
+                            compute.fold(segment.span(to), terms, kind, count, stores(to))?;
                         }
                     }
                 }

@@ -90,7 +90,7 @@ fn cheapest(at: Schedule<'_>, exact: bool, block: usize, segment: usize, links: 
         return allowed().find(|&algorithm| algorithm == at.algorithm).or(allowed().next()).unwrap_or(at.algorithm);
     }
     // Between two ranks one exchange moves no more bytes than two would, and its fold overlaps with the next segment.
-    if at.ranks == 2 && matches!(at.operation, Operation::AllReduce | Operation::Reduce) {
+    if at.ranks == 2 && at.operation.has_one_reduced_result() {
         return Algorithm::Direct;
     }
     let cost =

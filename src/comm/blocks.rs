@@ -3,7 +3,6 @@
 use crate::comm::call::Call;
 use crate::types::buffer::Region;
 use crate::types::layout::Layout;
-use crate::types::operation::Operation;
 
 /// Bytes somewhere in a call's buffers.
 #[derive(Clone, Copy, Debug)]
@@ -125,10 +124,8 @@ impl OffsetTables {
     /// The input and the output of a validated collective.
     #[inline]
     pub fn cut<'a, 'c: 'a>(&'a mut self, call: &Call<'c, '_>, ranks: usize) -> (Blocks<'a>, Blocks<'a>) {
-        use Operation::*;
         let [first, second] = &mut self.0;
-        let scatters = matches!(call.operation, ReduceScatter | Scatter | AllToAll);
-        let gathers = matches!(call.operation, AllGather | Gather | AllToAll);
+        let (scatters, gathers) = call.operation.shape().has_blocks();
         (
             Blocks::new(call.input, scatters, call.input_layout, ranks, first),
             Blocks::new(call.output, gathers, call.output_layout, ranks, second),

@@ -257,18 +257,6 @@ impl<'a> Call<'a, '_> {
         Call { input, output, in_place, op, root, input_layout, output_layout, ..Call::bare(self.operation) }
     }
 
-    /// Whether the peers of this call may have finished it, and gone, before this rank starts.
-    #[inline]
-    pub(crate) fn only_receives(&self, rank: usize) -> bool {
-        use Operation::*;
-        match self.operation {
-            Batch => self.transfers.iter().all(|transfer| !transfer.is_send),
-            Broadcast | Scatter | ScatterV => self.root != Some(rank),
-            Reduce | Gather | GatherV => self.root == Some(rank),
-            _ => false,
-        }
-    }
-
     /// What to call this in a message.
     #[inline]
     pub(crate) fn name(&self) -> &'static str {

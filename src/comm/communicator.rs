@@ -1,6 +1,7 @@
 use crate::comm::call::Call;
 use crate::comm::channel::Channel;
 use crate::comm::group::Group;
+use crate::comm::pattern::Pattern;
 use crate::comm::regroup;
 use crate::comm::validate::validate;
 use crate::group::context::AbortHandle;
@@ -9,7 +10,7 @@ use crate::types::buffer::{Buf, BufMut, Io};
 use crate::types::dtype::ReduceOp;
 use crate::types::error::{Error, Result, error};
 use crate::types::layout::Layout;
-use crate::types::operation::Operation;
+use crate::types::operation::{Flow, Operation};
 use crate::types::signature::Signature;
 use crate::types::transfer::Transfer;
 
@@ -323,11 +324,21 @@ pub(crate) fn admit(group: &Group, call: &mut Call<'_, '_>) -> Result<()> {
         Err(refusal) => return Err(refuse(group, call, refusal)),
     }
     tracing::trace!(rank, sequence = group.context.signature().sequence(), "{name}");
-    if !call.only_receives(rank) {
+    if !only_receives(call, rank, group.size()) {
         let receivers = call.transfers.iter().filter(|transfer| transfer.is_send).filter_map(Transfer::peer);
         group.context.check_can_send(receivers).map_err(|error| group.context.fail(error))?;
     }
     Ok(())
+}
+
+/// Whether the peers of this call may have finished it, and gone, before this rank starts.
+#[inline]
+fn only_receives(call: &Call<'_, '_>, rank: usize, ranks: usize) -> bool {
+    match call.operation.flow() {
+        Flow::Alone => call.operation == Operation::Batch && call.transfers.iter().all(|transfer| !transfer.is_send),
+        Flow::All => false,
+        _ => ranks > 1 && !Pattern::of(call, rank, ranks).sends,
+    }
 }
 
 #[inline(always)]

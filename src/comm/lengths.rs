@@ -27,7 +27,7 @@ impl Lengths {
         let (longest, element) = (input.longest() as u64, call.input.dtype.size());
         self.words.iter_mut().enumerate().for_each(|(peer, words)| *words = [input.get(peer).len as u64, longest]);
         run(Call::all_to_all(Io::in_place(self.words.as_flattened_mut())))?;
-        for peer in Pattern::of(call, context.rank(), context.size()).takes {
+        for peer in Pattern::of(call, context.rank(), context.size()).sources {
             let (sent, expected) = (self.words[peer][0], output.get(peer).len);
             if sent != expected as u64 {
                 return Err(context.blame_length(peer, sent / element as u64, expected / element));

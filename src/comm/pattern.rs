@@ -1,31 +1,32 @@
+//! Whom a rank sends to and receives from in a collective.
+
 use std::ops::Range;
 
 use crate::comm::call::Call;
-use crate::types::operation::Operation;
 
-/// Who gives and who takes in a collective, as one rank sees it.
+/// One rank's part in a collective, worked out from the operation's [`Flow`](crate::types::operation::Flow).
 pub(crate) struct Pattern {
     pub rank: usize,
     pub ranks: usize,
-    /// Whether this rank has anything for others.
-    pub gives: bool,
-    /// Whether each rank gets a block of its own, rather than all the same one.
-    pub personal: bool,
-    /// The ranks that this one takes from, which may include itself.
-    pub takes: Range<usize>,
+    /// The ranks whose inputs go into this rank's output, which may include this rank.
+    pub sources: Range<usize>,
+    /// The ranks whose outputs this rank's input goes into, which may include this rank.
+    pub destinations: Range<usize>,
+    /// Whether any destination is another rank.
+    pub sends: bool,
+    /// Whether each destination gets a block of its own, rather than all the same one.
+    pub scatters: bool,
+    /// A reduction on this rank combines the ranks `0..terms`.
+    pub terms: usize,
 }
 
 impl Pattern {
     #[inline]
     pub fn of(call: &Call<'_, '_>, rank: usize, ranks: usize) -> Self {
-        use Operation::*;
-        let (gives, takes) = match (call.operation, call.root) {
-            (Broadcast | Scatter | ScatterV, Some(root)) => (rank == root, root..root + 1),
-            (_, Some(root)) => (rank != root, if rank == root { 0..ranks } else { 0..0 }),
-            (_, None) => (true, 0..ranks),
-        };
-        let personal =
-            matches!(call.operation, Scatter | ScatterV | AllToAll | AllToAllV | ReduceScatter | ReduceScatterV);
-        Self { rank, ranks, gives, personal, takes }
+        let (flow, root) = (call.operation.flow(), call.root.unwrap_or(0));
+        let (sources, destinations) = (flow.sources(rank, ranks, root), flow.destinations(rank, ranks, root));
+        let sends = destinations.len() > usize::from(destinations.contains(&rank));
+        let (scatters, terms) = (call.operation.shape().has_blocks().0, flow.terms(rank, ranks));
+        Self { rank, ranks, sources, destinations, sends, scatters, terms }
     }
 }

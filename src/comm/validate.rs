@@ -8,7 +8,7 @@ use crate::types::dtype::ReduceOp;
 use crate::types::error::{Result, error, require};
 use crate::types::layout::Layout;
 use crate::types::logical_type::TypeCode;
-use crate::types::operation::Operation;
+use crate::types::operation::{Lengths, Operation, Shape};
 use crate::types::signature::{self, Signature};
 use crate::types::transfer::{self, Transfer};
 
@@ -31,17 +31,26 @@ impl Call<'_, '_> {
 /// Checks a call and puts it in the form that backends expect. Returns a collective's signature.
 #[inline]
 pub(crate) fn validate(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result<Option<Signature>> {
-    use Operation::*;
-    require!(
-        call.list == 0 || matches!(call.operation, AllReduce | AllGather | ReduceScatter | AllToAll),
-        "the call is coalesced; expected that only of all_reduce, all_gather, reduce_scatter or all_to_all"
-    );
+    if call.list != 0 {
+        check_list(call.operation)?;
+    }
     call.factor.as_ref().map_or(Ok(()), |factor| check_factor(call, factor))?;
     match call.operation {
-        Synchronize => Ok(None),
-        Batch => check_batch(call.transfers, rank, size).map(|()| None),
+        Operation::Synchronize => Ok(None),
+        Operation::Batch => check_batch(call.transfers, rank, size).map(|()| None),
         _ => check_collective(call, rank, size).map(Some),
     }
+}
+
+/// The signature has one field for the root, the layout's counts and the list's lengths.
+#[cold]
+fn check_list(operation: Operation) -> Result<()> {
+    let (shape, has_root) = (operation.shape(), operation.flow().has_root());
+    require!(
+        shape != Shape::NoBuffers && !has_root && shape.lengths().is_none_or(|lengths| lengths == Lengths::Equal),
+        "the call is coalesced; expected that only of a collective with buffers, and with no root and no layout"
+    );
+    Ok(())
 }
 
 #[cold]
@@ -65,19 +74,17 @@ fn check_factor(call: &Call<'_, '_>, factor: &Region) -> Result<()> {
 }
 
 fn check_collective(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result<Signature> {
-    use Operation::*;
     if let Some(root) = call.root {
         require!(root < size, "root is {root}; expected a rank below {size}");
     }
     let is_root = call.root.is_none_or(|root| root == rank);
     let Call { operation, input, output, input_layout, output_layout, in_place, .. } = call;
     let nothing_like = |region: &Region| Region { len: 0, ..*region };
-    if !is_root && !*in_place {
-        match operation {
-            Reduce | Gather | GatherV => *output = nothing_like(input),
-            Scatter | ScatterV => *input = nothing_like(output),
-            _ => {}
-        }
+    let has_result = !operation.flow().sources(rank, size, call.root.unwrap_or(0)).is_empty();
+    if !*in_place && !has_result {
+        *output = nothing_like(input);
+    } else if !*in_place && !is_root {
+        *input = nothing_like(output);
     }
     check_region(input, "the input")?;
     check_region(output, "the output")?;
@@ -93,25 +100,21 @@ fn check_collective(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result
     }
 
     let caller = Caller { rank, size, is_root, in_place: *in_place };
-    let count = match operation {
-        AllGather | AllGatherV | Gather | GatherV => {
-            caller.check_family(("output", output, output_layout), ("input", input))?
-        }
-        ReduceScatter | ReduceScatterV | Scatter | ScatterV => {
-            caller.check_family(("input", input, input_layout), ("output", output))?
-        }
-        AllToAllV => {
+    let count = match operation.shape() {
+        Shape::Gathers(_) => caller.check_family(("output", output, output_layout), ("input", input))?,
+        Shape::Scatters(_) => caller.check_family(("input", input, input_layout), ("output", output))?,
+        Shape::Exchanges(Lengths::Common | Lengths::Private) => {
             check_all_to_all_v((input, *input_layout), (output, *output_layout), rank, size)?;
             0
         }
-        Reduce if !is_root => {
+        Shape::Whole if !has_result => {
             *output = nothing_like(input);
             input.len
         }
-        _ => {
+        shape @ (Shape::NoBuffers | Shape::Whole | Shape::Exchanges(Lengths::Equal)) => {
             let len = input.len;
             require!(output.len == len, "the output has {} elements; expected {len}, like the input", output.len);
-            if *operation == AllToAll {
+            if shape.has_blocks().0 {
                 require!(len % size == 0, "the input has {len} elements; expected a multiple of the {size} ranks");
             }
             check_apart(input, output, input.ptr == output.ptr)?;

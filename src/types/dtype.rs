@@ -1,3 +1,5 @@
+//! The types of elements, and the ways to reduce them.
+
 use half::{bf16, f16};
 
 use crate::types::names::publish_names;
@@ -35,22 +37,39 @@ pub enum DType {
 
 publish_names!(DType);
 
+/// The bytes in an element, and whether it is a floating-point number.
+struct Representation {
+    size: usize,
+    is_float: bool,
+}
+
 impl DType {
+    #[inline]
+    const fn describe(self) -> Representation {
+        const INTEGER: bool = false;
+        const FLOAT: bool = true;
+        let (size, is_float) = match self {
+            Self::I8 | Self::U8 => (1, INTEGER),
+            Self::I16 | Self::U16 => (2, INTEGER),
+            Self::I32 | Self::U32 => (4, INTEGER),
+            Self::I64 | Self::U64 => (8, INTEGER),
+            Self::F16 | Self::BF16 => (2, FLOAT),
+            Self::F32 => (4, FLOAT),
+            Self::F64 => (8, FLOAT),
+        };
+        Representation { size, is_float }
+    }
+
     /// Bytes in one element.
     #[inline]
     pub const fn size(self) -> usize {
-        match self {
-            Self::I8 | Self::U8 => 1,
-            Self::I16 | Self::U16 | Self::F16 | Self::BF16 => 2,
-            Self::I32 | Self::U32 | Self::F32 => 4,
-            Self::I64 | Self::U64 | Self::F64 => 8,
-        }
+        self.describe().size
     }
 
     /// Whether this is a floating-point type.
     #[inline]
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+        self.describe().is_float
     }
 }
 
@@ -83,7 +102,10 @@ impl ReduceOp {
     /// Whether elements of `dtype` can be reduced this way.
     #[inline]
     pub const fn accepts(self, dtype: DType) -> bool {
-        !(dtype.is_float() && matches!(self, Self::BitAnd | Self::BitOr | Self::BitXor))
+        match self {
+            Self::Sum | Self::Prod | Self::Min | Self::Max | Self::Avg => true,
+            Self::BitAnd | Self::BitOr | Self::BitXor => !dtype.is_float(),
+        }
     }
 }
 
@@ -103,6 +125,7 @@ macro_rules! elements {
         impl Element for $type {
             const DTYPE: DType = DType::$dtype;
         }
+        const _: () = assert!(size_of::<$type>() == DType::$dtype.size());
     )+};
 }
 

@@ -52,38 +52,60 @@ pub enum LogicalType {
 
 publish_names!(LogicalType);
 
+/// Logical types of one family are held and reduced alike.
+#[derive(Clone, Copy)]
+enum Family {
+    Bool,
+    Complex(DType),
+    Float8,
+}
+
 impl LogicalType {
+    const fn family(self) -> Family {
+        match self {
+            Self::Bool => Family::Bool,
+            Self::ComplexF16 => Family::Complex(DType::F16),
+            Self::ComplexF32 => Family::Complex(DType::F32),
+            Self::ComplexF64 => Family::Complex(DType::F64),
+            Self::F8E3M4
+            | Self::F8E4M3
+            | Self::F8E4M3B11Fnuz
+            | Self::F8E4M3Fn
+            | Self::F8E4M3Fnuz
+            | Self::F8E5M2
+            | Self::F8E5M2Fnuz
+            | Self::F8E8M0Fnu => Family::Float8,
+        }
+    }
+
     /// The type of the elements that hold it.
     pub const fn dtype(self) -> DType {
-        match self {
-            Self::ComplexF16 => DType::F16,
-            Self::ComplexF32 => DType::F32,
-            Self::ComplexF64 => DType::F64,
-            _ => DType::U8,
+        match self.family() {
+            Family::Complex(part) => part,
+            Family::Bool | Family::Float8 => DType::U8,
         }
     }
 
     /// How many of those elements make one value. Lengths and layouts count the elements.
     pub const fn width(self) -> usize {
-        if self.is_complex() { 2 } else { 1 }
-    }
-
-    const fn is_complex(self) -> bool {
-        matches!(self, Self::ComplexF16 | Self::ComplexF32 | Self::ComplexF64)
+        match self.family() {
+            Family::Complex(_) => 2,
+            Family::Bool | Family::Float8 => 1,
+        }
     }
 
     /// The reduction of the elements that does `op` to the values.
     pub(crate) fn lower(self, op: ReduceOp) -> Result<ReduceOp> {
         use ReduceOp::*;
         let cannot = |what: &str| Err(error!(InvalidArgument, "{op} cannot reduce {what}"));
-        match (self, op) {
-            (Self::Bool, BitXor) => Ok(op),
-            (Self::Bool, Sum | Max | BitOr) => Ok(Max),
-            (Self::Bool, Prod | Min | BitAnd) => Ok(Min),
-            (Self::Bool, Avg) => cannot("bools; expected numbers"),
-            (_, Sum | Avg) if self.is_complex() => Ok(op),
-            _ if self.is_complex() => cannot("complex numbers; expected sum or avg"),
-            _ => cannot("8-bit floats; expected a wider type"),
+        match (self.family(), op) {
+            (Family::Bool, BitXor) => Ok(op),
+            (Family::Bool, Sum | Max | BitOr) => Ok(Max),
+            (Family::Bool, Prod | Min | BitAnd) => Ok(Min),
+            (Family::Bool, Avg) => cannot("bools; expected numbers"),
+            (Family::Complex(_), Sum | Avg) => Ok(op),
+            (Family::Complex(_), _) => cannot("complex numbers; expected sum or avg"),
+            (Family::Float8, _) => cannot("8-bit floats; expected a wider type"),
         }
     }
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::types::dtype::ReduceOp;
 use crate::types::logical_type::TypeCode;
-use crate::types::operation::Operation;
+use crate::types::operation::{Lengths, Operation, Shape};
 
 /// Three words: sequence number, operation, type and reduce op; the count; root and lineage.
 ///
@@ -18,8 +18,13 @@ pub(crate) struct Signature(pub [u64; 3]);
 const SEQUENCE_BITS: u32 = 48;
 const TYPE_SHIFT: u32 = 5;
 const OP_SHIFT: u32 = TYPE_SHIFT + TypeCode::BITS;
+const OP_BITS: u32 = 4;
 const REFUSED: u64 = 1 << 63;
 const ON_DEVICE: u64 = 1 << 62;
+
+// A value that outgrew its field would make two different calls compare equal. Reduce ops count from 1.
+const _: () = assert!(Operation::ALL.len() <= 1 << TYPE_SHIFT && ReduceOp::ALL.len() < 1 << OP_BITS);
+const _: () = assert!(SEQUENCE_BITS + OP_SHIFT + OP_BITS <= ON_DEVICE.ilog2());
 
 impl Signature {
     /// `detail` is the root, or a checksum of the counts where all ranks have the same ones, or that of the lengths of
@@ -79,18 +84,17 @@ impl Signature {
 
     /// What the call has besides its operation and its number, if anything.
     pub fn arguments(self) -> Option<String> {
-        use Operation::*;
-        let operation = self.operation().filter(|operation| !matches!(operation, Barrier | Split | SharedBuffer))?;
+        let operation = self.operation().filter(|operation| operation.shape() != Shape::NoBuffers)?;
         let dtype = TypeCode(self.field(TYPE_SHIFT, TypeCode::BITS) as u8);
         let (count, detail) = (dtype.values_in(self.0[1]), self.0[2] as u32);
-        let op = self.field(OP_SHIFT, 4).checked_sub(1).and_then(|index| ReduceOp::ALL.get(index));
+        let op = self.field(OP_SHIFT, OP_BITS).checked_sub(1).and_then(|index| ReduceOp::ALL.get(index));
         let parts = [
             Some(format!("{dtype}{}", if self.0[0] & ON_DEVICE == 0 { "" } else { " on a device" })),
             (!operation.is_irregular()).then(|| format!("count {count}")),
             op.map(ReduceOp::to_string),
-            match operation {
-                Broadcast | Reduce | Gather | GatherV | Scatter | ScatterV => Some(format!("root {detail}")),
-                AllGatherV | ReduceScatterV => Some(format!("counts with checksum {detail:08x}")),
+            match operation.shape().lengths() {
+                _ if operation.flow().has_root() => Some(format!("root {detail}")),
+                Some(Lengths::Common) => Some(format!("counts with checksum {detail:08x}")),
                 _ => (detail != 0).then(|| format!("a list of lengths with checksum {detail:08x}")),
             },
         ];

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::backends::nccl_common::enqueue::Route;
 use crate::comm::blocks::OffsetTables;
 use crate::comm::call::Call;
 use crate::comm::pattern::Pattern;
@@ -10,7 +11,6 @@ use crate::group::control;
 use crate::types::buffer::Contents;
 use crate::types::error::{Error, error};
 use crate::types::logical_type::TypeCode;
-use crate::types::operation::Operation;
 use crate::types::signature::Signature;
 
 /// What a signature leaves out, and the vendor's choice of algorithm depends on.
@@ -88,15 +88,12 @@ impl Describer {
     /// For the group's current call. A collective comes after its blocks, so that it counts as agreed only once they do.
     #[inline]
     pub fn describe(&mut self, context: &Context, call: &Call<'_, '_>, form: Form, mut note: impl FnMut(Entry)) {
-        use Operation::*;
         let (rank, ranks, signature) = (context.rank(), context.size(), context.signature());
-        if !matches!(
-            call.operation,
-            Batch | Broadcast | AllReduce | Reduce | ReduceScatter | ReduceScatterV | AllGather
-        ) {
+        let is_block = call.operation.is_collective();
+        if is_block && Route::of(call.operation) == Route::Transfers {
             self.exchange = signature.sequence();
         }
-        let (exchange, is_block) = (self.exchange, call.operation != Batch);
+        let exchange = self.exchange;
         let message =
             |declared: TypeCode, len: usize| Message { declared: declared.0, elements: len as u64, exchange, is_block };
         for transfer in call.transfers.iter() {
@@ -109,10 +106,10 @@ impl Describer {
             let (input, output) = self.offsets.cut(call, ranks);
             let block = |bytes: usize| message(call.input.declared, bytes / call.input.dtype.size());
             for peer in (0..ranks).filter(|&peer| peer != rank) {
-                if Pattern::of(call, peer, ranks).takes.contains(&rank) {
+                if Pattern::of(call, rank, ranks).destinations.contains(&peer) {
                     note(Entry::Send(peer, block(input.get(peer).len)));
                 }
-                if Pattern::of(call, rank, ranks).takes.contains(&peer) {
+                if Pattern::of(call, rank, ranks).sources.contains(&peer) {
                     note(Entry::Receive(peer, block(output.get(peer).len)));
                 }
             }

@@ -2,24 +2,21 @@
 
 use super::Block::{self, Input, Output, Scratch};
 use super::{Schedule, Step};
-use crate::types::operation::Operation;
-
-fn wants_result(at: &Schedule<'_>, rank: usize) -> bool {
-    at.operation != Operation::Reduce || rank == at.root
-}
 
 fn collect_and_fold(at: &Schedule<'_>, to: Block, steps: &mut Vec<Step>) {
-    steps.extend(at.others().map(|from| Step::Recv { from, block: Scratch { slot: from, like: at.rank } }));
+    let terms = at.operation.flow().terms(at.rank, at.ranks);
+    let senders = at.others().filter(|&from| from < terms);
+    steps.extend(senders.map(|from| Step::Recv { from, block: Scratch { slot: from, like: at.rank } }));
     steps.push(Step::FoldRanks { to, index: at.rank });
 }
 
-/// `reduce`, `all_reduce` or `reduce_scatter` in one round.
+/// Any reduction, in one round.
 pub(super) fn reduce(at: &Schedule<'_>, round: usize, steps: &mut Vec<Step>) -> bool {
     if round > 0 {
         return false;
     }
-    steps.extend(at.others().filter(|&to| wants_result(at, to)).map(|to| Step::Send { to, block: Input(to) }));
-    if wants_result(at, at.rank) {
+    steps.extend(at.others().filter(|to| at.destinations().contains(to)).map(|to| Step::Send { to, block: Input(to) }));
+    if !at.sources().is_empty() {
         collect_and_fold(at, Output(at.rank), steps);
     }
     true
@@ -27,7 +24,7 @@ pub(super) fn reduce(at: &Schedule<'_>, round: usize, steps: &mut Vec<Step>) -> 
 
 /// `reduce` or `all_reduce`: each rank folds one block, and passes it to whoever wants the result.
 pub(super) fn reduce_in_two_steps(at: &Schedule<'_>, round: usize, steps: &mut Vec<Step>) -> bool {
-    let keeps = wants_result(at, at.rank);
+    let keeps = !at.sources().is_empty();
     let folded = if keeps { Output(at.rank) } else { Scratch { slot: at.rank, like: at.rank } };
     match round {
         0 => {
@@ -35,7 +32,9 @@ pub(super) fn reduce_in_two_steps(at: &Schedule<'_>, round: usize, steps: &mut V
             collect_and_fold(at, folded, steps);
         }
         1 => {
-            steps.extend(at.others().filter(|&to| wants_result(at, to)).map(|to| Step::Send { to, block: folded }));
+            steps.extend(
+                at.others().filter(|to| at.destinations().contains(to)).map(|to| Step::Send { to, block: folded }),
+            );
             steps.extend(at.others().filter(|_| keeps).map(|from| Step::Recv { from, block: Output(from) }));
         }
         _ => return false,

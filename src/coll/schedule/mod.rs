@@ -14,12 +14,14 @@ mod leaders;
 mod ring;
 mod tree;
 
+use std::ops::Range;
+
 pub(crate) use self::cost::Links;
 pub(crate) use self::hosts::Hosts;
 use self::leaders::Leaders;
 use self::tree::Tree;
 use crate::bootstrap::config::Algorithm;
-use crate::types::operation::Operation;
+use crate::types::operation::{Operation, Shape};
 
 /// All the scratch memory of a rank.
 pub(crate) const SCRATCH_BYTES: usize = 8 << 20;
@@ -58,7 +60,7 @@ pub(crate) enum Step {
         right: Block,
         last: bool,
     },
-    /// Folds block `index` of all ranks in rank order: our own from the input, rank `r`'s from scratch slot `r`.
+    /// Folds block `index` of all the ranks that make up the result, in rank order: our own from the input, rank `r`'s from scratch slot `r`.
     FoldRanks {
         to: Block,
         index: usize,
@@ -130,9 +132,10 @@ impl<'a> Schedule<'a> {
 
     #[inline]
     fn has_leaders(&self) -> bool {
-        let is_rooted = matches!(self.operation, Operation::Broadcast | Operation::Reduce);
+        let is_rooted = self.operation.flow().has_root() && self.operation.shape() == Shape::Whole;
         let is_tree = is_rooted && matches!(self.algorithm, Algorithm::Tree | Algorithm::Chain);
-        self.hosts.is_some() && (is_tree || self.algorithm == Algorithm::RecursiveDoubling)
+        let is_doubling = self.operation == Operation::AllReduce && self.algorithm == Algorithm::RecursiveDoubling;
+        self.hosts.is_some() && (is_tree || is_doubling)
     }
 
     /// The hosts, if the algorithm has a form with two levels.
@@ -180,42 +183,54 @@ impl<'a> Schedule<'a> {
     pub fn round(&self, round: usize, steps: &mut Vec<Step>) -> bool {
         use Operation::*;
         if self.ranks == 1 {
-            steps.extend((round == 0).then_some(Step::Copy { to: Block::Output(0), from: Block::Input(0) }));
+            steps.extend(
+                (round == 0 && !self.sources().is_empty())
+                    .then_some(Step::Copy { to: Block::Output(0), from: Block::Input(0) }),
+            );
             return round == 0;
         }
-        if let Some(hosts) = self.two_levels() {
-            return match self.operation {
-                _ if self.has_leaders() => Leaders { at: self, hosts }.round(round, steps),
-                AllReduce => host_ring::all_reduce(self, hosts, round, steps),
-                AllGather | AllGatherV => host_ring::all_gather(self, hosts, round, Block::Input(0), steps),
-                _ => host_ring::reduce_scatter(self, hosts, round, steps),
-            };
-        }
-        match (self.operation, self.algorithm) {
-            (Barrier, _) => bruck::barrier(self, round, steps),
-            (Broadcast, _) => Tree::new(self).broadcast(round, steps),
-            (Gather | GatherV, _) => Tree::new(self).gather(round, steps),
-            (Scatter | ScatterV, _) => Tree::new(self).scatter(round, steps),
-            (Reduce | AllReduce, Algorithm::TwoStep) => direct::reduce_in_two_steps(self, round, steps),
-            (Reduce | AllReduce | ReduceScatter | ReduceScatterV, Algorithm::Direct) => {
+        let hosts = self.two_levels();
+        match (self.operation, self.algorithm, hosts) {
+            (.., Some(hosts)) if self.has_leaders() => Leaders { at: self, hosts }.round(round, steps),
+            (AllReduce, _, Some(hosts)) => host_ring::all_reduce(self, hosts, round, steps),
+            (AllGather | AllGatherV, _, Some(hosts)) => {
+                host_ring::all_gather(self, hosts, round, Block::Input(0), steps)
+            }
+            (ReduceScatter | ReduceScatterV, _, Some(hosts)) => host_ring::reduce_scatter(self, hosts, round, steps),
+            (Barrier, ..) => bruck::barrier(self, round, steps),
+            (Broadcast, ..) => Tree::new(self).broadcast(round, steps),
+            (Gather | GatherV, ..) => Tree::new(self).gather(round, steps),
+            (Scatter | ScatterV, ..) => Tree::new(self).scatter(round, steps),
+            (Reduce | AllReduce, Algorithm::TwoStep, _) => direct::reduce_in_two_steps(self, round, steps),
+            (Reduce | AllReduce | ReduceScatter | ReduceScatterV, Algorithm::Direct, _) => {
                 direct::reduce(self, round, steps)
             }
-            (Reduce, _) => Tree::new(self).reduce(round, steps),
-            (AllReduce, Algorithm::Ring) => ring::all_reduce_whole(self, round, steps),
-            (AllReduce, Algorithm::ChunkedRing) => ring::all_reduce(self, round, steps),
-            (AllReduce, Algorithm::HalvingDoubling | Algorithm::Bcube) => {
+            (Reduce, ..) => Tree::new(self).reduce(round, steps),
+            (AllReduce, Algorithm::Ring, _) => ring::all_reduce_whole(self, round, steps),
+            (AllReduce, Algorithm::ChunkedRing, _) => ring::all_reduce(self, round, steps),
+            (AllReduce, Algorithm::HalvingDoubling | Algorithm::Bcube, _) => {
                 bcube::all_reduce(self, self.parts(), round, steps)
             }
-            (AllReduce, _) => doubling::all_reduce(self, round, steps),
-            (ReduceScatter | ReduceScatterV, Algorithm::Ring) => ring::reduce_scatter(self, round, steps),
-            (ReduceScatter | ReduceScatterV, _) => bruck::reduce_scatter(self, round, steps),
-            (AllGather | AllGatherV, Algorithm::Ring) => ring::all_gather(self, round, Block::Input(0), steps),
-            (AllGather | AllGatherV, Algorithm::Direct) => direct::all_gather(self, round, steps),
-            (AllGather | AllGatherV, _) => bruck::all_gather(self, round, steps),
-            (AllToAll, Algorithm::Bruck) => bruck::all_to_all(self, round, steps),
-            (AllToAll | AllToAllV, _) => direct::all_to_all_pairwise(self, round, steps),
-            (Batch | Synchronize | Split | SharedBuffer, _) => false,
+            (AllReduce, ..) => doubling::all_reduce(self, round, steps),
+            (ReduceScatter | ReduceScatterV, Algorithm::Ring, _) => ring::reduce_scatter(self, round, steps),
+            (ReduceScatter | ReduceScatterV, ..) => bruck::reduce_scatter(self, round, steps),
+            (AllGather | AllGatherV, Algorithm::Ring, _) => ring::all_gather(self, round, Block::Input(0), steps),
+            (AllGather | AllGatherV, Algorithm::Direct, _) => direct::all_gather(self, round, steps),
+            (AllGather | AllGatherV, ..) => bruck::all_gather(self, round, steps),
+            (AllToAll, Algorithm::Bruck, _) => bruck::all_to_all(self, round, steps),
+            (AllToAll | AllToAllV, ..) => direct::all_to_all_pairwise(self, round, steps),
+            (Batch | Synchronize | Split | SharedBuffer, ..) => false,
         }
+    }
+
+    /// The ranks whose inputs go into this rank's output.
+    fn sources(&self) -> Range<usize> {
+        self.operation.flow().sources(self.rank, self.ranks, self.root)
+    }
+
+    /// The ranks whose outputs this rank's input goes into.
+    fn destinations(&self) -> Range<usize> {
+        self.operation.flow().destinations(self.rank, self.ranks, self.root)
     }
 
     /// The rank `distance` places up the ring.

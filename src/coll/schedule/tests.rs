@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use rstest::rstest;
 
 use super::*;
+use crate::types::operation::Flow;
 use crate::types::operation::Operation::*;
 use crate::types::signature::checksum;
 
@@ -56,9 +57,7 @@ struct Rank<'a> {
 
 impl<'a> Rank<'a> {
     fn new(at: Schedule<'a>) -> Self {
-        let scatters =
-            matches!(at.operation, ReduceScatter | ReduceScatterV | Scatter | ScatterV | AllToAll | AllToAllV);
-        let gathers = matches!(at.operation, AllGather | AllGatherV | Gather | GatherV | AllToAll | AllToAllV);
+        let (scatters, gathers) = at.operation.shape().has_blocks();
         let cuts = (scatters || at.blocks().is_some(), gathers || at.blocks().is_some());
         let (output, scratch, steps, sends, recvs) = Default::default();
         let mut rank = Self { at, cuts, output, scratch, round: 0, steps, sends, recvs, done: false };
@@ -83,7 +82,7 @@ impl<'a> Rank<'a> {
 
     fn read(&self, block: Block) -> Value {
         let at = &self.at;
-        let gives = at.rank == at.root || !matches!(at.operation, Broadcast | Scatter | ScatterV);
+        let gives = at.rank == at.root || at.operation.flow() != Flow::FromRoot;
         let given = |index: usize| {
             let is_input = self.place(block) == self.place(Block::Input(index));
             (gives && is_input).then(|| contribution(at.rank, if self.cuts.0 { index } else { 0 }))
@@ -98,7 +97,7 @@ impl<'a> Rank<'a> {
 
     fn write(&mut self, block: Block, value: Value) {
         let at = self.at;
-        let takes = at.rank == at.root || !matches!(at.operation, Reduce | Gather | GatherV);
+        let takes = !at.sources().is_empty();
         let (memory, index) = match (block, self.place(block)) {
             (Block::Output(_), Block::Output(index)) if takes => (&mut self.output, index),
             (Block::Scratch { slot, like }, _) => {
@@ -159,7 +158,7 @@ impl<'a> Rank<'a> {
                 Step::FoldRanks { to, index } => {
                     let of =
                         |slot| if slot == rank { Block::Input(index) } else { Block::Scratch { slot, like: index } };
-                    self.fold(to, (0..ranks).map(of), true);
+                    self.fold(to, (0..self.at.operation.flow().terms(rank, ranks)).map(of), true);
                 }
                 Step::Send { .. } | Step::Recv { .. } => {}
             }
@@ -198,21 +197,22 @@ fn simulate(job: &mut [Rank<'_>]) {
 
 fn check_results(job: &[Rank<'_>]) {
     let (Schedule { operation, algorithm, ranks, root, .. }, (cut_input, cut_output)) = (job[0].at, job[0].cuts);
-    let (blocks, all) = (job[0].at.blocks(), (0..ranks).map(weight).fold(0, u64::wrapping_add));
-    for rank in job.iter().filter(|rank| rank.at.rank == root || !matches!(operation, Reduce | Gather | GatherV)) {
+    let blocks = job[0].at.blocks();
+    for rank in job.iter().filter(|rank| !rank.at.sources().is_empty()) {
+        let (terms, all) = (rank.at.sources().len() as u16, rank.at.sources().map(weight).fold(0, u64::wrapping_add));
         for block in 0..blocks.unwrap_or(if cut_output { ranks } else { 1 }) {
             let (at, got) = (&rank.at, rank.read(Block::Output(block)));
             let index = if blocks.is_some() { block } else { at.rank * usize::from(cut_input) };
             let expected = match operation {
-                AllReduce | Reduce | ReduceScatter | ReduceScatterV => Value {
+                _ if operation.reduces() => Value {
                     weight: all,
-                    count: ranks as u16,
+                    count: terms,
                     tree: if operation == AllReduce { job[0].read(Block::Output(block)).tree } else { got.tree },
-                    run_end: if algorithm.keeps_rank_order() { Some(ranks as u16 - 1) } else { got.run_end },
+                    run_end: if algorithm.keeps_rank_order() { Some(terms - 1) } else { got.run_end },
                     divisions: (ranks > 1).into(),
                     index: index as u16,
                 },
-                Broadcast | Scatter | ScatterV => contribution(root, index),
+                _ if operation.flow() == Flow::FromRoot => contribution(root, index),
                 _ => contribution(block, index),
             };
             assert_eq!(got, expected, "block {block} in {at:?}");

@@ -8,7 +8,7 @@ use crate::comm::lengths::Lengths;
 use crate::types::buffer::{Place, Region};
 use crate::types::error::Result;
 use crate::types::layout::Layout;
-use crate::types::operation::Operation;
+use crate::types::operation::{Flow, Shape};
 
 const HALF: usize = PINNED_BYTES / 2;
 /// Short enough that a call of a few megabytes is already a pipeline.
@@ -38,18 +38,19 @@ impl Passes {
         on: &DeviceCall<'_>,
         Pinned { from_device, to_device }: &Pinned,
         call: &Call<'_, '_>,
-        mut run_on_host: impl FnMut(&Call<'_, '_>) -> Result<()>,
+        mut run_on_host: impl FnMut(Call<'_, '_>) -> Result<()>,
     ) -> Result<()> {
         let (context, ranks, dtype) = (on.context, on.context.size(), call.input.dtype);
         let (input, output) = self.offsets.cut(call, ranks);
         let mut longest = input.longest().max(output.longest());
         if call.operation.is_irregular() {
-            longest = self.lengths.agree(context, call, (input, output), |call| run_on_host(&call))?;
+            longest = self.lengths.agree(context, call, (input, output), &mut run_on_host)?;
         }
-        let is_whole = matches!(call.operation, Operation::Broadcast | Operation::AllReduce | Operation::Reduce);
+        let is_whole = call.operation.shape() == Shape::Whole;
         let chunk = (HALF / if is_whole { 1 } else { ranks } / 64 * 64).min(LONGEST_CHUNK);
         let passes = longest.div_ceil(chunk).max(1);
-        let broadcast_root = (call.operation == Operation::Broadcast).then(|| call.root == Some(context.rank()));
+        let broadcast_root =
+            (is_whole && call.operation.flow() == Flow::FromRoot).then(|| call.root == Some(context.rank()));
 
         // The chunks of a pass, each with where it lies when they are packed in a half of the pinned memory.
         let packed = |blocks: Blocks<'_>, side: &Side, pass: usize| {
@@ -90,7 +91,7 @@ impl Passes {
                 call.input_layout.map(|_| Layout::counts(input_counts)),
                 call.output_layout.map(|_| Layout::counts(output_counts)),
             );
-            run_on_host(&call.with_buffers(regions, layouts))?;
+            run_on_host(call.with_buffers(regions, layouts))?;
             if broadcast_root != Some(true) {
                 // SAFETY: the upload reads what the call on the host has just written.
                 each(output, to_device, pass, &mut |span, at| unsafe { on.current.upload(span, at, on.stream) })?;

@@ -110,6 +110,10 @@ pub(crate) struct Staging {
 }
 
 impl Staging {
+    pub fn new(device: &Arc<Device>, ranks: usize) -> Result<Self> {
+        Ok(Self { pinned: None, mark: device.event()?, passes: Passes::new(ranks) })
+    }
+
     /// Opens the configured device, if there is one, on all ranks or on none.
     pub fn agree(context: &Context, config: &Config) -> Result<Option<Self>> {
         if config.device == config::Device::None {
@@ -117,7 +121,9 @@ impl Staging {
         }
         let staging = Device::open(config).and_then(|device| {
             let pinned = context.control().membership.is_whole_job().then(|| Pinned::new(&device)).transpose()?;
-            Ok(Self { pinned, mark: device.event()?, passes: Passes::new(context.size()) })
+            let mut staging = Self::new(&device, context.size())?;
+            staging.pinned = pinned;
+            Ok(staging)
         });
         context.agree_on(staging).map(Some)
     }
