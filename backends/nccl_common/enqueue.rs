@@ -35,7 +35,7 @@ impl Route {
         match operation {
             Broadcast | AllReduce | Reduce | ReduceScatter | ReduceScatterV | AllGather => Self::Collectives,
             Batch | AllGatherV | Gather | GatherV | Scatter | ScatterV | AllToAll | AllToAllV => Self::Transfers,
-            Barrier | Synchronize | Split | SharedBuffer => Self::Host,
+            Scan | ExclusiveScan | Barrier | Synchronize | Split | SharedBuffer => Self::Host,
         }
     }
 }
@@ -262,7 +262,9 @@ impl Enqueuer {
                         });
                     }
                 }),
-                (Barrier | Synchronize | Split | SharedBuffer, ..) => unreachable!("it takes the host's route"),
+                (Scan | ExclusiveScan | Barrier | Synchronize | Split | SharedBuffer, ..) => {
+                    unreachable!("it takes the host's route")
+                }
                 (AllGatherV | Gather | GatherV | Scatter | ScatterV | AllToAll | AllToAllV, ..) => {
                     Grouped::run(api, target, |calls| {
                         let (input, output) = self.offsets.cut(call, ranks);

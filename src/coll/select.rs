@@ -8,7 +8,7 @@ use crate::comm::call::Call;
 use crate::comm::tuning::{Case, Kind};
 use crate::group::context::Context;
 use crate::types::dtype::ReduceOp;
-use crate::types::operation::Operation;
+use crate::types::operation::{Flow, Operation};
 
 /// An algorithm that the model finds this many times slower than its pick is not worth a trial.
 const HOPELESS: f64 = 4.0;
@@ -39,6 +39,10 @@ impl Selector {
             Some(_) if self.exact_order => Kind::Exact,
             // A partial sum of integers or of 16-bit floats may not fit their type, so all ranks are folded in one step.
             Some(ReduceOp::Avg) if !dtype.is_float() || dtype.size() == 2 => Kind::Exact,
+            // In a scan each rank divides by another count, so none may pass its result on.
+            Some(ReduceOp::Avg) if matches!(call.operation.flow(), Flow::InclusivePrefix | Flow::ExclusivePrefix) => {
+                Kind::Exact
+            }
             Some(ReduceOp::Sum | ReduceOp::Prod | ReduceOp::Avg) if dtype.is_float() => Kind::Rounding,
             _ => Kind::Plain,
         };

@@ -102,6 +102,18 @@ impl<'a, 'b> Call<'a, 'b> {
         Self { op: Some(op), root: Some(root), ..Self::on(Operation::Reduce, io) }
     }
 
+    /// See [`Communicator::scan`](crate::Communicator::scan).
+    #[inline]
+    pub fn scan(io: Io<'a>, op: ReduceOp) -> Self {
+        Self { op: Some(op), ..Self::on(Operation::Scan, io) }
+    }
+
+    /// See [`Communicator::exclusive_scan`](crate::Communicator::exclusive_scan).
+    #[inline]
+    pub fn exclusive_scan(io: Io<'a>, op: ReduceOp) -> Self {
+        Self { op: Some(op), ..Self::on(Operation::ExclusiveScan, io) }
+    }
+
     /// See [`Communicator::reduce_scatter`](crate::Communicator::reduce_scatter).
     #[inline]
     pub fn reduce_scatter(io: Io<'a>, op: ReduceOp) -> Self {

@@ -148,6 +148,42 @@ pub trait Communicator: Send {
         self.run(Call::reduce(io, op, root))
     }
 
+    /// Gives rank `r` the inputs of ranks 0 to `r` combined, element by element, like `MPI_Scan`. `Avg` divides by
+    /// `r + 1`.
+    ///
+    /// ```
+    /// # use anyccl::*;
+    /// # let ranks = connect_local(&Config::default(), 2)?;
+    /// # let threads: Vec<_> = ranks.into_iter().map(|mut comm| std::thread::spawn(move || -> Result<()> {
+    /// let mut values = [[3, 4][comm.rank()]];
+    /// comm.scan(Io::in_place(&mut values), ReduceOp::Sum)?;
+    /// assert_eq!(values[0], [3, 7][comm.rank()]);
+    /// # Ok(()) })).collect();
+    /// # threads.into_iter().try_for_each(|thread| thread.join().unwrap())?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    fn scan(&mut self, io: Io<'_>, op: ReduceOp) -> Result<()> {
+        self.run(Call::scan(io, op))
+    }
+
+    /// As [`scan`](Self::scan), but without the rank's own input, like `MPI_Exscan`. Rank 0 has no result: its output is
+    /// left as it is, and may be empty.
+    ///
+    /// ```
+    /// # use anyccl::*;
+    /// # let ranks = connect_local(&Config::default(), 2)?;
+    /// # let threads: Vec<_> = ranks.into_iter().map(|mut comm| std::thread::spawn(move || -> Result<()> {
+    /// let (rows, mut first_row) = ([[3, 4][comm.rank()]], [0]);
+    /// comm.exclusive_scan(Io::new(&rows, &mut first_row), ReduceOp::Sum)?;
+    /// assert_eq!(first_row[0], [0, 3][comm.rank()]);
+    /// # Ok(()) })).collect();
+    /// # threads.into_iter().try_for_each(|thread| thread.join().unwrap())?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    fn exclusive_scan(&mut self, io: Io<'_>, op: ReduceOp) -> Result<()> {
+        self.run(Call::exclusive_scan(io, op))
+    }
+
     /// Combines all ranks' inputs and gives rank `r` block `r` of the result. The input is `size()` times the output.
     ///
     /// ```

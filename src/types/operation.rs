@@ -45,6 +45,10 @@ pub enum Operation {
     Split,
     /// [`SharedBuffer::new`](crate::SharedBuffer::new), which no backend sees either.
     SharedBuffer,
+    /// [`scan`](crate::Communicator::scan).
+    Scan,
+    /// [`exclusive_scan`](crate::Communicator::exclusive_scan).
+    ExclusiveScan,
 }
 
 publish_names!(Operation);
@@ -66,6 +70,10 @@ pub(crate) enum Flow {
     All,
     FromRoot,
     ToRoot,
+    /// A rank gets the inputs of the lower ranks, and its own.
+    InclusivePrefix,
+    /// A rank gets the inputs of the lower ranks only.
+    ExclusivePrefix,
 }
 
 /// Which of the two buffers have a block for each rank.
@@ -116,6 +124,8 @@ impl Operation {
             Self::ScatterV => (FromRoot, Scatters(Private), COPIES),
             Self::AllToAll => (All, Exchanges(Equal), COPIES),
             Self::AllToAllV => (All, Exchanges(Private), COPIES),
+            Self::Scan => (InclusivePrefix, Whole, REDUCES),
+            Self::ExclusiveScan => (ExclusivePrefix, Whole, REDUCES),
         };
         Properties { flow, shape, reduces }
     }
@@ -185,7 +195,7 @@ impl Flow {
     pub fn has_root(self) -> bool {
         match self {
             Self::FromRoot | Self::ToRoot => true,
-            Self::Alone | Self::All => false,
+            Self::Alone | Self::All | Self::InclusivePrefix | Self::ExclusivePrefix => false,
         }
     }
 
@@ -197,6 +207,8 @@ impl Flow {
             Self::All => 0..ranks,
             Self::FromRoot => root..root + 1,
             Self::ToRoot => 0..if rank == root { ranks } else { 0 },
+            Self::InclusivePrefix => 0..rank + 1,
+            Self::ExclusivePrefix => 0..rank,
         }
     }
 
@@ -208,6 +220,8 @@ impl Flow {
             Self::All => 0..ranks,
             Self::FromRoot => 0..if rank == root { ranks } else { 0 },
             Self::ToRoot => root..root + 1,
+            Self::InclusivePrefix => rank..ranks,
+            Self::ExclusivePrefix => rank + 1..ranks,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyccl::{Communicator, DType, Operation, ReduceOp};
+use anyccl::{Communicator, DType, Io, Operation, ReduceOp};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::strategy::ValueTree;
@@ -28,7 +28,6 @@ pub fn every_collective(comm: &mut dyn Communicator, setup: &str, dtype: DType, 
     }
 }
 
-/// Case V1 is the first two counts.
 #[apply(host_backends)]
 #[case::tcp_exact_order("tcp exact_order=true")]
 #[case::outside("outside")]
@@ -53,6 +52,25 @@ fn small_counts(#[case] setup: &str, #[values(1, 2, 3, 4, 5, 8, 13)] ranks: usiz
 #[case::outside("outside")]
 fn large_counts(#[case] setup: &str, #[values(2, 3)] ranks: usize) {
     on_threads(setup, ranks, |comm| every_collective(comm, setup, DType::F64, &[4_099, 150_001]));
+}
+
+#[test]
+fn every_operation_with_buffers_has_a_scenario() {
+    let others = Operation::ALL.iter().filter(|operation| !COLLECTIVES.contains(operation));
+    assert!(others.map(|operation| operation.name()).eq(["batch", "barrier", "synchronize", "split", "shared_buffer"]));
+    assert!(COLLECTIVES.iter().all(|operation| operation.reduces() == REDUCTIONS.contains(operation)));
+}
+
+#[apply(host_backends)]
+#[case::outside("outside")]
+fn an_exclusive_scan_leaves_the_output_of_rank_0_alone(#[case] setup: &str, #[values(1, 3)] ranks: usize) {
+    on_threads(setup, ranks, |comm| {
+        for count in [1, 50_000] {
+            let (input, mut output) = (vec![5; count], vec![-1; count]);
+            comm.exclusive_scan(Io::new(&input, &mut output), ReduceOp::Sum).unwrap();
+            assert_eq!(output, vec![[-1, 5, 10][comm.rank()]; count]);
+        }
+    });
 }
 
 #[apply(host_backends)]

@@ -12,6 +12,7 @@ mod host_ring;
 mod hosts;
 mod leaders;
 mod ring;
+mod scan;
 mod tree;
 
 use std::ops::Range;
@@ -101,6 +102,7 @@ impl Algorithm {
                 Self::TwoStep,
             ],
             ReduceScatter | ReduceScatterV | AllGather | AllGatherV => &[Self::Bruck, Self::Ring, Self::Direct],
+            Scan | ExclusiveScan => &[Self::RecursiveDoubling, Self::Chain, Self::Direct],
             Gather | Scatter => &[Self::Tree, Self::Direct],
             GatherV | ScatterV => &[Self::Direct],
             AllToAll => &[Self::Bruck, Self::Pairwise],
@@ -173,6 +175,7 @@ impl<'a> Schedule<'a> {
             (Algorithm::Ring, AllReduce) | (Algorithm::HalvingDoubling | Algorithm::Bcube, _) => self.ranks,
             (Algorithm::Ring | Algorithm::ChunkedRing, _) if reduces => self.hosts.map_or(2, host_ring::scratch_slots),
             (Algorithm::Bruck, ReduceScatter | ReduceScatterV | AllToAll) => 2 * self.ranks,
+            (Algorithm::Chain, ExclusiveScan) => 2,
             (Algorithm::Tree, Reduce) => self.ranks.ilog2() as usize + 1,
             (Algorithm::Tree, Gather | Scatter) => self.ranks,
             _ => 1,
@@ -202,7 +205,7 @@ impl<'a> Schedule<'a> {
             (Gather | GatherV, ..) => Tree::new(self).gather(round, steps),
             (Scatter | ScatterV, ..) => Tree::new(self).scatter(round, steps),
             (Reduce | AllReduce, Algorithm::TwoStep, _) => direct::reduce_in_two_steps(self, round, steps),
-            (Reduce | AllReduce | ReduceScatter | ReduceScatterV, Algorithm::Direct, _) => {
+            (Reduce | AllReduce | ReduceScatter | ReduceScatterV | Scan | ExclusiveScan, Algorithm::Direct, _) => {
                 direct::reduce(self, round, steps)
             }
             (Reduce, ..) => Tree::new(self).reduce(round, steps),
@@ -217,6 +220,8 @@ impl<'a> Schedule<'a> {
             (AllGather | AllGatherV, Algorithm::Ring, _) => ring::all_gather(self, round, Block::Input(0), steps),
             (AllGather | AllGatherV, Algorithm::Direct, _) => direct::all_gather(self, round, steps),
             (AllGather | AllGatherV, ..) => bruck::all_gather(self, round, steps),
+            (Scan | ExclusiveScan, Algorithm::Chain, _) => scan::chain(self, round, steps),
+            (Scan | ExclusiveScan, ..) => scan::doubling(self, round, steps),
             (AllToAll, Algorithm::Bruck, _) => bruck::all_to_all(self, round, steps),
             (AllToAll | AllToAllV, ..) => direct::all_to_all_pairwise(self, round, steps),
             (Batch | Synchronize | Split | SharedBuffer, ..) => false,

@@ -197,7 +197,7 @@ fn simulate(job: &mut [Rank<'_>]) {
 
 fn check_results(job: &[Rank<'_>]) {
     let (Schedule { operation, algorithm, ranks, root, .. }, (cut_input, cut_output)) = (job[0].at, job[0].cuts);
-    let blocks = job[0].at.blocks();
+    let (blocks, is_scan) = (job[0].at.blocks(), matches!(operation, Scan | ExclusiveScan));
     for rank in job.iter().filter(|rank| !rank.at.sources().is_empty()) {
         let (terms, all) = (rank.at.sources().len() as u16, rank.at.sources().map(weight).fold(0, u64::wrapping_add));
         for block in 0..blocks.unwrap_or(if cut_output { ranks } else { 1 }) {
@@ -209,7 +209,7 @@ fn check_results(job: &[Rank<'_>]) {
                     count: terms,
                     tree: if operation == AllReduce { job[0].read(Block::Output(block)).tree } else { got.tree },
                     run_end: if algorithm.keeps_rank_order() { Some(terms - 1) } else { got.run_end },
-                    divisions: (ranks > 1).into(),
+                    divisions: (ranks > 1 && (!is_scan || algorithm.keeps_rank_order())).into(),
                     index: index as u16,
                 },
                 _ if operation.flow() == Flow::FromRoot => contribution(root, index),

@@ -5,7 +5,7 @@ use anyccl::{Buf, BufMut, Communicator, DType, Io, Layout, Place, ReduceOp, Resu
 
 use super::reference::{self, mix};
 
-pub const COLLECTIVES: [Operation; 13] = [
+pub const COLLECTIVES: [Operation; 15] = [
     Broadcast,
     AllReduce,
     Reduce,
@@ -19,8 +19,10 @@ pub const COLLECTIVES: [Operation; 13] = [
     ScatterV,
     AllToAll,
     AllToAllV,
+    Scan,
+    ExclusiveScan,
 ];
-pub const REDUCTIONS: [Operation; 4] = [AllReduce, Reduce, ReduceScatter, ReduceScatterV];
+pub const REDUCTIONS: [Operation; 6] = [AllReduce, Reduce, ReduceScatter, ReduceScatterV, Scan, ExclusiveScan];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Placement {
@@ -170,7 +172,12 @@ impl Scenario {
         let scatters = matches!(operation, ReduceScatter | ReduceScatterV | Scatter | ScatterV | AllToAll | AllToAllV);
         let gathers = matches!(operation, AllGather | AllGatherV | Gather | GatherV | AllToAll | AllToAllV);
         let gives = rank == root || !matches!(operation, Broadcast | Scatter | ScatterV);
-        let takes = rank == root || !matches!(operation, Reduce | Gather | GatherV);
+        let terms = match operation {
+            Scan => rank + 1,
+            ExclusiveScan => rank,
+            _ => ranks,
+        };
+        let takes = terms > 0 && (rank == root || !matches!(operation, Reduce | Gather | GatherV));
         let in_place = operation == Broadcast
             || self.placement == Placement::InPlace
             || (self.placement == Placement::Mixed && rank % 2 == 1);
@@ -207,7 +214,7 @@ impl Scenario {
             }
         } else if takes && REDUCTIONS.contains(&operation) {
             expected.write(start, own, |index| {
-                reference::reduce(dtype, op, (0..ranks).map(|from| value(from, rank, index)))
+                reference::reduce(dtype, op, (0..terms).map(|from| value(from, rank, index)))
             });
         } else if takes {
             expected.write(start, own, |index| value(root, rank, index));
@@ -226,6 +233,8 @@ impl Scenario {
                 Reduce => comm.reduce(io, op, root),
                 ReduceScatter => comm.reduce_scatter(io, op),
                 ReduceScatterV => comm.reduce_scatter_v(io, sent.layout(), op),
+                Scan => comm.scan(io, op),
+                ExclusiveScan => comm.exclusive_scan(io, op),
                 AllGather => comm.all_gather(io),
                 AllGatherV => comm.all_gather_v(io, received.layout()),
                 Gather => comm.gather(io, root),
