@@ -73,6 +73,7 @@ pub use crate::group::context::{AbortHandle, Waiter};
 pub use crate::platform::logs::log_to_stderr;
 pub use crate::types::buffer::{Buf, BufMut, Io, Place};
 pub use crate::types::dtype::{DType, Element, ReduceOp};
+pub use crate::types::error::panic::catch_panic;
 pub use crate::types::error::{Error, ErrorKind, Result};
 pub use crate::types::layout::Layout;
 pub use crate::types::logical_type::LogicalType;

@@ -30,14 +30,14 @@ use crate::bootstrap::config::{self, Config};
 use crate::comm::backend::{self, Backend};
 use crate::comm::call::Call;
 use crate::comm::channel::Channel;
-use crate::comm::communicator::{Communicator, admit};
+use crate::comm::communicator::{Communicator, admit, guarded};
 use crate::comm::device_calls::DeviceCalls;
 use crate::comm::group::Group;
 use crate::device::runtime::Runtime;
 use crate::platform::library::Wanted;
 use crate::platform::os::fork::NotInherited;
 use crate::types::buffer::Memory;
-use crate::types::error::Result;
+use crate::types::error::{Error, Result};
 use crate::types::operation::Operation;
 
 pub(crate) struct Vendor {
@@ -244,12 +244,17 @@ impl Communicator for NcclCommunicator {
         }
         if accepted > 0 && self.group().context.own_failure().is_none() {
             // SAFETY: these have been validated and accepted, and are all in one place.
-            let outcome = unsafe { self.launch(&calls[..accepted]) };
+            let outcome = guarded(self, |this| unsafe { this.launch(&calls[..accepted]) });
             if refusal.is_ok() || outcome.is_err() {
                 self.group().context.end(self.reported(outcome))?;
             }
         }
         refusal
+    }
+
+    fn abandon(&mut self, cause: &Error) {
+        self.host.abandon(cause);
+        self.watchdog.fail(&self.group().context, cause);
     }
 
     fn channel(&mut self) -> Result<Box<dyn Channel>> {

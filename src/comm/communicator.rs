@@ -8,6 +8,7 @@ use crate::group::context::AbortHandle;
 use crate::group::trace::Subject;
 use crate::types::buffer::{Buf, BufMut, Io};
 use crate::types::dtype::ReduceOp;
+use crate::types::error::panic::catch_panic;
 use crate::types::error::{Error, Result, error};
 use crate::types::layout::Layout;
 use crate::types::operation::{Flow, Operation};
@@ -35,12 +36,17 @@ pub trait Communicator: Send {
     /// validates it, and stops after a failure.
     unsafe fn execute(&mut self, call: Call<'_, '_>) -> Result<()>;
 
-    /// Validates a call, carries it out, and poisons the communicator if it fails.
+    /// For backends: called when [`execute`](Self::execute) has panicked, before the program gets its buffers back. A
+    /// backend whose peers or hardware may still be using them has to stop that here.
+    fn abandon(&mut self, _cause: &Error) {}
+
+    /// Validates a call, carries it out, and poisons the communicator if it fails. A panic in the backend is such a
+    /// failure, of the kind `Backend`.
     #[inline(always)]
     fn run(&mut self, mut call: Call<'_, '_>) -> Result<()> {
         admit(self.group(), &mut call)?;
         // SAFETY: the call was validated just now, and the communicator is not poisoned.
-        let result = unsafe { self.execute(call) };
+        let result = guarded(self, |this| unsafe { this.execute(call) });
         self.group().context.end(result)
     }
 
@@ -341,6 +347,21 @@ impl std::fmt::Debug for dyn Communicator + '_ {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Communicator({:?})", self.group())
     }
+}
+
+/// Runs a backend's code. Unwinding out of it would leave the other ranks waiting, and still using the caller's buffers.
+#[inline(always)]
+pub(crate) fn guarded<C: Communicator + ?Sized>(comm: &mut C, body: impl FnOnce(&mut C) -> Result<()>) -> Result<()> {
+    catch_panic(|| body(comm)).unwrap_or_else(|error| Err(give_up(comm, error)))
+}
+
+#[cold]
+fn give_up(comm: &mut (impl Communicator + ?Sized), panic: Error) -> Error {
+    let error = panic.with_peer(comm.rank());
+    // The others have to hear the reason before they see this rank's links go.
+    comm.group().context.announce(&error);
+    comm.abandon(&error);
+    error
 }
 
 /// Everything that happens before a backend sees a call.

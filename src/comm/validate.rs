@@ -1,5 +1,6 @@
 //! The one place that checks a call's arguments. Backends trust what it passes.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use crate::comm::call::Call;
@@ -317,8 +318,36 @@ fn check_batch(transfers: &mut [Transfer<'_>], rank: usize, size: usize) -> Resu
             let (ours, theirs) = (region.contents(), partner.contents());
             let list = |contents: Contents| format!("{} x {}", contents.count(), contents.declared);
             require!(ours == theirs, "a {this} self has {}; expected {}, like its {other}", list(ours), list(theirs));
-            check_apart(region, &partner, region.ptr == partner.ptr)?;
         }
     }
+    require!(!fills_what_another_uses(transfers), "a buffer that is filled overlaps another; expected them apart");
     Ok(())
+}
+
+/// Rust's borrows rule this out, but those of other languages do not.
+fn fills_what_another_uses(transfers: &[Transfer<'_>]) -> bool {
+    /// Up to here, comparing every pair is faster than sorting.
+    const FEW: usize = 8;
+    // The start, the end and whether it is filled. The list is kept so that a warm call allocates nothing.
+    thread_local!(static EXTENTS: Cell<Vec<(usize, usize, bool)>> = const { Cell::new(Vec::new()) });
+
+    if transfers.len() <= FEW {
+        let clash = |a: &Transfer<'_>, b: &Transfer<'_>| !(a.is_send && b.is_send) && a.region.overlaps(&b.region);
+        return (1..transfers.len()).any(|at| transfers[..at].iter().any(|other| clash(other, &transfers[at])));
+    }
+    let extent = |Transfer { region, is_send, .. }: &Transfer<'_>| {
+        (region.ptr.addr(), region.ptr.addr().saturating_add(region.bytes()), !is_send)
+    };
+    // A destructor may make a call after this thread's variables have gone.
+    let mut extents = EXTENTS.try_with(Cell::take).unwrap_or_default();
+    extents.extend(transfers.iter().map(extent).filter(|(start, end, _)| start < end));
+    extents.sort_unstable();
+    let (mut used_to, mut filled_to) = (0, 0);
+    let clashes = extents.drain(..).any(|(start, end, is_filled)| {
+        let clashes = start < if is_filled { used_to } else { filled_to };
+        (used_to, filled_to) = (used_to.max(end), if is_filled { end } else { filled_to });
+        clashes
+    });
+    let _ = EXTENTS.try_with(|kept| kept.set(extents));
+    clashes
 }

@@ -149,3 +149,60 @@ fn an_empty_block_may_have_any_offset(#[case] setup: &str) {
         assert_eq!(data, [1.0]);
     });
 }
+
+#[rstest]
+fn a_batch_may_not_fill_what_it_also_uses(#[values(0, 20)] unrelated: usize) {
+    on_threads("auto", 2, |comm| {
+        let (mut memory, peer) = ([7u32; 8], 1 - comm.rank());
+        let base = memory.as_mut_ptr();
+        // Each transfer is of two elements: whether it is a send, and where it starts.
+        let mut batch = |transfers: &[(bool, usize)]| {
+            // SAFETY: all are inside `memory`, and a batch in which they overlap wrongly is refused unread.
+            let make = |&(is_send, start): &(bool, usize)| unsafe {
+                let (at, place) = (base.add(start).cast(), Place::host());
+                match is_send {
+                    true => Transfer::send(Buf::from_raw(at, 2, DType::U32, place), peer),
+                    false => Transfer::recv(BufMut::from_raw(at, 2, DType::U32, place), peer),
+                }
+            };
+            let sends = (0..unrelated).map(|_| Transfer::send(Buf::new(&[0u8; 0]), peer).tag(1));
+            let recvs = (0..unrelated).map(|_| Transfer::recv(BufMut::new(&mut [0u8; 0]), peer).tag(1));
+            comm.batch(&mut transfers.iter().map(make).chain(sends).chain(recvs).collect::<Vec<_>>())
+        };
+        for clash in
+            [[(true, 0), (false, 0)], [(true, 1), (false, 0)], [(true, 0), (false, 1)], [(false, 3), (false, 2)]]
+        {
+            assert_error(&batch(&clash).unwrap_err(), ErrorKind::InvalidArgument, &["is filled overlaps another"]);
+        }
+        batch(&[(true, 0), (true, 1), (false, 3), (false, 5)]).unwrap();
+    });
+}
+
+/// A backend with a bug, which notes whether it was told to let go of its buffers.
+struct Panicking(Box<dyn Communicator>, bool);
+
+impl Communicator for Panicking {
+    fn group(&self) -> &anyccl::Group {
+        self.0.group()
+    }
+
+    unsafe fn execute(&mut self, _: anyccl::Call<'_, '_>) -> Result<()> {
+        panic!("on purpose")
+    }
+
+    fn abandon(&mut self, cause: &anyccl::Error) {
+        self.0.abandon(cause);
+        self.1 = true;
+    }
+}
+
+#[apply(host_backends)]
+fn a_panic_in_a_backend_fails_the_call_on_every_rank(#[case] setup: &str) {
+    let [first, mut second] = crate::support::connect_all(setup, 2).try_into().unwrap();
+    let mut first = Panicking(first, false);
+    assert_error(&first.barrier().unwrap_err(), ErrorKind::Backend, &["barrier #1", "panicked: on purpose"]);
+    assert!(first.1);
+    assert_error(&first.barrier().unwrap_err(), ErrorKind::Backend, &["the communicator has failed"]);
+    let error = second.barrier().unwrap_err();
+    assert!(error.peer() == Some(0) && error.to_string().contains("on purpose"), "{error:?}");
+}

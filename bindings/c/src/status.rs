@@ -2,9 +2,8 @@
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
-use std::panic::{self, AssertUnwindSafe};
 
-use anyccl::{Error, ErrorKind, Result};
+use anyccl::{Error, ErrorKind, Result, catch_panic};
 
 use crate::types::ANYCCL_NO_RANK;
 
@@ -38,11 +37,7 @@ pub(crate) fn invalid(message: impl Into<String>) -> Error {
 
 /// The body of every function.
 pub(crate) fn report(body: impl FnOnce() -> Result<()>) -> anyccl_status {
-    let outcome = panic::catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| {
-        let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
-        Err(Error::new(ErrorKind::Backend, format!("anyccl has panicked: {}", text.unwrap_or("no message"))))
-    });
-    let Err(error) = outcome else { return ANYCCL_OK };
+    let Err(error) = catch_panic(body).flatten() else { return ANYCCL_OK };
     let status = match error.kind() {
         ErrorKind::InvalidArgument => ANYCCL_ERR_INVALID_ARGUMENT,
         ErrorKind::Unsupported => ANYCCL_ERR_UNSUPPORTED,

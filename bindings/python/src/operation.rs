@@ -214,34 +214,8 @@ impl Batch {
         Ok(Self(messages.collect::<Result<_, _>>()?, seconds(timeout)?))
     }
 
-    /// Rust's borrows rule this out, so the library does not look.
-    fn fills_what_another_uses(&self) -> bool {
-        let extent = |message: &Message| {
-            let buf = message.array.as_buf();
-            let start = buf.as_ptr().addr();
-            (
-                start,
-                start.saturating_add(buf.len().saturating_mul(buf.dtype().size())),
-                !matches!(message.route, Route::To(_)),
-            )
-        };
-        let mut extents: Vec<_> = self.0.iter().map(extent).filter(|(start, end, _)| start < end).collect();
-        extents.sort_unstable();
-        let (mut used_to, mut filled_to) = (0, 0);
-        extents.into_iter().any(|(start, end, is_filled)| {
-            let clashes = start < if is_filled { used_to } else { filled_to };
-            (used_to, filled_to) = (used_to.max(end), if is_filled { end } else { filled_to });
-            clashes
-        })
-    }
-
     /// Returns where each receive came from.
     pub fn run(&mut self, communicator: &mut dyn Communicator) -> anyccl::Result<Vec<Option<usize>>> {
-        if self.0.len() > 1 && self.fills_what_another_uses() {
-            return Err(
-                communicator.refuse(Operation::Batch, "an array that is filled overlaps another; expected them apart")
-            );
-        }
         let mut transfers: Vec<_> = self.0.iter_mut().map(Message::transfer).collect();
         communicator.run(timed(Call::batch(&mut transfers), self.1))?;
         Ok(transfers.iter().map(Transfer::source).collect())

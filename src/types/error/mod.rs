@@ -1,3 +1,6 @@
+//! The crate's one error type, and the macros that make it.
+
+pub(crate) mod panic;
 pub(crate) mod wire;
 
 use std::fmt;

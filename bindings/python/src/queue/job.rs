@@ -1,9 +1,8 @@
 //! One of torch's collectives, between being queued and being waited for.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use anyccl::{Communicator, Error, ErrorKind, Operation};
+use anyccl::{Communicator, Error, Operation, catch_panic};
 use pyo3::prelude::*;
 
 use crate::handle::Handle;
@@ -86,9 +85,9 @@ impl Job {
     pub fn run(&self, handle: &Handle) -> Option<Py<PyAny>> {
         let task = self.task.lock().unwrap_or_else(PoisonError::into_inner).take()?;
         // A job with no outcome would be waited for for ever.
-        let outcome = catch_unwind(AssertUnwindSafe(|| self.carry_out(task, handle))).unwrap_or_else(|_| {
+        let outcome = catch_panic(|| self.carry_out(task, handle)).unwrap_or_else(|error| {
             handle.abort();
-            Err(Failure::Library(Error::new(ErrorKind::Backend, "a queued call has panicked")))
+            Err(Failure::Library(error))
         });
         self.outcome.get_or_init(|| outcome);
         self.due_watcher(self.audience())
