@@ -7,15 +7,14 @@
 use std::sync::{Arc, Condvar, Mutex, Once, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
+use super::inspector::{Inspector, obstacle};
 use super::watch::Watch;
-use super::watchdog::Inspector;
 use crate::backends::sys::nccl::Code;
 use crate::group::context::Context;
-use crate::group::control::Awaited;
 use crate::platform::os::fork::Birth;
 use crate::platform::os::process;
 use crate::platform::sync::{self, lock};
-use crate::types::error::{Error, Result, error};
+use crate::types::error::{Result, error};
 
 /// How long a drop waits for the vendor to let go, which blocks for one while a graph that uses the communicator exists.
 const LET_GO_WITHIN: Duration = Duration::from_secs(2);
@@ -121,12 +120,6 @@ pub(super) fn close_at_exit(lifecycle: &Arc<Lifecycle>) {
     let mut open = lock(&OPEN);
     open.retain(|other| other.strong_count() > 0);
     open.push(Arc::downgrade(lifecycle));
-}
-
-/// Why a device call, which is the collective with this number if any, cannot finish on all ranks.
-pub(super) fn obstacle(context: &Context, sequence: Option<u64>) -> Option<Error> {
-    let health = &context.control().health;
-    sequence.and_then(|sequence| health.left_before(sequence)).or_else(|| health.obstacle(Awaited::Device, sequence))
 }
 
 /// Waits up to the timeout for the pending calls, and then for their receivers. Returns whether all was delivered.

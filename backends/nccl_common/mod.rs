@@ -5,6 +5,7 @@ mod closing;
 mod compare;
 mod enqueue;
 mod handle;
+mod inspector;
 mod library;
 mod meeting;
 mod pending;

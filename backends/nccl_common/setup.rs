@@ -8,13 +8,11 @@ use super::Vendor;
 use super::handle::Unowned;
 use super::library::Loaded;
 use super::watch::Watch;
-use crate::backends::sys::nccl::{Code, Comm, NO_COLOR, UniqueId};
+use crate::backends::sys::nccl::{Code, Comm, UniqueId};
 use crate::bootstrap::config::Config;
 use crate::comm::group::Group;
 use crate::device::Device;
-use crate::group::context::Context;
 use crate::platform::os::process;
-use crate::platform::sync::lock;
 use crate::types::error::{OrFail, Result, error};
 
 /// Finds the library and the device. It is `Unavailable` on all ranks if it is on any.
@@ -91,19 +89,4 @@ fn create(watch: &Watch, group: &Group) -> Result<Unowned> {
     let mut made = Err(Code::IN_PROGRESS);
     group.waiter().until_device(|| Ok(outcome.try_recv().ok().transpose()?.map(|outcome| made = outcome).is_some()))?;
     made.map_err(|code| group.context.blame_symptom(library.failure(code)))
-}
-
-/// All ranks call this, with the color and key of their new group if they have one.
-pub(super) fn split(watch: &Watch, context: &Context, place: Option<(usize, usize)>) -> Result<Box<Unowned>> {
-    let (api, _current) = (watch.handle.library.api, watch.device.enter()?);
-    let split = api.split.ok_or_else(|| error!(Backend, "the library cannot split"))?;
-    let (color, key) = place.map_or((NO_COLOR, 0), |(color, key)| (color as c_int, key as c_int));
-    watch.pending().open(&watch.device, None, (context.snapshot(), None))?;
-    let turn = watch.handle.turn(context)?;
-    let made = &raw mut lock(&watch.child).insert(Box::new(Unowned { comm: Comm::default(), abort: api.abort })).comm;
-    // SAFETY: the device is current, it is our turn, and no configuration means that of the parent. The box stays where it
-    // is until this has succeeded or the parent has been aborted.
-    turn.finish(unsafe { split(turn.comm, color, key, made, std::ptr::null_mut()) }, context)?;
-    watch.pending().close();
-    lock(&watch.child).take().ok_or_else(|| error!(Aborted by context.rank(), "the communicator has ended"))
 }

@@ -1,12 +1,13 @@
 //! What the caller, the watchdog and a [`DeviceMonitor`](crate::DeviceMonitor) share about a communicator's device calls.
 
+use std::ffi::c_int;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::compare::{Comparer, Ledger};
 use super::handle::{Handle, Unowned};
 use super::library::Loaded;
 use super::pending::{Pending, Watched};
-use super::setup;
+use crate::backends::sys::nccl::{Comm, NO_COLOR};
 use crate::comm::device_calls::{DeviceCalls, FailureHandler, Inherited};
 use crate::comm::group::Group;
 use crate::device::{Allocation, Current, Device};
@@ -175,6 +176,18 @@ impl DeviceCalls for Watch {
 
     fn split(&self, context: &Context, place: Option<(usize, usize)>) -> Result<Inherited> {
         self.wait_for_calls(context)?;
-        setup::split(self, context, place).map(|made| made as _)
+        let (api, _current) = (self.handle.library.api, self.device.enter()?);
+        let split = api.split.ok_or_else(|| error!(Backend, "the library cannot split"))?;
+        let (color, key) = place.map_or((NO_COLOR, 0), |(color, key)| (color as c_int, key as c_int));
+        self.pending().open(&self.device, None, (context.snapshot(), None))?;
+        let turn = self.handle.turn(context)?;
+        let made =
+            &raw mut lock(&self.child).insert(Box::new(Unowned { comm: Comm::default(), abort: api.abort })).comm;
+        // SAFETY: the device is current, it is our turn, and no configuration means that of the parent. The box stays where it
+        // is until this has succeeded or the parent has been aborted.
+        turn.finish(unsafe { split(turn.comm, color, key, made, std::ptr::null_mut()) }, context)?;
+        self.pending().close();
+        let child = lock(&self.child).take();
+        child.map(|made| made as _).ok_or_else(|| error!(Aborted by context.rank(), "the communicator has ended"))
     }
 }

@@ -2,90 +2,29 @@
 //! kernels would wait for a dead rank for ever, and the program with them.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::closing::{self, Ending, Lifecycle, Stage};
 use super::compare::Ledger;
-use super::pending::Watched;
+use super::inspector::{Inspector, TICK};
 use super::watch::Watch;
-use crate::device::Current;
 use crate::group::context::Context;
-use crate::group::control::{Awaited, Track};
 use crate::platform::os::process;
 use crate::types::error::{Error, OrFail, Result};
 
-const TICK: Duration = Duration::from_millis(20);
 const IDLE_TICK: Duration = Duration::from_secs(1);
-/// How often the other ranks are told of this one's calls, unless one of them is waiting to hear.
-const REPORT_EVERY: Duration = Duration::from_millis(100);
-/// A call that is stuck this long has its neighbour compare calls, which finds one that was made on the host instead.
-const ASK_EVERY: Duration = Duration::from_millis(500);
 
-/// What the thread remembers between two looks.
-pub(super) struct Inspector<'a> {
-    pub watch: &'a Watch,
-    pub context: &'a Context,
-    pub current: Current<'a>,
-    /// The oldest call, and when it was first seen to be that. Time behind others does not count against it.
-    oldest: (u64, Instant),
-    /// When that call's peer was first seen to be gone without having made its side. Its last report may be on its way.
-    deserted: Option<Instant>,
-    asked: Instant,
-    reported: Instant,
-}
-
-impl Inspector<'_> {
-    /// One look at the job, the vendor's communicator and the oldest call. Returns whether there is such a call.
-    pub fn inspect(&mut self) -> Result<bool> {
-        let (watch, context, control) = (self.watch, self.context, self.context.control());
-        context.own_failure().map_or(Ok(()), Err)?;
-        watch.handle.check(context)?;
-        watch.retire(&self.current)?;
-        if self.reported.elapsed() >= REPORT_EVERY {
-            watch.update_ledger(|ledger| ledger.has_news() && ledger.ask());
-            self.reported = Instant::now();
-        }
-        let is_hidden = watch.pending().is_hidden(&self.current);
-        let Some(Watched { number, call, peer }) = watch.oldest() else {
-            control.set_awaited(Track::Stream, None, false);
-            return Ok(false);
-        };
-        if self.oldest.0 != number || is_hidden {
-            (self.oldest, self.deserted) = ((number, Instant::now()), None);
-        }
-        let waited = self.oldest.1.elapsed();
-        control.set_awaited(Track::Stream, Some(peer.map_or(Awaited::Device, Awaited::Rank)), waited >= TICK);
-
-        context.recall(call);
-        closing::obstacle(context, call.sequence()).or_else(|| self.desertion(peer?)).map_or(Ok(()), Err)?;
-        if waited >= call.timeout() {
-            return Err(context.blame_device_timeout(peer));
-        }
-        if waited >= ASK_EVERY && self.asked.elapsed() >= ASK_EVERY && context.size() > 1 {
-            control.ask(control.member(peer.unwrap_or((context.rank() + 1) % context.size())));
-            self.asked = Instant::now();
-        }
-        Ok(true)
+/// Returns when the communicator is dropped, or has been given up in good order for a `shrink`.
+fn watch_until_closed(inspector: &mut Inspector<'_>, lifecycle: &Lifecycle) -> Result<()> {
+    let (mut pause, mut made) = (TICK, 0);
+    while !lifecycle.sleep(pause) && !inspector.context.control().health.has_only_withdrawn() {
+        let is_busy = inspector.inspect()? || Ledger::has_news(&inspector.watch.comparer.ledger());
+        let mut pending = inspector.watch.pending();
+        let was_used = std::mem::replace(&mut made, pending.made) != made;
+        pending.is_idle = !is_busy && !was_used && !pending.has_graphs;
+        pause = if pending.is_idle { IDLE_TICK } else { TICK };
     }
-
-    fn desertion(&mut self, peer: usize) -> Option<Error> {
-        let cause = self.context.control().health.obstacle(Awaited::Rank(peer), None)?;
-        let is_absent = self.watch.comparer.ledger().absent_peers().any(|absent| absent == peer);
-        (is_absent && self.deserted.get_or_insert_with(Instant::now).elapsed() >= REPORT_EVERY).then_some(cause)
-    }
-
-    /// Returns when the communicator is dropped, or has been given up in good order for a `shrink`.
-    fn watch_until_closed(&mut self, lifecycle: &Lifecycle) -> Result<()> {
-        let (mut pause, mut made) = (TICK, 0);
-        while !lifecycle.sleep(pause) && !self.context.control().health.has_only_withdrawn() {
-            let is_busy = self.inspect()? || Ledger::has_news(&self.watch.comparer.ledger());
-            let mut pending = self.watch.pending();
-            let was_used = std::mem::replace(&mut made, pending.made) != made;
-            pending.is_idle = !is_busy && !was_used && !pending.has_graphs;
-            pause = if pending.is_idle { IDLE_TICK } else { TICK };
-        }
-        Ok(())
-    }
+    Ok(())
 }
 
 fn run(watch: &Watch, context: Context, lifecycle: &Lifecycle) {
@@ -93,17 +32,8 @@ fn run(watch: &Watch, context: Context, lifecycle: &Lifecycle) {
     let _current = watch.device.enter();
     let outcome = watch.device.enter().and_then(|current| {
         current.ignore_captures_on_this_thread()?;
-        let now = Instant::now();
-        let mut inspector = Inspector {
-            watch,
-            context: &context,
-            current,
-            oldest: (0, now),
-            deserted: None,
-            asked: now,
-            reported: now,
-        };
-        let watched = inspector.watch_until_closed(lifecycle);
+        let mut inspector = Inspector::new(watch, &context, current);
+        let watched = watch_until_closed(&mut inspector, lifecycle);
         // A `shrink` may begin between that loop's two questions.
         watched.or_else(|error| if context.control().health.has_only_withdrawn() { Ok(()) } else { Err(error) })?;
         closing::wind_down(&mut inspector)
