@@ -1,4 +1,4 @@
-//! `anyccl doctor`: what works here, why the rest does not, and a real job to prove it.
+//! `anyccl doctor`: checks the settings, says which backends work here and why the others do not, and tests those that do.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -75,7 +75,7 @@ pub fn main() -> Result<ExitCode> {
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// One rank of the self-test.
+/// Runs one rank of the self-test, which [`main`] starts through the hidden command `self-test`.
 pub fn self_test() -> Result<ExitCode> {
     let config = Config::from_env()?;
     let mut comm = match anyccl::connect(&config) {

@@ -49,7 +49,8 @@ enum Command {
     Guard,
 }
 
-/// Runs the command. `own_command` starts it anew, if that takes more than running this process's file.
+/// Runs the command. `own_command` is the command line that starts it again in a child process. That is needed where
+/// running this process's executable is not enough, as under Python.
 #[doc(hidden)]
 pub fn main(arguments: &[OsString], own_command: Option<Vec<OsString>>) -> ExitCode {
     let command = Cli::parse_from(arguments).command;

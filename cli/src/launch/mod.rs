@@ -1,4 +1,6 @@
-//! Starts the ranks of a job on this machine, and sees to it that none outlives the launcher.
+//! Starts the ranks of a job on this machine, and makes sure that none outlives the launcher.
+//!
+//! A [`Job`] says what to run, and running it gives an [`Outcome`]. `relay` forwards the ranks' output.
 
 mod relay;
 
@@ -15,30 +17,33 @@ use anyhow::{Context, Result};
 use clap::builder::RangedI64ValueParser;
 
 use self::relay::Relay;
-use crate::os::{self, Family, Signal};
+use crate::os::{self, RankProcesses, Signal};
 
 /// After a failure, the other ranks get this long to report it themselves.
 const TIME_TO_REPORT: Duration = Duration::from_millis(500);
 /// After a signal, ranks get this long to end before they are killed.
 const TIME_TO_END: Duration = Duration::from_secs(3);
 
+/// The parser for the option `-n`, the number of ranks.
 pub fn rank_count() -> RangedI64ValueParser<u16> {
     clap::value_parser!(u16).range(1..=1024)
 }
 
+/// Where the ranks' standard output and standard error go.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Output {
-    /// Each line goes to our own stream of the same kind, after its rank.
+    /// Each line goes to the launcher's stream of the same kind, prefixed with its rank.
     Labelled,
-    /// As `Labelled`, but rank 0 has our streams to itself.
+    /// Rank 0 writes directly to the launcher's streams, with no prefix. The other ranks' lines are labelled.
     RankZeroPlain,
-    /// Kept for [`Outcome::captured`].
+    /// Nothing is printed, and the labelled lines are returned in [`Outcome::captured`].
     Captured,
 }
 
 pub struct Job {
     pub ranks: usize,
     pub command: Vec<OsString>,
+    /// Further environment variables for every rank.
     pub settings: Vec<(&'static str, String)>,
     pub pin: bool,
     pub output: Output,
@@ -63,9 +68,10 @@ enum Event {
     Signalled(Signal),
 }
 
+/// The command line that starts this program, if that is more than the path of the running executable.
 pub static OWN_COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
 
-/// This program with other arguments.
+/// Returns the command line that runs this program again with the given arguments.
 pub fn own_command(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Vec<OsString>> {
     let program = match OWN_COMMAND.get() {
         Some(words) => words.clone(),
@@ -81,15 +87,15 @@ impl Job {
             Ok(secret) if !secret.trim().is_empty() => secret,
             _ => (0..4).map(|_| getrandom::u64().map(|word| format!("{word:016x}"))).collect::<Result<_, _>>()?,
         };
-        let (events, inbox) = mpsc::channel();
+        let (events, received) = mpsc::channel();
         let signals = events.clone();
         let _signals = os::watch_signals(move |signal| _ = signals.send(Event::Signalled(signal)))?;
-        let family = Family::new(&own_command(["guard"])?)?;
+        let processes = RankProcesses::new(&own_command(["guard"])?)?;
         let mut relay = Relay::new(self.output == Output::Captured);
         let started =
-            (0..self.ranks).try_for_each(|rank| self.start(rank, (port, &secret), &family, &mut relay, &events));
-        let failure = started.map(|()| self.supervise(&family, &inbox));
-        drop(family);
+            (0..self.ranks).try_for_each(|rank| self.start(rank, (port, &secret), &processes, &mut relay, &events));
+        let failure = started.map(|()| self.supervise(&processes, &received));
+        drop(processes);
         let captured = relay.finish();
         Ok(Outcome { failure: failure?, captured })
     }
@@ -98,7 +104,7 @@ impl Job {
         &self,
         rank: usize,
         (port, secret): (u16, &str),
-        family: &Family,
+        processes: &RankProcesses,
         relay: &mut Relay,
         events: &Sender<Event>,
     ) -> Result<()> {
@@ -116,7 +122,7 @@ impl Job {
         for (name, value) in identity {
             command.env(name, value).env_remove(format!("ANYCCL_{name}"));
         }
-        // An outer launcher's meeting place is not this job's.
+        // This job must not use the rendezvous of an outer launcher.
         command.env("ANYCCL_SECRET", secret).env_remove("TORCHELASTIC_USE_AGENT_STORE").env_remove("ANYCCL_RENDEZVOUS");
         if env::var_os("PYTHONUNBUFFERED").is_none() {
             command.env("PYTHONUNBUFFERED", "1");
@@ -129,7 +135,7 @@ impl Job {
             command.stdout(Stdio::piped()).stderr(Stdio::piped());
         }
 
-        let child = family.spawn(&mut command, self.pin.then_some((rank, self.ranks)));
+        let child = processes.spawn(&mut command, self.pin.then_some((rank, self.ranks)));
         let mut child = child.with_context(|| format!("cannot start {}", program.display()))?;
         relay.attach(rank, &mut child)?;
         let events = events.clone();
@@ -137,13 +143,14 @@ impl Job {
         Ok(())
     }
 
-    /// Waits until all ranks have ended. After the first failure or signal, it makes them.
-    fn supervise(&self, family: &Family, inbox: &Receiver<Event>) -> Option<(String, u8)> {
+    /// Waits until all ranks have ended. After the first failure or signal, it signals the rest and finally kills them.
+    /// Returns that first failure, with its exit code.
+    fn supervise(&self, processes: &RankProcesses, received: &Receiver<Event>) -> Option<(String, u8)> {
         let mut running: BTreeSet<_> = (0..self.ranks).collect();
         let (mut failure, mut next_step): (_, Option<(Instant, Signal)>) = (None, None);
         while !running.is_empty() {
             let wait = next_step.map_or(Duration::MAX, |(due, _)| due.saturating_duration_since(Instant::now()));
-            let signal = match inbox.recv_timeout(wait) {
+            let signal = match received.recv_timeout(wait) {
                 Ok(Event::Exited(rank, status)) => {
                     running.remove(&rank);
                     if failure.is_none()
@@ -163,11 +170,11 @@ impl Job {
                 }
                 Err(_) => next_step.map_or(Signal::KILL, |(_, signal)| signal),
             };
-            if next_step.is_some_and(|(_, last)| last == Signal::KILL) && family.was_killed() {
+            if next_step.is_some_and(|(_, last)| last == Signal::KILL) && processes.was_killed() {
                 // Only a rank that moved to a process group of its own is left, and it dies with us.
                 break;
             }
-            family.signal(signal);
+            processes.signal(signal);
             next_step = Some((Instant::now() + TIME_TO_END, Signal::KILL));
         }
         failure

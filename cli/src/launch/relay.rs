@@ -1,4 +1,4 @@
-//! Passes on the ranks' output a line at a time, each after its rank.
+//! Forwards the ranks' output a line at a time, prefixing each line with its rank.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::Child;
@@ -7,14 +7,15 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-/// A longer line is broken here, so that a rank cannot make the launcher hold any amount.
-const LONGEST_LINE: u64 = 1 << 20;
-/// A process that escaped the job may keep a pipe open for ever. This much silence ends the wait for it.
-const SILENCE: Duration = Duration::from_secs(1);
+/// A longer line is broken here, so that a rank cannot make the launcher buffer without limit.
+const MAX_LINE_BYTES: u64 = 1 << 20;
+/// A process that escaped the job may keep a pipe open for ever. The wait for it ends after this long with no output.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Relay {
     captured: Option<Arc<Mutex<Vec<u8>>>>,
-    /// Held while a line is being written, which may take long if our own reader is slow.
+    /// Counts the lines forwarded. It is locked while a line is being written, which may take long if whoever reads the
+    /// launcher's output is slow.
     writing: Arc<Mutex<u64>>,
     /// Nothing is ever sent: the channel closes when the last thread ends.
     alive: (Sender<()>, Receiver<()>),
@@ -41,7 +42,7 @@ impl Relay {
             let (_alive, mut from) = (alive, BufReader::new(from));
             loop {
                 let mut line = format!("[{rank}] ").into_bytes();
-                if !matches!(from.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line), Ok(1..)) {
+                if !matches!(from.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line), Ok(1..)) {
                     return;
                 }
                 line.extend((!line.ends_with(b"\n")).then_some(b'\n'));
@@ -49,7 +50,7 @@ impl Relay {
                 *lines += 1;
                 match captured.as_ref().and_then(|captured| captured.lock().ok()) {
                     Some(mut captured) => captured.extend(line),
-                    // If our reader has gone, closing the pipe tells the rank so, as it would learn on its own.
+                    // If nobody reads our output any more, closing the rank's pipe passes the broken pipe on to it.
                     None if to.write_all(&line).is_err() => return,
                     None => {}
                 }
@@ -64,7 +65,7 @@ impl Relay {
         drop(own);
         let lines = || writing.lock().map_or(0, |lines| *lines);
         let mut seen = lines();
-        while others.recv_timeout(SILENCE) == Err(mpsc::RecvTimeoutError::Timeout) {
+        while others.recv_timeout(IDLE_TIMEOUT) == Err(mpsc::RecvTimeoutError::Timeout) {
             if std::mem::replace(&mut seen, lines()) == seen {
                 break;
             }

@@ -1,4 +1,5 @@
-//! Everything that differs between operating systems.
+//! Everything in the command that differs between operating systems: [`RankProcesses`], which starts and kills the ranks,
+//! signals, exit statuses, and reserving the master port. `unix.rs` and `windows.rs` export the same names.
 
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
@@ -9,7 +10,7 @@ use std::net::SocketAddr;
 
 use socket2::{Domain, Socket, Type};
 
-pub use self::system::{Family, Signal, describe_failure, describe_signal, guard, memory_bytes, watch_signals};
+pub use self::system::{RankProcesses, Signal, describe_failure, describe_signal, guard, memory_bytes, watch_signals};
 
 /// Finds a port that rank 0 can listen on, and that nobody else is given while the socket lives.
 #[cfg(target_os = "linux")]
@@ -21,8 +22,8 @@ pub fn reserve_port() -> io::Result<(Socket, u16)> {
     Ok((socket, port))
 }
 
-/// Other systems would keep rank 0 from a port that we held. So this takes one below those that they hand out, and
-/// keeps other launchers off it by holding its UDP twin.
+/// Finds a port that rank 0 can listen on. Outside Linux, holding the TCP port would keep rank 0 from binding it. So this
+/// picks a port below the ephemeral range, and keeps other launchers off it by holding the UDP port of the same number.
 #[cfg(not(target_os = "linux"))]
 pub fn reserve_port() -> io::Result<(Socket, u16)> {
     let bind = |kind, port| {
@@ -31,6 +32,6 @@ pub fn reserve_port() -> io::Result<(Socket, u16)> {
     };
     let start = getrandom::u32().unwrap_or(0) % 10_000;
     let mut ports = (0..10_000).map(|step| (20_000 + (start + step) % 10_000) as u16);
-    let claim = |port| bind(Type::DGRAM, port).and_then(|twin| bind(Type::STREAM, port).map(|_| (twin, port))).ok();
+    let claim = |port| bind(Type::DGRAM, port).and_then(|udp| bind(Type::STREAM, port).map(|_| (udp, port))).ok();
     ports.find_map(claim).ok_or(io::ErrorKind::AddrInUse.into())
 }

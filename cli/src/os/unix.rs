@@ -1,4 +1,4 @@
-//! Process groups, signals and cores.
+//! Process groups, signals and core pinning on Linux and macOS.
 
 use std::cell::Cell;
 use std::ffi::OsString;
@@ -16,18 +16,18 @@ const FORWARDED: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SI
 /// The process group that the ranks and their own children are in.
 ///
 /// Its leader is a guard process that waits on a pipe from us. However we end, even by SIGKILL, the pipe closes and
-/// the guard kills the group. Until we reap the guard, the group's id cannot pass to a stranger.
-pub struct Family {
+/// the guard kills the group. Until we reap the guard, the group's id cannot be reused by another process.
+pub struct RankProcesses {
     guard: Child,
     killed: Cell<bool>,
 }
 
-impl Family {
+impl RankProcesses {
     /// `guard` is the command that runs [`guard`].
     pub fn new(guard: &[OsString]) -> Result<Self> {
         let mut command = Command::new(&guard[0]);
         command.args(&guard[1..]).stdin(Stdio::piped()).stdout(Stdio::null()).process_group(0);
-        // SAFETY: `signal` is safe to call between fork and exec. What is ignored here stays so after exec.
+        // SAFETY: `signal` is safe to call between fork and exec. An ignored signal stays ignored after exec.
         unsafe {
             command.pre_exec(|| {
                 FORWARDED.iter().for_each(|&signal| _ = libc::signal(signal, libc::SIG_IGN));
@@ -37,9 +37,10 @@ impl Family {
         Ok(Self { guard: command.spawn().context("cannot start the guard process")?, killed: Cell::new(false) })
     }
 
-    /// Starts a member. With `pin`, which is its rank and their number, it gets a core of its own if all can.
+    /// Starts a rank in the process group. If `pin` gives its rank and the number of ranks, and there is a core for each,
+    /// it is pinned to one.
     pub fn spawn(&self, command: &mut Command, pin: Option<(usize, usize)>) -> io::Result<Child> {
-        tie_down(command.process_group(self.guard.id() as i32), pin).spawn()
+        pin_and_tie_to_launcher(command.process_group(self.guard.id() as i32), pin).spawn()
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -55,14 +56,14 @@ impl Family {
     }
 }
 
-impl Drop for Family {
+impl Drop for RankProcesses {
     fn drop(&mut self) {
         self.signal(Signal::KILL);
         let _ = self.guard.wait();
     }
 }
 
-/// The guard process. See [`Family`].
+/// Runs as the guard process: waits for the launcher's pipe to close, and kills the group. See [`RankProcesses`].
 pub fn guard() -> Result<ExitCode> {
     anyhow::ensure!(
         process::getpgrp() == process::getpid() && is_ignored(libc::SIGTERM),
@@ -81,6 +82,7 @@ fn is_ignored(signal: i32) -> bool {
     }
 }
 
+/// Signals are reported until this is dropped.
 pub struct SignalWatch(Handle);
 
 impl Drop for SignalWatch {
@@ -99,7 +101,7 @@ pub fn watch_signals(mut report: impl FnMut(Signal) + Send + 'static) -> Result<
     Ok(watch)
 }
 
-/// Its name, and the exit code that stands for it.
+/// Returns the signal's name, and the exit code that stands for it.
 pub fn describe_signal(signal: Signal) -> (String, u8) {
     (name(signal.as_raw()), code(signal.as_raw()))
 }
@@ -113,6 +115,7 @@ fn code(signal: i32) -> u8 {
     (128 + signal) as u8
 }
 
+/// Returns how a rank failed and the exit code that stands for that, or `None` if the rank succeeded.
 pub fn describe_failure(status: io::Result<ExitStatus>) -> Option<(String, u8)> {
     match status.map(|status| (status.code(), status.signal())) {
         Ok((Some(0), _)) => None,
@@ -122,9 +125,9 @@ pub fn describe_failure(status: io::Result<ExitStatus>) -> Option<(String, u8)> 
     }
 }
 
-/// To its core, and to our life even if it leaves the process group.
+/// Pins the child to its core, and has the kernel kill it when the launcher dies, even if it has left the process group.
 #[cfg(target_os = "linux")]
-fn tie_down(command: &mut Command, pin: Option<(usize, usize)>) -> &mut Command {
+fn pin_and_tie_to_launcher(command: &mut Command, pin: Option<(usize, usize)>) -> &mut Command {
     use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
     let core = pin.and_then(|(rank, ranks)| {
         let allowed = sched_getaffinity(None).ok().filter(|allowed| allowed.count() as usize >= ranks)?;
@@ -141,13 +144,14 @@ fn tie_down(command: &mut Command, pin: Option<(usize, usize)>) -> &mut Command 
     }
 }
 
-/// macOS can do neither.
+/// Does nothing, because macOS can neither pin a process nor kill it when its parent dies.
 #[cfg(target_os = "macos")]
-fn tie_down(command: &mut Command, _: Option<(usize, usize)>) -> &mut Command {
+fn pin_and_tie_to_launcher(command: &mut Command, _: Option<(usize, usize)>) -> &mut Command {
     command
 }
 
+/// The size of the machine's physical memory.
 pub fn memory_bytes() -> u64 {
-    // SAFETY: it takes plain numbers.
+    // SAFETY: `sysconf` takes no pointers.
     unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as u64 * libc::sysconf(libc::_SC_PAGESIZE) as u64 }
 }

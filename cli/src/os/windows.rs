@@ -1,4 +1,4 @@
-//! Job objects, Ctrl-C and cores.
+//! Job objects, Ctrl-C and core pinning on Windows.
 
 use std::cell::Cell;
 use std::ffi::OsString;
@@ -19,7 +19,7 @@ use windows_sys::Win32::System::Threading::{GetCurrentProcess, GetProcessAffinit
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Signal {
-    /// The console gives it to the ranks by itself.
+    /// The console delivers Ctrl-C to the ranks itself, so the launcher does not forward it.
     CtrlC,
     Kill,
 }
@@ -34,7 +34,7 @@ fn check(status: i32) -> io::Result<()> {
     if status == 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// Processes that are killed when its handle closes, however we end. Their children are members too.
+/// A set of processes that are killed when this handle closes, however the launcher ends. Their children are members too.
 struct JobObject(OwnedHandle);
 
 impl JobObject {
@@ -51,41 +51,44 @@ impl JobObject {
     }
 
     fn add(&self, process: RawHandle) -> io::Result<()> {
-        // SAFETY: it touches no memory, and refuses a handle that is no process's.
+        // SAFETY: the call takes only handles, and refuses one that does not refer to a process.
         check(unsafe { AssignProcessToJobObject(self.0.as_raw_handle(), process) })
     }
 }
 
-/// The ranks and their own children.
-pub struct Family {
+/// The job object that the ranks and their own children are in.
+pub struct RankProcesses {
     job: JobObject,
     killed: Cell<bool>,
 }
 
-impl Family {
+impl RankProcesses {
     pub fn new(_guard: &[OsString]) -> Result<Self> {
-        // A rank runs for a moment before it is added. A job with this process in it catches what it starts meanwhile.
+        // A rank runs for a moment before it is added to the job object. An outer job object, which contains the
+        // launcher itself, catches any process that the rank starts in that moment.
         static OUTER: Once = Once::new();
         OUTER.call_once(|| {
-            // SAFETY: it returns a constant.
+            // SAFETY: `GetCurrentProcess` takes nothing and returns a constant.
             let own = unsafe { GetCurrentProcess() };
             let _ = JobObject::new().and_then(|job| job.add(own).map(|()| job.0.into_raw_handle()));
         });
         Ok(Self { job: JobObject::new().context("cannot create a job object")?, killed: Cell::new(false) })
     }
 
-    /// Starts a member. With `pin`, which is its rank and their number, it gets a core of its own if all can.
+    /// Starts a rank in the job object. If `pin` gives its rank and the number of ranks, and there is a core for each,
+    /// it is pinned to one.
     pub fn spawn(&self, command: &mut Command, pin: Option<(usize, usize)>) -> io::Result<Child> {
-        // Once it is set, it is searched before our own folder, where under pip there is the wrong Python.
+        // Setting PATH explicitly makes `spawn` search it before the launcher's own folder, which under pip holds the
+        // wrong Python.
         let mut child = command.envs(std::env::var_os("PATH").map(|folders| ("PATH", folders))).spawn()?;
-        // One that has ended already cannot be added.
+        // A process that has ended already cannot be added.
         if let Err(cause) = self.job.add(child.as_raw_handle())
             && child.try_wait()?.is_none()
         {
             return child.kill().and(Err(cause));
         }
         if let Some(core) = pin.and_then(|(rank, ranks)| core_for(rank, ranks)) {
-            // SAFETY: it touches no memory.
+            // SAFETY: the call takes no pointers, and `child` keeps its handle open.
             unsafe { SetProcessAffinityMask(child.as_raw_handle(), core) };
         }
         Ok(child)
@@ -94,7 +97,7 @@ impl Family {
     pub fn signal(&self, signal: Signal) {
         if signal == Signal::Kill {
             self.killed.set(true);
-            // SAFETY: it touches no memory.
+            // SAFETY: the call takes no pointers, and `self.job` keeps its handle open.
             unsafe { TerminateJobObject(self.job.0.as_raw_handle(), 1) };
         }
     }
@@ -104,59 +107,64 @@ impl Family {
     }
 }
 
+/// Always fails. Windows needs no guard process, since the job object kills the ranks.
 pub fn guard() -> Result<ExitCode> {
     anyhow::bail!("`guard` is for `anyccl run` only")
 }
 
-type Listener = Box<dyn FnMut(Signal) + Send>;
+type Callback = Box<dyn FnMut(Signal) + Send>;
 
-static LISTENER: Mutex<Option<Listener>> = Mutex::new(None);
+static CALLBACK: Mutex<Option<Callback>> = Mutex::new(None);
 
+/// Ctrl-C is reported until this is dropped.
 pub struct SignalWatch;
 
 impl Drop for SignalWatch {
     fn drop(&mut self) {
-        *LISTENER.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        *CALLBACK.lock().unwrap_or_else(PoisonError::into_inner) = None;
     }
 }
 
 pub fn watch_signals(report: impl FnMut(Signal) + Send + 'static) -> Result<SignalWatch> {
     /// Returns whether it has dealt with the event. If not, the process ends.
-    extern "system" fn hear(event: u32) -> i32 {
-        let mut listener = LISTENER.lock().unwrap_or_else(PoisonError::into_inner);
-        let listener = listener.as_mut().filter(|_| matches!(event, CTRL_C_EVENT | CTRL_BREAK_EVENT));
-        listener.map(|report| report(Signal::CtrlC)).is_some().into()
+    extern "system" fn handler(event: u32) -> i32 {
+        let mut callback = CALLBACK.lock().unwrap_or_else(PoisonError::into_inner);
+        let callback = callback.as_mut().filter(|_| matches!(event, CTRL_C_EVENT | CTRL_BREAK_EVENT));
+        callback.map(|report| report(Signal::CtrlC)).is_some().into()
     }
-    *LISTENER.lock().unwrap_or_else(PoisonError::into_inner) = Some(Box::new(report));
+    *CALLBACK.lock().unwrap_or_else(PoisonError::into_inner) = Some(Box::new(report));
     // SAFETY: the handler has the right type, and may run on any thread.
-    check(unsafe { SetConsoleCtrlHandler(Some(hear), 1) }).context("cannot watch for Ctrl-C")?;
+    check(unsafe { SetConsoleCtrlHandler(Some(handler), 1) }).context("cannot watch for Ctrl-C")?;
     Ok(SignalWatch)
 }
 
-/// Its name, and the exit code that stands for it.
+/// Returns the signal's name, and the exit code that stands for it.
 pub fn describe_signal(_: Signal) -> (String, u8) {
     ("Ctrl-C".into(), 130)
 }
 
+/// Returns how a rank failed and the exit code that stands for that, or `None` if the rank succeeded.
 pub fn describe_failure(status: io::Result<ExitStatus>) -> Option<(String, u8)> {
     match status.map(|status| status.code().unwrap_or(1)) {
         Ok(0) => None,
         Ok(code @ 1..=255) => Some((format!("exited with code {code}"), code as u8)),
-        // Such as 0xc0000005 for a crash. Its last byte alone might be 0.
+        // A larger status, such as 0xc0000005 for a crash, becomes 255, because its low byte alone might be 0.
         Ok(code) => Some((format!("ended with status {code:#x}"), 255)),
         Err(error) => Some((format!("cannot be waited for: {error}"), 1)),
     }
 }
 
-/// As a mask, among the at most 64 of this process's group.
+/// Returns the affinity mask of the rank's core, or `None` if there are fewer cores than ranks. Only the cores of this
+/// process's processor group count, of which there are at most 64.
 fn core_for(rank: usize, ranks: usize) -> Option<usize> {
     let (mut allowed, mut all) = (0, 0);
-    // SAFETY: it writes the two numbers.
+    // SAFETY: both pointers are to local integers, which the call fills in.
     check(unsafe { GetProcessAffinityMask(GetCurrentProcess(), &mut allowed, &mut all) }).ok()?;
     let mut cores = (0..usize::BITS).map(|core| 1 << core).filter(|core| allowed & core != 0);
     cores.nth(rank).filter(|_| allowed.count_ones() as usize >= ranks)
 }
 
+/// The size of the machine's physical memory.
 pub fn memory_bytes() -> u64 {
     let mut status = MEMORYSTATUSEX { dwLength: size_of::<MEMORYSTATUSEX>() as u32, ..Default::default() };
     // SAFETY: the struct has its size filled in.

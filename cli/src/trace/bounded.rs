@@ -10,17 +10,18 @@ use serde::de::{Deserialize, Deserializer, SeqAccess, Visitor};
 const MAX_LIST_BYTES: usize = 64 << 20;
 const MAX_STRING_BYTES: usize = 1 << 20;
 
+/// An element of a [`List`], whose use of memory can be estimated.
 pub trait Item {
-    /// The length of all its strings.
+    /// The total length of the item's strings.
     fn text_bytes(&self) -> usize;
 }
 
-/// With room for what the allocator adds to each string.
-fn weight<T: Item>(item: &T) -> usize {
+/// Estimates the memory that an item takes, including the allocator's overhead for its strings.
+fn bytes_in_memory<T: Item>(item: &T) -> usize {
     size_of::<T>() + 96 + item.text_bytes()
 }
 
-/// The first items of a list, as many as fit.
+/// The first items of a JSON list, as many as fit within a memory limit.
 pub struct List<T> {
     items: Vec<T>,
     pub is_shortened: bool,
@@ -30,7 +31,7 @@ impl<T: Item> List<T> {
     pub fn shorten_to(&mut self, bytes: usize) {
         let mut total = 0;
         let is_too_much = |item| {
-            total += weight(item);
+            total += bytes_in_memory(item);
             total > bytes
         };
         if let Some(length) = self.items.iter().position(is_too_much) {
@@ -73,7 +74,7 @@ impl<'de, T: Item + Deserialize<'de>> Visitor<'de> for ListVisitor<T> {
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<List<T>, A::Error> {
         let (mut list, mut total) = (List::default(), 0);
         while let Some(item) = items.next_element()? {
-            total += weight(&item);
+            total += bytes_in_memory(&item);
             list.is_shortened = total > MAX_LIST_BYTES;
             list.items.extend((!list.is_shortened).then_some(item));
         }
@@ -81,7 +82,8 @@ impl<'de, T: Item + Deserialize<'de>> Visitor<'de> for ListVisitor<T> {
     }
 }
 
-/// The JSON parser copies a string several times, most often to quote it in an error.
+/// Refuses a text with a very long string, because the JSON parser copies a string several times, most often
+/// to quote it in an error.
 pub fn check_strings(json: &[u8]) -> Result<()> {
     let (mut at, mut opened_at) = (0, None);
     while at < json.len() {

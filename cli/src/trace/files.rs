@@ -1,4 +1,4 @@
-//! Reads as much of a job's trace files as there is.
+//! Reads a job's trace files, and makes do with what is there if some are missing, damaged or cut off.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -10,15 +10,17 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::bounded::{self, Item, List};
-use super::name_ranks;
+use super::rank_list::name_ranks;
 
 const VERSION: u32 = 1;
 const MAX_BYTES: u64 = 256 << 20;
 const MAX_RANKS: usize = 8192;
-/// The memory that the files in a folder share for their calls, and the least that each gets, for about 700.
-const CALL_BYTES: usize = 192 << 20;
-const LEAST_CALL_BYTES: usize = 256 << 10;
+/// The memory that all the files in a folder share for their calls.
+const TOTAL_CALL_BYTES: usize = 192 << 20;
+/// Each file gets at least this much memory for its calls, which is enough for about 700.
+const MIN_CALL_BYTES_PER_FILE: usize = 256 << 10;
 
+/// One rank's trace file. `docs/troubleshooting.md` describes the fields.
 #[derive(Deserialize)]
 pub struct Trace {
     job: String,
@@ -26,7 +28,7 @@ pub struct Trace {
     ranks: usize,
     pub written_ns: u64,
     pub groups: List<Group>,
-    /// Each group's are newest first.
+    /// Within each group, the newest call comes first.
     #[serde(default)]
     pub calls: List<Call>,
 }
@@ -82,12 +84,12 @@ impl Call {
 }
 
 impl Trace {
-    /// With the name of their group.
+    /// Iterates over the calls, each with the name of its group.
     pub fn calls(&self) -> impl Iterator<Item = (&str, &Call)> {
         self.calls.iter().filter_map(|call| Some((self.groups.get(call.group)?.name.as_str(), call)))
     }
 
-    /// When a timed call began and ended. One that is running counts until the file was written.
+    /// When a timed call began and ended. A call that is still running counts until the file was written.
     pub fn span(&self, call: &Call) -> Option<(u64, u64)> {
         let start = call.start_ns?;
         Some((start, call.duration_ns.map_or(self.written_ns.max(start), |duration| start.saturating_add(duration))))
@@ -96,18 +98,19 @@ impl Trace {
 
 pub type Ranks = BTreeMap<usize, Trace>;
 
-pub struct Job {
+pub struct JobTraces {
     pub ranks: Ranks,
-    /// What was read, and what could not be.
+    /// Lines for the report that say what was read, and what could not be.
     pub notes: Vec<String>,
 }
 
+/// The text that closes a file which was cut off inside a list.
 const ENDING: &[u8] = b"]}";
 
-/// Also returns whether the text was whole, and mends it if not. Each line is one item of a list, so a cut loses only
-/// the last.
+/// Parses the text, and also returns whether it was complete. A text that is cut off is repaired in place. Each line is
+/// one item of a list, so only the last, partial item is lost.
 fn parse<T: DeserializeOwned>(text: &mut Vec<u8>) -> Result<(T, bool)> {
-    let mend = |text: &mut Vec<u8>| {
+    let repair = |text: &mut Vec<u8>| {
         text.truncate(text.iter().rposition(|&byte| byte == b'\n')?);
         text.pop_if(|last| *last == b',');
         text.extend(ENDING);
@@ -115,14 +118,14 @@ fn parse<T: DeserializeOwned>(text: &mut Vec<u8>) -> Result<(T, bool)> {
     };
     match serde_json::from_slice(text) {
         Ok(whole) => Ok((whole, true)),
-        Err(error) if error.is_eof() => Ok((mend(text).context("it is cut off before its first entry")?, false)),
+        Err(error) if error.is_eof() => Ok((repair(text).context("it is cut off before its first entry")?, false)),
         Err(error) => bail!("it is damaged: {error}"),
     }
 }
 
 fn read(path: &Path) -> Result<(Trace, bool)> {
     #[derive(Deserialize)]
-    struct Head {
+    struct Header {
         format: String,
         version: u32,
     }
@@ -133,7 +136,7 @@ fn read(path: &Path) -> Result<(Trace, bool)> {
     text.try_reserve_exact(metadata.len() as usize + ENDING.len())?;
     fs::File::open(path)?.take(metadata.len()).read_to_end(&mut text)?;
     bounded::check_strings(&text)?;
-    let (Head { format, version }, is_whole) = parse(&mut text)?;
+    let (Header { format, version }, is_whole) = parse(&mut text)?;
     ensure!(format == "anyccl-trace", "it is not a trace");
     ensure!(version == VERSION, "it has version {version}, and this release reads {VERSION}; use a newer anyccl");
     let (trace, _): (Trace, _) = parse(&mut text)?;
@@ -146,20 +149,21 @@ fn read(path: &Path) -> Result<(Trace, bool)> {
     Ok((trace, is_whole))
 }
 
-pub fn read_job(folder: &Path, wanted: Option<&str>) -> Result<Job> {
+/// Reads the traces of the job `wanted`, or by default of the job that wrote a file most recently.
+pub fn read_job(folder: &Path, wanted: Option<&str>) -> Result<JobTraces> {
     let entries = fs::read_dir(folder).with_context(|| format!("cannot read the folder {}", folder.display()))?;
     let mut names: Vec<_> = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
     names.retain(|name| name.starts_with("anyccl-") && name.ends_with(".json"));
     names.sort();
 
-    let (mut jobs, mut skipped) = (BTreeMap::<String, Job>::new(), Vec::new());
-    let share = (CALL_BYTES / names.len().max(1)).max(LEAST_CALL_BYTES);
+    let (mut jobs, mut skipped) = (BTreeMap::<String, JobTraces>::new(), Vec::new());
+    let share = (TOTAL_CALL_BYTES / names.len().max(1)).max(MIN_CALL_BYTES_PER_FILE);
     for name in names {
         match read(&folder.join(&name)) {
             Ok((mut trace, is_whole)) => {
                 trace.calls.shorten_to(share);
                 trace.groups.shorten_to(share / 4);
-                let job = jobs.entry(trace.job.clone()).or_insert(Job { ranks: Ranks::new(), notes: Vec::new() });
+                let job = jobs.entry(trace.job.clone()).or_insert(JobTraces { ranks: Ranks::new(), notes: Vec::new() });
                 job.notes.extend(
                     (!is_whole).then(|| format!("{name} is cut off; using its newest {} calls", trace.calls.len())),
                 );
@@ -168,13 +172,14 @@ pub fn read_job(folder: &Path, wanted: Option<&str>) -> Result<Job> {
             Err(reason) => skipped.push(format!("skipped {name}: {reason}")),
         }
     }
-    let written = |job: &Job| job.ranks.values().map(|trace| trace.written_ns).max();
+    let written = |job: &JobTraces| job.ranks.values().map(|trace| trace.written_ns).max();
     let Some(latest) = jobs.iter().max_by_key(|(_, job)| written(job)).map(|(id, _)| id.clone()) else {
         let reasons = skipped.iter().map(|reason| format!("\n{}", reason.escape_debug())).collect::<String>();
         bail!("{} has no trace to read; run the job with ANYCCL_TRACE_DIR set to it{reasons}", folder.display());
     };
-    let (id, list) =
-        (wanted.unwrap_or(&latest), |jobs: &BTreeMap<String, Job>| jobs.keys().cloned().collect::<Vec<_>>().join(", "));
+    let (id, list) = (wanted.unwrap_or(&latest), |jobs: &BTreeMap<String, JobTraces>| {
+        jobs.keys().cloned().collect::<Vec<_>>().join(", ")
+    });
     let mut job = jobs
         .remove(id)
         .with_context(|| format!("there is no job {id:?}; expected one of {}", list(&jobs).escape_debug()))?;

@@ -1,10 +1,11 @@
-//! What failed, where the ranks went apart, and who kept the others waiting. All ranks are numbered as in the job.
+//! Works out from the traces what failed, where the ranks diverged, and who kept the others waiting. All ranks are
+//! numbered as in the job.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::files::{Call, Ranks, Trace};
-use super::name_ranks;
+use super::rank_list::name_ranks;
 
 /// A shorter wait is the ordinary cost of a call.
 const LONG_WAIT_NS: u64 = 1_000_000;
@@ -19,17 +20,17 @@ pub fn describe(ranks: &Ranks) -> Vec<String> {
             }
         }
     }
-    let mut splits: Vec<_> = groups
+    let mut divergences: Vec<_> = groups
         .iter()
-        .filter_map(|(name, calls)| divergence(name, calls).or_else(|| laggards(name, calls, ranks)))
+        .filter_map(|(name, calls)| divergence(name, calls).or_else(|| ranks_behind(name, calls, ranks)))
         .collect();
-    if splits.is_empty() {
-        splits.push("the ranks agree on every collective that they remember".into());
+    if divergences.is_empty() {
+        divergences.push("the ranks agree on every collective that they remember".into());
     }
-    [failures(ranks), splits, slow_ranks(ranks)].concat()
+    [failures(ranks), divergences, slow_ranks(ranks)].concat()
 }
 
-/// One group's, by sequence number and rank.
+/// One group's collectives, by sequence number and rank.
 type Collectives<'a> = BTreeMap<u64, BTreeMap<usize, &'a Call>>;
 
 fn ranks_by<K: Ord>(items: impl Iterator<Item = (usize, K)>) -> BTreeMap<K, Vec<usize>> {
@@ -55,6 +56,7 @@ fn failures(ranks: &Ranks) -> Vec<String> {
     failed.chain(waiting).collect()
 }
 
+/// Describes the first collective at which the ranks' calls, or their hashes of the earlier calls, differ.
 fn divergence(group: &str, collectives: &Collectives<'_>) -> Option<String> {
     collectives.iter().find_map(|(sequence, calls)| {
         let sides = ranks_by(calls.iter().map(|(&rank, call)| (rank, call.title())));
@@ -74,8 +76,8 @@ fn divergence(group: &str, collectives: &Collectives<'_>) -> Option<String> {
     })
 }
 
-/// The ranks that have not made a collective which others could not finish.
-fn laggards(group: &str, collectives: &Collectives<'_>, ranks: &Ranks) -> Option<String> {
+/// Describes the ranks that have not made a collective which others could not finish.
+fn ranks_behind(group: &str, collectives: &Collectives<'_>, ranks: &Ranks) -> Option<String> {
     let (_, newest) = collectives.last_key_value()?;
     let stuck = newest.values().find(|call| call.state != "done")?;
     let is_behind = |(rank, trace): &(&usize, &Trace)| {
@@ -96,12 +98,13 @@ fn laggards(group: &str, collectives: &Collectives<'_>, ranks: &Ranks) -> Option
         .then(|| format!("behind: in group {group}, {ahead} made {}, but {}", stuck.title(), behind.join("; ")))
 }
 
-/// A rank that was itself waiting at the time only passed the delay on.
-fn first_cause(ranks: &Ranks, waiter: usize, (group, call): (&str, &Call)) -> Option<usize> {
+/// Follows the chain of waits from `waiter`'s call to the rank that caused the delay, since a rank that was itself waiting
+/// at the time only passed the delay on. Returns `None` if the chain is a cycle.
+fn root_cause(ranks: &Ranks, waiter: usize, (group, call): (&str, &Call)) -> Option<usize> {
     let (mut chain, mut suspect, span) = (vec![waiter], call.waited_for?, ranks[&waiter].span(call)?);
     let half = call.waited_ns? / 2;
     while let Some(trace) = ranks.get(&suspect).filter(|_| !chain.contains(&suspect)) {
-        // Hosts' clocks differ, so the same collective counts whenever it seems to have run.
+        // Hosts' clocks differ, so the same collective counts as concurrent whatever its timestamps say.
         let is_concurrent = |(other_group, other): &(&str, &Call)| {
             let overlap = trace.span(other).map(|(start, end)| end.min(span.1).saturating_sub(start.max(span.0)));
             overlap >= Some(half)
@@ -114,7 +117,8 @@ fn first_cause(ranks: &Ranks, waiter: usize, (group, call): (&str, &Call)) -> Op
     (!chain.contains(&suspect)).then_some(suspect)
 }
 
-/// For each call that a rank held up, the longest that any other waited. A transfer is known by its rank and position.
+/// For each call that a rank held up, the longest time that any other rank waited. The key is the group, with a
+/// collective's sequence number, or else a transfer's rank and its index in that rank's trace.
 type Delays<'a> = BTreeMap<(&'a str, Result<u64, (usize, usize)>), (u64, &'a str, &'a Call)>;
 
 fn slow_ranks(ranks: &Ranks) -> Vec<String> {
@@ -123,7 +127,7 @@ fn slow_ranks(ranks: &Ranks) -> Vec<String> {
         for (index, (group, call)) in trace.calls().enumerate() {
             let waited = call.waited_ns.filter(|&waited| waited >= LONG_WAIT_NS);
             if let Some((waited, culprit)) =
-                waited.and_then(|waited| Some((waited, first_cause(ranks, rank, (group, call))?)))
+                waited.and_then(|waited| Some((waited, root_cause(ranks, rank, (group, call))?)))
             {
                 let identity = (group, call.sequence.ok_or((rank, index)));
                 let longest = delays.entry(culprit).or_default().entry(identity).or_insert((0, group, call));

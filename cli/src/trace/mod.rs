@@ -1,8 +1,12 @@
 //! `anyccl trace`: reads the ranks' trace files, and says what happened.
+//!
+//! `files` loads a `Trace` for each rank, within the memory limits of `bounded`. `findings` makes the report from them, and
+//! `timeline` the file for Perfetto.
 
 mod bounded;
 mod files;
 mod findings;
+mod rank_list;
 mod timeline;
 
 use std::io::Write;
@@ -26,7 +30,7 @@ pub struct Options {
 pub fn main(options: &Options) -> Result<ExitCode> {
     let (job, mut out) = (files::read_job(&options.folder, options.job.as_deref())?, std::io::stdout().lock());
     for line in job.notes.iter().cloned().chain(findings::describe(&job.ranks)) {
-        // What is in a file must not be able to drive the terminal.
+        // A trace file must not be able to send escape sequences to the terminal.
         writeln!(out, "{}", line.replace(char::is_control, " "))?;
     }
     let path = options.timeline.clone().unwrap_or_else(|| options.folder.join("timeline.json"));
@@ -35,14 +39,4 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         .with_context(|| format!("cannot write {}; choose another place with --timeline", path.display()))?;
     writeln!(out, "timeline: {} (open it in Perfetto)", path.display())?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// As in "rank 3" or "ranks 0-2, 5". `ranks` must ascend.
-fn name_ranks(ranks: &[usize]) -> String {
-    let run = |run: &[usize]| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    };
-    let runs: Vec<_> = ranks.chunk_by(|one, next| *one == next.wrapping_sub(1)).map(run).collect();
-    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, runs.join(", "))
 }

@@ -1,4 +1,4 @@
-//! The timed calls in the Trace Event format, which Perfetto opens: a process for each rank, a track for each group.
+//! Writes the timed calls in the Trace Event format, which Perfetto opens: a process for each rank, a track for each group.
 
 use std::io::{self, BufWriter, Write};
 
@@ -38,7 +38,7 @@ fn each_event(ranks: &Ranks, mut emit: impl FnMut(&Value) -> io::Result<()>) -> 
             let (tid, ts) = (first_tid + call.group, microseconds(start - origin));
             let mut event = json!({"name": call.operation, "pid": pid, "tid": tid, "ts": ts, "args": args});
             if call.posted {
-                // These overlap each other, which only a pair of asynchronous events may.
+                // Posted transfers overlap each other, which the format allows only for asynchronous begin and end events.
                 posted += 1;
                 (event["ph"], event["cat"], event["id"]) = ("b".into(), "posted".into(), posted.into());
                 emit(&event)?;
