@@ -1,4 +1,7 @@
-"""Torch runs `load` at every `import torch`. It is outside the package, so that it costs nothing unless it is wanted."""
+"""Torch runs `load` at every `import torch`.
+
+This module is outside the `anyccl` package, so that anyccl is imported only if `ANYCCL_REPLACE_GLOO` asks for it.
+"""
 
 import os
 

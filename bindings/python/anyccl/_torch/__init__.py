@@ -1,7 +1,8 @@
 """The backend for `torch.distributed`. This module arranges for it to be registered, and does not import torch.
 
-A call goes from `methods`, through `collectives`, which make a `plan` of it, to a native queue in `links`, and returns a
-`work`. `backend` and `process_group` are the two classes that give those methods to torch.
+Torch calls one of the `methods`. For a collective, `collectives` turns the call into a `plan`, which runs on the native
+queue of one of the communicators in `links`, and the method returns a `work`. `backend` (from torch 2.16) and
+`process_group` (before that) have the two classes through which torch reaches those methods.
 """
 
 import sys
@@ -13,14 +14,14 @@ from typing import Any
 
 
 def register() -> None:
-    """Also the entry point by which torch finds the name."""
+    """Registers the backend with torch. This is also the package's entry point, by which torch finds the name "anyccl"."""
     from .registration import register_once
 
     register_once()
 
 
 class _Loader:
-    """Stands in for torch's own loader until torch has been imported."""
+    """Wraps torch's own loader, to register the backend as soon as torch has been imported."""
 
     def __init__(self, finder: "_Finder", inner: Any) -> None:
         self._finder, self._inner = finder, inner
@@ -36,7 +37,9 @@ class _Loader:
 
 
 class _Finder:
-    # It stays in sys.meta_path, since another thread may be going through that list.
+    """An import hook that gives torch a `_Loader`."""
+
+    # The finder is switched off and not removed from sys.meta_path, since another thread may be iterating over that list.
     is_wanted = True
 
     def find_spec(self, name: str, _path: Sequence[str] | None, _target: ModuleType | None = None) -> ModuleSpec | None:

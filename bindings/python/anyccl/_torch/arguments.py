@@ -1,4 +1,4 @@
-"""Torch's methods each take a struct of options, or as a shorthand the options themselves."""
+"""Brings the arguments of torch's methods, which come in several forms, into one form."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -12,7 +12,7 @@ from .._errors import Unsupported
 from .plan import Reduction
 
 _NAMES = {"PRODUCT": "prod", "BAND": "bit_and", "BOR": "bit_or", "BXOR": "bit_xor"}
-# A ReduceOp hashes as its kind does, which is the quickest way to ask for that.
+# A ReduceOp hashes as its kind does, so its hash is the quickest way to find its kind.
 PLAIN_OPS = {
     hash(op): Reduction(_NAMES.get(name, name.lower()))
     for name, op in dist.ReduceOp.RedOpType.__members__.items()
@@ -21,6 +21,7 @@ PLAIN_OPS = {
 
 
 def options_from(positional: Sequence[Any], named: dict[str, Any]) -> Any:
+    """Torch's methods each take a struct of options, or as a shorthand the options themselves. This returns a struct."""
     if len(positional) == 1 and hasattr(positional[0], "timeout"):
         return positional[0]
     if "opts" in named:
@@ -34,7 +35,7 @@ def options_from(positional: Sequence[Any], named: dict[str, Any]) -> Any:
 
 
 def op_of(options: Any) -> Reduction:
-    """One that the library does not have is refused with the call."""
+    """Returns the options' reduction. An op that the library does not have passes here, and is refused when it is called."""
     op = options.reduceOp
     return PLAIN_OPS.get(hash(op)) or Reduction("sum", op.__getstate__()[1])
 
@@ -52,5 +53,5 @@ def one(tensors: Tensor | Sequence[Tensor]) -> Tensor:
 
 
 def several(tensors: Sequence[Any]) -> list[Tensor]:
-    """Torch wraps a list of tensors in another, which is empty on a rank that has no use for it."""
+    """Unwraps a list of tensors. Torch wraps it in an outer list, which is empty on a rank that has no use for it."""
     return list(tensors[0] if len(tensors) == 1 and not isinstance(tensors[0], Tensor) else tensors)

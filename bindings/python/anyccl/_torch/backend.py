@@ -18,7 +18,7 @@ _c10d: Any = _distributed_c10d
 @never_compiled
 class Backend(Methods, _c10d.Backend):  # type: ignore[misc]
     supports_splitting = True
-    # Torch's own class for a call that has ended. Waiting for it and recording it do not go through Python.
+    # FakeWork is torch's own class for a call that has ended, so waiting for it and recording it do not go through Python.
     _done = _c10d.FakeWork()
 
     def __init__(self, options: Any) -> None:
@@ -35,11 +35,14 @@ class Backend(Methods, _c10d.Backend):  # type: ignore[misc]
 
     @property
     def supports_coalescing(self) -> bool:
-        """`batch_isend_irecv` then brackets its calls and gives one work. On CPUs, programs expect a work for each call."""
+        """If this is true, `batch_isend_irecv` coalesces its calls and returns one work.
+
+        On CPUs, programs expect a work for each call, so the answer depends on the caller's variable `device`.
+        """
         return getattr(sys._getframe(1).f_locals.get("device"), "type", "cuda") != "cpu"
 
     def split(self, store: Any, ranks: list[int], options: Any) -> "Backend | None":
-        bequeath = self._links.split_device(ranks)
+        attach_to_child = self._links.split_device(ranks)
         if self.rank() not in ranks:
             return None
         global_ranks = [self._global_ranks[rank] for rank in ranks] if self._global_ranks else ranks
@@ -47,11 +50,11 @@ class Backend(Methods, _c10d.Backend):  # type: ignore[misc]
         child = Backend(
             SimpleNamespace(store=store, timeout=options._timeout, global_ranks_in_group=global_ranks, **place)
         )
-        bequeath(child._links)
+        attach_to_child(child._links)
         return child
 
     def eager_connect_single_device(self, device: Any) -> None:
-        """For a group with a `device_id`, whose splits then need not connect the GPUs afresh."""
+        """Torch calls this for a group with a `device_id`. The group's splits then need not connect the GPUs again."""
         if device.type == "cuda":
             self._links.on_device(device)
 

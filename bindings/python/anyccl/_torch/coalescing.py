@@ -24,14 +24,18 @@ class Coalescing:
         return work
 
     def flush(self) -> None:
-        """Also for a call that cannot wait for the end, which never comes if the program has raised in between."""
+        """Launches the calls that have been held back.
+
+        This also runs before the end of coalescing when a call cannot wait for it, since that end never comes if the
+        program raises in between.
+        """
         collectives, messages, self._collectives, self.messages = self._collectives, self.messages, [], []
         try:
             if collectives:
                 link, whole, _ = collectives[0]
                 for _, plan, _ in collectives[1:]:
                     whole.extend(plan)
-                launch = link.launch(whole.run, is_aside=True)
+                launch = link.launch(whole.run, on_side_stream=True)
                 for _, _, work in collectives:
                     work.resolve(OnStream(work._tensors, self._links, launch))
         except BaseException as error:

@@ -1,4 +1,4 @@
-"""Makes a plan of each of torch's collectives. A `ValueError` means that the arguments are wrong."""
+"""A function for each of torch's collectives, which fills in its `Plan`. A `ValueError` means a wrong argument."""
 
 import zlib
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._errors import Mismatch
 from .plan import Plan, Reduction
-from .tensors import counts_of, readable, store
+from .tensors import copy_into, counts_of, readable
 
 _NO_LAYOUT = (None, None)
 
@@ -34,19 +34,19 @@ def all_reduce(plan: Plan, tensor: Tensor, op: Reduction) -> None:
     if tensor.is_sparse:
         if op.name not in ("sum", "avg") or op.factor is not None:
             raise ValueError("this op cannot reduce a sparse tensor; expected SUM or AVG")
-        plan.after.append(partial(_all_reduce_sparse, plan.another(), tensor, op.name))
-        plan.is_continued = True
+        plan.after.append(partial(_all_reduce_sparse, plan.new_plan(), tensor, op.name))
+        plan.has_more_calls = True
     else:
         values = plan.output(tensor, plan.operand(plan.input(tensor), op, may_change=True))
         plan.call("all_reduce", values, values, op.name)
 
 
 def _all_reduce_sparse(plan: Plan, tensor: Tensor, op: str) -> None:
-    """Runs in its turn, since each call's lengths depend on the values and on the call before."""
+    """Runs when the queue reaches the collective, since each call's lengths depend on the values and on the call before."""
     own = tensor.detach().coalesce()
     indices, values = readable(own.indices().T), readable(own.values())
     form = f"{own.sparse_dim()} sparse dimensions of {list(own.shape)} and the op {op}"
-    headers, first = indices.new_empty(plan.size, 2), plan.another()
+    headers, first = indices.new_empty(plan.size, 2), plan.new_plan()
     first.call("all_gather", indices.new_tensor([len(values), zlib.crc32(form.encode())]), headers)
     first.run()
     entries, forms = headers.T.tolist()
@@ -64,12 +64,12 @@ def _all_reduce_sparse(plan: Plan, tensor: Tensor, op: str) -> None:
     all_indices, all_values = from_all(indices), from_all(values)
     plan.run()
     total = torch.sparse_coo_tensor(all_indices.T, all_values, own.shape, check_invariants=False).coalesce()
-    store(tensor, total / plan.size if op == "avg" else total)
+    copy_into(tensor, total / plan.size if op == "avg" else total)
 
 
 def all_reduce_coalesced(plan: Plan, tensors: Sequence[Tensor], op: Reduction) -> None:
     is_alike = all(tensor.dtype == tensors[0].dtype and not tensor.is_sparse for tensor in tensors)
-    if len(tensors) > 1 and is_alike and not plan.is_vendors:
+    if len(tensors) > 1 and is_alike and not plan.uses_vendor:
         flat = plan.outputs(tensors, plan.operand(plan.inputs(tensors), op, may_change=True))
         return plan.call("all_reduce", flat, flat, op.name, 0, _coalesced(tensors))
     for tensor in tensors:
@@ -151,5 +151,5 @@ def all_to_all_single(
             raise ValueError(f"a tensor has the shape {list(tensor.shape)}; expected rows that {size} ranks can share")
         return [count * tensor.shape[1:].numel() for count in rows or [len(tensor) // size] * size], None
 
-    # Always this form, since a rank that gives no splits cannot know whether the others do.
+    # This always uses all_to_all_v, since a rank that gives no splits cannot know whether the others do.
     plan.call_into("all_to_all_v", input, output, None, 0, (layout(input, input_rows), layout(output, output_rows)))

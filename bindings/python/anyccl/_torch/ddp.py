@@ -1,4 +1,4 @@
-"""The places where DDP's C++ code cannot read what a backend in Python gives it. Other backends pass through untouched."""
+"""Patches the places where DDP's C++ code cannot read what a Python backend gives it. Other backends are unaffected."""
 
 from functools import cache, wraps
 from typing import Any
@@ -18,14 +18,17 @@ def _is_ours(group: Any, device_type: str) -> bool:
 
 @cache
 def adapt_futures() -> None:
-    """After a wait, DDP unpacks the future's value in Python, where a signal handler's exception becomes a RuntimeError."""
+    """Replaces the function that unpacks a future's value after DDP's wait with a native one.
+
+    Torch's is in Python, where a signal handler can run, and the handler's exception would become a RuntimeError.
+    """
     internal: Any = torch._jit_internal
     internal._extract_tensors = TensorFinder(torch.Tensor, internal._extract_tensors)
 
 
 @cache
 def adapt_fp16_hook() -> None:
-    """The built-in hook takes only a future that was made in C++. Torch has the same hook in Python."""
+    """Uses torch's Python version of the fp16 hook, since the built-in one takes only a future that was made in C++."""
     model_class: Any = torch.nn.parallel.DistributedDataParallel
     register = model_class._register_builtin_comm_hook
 
@@ -45,7 +48,7 @@ def adapt_fp16_hook() -> None:
 
 @cache
 def adapt_logging_data() -> None:
-    """DDP asks the process group for the backend's name, and from torch 2.16 is told "custom"."""
+    """Puts "anyccl" in DDP's logging data. From torch 2.16, the process group gives the backend's name as "custom"."""
     model_class: Any = torch.nn.parallel.DistributedDataParallel
     gather = model_class._get_ddp_logging_data
 
@@ -61,7 +64,10 @@ def adapt_logging_data() -> None:
 
 @cache
 def adapt_join() -> None:
-    """`join` reads a work's result in C++, which before torch 2.16 cannot call Python for it. It can read a future's."""
+    """Gives DDP's `join` a work that is made from our future.
+
+    `join` reads a work's result in C++, which before torch 2.16 cannot call a Python work for it, but can read a future.
+    """
     keep = _c10d.Reducer._set_forward_pass_work_handle
 
     def keep_for_any_backend(reducer: Any, work: Any, is_size_fixed: bool) -> None:

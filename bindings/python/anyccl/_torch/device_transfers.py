@@ -1,12 +1,12 @@
 """Sends and receives of GPU tensors, over NCCL or RCCL.
 
-Torch lets one end of a transfer be in a batch and the other not, so both have to take the same way whatever they are in.
-Two ranks settle that in their first transfer. If it is in a batch on both, and the group's communicator needs no other rank
-to connect, they use that one, where a batch is one launch. Otherwise they connect a communicator for each direction, which
-never blocks the caller.
+Torch lets one end of a transfer be in a batch and the other not, so both ends have to use the same communicator either
+way. Two ranks agree on it by a handshake in their first transfer. If that transfer is in a batch on both, and the group's
+communicator needs no other rank to connect, they use the group's, on which a batch is one launch. Otherwise they connect
+a communicator for each direction, which never blocks the caller.
 
-Each message is also announced on the host by an empty one. That tells a receive from any rank whom to receive from, and
-makes a mismatch of a GPU tensor that meets a CPU tensor.
+Each message is also announced by an empty message on the host. That tells a receive from any rank whom to receive from, and
+turns a transfer between a GPU tensor and a CPU tensor into a `Mismatch`.
 """
 
 import threading
@@ -24,10 +24,10 @@ from .device import DeviceLink, Launch
 from .device_work import Deferred, TransferOnStream
 from .host_transfers import name_of, post_array, post_tensor
 from .links import Links
-from .tensors import as_they_are_now, is_direct, readable, store, to_dlpack
+from .tensors import copy_into, detach_all, is_direct, readable, to_dlpack
 
-# Above all of torch's tags, and the one of `monitored_barrier`.
-_GREETING_TAG, _STAGED_TAG = (1 << 31) + 1, (1 << 31) + 2
+# These are above all of torch's tags, and above the tag of `monitored_barrier`.
+_HANDSHAKE_TAG, _STAGED_TAG = (1 << 31) + 1, (1 << 31) + 2
 
 
 class Message:
@@ -36,7 +36,7 @@ class Message:
     def __init__(self, is_send: bool, tensor: Tensor, peer: int | None, work: Deferred) -> None:
         self.is_send, self.work, work.peer = is_send, work, peer
         try:
-            self.tensor: Tensor = as_they_are_now(tensor)
+            self.tensor: Tensor = detach_all(tensor)
             is_usable = is_direct(self.tensor)
         except ValueError as cause:
             raise InvalidArgument(f"{name_of(is_send, peer)}: {cause}") from cause
@@ -53,13 +53,16 @@ def _launch(link: DeviceLink, parts: list[tuple[bool, Tensor, int]], copies: lis
         transfers = [(is_send, to_dlpack(buffer), peer, 0) for is_send, buffer, peer in parts]
         link.queue.batch(transfers, torch.cuda.current_stream(link.device).cuda_stream)
         for message in copies:
-            store(message.tensor, message.buffer)
+            copy_into(message.tensor, message.buffer)
 
-    return link.launch(enqueue, is_aside=True, ready=ready)
+    return link.launch(enqueue, on_side_stream=True, ready=ready)
 
 
 def _make(links: Links, link: DeviceLink | None, messages: list[Message], rank_of: Callable[[int], int]) -> None:
-    """`link` is `None` where there is no NCCL or RCCL, and `rank_of` gives a peer's rank on it."""
+    """Launches the messages on `link`, on which `rank_of` gives a peer's rank.
+
+    `link` is `None` where there is no NCCL or RCCL, and the messages are then staged through the host.
+    """
     try:
         if link is None:
             for message in messages:
@@ -84,35 +87,36 @@ def _fail(messages: list[Message], error: BaseException) -> None:
 
 
 class _Pair:
-    """This rank and one peer."""
+    """The state of GPU transfers between this rank and one peer: their handshake, and their own communicators if any."""
 
     def __init__(self, links: Links, first: Message, is_batched: bool) -> None:
         self._links, self._peer = links, first.peer
         self._offers_group = is_batched and (links.device is not None or links.host.handle.size == 2)
         self._probe, self._ready = first.buffer.new_empty(1, dtype=torch.uint8), first.ready
-        self._theirs = bytearray(1)
-        self._greeted = post_array(links, False, self._theirs, self._peer, _GREETING_TAG)
-        self.last_sent = post_array(links, True, bytes([self._offers_group]), self._peer, _GREETING_TAG)
+        self._peers_offer = bytearray(1)
+        self._handshake = post_array(links, False, self._peers_offer, self._peer, _HANDSHAKE_TAG)
+        self.last_sent = post_array(links, True, bytes([self._offers_group]), self._peer, _HANDSHAKE_TAG)
         self._uses_group: bool | None = None
-        # For receiving and for sending, once they are connected.
-        self._lanes: dict[bool, DeviceLink] = {}
+        # The pair's communicators once they are connected. The key is True for the one on which this rank sends.
+        self._link_by_direction: dict[bool, DeviceLink] = {}
         self._failure: BaseException | None = None
         self._lock = threading.RLock()
+        # The messages that wait for those communicators, or None once connecting has ended.
         self.backlog: deque[Message] | None = deque()
 
     def uses_group(self) -> bool:
-        """If this rank would, this waits for the peer's first transfer."""
+        """Returns whether the pair uses the group's communicator. If this rank has offered to, it waits for the peer."""
         if self._uses_group is None:
             if self._offers_group:
-                self._await_greeting()
-            self._uses_group = self._offers_group and bool(self._theirs[0])
+                self._await_handshake()
+            self._uses_group = self._offers_group and bool(self._peers_offer[0])
             if not self._uses_group:
                 self._links.notifier.run_on_thread(self._connect)
         return self._uses_group
 
-    def _await_greeting(self) -> None:
+    def _await_handshake(self) -> None:
         try:
-            self._greeted.wait(self._links.host.timeout)
+            self._handshake.wait(self._links.host.timeout)
         except Error as error:
             self._links.explain(error)
             raise
@@ -122,12 +126,12 @@ class _Pair:
         try:
             # Otherwise torch would go back to GPU 0 after each stream, and make a context there.
             torch.cuda.set_device(self._probe.device)
-            self._await_greeting()
+            self._await_handshake()
             for is_send, link in zip((is_lower, not is_lower), links.connect_pair(self._peer, self._probe.device)):
                 # The first transfer in a direction blocks until both ends have made it.
                 _launch(link, [(is_send, self._probe, int(is_lower))], [], self._ready)
                 link.synchronize()
-                self._lanes[is_send] = link
+                self._link_by_direction[is_send] = link
         except Exception as error:  # noqa: BLE001 (the works raise it)
             self._failure = error
         with self._lock:
@@ -137,17 +141,19 @@ class _Pair:
                     self.make([message])
 
     def make(self, messages: list[Message]) -> None:
-        """They are all sends, or all receives."""
+        """Launches messages that are all sends or all receives, or queues them while the pair is still connecting."""
         with self._lock:
             if self.backlog is not None:
                 return self.backlog.extend(messages)
             if self._failure is not None:
                 return _fail(messages, self._failure)
             is_lower = self._links.host.handle.rank < self._peer
-            _make(self._links, self._lanes.get(messages[0].is_send), messages, lambda _: int(is_lower))
+            _make(self._links, self._link_by_direction.get(messages[0].is_send), messages, lambda _: int(is_lower))
 
 
 class DeviceTransfers:
+    """A group's GPU sends and receives, with all its peers."""
+
     def __init__(self, links: Links) -> None:
         self._links = links
         self._pairs: dict[int, _Pair] = {}
@@ -156,7 +162,7 @@ class DeviceTransfers:
         links.before_close.append(self._finish_sends)
 
     def announce(self, message: Message) -> bool:
-        """Returns whether the message can be made now."""
+        """Posts the message's announcement on the host, and returns whether the message can be launched now."""
         announcement = post_array(self._links, message.is_send, array("H"), message.work.peer, 0)
         if message.is_send:
             if pair := self._pairs.get(message.peer):
@@ -167,7 +173,7 @@ class DeviceTransfers:
         return True
 
     def decide(self, work: Deferred, may_block: bool) -> None:
-        """Makes the undecided receives up to this one."""
+        """Learns the senders of the undecided receives up to `work`, and launches those receives."""
         while any(message.work is work for message, _ in self._undecided):
             message, announcement = self._undecided[0]
             if not (may_block or announcement.is_done()):
@@ -189,18 +195,20 @@ class DeviceTransfers:
             for message in messages:
                 if message.peer not in self._pairs:
                     self._pairs[message.peer] = _Pair(links, message, is_batch)
-            in_group, lanes = [], dict[tuple[int, bool], list[Message]]()
+            in_group, by_direction = [], dict[tuple[int, bool], list[Message]]()
             for message in messages:
                 if self._pairs[message.peer].uses_group():
                     in_group.append(message)
                 else:
-                    lanes.setdefault((message.peer, message.is_send == (rank < message.peer)), []).append(message)
-            # All ranks launch their lanes in one order, for a GPU that cannot run them at the same time.
-            for (peer, _), own in sorted(lanes.items()):
+                    by_direction.setdefault((message.peer, message.is_send == (rank < message.peer)), []).append(
+                        message
+                    )
+            # All ranks launch on the pairs' communicators in one order, in case a GPU cannot run them at the same time.
+            for (peer, _), own in sorted(by_direction.items()):
                 self._pairs[peer].make(own)
             if in_group:
                 link = links.on_device(in_group[0].tensor.device)
-                _make(links, link if link.is_vendors else None, in_group, int)
+                _make(links, link if link.uses_vendor else None, in_group, int)
         except BaseException as error:
             queued = [message for pair in self._pairs.values() for message in list(pair.backlog or ())]
             _fail([message for message in messages if message not in queued], error)

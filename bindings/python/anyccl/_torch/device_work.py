@@ -1,4 +1,4 @@
-"""What torch gets back from a call on a GPU."""
+"""The `Work` classes that torch gets back from a call on a GPU."""
 
 from collections import deque
 from collections.abc import Callable
@@ -20,7 +20,10 @@ from .work import NO_LIMIT, Finished, Pending, forward, seconds
 
 @never_compiled
 class OnStream(Pending):
-    """Waiting for it only makes the current stream wait, unless the wait has a timeout or the program handles errors."""
+    """A call that has been enqueued on a stream.
+
+    `wait` only makes the current stream wait, unless it is given a timeout or the program handles errors itself.
+    """
 
     def __init__(self, tensors: list[Tensor], links: Links, launch: Launch) -> None:
         super().__init__(tensors, links)
@@ -40,7 +43,7 @@ class OnStream(Pending):
     def _finish(self, limit: float | None = None) -> None:
         if not poll(self._has_ended, limit):
             raise Timeout(f"wait timed out after {limit} s; the call goes on until the group's timeout")
-        self._settle()
+        self._complete()
 
     def wait(self, timeout: timedelta = NO_LIMIT) -> bool:
         launch, limit = self._launch, seconds(timeout)
@@ -53,30 +56,35 @@ class OnStream(Pending):
 
     def is_completed(self) -> bool:
         if has_ended := self._has_ended():
-            self._settle()
+            self._complete()
         return has_ended
 
     def get_future(self) -> "Future[Any]":
-        """A callback may make a collective, which a thread would put in another place in each rank's order."""
+        """Blocks until the call has ended, if the program handles errors itself.
+
+        A callback may make a collective. If a background thread ran it, the ranks' orders of calls could differ.
+        """
         if not self._is_over:
             self._finish()
         return super().get_future()
 
-    def _keep(self, promise: "Future[Any]") -> None:
-        """Whoever uses a future waits for what was on the current stream when it got its value."""
+    def _fulfil(self, promise: "Future[Any]") -> None:
+        """Sets the value on a stream that follows the call, since a future's users wait for the stream current then."""
         launch, link = self._launch, self._launch.link
-        # On a stream with later calls they would wait for those too.
+        # If the call's stream has later calls, a new stream is used, or the future's users would wait for those too.
         is_last = link.latest is launch or launch.is_captured
         stream = launch.stream if is_last else torch.cuda.Stream(link.device)  # type: ignore[no-untyped-call]
         with torch.cuda.stream(stream):
             stream.wait_event(launch.event)
-            super()._keep(promise)
+            super()._fulfil(promise)
 
 
 @never_compiled
 class TransferOnStream(OnStream):
+    """A send or receive that has been enqueued on a stream."""
+
     def get_future(self) -> "Future[Any]":
-        """It must not block, since the peer may first need a later call of this rank."""
+        """Unlike a collective's, this must not block, since the peer may first need a later call of this rank."""
 
         def finish() -> None:
             torch.cuda.set_device(self._launch.link.device)
@@ -89,16 +97,16 @@ class TransferOnStream(OnStream):
 
 @never_compiled
 class Deferred(Finished):
-    """A call that cannot be made yet. Once it has been, this stands for its work."""
+    """A call that cannot be launched yet. Once it has been, this forwards to the real work, which is `made`."""
 
     peer: int | None = None
 
     def __init__(self, tensors: list[Tensor], advance: Callable[["Deferred", bool], None]) -> None:
-        """`advance` does what the program's thread has to for the call to be made. It is told whether it may block."""
+        """`advance` tries to launch the call from the program's thread. Its second argument says whether it may block."""
         super().__init__(tensors)
         self._advance = advance
         self.made: Finished | None = None
-        # They refer to this work, so each is dropped once it has been called.
+        # These callbacks refer to this work, so each is dropped once it has been called, to break the cycle.
         self._when_made: deque[Callable[[Finished], None]] = deque()
 
     def resolve(self, made: Finished) -> None:

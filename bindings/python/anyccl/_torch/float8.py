@@ -14,7 +14,7 @@ _last = threading.local()
 
 @cache
 def watch_broadcasts() -> None:
-    """Wraps the test that torch makes just before it hides the type. Older releases have neither."""
+    """Wraps the test that torch makes just before it turns the tensor into bytes. Older releases do neither."""
     module: Any = distributed_c10d
     if not hasattr(module, "_is_fp8"):
         return
@@ -30,7 +30,7 @@ def watch_broadcasts() -> None:
 
 
 def original(tensor: Tensor) -> Tensor:
-    """The tensor that this thread's broadcast was given, if `tensor` is a view of that as bytes."""
+    """Returns `tensor` in its real type, if it is a view as bytes of the tensor that this thread's broadcast was given."""
     reference, _last.tensor = getattr(_last, "tensor", None), None
     given: Tensor | None = reference and reference()
     if given is None or (given.data_ptr(), given.shape) != (tensor.data_ptr(), tensor.shape):

@@ -10,7 +10,7 @@ from .._communicator import Transfer
 from .._errors import Error, InvalidArgument
 from .._native import Posted
 from .links import Links
-from .tensors import as_they_are_now, is_direct, readable, to_dlpack
+from .tensors import detach_all, is_direct, readable, to_dlpack
 from .work import Transferring
 
 
@@ -29,7 +29,7 @@ def post_array(links: Links, is_send: bool, array: Any, peer: int | None, tag: i
 
 def post_tensor(links: Links, is_send: bool, tensor: Tensor, peer: int | None, tag: int) -> Transferring:
     try:
-        buffer, copy = as_they_are_now(tensor), None
+        buffer, copy = detach_all(tensor), None
         if is_send:
             buffer = readable(buffer).cpu()
         elif not is_direct(buffer) or buffer.is_cuda:

@@ -21,14 +21,14 @@ _KEYS: Any = torch._C.DispatchKey
 def _dispatch(operator: Any, group_index: int, keys: Any, *arguments: Any, **named: Any) -> Any:
     device = next(leaf.device for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor))
     if dist.ProcessGroup.unbox(arguments[group_index])._get_backend(device).name() != "anyccl":
-        # What the dispatcher does by itself.
+        # Other backends get resolved copies, as the dispatcher would give them.
         arguments = tree_map_only(Tensor, lambda tensor: tensor.resolve_conj().resolve_neg(), arguments)
     return operator.redispatch(keys.remove(_KEYS.Conjugate).remove(_KEYS.Negative), *arguments, **named)
 
 
 @cache
 def pass_through() -> object:
-    """Returns what keeps the kernels registered, so that the cache holds it."""
+    """Registers the kernels. They last as long as their library object, which is returned so that `@cache` holds it."""
     library: Any = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
     for qualified in torch._C._dispatch_get_all_op_names():
         if qualified.startswith("c10d::") and "." not in qualified:

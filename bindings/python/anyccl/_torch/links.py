@@ -1,4 +1,4 @@
-"""A process group's communicators: one for the host, and those for a GPU from when a call first needs them."""
+"""A process group's communicators: one for the host, and those for a GPU, which connect when first needed."""
 
 import os
 import sys
@@ -18,11 +18,14 @@ from . import settings
 from .device import DeviceLink
 from .notifier import Notifier
 
-# How long unfinished collectives get when the program is ending on an exception, and so may have left the ranks' order.
+# How long unfinished collectives get when the program is ending on an exception. Its calls may no longer match the other
+# ranks', so they may never finish.
 _GRACE_SECONDS = 0.5
 
 
 class _Store:
+    """Presents torch's store, under a prefix, as an anyccl store."""
+
     def __init__(self, store: Store, prefix: str) -> None:
         self._store, self._prefix = store, prefix
 
@@ -36,7 +39,7 @@ class _Store:
 
 
 def _explain(global_ranks: list[int], has_raised: list[bool], error: BaseException) -> None:
-    """Adds what only torch knows."""
+    """Adds global ranks and the timeout's origin to an error, and notes in `has_raised` if it has failed the group."""
     has_raised[0] |= not isinstance(error, InvalidArgument | Unsupported)
     notes = []
     if global_ranks and isinstance(error, Error) and error.peer is not None:
@@ -49,7 +52,7 @@ def _explain(global_ranks: list[int], has_raised: list[bool], error: BaseExcepti
 
 
 def _is_failing(*, is_at_exit: bool) -> bool:
-    """Whether an exception is on its way out, or has just ended the program."""
+    """Whether an exception is propagating, or has just ended the program."""
     if is_at_exit and hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
         return True
     error = sys.exception()
@@ -66,10 +69,10 @@ class Links:
         self._settings = {"rank": rank, "world_size": size, **settings.for_group(store, job_size, timeout)}
         self.host = _native.CallQueue(*self._connect("host/", settings.for_host(), self.explain), self.explain)
         self.device: DeviceLink | None = None
-        # That one, and those of pairs of ranks.
+        # All GPU communicators: the group's own, which is `self.device`, and those of pairs of ranks.
         self._device_links: list[DeviceLink] = []
         self.notifier = Notifier(self.host)
-        # What a close in good order has to wait for first.
+        # An orderly close first calls these, which wait for unfinished work.
         self.before_close: list[Callable[[], None]] = []
         close_when_child_ends(self)
 
@@ -96,7 +99,7 @@ class Links:
         return link
 
     def on_device(self, device: torch.device) -> DeviceLink:
-        """All ranks get here together, so the first time can connect."""
+        """Returns the group's GPU communicator. All ranks call this together, so the first call can connect it."""
         if self.device is None:
             self.device = self._connect_device("device/", device, self._global_ranks)
         if device.index != self.device.device.index:
@@ -105,9 +108,9 @@ class Links:
         return self.device
 
     def split_device(self, ranks: list[int]) -> Callable[["Links"], None]:
-        """All ranks get here together. Returns what gives the new group of `ranks` its part of the GPU's communicator."""
+        """Splits the GPU communicator, on all ranks together. Returns a function that gives the result to the new group."""
         parent, rank = self.device, self.host.handle.rank
-        if parent is None or not parent.is_vendors:
+        if parent is None or not parent.uses_vendor:
             return lambda _: None
         try:
             handle = parent.handle.split(*((min(ranks), ranks.index(rank)) if rank in ranks else (None, 0)))
@@ -115,18 +118,21 @@ class Links:
             self.explain(error)
             raise
 
-        def bequeath(child: Links) -> None:
+        def attach_to_child(child: Links) -> None:
             child.device = handle and child._link(handle, parent.device, child._global_ranks)
 
-        return bequeath
+        return attach_to_child
 
     def connect_pair(self, peer: int, device: torch.device) -> list[DeviceLink]:
-        """Two communicators for this rank and `peer`, of which the lower is rank 0. None without NCCL or RCCL."""
+        """Connects two communicators for this rank and `peer`, in which the lower of the two is rank 0.
+
+        Without NCCL or RCCL, the list is empty.
+        """
         ranks = sorted([self.host.handle.rank, peer])
         global_ranks = [self._global_ranks[rank] for rank in ranks] if self._global_ranks else ranks
         place = {"rank": 1 - ranks.index(peer), "world_size": 2}
         first = self._connect_device(f"pair/{ranks[0]}/{ranks[1]}/", device, global_ranks, **place)
-        if second := first.is_vendors and first.handle.split(0, 0):
+        if second := first.uses_vendor and first.handle.split(0, 0):
             return [first, self._link(second, device, global_ranks)]
         self._device_links.remove(first)
         first.close()

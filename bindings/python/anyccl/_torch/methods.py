@@ -23,14 +23,14 @@ from .host_transfers import name_of, post_tensor
 from .links import Links
 from .monitored_barrier import monitored_barrier
 from .plan import Plan, Reduction
-from .tensors import as_they_are_now
-from .work import NO_LIMIT, Finished, Queued, Together, Transferring, seconds
+from .tensors import detach_all
+from .work import NO_LIMIT, Coalesced, Finished, Queued, Transferring, seconds
 
 _BLOCKING = SimpleNamespace(asyncOp=False)
 
 
 def _profiled(name: str, start: Callable[..., Any], *arguments: Any) -> Any:
-    """The profiler's event lasts until the call has ended."""
+    """Starts a call inside a profiler event, which lasts until the call has ended."""
     event: Any = profiler.record_function(f"anyccl:{name}")
     with event:
         work = start(*arguments)
@@ -41,7 +41,9 @@ def _profiled(name: str, start: Callable[..., Any], *arguments: Any) -> Any:
 
 @never_compiled
 class Methods:
-    # The work of every blocking call. Torch only waits for it, and lets a backend give none at all.
+    """The methods that `Backend` and `ProcessGroup` share."""
+
+    # Every blocking call returns this work. Torch only waits for it, and lets a backend give none at all.
     _done: Any = Finished([])
     _calls_made = 0
     _coalescing: Coalescing | None = None
@@ -65,7 +67,7 @@ class Methods:
         return work
 
     def _start(self, name: str, options: Any, results: list[Tensor], sample: Tensor | None, *more: Any) -> Any:
-        """`sample` tells where the tensors are. `more` is a function from `collectives`, and its arguments."""
+        """Starts a collective on the device of `sample`. `more` is a function from `collectives`, and its arguments."""
         return self._issue(name, self._collective, name, options, results, sample, *more)
 
     def _collective(
@@ -82,23 +84,23 @@ class Methods:
         link = links.on_device(sample.device) if sample is not None and sample.is_cuda else None
         plan = Plan(links.host if link is None else link.queue, link, timeout)
         try:
-            make_plan(plan, *(as_they_are_now(list(arguments)) if is_async else arguments))
+            make_plan(plan, *(detach_all(list(arguments)) if is_async else arguments))
         except Error:
             raise
         except Exception as cause:
             self._flush()
-            # Otherwise the other ranks would take this rank's next call for this one.
+            # Refusing uses up the sequence number, so that the other ranks do not match this call with our next one.
             raise plan.queue.refuse(name, str(cause)) from cause
-        # A sparse result is allocated as the call runs, and so belongs to that stream.
-        is_aside = is_async and not plan.is_continued
+        # A sparse result is allocated as the call runs, and would belong to the side stream, so such a call does not use it.
+        on_side_stream = is_async and not plan.has_more_calls
         if self._coalescing is not None:
-            if link is not None and is_aside:
+            if link is not None and on_side_stream:
                 return self._coalescing.defer(link, plan, results)
             self._coalescing.flush()
         work: Finished
         if link is not None and (is_async or link.handles_errors):
-            work = OnStream(results, links, link.launch(plan.run, is_aside=is_aside))
-        elif link is None and (is_async or plan.is_continued):
+            work = OnStream(results, links, link.launch(plan.run, on_side_stream=on_side_stream))
+        elif link is None and (is_async or plan.has_more_calls):
             work = Queued(results, links, plan.submit())
         else:
             plan.run()
@@ -134,7 +136,7 @@ class Methods:
         return self._start("all_reduce", options, [tensor], tensor, collectives.all_reduce, tensor, op_of(options))
 
     def all_reduce_for_operator(self, tensor: Tensor, group: str) -> None:
-        """From now on, the native kernel serves what it can of that group's calls by itself."""
+        """Runs the operator's call, and binds the group so that the native kernel can serve later calls without Python."""
         self._start("all_reduce", _BLOCKING, [], tensor, collectives.all_reduce, tensor, Reduction("sum"))
         if tensor.is_cpu and self._finalizer.alive:
             _native.bind_operator(group, self._links.host)
@@ -235,20 +237,20 @@ class Methods:
         self._flush()
         self._coalescing = Coalescing(self._links, self._transfers)
 
-    def end_coalescing(self, _device: object = None) -> Together:
+    def end_coalescing(self, _device: object = None) -> Coalesced:
         coalescing, self._coalescing = self._coalescing, None
         if coalescing is None:
-            return Together([])
+            return Coalesced([])
         # The works refer to the coalescing, and a cycle would keep their tensors until the collector runs.
         works, coalescing.works = coalescing.works, []
         coalescing.flush()
-        return Together(works)
+        return Coalesced(works)
 
     def _get_sequence_number_for_group(self) -> int:
         return self._calls_made + self._links.host.direct_calls
 
     def _set_sequence_number_for_group(self) -> None:
-        """Every rank counts from zero."""
+        """Does nothing, since every rank counts from zero."""
 
     def getBackendName(self) -> str:
         return "anyccl"

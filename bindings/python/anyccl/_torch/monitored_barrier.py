@@ -1,6 +1,6 @@
 """`dist.monitored_barrier`: rank 0 hears from every rank, and names those that it does not hear from in time.
 
-Programs and torch's own tests look for Gloo's words in the errors, so these have them too.
+Programs and torch's own tests look for Gloo's words in the errors, so these errors use the same words.
 """
 
 import time
@@ -12,9 +12,9 @@ from .._errors import Error, Timeout
 from .._native import Handle
 from .links import Links
 
-# Above all of torch's tags.
+# This is above all of torch's tags.
 _TAG = 1 << 31
-_SOON = 1e-3
+_MIN_WAIT_SECONDS = 1e-3
 
 
 def _post(handle: Handle, make: Callable[..., Transfer], peer: int) -> Callable[[float], int]:
@@ -26,7 +26,7 @@ def _monitor(handle: Handle, limit: float, is_waiting_for_all: bool) -> None:
     arrivals = {peer: _post(handle, Transfer.recv, peer) for peer in range(1, handle.size)}
     for peer, wait in arrivals.items():
         try:
-            wait(max(deadline - time.monotonic(), _SOON))
+            wait(max(deadline - time.monotonic(), _MIN_WAIT_SECONDS))
         except Error as failure:
             failures[peer] = failure
     if failures:
@@ -40,15 +40,15 @@ def _monitor(handle: Handle, limit: float, is_waiting_for_all: bool) -> None:
 
 
 def monitored_barrier(links: Links, timeout: timedelta, is_waiting_for_all: bool) -> None:
-    handle, patience = links.host.handle, links.host.timeout
+    handle, group_timeout = links.host.handle, links.host.timeout
     try:
         if handle.rank == 0:
             _monitor(handle, timeout.total_seconds(), is_waiting_for_all)
             for wait in [_post(handle, Transfer.send, peer) for peer in range(1, handle.size)]:
-                wait(patience)
+                wait(group_timeout)
         else:
             for make in Transfer.send, Transfer.recv:
-                _post(handle, make, 0)(max(patience, timeout.total_seconds() + 1))
+                _post(handle, make, 0)(max(group_timeout, timeout.total_seconds() + 1))
     except Error as error:
         if handle.rank != 0:
             reached = f"Rank {handle.rank} successfully reached monitoredBarrier"

@@ -11,9 +11,11 @@ _MOST_BLOCKED_CALLBACKS = 256
 
 
 class Notifier:
-    """A future's callbacks may wait for anything, later collectives included. So a thread starts when all are busy.
+    """A pool of threads that complete futures.
 
-    It takes no lock, because a signal handler may make a call wherever it has interrupted the main thread.
+    A future's callbacks may wait for anything, later collectives included, so another thread starts when all are busy.
+
+    The pool takes no lock, because a signal handler may make a call wherever it has interrupted the main thread.
     """
 
     def __init__(self, queue: CallQueue) -> None:
@@ -37,19 +39,19 @@ class Notifier:
 
     def _serve(self) -> None:
         self._idle.append(None)
-        while (settle := self._queue.next_ended()) is not None:
+        while (complete := self._queue.next_ended()) is not None:
             self._idle.pop()
             if not self._idle and self._servers < _MOST_BLOCKED_CALLBACKS:
                 # No thread can start while the interpreter shuts down.
                 with suppress(RuntimeError):
                     self._add_server()
-            settle()
-            # It holds the call's tensors.
-            del settle
+            complete()
+            # The callback would keep the call's tensors alive while this thread is idle.
+            del complete
             self._idle.append(None)
 
     def join(self) -> None:
-        """A thread that is inside torch when the interpreter ends would abort the process."""
+        """Waits for the threads, since one that is inside torch when the interpreter ends would abort the process."""
         for reference in self._threads.valuerefs():
             if (thread := reference()) not in (None, threading.current_thread()):
                 thread.join(1)

@@ -1,4 +1,4 @@
-"""Defines `torch.ops.anyccl.all_reduce_`. Its kernel for CPU tensors is native, and passes the unusual ones on to here."""
+"""Defines `torch.ops.anyccl.all_reduce_`. Its CPU kernel is native, and falls back to Python for unusual tensors."""
 
 import sys
 from pathlib import Path
@@ -13,7 +13,7 @@ from .eager import never_compiled
 
 _SCHEMA = '(Tensor(a!) tensor, str group="") -> ()'
 _TORCH_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
-# The operators last only as long as this does.
+# The operators stay defined only as long as their library object lives.
 _libraries: list[Any] = []
 _effects: Any = effects
 
@@ -40,9 +40,10 @@ def _all_reduce_for_kernel(tensor: Tensor, group: str = "") -> None:
 
 
 def _between_fences(tensor: Tensor, group: str = "") -> None:
-    """What the compiler puts in its graph. It would drop or move a call whose result alone does not hold it in place.
+    """The form of the operator that `torch.compile` puts in its graph.
 
-    An operator that it keeps in order may not change its arguments, so that is a fence on each side, which does nothing.
+    The compiler would drop or move a call that only its result holds in place. It keeps effectful operators in order, but
+    those may not change their arguments. So the call has an effectful fence on each side, which does nothing.
     """
     torch.ops.anyccl._fence(tensor)
     torch.ops.anyccl.all_reduce_unfenced_(tensor, group)
@@ -67,7 +68,8 @@ def define() -> None:
         # As with `dist.all_reduce`, autograd does not see the call.
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     library.impl("all_reduce_unfenced_", _do_nothing, "Meta")
-    # The native kernel cannot tell such a view, and torch's own way with them needs an operator that returns its tensor.
+    # Conjugate and negative views go through Python. The native kernel cannot recognise them, and torch's own fallback for
+    # them needs an operator that returns its tensor.
     for key in "Conjugate", "Negative":
         library.impl("all_reduce_", _all_reduce, key)
     operators = torch.ops.anyccl

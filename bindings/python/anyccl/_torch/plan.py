@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._native import CallQueue, Queued
 from .device import DeviceLink
-from .tensors import counts_of, is_direct, pack, plain, room_for, scale, store, to_dlpack, unpack
+from .tensors import copy_into, counts_of, flat_buffer_for, is_direct, pack, scale, to_dlpack, unpack, unwrap
 
 Step = Callable[[], None]
 
@@ -30,7 +30,9 @@ def _run_all(steps: list[Step]) -> None:
 
 
 class Plan:
-    __slots__ = ("after", "before", "calls", "factor", "is_continued", "link", "queue", "rank", "size", "timeout")
+    """The steps of one collective: the copies in `before`, the library's `calls`, and the copies in `after`."""
+
+    __slots__ = ("after", "before", "calls", "factor", "has_more_calls", "link", "queue", "rank", "size", "timeout")
 
     def __init__(self, queue: CallQueue, link: DeviceLink | None, timeout: float | None) -> None:
         """`link` is `None` on the host."""
@@ -40,54 +42,54 @@ class Plan:
         self.calls: list[Any] = []
         self.after: list[Step] = []
         # Whether a step in `after` makes further calls, which no other collective may come before.
-        self.is_continued = False
-        # For the next call, if the library is to apply it.
+        self.has_more_calls = False
+        # The PREMUL_SUM factor of the next call, if the library is to apply it.
         self.factor: Tensor | None = None
 
     @property
-    def is_vendors(self) -> bool:
-        """Whether NCCL or RCCL carries it out, and so makes all its calls in one launch."""
-        return self.link is not None and self.link.is_vendors
+    def uses_vendor(self) -> bool:
+        """Whether NCCL or RCCL runs the plan, and so makes all its calls in one launch."""
+        return self.link is not None and self.link.uses_vendor
 
     def input(self, tensor: Tensor, *, is_copied: bool = False) -> Tensor:
-        """The tensor, or one that will have its values in order."""
-        tensor = plain(tensor)
+        """Returns the tensor if the library can read it directly, or else a buffer that it will be copied to."""
+        tensor = unwrap(tensor)
         if is_direct(tensor) and not is_copied:
             return tensor
         copy = tensor.new_empty(tensor.shape)
-        self.before.append(partial(store, copy, tensor))
+        self.before.append(partial(copy_into, copy, tensor))
         return copy
 
-    def output(self, tensor: Tensor, room: Tensor | None = None) -> Tensor:
-        """The tensor, or room for a result that will be copied to it."""
-        tensor = plain(tensor)
-        if room is None:
-            room = tensor if is_direct(tensor) else tensor.new_empty(tensor.shape)
-        if room is not tensor:
-            self.after.append(partial(store, tensor, room))
-        return room
+    def output(self, tensor: Tensor, buffer: Tensor | None = None) -> Tensor:
+        """Returns where the library is to write the result: the tensor, or a buffer that will be copied to it."""
+        tensor = unwrap(tensor)
+        if buffer is None:
+            buffer = tensor if is_direct(tensor) else tensor.new_empty(tensor.shape)
+        if buffer is not tensor:
+            self.after.append(partial(copy_into, tensor, buffer))
+        return buffer
 
     def inputs(self, tensors: Sequence[Tensor]) -> Tensor:
-        """One tensor that will have all their values."""
-        tensors = [plain(tensor) for tensor in tensors]
-        flat = room_for(tensors)
+        """Returns a flat buffer that the tensors will be packed into."""
+        tensors = [unwrap(tensor) for tensor in tensors]
+        flat = flat_buffer_for(tensors)
         self.before.append(partial(pack, flat, tensors))
         return flat
 
-    def outputs(self, tensors: Sequence[Tensor], room: Tensor | None = None) -> Tensor:
-        """Room for one result that will be shared out among them."""
-        tensors = [plain(tensor) for tensor in tensors]
-        room = room_for(tensors) if room is None else room
-        self.after.append(partial(unpack, tensors, room))
-        return room
+    def outputs(self, tensors: Sequence[Tensor], buffer: Tensor | None = None) -> Tensor:
+        """Returns a flat buffer for the result, which will be unpacked into the tensors."""
+        tensors = [unwrap(tensor) for tensor in tensors]
+        buffer = flat_buffer_for(tensors) if buffer is None else buffer
+        self.after.append(partial(unpack, tensors, buffer))
+        return buffer
 
     def operand(self, values: Tensor, op: Reduction, *, may_change: bool) -> Tensor:
-        """`values`, from `input` or `inputs`, once the reduction's factor has been applied or left to the call."""
+        """Returns `values`, from `input` or `inputs`, after arranging for a step or the call to apply the op's factor."""
         if op.factor is None:
             return values
         if not (values.is_floating_point() or values.is_complex()) or values.element_size() == 1:
             raise ValueError(f"PREMUL_SUM cannot reduce {values.dtype}; expected floats of 16 bits or more")
-        if self.is_vendors and not values.is_complex():
+        if self.uses_vendor and not values.is_complex():
             self.factor = torch.as_tensor(op.factor, dtype=values.dtype, device=getattr(op.factor, "device", "cpu"))
             return values
         scaled = values if may_change else values.new_empty(values.shape)
@@ -109,14 +111,14 @@ class Plan:
         self.calls.append((operation, source, target, op, root, layouts, factor))
 
     def call_into(self, operation: str, input: Tensor | None, output: Tensor, *more: Any) -> None:
-        """As `call`, for any tensors."""
+        """Like `call`, but adds the copies that are needed for tensors which are not direct, or which overlap."""
         source, result = None if input is None else self.input(input), self.output(output)
-        if source is not None and self._clash(operation, source, result):
+        if source is not None and self._has_bad_overlap(operation, source, result):
             source = self.input(source, is_copied=True)
         self.call(operation, source, result, *more)
 
-    def _clash(self, operation: str, input: Tensor, output: Tensor) -> bool:
-        """Whether the two overlap in another way than the library's own for working in place."""
+    def _has_bad_overlap(self, operation: str, input: Tensor, output: Tensor) -> bool:
+        """Whether the tensors overlap, other than in the layout that the library accepts for an in-place call."""
         part, whole = (input, output) if input.nbytes <= output.nbytes else (output, input)
         offset = part.data_ptr() - whole.data_ptr()
         is_in_place = operation != "all_to_all_v" and offset == self.rank * part.nbytes
@@ -130,7 +132,7 @@ class Plan:
             raise ValueError(f"a list has tensors of {counts} elements; expected {each} in each")
         return counts
 
-    def another(self) -> "Plan":
+    def new_plan(self) -> "Plan":
         return Plan(self.queue, self.link, self.timeout)
 
     def extend(self, other: "Plan") -> None:
@@ -139,13 +141,13 @@ class Plan:
         self.after += other.after
 
     def run(self) -> None:
-        """On this thread and the current stream, after the collectives that are queued."""
+        """Runs the plan on this thread and the current stream, after the collectives that are queued."""
         if self.before:
             self.queue.run([], None, None)
             try:
                 _run_all(self.before)
             except Exception as cause:
-                # Otherwise the other ranks would take this rank's next call for this one.
+                # Refusing uses up the sequence number, so that the other ranks do not match this call with our next one.
                 self.queue.refuse(self.calls[0][0], str(cause))
                 raise
         stream = None if self.link is None else torch.cuda.current_stream(self.link.device).cuda_stream

@@ -1,4 +1,4 @@
-"""For torch before 2.16, where Python can only stand in for the whole process group."""
+"""The backend for torch before 2.16, where Python can only stand in for the whole process group."""
 
 import sys
 from collections.abc import Callable
@@ -32,7 +32,10 @@ def _refuse_tracing() -> None:
 
 @cache
 def _bracket_batches() -> None:
-    """Torch does that only for its own class of group, so a batch on a GPU would be launched call by call."""
+    """Wraps `batch_isend_irecv` to start and end coalescing around its calls.
+
+    Torch does that only for its own class of group, so a batch on a GPU would be launched call by call.
+    """
     c10d: Any = dist.distributed_c10d
     make_calls = c10d.batch_isend_irecv
 
@@ -52,13 +55,13 @@ def _bracket_batches() -> None:
 
 
 class _Placeholder(_BaseBackend):  # type: ignore[misc]
-    """The flight recorder of torch 2.15 asks every group's default backend for its name and what it supports."""
+    """A dummy default backend, since torch 2.15's flight recorder asks every group's for its name and what it supports."""
 
     getBackendName = Methods.getBackendName
 
 
 class _TimeoutSetter:
-    """`_set_pg_timeout` skips any backend that `isinstance` does not take for Gloo or NCCL."""
+    """Poses as Gloo for `_set_pg_timeout`, which skips any backend that `isinstance` does not take for Gloo or NCCL."""
 
     def __init__(self, set_timeout: Callable[[timedelta], None]) -> None:
         self._set_default_timeout = set_timeout
@@ -85,7 +88,7 @@ class ProcessGroup(Methods, _Base):  # type: ignore[misc]
             self._register_backend(torch.device(device_types[0]), kind, self._placeholder)
             self._set_default_backend(kind)
 
-    # What the dispatcher would do before it called a backend.
+    # These methods do what the dispatcher would do before it called a backend.
 
     def _needs_no_call(self, tensor: Tensor | None) -> bool:
         if torch._C._len_torch_dispatch_stack():
@@ -112,7 +115,7 @@ class ProcessGroup(Methods, _Base):  # type: ignore[misc]
     def _post(self, is_send: bool, tensor: Tensor, peer: int | None, tag: int) -> Any:
         return Finished([tensor]) if self._needs_no_call(tensor) else super()._post(is_send, tensor, peer, tag)
 
-    # The names of earlier releases.
+    # Earlier releases of torch call the methods by these names.
 
     _allgather_base = Methods.all_gather_single
     allgather_into_tensor_coalesced = Methods.all_gather_single_coalesced

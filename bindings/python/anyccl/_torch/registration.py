@@ -1,4 +1,4 @@
-"""Gives torch the name "anyccl", and with `ANYCCL_REPLACE_GLOO` the name "gloo" as well."""
+"""Registers the backend with torch as "anyccl", and with `ANYCCL_REPLACE_GLOO` as "gloo" too."""
 
 import logging
 import sys
@@ -18,14 +18,17 @@ DEVICE_TYPES = ["cpu", "cuda"] if torch.version.cuda or torch.version.hip else [
 
 
 def _asked_for() -> Any:
-    """The script's backend for each device. Torch does not pass it to the function that makes one, which calls this."""
+    """Returns the backend that the script asked for on each device.
+
+    Torch does not pass that to the function that creates a backend, so this reads it from the frame of that one's caller.
+    """
     return sys._getframe(2).f_locals["backend_config"]
 
 
 def _create_backend(options: Any, _backend_options: object) -> object:
     from .backend import Backend
 
-    # A group holds one backend of each type, and would silently give the first the other's tensors too.
+    # A group holds one backend of each type, and would silently give one custom backend the other's tensors too.
     asked, registry = _asked_for(), torch.distributed.Backend
     for name in asked.device_backend_map.values():
         is_ours = name == "anyccl" or (name == "gloo" and replaces_gloo())
@@ -48,7 +51,7 @@ def _create_process_group(options: Any, _backend_options: object) -> object:
 
 
 def _replace_gloo_before_python_backends(c10d: Any) -> None:
-    """Those releases build Gloo without asking the registry."""
+    """Wraps torch's creation of groups, since before 2.16 it builds Gloo without asking the registry."""
     make_group = c10d._new_process_group_helper
 
     @wraps(make_group)
@@ -79,7 +82,7 @@ def register_once() -> None:
     dist.Backend.register_backend("anyccl", create, extended_api=True, devices=DEVICE_TYPES)
     if replaces_gloo():
         if HAS_PYTHON_BACKENDS:
-            # Not with Gloo's own backend type, from which DDP would conclude that it has Gloo's C++ class.
+            # This does not use Gloo's own backend type, from which DDP would conclude that it has Gloo's C++ class.
             dist.Backend.register_backend("gloo", create, extended_api=True, devices=DEVICE_TYPES)
         else:
             _replace_gloo_before_python_backends(dist.distributed_c10d)

@@ -42,7 +42,7 @@ def _interface(job_size: int) -> str | None:
 
 
 def for_group(store: Any, job_size: int, timeout: timedelta) -> dict[str, object]:
-    """Those that its host and device communicators share. `None` leaves one to the user."""
+    """Returns the settings that a group's host and device communicators share. `None` keeps the user's value."""
     for key, reason in _OVERRULED.items():
         # The job's name in a rendezvous still counts.
         if (given := user_setting(key)) and "?job=" not in given[0]:
@@ -59,7 +59,7 @@ def for_group(store: Any, job_size: int, timeout: timedelta) -> dict[str, object
 
 
 def for_host() -> dict[str, object]:
-    """NCCL and RCCL are for the device communicator only, since a CPU tensor does not say which GPU they should use."""
+    """Returns the host communicator's settings. It never uses NCCL or RCCL, since a CPU tensor names no GPU for them."""
     name, _ = user_setting("backend") or ("", "")
     return {"device": "none", "backend": "auto" if name.lower() in ("nccl", "rccl") else None}
 
@@ -70,7 +70,7 @@ def may_use_vendor() -> bool:
 
 
 def handles_device_errors() -> bool:
-    """Whether the program wants an exception, and not its end, from a failure on a GPU. It says so as it would to torch."""
+    """Whether a failure on a GPU is to raise instead of ending the process. Torch's own variables for NCCL decide."""
 
     def variable(name: str) -> str:
         return os.environ.get(f"TORCH_NCCL_{name}", os.environ.get(f"NCCL_{name}", "")).strip().lower()

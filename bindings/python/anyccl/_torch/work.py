@@ -1,4 +1,4 @@
-"""What torch gets back from a call."""
+"""The `Work` classes that torch gets back from a call. `device_work` has those for GPUs."""
 
 import threading
 from collections import deque
@@ -17,7 +17,7 @@ from .. import _native
 from .._errors import Error, Timeout
 from .eager import never_compiled
 from .links import Links
-from .tensors import store
+from .tensors import copy_into
 
 NO_LIMIT = timedelta(0)
 # The values of torch's `WorkResult`.
@@ -25,14 +25,14 @@ _SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)
 
 
 def seconds(timeout: timedelta) -> float | None:
-    """Torch marks a missing timeout with zero or a negative one."""
+    """Returns the timeout in seconds, or `None` if there is none, which torch marks with zero or a negative value."""
     return timeout.total_seconds() if timeout > NO_LIMIT else None
 
 
 def forward(futures: "list[Future[Any]]", promise: "Future[Any]", device: torch.device | None) -> None:
-    """Gives `promise` the tensors of all the futures, once it has them."""
+    """Gives `promise` the tensors of all the futures, once all of them are complete."""
 
-    def keep(_: object) -> None:
+    def fulfil(_: object) -> None:
         # A wait holds up the current stream, and the promise passes that on to its own users.
         stream = None if device is None else torch.cuda.stream(torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
         try:
@@ -41,7 +41,7 @@ def forward(futures: "list[Future[Any]]", promise: "Future[Any]", device: torch.
         except RuntimeError as error:
             promise.set_exception(error)
 
-    torch.futures.collect_all(futures).add_done_callback(keep)
+    torch.futures.collect_all(futures).add_done_callback(fulfil)
 
 
 @never_compiled
@@ -80,12 +80,13 @@ class Finished(dist.Work):
 
     def get_future(self) -> "Future[Any]":
         promise: Future[Any] = Future(devices=list({t.device for t in self._tensors if t.is_cuda}))
-        # C++ code, such as DDP's, takes the exception of a promise for its value. That of a callback is an error.
+        # C++ code, such as DDP's, mistakes an exception set on a promise for its value. One that a callback raises
+        # counts as an error, so the caller gets a second future, chained to the promise.
         future = promise.then(Future.value)
-        self._when_over(partial(self._keep, promise))
+        self._when_over(partial(self._fulfil, promise))
         return future
 
-    def _keep(self, promise: "Future[Any]") -> None:
+    def _fulfil(self, promise: "Future[Any]") -> None:
         if self._error is None:
             promise.set_result(self._tensors)
         else:
@@ -104,7 +105,7 @@ class Finished(dist.Work):
 
 @never_compiled
 class Pending(Finished):
-    """A call that ends by itself. The first thread to learn of that completes its futures."""
+    """A call that is running in the background. The first thread to learn of that completes its futures."""
 
     _is_over = False
 
@@ -113,14 +114,14 @@ class Pending(Finished):
         self._links = links
         self._callbacks: deque[Callable[[], None]] = deque()
         # As on Gloo, `wait` returns after the futures' callbacks, which may themselves call it.
-        self._settling = threading.RLock()
+        self._completion_lock = threading.RLock()
 
     def _conclude(self) -> BaseException | None:
         """Called once, when the call has ended. Returns its error."""
         raise NotImplementedError
 
-    def _settle(self) -> None:
-        with self._settling:
+    def _complete(self) -> None:
+        with self._completion_lock:
             if not self._is_over:
                 self._error = self._conclude()
                 self._is_over = True
@@ -155,10 +156,10 @@ class Queued(Pending):
         super()._when_over(callback)
         if self._queued.is_done():
             if not self._is_over:
-                self._settle()
+                self._complete()
         else:
             self._links.notifier.start()
-            self._queued.watch(self._settle)
+            self._queued.watch(self._complete)
 
     def wait(self, timeout: timedelta = NO_LIMIT) -> bool:
         limit = seconds(timeout)
@@ -166,9 +167,9 @@ class Queued(Pending):
             if not self._queued.wait(limit):
                 raise Timeout(f"wait timed out after {limit} s; the collective goes on until the group's timeout")
         finally:
-            # Also after Ctrl-C, since the notifier leaves a call that was waited for to its waiter.
+            # This has to happen after Ctrl-C too, since the notifier leaves a call that was waited for to its waiter.
             if self._queued.is_done():
-                self._settle()
+                self._complete()
         return super().wait()
 
     def is_completed(self) -> bool:
@@ -194,7 +195,7 @@ class Transferring(Pending):
         try:
             self._peer = self._posted.wait(None)
             if self._copy is not None:
-                store(*self._copy)
+                copy_into(*self._copy)
         except RuntimeError as error:
             self._links.explain(error)
             return error
@@ -205,10 +206,10 @@ class Transferring(Pending):
             try:
                 self._posted.wait(seconds(timeout) or self._links.host.timeout)
             except Error:
-                # Unless a signal handler has raised it, it is the transfer's own, which `_conclude` gets again.
+                # Unless a signal handler raised the error, it is the transfer's own, which `_conclude` gets again.
                 if not self._posted.is_done():
                     raise
-        self._settle()
+        self._complete()
 
     def wait(self, timeout: timedelta = NO_LIMIT) -> bool:
         self._finish(timeout)
@@ -216,7 +217,7 @@ class Transferring(Pending):
 
     def is_completed(self) -> bool:
         if not self._is_over and self._posted.is_done():
-            self._settle()
+            self._complete()
         return self._is_over
 
     def get_future(self) -> "Future[Any]":
@@ -231,8 +232,8 @@ class Transferring(Pending):
 
 
 @never_compiled
-class Together(Finished):
-    """The calls between torch's start and end of coalescing."""
+class Coalesced(Finished):
+    """One work for all the calls between torch's start and end of coalescing."""
 
     def __init__(self, works: list[Any]) -> None:
         super().__init__([])
