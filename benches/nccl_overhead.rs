@@ -1,5 +1,5 @@
-//! The host time that anyccl adds to an NCCL call: the same all_reduce, enqueued directly and through the library.
-//! That includes the event by which the watchdog sees the call end, so the driver's time for one is given too.
+//! Measures the host time that anyccl adds to an NCCL call: the same all_reduce, enqueued directly and through the library.
+//! That includes the event by which the watchdog sees the call end, so the time to record an event is given too.
 //!
 //! Start it with `anyccl run`, or alone as one rank. `tests/gpu.sh` does both.
 
@@ -20,13 +20,13 @@ type LaunchHostFunc = unsafe extern "C" fn(Handle, extern "C" fn(Handle), Handle
 struct UniqueId([u8; 128]);
 
 const COUNT: usize = 256;
-/// Few enough that the stream's queue never fills, which would time the device instead.
+/// The calls in a batch. They are few enough that the stream's queue never fills, which would time the device instead.
 const CALLS: usize = 100;
 const BATCHES: usize = 200;
-/// Ranks that share a GPU take turns on it, and then get through far fewer batches.
-const AT_MOST: Duration = Duration::from_secs(20);
+/// The run stops early after this long, because ranks that share a GPU take turns on it and are far slower.
+const TIME_LIMIT: Duration = Duration::from_secs(20);
 
-/// Holds the stream up while calls are enqueued, so that running them takes no processor time from that.
+/// Blocks the stream while calls are enqueued, so that running them does not compete with enqueueing for the processor.
 static GATE: Mutex<()> = Mutex::new(());
 
 extern "C" fn pass_gate(_: Handle) {
@@ -68,7 +68,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let (mut times, began) = ([const { Vec::new() }; 3], Instant::now());
     for batch in 0..3 * BATCHES {
-        let mut is_over = [u8::from(batch >= 10 && began.elapsed() > AT_MOST)];
+        let mut is_over = [u8::from(batch >= 10 && began.elapsed() > TIME_LIMIT)];
         comm.all_reduce(Io::in_place(&mut is_over), ReduceOp::Max)?;
         if is_over == [1] {
             break;

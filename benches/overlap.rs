@@ -13,7 +13,7 @@ fn compute(steps: u64) {
     black_box((0..steps).fold(1u64, |state, step| black_box(state.rotate_left(7) ^ step).wrapping_mul(3)));
 }
 
-/// The median over the rounds of the slowest rank's time.
+/// Runs `body` once in each round, and returns the median of the slowest rank's times.
 fn time(worker: &Worker, mut body: impl FnMut() -> Result<()>) -> Result<Duration> {
     let mut times = [0.0; ROUNDS];
     for time in &mut times {

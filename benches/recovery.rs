@@ -32,7 +32,7 @@ fn survive() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// From the kill to the last error, and to the end of the last shrink.
+/// Starts a job and kills rank 0. Returns the times from the kill to the last error, and to the end of the last shrink.
 fn round() -> Result<[Duration; 2], Box<dyn Error>> {
     let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
     let (mut children, mut outputs) = (Vec::new(), Vec::new());

@@ -11,7 +11,7 @@ Step = Callable[[], object]
 
 
 def seconds_per_step(step: Step, count: int) -> float:
-    """On the slowest rank."""
+    """Runs the step `count` times, and returns its mean time on the slowest rank."""
     dist.barrier()
     start = time.perf_counter()
     for _ in range(count):
@@ -21,7 +21,7 @@ def seconds_per_step(step: Step, count: int) -> float:
     return taken.item()
 
 
-def take_turns(steps: Mapping[str, tuple[Step, int]], batches: int) -> dict[str, float]:
-    """Each step's median time over batches of its count. They alternate, so that a noisy moment hits all alike."""
+def time_alternately(steps: Mapping[str, tuple[Step, int]], batches: int) -> dict[str, float]:
+    """Returns each step's median time over batches of its count. The batches alternate, so noise hits all steps alike."""
     times = [{name: seconds_per_step(*step) for name, step in steps.items()} for _ in range(batches)]
     return {name: median(batch[name] for batch in times) for name in steps}

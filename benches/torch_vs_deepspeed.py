@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend
-from torch_support import seconds_per_step, take_turns
+from torch_support import seconds_per_step, time_alternately
 
 BATCHES = 15
 SIZES = {"1 KiB": 1 << 10, "16 KiB": 16 << 10, "256 KiB": 256 << 10, "4 MiB": 4 << 20, "64 MiB": 64 << 20}
@@ -29,7 +29,7 @@ class Done(dist.Work):
 
 
 class Idle(Backend):
-    """What torch itself takes to reach a backend in Python, and to wait for its work."""
+    """Does nothing, and so shows the time that torch itself takes to reach a backend in Python, and to wait for its work."""
 
     def __init__(self, options: Any, _backend_options: object) -> None:
         super().__init__(options.group_rank, options.group_size)
@@ -75,7 +75,7 @@ def main() -> None:
                     sys.exit(f"{name} gave a wrong sum")
                 tensor.zero_()
                 seconds_per_step(step, 4 * calls)
-            times = take_turns(steps, BATCHES)
+            times = time_alternately(steps, BATCHES)
             ratios.append(times["DeepSpeed"] / times["operator"])
             figures = "  ".join(f"{name} {seconds * 1e6:8.1f} us" for name, seconds in times.items())
             report(f"{dtype!s:15}{label:>8}  {figures}  {ratios[-1]:5.2f}x")
@@ -87,7 +87,7 @@ def main() -> None:
     groups = {name: dist.new_group(backend=name) for name in ("anyccl", "idle")}
     tensor = torch.zeros(SIZES["1 KiB"] // 4)
     steps = {name: (partial(dist.all_reduce, tensor, group=group), 1000) for name, group in groups.items()}
-    ours, idle = (seconds * 1e6 for seconds in take_turns(steps, 5 * BATCHES).values())
+    ours, idle = (seconds * 1e6 for seconds in time_alternately(steps, 5 * BATCHES).values())
     report(f"dist.all_reduce of 1 KiB takes {ours:.1f} us, which is {ours - idle:.1f} us more than on an idle backend")
     dist.destroy_process_group()
 

@@ -14,14 +14,17 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from torch_support import Step, seconds_per_step, take_turns
+from torch_support import Step, seconds_per_step, time_alternately
 
 BATCHES, BATCH_SECONDS = 11, 0.15
 WIDTH, HEAD, LAYERS, CONTEXT, WORDS = 256, 32, 4, 128, 1000
 
 
 class Block(nn.Module):
-    """One token against a cache of keys and values. With a group, it holds one rank's share and adds the others'."""
+    """A transformer block that decodes one token against a cache of keys and values.
+
+    With a group, it holds one rank's shard of the weights, and sums the partial results with all_reduce.
+    """
 
     def __init__(self, group: Any) -> None:
         super().__init__()
@@ -97,7 +100,7 @@ def main() -> None:
     }
     for name, make in cases.items():
         steps = {backend: fill_a_batch(make(group)) for backend, group in groups.items()}
-        ours, gloos = take_turns(steps, BATCHES).values()
+        ours, gloos = time_alternately(steps, BATCHES).values()
         if dist.get_rank() == 0:
             print(f"{name:42} anyccl {ours * 1e3:8.4f} ms   Gloo {gloos * 1e3:8.4f} ms   {gloos / ours:6.2f}x")
     dist.destroy_process_group()

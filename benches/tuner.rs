@@ -1,6 +1,6 @@
 //! usage: tuner OP BYTES METHOD[,METHOD...] [COMMAND...]   (one process per rank)
 //!
-//! Times the tuner against the best fixed choice among those methods. A choice is fixed by planting it in a profile. With
+//! Times the tuner against the best fixed choice among those methods. A choice is fixed by writing it to a profile. With
 //! a command, such as one that limits a link, rank 0 runs that once the tuner has settled. With `LATE` set,
 //! rank 1 comes late to the calls that the tuner learns from, by up to ten times their length.
 
@@ -39,7 +39,7 @@ impl Bench {
         }?)
     }
 
-    /// Microseconds for a call, on the slowest rank.
+    /// Makes `calls` calls, and returns the mean microseconds for one, on the slowest rank.
     fn time(&mut self, comm: &mut Comm, calls: usize) -> Result<f64> {
         comm.barrier()?;
         let start = Instant::now();
@@ -64,7 +64,8 @@ impl Bench {
         Ok(anyccl::connect(&Config::builder().set("profile_dir", self.folder.path().display()).build()?)?)
     }
 
-    /// The profile that `comm` would save, and its file, which is removed again.
+    /// Returns the profile that `comm` saves, cut down to the choice for the largest size, and the path of its file. The
+    /// file is removed, so that later communicators start cold.
     fn profile(comm: &Comm) -> Result<(Value, std::path::PathBuf)> {
         let path = comm.group().write_profile()?;
         let mut profile: Value = serde_json::from_slice(&fs::read(&path)?)?;
@@ -73,7 +74,8 @@ impl Bench {
         Ok(fs::remove_file(&path).map(|()| (profile, path))?)
     }
 
-    /// The tuner holds a profile's choice for its first 1,000 calls, unless their times drift.
+    /// Connects and warms up a communicator that uses the profile's choice. That works because the tuner keeps a
+    /// profile's choice for its first 1,000 calls, unless their times drift.
     fn fixed(&mut self, (profile, path): &(Value, std::path::PathBuf), warm_ups: usize) -> Result<Comm> {
         fs::write(path, profile.to_string())?;
         let mut comm = self.connect()?;
@@ -122,36 +124,36 @@ fn main() -> Result<()> {
             if streams && !(count >= 512 << 10 && (is_shm || first.size() == 2)) {
                 continue;
             }
-            let mut planted = learned.clone();
-            let choice = &mut planted.0["choices"][0];
+            let mut preset = learned.clone();
+            let choice = &mut preset.0["choices"][0];
             (choice["method"], choice["segment_bytes"]) = (json!(method), json!(segment));
             (choice["depth"], choice["streams_result"]) = (json!(depth), json!(streams));
-            let mut comm = bench.fixed(&planted, calls)?;
-            sweep.push((bench.time(&mut comm, calls)?, planted));
+            let mut comm = bench.fixed(&preset, calls)?;
+            sweep.push((bench.time(&mut comm, calls)?, preset));
         }
     }
     sweep.sort_by(|one, other| one.0.total_cmp(&other.0));
-    // The best of every method stays in, since another may be ahead once the cores have been moved.
+    // Keep the three fastest choices and the best of each method, since the order can change when the cores are moved.
     let (swept, mut place, mut seen) = (sweep.len(), 0.., HashSet::new());
-    sweep.retain(|(_, planted)| (place.next() < Some(3)) | seen.insert(planted.0["choices"][0]["method"].to_string()));
+    sweep.retain(|(_, preset)| (place.next() < Some(3)) | seen.insert(preset.0["choices"][0]["method"].to_string()));
 
-    // Batches take turns, since the machine's own speed changes.
+    // Batches of the tuner and of each fixed choice alternate, since the machine's own speed changes.
     let mut ratios = vec![Vec::new(); sweep.len()];
     for _ in 0..searches {
         if command.is_empty() {
             first = bench.connect()?;
             bench.learn(&mut first)?;
         }
-        let mut rivals = sweep.iter().map(|(_, planted)| bench.fixed(planted, calls)).collect::<Result<Vec<_>>>()?;
+        let mut candidates = sweep.iter().map(|(_, preset)| bench.fixed(preset, calls)).collect::<Result<Vec<_>>>()?;
         for _ in 0..7 {
-            for (rival, ratios) in rivals.iter_mut().zip(&mut ratios) {
+            for (candidate, ratios) in candidates.iter_mut().zip(&mut ratios) {
                 let mut warm = |comm: &mut Comm| bench.time(comm, 2).and_then(|_| bench.time(comm, calls));
-                ratios.push(warm(&mut first)? / warm(rival)?);
+                ratios.push(warm(&mut first)? / warm(candidate)?);
             }
         }
         tuned.push(describe(&Bench::profile(&first)?.0));
     }
-    // Long enough to take in the tuner's checks and new searches, so this is a mean.
+    // The comparison with tune=off is a mean over a long run, so that it includes the tuner's checks and new searches.
     let (mut untuned, mut totals) = (anyccl::connect(&Config::builder().set("tune", "off").build()?)?, [0.0; 2]);
     for _ in 0..if command.is_empty() { 20_000 / calls } else { 1 }.min(300) {
         totals = [totals[0] + bench.time(&mut first, calls)?, totals[1] + bench.time(&mut untuned, calls)?];

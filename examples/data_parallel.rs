@@ -35,7 +35,7 @@ fn main() -> anyccl::Result<()> {
     let mut comm = anyccl::connect(&Config::from_env()?)?;
     let (rank, size) = (comm.rank(), comm.size());
 
-    // Each rank would start somewhere else, so all take rank 0's parameters.
+    // Each rank initialises its parameters differently, so all take rank 0's parameters.
     let mut parameters: Parameters =
         std::array::from_fn(|unit| [1, 2, 3].map(|k| ((7 * unit * k + k + rank) as f32).sin()));
     comm.broadcast(BufMut::new(parameters.as_flattened_mut()), 0)?;

@@ -14,7 +14,7 @@ fn main() -> anyccl::Result<()> {
 
     let mut values = DeviceBuffer::from_slice(&stream, &[1.0f32; 1024])?;
     comm.all_reduce(values.buf_mut(..)?.into(), ReduceOp::Sum)?;
-    // The call above only joined the stream. Its result counts once this succeeds.
+    // The call above was only enqueued on the stream. Its result is valid once this succeeds.
     comm.synchronize()?;
 
     assert_eq!(values.to_vec()?, [comm.size() as f32; 1024]);

@@ -29,13 +29,13 @@ fn main() -> anyccl::Result<()> {
         [sent, received].map(|counts| counts.into_iter().map(|count| count as usize).collect::<Vec<_>>());
     let (out, back) = (Layout::counts(&sent), Layout::counts(&received));
 
-    let mut guests = vec![Token::default(); received.iter().sum::<usize>() / WIDTH];
-    comm.all_to_all_v(Io::new(tokens.as_flattened(), guests.as_flattened_mut()), out, back)?;
-    guests.iter_mut().for_each(|token| *token = expert(rank, *token));
+    let mut incoming = vec![Token::default(); received.iter().sum::<usize>() / WIDTH];
+    comm.all_to_all_v(Io::new(tokens.as_flattened(), incoming.as_flattened_mut()), out, back)?;
+    incoming.iter_mut().for_each(|token| *token = expert(rank, *token));
     let mut results = vec![Token::default(); TOKENS];
-    comm.all_to_all_v(Io::new(guests.as_flattened(), results.as_flattened_mut()), back, out)?;
+    comm.all_to_all_v(Io::new(incoming.as_flattened(), results.as_flattened_mut()), back, out)?;
 
     assert!(tokens.iter().zip(&results).all(|(token, result)| *result == expert(route(token), *token)));
-    println!("expert {rank} served {} tokens", guests.len());
+    println!("expert {rank} served {} tokens", incoming.len());
     Ok(())
 }

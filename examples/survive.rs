@@ -1,6 +1,6 @@
-//! Training that goes on when ranks are killed, and ends where it would have without that.
+//! Training that goes on when ranks are killed, and reaches the same result as if none had been.
 //!
-//! `anyccl run` ends a job when one rank dies, so start these by hand, and kill any of them:
+//! `anyccl run` ends a job when one rank dies, so start the ranks by hand, and kill any of them:
 //!
 //! ```sh
 //! for rank in 0 1 2 3; do RANK=$rank WORLD_SIZE=4 MASTER_PORT=29500 target/release/examples/survive 5000 & done
@@ -12,7 +12,7 @@ use anyccl::{BufMut, Communicator, Config, ErrorKind, Io, ReduceOp};
 
 const SAMPLES: usize = 240;
 
-/// A straight line, and the steps that it has been fitted for.
+/// A straight line, and the number of training steps so far.
 #[derive(Default)]
 struct Model {
     weights: [f64; 2],
@@ -20,7 +20,7 @@ struct Model {
 }
 
 fn train(comm: &mut dyn Communicator, model: &mut Model, steps: u64) -> anyccl::Result<()> {
-    // A failed step may have finished on some ranks only, so all go on from the same one's state.
+    // A failed step may have finished on some ranks only, so all ranks resume from rank 0's state.
     let (mut weights, mut step) = (model.weights, [model.step]);
     comm.broadcast(BufMut::new(&mut weights), 0)?;
     comm.broadcast(BufMut::new(&mut step), 0)?;

@@ -12,7 +12,7 @@
 //! anyccl_cudarc::on_stream(&stream, |scope| {
 //!     comm.all_reduce(Io::from_bufs(scope.buf(&parts)?, scope.buf_mut(&mut sums)?), ReduceOp::Sum)
 //! })?;
-//! comm.synchronize()?; // the result counts only if this succeeds
+//! comm.synchronize()?; // the result is valid only if this succeeds
 //! println!("{}", stream.clone_dtoh(&sums)?[0]);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
@@ -48,7 +48,7 @@ use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, De
 /// # }
 /// ```
 ///
-/// A slice cannot be dropped in it, or lent for writing twice:
+/// A slice cannot be dropped inside the scope, or lent for writing twice:
 ///
 /// ```compile_fail,E0505
 /// # fn f(stream: &std::sync::Arc<cudarc::driver::CudaStream>, x: cudarc::driver::CudaSlice<f32>) {
@@ -75,10 +75,10 @@ pub fn on_stream<'env, R>(stream: &Arc<CudaStream>, calls: impl FnOnce(&Scope<'_
     let scope = Scope {
         stream: fork.as_ref().unwrap_or(stream),
         guards: RefCell::default(),
-        followers: RefCell::default(),
+        waiting_streams: RefCell::default(),
         env: PhantomData,
     };
-    scope.add_follower(stream);
+    scope.add_waiting_stream(stream);
     let outcome = calls(&scope);
     drop(scope);
     let ordered = stream.context().check_err().map_err(failure);
@@ -90,10 +90,10 @@ pub fn on_stream<'env, R>(stream: &Arc<CudaStream>, calls: impl FnOnce(&Scope<'_
 #[derive(Debug)]
 pub struct Scope<'scope, 'env: 'scope> {
     stream: &'scope CudaStream,
-    /// Dropping one tells cudarc that the slice is in use up to this point of the stream.
+    /// Dropping a guard tells cudarc that its slice is in use up to this point of the stream.
     guards: RefCell<Vec<SyncOnDrop<'scope>>>,
     /// The other streams that have to wait for the calls.
-    followers: RefCell<Vec<Arc<CudaStream>>>,
+    waiting_streams: RefCell<Vec<Arc<CudaStream>>>,
     /// Tells the compiler that what the closure has borrowed outlives `'scope`.
     env: PhantomData<&'env ()>,
 }
@@ -103,8 +103,8 @@ impl<'scope> Scope<'scope, '_> {
     ///
     /// A slice of another `CudaContext` than the stream's is an `InvalidArgument`.
     pub fn buf<T: Element>(&self, slice: &'scope impl Slice<T>) -> Result<Buf<'_>> {
-        self.admit(slice.stream())?;
-        let address = self.hold(slice.device_ptr(self.stream))?;
+        self.check_owner(slice.stream())?;
+        let address = self.keep_guard(slice.device_ptr(self.stream))?;
         // SAFETY: these are the slice's elements, and the stream has waited for their writers. They are borrowed for the
         // whole scope, whose drop puts later writes and the free behind the call. The stream outlives the scope, and if it
         // is destroyed after that, the driver keeps it until its work is done.
@@ -115,9 +115,9 @@ impl<'scope> Scope<'scope, '_> {
     ///
     /// A slice of another `CudaContext` than the stream's is an `InvalidArgument`.
     pub fn buf_mut<T: Element>(&self, slice: &'scope mut (impl Slice<T> + DevicePtrMut<T>)) -> Result<BufMut<'_>> {
-        self.admit(slice.stream())?;
+        self.check_owner(slice.stream())?;
         let len = slice.len();
-        let address = self.hold(slice.device_ptr_mut(self.stream))?;
+        let address = self.keep_guard(slice.device_ptr_mut(self.stream))?;
         // SAFETY: as in `buf`, but the borrow is exclusive and the stream has waited for the readers too. Any bits are a
         // valid `Element`.
         Ok(unsafe { BufMut::from_raw(ptr::without_provenance_mut(address), len, T::DTYPE, self.place()) })
@@ -127,7 +127,8 @@ impl<'scope> Scope<'scope, '_> {
         Place::cuda(self.stream.cu_stream().cast())
     }
 
-    fn admit(&self, owner: &Arc<CudaStream>) -> Result<()> {
+    /// Refuses a slice whose stream `owner` is of another context. Otherwise that stream will wait for the calls.
+    fn check_owner(&self, owner: &Arc<CudaStream>) -> Result<()> {
         let (ours, theirs) = (self.stream.context(), owner.context());
         // Two contexts of one device compare equal, but each decides by its own streams whether to track events.
         if !Arc::ptr_eq(ours, theirs) {
@@ -138,18 +139,19 @@ impl<'scope> Scope<'scope, '_> {
             );
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
-        self.add_follower(owner);
+        self.add_waiting_stream(owner);
         Ok(())
     }
 
-    fn add_follower(&self, stream: &Arc<CudaStream>) {
-        let mut followers = self.followers.borrow_mut();
-        if **stream != *self.stream && !followers.contains(stream) {
-            followers.push(Arc::clone(stream));
+    fn add_waiting_stream(&self, stream: &Arc<CudaStream>) {
+        let mut waiting_streams = self.waiting_streams.borrow_mut();
+        if **stream != *self.stream && !waiting_streams.contains(stream) {
+            waiting_streams.push(Arc::clone(stream));
         }
     }
 
-    fn hold(&self, (address, guard): (u64, SyncOnDrop<'scope>)) -> Result<usize> {
+    /// Keeps a slice's guard until the scope ends, and returns the slice's address.
+    fn keep_guard(&self, (address, guard): (u64, SyncOnDrop<'scope>)) -> Result<usize> {
         self.guards.borrow_mut().push(guard);
         // cudarc does not return the error of a wait, but leaves it in the context.
         self.stream.context().check_err().map_err(failure)?;
@@ -161,8 +163,8 @@ impl Drop for Scope<'_, '_> {
     fn drop(&mut self) {
         // A slice is freed on its own stream, and the guards alone would not hold that back: cudarc remembers only a
         // slice's last reader, and stops looking at events once the last stream that it made is dropped.
-        for follower in self.followers.get_mut() {
-            if let Err(error) = follower.join(self.stream) {
+        for waiting in self.waiting_streams.get_mut() {
+            if let Err(error) = waiting.join(self.stream) {
                 // The host waits instead. If that fails too, the device has faulted and runs nothing any more.
                 let _ = self.stream.synchronize();
                 self.stream.context().record_err::<()>(Err(error));

@@ -1,4 +1,4 @@
-//! The real cudarc on two ranks, each a thread with a GPU of its own, real or stand-in.
+//! Tests with the real cudarc on two ranks, each a thread with a GPU of its own, real or stand-in.
 
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -13,12 +13,12 @@ use anyccl_cudarc::on_stream;
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DeviceRepr, DriverError, result, sys};
 use rstest::rstest;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
 
 fn on_two_ranks(backend: &str, body: fn(&mut dyn Communicator, &Arc<CudaContext>) -> Outcome) {
-    let config = Config::builder().backend(backend).set("device", "cuda").timeout(PATIENCE / 2).build().unwrap();
+    let config = Config::builder().backend(backend).set("device", "cuda").timeout(TIMEOUT / 2).build().unwrap();
     let (running, ended) = mpsc::channel::<()>();
     // Connecting loads the driver that the settings name, which cudarc then finds loaded.
     let ranks = anyccl::connect_local(&config, 2).unwrap().into_iter().map(move |mut comm| {
@@ -32,11 +32,11 @@ fn on_two_ranks(backend: &str, body: fn(&mut dyn Communicator, &Arc<CudaContext>
         })
     });
     let ranks: Vec<_> = ranks.collect();
-    assert_eq!(ended.recv_timeout(PATIENCE), Err(RecvTimeoutError::Disconnected), "a rank hangs");
+    assert_eq!(ended.recv_timeout(TIMEOUT), Err(RecvTimeoutError::Disconnected), "a rank hangs");
     ranks.into_iter().for_each(|rank| rank.join().unwrap());
 }
 
-/// Holds the stream up for so long that whatever fails to wait for it comes first.
+/// Blocks the stream for long enough that any work which wrongly does not wait for it runs first.
 fn pause(stream: &CudaStream) -> Result<(), DriverError> {
     extern "C" fn sleep(_: *mut c_void) {
         thread::sleep(Duration::from_millis(300));
@@ -45,7 +45,7 @@ fn pause(stream: &CudaStream) -> Result<(), DriverError> {
     unsafe { result::stream::launch_host_function(stream.cu_stream(), sleep, ptr::null_mut()) }
 }
 
-/// The sums over both ranks are `SUMS`.
+/// Returns this rank's input. The inputs of both ranks add up to `SUMS`.
 fn parts(comm: &dyn Communicator, stream: &Arc<CudaStream>) -> Result<CudaSlice<i32>, DriverError> {
     stream.clone_htod(&[[1, 2, 3, 4], [10, 20, 30, 40]][comm.rank()])
 }
@@ -134,7 +134,7 @@ fn cudarc_work_on_other_streams_waits_for_the_call(#[values("nccl", "shm")] back
                     match ending {
                         "fail" => Err(Error::new(ErrorKind::Aborted, "on purpose")),
                         "panic" => panic!("on purpose"),
-                        // A reference is all that there is to forget.
+                        // The closure gets only a reference, so forgetting it cannot skip the scope's drop.
                         #[expect(forgetting_references)]
                         _ => {
                             mem::forget(scope);
@@ -228,15 +228,16 @@ fn cudarc_slice_of_another_context_is_refused(#[values("nccl", "shm")] backend: 
 fn cudarc_errors_of_ordering_are_reported() {
     on_two_ranks("nccl", |comm, context| {
         // While an error is left in its context, cudarc skips the next wait.
-        let spoil = || context.record_err::<()>(Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)));
+        let inject_error = || context.record_err::<()>(Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)));
         let (stream, owner) = (context.new_stream()?, context.new_stream()?);
         let mut values = parts(comm, &owner)?;
-        spoil();
+        inject_error();
         let before = on_stream(&stream, |scope| Ok(scope.buf(&values).map(drop)))?;
 
         pause(&stream)?;
-        let after =
-            on_stream(&stream, |scope| comm.all_reduce(scope.buf_mut(&mut values)?.into(), Sum).map(|()| spoil()));
+        let after = on_stream(&stream, |scope| {
+            comm.all_reduce(scope.buf_mut(&mut values)?.into(), Sum).map(|()| inject_error())
+        });
         for error in [before.unwrap_err(), after.unwrap_err()] {
             assert!(error.kind() == ErrorKind::Backend && error.to_string().contains("OUT_OF_MEMORY"), "{error}");
         }

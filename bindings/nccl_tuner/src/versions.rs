@@ -3,50 +3,51 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use crate::orders;
+use crate::overrides;
 
 const SUCCESS: c_int = 0;
 
 /// A pointer that this plugin has no use for.
 type Ignored = *const c_void;
-type Open = extern "C" fn(&mut usize, u64, usize, usize, Ignored, Ignored, Ignored) -> c_int;
-type OldOpen = extern "C" fn(usize, usize, Ignored, &mut usize) -> c_int;
-type Advise = unsafe extern "C" fn(usize, c_int, usize, c_int, *mut f32, c_int, c_int, c_int, &mut c_int) -> c_int;
-type OldAdvise = unsafe extern "C" fn(usize, c_int, usize, c_int, *mut f32, c_int, c_int, &mut c_int) -> c_int;
-type Chunk = extern "C" fn(usize, c_int, usize, c_int, c_int, c_int, &mut usize) -> c_int;
+type Init = extern "C" fn(&mut usize, u64, usize, usize, Ignored, Ignored, Ignored) -> c_int;
+type InitV3 = extern "C" fn(usize, usize, Ignored, &mut usize) -> c_int;
+type GetCollInfo = unsafe extern "C" fn(usize, c_int, usize, c_int, *mut f32, c_int, c_int, c_int, &mut c_int) -> c_int;
+type GetCollInfoV3 = unsafe extern "C" fn(usize, c_int, usize, c_int, *mut f32, c_int, c_int, &mut c_int) -> c_int;
+type GetChunkSize = extern "C" fn(usize, c_int, usize, c_int, c_int, c_int, &mut usize) -> c_int;
 
+/// The layout of NCCL's `ncclTuner_vN_t`. Only version 6 has the last function, so `C` is `()` in the others.
 #[repr(C)]
-struct Table<O, A, C = ()> {
+struct Table<I, G, C = ()> {
     name: *const c_char,
-    open: O,
-    advise: A,
-    close: extern "C" fn(usize) -> c_int,
-    chunk: C,
+    init: I,
+    get_coll_info: G,
+    destroy: extern "C" fn(usize) -> c_int,
+    get_chunk_size: C,
 }
 
 // SAFETY: the name is a constant, and the rest are functions.
-unsafe impl<O: Sync, A: Sync, C: Sync> Sync for Table<O, A, C> {}
+unsafe impl<I: Sync, G: Sync, C: Sync> Sync for Table<I, G, C> {}
 
-const fn table<O, A, C>(open: O, advise: A, chunk: C) -> Table<O, A, C> {
-    Table { name: c"anyccl".as_ptr(), open, advise, close, chunk }
+const fn table<I, G, C>(init: I, get_coll_info: G, get_chunk_size: C) -> Table<I, G, C> {
+    Table { name: c"anyccl".as_ptr(), init, get_coll_info, destroy, get_chunk_size }
 }
 
 #[unsafe(export_name = "ncclTunerPlugin_v3")]
-static V3: Table<OldOpen, OldAdvise> = table(old_open, old_advise, ());
+static V3: Table<InitV3, GetCollInfoV3> = table(init_v3, get_coll_info_v3, ());
 #[unsafe(export_name = "ncclTunerPlugin_v4")]
-static V4: Table<OldOpen, Advise> = table(old_open, advise, ());
+static V4: Table<InitV3, GetCollInfo> = table(init_v3, get_coll_info, ());
 #[unsafe(export_name = "ncclTunerPlugin_v5")]
-static V5: Table<Open, Advise> = table(open, advise, ());
+static V5: Table<Init, GetCollInfo> = table(init, get_coll_info, ());
 #[unsafe(export_name = "ncclTunerPlugin_v6")]
-static V6: Table<Open, Advise, Chunk> = table(open, advise, chunk);
+static V6: Table<Init, GetCollInfo, GetChunkSize> = table(init, get_coll_info, get_chunk_size);
 
-extern "C" fn old_open(_ranks: usize, _nodes: usize, _log: Ignored, context: &mut usize) -> c_int {
+extern "C" fn init_v3(_ranks: usize, _nodes: usize, _log: Ignored, context: &mut usize) -> c_int {
     *context = std::ptr::from_mut(context).addr();
-    orders::open(*context);
+    overrides::add_context(*context);
     SUCCESS
 }
 
-extern "C" fn open(
+extern "C" fn init(
     context: &mut usize,
     _id: u64,
     ranks: usize,
@@ -55,17 +56,17 @@ extern "C" fn open(
     _: Ignored,
     _: Ignored,
 ) -> c_int {
-    old_open(ranks, nodes, log, context)
+    init_v3(ranks, nodes, log, context)
 }
 
-extern "C" fn close(context: usize) -> c_int {
-    orders::close(context);
+extern "C" fn destroy(context: usize) -> c_int {
+    overrides::remove_context(context);
     SUCCESS
 }
 
 /// # Safety
 /// `costs` must have `algorithms` rows of `protocols` numbers.
-unsafe extern "C" fn old_advise(
+unsafe extern "C" fn get_coll_info_v3(
     context: usize,
     function: c_int,
     bytes: usize,
@@ -75,15 +76,16 @@ unsafe extern "C" fn old_advise(
     protocols: c_int,
     channels: &mut c_int,
 ) -> c_int {
-    // SAFETY: the caller's promise. NCCL's header calls it `float**`, but the rows lie back to back.
+    // SAFETY: the caller promises that `costs` has this many numbers. NCCL's header declares it as `float**`, but the rows
+    // are contiguous.
     let table = unsafe { std::slice::from_raw_parts_mut(costs, (algorithms * protocols) as usize) };
-    orders::advise(context, (function, bytes), table, protocols as usize, channels);
+    overrides::apply(context, (function, bytes), table, protocols as usize, channels);
     SUCCESS
 }
 
 /// # Safety
-/// As for [`old_advise`].
-unsafe extern "C" fn advise(
+/// As for [`get_coll_info_v3`].
+unsafe extern "C" fn get_coll_info(
     context: usize,
     function: c_int,
     bytes: usize,
@@ -94,11 +96,19 @@ unsafe extern "C" fn advise(
     _is_registered: c_int,
     channels: &mut c_int,
 ) -> c_int {
-    // SAFETY: the caller's promise.
-    unsafe { old_advise(context, function, bytes, grouped, costs, algorithms, protocols, channels) }
+    // SAFETY: both functions require the same of `costs`, and the caller promises that.
+    unsafe { get_coll_info_v3(context, function, bytes, grouped, costs, algorithms, protocols, channels) }
 }
 
-extern "C" fn chunk(context: usize, _: c_int, _: usize, _: c_int, _: c_int, _: c_int, bytes: &mut usize) -> c_int {
-    *bytes = orders::chunk(context).unwrap_or(*bytes);
+extern "C" fn get_chunk_size(
+    context: usize,
+    _: c_int,
+    _: usize,
+    _: c_int,
+    _: c_int,
+    _: c_int,
+    bytes: &mut usize,
+) -> c_int {
+    *bytes = overrides::chunk_size(context).unwrap_or(*bytes);
     SUCCESS
 }

@@ -31,7 +31,7 @@ fn main() -> Result<()> {
         partial.inplace_op1(&sum)?;
         Ok(partial)
     })?;
-    // On a GPU the sums have only joined the stream. What comes of them counts once this succeeds.
+    // On a GPU the sums have only been enqueued on the stream. The output is valid once this succeeds.
     comm.synchronize()?;
 
     let alone = Shard::new(0, 1, &device)?.forward(&tokens, Ok)?;

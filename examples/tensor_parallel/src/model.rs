@@ -1,4 +1,4 @@
-//! A small transformer, cut as Megatron-LM does it: each rank has some of the attention heads and some of the hidden
+//! A small transformer, split as Megatron-LM does it: each rank has some of the attention heads and some of the hidden
 //! units, and each half of a block ends in one sum over the ranks.
 
 use anyhow::{Result, ensure};
@@ -11,7 +11,7 @@ const HEAD_WIDTH: usize = WIDTH / HEADS;
 const HIDDEN: usize = 4 * WIDTH;
 const BLOCKS: u64 = 3;
 
-/// The same numbers in every process.
+/// Returns a pseudo-random matrix that depends only on the arguments, and so is the same in every process.
 pub fn seeded(seed: u64, rows: usize, columns: usize, device: &Device) -> Result<Tensor> {
     let value = |index: u64| {
         let mixed = (index + (seed << 32) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
@@ -22,10 +22,10 @@ pub fn seeded(seed: u64, rows: usize, columns: usize, device: &Device) -> Result
 }
 
 struct Block {
-    /// Some of the columns of each.
+    /// The projections into a half of the block, these and `up`, are split by columns among the ranks.
     query_key_value: [Tensor; 3],
     up: Tensor,
-    /// The matching rows.
+    /// The projections out of a half of the block, this and `down`, are split by the matching rows.
     attention_out: Tensor,
     down: Tensor,
 }
@@ -54,7 +54,7 @@ impl Shard {
         Ok(Self { blocks: (1..=BLOCKS).map(block).collect::<Result<_>>()? })
     }
 
-    /// `tokens` has a row for each. `sum` adds a tensor up over the ranks.
+    /// `tokens` has a row for each token. `sum` adds a tensor up over the ranks.
     pub fn forward(&self, tokens: &Tensor, mut sum: impl FnMut(Tensor) -> Result<Tensor>) -> Result<Tensor> {
         let (mut state, count) = (tokens.clone(), tokens.dim(0)?);
         let gain = Tensor::ones(WIDTH, tokens.dtype(), tokens.device())?;

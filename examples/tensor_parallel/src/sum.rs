@@ -6,10 +6,10 @@ use std::ops::Range;
 use anyccl::{Communicator, Io, ReduceOp};
 use candle_core::{CpuStorage, Error, InplaceOp1, Layout, Result, bail};
 
-/// For `Tensor::inplace_op1`, which gives an operation only a shared reference to itself.
+/// An all_reduce for `Tensor::inplace_op1`. It needs the `RefCell` because candle passes an operation only `&self`.
 pub struct Sum<'a>(pub RefCell<&'a mut dyn Communicator>);
 
-/// A tensor may be a part of its storage.
+/// Returns the range of its storage that a tensor covers, which may be only a part.
 fn elements(layout: &Layout) -> Result<Range<usize>> {
     let Some((start, end)) = layout.contiguous_offsets() else { bail!("all_reduce needs a contiguous tensor") };
     Ok(start..end)
