@@ -1,5 +1,5 @@
-//! Makes new communicators from the ranks of an old one. Each is connected afresh, as the first was, but over the
-//! control links that are already there.
+//! Makes new communicators from the ranks of an old one, by [`split()`] or [`shrink()`]. Each is connected afresh by
+//! [`connect`], as the first was, but over the control links that are already there.
 
 mod shrink;
 mod split;
@@ -25,8 +25,9 @@ pub(crate) fn connect(group: &Group) -> Result<Box<dyn Communicator>> {
     Ok(communicator)
 }
 
-/// Connects the group of `members`, which are ranks of `parent` with their new context ids. An error is in the parent's terms.
-fn found(
+/// Connects the group of `members`, which are ranks of `parent` with their new context ids. An error names the rank at
+/// fault by its rank in `parent`.
+fn connect_child(
     parent: &Group,
     reservation: Reservation,
     (name, generation): (String, u32),
@@ -48,7 +49,7 @@ fn found(
     let aborts = control.aborts();
     let child = Group::new(parent.context.child(reservation, membership, rank), Arc::clone(parent.connector()));
     child.device().set_inherited(inherited);
-    control.set_offspring(Arc::downgrade(child.context.control()));
+    control.set_connecting_child(Arc::downgrade(child.context.control()));
     if control.aborts() != aborts {
         child.context.abort_handle().abort();
     }
@@ -57,6 +58,6 @@ fn found(
         .and_then(|_| child.context.await_links())
         .inspect_err(|error| child.context.announce(error));
     let connected = linked.and_then(|()| connect(&child));
-    control.set_offspring(Default::default());
+    control.set_connecting_child(Default::default());
     connected.map_err(|error| control.import(child.context.control().export(error)))
 }

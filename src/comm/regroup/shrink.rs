@@ -1,14 +1,14 @@
-//! The caller's part of a `shrink`: it starts each vote, waits for the outcome, and connects the group that was decided.
-//! [`Attempts`] says what follows each vote.
+//! The calling thread's part of a `shrink`: it starts each vote, waits for the outcome, and connects the group that was
+//! decided. [`Attempts`] says what follows each vote.
 
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::found;
+use super::connect_child;
 use crate::bootstrap::config::Interrupt;
 use crate::comm::communicator::Communicator;
 use crate::comm::group::Group;
-use crate::group::consensus::{Attempts, Ballot, Decision, Next, Outcome};
+use crate::group::consensus::{Attempts, Decision, Next, Outcome, ShrinkInput};
 use crate::types::error::{Error, ErrorKind, Result, error, require};
 
 pub(crate) fn shrink<C: Communicator + ?Sized>(parent: &mut C, exclude: &[usize]) -> Result<Box<dyn Communicator>> {
@@ -22,7 +22,8 @@ pub(crate) fn shrink<C: Communicator + ?Sized>(parent: &mut C, exclude: &[usize]
         "shrink: it has been called before; expected it once a communicator"
     );
     let failure_cause = parent.group().context.control().failure_cause();
-    // Otherwise work that could still finish would be aborted. A failure here is what the shrink is for.
+    // Work that can still finish does so first, or it would be aborted. An error is ignored, since a failure is what
+    // the shrink is for.
     let _ = parent.synchronize();
 
     let (group, control) = (parent.group(), parent.group().context.control());
@@ -30,7 +31,7 @@ pub(crate) fn shrink<C: Communicator + ?Sized>(parent: &mut C, exclude: &[usize]
     control
         .health
         .withdraw(failure_cause.unwrap_or_else(|| error!(Aborted by rank, "rank {rank} has begun to shrink")));
-    let shrunk = Shrink { group, aborts, exclude }.run().inspect(|_| control.node.forget_failure_causes());
+    let shrunk = Shrink { group, aborts, exclude }.run().inspect(|_| control.forget_failure_causes());
     shrunk.map_err(|error| {
         // The others must not wait for this rank.
         control.leave();
@@ -54,13 +55,13 @@ impl Shrink<'_> {
         let mut connected = Err(error!(Backend, "the ranks cannot connect"));
         loop {
             let (reservation, vote) = (group.context.reserve_context_id(), attempts.number);
-            let ballot = Ballot {
+            let input = ShrinkInput {
                 exclude: self.exclude.to_vec(),
                 blamed,
                 context_id: reservation.context_id,
                 is_ready: connected.is_ok(),
             };
-            health.begin_vote(vote, attempts.candidates.clone(), ballot, group.context.timeout());
+            health.begin_vote(vote, attempts.candidates.clone(), input, group.context.timeout());
             let decision = self.await_decision(vote)?;
             match attempts.conclude(&decision) {
                 Next::Connect => drop(connected),
@@ -77,7 +78,7 @@ impl Shrink<'_> {
                 Next::Malformed => return Err(error!(Backend, "the ranks have agreed on a malformed group")),
             }
             let membership = &group.context.control().membership;
-            connected = found(
+            connected = connect_child(
                 group,
                 reservation,
                 (membership.name_after_shrink(vote), membership.generation + 1),
@@ -88,7 +89,8 @@ impl Shrink<'_> {
         }
     }
 
-    /// The ranks whose silence may have caused `error`. If one's host is silent, then so are the others there.
+    /// Returns the ranks whose silence may have caused `error`: the rank at fault and, if it is on another host, all
+    /// the others there.
     fn blamed_by(&self, error: &Error) -> Vec<usize> {
         let hosts = &self.group.context.control().hosts;
         let may_be_silent = matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost);
@@ -99,19 +101,19 @@ impl Shrink<'_> {
 
     fn await_decision(&self, vote: u32) -> Result<Decision> {
         let (control, rank, start) = (self.group.context.control(), self.group.rank(), Instant::now());
-        let mut last_offer = start;
+        let mut last_interrupt_check = start;
         loop {
             if control.aborts() != self.aborts {
                 return Err(error!(Aborted by rank, "rank {rank} aborted the communicator"));
             }
-            if last_offer.elapsed() >= Interrupt::ASK_EVERY {
+            if last_interrupt_check.elapsed() >= Interrupt::ASK_EVERY {
                 control.node.interrupt.check(rank)?;
-                last_offer = Instant::now();
+                last_interrupt_check = Instant::now();
             }
             let waited = start.elapsed();
             match control.health.outcome(vote) {
                 Some(Outcome::Decided(decision)) => return Ok(decision),
-                Some(Outcome::Outnumbered { missing }) => {
+                Some(Outcome::NoQuorum { missing }) => {
                     return Err(error!(
                         Timeout by missing,
                         "rank {rank} gave up after {waited:.1?}: it has no word from rank {missing}, which is not \

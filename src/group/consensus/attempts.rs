@@ -12,15 +12,20 @@ pub(crate) enum Next {
     Keep,
     /// The same ranks have failed to connect [`Attempts::TRIES`] times.
     GiveUp,
+    /// This rank is not in the group that was decided.
     LeftOut,
+    /// The decision names a rank that was no candidate, or is not in rank order.
     Malformed,
 }
 
+/// Tracks one rank's way through the votes of a `shrink`.
 pub(crate) struct Attempts {
     rank: usize,
-    /// Those of the next vote.
+    /// The ranks that take part in the next vote, in rank order.
     pub candidates: Vec<usize>,
+    /// The number of the next vote.
     pub number: u32,
+    /// How many votes in a row, not counting the very first, have kept all their candidates.
     tries: u32,
 }
 
@@ -31,6 +36,7 @@ impl Attempts {
         Self { rank, candidates: (0..size).collect(), number: 0, tries: 0 }
     }
 
+    /// Takes the decision of the current vote, prepares the next vote, and says what to do.
     pub fn conclude(&mut self, decision: &Decision) -> Next {
         let members: Vec<_> = decision.members.iter().map(|member| member.0).collect();
         if members.iter().any(|rank| self.candidates.binary_search(rank).is_err()) || !members.is_sorted_by(usize::lt) {

@@ -20,8 +20,8 @@ impl AbortHandle {
         Self(Arc::downgrade(control))
     }
 
-    /// Makes the blocked call, if any, and all later ones fail with [`Aborted`](crate::ErrorKind::Aborted), on the other ranks too.
-    /// It needs no peer and returns at once.
+    /// Makes the blocked call, if any, and all later ones fail with [`Aborted`](crate::ErrorKind::Aborted), on the
+    /// other ranks too. It needs no peer and returns at once.
     pub fn abort(&self) {
         if let Some(control) = self.0.upgrade() {
             let rank = control.health.rank;

@@ -25,15 +25,16 @@ impl Context {
             let (distance, serial) = (items.len(), control.next_serial());
             let count = distance.min(self.size - distance);
             let (below, above) = ((self.rank + self.size - distance) % self.size, (self.rank + distance) % self.size);
-            control.post(below, serial, items[..count].to_vec());
-            let more = waiter.until(Some(above), || control.collect(above, serial))?;
+            control.send_exchange(below, serial, items[..count].to_vec());
+            let more = waiter.until(Some(above), || control.take_exchange(above, serial))?;
             if more.len() != count {
                 return Err(malformed(above));
             }
             items.extend(more);
         }
-        // Otherwise a rank that is killed right after it has connected could fail a peer that has not yet.
-        waiter.until_device(|| Ok(control.has_posted_all()))?;
+        // Wait until our messages have been sent, or a rank that is killed right after it has connected could fail a
+        // peer that has not yet.
+        waiter.until_device(|| Ok(control.has_sent_all_exchanges()))?;
         items.rotate_right(self.rank);
         Ok(items)
     }
@@ -73,7 +74,8 @@ impl Context {
         Ok(())
     }
 
-    /// The first exchange of such a collective, which also finds a rank that is in another.
+    /// Gives every rank the `own` of every rank, as the first exchange after
+    /// [`begin_own_collective`](Self::begin_own_collective). Fails if a rank is in a different collective.
     pub(crate) fn agree_in_collective<T>(&self, own: T) -> Result<Vec<T>>
     where
         T: serde::Serialize + serde::de::DeserializeOwned,

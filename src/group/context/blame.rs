@@ -5,13 +5,14 @@ use std::time::{Duration, Instant};
 
 use super::wait::GRACE;
 use super::{CallProgress, Context};
-use crate::group::control::{self, Awaited, Doing, Member, Status};
+use crate::group::control::{self, Awaited, Member, Status, WaitState};
 use crate::types::error::{Error, ErrorKind, Result, error};
 use crate::types::signature::Signature;
 
 /// How long a failure in a vendor's library waits for news of a death that would explain it.
-const SYMPTOM_WAITS: Duration = Duration::from_millis(100);
+const WAIT_FOR_CAUSE: Duration = Duration::from_millis(100);
 
+/// What an error message says of a rank that does not reply to a status request.
 const SILENT: &str = "does not answer; it is stopped, or its host cannot be reached";
 
 /// Tries until there is a value, or `limit` has passed since `start`.
@@ -33,20 +34,20 @@ fn describe_absence(status: &Status) -> String {
 
 impl Context {
     fn describe_timeout(&self) -> String {
-        format!("{} timed out on rank {} after {:?}", self.describe_call(), self.rank, self.activity.get().timeout)
+        format!("{} timed out on rank {} after {:?}", self.describe_call(), self.rank, self.call.get().timeout)
     }
 
-    /// The status of every other rank that has one. Fails if a rank is silent, since that can hold up any device: one
-    /// rank's kernel may finish a call that another's is stuck in.
-    fn survey(&self) -> Result<Vec<(usize, Status)>> {
+    /// Returns the status of every other rank that replies. Fails if a rank is silent, since that can hold up any
+    /// device: one rank's kernel may finish a call that another's is stuck in.
+    fn query_all_statuses(&self) -> Result<Vec<(usize, Status)>> {
         let (control, mut statuses) = (self.control(), Vec::new());
         let peers: Vec<_> = (0..self.size).filter(|&peer| peer != self.rank).collect();
-        // Some at a time, since each answer needs a connection.
+        // The ranks are asked in batches, since each answer needs a connection.
         for some in peers.chunks(64) {
             some.iter().for_each(|&peer| control.ask(control.member(peer)));
             let start = Instant::now();
             for &peer in some {
-                let answer = self.await_answer(control.member(peer), start);
+                let answer = self.await_status(control.member(peer), start);
                 self.known_failure().map_or(Ok(()), Err)?;
                 if answer.is_none() && self.known_cause(peer).is_none() {
                     return Err(error!(Timeout by peer, "{}: rank {peer} {SILENT}", self.describe_timeout()));
@@ -57,10 +58,11 @@ impl Context {
         Ok(statuses)
     }
 
-    /// For a call on a device, which does not say whom it waits for. `only_peer` is that of a transfer.
+    /// The error for a call on a device that has timed out. A device does not say which rank it waits for. `only_peer`
+    /// is the other rank if the call is a transfer.
     #[cold]
     pub(crate) fn blame_device_timeout(&self, only_peer: Option<usize>) -> Error {
-        let statuses = match self.survey() {
+        let statuses = match self.query_all_statuses() {
             Ok(statuses) => statuses,
             Err(cause) => return cause,
         };
@@ -70,7 +72,7 @@ impl Context {
         // A rank that is less far behind, or is itself waiting, may only be held up by the others.
         let progress = |status: &Status| status.last_collective.map(Signature::sequence);
         let absent = statuses.iter().filter(|(_, status)| progress(status) < self.sequence());
-        match absent.min_by_key(|(_, status)| (progress(status), !matches!(status.doing, Doing::Nothing))) {
+        match absent.min_by_key(|(_, status)| (progress(status), !matches!(status.wait_state, WaitState::NotWaiting))) {
             Some(&(peer, _)) => self.follow_waits(peer, "", CallProgress::Unknown),
             None => (0..self.size)
                 .filter(|&peer| peer != self.rank)
@@ -86,36 +88,38 @@ impl Context {
     }
 
     /// Asks `peer` for its status. Gives up early once the answer can no longer matter.
-    fn interview(&self, peer: Member) -> Option<Status> {
+    fn query_status(&self, peer: Member) -> Option<Status> {
         self.control().ask(peer);
-        self.await_answer(peer, Instant::now())
+        self.await_status(peer, Instant::now())
     }
 
-    fn await_answer(&self, peer: Member, start: Instant) -> Option<Status> {
-        let answer = || self.control().answer_of(peer);
-        poll(start, self.patience(), || answer().map(Some).or_else(|| self.known_cause_of(peer).map(|_| None)))
+    fn await_status(&self, peer: Member, start: Instant) -> Option<Status> {
+        let answer = || self.control().status_of(peer);
+        poll(start, self.reply_timeout(), || answer().map(Some).or_else(|| self.known_cause_of(peer).map(|_| None)))
             .flatten()
     }
 
     /// A control thread that takes longer than this to answer belongs to a stopped process or a silent host.
-    fn patience(&self) -> Duration {
-        self.control().health.patience()
+    fn reply_timeout(&self) -> Duration {
+        self.control().health.reply_timeout()
     }
 
     fn known_failure(&self) -> Option<Error> {
         self.own_failure().or_else(|| self.control().health.fatal())
     }
 
-    /// `peer` may be of another group.
+    /// As `known_cause`, for a `peer` that may be a member of another group.
     fn known_cause_of(&self, peer: Member) -> Option<Error> {
         self.control().rank_of(peer).map_or_else(|| self.known_failure(), |peer| self.known_cause(peer))
     }
 
+    /// Returns why the current call cannot get what it needs from `peer`, if a reason is known.
     fn known_cause(&self, peer: usize) -> Option<Error> {
         let health = &self.control().health;
         health.own_failure().or_else(|| health.obstacle(Awaited::Rank(peer), self.sequence()))
     }
 
+    /// The error for a call that has reached its deadline while waiting for `awaited`.
     #[cold]
     pub(crate) fn blame_timeout(&self, awaited: Awaited, progress: CallProgress) -> Error {
         match awaited.rank() {
@@ -134,27 +138,28 @@ impl Context {
         error!(PeerLost by peer, "rank {rank} cannot reach rank {peer}: its host {host} has been out of reach for {limit:?} (host_timeout)")
     }
 
-    /// Follows the chain of who waits for whom, to its end. `doubt` ends a finding that may have another explanation.
-    fn follow_waits(&self, first: usize, doubt: &str, progress: CallProgress) -> Error {
+    /// Follows the chain of who waits for whom from `first` to its end, and returns the error for the timeout. `caveat`
+    /// is appended to a finding that may have another explanation.
+    fn follow_waits(&self, first: usize, caveat: &str, progress: CallProgress) -> Error {
         let (control, what) = (self.control(), self.describe_timeout());
         let (mut chain, mut suspect) = (vec![control.member(self.rank).node], control.member(first));
-        let accuse = |node: usize, finding: String| {
-            self.accuse(node, error!(Timeout, "{what}: {} {finding}", self.name_of(node)))
+        let blame_node = |node: usize, finding: String| {
+            self.blame_node(node, error!(Timeout, "{what}: {} {finding}", self.name_of(node)))
         };
         // A rank with a posted transfer need not be held up by it. It stays at fault unless that leads to a failure.
-        let mut idler = None;
+        let mut first_with_posted = None;
         // Ranks that wait for each other are in no deadlock while data moves, or if all have made the same collective.
-        let (mut is_flowing, mut is_same_call) = (control.is_flowing(self.track), doubt.is_empty());
+        let (mut is_flowing, mut is_same_call) = (control.is_flowing(self.track), caveat.is_empty());
         let slowness = |is_flowing: bool| {
             let symptom = if is_flowing { "data was still moving" } else { "data has stopped moving" };
             error!(Timeout by first, "{what}: rank {first} has made the matching call, and {symptom}{progress}")
         };
         loop {
-            let (status, node) = (self.interview(suspect), suspect.node);
+            let (status, node) = (self.query_status(suspect), suspect.node);
             if let Some(cause) = self.known_cause_of(suspect) {
                 return cause;
             }
-            let Some(status) = status else { return accuse(node, SILENT.into()) };
+            let Some(status) = status else { return blame_node(node, SILENT.into()) };
             chain.push(node);
             let is_here = control.rank_of(suspect).is_some();
             let has_made_call = is_here
@@ -167,71 +172,73 @@ impl Context {
                 (true, true) => format!("has made this call too, but is slow{progress}"),
                 (true, false) => describe_absence(&status),
             };
-            let is_cycle = matches!(status.doing, Doing::WaitingFor(next) if chain.contains(&next.node));
+            let is_cycle = matches!(status.wait_state, WaitState::WaitingFor(next) if chain.contains(&next.node));
             // UCX gives a rank one queue in shared memory, which a sender blocks for all if it stops while it writes.
             if self.backend == "ucx"
                 && !is_flowing
                 && (is_cycle || progress.is_in_message())
-                && let Err(cause) = self.survey()
+                && let Err(cause) = self.query_all_statuses()
             {
                 return cause;
             }
-            let verdict = match &status.doing {
-                Doing::GaveUp(cause) => {
+            let verdict = match &status.wait_state {
+                WaitState::GaveUp(cause) => {
                     let error = error!(Timeout, "{what}: {} has given up: {cause}", self.name_of(node));
-                    return self.accuse(cause.job_peer().unwrap_or(node), error);
+                    return self.blame_node(cause.job_peer().unwrap_or(node), error);
                 }
                 _ if progress.is_in_message() => slowness(is_flowing),
-                Doing::WaitingFor(next) if chain.contains(&next.node) && is_same_call => slowness(is_flowing),
-                Doing::WaitingFor(next) if chain.contains(&next.node) && is_flowing => {
-                    accuse(node, format!("is in a call too, and data was still moving{progress}"))
+                WaitState::WaitingFor(next) if chain.contains(&next.node) && is_same_call => slowness(is_flowing),
+                WaitState::WaitingFor(next) if chain.contains(&next.node) && is_flowing => {
+                    blame_node(node, format!("is in a call too, and data was still moving{progress}"))
                 }
-                Doing::WaitingFor(next) if chain.contains(&next.node) => {
+                WaitState::WaitingFor(next) if chain.contains(&next.node) => {
                     let cycle: Vec<_> = chain.iter().chain([&next.node]).map(|&node| self.name_of(node)).collect();
                     let culprit = if next.node == chain[0] { chain[1] } else { next.node };
-                    self.accuse(culprit, error!(Timeout, "{what}: deadlock: {}{doubt}", cycle.join(" waits for ")))
+                    self.blame_node(culprit, error!(Timeout, "{what}: deadlock: {}{caveat}", cycle.join(" waits for ")))
                 }
-                Doing::WaitingFor(next) => {
+                WaitState::WaitingFor(next) => {
                     suspect = *next;
                     continue;
                 }
-                Doing::Expecting(next) if !chain.contains(&next.node) => {
-                    idler.get_or_insert_with(|| accuse(node, absence()));
+                WaitState::WaitingForPosted(next) if !chain.contains(&next.node) => {
+                    first_with_posted.get_or_insert_with(|| blame_node(node, absence()));
                     suspect = *next;
                     continue;
                 }
-                Doing::WaitingForDevice => match self.survey() {
-                    Ok(_) => accuse(node, "is waiting for its device".into()),
+                WaitState::WaitingForDevice => match self.query_all_statuses() {
+                    Ok(_) => blame_node(node, "is waiting for its device".into()),
                     Err(cause) => return cause,
                 },
-                Doing::WaitingForAny => accuse(node, "is waiting to receive from any rank".into()),
-                Doing::Nothing | Doing::Expecting(_) => accuse(node, absence() + doubt),
+                WaitState::WaitingForAny => blame_node(node, "is waiting to receive from any rank".into()),
+                WaitState::NotWaiting | WaitState::WaitingForPosted(_) => blame_node(node, absence() + caveat),
             };
-            return idler.unwrap_or(verdict);
+            return first_with_posted.unwrap_or(verdict);
         }
     }
 
-    /// What a message calls a rank of the job.
+    /// Names a rank of the job in an error message, by its rank in this group if it has one.
     fn name_of(&self, node: usize) -> String {
         self.control()
             .rank_of_node(node)
             .map_or_else(|| format!("rank {node} of the job"), |rank| format!("rank {rank}"))
     }
 
-    fn accuse(&self, node: usize, error: Error) -> Error {
+    /// Marks `node`, a rank of the job, as the one at fault in `error`.
+    fn blame_node(&self, node: usize, error: Error) -> Error {
         match self.control().rank_of_node(node) {
             Some(rank) => error.with_peer(rank),
             None => error.with_peers(None, node),
         }
     }
 
-    /// Whether `peer` has answered the last question, or has left, and so never will.
+    /// Whether `peer` has answered the last status request, or has left, and so never will.
     fn has_answered(&self, peer: usize) -> bool {
         let control = self.control();
-        control.answer_of(control.member(peer)).is_some() || control.health.has_left(peer)
+        control.status_of(control.member(peer)).is_some() || control.health.has_left(peer)
     }
 
-    /// For a failure of a new group, whose ranks may have stayed away over a failure of this one.
+    /// Replaces the error of a child group that failed to connect by this group's failure, if it has one. The child's
+    /// ranks may have stayed away because of that failure.
     #[cold]
     pub(crate) fn prefer_known_cause(&self, error: Error) -> Error {
         if self.known_failure().is_none() && error.kind() == ErrorKind::PeerLost {
@@ -250,8 +257,8 @@ impl Context {
         {
             return mismatch;
         }
-        // The two went apart at some other call, which the peer's history will show.
-        self.interview(self.control().member(peer));
+        // The two ranks diverged at some other call, which the peer's history will show.
+        self.query_status(self.control().member(peer));
         let found = self.known_cause(peer).filter(|cause| cause.kind() == ErrorKind::Mismatch);
         found.unwrap_or_else(|| control::mismatch(self.rank, ours, peer, theirs))
     }
@@ -270,15 +277,15 @@ impl Context {
         let is_culprit = |peer| failure.kind() == ErrorKind::PeerLost && failure.peer() == Some(peer);
         let peers =
             (1..self.size.min(64)).map(|distance| (self.rank + distance) % self.size).filter(|&peer| !is_culprit(peer));
-        // The notice goes before the question on every link.
+        // The notice goes before the status request on every link, so a reply shows that the notice has arrived.
         peers.clone().for_each(|peer| control.ask(control.member(peer)));
-        poll(start, self.patience(), || peers.clone().all(|peer| self.has_answered(peer)).then_some(()));
+        poll(start, self.reply_timeout(), || peers.clone().all(|peer| self.has_answered(peer)).then_some(()));
     }
 
     /// The error for a failure in a vendor's library, which may only be how another rank's death shows there.
     #[cold]
     pub(crate) fn blame_symptom(&self, symptom: Error) -> Error {
-        let cause = (self.size > 1).then(|| poll(Instant::now(), SYMPTOM_WAITS, || self.known_failure())).flatten();
+        let cause = (self.size > 1).then(|| poll(Instant::now(), WAIT_FOR_CAUSE, || self.known_failure())).flatten();
         cause.unwrap_or_else(|| symptom.with_peer(self.rank).during(format_args!("on rank {}", self.rank)))
     }
 
@@ -287,10 +294,10 @@ impl Context {
     pub(crate) fn blame_link(&self, peer: usize, cause: impl std::fmt::Display) -> Error {
         let start = Instant::now();
         self.control().ask(self.control().member(peer));
-        poll(start, self.patience(), || self.known_cause(peer));
-        // A check asks two ranks, one after the other.
-        poll(start, 3 * self.patience(), || (!self.control().health.is_checking()).then_some(()));
-        // If all we know is that it is gone, the reason may be one hop behind.
+        poll(start, self.reply_timeout(), || self.known_cause(peer));
+        // Checking a notice of a failure pings two ranks, one after the other.
+        poll(start, 3 * self.reply_timeout(), || (!self.control().health.is_checking()).then_some(()));
+        // If all we know is that the peer is gone, the notice with the reason may be one hop behind.
         if self.control().health.fatal().is_none() {
             thread::sleep(GRACE);
         }

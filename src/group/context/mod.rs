@@ -1,9 +1,12 @@
 //! One thread's view of a group: which call it is in, how it waits, and how a failure ends that call.
+//!
+//! A [`Context`] numbers the calls and holds the current one. A [`Waiter`] waits on behalf of that call, and an
+//! [`AbortHandle`] ends it from another thread.
 
 mod abort;
 mod agree;
+mod backoff;
 mod blame;
-mod pace;
 mod progress;
 mod wait;
 
@@ -13,7 +16,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use self::abort::AbortHandle;
-use self::pace::Pace;
+use self::backoff::Backoff;
 pub(crate) use self::progress::CallProgress;
 pub use self::wait::Waiter;
 use crate::group::control::{Awaited, ContextGuard, Control, Membership, Reservation, Track};
@@ -24,7 +27,7 @@ use crate::types::signature::Signature;
 /// A rank's place in one group, and the call that one of its threads is making there.
 pub(crate) struct Context {
     guard: Arc<ContextGuard>,
-    /// The same as the guard's. Every call reads it, and this copy saves following a pointer.
+    /// A copy of the guard's `control`. Every call reads it, and this copy saves following a pointer.
     control: Arc<Control>,
     birth: Birth,
     track: Track,
@@ -32,15 +35,15 @@ pub(crate) struct Context {
     rank: usize,
     size: usize,
     timeout: Duration,
-    activity: Cell<Activity>,
+    call: Cell<CurrentCall>,
     last_collective: Cell<Signature>,
-    pace: Cell<Pace>,
+    backoff: Cell<Backoff>,
     is_shrinking: Cell<bool>,
 }
 
 /// The call in progress.
 #[derive(Clone, Copy)]
-struct Activity {
+struct CurrentCall {
     name: &'static str,
     is_collective: bool,
     timeout: Duration,
@@ -48,29 +51,30 @@ struct Activity {
     start: Option<Instant>,
 }
 
+/// A copy of a context's current call, which [`Context::recall`] makes current again.
 #[derive(Clone, Copy)]
 pub(crate) struct Snapshot {
-    activity: Activity,
+    call: CurrentCall,
     signature: Signature,
 }
 
 impl Snapshot {
     pub fn timeout(&self) -> Duration {
-        self.activity.timeout
+        self.call.timeout
     }
 
-    /// Its number, if it is a collective.
+    /// Returns the call's sequence number, if it is a collective.
     pub fn sequence(&self) -> Option<u64> {
-        self.activity.is_collective.then(|| self.signature.sequence())
+        self.call.is_collective.then(|| self.signature.sequence())
     }
 
     pub fn with_timeout(self, timeout: Duration) -> Self {
-        Self { activity: Activity { timeout, ..self.activity }, ..self }
+        Self { call: CurrentCall { timeout, ..self.call }, ..self }
     }
 }
 
 impl Context {
-    /// A group that is still connecting, and has been since `start`.
+    /// Creates the context of a group that is still connecting, and has been since `start`.
     pub(crate) fn new(guard: ContextGuard, timeout: Duration, start: Instant) -> Self {
         Self {
             rank: guard.control.health.rank,
@@ -81,9 +85,9 @@ impl Context {
             track: Track::Calls,
             backend: String::new(),
             timeout,
-            activity: Cell::new(Activity { name: "connect", is_collective: false, timeout, start: Some(start) }),
+            call: Cell::new(CurrentCall { name: "connect", is_collective: false, timeout, start: Some(start) }),
             last_collective: Cell::default(),
-            pace: Cell::new(Pace::measure()),
+            backoff: Cell::new(Backoff::measure()),
             is_shrinking: Cell::new(false),
         }
     }
@@ -119,15 +123,15 @@ impl Context {
         self.birth
     }
 
-    /// Another view of the same ranks, at the same point, for a second backend or thread.
+    /// Returns a second context for the same group, at the same call, for another backend or thread.
     pub(crate) fn sibling(&self) -> Self {
         Self {
             guard: Arc::clone(&self.guard),
             control: Arc::clone(&self.control),
             backend: self.backend.clone(),
-            activity: self.activity.clone(),
+            call: self.call.clone(),
             last_collective: self.last_collective.clone(),
-            pace: self.pace.clone(),
+            backoff: self.backoff.clone(),
             is_shrinking: self.is_shrinking.clone(),
             ..*self
         }
@@ -137,6 +141,7 @@ impl Context {
         Self { backend: name.into(), ..self.sibling() }
     }
 
+    /// Returns a second context for the same group, whose waits are published as those of posted transfers.
     pub(crate) fn for_posted(&self) -> Self {
         Self { track: Track::Posted, ..self.sibling() }
     }
@@ -145,12 +150,12 @@ impl Context {
         self.guard.node_guard.reserve()
     }
 
-    /// A group of some of the same ranks, which has yet to connect.
+    /// Joins a new group of some of the same ranks, and returns its context. The new group has yet to connect.
     pub(crate) fn child(&self, reservation: Reservation, membership: Membership, rank: usize) -> Self {
         Self::new(ContextGuard::new(reservation, membership, rank), self.timeout, Instant::now())
     }
 
-    /// Returns whether this is the first time.
+    /// Notes that `shrink` has been called, and returns whether this is the first time.
     pub(crate) fn begin_shrinking(&self) -> bool {
         !self.is_shrinking.replace(true)
     }
@@ -159,15 +164,16 @@ impl Context {
         self.timeout
     }
 
-    /// The current call, for a thread that will watch over it after it has returned.
+    /// Copies the current call, for a thread that will watch over it after it has returned.
     #[inline]
     pub(crate) fn snapshot(&self) -> Snapshot {
-        Snapshot { activity: self.activity.get(), signature: self.signature() }
+        Snapshot { call: self.call.get(), signature: self.signature() }
     }
 
-    /// Makes a [`sibling`](Self::sibling) speak of that call.
+    /// Makes the call in `snapshot` the current one, so that this context's errors describe that call. It is meant for
+    /// a [`sibling`](Self::sibling) that makes no calls of its own.
     pub(crate) fn recall(&self, snapshot: Snapshot) {
-        self.activity.set(snapshot.activity);
+        self.call.set(snapshot.call);
         self.last_collective.set(snapshot.signature);
     }
 
@@ -177,7 +183,7 @@ impl Context {
     }
 
     pub(crate) fn start_clock_at(&self, start: Instant) {
-        self.activity.set(Activity { start: Some(start), ..self.activity.get() });
+        self.call.set(CurrentCall { start: Some(start), ..self.call.get() });
     }
 
     /// Poisons this rank and tells the others. Only the first error counts.
@@ -209,7 +215,7 @@ impl Context {
         timeout: Option<Duration>,
     ) -> Option<Signature> {
         let timeout = timeout.unwrap_or(self.timeout);
-        self.activity.set(Activity { name, is_collective: collective.is_some(), timeout, start: None });
+        self.call.set(CurrentCall { name, is_collective: collective.is_some(), timeout, start: None });
         collective.map(|signature| signature.after(self.signature())).inspect(|&signature| self.record(signature))
     }
 
@@ -223,13 +229,14 @@ impl Context {
     #[inline]
     pub(crate) fn check_usable(&self) -> Result<()> {
         self.check_process()?;
-        self.own_failure().map_or(Ok(()), |error| Err(self.hand_out(error).during("the communicator has failed")))
+        self.own_failure().map_or(Ok(()), |error| Err(self.export_failure(error).during("the communicator has failed")))
     }
 
-    /// Readies a failure for the program, which may only now stop calling its other groups.
+    /// Prepares an error for returning to the program, and records it in the rank's other groups, since the program may
+    /// stop calling those only when it sees the error.
     #[cold]
-    fn hand_out(&self, error: Error) -> Error {
-        self.control().leave_cause_in_other_groups(&error);
+    fn export_failure(&self, error: Error) -> Error {
+        self.control().record_cause_in_other_groups(&error);
         self.control().export(error)
     }
 
@@ -260,8 +267,8 @@ impl Context {
     }
 
     fn describe_call(&self) -> String {
-        let activity = self.activity.get();
-        if activity.is_collective { self.signature().to_string() } else { activity.name.into() }
+        let call = self.call.get();
+        if call.is_collective { self.signature().to_string() } else { call.name.into() }
     }
 
     /// Ends the current call.
@@ -274,7 +281,7 @@ impl Context {
     #[cold]
     pub(crate) fn fail(&self, error: Error) -> Error {
         let control = self.control();
-        if error.is_refusal() && self.activity.get().is_collective {
+        if error.is_refusal() && self.call.get().is_collective {
             self.record(self.signature().refused());
             control.recorder.amend(self.signature().into());
         }
@@ -283,21 +290,22 @@ impl Context {
         }
         control.set_awaited(self.track, None, false);
         if error.is_refusal() {
-            return error.during(self.activity.get().name);
+            return error.during(self.call.get().name);
         }
         tracing::info!(rank = self.rank, kind = ?error.kind(), "{} failed: {error}", self.describe_call());
         self.announce(&error);
-        // Here and now, since the program may be about to exit.
+        // The trace is written on this thread, since the program may be about to exit.
         control.node.write_trace_after_failure();
-        let error = self.hand_out(error);
+        let error = self.export_failure(error);
         match error.kind() {
-            // These name their calls themselves, because other ranks pass them on.
+            // These errors name their calls themselves, because other ranks pass them on.
             ErrorKind::Timeout | ErrorKind::Mismatch => error,
             _ => error.during(self.describe_call()),
         }
     }
 }
 
+/// Fails in a child that was forked after `birth`.
 #[inline]
 pub(crate) fn check_process(birth: Birth) -> Result<()> {
     require!(birth.is_here(), "this is a forked child, and the communicator belongs to its parent; connect anew here");

@@ -6,9 +6,10 @@ use std::fmt;
 pub(crate) enum CallProgress {
     #[default]
     Unknown,
-    /// Of a collective.
+    /// A collective has finished `done` of its segments.
     Segments { done: usize, of: usize },
-    /// Of a message whose send and receive have met, so that only the network can hold it up.
+    /// A message has moved `done` of its bytes. Its send and receive have been matched, so only the network can hold it
+    /// up.
     Message { is_send: bool, done: usize, of: usize },
 }
 
@@ -18,7 +19,7 @@ impl CallProgress {
     }
 }
 
-/// As the end of a sentence.
+/// Formats the progress as a clause to append to an error message, or as nothing if there is none worth telling.
 impl fmt::Display for CallProgress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {

@@ -3,35 +3,39 @@
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
-use super::pace::Step;
+use super::backoff::Step;
 use super::{CallProgress, Context};
 use crate::bootstrap::config::Interrupt;
 use crate::group::control::{Awaited, Track};
 use crate::platform::sync;
 use crate::types::error::{Error, Result};
 
-/// Polls before the clock is first read. A few microseconds when a poll is a load from memory.
+/// How many polls come before the clock is first read. They take a few microseconds when a poll is a load from memory.
 const SPINS: u32 = 128;
-/// Every sleep is this short, so nothing has to wake the sleeper for an abort or a death.
+/// No sleep is longer than this, so nothing has to wake the sleeper for an abort or a death.
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);
 const SHORTEST_SLEEP: Duration = Duration::from_micros(200);
-/// Nothing wakes us when a device is done.
+/// The longest sleep while waiting for a device, which is shorter because nothing wakes us when a device is done.
 const DEVICE_SLEEP: Duration = Duration::from_millis(1);
 /// How long a call goes on after hearing of a failure elsewhere. What it needs may already be on its way.
 pub(super) const GRACE: Duration = Duration::from_millis(15);
 /// A shorter stall is an ordinary part of a call, and no reason to time it.
 const RECORDED_FROM: Duration = Duration::from_micros(50);
+/// After this long with no progress, a wait counts as long and requests the awaited rank's status.
 const FIRST_ASK_AFTER: Duration = Duration::from_millis(50);
 const ASK_AT_LEAST_EVERY: Duration = Duration::from_secs(1);
 /// A call counts as moving data for this long after it last did, or for a quarter of its timeout.
 const FLOWING_FOR: Duration = Duration::from_secs(1);
 
-/// A stretch of waiting with no progress.
+/// A period of waiting with no progress.
 struct Stall {
     since: Instant,
+    /// The rank whose status was last requested.
     asked: Option<usize>,
+    /// How long the stall has to have lasted before the next request.
     ask_after: Duration,
-    doomed_since: Option<Instant>,
+    /// When the wait first saw a reason why it cannot finish.
+    obstacle_since: Option<Instant>,
 }
 
 /// Waits on behalf of one call. See [`Group::waiter`](crate::Group::waiter).
@@ -40,11 +44,11 @@ pub struct Waiter<'g> {
     spins: u32,
     deadline: Option<Instant>,
     /// When to ask whether the program wants to interrupt.
-    next_offer: Option<Instant>,
+    next_interrupt_check: Option<Instant>,
     stall: Option<Stall>,
     /// Whether a stall has ended since the deadline was set.
     has_resumed: bool,
-    /// For the transport to keep up to date.
+    /// How far the call has got, for the message if it times out. The transport keeps it up to date.
     pub(crate) progress: CallProgress,
 }
 
@@ -55,7 +59,7 @@ impl<'g> Waiter<'g> {
             context,
             spins: 0,
             deadline: None,
-            next_offer: None,
+            next_interrupt_check: None,
             stall: None,
             has_resumed: false,
             progress: CallProgress::Unknown,
@@ -79,12 +83,12 @@ impl<'g> Waiter<'g> {
         }
     }
 
-    /// One step of [`until`](Self::until).
+    /// Waits once after a failed poll, as [`until`](Self::until) does: it spins, yields or sleeps briefly.
     pub(crate) fn nap(&mut self, peer: Option<usize>) -> Result<()> {
         self.pause(|| peer.map_or(Awaited::Any, Awaited::Rank), 1).map(|limit| limit.map_or((), thread::sleep))
     }
 
-    /// For a waiter that serves one transfer after another.
+    /// Resets the deadline and the progress, for a waiter that serves one transfer after another.
     pub(crate) fn renew(&mut self) {
         (self.deadline, self.has_resumed, self.progress) = (None, false, CallProgress::Unknown);
     }
@@ -107,7 +111,7 @@ impl<'g> Waiter<'g> {
         blame: impl Fn() -> Option<Error>,
     ) -> Result<()> {
         while !is_done()? {
-            // A little early, so that `pause` does not get there first.
+            // `blame` runs a little before the deadline, so that `pause` does not time out first.
             if self.deadline.is_some_and(|deadline| Instant::now() + 2 * DEVICE_SLEEP >= deadline) {
                 blame().map_or(Ok(()), Err)?;
             }
@@ -119,7 +123,7 @@ impl<'g> Waiter<'g> {
         Ok(())
     }
 
-    /// To be called whenever a poll succeeds.
+    /// Ends the current stall. Call it whenever a poll succeeds.
     #[inline]
     pub(crate) fn progressed(&mut self) {
         self.spins = 0;
@@ -129,17 +133,19 @@ impl<'g> Waiter<'g> {
         }
     }
 
-    /// To be called whenever a poll fails; `cost` is about how many loads from memory that poll was worth. If it
-    /// returns a time, the caller should sleep for at most that long, in whatever way its peer can end early.
+    /// Spins or yields once, and checks for failures and the deadline. Call it whenever a poll fails; `cost` is about
+    /// how many loads from memory that poll was worth. If it returns a time, the caller should sleep for at most that
+    /// long, in whatever way its peer can end early.
     #[inline]
     pub(crate) fn pause(&mut self, awaited: impl FnOnce() -> Awaited, cost: u32) -> Result<Option<Duration>> {
         if self.spin(cost) { Ok(None) } else { self.pause_long(awaited()) }
     }
 
-    /// The quick part of [`pause`](Self::pause). Returns false if it is time for the rest.
+    /// Spins once, which is the quick part of [`pause`](Self::pause). Returns false if it is time to call `pause`
+    /// instead.
     #[inline]
     pub(crate) fn spin(&mut self, cost: u32) -> bool {
-        let spins = self.spins < SPINS && !self.context.pace.get().shares_core;
+        let spins = self.spins < SPINS && !self.context.backoff.get().shares_core;
         if spins {
             self.spins += cost;
             hint::spin_loop();
@@ -150,14 +156,17 @@ impl<'g> Waiter<'g> {
     #[inline(never)]
     fn pause_long(&mut self, awaited: Awaited) -> Result<Option<Duration>> {
         let (context, now) = (self.context, Instant::now());
-        let (control, activity) = (context.control(), context.activity.get());
-        let deadline =
-            *self.deadline.get_or_insert_with(|| sync::deadline(activity.start.unwrap_or(now), activity.timeout));
+        let (control, call) = (context.control(), context.call.get());
+        let deadline = *self.deadline.get_or_insert_with(|| sync::deadline(call.start.unwrap_or(now), call.timeout));
         if self.stall.is_none() {
-            control.set_flowing(context.track, self.has_resumed.then(|| now + FLOWING_FOR.min(activity.timeout / 4)));
+            control.set_flowing(context.track, self.has_resumed.then(|| now + FLOWING_FOR.min(call.timeout / 4)));
         }
-        let stall =
-            self.stall.get_or_insert(Stall { since: now, asked: None, ask_after: FIRST_ASK_AFTER, doomed_since: None });
+        let stall = self.stall.get_or_insert(Stall {
+            since: now,
+            asked: None,
+            ask_after: FIRST_ASK_AFTER,
+            obstacle_since: None,
+        });
         let stalled = now - stall.since;
         control.set_awaited(context.track, Some(awaited), stalled >= FIRST_ASK_AFTER);
         if context.track == Track::Calls && stalled >= RECORDED_FROM {
@@ -168,9 +177,10 @@ impl<'g> Waiter<'g> {
             if let Some(error) = control.health.own_failure() {
                 return Err(error);
             }
-            // Never on first sight: the caller has to poll once more, for what the peer sent before it went.
+            // An obstacle does not fail the call at once: the caller has to poll once more, for what the peer sent
+            // before it went.
             if let Some(error) = control.health.obstacle(awaited, context.sequence())
-                && now - *stall.doomed_since.get_or_insert(now) >= GRACE
+                && now - *stall.obstacle_since.get_or_insert(now) >= GRACE
             {
                 return Err(error);
             }
@@ -184,11 +194,11 @@ impl<'g> Waiter<'g> {
         {
             return Err(context.blame_host(peer));
         }
-        if now >= *self.next_offer.get_or_insert(now + Interrupt::ASK_EVERY) {
-            self.next_offer = None;
+        if now >= *self.next_interrupt_check.get_or_insert(now + Interrupt::ASK_EVERY) {
+            self.next_interrupt_check = None;
             control.node.interrupt.check(context.rank)?;
         }
-        if context.stay_awake(now, stalled) {
+        if context.spin_or_yield(now, stalled) {
             return Ok(None);
         }
         if stalled >= FIRST_ASK_AFTER {
@@ -199,25 +209,25 @@ impl<'g> Waiter<'g> {
                 peer.inspect(|&peer| control.ask(control.member(peer)));
             }
         }
-        let longest = if stall.doomed_since.is_some() { GRACE / 3 } else { LONGEST_SLEEP };
+        let longest = if stall.obstacle_since.is_some() { GRACE / 3 } else { LONGEST_SLEEP };
         Ok(Some((stalled / 4).clamp(SHORTEST_SLEEP, longest).min(deadline - now)))
     }
 }
 
 impl Context {
-    /// Spins or yields once, unless it is time to sleep.
-    fn stay_awake(&self, now: Instant, stalled: Duration) -> bool {
-        let mut pace = self.pace.get();
-        let step = pace.step(now, stalled);
+    /// Spins or yields once, and returns true. If it is time to sleep, it does neither and returns false.
+    fn spin_or_yield(&self, now: Instant, stalled: Duration) -> bool {
+        let mut backoff = self.backoff.get();
+        let step = backoff.step(now, stalled);
         match step {
             Step::Spin => hint::spin_loop(),
             Step::Yield => {
                 thread::yield_now();
-                pace.note_yield(now, Instant::now());
+                backoff.note_yield(now, Instant::now());
             }
             Step::Sleep => {}
         }
-        self.pace.set(pace);
+        self.backoff.set(backoff);
         step != Step::Sleep
     }
 }

@@ -5,11 +5,14 @@ use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
 
-use super::message::{Answer, Hello, Purpose};
+use super::group::Control;
+use super::handshake::{Hello, HelloReply, Purpose};
 use super::node::Node;
 use crate::bootstrap::net::{self, FramedStream, Guard, fuzz::damaged};
-use crate::group::consensus::{Ballot, Decision, Motion, Record, Report, Vote};
-use crate::group::failure::{Doing, Frame, Greeting, Member, Message, Notice, Packet, Post, Reach, Status, Voting};
+use crate::group::consensus::{AcceptorState, Decision, PaxosMessage, Promise, Reachability, ShrinkInput};
+use crate::group::failure::{
+    Frame, LinkHeader, Member, Message, Notice, Packet, Payload, Scope, Status, VoteMessage, WaitState,
+};
 use crate::types::error::error;
 use crate::types::operation::Operation;
 use crate::types::signature::Signature;
@@ -19,31 +22,39 @@ fn frames() -> Vec<Vec<u8>> {
     let call = Signature::new(Operation::Reduce, DType::F32, None, 3, 1).after(Signature::default());
     let (member, error) = (Member { node: 1, context_id: 0 }, error!(Timeout by 1, "x"));
     let decision = Decision { members: vec![(0, 1), (1, 1), (2, 1)], is_settled: false };
-    let ballot = Ballot { exclude: vec![1], blamed: vec![2], context_id: 1, is_ready: true };
-    let record = Record { round: 1, accepted: Some((0, decision.clone())) };
-    let report =
-        Report { heard: [0].into(), unheard: [1].into(), lost: [1].into(), gone: [(1, record.clone())].into() };
-    let motions = [
-        Motion::Summon { round: 1, doubted: [1].into() },
-        Motion::Vote { round: 3, vote: Vote { ballot, report, accepted: record.accepted.clone() } },
-        Motion::Propose { round: 2, decision: decision.clone() },
-        Motion::Accept { round: 0 },
+    let input = ShrinkInput { exclude: vec![1], blamed: vec![2], context_id: 1, is_ready: true };
+    let state = AcceptorState { round: 1, accepted: Some((0, decision.clone())) };
+    let reachability = Reachability {
+        reachable: [0].into(),
+        unreachable: [1].into(),
+        lost: [1].into(),
+        gone: [(1, state.clone())].into(),
+    };
+    let paxos = [
+        PaxosMessage::Prepare { round: 1, suspected: [1].into() },
+        PaxosMessage::Promise { round: 3, promise: Promise { input, reachability, accepted: state.accepted.clone() } },
+        PaxosMessage::Accept { round: 2, decision: decision.clone() },
+        PaxosMessage::Accepted { round: 0 },
     ];
-    let votings = motions.map(Voting::Motion).into_iter().chain([Voting::Record(record), Voting::Commit(decision)]);
-    let doings = [Doing::WaitingFor(member), Doing::Expecting(member), Doing::GaveUp(error.clone())];
-    let statuses = doings.map(|doing| Post::Status(Status { last_collective: Some(call), doing, is_flowing: true }));
-    let posts = [Post::Parcel { serial: 4, items: vec![vec![1, 2]] }, Post::Ask { calls: vec![call] }];
-    let notices = [Reach::Everyone, Reach::Dependants { first_missed: 1 }].map(|reach| Notice {
+    let votes =
+        paxos.map(VoteMessage::Paxos).into_iter().chain([VoteMessage::State(state), VoteMessage::Commit(decision)]);
+    let wait_states =
+        [WaitState::WaitingFor(member), WaitState::WaitingForPosted(member), WaitState::GaveUp(error.clone())];
+    let statuses = wait_states
+        .map(|wait_state| Payload::Status(Status { last_collective: Some(call), wait_state, is_flowing: true }));
+    let payloads =
+        [Payload::Exchange { serial: 4, items: vec![vec![1, 2]] }, Payload::StatusRequest { calls: vec![call] }];
+    let notices = [Scope::Everyone, Scope::Dependants { first_missed: 1 }].map(|scope| Notice {
         origin: 2,
         error: error.clone(),
-        reach,
-        accused: Some(1),
+        scope,
+        suspect: Some(1),
     });
-    (posts.into_iter().chain(statuses).map(Message::Post))
-        .chain(votings.map(|voting| Message::Shrink(0, voting)))
+    (payloads.into_iter().chain(statuses).map(Message::Payload))
+        .chain(votes.map(|vote| Message::Shrink(0, vote)))
         .chain(notices.map(Message::Notice))
-        .chain([Message::Bye { calls: Some(vec![call]) }])
-        .map(|message| Packet::Letter { from: 0, to: 0, message: Box::new(message) })
+        .chain([Message::Leave { calls: Some(vec![call]) }])
+        .map(|message| Packet::Message { from: 0, to: 0, message: Box::new(message) })
         .chain([Packet::Ping, Packet::Goodbye, Packet::Forgotten { context_id: 1 }])
         .map(|packet| Frame::Packet(0, packet))
         .chain([Frame::Ready, Frame::Ack(3)])
@@ -53,18 +64,19 @@ fn frames() -> Vec<Vec<u8>> {
 
 const SECRET: &str = "0123456789abcdef";
 
-/// Calls rank 0 as rank 2, and returns the link with the answer.
-fn call(node: &Node, to: usize, purpose: Purpose) -> (FramedStream, Option<Answer>) {
+/// Dials rank 0 as rank 2, and returns the link with the reply.
+fn dial(node: &Node<Control>, to: usize, purpose: Purpose) -> (FramedStream, Option<HelloReply>) {
     let guard = Guard::new(Some(SECRET), None).unwrap().for_job(node.roster.job);
-    let mut channel = FramedStream::dial(node.roster.addresses[0], &guard).unwrap();
-    channel.send(&Hello { job: node.roster.job, from: 2, to, purpose });
-    let answer = channel.receive_by(FramedStream::MEMBER_LIMIT, Instant::now() + Duration::from_secs(20));
-    (channel, answer.ok().flatten())
+    let mut framed = FramedStream::dial(node.roster.addresses[0], &guard).unwrap();
+    framed.send(&Hello { job: node.roster.job, from: 2, to, purpose });
+    let answer = framed.receive_by(FramedStream::MEMBER_LIMIT, Instant::now() + Duration::from_secs(20));
+    (framed, answer.ok().flatten())
 }
 
-/// The control thread reads its links before it answers a call, so by then it has read what was sent before.
-fn is_answering(node: &Node) -> bool {
-    call(node, 1, Purpose::Control(Greeting { serial: 0, packets: 0 })).1 == Some(Answer::Stranger)
+/// Whether the control thread replies to a new connection. It reads its links first, so by then it has read what was
+/// sent before.
+fn is_answering(node: &Node<Control>) -> bool {
+    dial(node, 1, Purpose::Control(LinkHeader { serial: 0, packets: 0 })).1 == Some(HelloReply::WrongRank)
 }
 
 proptest! {
@@ -84,7 +96,7 @@ proptest! {
 }
 
 proptest! {
-    // These take a job each.
+    // Each of these cases starts a job, so there are few.
     #![proptest_config(ProptestConfig { cases: 8, max_shrink_iters: 0, ..Default::default() })]
 
     #[test]
@@ -97,9 +109,9 @@ proptest! {
         let Ok(comms) = crate::connect_local(&config, 3) else { return Err(TestCaseError::reject("connecting was slow")) };
         let node = comms[0].group().context.control().node.clone();
         // The serial number outdates the real rank's link.
-        let (mut link, answer) = call(&node, 0, Purpose::Control(Greeting { serial: 1000, packets: 0 }));
-        prop_assert!(answer == Some(Answer::Welcome));
-        let _lane = call(&node, 0, Purpose::Lane { from_context_id: lane.0, to_context_id: lane.1, id: lane.2 });
+        let (mut link, answer) = dial(&node, 0, Purpose::Control(LinkHeader { serial: 1000, packets: 0 }));
+        prop_assert!(answer == Some(HelloReply::Accepted));
+        let _lane = dial(&node, 0, Purpose::Lane { from_context_id: lane.0, to_context_id: lane.1, id: lane.2 });
         for frame in bodies.iter().filter_map(|body| net::decode::<Frame>(body)) {
             // Only the packet with the next number is taken, and the real rank has used up some.
             let numbered = |number| match frame.clone() {
@@ -117,7 +129,7 @@ proptest! {
                 comm
             });
             let (threads, start) = (comms.into_iter().map(|comm| (comm.abort_handle(), act(comm))).collect::<Vec<_>>(), Instant::now());
-            // A false rank can keep a shrink going for a minute.
+            // Forged frames can keep a shrink going for a minute.
             while !threads.iter().all(|(_, thread)| thread.is_finished()) {
                 thread::sleep(Duration::from_millis(2));
                 threads.iter().filter(|_| start.elapsed() > Duration::from_millis(100)).for_each(|(handle, _)| handle.abort());

@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use super::history::History;
 use super::monitor::Monitor;
-use crate::group::consensus::{Ballot, Outcome};
+use crate::group::consensus::{Outcome, ShrinkInput};
 use crate::group::failure::{Awaited, GroupState, Machine, Members};
 use crate::types::error::Error;
 use crate::types::signature::Signature;
 
+/// Forwards to the failure machine for one group. [`GroupState`] and [`Machine`] document the methods of the same
+/// names.
 pub(crate) struct Health {
     pub rank: usize,
     context_id: u64,
@@ -19,7 +21,7 @@ pub(crate) struct Health {
     monitor: Arc<Monitor>,
 }
 
-/// Questions.
+/// Queries.
 impl Health {
     fn read<T: Default>(&self, read: impl FnOnce(&GroupState) -> T) -> T {
         self.monitor.read(|machine| machine.group(self.context_id).map(read).unwrap_or_default())
@@ -74,8 +76,8 @@ impl Health {
         self.monitor.read(|machine| machine.may_receive(self.context_id, peer))
     }
 
-    pub fn patience(&self) -> Duration {
-        self.monitor.read(Machine::patience)
+    pub fn reply_timeout(&self) -> Duration {
+        self.monitor.read(Machine::reply_timeout)
     }
 
     pub fn first_unlinked(&self) -> Option<usize> {
@@ -127,8 +129,8 @@ impl Health {
         self.change(|group| group.leave(self.history.recent()));
     }
 
-    pub fn begin_vote(&self, vote: u32, candidates: Vec<usize>, ballot: Ballot, timeout: Duration) {
-        self.monitor.change(|machine| machine.begin_vote(self.context_id, vote, candidates, ballot, timeout));
+    pub fn begin_vote(&self, vote: u32, candidates: Vec<usize>, input: ShrinkInput, timeout: Duration) {
+        self.monitor.change(|machine| machine.begin_vote(self.context_id, vote, candidates, input, timeout));
     }
 }
 

@@ -1,4 +1,4 @@
-//! The latest collectives of a rank. The caller's thread writes them with no lock, and the control thread reads them.
+//! The latest collectives of a rank. The calling thread writes them with no lock, and the control thread reads them.
 
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
@@ -16,7 +16,8 @@ impl Default for History {
 }
 
 impl History {
-    /// The first word holds the sequence number, so it doubles as the entry's version; zero means being written.
+    /// Adds a collective. The first word holds the sequence number, so it doubles as the entry's version, and is zero
+    /// while the entry is being written.
     #[inline]
     pub fn record(&self, call: Signature) {
         let entry = &self.0[call.sequence() as usize % LENGTH];
@@ -27,7 +28,7 @@ impl History {
         entry[0].store(call.0[0], Ordering::Release);
     }
 
-    /// Oldest first.
+    /// Returns the collectives that are still remembered, oldest first.
     pub fn recent(&self) -> Vec<Signature> {
         let read = |entry: &[AtomicU64; 3]| {
             let words = [0, 1, 2].map(|word| entry[word].load(Ordering::Acquire));
@@ -38,7 +39,7 @@ impl History {
         calls
     }
 
-    /// The first call on which this rank and `peer` differ, if both still remember one.
+    /// Returns the error for the first collective on which this rank and `peer` differ, if both still remember one.
     pub fn compare(&self, rank: usize, peer: usize, theirs: &[Signature]) -> Option<Error> {
         self.recent().into_iter().find_map(|ours| {
             let &theirs = theirs.iter().find(|theirs| theirs.sequence() == ours.sequence())?;
@@ -47,6 +48,7 @@ impl History {
     }
 }
 
+/// The error for two ranks whose signatures of the same collective differ.
 pub(crate) fn mismatch(rank: usize, ours: Signature, peer: usize, theirs: Signature) -> Error {
     if ours.same_arguments(theirs) {
         return error!(Mismatch by peer, "rank {rank} and rank {peer} disagreed on a collective before {ours}");

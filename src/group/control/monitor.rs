@@ -8,12 +8,13 @@ use crate::platform::os::fork::Birth;
 use crate::platform::os::poll::Waker;
 use crate::platform::sync::lock;
 
-/// The closures that are given the machine must not log or drop a group, since either may need the machine again.
+/// The failure machine behind a lock. The closures that are given the machine must not log or drop a group, since
+/// either may need the machine again.
 pub(super) struct Monitor {
     machine: Mutex<Machine>,
     epoch: Instant,
     pub birth: Birth,
-    /// That of the control thread. A job of one rank has none.
+    /// Wakes the control thread, which a job of one rank does not have.
     pub waker: Option<Waker>,
 }
 
@@ -26,7 +27,8 @@ impl Monitor {
         read(&lock(&self.machine))
     }
 
-    /// For callers. The control thread carries out what comes of it.
+    /// Changes the machine from one of the program's threads, and wakes the control thread to carry out the resulting
+    /// actions.
     pub fn change<T>(&self, change: impl FnOnce(&mut Machine) -> T) -> T {
         let result = self.run(change);
         match &self.waker {
@@ -36,7 +38,7 @@ impl Monitor {
         result
     }
 
-    /// For the control thread, which needs no waking.
+    /// Changes the machine without waking the control thread, which is for that thread's own use.
     pub fn run<T>(&self, change: impl FnOnce(&mut Machine) -> T) -> T {
         let mut machine = lock(&self.machine);
         machine.advance(self.epoch.elapsed());
@@ -50,7 +52,7 @@ impl Monitor {
         std::mem::swap(actions, &mut lock(&self.machine).actions);
     }
 
-    /// A time as a number that fits an atomic.
+    /// Converts a time to a number that fits an atomic: the microseconds since the monitor was created.
     pub fn stamp(&self, time: Instant) -> u64 {
         time.saturating_duration_since(self.epoch).as_micros() as u64
     }

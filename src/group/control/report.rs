@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use super::Control;
+use super::group::Control;
 use super::node::Node;
-use crate::group::failure::Doing;
+use crate::group::failure::WaitState;
 use crate::group::trace::{Failure, GroupTrace};
 use crate::types::error::{Result, error};
 
@@ -13,7 +13,7 @@ impl Control {
         let own = self.health.own_failure().filter(|_| !self.health.has_only_withdrawn());
         let failure = own.or_else(|| self.health.fatal()).map(|error| self.export(error));
         let waiting_for = match self.long_wait() {
-            Doing::WaitingFor(member) | Doing::Expecting(member) => Some(member.node),
+            WaitState::WaitingFor(member) | WaitState::WaitingForPosted(member) => Some(member.node),
             _ => None,
         };
         GroupTrace {
@@ -26,14 +26,15 @@ impl Control {
     }
 }
 
-impl Node {
+impl Node<Control> {
     pub fn write_trace(&self) -> Result<PathBuf> {
         let unset = || error!(InvalidArgument, "trace_dir (ANYCCL_TRACE_DIR) is not set; expected a folder");
-        let groups = || self.known_groups().iter().map(|control| control.trace()).collect();
+        let groups = || self.groups.all().iter().map(|control| control.trace()).collect();
         self.traces.as_ref().ok_or_else(unset)?.write(self.roster.hosts.len(), groups)
     }
 
-    /// A trace that cannot be written must not hide the failure that it is about.
+    /// Writes the trace, if a folder is set. An error is only logged, since it must not hide the failure that the trace
+    /// is about.
     pub fn write_trace_after_failure(&self) {
         if let Some(Err(error)) = self.traces.as_ref().map(|_| self.write_trace()) {
             tracing::warn!("{error}");

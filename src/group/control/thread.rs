@@ -1,43 +1,46 @@
 //! The control thread's event loop. It never blocks on any one peer.
 
 use std::collections::{HashMap, HashSet};
-use std::io;
 use std::net::IpAddr;
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::lanes::Lanes;
-use super::links::{Event, Links, setback};
-use super::message::{Answer, Hello, Purpose};
-use super::node::{Command, ContextLookup, Node};
+use super::command::Command;
+use super::dialler::{Dialler, watch_for};
+use super::group::Control;
+use super::group_table::Lookup;
+use super::handshake::{Hello, HelloReply, Purpose};
+use super::lanes::{self, Lanes};
+use super::links::{Event, Links, classify_failure};
+use super::node::Node;
+use super::router::Router;
 use super::stopping::Stopping;
-use crate::bootstrap::net::{FramedStream, Guard, Listener};
-use crate::group::failure::{Action, Greeting, Member, Notice, Reach, link_timeout};
+use crate::bootstrap::net::{FramedStream, Listener};
+use crate::group::failure::{Action, LinkHeader, Machine, Member, Notice, Scope};
 use crate::platform::os::poll::PollSet;
-use crate::platform::os::socket::{self, Watch};
+use crate::platform::os::socket;
 use crate::platform::sync::lock;
 use crate::types::error::error;
 
-pub(super) struct Thread<'a> {
-    pub node: &'a Node,
-    guard: Guard,
-    pub links: Links,
-    pub lanes: Lanes,
-    /// Our context ids, and who owes them an answer. Asking a stopped rank again and again would fill its socket.
-    pub asked: HashSet<(u64, Member)>,
-    /// The nodes that are out of reach, by the address of their host, which one warning is enough for.
+struct Thread<'a> {
+    node: &'a Node<Control>,
+    dialler: Dialler<'a>,
+    router: Router<'a>,
+    links: Links,
+    lanes: Lanes,
+    /// The nodes that are out of reach, by the address of their host, so that each host gets only one warning.
     silent: HashMap<IpAddr, HashSet<usize>>,
+    /// An empty list to exchange for the machine's actions. It is kept to save allocating one each time.
     actions: Vec<Action>,
     is_trace_due: bool,
-    pub stopping: Option<Stopping>,
+    stopping: Option<Stopping>,
 }
 
-pub(super) fn run(node: &Node, mut listener: Listener) {
+/// Runs the control thread until it has been told to stop and has said goodbye.
+pub(super) fn run(node: &Node<Control>, mut listener: Listener) {
     let Some(waker) = &node.monitor.waker else { return };
-    let (links, lanes, asked, silent, actions, is_trace_due, stopping) = Default::default();
-    let guard = listener.guard.clone();
-    let mut thread = Thread { node, guard, links, lanes, asked, silent, actions, is_trace_due, stopping };
+    let (links, lanes, silent, actions, is_trace_due, stopping) = Default::default();
+    let (dialler, router) = (Dialler::new(node, listener.guard.clone()), Router::new(node));
+    let mut thread = Thread { node, dialler, router, links, lanes, silent, actions, is_trace_due, stopping };
     let (mut poll, mut commands) = (PollSet::default(), Vec::with_capacity(64));
     loop {
         poll.clear();
@@ -50,21 +53,22 @@ pub(super) fn run(node: &Node, mut listener: Listener) {
         waker.reset();
 
         thread.links.read(&poll);
-        // Before any new link is greeted, or the end of the old one would be taken for that of the new.
+        // The machine runs before any new link is accepted, or the end of the old one would be taken for that of the
+        // new.
         thread.run_machine();
         match listener.admit() {
-            Ok(callers) => callers.into_iter().for_each(|(hello, channel)| thread.greet(&hello, channel)),
+            Ok(incoming) => incoming.into_iter().for_each(|(hello, framed)| thread.accept(&hello, framed)),
             Err(cause) => {
-                for control in node.live_groups() {
+                for control in node.groups.live() {
                     control.health.raise(error!(Backend by control.health.rank, "cannot accept a connection: {cause}"));
                 }
-                // The caller is still there, so without a pause this loop would spin.
+                // The connection is still waiting to be accepted, so without a pause this loop would spin.
                 std::thread::sleep(Duration::from_millis(10));
             }
         }
         std::mem::swap(&mut commands, &mut *lock(&node.commands));
-        commands.drain(..).for_each(|command| thread.obey(command));
-        thread.tend_lanes(&poll);
+        commands.drain(..).for_each(|command| thread.execute(command));
+        thread.lanes.advance(&thread.dialler, &poll);
         thread.carry_out_actions();
         if std::mem::take(&mut thread.is_trace_due) {
             node.write_trace_after_failure();
@@ -76,19 +80,19 @@ pub(super) fn run(node: &Node, mut listener: Listener) {
 }
 
 impl Thread<'_> {
-    fn obey(&mut self, command: Command) {
+    fn execute(&mut self, command: Command<Control>) {
         match command {
-            Command::Send(control, to, post) => {
-                self.post(control.context_id(), to, post);
+            Command::Send(control, to, payload) => {
+                self.router.send(control.context_id(), to, payload);
                 self.carry_out_actions();
-                control.mailroom.posted.fetch_add(1, Ordering::Release);
+                control.inbox.note_exchange_sent();
             }
-            Command::Ask(control, peer) => self.ask(&control, peer),
+            Command::RequestStatus(control, peer) => self.router.request_status(&control, peer),
             Command::OpenLane(control, peer, lane) => self.lanes.open(control, peer, lane),
-            Command::StepProtocol(control) => self.step_protocol(&control, None),
+            Command::StepProtocol(control) => self.router.step_protocol(&control, None),
             Command::Leave(control) => {
                 control.health.leave();
-                self.asked.retain(|&(context_id, _)| context_id != control.context_id());
+                self.router.forget_group(control.context_id());
                 self.carry_out_actions();
                 self.lanes.close_all(&control);
             }
@@ -97,12 +101,26 @@ impl Thread<'_> {
         }
     }
 
-    fn run_machine(&mut self) {
-        let events = self.links.events.drain(..);
-        self.node.monitor.run(|machine| events.for_each(|(node, event)| event.tell(node, machine)));
+    /// Takes the next step towards stopping, if that has been requested. Returns whether the thread may end.
+    fn may_stop(&mut self) -> bool {
+        let Some(mut stopping) = self.stopping.take() else { return false };
+        if stopping.is_goodbye_due(self.node, &self.links, &self.lanes) {
+            self.node.monitor.run(Machine::say_goodbye);
+            self.carry_out_actions();
+            stopping.note_goodbye(&self.node.monitor);
+        }
+        let is_done = stopping.is_done(&self.node.monitor, &self.links);
+        self.stopping = Some(stopping);
+        is_done
     }
 
-    pub fn carry_out_actions(&mut self) {
+    /// Tells the failure machine what has happened on the control links.
+    fn run_machine(&mut self) {
+        let events = self.links.events.drain(..);
+        self.node.monitor.run(|machine| events.for_each(|(node, event)| event.apply(node, machine)));
+    }
+
+    fn carry_out_actions(&mut self) {
         let mut actions = std::mem::take(&mut self.actions);
         loop {
             self.node.monitor.take_actions(&mut actions);
@@ -119,14 +137,14 @@ impl Thread<'_> {
 
     fn carry_out(&mut self, action: Action) {
         match action {
-            Action::Dial { node, greeting } => self.open_link(node, greeting),
+            Action::Dial { node, header } => self.open_link(node, header),
             Action::Write { node, frame } => self.links.write(node, &frame),
             Action::Close { node } => self.links.reset_outgoing(node),
-            Action::Deliver { from, context_id, post } => self.deliver(from, context_id, post),
+            Action::Deliver { from, context_id, payload } => self.router.deliver(from, context_id, payload),
             Action::ReportFailure { context_id, notice } => self.report_failure(context_id, &notice),
             Action::ReportDeparture { from, context_id } => {
-                if let ContextLookup::Live(control) = self.node.context_id(context_id) {
-                    control.rank_of(from).inspect(|&peer| control.stop_writing_to(peer));
+                if let Lookup::Live(control) = self.node.groups.get(context_id) {
+                    control.rank_of(from).inspect(|&peer| control.lanes.stop_writing_to(peer));
                 }
             }
             Action::ReportSilence { node, is_refusing } => self.report_silence(node, is_refusing),
@@ -138,14 +156,14 @@ impl Thread<'_> {
             Action::ReportGone { node } => {
                 self.end_silence(node);
                 self.links.close_incoming(node);
-                self.asked.retain(|(_, member)| member.node != node);
+                self.router.forget_node(node);
             }
         }
     }
 
     fn report_failure(&mut self, context_id: u64, notice: &Notice) {
-        self.is_trace_due |= notice.reach == Reach::Everyone;
-        if let ContextLookup::Live(control) = self.node.context_id(context_id) {
+        self.is_trace_due |= notice.scope == Scope::Everyone;
+        if let Lookup::Live(control) = self.node.groups.get(context_id) {
             let (rank, group) = (control.health.rank, &control.membership.name);
             tracing::debug!(rank, group, origin = notice.origin, "learned of a failure: {}", notice.error);
         }
@@ -163,62 +181,36 @@ impl Thread<'_> {
         }
     }
 
-    /// Returns the node's host, if no other node there is out of reach.
+    /// Notes that `node` is no longer silent. Returns its host, if it was the last node there that was out of reach.
     fn end_silence(&mut self, node: usize) -> Option<IpAddr> {
         let host = self.node.roster.addresses[node].ip();
         let nodes = self.silent.get_mut(&host)?;
         (nodes.remove(&node) && nodes.is_empty()).then_some(host)
     }
 
-    fn control_watch(&self) -> Watch {
-        Watch::Control(link_timeout(self.node.host_timeout))
-    }
-
-    fn open_link(&mut self, node: usize, greeting: Greeting) {
+    fn open_link(&mut self, node: usize, header: LinkHeader) {
         self.links.reset_outgoing(node);
-        let serial = greeting.serial;
-        match self.dial(node, Purpose::Control(greeting)) {
-            Ok(channel) => self.links.add_outgoing(node, serial, channel),
-            Err(cause) => self.links.events.push((node, Event::Progress { serial, progress: setback(&cause) })),
+        let serial = header.serial;
+        match self.dialler.dial(node, Purpose::Control(header)) {
+            Ok(framed) => self.links.add_outgoing(node, serial, framed),
+            Err(cause) => self.links.events.push((node, Event::Update { serial, update: classify_failure(&cause) })),
         }
     }
 
-    /// If this process is short of descriptors or memory, that fails the groups which it shares with `node`.
-    pub fn dial(&self, node: usize, purpose: Purpose) -> io::Result<FramedStream> {
-        let watch = match purpose {
-            Purpose::Control(_) => self.control_watch(),
-            Purpose::Lane { .. } => Watch::Data(self.node.host_timeout),
-        };
-        let roster = &self.node.roster;
-        let mut channel =
-            FramedStream::dial_watched(roster.addresses[node], &self.guard, watch).inspect_err(|cause| {
-                let groups = if socket::is_exhaustion(cause) { self.node.live_groups() } else { Vec::new() };
-                let member = |control: &Arc<super::Control>| {
-                    control.rank_of_node(node).filter(|&peer| !control.health.has_left(peer))
-                };
-                for (control, peer) in groups.iter().filter_map(|control| Some((control, member(control)?))) {
-                    let rank = control.health.rank;
-                    control.health.raise(error!(Backend by rank, "cannot open a connection to rank {peer}: {cause}"));
-                }
-            })?;
-        channel.send(&Hello { job: roster.job, from: self.node.rank, to: node, purpose });
-        Ok(channel)
-    }
-
-    fn greet(&mut self, hello: &Hello, mut channel: FramedStream) {
+    fn accept(&mut self, hello: &Hello, mut framed: FramedStream) {
         let &Hello { job, from: node, to, purpose } = hello;
         if job != self.node.roster.job || to != self.node.rank {
-            return channel.send(&Answer::Stranger);
+            return framed.send(&HelloReply::WrongRank);
         }
         match purpose {
-            Purpose::Control(greeting) => {
-                if self.node.monitor.run(|machine| machine.greet(node, greeting)) {
-                    let _ = socket::watch(channel.stream(), self.control_watch());
-                    self.links.add_incoming(node, channel);
+            Purpose::Control(header) => {
+                if self.node.monitor.run(|machine| machine.accept_link(node, header)) {
+                    let _ = socket::watch(framed.stream(), watch_for(self.node, purpose));
+                    self.links.add_incoming(node, framed);
                 }
             }
             Purpose::Lane { from_context_id, to_context_id, id } => {
-                self.answer_lane(Member { node, context_id: from_context_id }, to_context_id, id, channel);
+                lanes::accept(self.node, Member { node, context_id: from_context_id }, to_context_id, id, framed);
             }
         }
     }

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::message::{Members, Message, Notice, Reach};
-use super::peer::Standing;
+use super::members::Members;
+use super::message::{Destination, Message, Notice, Scope};
+use super::peer::Liveness;
 use super::peers::Peers;
-use super::shrinking::Shrinking;
+use super::votes::Votes;
 use crate::group::consensus::{Contact, View};
 use crate::types::error::{Error, ErrorKind, error};
 use crate::types::signature::Signature;
@@ -20,11 +21,12 @@ use crate::types::signature::Signature;
 pub(crate) enum Awaited {
     Any,
     Rank(usize),
-    /// Over a link that will itself tell when the rank has no more to send, which may be well after it has left.
+    /// This rank, over a data link. The link will itself tell when the rank has no more to send, which may be well
+    /// after it has left.
     Link(usize),
-    /// Any rank, while some such link is open.
+    /// Any rank, while some data link of the kind in [`Link`](Self::Link) is open.
     AnyLink,
-    /// Its own device, or a vendor's library, which may in turn be waiting for any rank.
+    /// The caller's own device, or a vendor's library, which may in turn be waiting for any rank.
     Device,
 }
 
@@ -37,48 +39,45 @@ impl Awaited {
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum To {
-    Rank(usize),
-    /// The members that this rank has ever written to.
-    Neighbours,
-}
-
-/// A notice that waits until its accusation, or an earlier notice's, has been checked.
+/// A notice that takes effect only once its suspect, and those of all earlier notices, have been checked.
 struct Pending {
     notice: Notice,
-    /// When the accused, and then the origin, were asked for a sign of life.
+    /// When the suspect, and then the origin, were pinged.
     probed_at: [Option<Duration>; 2],
 }
 
+/// What the failure machine knows about one group.
 pub(crate) struct GroupState {
     pub(super) rank: usize,
     pub(super) members: Arc<Members>,
-    /// Whether anything below is set. The data path reads only this.
+    /// Whether any rank has failed or left. The data path reads only this flag.
     troubled: Arc<AtomicBool>,
     /// Why this rank's communicator is poisoned.
     own: Option<Error>,
-    /// Whether that is by its own choice, between calls.
+    /// Whether this rank has poisoned its communicator by its own choice, between calls.
     has_withdrawn: bool,
-    /// What the others have to be told about that, if it is not `fatal`.
+    /// What the others have to be told about this rank's own failure, if that is not in `fatal`.
     own_notice: Option<Notice>,
+    /// The failure that ends the group for every rank.
     fatal: Option<Notice>,
     pending: VecDeque<Pending>,
-    /// The first collective that cannot complete.
-    doomed: Option<(u64, Error)>,
+    /// The sequence number of the first collective that cannot complete, and the reason.
+    first_failed_collective: Option<(u64, Error)>,
     /// Ranks that have left or died, with their last calls if they said so and still knew them.
     left: BTreeMap<usize, Option<Vec<Signature>>>,
-    /// See [`Standing::Missing`].
+    /// The ranks that are [`Liveness::Missing`].
     missing: BTreeSet<usize>,
     /// Ranks that make no more calls, why not, and the first collective that they miss.
-    stranded: BTreeMap<usize, (Error, u64)>,
+    inactive: BTreeMap<usize, (Error, u64)>,
     /// This rank's last calls, once it has left.
-    farewell: Option<Vec<Signature>>,
-    pub(super) shrinking: Shrinking,
-    /// These three are for the machine to act on.
-    pub(super) outbox: Vec<(To, Message)>,
+    last_calls: Option<Vec<Signature>>,
+    pub(super) votes: Votes,
+    /// The messages that the machine has yet to send.
+    pub(super) outbox: Vec<(Destination, Message)>,
+    /// The nodes that the machine has yet to ping.
     pub(super) probes: Vec<usize>,
-    pub(super) news: Vec<Notice>,
+    /// The notices that have taken effect, which the machine has yet to report.
+    pub(super) confirmed: Vec<Notice>,
 }
 
 /// What a caller can ask.
@@ -104,7 +103,8 @@ impl GroupState {
     pub fn fatal(&self) -> Option<Error> {
         let Notice { origin, error, .. } = self.fatal.clone()?;
         Some(match error.kind() {
-            // From another rank's `connect`. Here it ends a call that is under way, so it is no refusal.
+            // The refusal comes from another rank's `connect`. Here it ends a call that is under way, so it is no
+            // refusal.
             _ if error.is_refusal() => error!(Backend by origin, "on rank {origin}: {error}"),
             _ if origin == self.rank => error,
             ErrorKind::Mismatch if error.peer() == Some(self.rank) => error.with_peer(origin),
@@ -130,34 +130,35 @@ impl GroupState {
         if self.fatal.is_some() || self.is_checking() {
             return self.fatal();
         }
-        let stranded = |peer: usize| {
-            let (error, first_missed) = self.stranded.get(&peer)?;
+        let inactive = |peer: usize| {
+            let (error, first_missed) = self.inactive.get(&peer)?;
             let is_needed = collective.is_none_or(|sequence| sequence >= *first_missed);
             is_needed.then(|| error.clone())
         };
         let departed = |peer: usize| {
             (self.left.get(&peer).and_then(|calls| compare(peer, calls.as_deref()?)))
-                .or_else(|| self.stranded.get(&peer).map(|(error, _)| error.clone()))
+                .or_else(|| self.inactive.get(&peer).map(|(error, _)| error.clone()))
                 .unwrap_or_else(|| error!(PeerLost by peer, "rank {peer} has left, but this call needs it"))
         };
-        let absent = |peer: usize| stranded(peer).or_else(|| self.has_left(peer).then(|| departed(peer)));
+        let absent = |peer: usize| inactive(peer).or_else(|| self.has_left(peer).then(|| departed(peer)));
         let absence = match awaited {
             Awaited::Rank(peer) => absent(peer),
-            Awaited::Link(peer) => stranded(peer),
+            Awaited::Link(peer) => inactive(peer),
             Awaited::AnyLink | Awaited::Device => None,
             Awaited::Any if self.first_present().is_some() => None,
             Awaited::Any => absent(usize::from(self.rank == 0)),
         };
-        let doomed = self.doomed.as_ref().filter(|(first, _)| collective >= Some(*first));
-        absence.or(doomed.map(|(_, error)| error.clone()))
+        let first_failed_collective =
+            self.first_failed_collective.as_ref().filter(|(first, _)| collective >= Some(*first));
+        absence.or(first_failed_collective.map(|(_, error)| error.clone()))
     }
 
     /// The lowest other rank that, for all we know, could still send.
     pub fn first_present(&self) -> Option<usize> {
-        self.others().find(|peer| !self.has_left(*peer) && !self.stranded.contains_key(peer))
+        self.others().find(|peer| !self.has_left(*peer) && !self.inactive.contains_key(peer))
     }
 
-    /// A rank that has left before making this collective.
+    /// Returns a rank that has left before making the collective with this sequence number.
     pub fn left_before(&self, sequence: u64) -> Option<usize> {
         let is_behind = |calls: &Vec<Signature>| calls.iter().all(|call| call.sequence() < sequence);
         self.left.iter().find(|(_, calls)| calls.as_ref().is_some_and(is_behind)).map(|entry| *entry.0)
@@ -173,7 +174,7 @@ impl GroupState {
 
     /// Whether `peer` may yet make a call that needs what this rank has sent it.
     pub(super) fn may_receive(&self, peer: usize) -> bool {
-        self.fatal.is_none() && !self.has_left(peer) && !self.stranded.contains_key(&peer)
+        self.fatal.is_none() && !self.has_left(peer) && !self.inactive.contains_key(&peer)
     }
 }
 
@@ -183,48 +184,50 @@ impl GroupState {
     /// or else the next.
     pub(super) fn fail(&mut self, error: Error, first_missed: u64, peers: &Peers) {
         let is_alike = |other: &Error| (other.kind(), other.job_peer()) == (error.kind(), error.job_peer());
-        // A rank that died is always `fatal`, so these go back to one that stopped in good order.
-        let stems_from_leaving = self.stranded.values().any(|(theirs, _)| is_alike(theirs))
+        // A death is always `fatal`, so an error of either of these kinds goes back to a rank that stopped in good
+        // order.
+        let stems_from_leaving = self.inactive.values().any(|(theirs, _)| is_alike(theirs))
             || (error.kind() == ErrorKind::PeerLost && error.peer().is_some_and(|peer| self.has_left(peer)));
         if stems_from_leaving {
-            return self.poison(error, Reach::Dependants { first_missed }, None);
+            return self.poison(error, Scope::Dependants { first_missed }, None);
         }
         let culprit =
             if error.has_job_peer() { error.job_peer() } else { error.peer().and_then(|peer| self.node_of(peer)) };
         let may_be_silent = matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost);
-        self.poison(error, Reach::Everyone, culprit.filter(|&node| may_be_silent && peers.is_slow(node)));
+        self.poison(error, Scope::Everyone, culprit.filter(|&node| may_be_silent && peers.is_slow(node)));
     }
 
     /// As [`fail`](Self::fail), for a rank that is in no call and has done its part in all that it made.
     pub fn withdraw(&mut self, reason: Error, first_missed: u64) {
         self.has_withdrawn |= !self.has_failed();
-        self.poison(self.fatal().unwrap_or(reason), Reach::Dependants { first_missed }, None);
+        self.poison(self.fatal().unwrap_or(reason), Scope::Dependants { first_missed }, None);
     }
 
-    /// Ends the group for everyone.
+    /// Ends the group for every rank.
     pub fn raise(&mut self, error: Error) {
-        self.learn(Notice { origin: self.rank, error, reach: Reach::Everyone, accused: None });
+        self.learn(Notice { origin: self.rank, error, scope: Scope::Everyone, suspect: None });
     }
 
+    /// Tells the neighbours that this rank has left, and that `calls` were its last collectives.
     pub fn leave(&mut self, calls: Vec<Signature>) {
-        if self.farewell.is_none() {
-            self.outbox.push((To::Neighbours, Message::Bye { calls: Some(calls.clone()) }));
-            self.farewell = Some(calls);
+        if self.last_calls.is_none() {
+            self.outbox.push((Destination::Neighbours, Message::Leave { calls: Some(calls.clone()) }));
+            self.last_calls = Some(calls);
             self.pending.clear();
-            self.shrinking.stop();
+            self.votes.stop();
         }
     }
 
-    fn poison(&mut self, error: Error, reach: Reach, accused: Option<usize>) {
-        self.trouble();
+    fn poison(&mut self, error: Error, scope: Scope, suspect: Option<usize>) {
+        self.mark_troubled();
         if self.own.is_some() {
             return;
         }
         self.own = Some(error.clone());
         if self.fatal.is_none() {
-            let notice = Notice { origin: self.rank, error, reach, accused };
-            self.outbox.push((To::Neighbours, Message::Notice(notice.clone())));
-            *(if reach == Reach::Everyone { &mut self.fatal } else { &mut self.own_notice }) = Some(notice);
+            let notice = Notice { origin: self.rank, error, scope, suspect };
+            self.outbox.push((Destination::Neighbours, Message::Notice(notice.clone())));
+            *(if scope == Scope::Everyone { &mut self.fatal } else { &mut self.own_notice }) = Some(notice);
         }
     }
 }
@@ -232,8 +235,9 @@ impl GroupState {
 /// What the machine does.
 impl GroupState {
     pub(super) fn new(rank: usize, members: Arc<Members>, troubled: Arc<AtomicBool>) -> Self {
-        let (own, has_withdrawn, own_notice, fatal, pending, doomed, left, missing, stranded) = Default::default();
-        let (farewell, shrinking, outbox, probes, news) = Default::default();
+        let (own, has_withdrawn, own_notice, fatal, pending, first_failed_collective, left, missing, inactive) =
+            Default::default();
+        let (last_calls, votes, outbox, probes, confirmed) = Default::default();
         Self {
             rank,
             members,
@@ -243,19 +247,19 @@ impl GroupState {
             own_notice,
             fatal,
             pending,
-            doomed,
+            first_failed_collective,
             left,
             missing,
-            stranded,
-            farewell,
-            shrinking,
+            inactive,
+            last_calls,
+            votes,
             outbox,
             probes,
-            news,
+            confirmed,
         }
     }
 
-    fn trouble(&self) {
+    fn mark_troubled(&self) {
         self.troubled.store(true, Ordering::Release);
     }
 
@@ -267,72 +271,75 @@ impl GroupState {
         self.members.by_rank.get(rank).map(|member| member.node)
     }
 
+    /// Whether this rank has not left the group.
     pub(super) fn is_live(&self) -> bool {
-        self.farewell.is_none()
+        self.last_calls.is_none()
     }
 
     pub(super) fn is_busy(&self) -> bool {
-        self.is_checking() || self.shrinking.is_running()
+        self.is_checking() || self.votes.is_running()
     }
 
-    /// What a member that we have only just met must hear before anything else.
-    pub(super) fn introduction(&self) -> impl Iterator<Item = Message> {
+    /// Returns the messages that a member must get first, when this rank writes to it for the first time.
+    pub(super) fn catch_up_messages(&self) -> impl Iterator<Item = Message> {
         let notices =
             self.fatal.iter().chain(self.pending.iter().map(|pending| &pending.notice)).chain(&self.own_notice);
-        let bye = self.farewell.clone().map(|calls| Message::Bye { calls: Some(calls) });
-        notices.cloned().map(Message::Notice).chain(self.shrinking.summary()).chain(bye)
+        let bye = self.last_calls.clone().map(|calls| Message::Leave { calls: Some(calls) });
+        notices.cloned().map(Message::Notice).chain(self.votes.summary()).chain(bye)
     }
 
-    pub(super) fn note_standing(&mut self, peer: usize, standing: Standing) {
-        if standing == Standing::Present {
+    pub(super) fn note_liveness(&mut self, peer: usize, liveness: Liveness) {
+        if liveness == Liveness::Present {
             self.missing.remove(&peer);
             return;
         }
-        self.trouble();
-        if matches!(standing, Standing::PresumedDead | Standing::Dead) && !self.left.contains_key(&peer) {
+        self.mark_troubled();
+        if matches!(liveness, Liveness::PresumedDead | Liveness::Dead) && !self.left.contains_key(&peer) {
             self.raise(error!(PeerLost by peer, "rank {peer} died: its connection closed without a goodbye"));
         }
-        match standing {
-            Standing::Missing => drop(self.missing.insert(peer)),
-            Standing::Dead | Standing::Left => drop(self.left.entry(peer).or_default()),
-            Standing::Present | Standing::PresumedDead => {}
+        match liveness {
+            Liveness::Missing => drop(self.missing.insert(peer)),
+            Liveness::Dead | Liveness::Left => drop(self.left.entry(peer).or_default()),
+            Liveness::Present | Liveness::PresumedDead => {}
         }
     }
 
-    pub(super) fn hear(&mut self, peer: usize, message: Message) {
+    pub(super) fn receive(&mut self, peer: usize, message: Message) {
         match message {
             // All that matters after leaving is who may still want what this rank has sent.
-            Message::Notice(Notice { origin, error, reach, .. }) if !self.is_live() => {
-                let failed = if reach == Reach::Everyone { peer } else { origin };
-                self.stranded.entry(failed).or_insert((error, 0));
+            Message::Notice(Notice { origin, error, scope, .. }) if !self.is_live() => {
+                let failed = if scope == Scope::Everyone { peer } else { origin };
+                self.inactive.entry(failed).or_insert((error, 0));
             }
             Message::Notice(notice) if notice.origin < self.members.by_rank.len() => self.learn(notice),
-            Message::Shrink(vote, voting) if self.is_live() => {
-                self.shrinking.hear(peer, vote, voting, &mut self.outbox)
+            Message::Shrink(vote, message) if self.is_live() => {
+                self.votes.receive(peer, vote, message, &mut self.outbox)
             }
-            Message::Bye { calls } => {
-                self.trouble();
+            Message::Leave { calls } => {
+                self.mark_troubled();
                 let known = self.left.entry(peer).or_default();
                 *known = known.take().or(calls);
             }
-            Message::Notice(_) | Message::Shrink(..) | Message::Post(_) => {}
+            Message::Notice(_) | Message::Shrink(..) | Message::Payload(_) => {}
         }
     }
 
-    /// Passes a notice on at once, if it is news, so that all ranks check it at the same time.
+    /// Queues a notice for checking, unless it is known. It is passed on at once, so that all ranks check it at the
+    /// same time.
     fn learn(&mut self, notice: Notice) {
-        let is_same = |other: &Notice| (other.origin, other.reach) == (notice.origin, notice.reach);
+        let is_same = |other: &Notice| (other.origin, other.scope) == (notice.origin, notice.scope);
         let is_known = self.pending.iter().any(|pending| is_same(&pending.notice))
-            || (notice.reach != Reach::Everyone
-                && (notice.origin == self.rank || self.stranded.contains_key(&notice.origin)));
+            || (notice.scope != Scope::Everyone
+                && (notice.origin == self.rank || self.inactive.contains_key(&notice.origin)));
         if self.fatal.is_none() && self.is_live() && !is_known {
-            self.trouble();
-            self.outbox.push((To::Neighbours, Message::Notice(notice.clone())));
+            self.mark_troubled();
+            self.outbox.push((Destination::Neighbours, Message::Notice(notice.clone())));
             self.pending.push_back(Pending { notice, probed_at: [None; 2] });
         }
     }
 
-    /// Whether `node` answers this rank, once that is known. `step` picks the first pending notice's time of asking.
+    /// Pings `node`, and returns whether it answers once that is known. `step` is an index into `probed_at` of the
+    /// first pending notice.
     fn probe(&mut self, step: usize, node: usize, peers: &Peers) -> Option<bool> {
         if Some(node) == self.node_of(self.rank) {
             return Some(true);
@@ -347,12 +354,13 @@ impl GroupState {
         }
     }
 
-    /// The first pending notice as this rank sees the matter, once that is known.
+    /// Returns the first pending notice once it has been checked. If this rank reaches the suspect but not the origin,
+    /// the notice is replaced by one that blames the origin.
     fn check(&mut self, peers: &Peers) -> Option<Notice> {
         let notice = self.pending.front()?.notice.clone();
         let (origin, origin_node) = (notice.origin, self.node_of(notice.origin)?);
-        let Some(accused) = notice.accused.filter(|&node| node < peers.nodes) else { return Some(notice) };
-        if !self.probe(0, accused, peers)? || self.probe(1, origin_node, peers)? {
+        let Some(suspect) = notice.suspect.filter(|&node| node < peers.nodes) else { return Some(notice) };
+        if !self.probe(0, suspect, peers)? || self.probe(1, origin_node, peers)? {
             return Some(notice);
         }
         let (rank, kind) = (self.rank, notice.error.kind());
@@ -361,7 +369,7 @@ impl GroupState {
             notice.error
         );
         let error = Error::new(kind, finding).with_peer(origin);
-        Some(Notice { origin: rank, error, reach: Reach::Everyone, accused: Some(origin_node) })
+        Some(Notice { origin: rank, error, scope: Scope::Everyone, suspect: Some(origin_node) })
     }
 
     pub(super) fn tick(&mut self, peers: &Peers) {
@@ -369,31 +377,31 @@ impl GroupState {
             && let Some(notice) = self.check(peers)
         {
             self.pending.pop_front();
-            self.news.push(notice.clone());
-            let Reach::Dependants { first_missed } = notice.reach else {
+            self.confirmed.push(notice.clone());
+            let Scope::Dependants { first_missed } = notice.scope else {
                 self.fatal = Some(notice);
                 break;
             };
-            if self.doomed.as_ref().is_none_or(|(first, _)| first_missed < *first) {
-                self.doomed = Some((first_missed, notice.error.clone()));
+            if self.first_failed_collective.as_ref().is_none_or(|(first, _)| first_missed < *first) {
+                self.first_failed_collective = Some((first_missed, notice.error.clone()));
             }
-            self.stranded.insert(notice.origin, (notice.error, first_missed));
+            self.inactive.insert(notice.origin, (notice.error, first_missed));
         }
         if self.fatal.is_some() {
             self.pending.clear();
         }
-        if self.shrinking.is_running() {
-            self.vote(peers);
+        if self.votes.is_running() {
+            self.step_vote(peers);
         }
     }
 
-    fn vote(&mut self, peers: &Peers) {
+    fn step_vote(&mut self, peers: &Peers) {
         // A rank that has forgotten the group may have voted in it before, so its leaving must not make a majority smaller.
         let is_accounted_for = |peer: usize, calls: &Option<_>| {
-            calls.is_some() || self.shrinking.has_record_of(peer) || !peers.has_forgotten(self.members.by_rank[peer])
+            calls.is_some() || self.votes.has_state_of(peer) || !peers.has_forgotten(self.members.by_rank[peer])
         };
         let gone = self.left.iter().filter(|(peer, calls)| is_accounted_for(**peer, calls));
-        let gone = gone.map(|(&peer, _)| (peer, self.shrinking.record_of(peer))).collect();
+        let gone = gone.map(|(&peer, _)| (peer, self.votes.state_of(peer))).collect();
         let contact = |peer: usize| {
             if self.left.contains_key(&peer) {
                 Contact::Expired
@@ -401,7 +409,7 @@ impl GroupState {
                 peers.contact(self.members.by_rank[peer].node)
             }
         };
-        let view = View { now: peers.now, patience: peers.patience, gone, contact: &contact };
-        self.shrinking.step(&view, &mut self.outbox);
+        let view = View { now: peers.now, reply_timeout: peers.reply_timeout, gone, contact: &contact };
+        self.votes.step(&view, &mut self.outbox);
     }
 }

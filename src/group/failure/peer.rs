@@ -4,45 +4,47 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::Action;
-use super::message::{Frame, Greeting, Packet};
+use super::message::{Frame, LinkHeader, Packet};
 use crate::group::consensus::Contact;
 
-/// The kernel waits ever longer between its own tries, so a fresh one finds a healed network sooner.
+/// How long a dial may take. The kernel waits ever longer between its own tries, so dialling again finds a healed
+/// network sooner.
 pub(crate) const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 const FIRST_RETRY_AFTER: Duration = Duration::from_millis(1);
 const RETRY_AT_LEAST_EVERY: Duration = Duration::from_secs(1);
 /// How long a change has to last before anything is made of it. A rank's goodbye may come after its port has closed.
-const SETTLING: Duration = Duration::from_secs(1);
+const SETTLING_TIME: Duration = Duration::from_secs(1);
 
 /// How long the kernel may try to deliver on a control link, before the link is given up and dialled again.
 pub(crate) fn link_timeout(host_timeout: Duration) -> Duration {
     (host_timeout / 2).clamp(Duration::from_secs(1), Duration::from_secs(10))
 }
 
-/// `docs/architecture.md` draws these.
+/// Whether a peer can be reached. `docs/architecture.md` draws the transitions.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum State {
-    /// Its kernel answers, although the process may be stopped.
+    /// The peer's kernel answers, although its process may be stopped.
     Alive,
-    /// This proves nothing: a firewall can drop, refuse and reset on behalf of a rank that is well.
+    /// Dialling the peer fails. This proves nothing: a firewall can drop, refuse and reset on behalf of a rank that is
+    /// well.
     Unreachable {
         since: Duration,
         is_refusing: bool,
     },
-    /// Its own link has ended with a FIN, and with no goodbye.
+    /// The link that the peer dialled has ended with a FIN, and with no goodbye.
     HungUp,
-    /// It has hung up, and then its port was closed.
+    /// The peer has hung up, and then its port was found closed.
     Dead,
     Left,
 }
 
 /// What a peer's state means for its groups.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Standing {
+pub(super) enum Liveness {
     Present,
-    /// Its port is closed, and it never had a link over which we would have heard why.
+    /// The peer's port is closed, and it never had a link to us over which we would have heard why.
     Missing,
-    /// It hung up a while ago, but its port cannot be tried.
+    /// The peer hung up a while ago, but its port cannot be tried.
     PresumedDead,
     Dead,
     Left,
@@ -50,10 +52,10 @@ pub(super) enum Standing {
 
 /// What happens on the link that we dial.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Progress {
+pub(crate) enum LinkUpdate {
     /// The kernels have made the connection.
     Connected,
-    Welcomed,
+    Accepted,
     /// The port is closed, or belongs to another program now.
     Refused,
     /// The host did not answer, or there is no route to it.
@@ -74,9 +76,9 @@ pub(super) struct Peer {
     state: State,
     changed_at: Duration,
     has_warned: bool,
-    /// What its groups were last told.
-    standing: Standing,
-    /// See [`Packet::Forgotten`].
+    /// What the groups that the peer is in were last told about it.
+    liveness: Liveness,
+    /// The highest context id whose votes the peer has forgotten. See [`Packet::Forgotten`].
     pub forgotten: Option<u64>,
 
     link: Link,
@@ -84,17 +86,19 @@ pub(super) struct Peer {
     retry_after: Duration,
     /// How long the last connection took to make, which is one round trip.
     pub round_trip: Duration,
-    /// The packets that it has yet to acknowledge, and when each was queued.
+    /// The packets that the peer has yet to acknowledge, and when each was queued.
     backlog: VecDeque<(Packet, Duration)>,
     acknowledged: u64,
+    /// When the latest packet that the peer has acknowledged was queued.
     answered_at: Option<Duration>,
 
-    /// That of its latest link to us.
-    greeting: Option<Greeting>,
+    /// The header of the peer's latest link to us.
+    header: Option<LinkHeader>,
+    /// Whether the peer has ever sent [`Frame::Ready`].
     was_ready: bool,
     received: u64,
     /// The count in our last `Ack` on the current link.
-    confirmed: u64,
+    last_ack: u64,
 }
 
 impl Peer {
@@ -104,7 +108,7 @@ impl Peer {
             state: State::Alive,
             changed_at: now,
             has_warned: false,
-            standing: Standing::Present,
+            liveness: Liveness::Present,
             forgotten: None,
             link: Link::Closed { retry_at: now },
             serial: 0,
@@ -113,10 +117,10 @@ impl Peer {
             backlog: VecDeque::new(),
             acknowledged: 0,
             answered_at: None,
-            greeting: None,
+            header: None,
             was_ready: false,
             received: 0,
-            confirmed: 0,
+            last_ack: 0,
         }
     }
 
@@ -128,15 +132,15 @@ impl Peer {
         self.link == Link::Open
     }
 
-    pub fn standing(&self) -> Standing {
-        self.standing
+    pub fn liveness(&self) -> Liveness {
+        self.liveness
     }
 
     pub fn unacknowledged(&self) -> impl Iterator<Item = &Packet> {
         self.backlog.iter().map(|entry| &entry.0)
     }
 
-    /// Since when an answer has been owed.
+    /// Returns when the oldest packet that is still unacknowledged was queued.
     pub fn owes_since(&self) -> Option<Duration> {
         self.backlog.front().map(|entry| entry.1)
     }
@@ -145,14 +149,14 @@ impl Peer {
         if let State::Unreachable { since, .. } = self.state { Some(since) } else { None }
     }
 
-    pub fn contact(&self, now: Duration, patience: Duration, host_timeout: Duration) -> Contact {
+    pub fn contact(&self, now: Duration, reply_timeout: Duration, host_timeout: Duration) -> Contact {
         match self.state {
             State::Dead | State::Left => Contact::Expired,
             State::Unreachable { since, .. } if now - since >= host_timeout => Contact::Expired,
             State::Unreachable { is_refusing: true, .. } => Contact::Refusing,
-            State::HungUp if self.standing == Standing::PresumedDead => Contact::Refusing,
+            State::HungUp if self.liveness == Liveness::PresumedDead => Contact::Refusing,
             State::Unreachable { .. } => Contact::Silent,
-            _ if self.owes_since().is_some_and(|since| now - since >= patience) => Contact::Silent,
+            _ if self.owes_since().is_some_and(|since| now - since >= reply_timeout) => Contact::Silent,
             _ => Contact::Responsive(self.answered_at),
         }
     }
@@ -187,17 +191,17 @@ impl Peer {
     }
 
     fn dial(&mut self, now: Duration, actions: &mut Vec<Action>) {
-        (self.link, self.serial, self.confirmed) = (Link::Dialling { since: now }, self.serial + 1, 0);
-        let greeting = Greeting { serial: self.serial, packets: self.acknowledged + self.backlog.len() as u64 };
-        actions.push(Action::Dial { node: self.node, greeting });
+        (self.link, self.serial, self.last_ack) = (Link::Dialling { since: now }, self.serial + 1, 0);
+        let header = LinkHeader { serial: self.serial, packets: self.acknowledged + self.backlog.len() as u64 };
+        actions.push(Action::Dial { node: self.node, header });
         for (number, (packet, _)) in (self.acknowledged..).zip(&self.backlog) {
             self.write(Frame::Packet(number, packet.clone()), actions);
         }
     }
 
-    pub fn progress(
+    pub fn update_link(
         &mut self,
-        (serial, progress): (u64, Progress),
+        (serial, update): (u64, LinkUpdate),
         now: Duration,
         host_timeout: Duration,
         actions: &mut Vec<Action>,
@@ -206,43 +210,43 @@ impl Peer {
             Link::Closed { .. } => return,
             _ if serial != self.serial => return,
             Link::Dialling { since } => since,
-            _ if progress == Progress::Silence => now.saturating_sub(link_timeout(host_timeout)),
+            _ if update == LinkUpdate::Silence => now.saturating_sub(link_timeout(host_timeout)),
             _ => now,
         };
-        match progress {
-            Progress::Connected => (self.link, self.round_trip) = (Link::Connected, now - began),
-            Progress::Welcomed => {
+        match update {
+            LinkUpdate::Connected => (self.link, self.round_trip) = (Link::Connected, now - began),
+            LinkUpdate::Accepted => {
                 (self.link, self.retry_after) = (Link::Open, Duration::ZERO);
                 self.write(Frame::Ready, actions);
             }
-            Progress::Refused | Progress::Silence | Progress::Reset => {
+            LinkUpdate::Refused | LinkUpdate::Silence | LinkUpdate::Reset => {
                 self.close(now.max(began + self.retry_after), actions);
                 self.retry_after = (2 * self.retry_after).clamp(FIRST_RETRY_AFTER, RETRY_AT_LEAST_EVERY);
             }
         }
-        let is_refusing = progress == Progress::Refused;
-        match (self.state, progress) {
+        let is_refusing = update == LinkUpdate::Refused;
+        match (self.state, update) {
             // A port that was closed may have been opened by another program, so then a connection is not enough.
-            (State::Unreachable { is_refusing: false, .. }, Progress::Connected)
-            | (State::Unreachable { .. } | State::HungUp, Progress::Welcomed) => {
+            (State::Unreachable { is_refusing: false, .. }, LinkUpdate::Connected)
+            | (State::Unreachable { .. } | State::HungUp, LinkUpdate::Accepted) => {
                 self.change(State::Alive, now, actions)
             }
-            (State::HungUp, Progress::Refused) => self.change(State::Dead, now, actions),
-            (State::Alive, Progress::Refused | Progress::Silence) => {
+            (State::HungUp, LinkUpdate::Refused) => self.change(State::Dead, now, actions),
+            (State::Alive, LinkUpdate::Refused | LinkUpdate::Silence) => {
                 self.change(State::Unreachable { since: began, is_refusing }, now, actions);
             }
-            (State::Unreachable { since, .. }, Progress::Refused | Progress::Silence) => {
+            (State::Unreachable { since, .. }, LinkUpdate::Refused | LinkUpdate::Silence) => {
                 self.state = State::Unreachable { since, is_refusing };
             }
             _ => {}
         }
     }
 
-    /// Returns whether the link is its latest.
-    pub fn greet(&mut self, greeting: Greeting, now: Duration) -> bool {
-        let is_latest = !self.is_gone() && self.greeting.is_none_or(|last| greeting.serial > last.serial);
+    /// Takes the header of a link that the peer has dialled. Returns whether that link is the peer's latest.
+    pub fn accept_link(&mut self, header: LinkHeader, now: Duration) -> bool {
+        let is_latest = !self.is_gone() && self.header.is_none_or(|last| header.serial > last.serial);
         if is_latest {
-            self.greeting = Some(greeting);
+            self.header = Some(header);
             if self.unreachable_since().is_some() && !matches!(self.link, Link::Connected) {
                 self.link = Link::Closed { retry_at: now };
             }
@@ -271,29 +275,31 @@ impl Peer {
         None
     }
 
-    /// Its latest link has ended with a FIN.
+    /// Notes that the peer's latest link has ended with a FIN.
     pub fn hang_up(&mut self, now: Duration, actions: &mut Vec<Action>) {
-        // If it died while sending its backlog again, we lack some of what it has done.
-        if !self.is_gone() && self.greeting.is_some_and(|greeting| self.received >= greeting.packets) {
+        // If the peer died while sending its backlog again, we lack some of what it has done, so it must not count as
+        // dead.
+        if !self.is_gone() && self.header.is_some_and(|header| self.received >= header.packets) {
             self.change(State::HungUp, now, actions);
             self.retry_after = Duration::ZERO;
             self.close(now, actions);
         }
     }
 
-    /// Returns its standing, if that has changed.
-    pub fn review(&mut self, now: Duration) -> Option<Standing> {
-        let standing = match self.state {
-            State::Unreachable { is_refusing: true, .. } if !self.was_ready => Standing::Missing,
-            State::HungUp if now >= self.changed_at + SETTLING => Standing::PresumedDead,
-            State::Alive | State::Unreachable { .. } | State::HungUp => Standing::Present,
-            State::Dead => Standing::Dead,
-            State::Left => Standing::Left,
+    /// Works out the peer's liveness, and returns it if it has changed.
+    pub fn update_liveness(&mut self, now: Duration) -> Option<Liveness> {
+        let liveness = match self.state {
+            State::Unreachable { is_refusing: true, .. } if !self.was_ready => Liveness::Missing,
+            State::HungUp if now >= self.changed_at + SETTLING_TIME => Liveness::PresumedDead,
+            State::Alive | State::Unreachable { .. } | State::HungUp => Liveness::Present,
+            State::Dead => Liveness::Dead,
+            State::Left => Liveness::Left,
         };
-        (std::mem::replace(&mut self.standing, standing) != standing).then_some(standing)
+        (std::mem::replace(&mut self.liveness, liveness) != liveness).then_some(liveness)
     }
 
-    /// Dials and acknowledges. `is_needed` says whether it shares a group with us. Returns when it is next due.
+    /// Dials and acknowledges. `is_needed` says whether the peer shares a group with us. Returns when to call this
+    /// again.
     pub fn tick(
         &mut self,
         now: Duration,
@@ -302,7 +308,7 @@ impl Peer {
         actions: &mut Vec<Action>,
     ) -> Option<Duration> {
         if matches!(self.link, Link::Dialling { since } if now >= since + DIAL_TIMEOUT) {
-            self.progress((self.serial, Progress::Silence), now, host_timeout, actions);
+            self.update_link((self.serial, LinkUpdate::Silence), now, host_timeout, actions);
         }
         let is_troubled = !matches!(self.state, State::Alive);
         if self.is_gone() {
@@ -313,15 +319,15 @@ impl Peer {
         if matches!(self.link, Link::Closed { retry_at } if now >= retry_at) && is_wanted {
             self.dial(now, actions);
         }
-        if !matches!(self.link, Link::Closed { .. }) && self.confirmed < self.received {
-            self.confirmed = self.received;
+        if !matches!(self.link, Link::Closed { .. }) && self.last_ack < self.received {
+            self.last_ack = self.received;
             self.write(Frame::Ack(self.received), actions);
         }
-        let settled_at = self.changed_at + SETTLING;
+        let settled_at = self.changed_at + SETTLING_TIME;
         if let State::Unreachable { is_refusing, .. } = self.state
             && !self.has_warned
             && now >= settled_at
-            && self.standing == Standing::Present
+            && self.liveness == Liveness::Present
             && is_needed()
         {
             self.has_warned = true;

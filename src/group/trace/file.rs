@@ -1,6 +1,7 @@
 //! The trace file, which `docs/troubleshooting.md` describes.
 //!
-//! It is JSON with one group or call to a line and the newest calls first, so a file that was cut off keeps its best.
+//! It is JSON with one group or call to a line. The newest calls come first, so a file that was cut off still has the
+//! most useful ones.
 
 use std::fs;
 use std::io;
@@ -22,7 +23,7 @@ const VERSION: u32 = 1;
 pub(crate) struct Failure {
     #[serde(with = "crate::types::error::wire::Kind")]
     kind: ErrorKind,
-    /// A rank of the job.
+    /// The rank at fault, as a rank of the job.
     peer: Option<usize>,
     message: String,
 }
@@ -33,6 +34,7 @@ impl From<&Error> for Failure {
     }
 }
 
+/// What the trace file says about one group. `members` and `waiting_for` are ranks of the job.
 #[derive(Serialize)]
 pub(crate) struct GroupTrace {
     pub name: String,
@@ -90,12 +92,14 @@ fn lines<T: Serialize>(items: impl Iterator<Item = T>) -> io::Result<String> {
     Ok(items.map(|item| serde_json::to_string(&item)).collect::<serde_json::Result<Vec<_>>>()?.join(",\n"))
 }
 
+/// The folder that this rank writes its trace file to.
 pub(crate) struct TraceFolder {
     folder: PathBuf,
-    /// A hash, since knowing the job's id is what admits a connection.
+    /// A hash of the job's id. The id itself is kept out of the file, since knowing it is what admits a connection.
     job: String,
     rank: usize,
-    /// Held from gathering to renaming, so that an older trace never replaces a newer one.
+    /// This lock is held from gathering the calls until the file is renamed, so that an older trace never replaces a
+    /// newer one.
     writing: Mutex<()>,
 }
 
@@ -107,7 +111,7 @@ impl TraceFolder {
         Self { folder, job, rank, writing: Mutex::new(()) }
     }
 
-    /// Replaces this rank's file, all at once.
+    /// Replaces this rank's file atomically, and returns its path.
     pub fn write(&self, ranks: usize, groups: impl FnOnce() -> Vec<GroupTrace>) -> Result<PathBuf> {
         let _writing = lock(&self.writing);
         let path = self.folder.join(format!("anyccl-{}-rank{}.json", self.job, self.rank));

@@ -1,7 +1,7 @@
 //! Rings of the last calls. One thread writes each with no lock, and any thread reads.
 //!
-//! Reading the clock twice would cost a small call a third of its time, so those are timed only now and then. A call
-//! that is large, or that has to wait, is always timed.
+//! Reading the clock twice would cost a small call a third of its time, so small calls are timed only now and then. A
+//! call that is large, or that has to wait, is always timed.
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -14,17 +14,21 @@ use crate::types::operation::Operation;
 use crate::types::signature::Signature;
 use crate::types::transfer::Transfer;
 
+/// How many calls a ring holds.
 const LENGTH: u64 = 256;
+/// A call of at least this many bytes is always timed.
 const ALWAYS_TIMED_FROM: usize = 64 << 10;
-/// Timing a call costs about 0.2% of this, so one is timed in each such stretch of calls.
+/// Small calls are timed about once in this many nanoseconds of calls, so that timing costs about 0.2%.
 const SAMPLE_EVERY_NS: u64 = 50_000;
+/// At least one call in this many is timed.
 const LONGEST_STRIDE: u64 = 128;
 
 const RUNNING: u64 = 1;
 const DONE: u64 = 2;
 const FAILED: u64 = 3;
 
-/// What a call is: a collective's signature, or the like of one with no sequence number.
+/// A call's operation and arguments, packed into three words. For a collective they are its signature. Other calls use
+/// a similar layout, with the sequence number 0.
 #[derive(Clone, Copy)]
 pub(crate) struct Subject([u64; 3]);
 
@@ -38,7 +42,7 @@ impl From<Signature> for Subject {
 impl Subject {
     pub const SYNCHRONIZE: Self = Self([1 << 63, 0, 0]);
 
-    /// Of several transfers, this keeps the first and their number.
+    /// Packs a batch of transfers. Only the first transfer and the size of the batch are kept.
     #[inline]
     pub fn of(transfers: &[Transfer<'_>]) -> Self {
         let Some(first) = transfers.first() else { return Self([0; 3]) };
@@ -52,7 +56,7 @@ impl Subject {
         Some(Signature(self.0)).filter(|signature| signature.sequence() != 0)
     }
 
-    /// The operation and its arguments.
+    /// Returns the name of the operation, and its arguments as text.
     pub(super) fn describe(self) -> (&'static str, Option<String>) {
         if let Some(signature) = self.collective() {
             return (signature.operation().map_or("refused", Operation::name), signature.arguments());
@@ -74,7 +78,7 @@ impl Subject {
     }
 }
 
-/// Nanoseconds since the first time that the process asked. Never 0.
+/// Returns `time` in nanoseconds since the first stamp that the process took. The result is never 0.
 pub(super) fn stamp(time: Instant) -> u64 {
     static EPOCH: OnceLock<Instant> = OnceLock::new();
     time.saturating_duration_since(*EPOCH.get_or_init(|| time)).as_nanos() as u64 + 1
@@ -92,14 +96,16 @@ struct Entry {
     /// The call's number times four, plus its state; 0 while the entry is being written.
     version: AtomicU64,
     subject: [AtomicU64; 3],
-    /// 0 if the call is not timed.
+    /// The [`stamp`] of the call's start, or 0 if the call is not timed.
     start: AtomicU64,
     end: AtomicU64,
-    /// The longest stall, and one more than the rank of the job that it was for.
+    /// The call's longest stall, in nanoseconds.
     waited: AtomicU64,
+    /// The rank of the job that the longest stall was for, plus one.
     waited_for: AtomicU64,
 }
 
+/// A consistent copy of one call in a ring. Its times are in nanoseconds.
 pub(crate) struct Record {
     pub(super) subject: Subject,
     pub(super) is_posted: bool,
@@ -175,6 +181,7 @@ impl Ring {
     }
 }
 
+/// The last calls and posted transfers of one group.
 #[derive(Default)]
 pub(crate) struct Recorder {
     calls: Ring,
@@ -210,7 +217,8 @@ impl Recorder {
         self.calls.begin(self.calls(), subject, now());
     }
 
-    /// The running call has made no progress for a while, waiting for `node` if for any one rank.
+    /// Notes that the running call has made no progress since `since`. `node` is the rank of the job that it waits for,
+    /// if it waits for a particular one.
     pub fn note_stall(&self, since: Instant, stalled: Duration, node: Option<usize>) {
         let (entry, stalled) = (self.calls.entry(self.calls()), stalled.as_nanos() as u64);
         if entry.version.load(Relaxed) % 4 == RUNNING {
@@ -224,7 +232,8 @@ impl Recorder {
         }
     }
 
-    /// Returns the number to end it with. Posted transfers end in any order.
+    /// Records a posted transfer, and returns the number to pass to [`end_posted`](Self::end_posted). Posted transfers
+    /// end in any order.
     pub fn begin_posted(&self, transfer: &Transfer<'_>) -> u64 {
         let ring = self.posted.get_or_init(Ring::default);
         let number = ring.begun.load(Relaxed) + 1;
@@ -237,7 +246,7 @@ impl Recorder {
         self.posted.get().and_then(|ring| ring.end(number, is_ok));
     }
 
-    /// The calls and then the posted transfers, each newest first.
+    /// Returns the calls and then the posted transfers, each newest first.
     pub fn recent(&self) -> Vec<Record> {
         self.calls.recent(false).chain(self.posted.get().into_iter().flat_map(|ring| ring.recent(true))).collect()
     }

@@ -1,5 +1,7 @@
 //! Runs the failure machines of a whole job, with `shrink`, through faults that a seed chooses.
 //! `ANYCCL_SIMULATE=FIRST..LAST` sets the seeds.
+//!
+//! A [`Run`] steps a [`Rank`] for each process over a simulated [`Network`], and then checks what they decided.
 
 mod network;
 mod rank;
@@ -8,21 +10,21 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use self::network::{Network, Path, Port};
-use self::rank::{Fate, Rank};
+use self::rank::{Ending, Rank};
 use super::link_timeout;
 use crate::group::consensus::{Outcome, is_majority};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 const HOST_TIMEOUT: Duration = Duration::from_secs(8);
-/// The job has connected by then.
+/// The first fault comes at this time, by when the job has connected.
 const START: Duration = Duration::from_secs(1);
-/// Every `shrink` has to be over by then.
+/// Every `shrink` has to be over by this time.
 const END: Duration = Duration::from_secs(600);
 
 /// SplitMix64, so that a seed means the same run everywhere.
-pub struct Dice(u64);
+pub struct Rng(u64);
 
-impl Dice {
+impl Rng {
     fn below(&mut self, limit: usize) -> usize {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mix = |value: u64, shift: u32, factor: u64| (value ^ value >> shift).wrapping_mul(factor);
@@ -33,7 +35,7 @@ impl Dice {
         Duration::from_millis(self.below(limit.as_millis() as usize + 1) as u64)
     }
 
-    /// Short delays are the most likely, since the steps of a vote follow each other closely.
+    /// Returns a random delay. Short ones are the most likely, since the steps of a vote follow each other closely.
     fn delay(&mut self, limit: Duration) -> Duration {
         let scale = 1 << self.below(9);
         self.within(limit / scale)
@@ -56,20 +58,20 @@ enum Event {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Mix {
     Kills,
-    /// Ranks are killed, or for good stopped, deaf, mute or cut off from all others.
+    /// Ranks are killed, or are for good stopped, unable to receive, unable to send or cut off from all others.
     Lasting,
     All,
 }
 
-fn choose_fault(dice: &mut Dice, mix: Mix, size: usize) -> Vec<Event> {
-    let rank = dice.below(size);
-    let other = (rank + 1 + dice.below(size - 1)) % size;
-    let side: Vec<_> = (0..size).filter(|&each| each == rank || (mix == Mix::All && dice.below(3) == 0)).collect();
+fn choose_fault(rng: &mut Rng, mix: Mix, size: usize) -> Vec<Event> {
+    let rank = rng.below(size);
+    let other = (rank + 1 + rng.below(size - 1)) % size;
+    let side: Vec<_> = (0..size).filter(|&each| each == rank || (mix == Mix::All && rng.below(3) == 0)).collect();
     let outward = || side.iter().flat_map(|&from| (0..size).filter(|to| !side.contains(to)).map(move |to| (from, to)));
     let inward = || outward().map(|(from, to)| (to, from));
-    let path = [Path::Dropping, Path::Dropping, Path::Rejecting][dice.below(3)];
+    let path = [Path::Dropping, Path::Dropping, Path::Rejecting][rng.below(3)];
     let cut = |pairs: Vec<_>| vec![Event::Set(pairs.clone(), path), Event::Set(pairs, Path::Open)];
-    let mut events = match dice.below([1, 5, 10][mix as usize]) {
+    let mut events = match rng.below([1, 5, 10][mix as usize]) {
         0 => vec![Event::Kill(rank), Event::Restart(rank)],
         1 => vec![Event::Stop(rank), Event::Continue(rank)],
         2 => cut(outward().collect()),
@@ -80,7 +82,7 @@ fn choose_fault(dice: &mut Dice, mix: Mix, size: usize) -> Vec<Event> {
         8 => outward().chain(inward()).map(|(from, to)| Event::Reset(from, to)).collect(),
         _ => vec![Event::Exit(rank), Event::Restart(rank)],
     };
-    if mix != Mix::All || dice.below(3) == 0 {
+    if mix != Mix::All || rng.below(3) == 0 {
         events.truncate(1);
     }
     events
@@ -98,7 +100,7 @@ struct Run {
     network: Network,
     ranks: Vec<Rank>,
     processes: Vec<Process>,
-    /// Latest first.
+    /// The events that are still to come, latest first.
     events: Vec<(Duration, Event)>,
     history: Vec<(Duration, Event)>,
     /// The ranks that have been killed or stopped, have exited, or make no call at all.
@@ -110,28 +112,28 @@ struct Run {
 
 impl Run {
     fn new(seed: u64) -> Self {
-        let mut dice = Dice(seed);
-        let (size, mix) = (2 + dice.below(8), [Mix::Kills, Mix::Lasting, Mix::All, Mix::All, Mix::All][dice.below(5)]);
+        let mut rng = Rng(seed);
+        let (size, mix) = (2 + rng.below(8), [Mix::Kills, Mix::Lasting, Mix::All, Mix::All, Mix::All][rng.below(5)]);
         let (mut events, mut absent) = (Vec::new(), BTreeSet::new());
         // Calls time out about now, so later faults meet the votes.
-        let deadline = START + dice.delay(2 * TIMEOUT);
-        for number in 0..1 + dice.below(if mix == Mix::All { 6 } else { size.min(4) }) {
-            let mut at = if number == 0 { START } else { [START, deadline][dice.below(2)] + dice.delay(3 * TIMEOUT) };
-            for event in choose_fault(&mut dice, mix, size) {
+        let deadline = START + rng.delay(2 * TIMEOUT);
+        for number in 0..1 + rng.below(if mix == Mix::All { 6 } else { size.min(4) }) {
+            let mut at = if number == 0 { START } else { [START, deadline][rng.below(2)] + rng.delay(3 * TIMEOUT) };
+            for event in choose_fault(&mut rng, mix, size) {
                 let is_pair = !matches!(event, Event::Reset(..));
                 events.push((at, event));
-                at += if is_pair { dice.delay(16 * HOST_TIMEOUT).min(2 * HOST_TIMEOUT) } else { Duration::ZERO };
+                at += if is_pair { rng.delay(16 * HOST_TIMEOUT).min(2 * HOST_TIMEOUT) } else { Duration::ZERO };
             }
         }
         events.sort_by_key(|event| std::cmp::Reverse(event.0));
         let mut ranks: Vec<_> = (0..size).map(|rank| Rank::new(rank, size)).collect();
         for (number, rank) in ranks.iter_mut().enumerate() {
-            match mix == Mix::All && dice.below(20) == 0 {
+            match mix == Mix::All && rng.below(20) == 0 {
                 true => drop(absent.insert(number)),
-                false => rank.call((number + 1 + dice.below(size - 1)) % size, deadline + dice.delay(TIMEOUT / 4)),
+                false => rank.call((number + 1 + rng.below(size - 1)) % size, deadline + rng.delay(TIMEOUT / 4)),
             }
         }
-        let (network, processes) = (Network::new(size, link_timeout(HOST_TIMEOUT), dice), vec![Process::Running; size]);
+        let (network, processes) = (Network::new(size, link_timeout(HOST_TIMEOUT), rng), vec![Process::Running; size]);
         let (history, cut, is_exit_planned) = (Vec::new(), BTreeSet::new(), vec![false; size]);
         Self { mix, network, ranks, processes, events, history, absent, cut, is_exit_planned }
     }
@@ -149,7 +151,7 @@ impl Run {
                 }
                 self.network.close_all(rank);
                 self.processes[rank] = Process::Ended;
-                self.absent.extend(self.ranks[rank].fate.is_none().then_some(rank));
+                self.absent.extend(self.ranks[rank].ending.is_none().then_some(rank));
             }
             Event::Restart(rank) => self.network.ports[rank] = Port::Foreign,
             Event::Stop(rank) => {
@@ -173,7 +175,7 @@ impl Run {
     }
 
     fn play(&mut self) {
-        let is_over = |rank: &Rank| rank.fate.is_some() || !rank.has_called;
+        let is_over = |rank: &Rank| rank.ending.is_some() || !rank.has_called;
         while !self.events.is_empty() || !self.running().all(|rank| is_over(&self.ranks[rank])) {
             let has_input = self.running().any(|rank| !self.network.inputs[rank].is_empty());
             let dues =
@@ -182,7 +184,7 @@ impl Run {
             let now = self.network.now.max(due.unwrap_or(END));
             assert!(now < END, "a shrink hangs");
             self.network.now = now;
-            self.network.carry();
+            self.network.deliver();
             while let Some((_, event)) = self.events.pop_if(|event| event.0 <= now) {
                 self.apply(event);
             }
@@ -195,22 +197,24 @@ impl Run {
         }
     }
 
-    /// The ports of the side that has gone on must not tell the other side that it may.
+    /// Perhaps ends the process of a rank whose `shrink` is over. The closed ports of the side that has gone on must
+    /// not make the other side think that it may go on too.
     fn plan_exit(&mut self, rank: usize) {
         if self.mix == Mix::All
-            && self.ranks[rank].fate.is_some()
+            && self.ranks[rank].ending.is_some()
             && !std::mem::replace(&mut self.is_exit_planned[rank], true)
         {
-            let at = self.network.now + self.network.dice.delay(2 * TIMEOUT);
-            let event = [Some(Event::Exit(rank)), Some(Event::Kill(rank)), None][self.network.dice.below(3)].clone();
+            let at = self.network.now + self.network.rng.delay(2 * TIMEOUT);
+            let event = [Some(Event::Exit(rank)), Some(Event::Kill(rank)), None][self.network.rng.below(3)].clone();
             self.events.extend(event.map(|event| (at, event)));
             self.events.sort_by_key(|event| std::cmp::Reverse(event.0));
         }
     }
 
-    /// A rank that gives up in the vote has left, and reaches nobody.
+    /// Whether a majority of `candidates` could reach `rank` in a vote. A rank that gives up in the vote has left, and
+    /// reaches nobody.
     fn is_reached_by_most(&self, rank: usize, candidates: &[usize], vote: usize) -> bool {
-        let has_left = |rank: &Rank| matches!(rank.fate, Some(Fate::GaveUp(_))) && rank.decisions.len() <= vote;
+        let has_left = |rank: &Rank| matches!(rank.ending, Some(Ending::GaveUp(_))) && rank.decisions.len() <= vote;
         let is_there = |rank| !self.absent.contains(&rank) && !has_left(&self.ranks[rank]);
         is_there(rank) && is_majority(candidates, |other| is_there(other) && !self.cut.contains(&(other, rank)))
     }
@@ -219,7 +223,7 @@ impl Run {
         let jobs: Vec<_> = self
             .ranks
             .iter()
-            .filter_map(|rank| rank.fate.as_ref().filter(|fate| matches!(fate, Fate::GoesOn(..))))
+            .filter_map(|rank| rank.ending.as_ref().filter(|ending| matches!(ending, Ending::GoesOn(..))))
             .collect();
         assert!(jobs.windows(2).all(|pair| pair[0] == pair[1]), "two jobs");
 
@@ -239,9 +243,9 @@ impl Run {
         let is_well = |rank: usize| !self.absent.contains(&rank) && !is_isolated(rank);
         let must_go_on = self.mix == Mix::Kills || (self.mix == Mix::Lasting && is_majority(&all, is_well));
         for rank in all.iter().copied().filter(|&rank| is_well(rank)) {
-            let fate = &self.ranks[rank].fate;
-            assert!(!must_go_on || matches!(fate, Some(Fate::GoesOn(..))), "rank {rank} does not go on");
-            if let Some(Fate::GaveUp(Some(Outcome::CutOff { from }))) = *fate {
+            let ending = &self.ranks[rank].ending;
+            assert!(!must_go_on || matches!(ending, Some(Ending::GoesOn(..))), "rank {rank} does not go on");
+            if let Some(Ending::GaveUp(Some(Outcome::CutOff { from }))) = *ending {
                 assert!(self.cut.contains(&(rank, from)) || self.absent.contains(&from), "rank {rank} is not cut off");
             }
         }
@@ -259,13 +263,13 @@ fn never_two_jobs_and_no_rank_is_evicted_that_a_majority_can_reach() {
             run.play();
             run.check();
         }));
-        let fates: Vec<_> = run.ranks.iter().map(|rank| &rank.fate).collect();
+        let endings: Vec<_> = run.ranks.iter().map(|rank| &rank.ending).collect();
         if played.is_err() {
-            eprintln!("seed {seed}, {:?}, until {:?}: {:?}\n{fates:?}", run.mix, run.network.now, run.history);
+            eprintln!("seed {seed}, {:?}, until {:?}: {:?}\n{endings:?}", run.mix, run.network.now, run.history);
             failed.push(seed);
         }
         (survived, runs) =
-            (survived + u32::from(fates.iter().any(|fate| matches!(fate, Some(Fate::GoesOn(..))))), runs + 1);
+            (survived + u32::from(endings.iter().any(|ending| matches!(ending, Some(Ending::GoesOn(..))))), runs + 1);
     }
     println!("a job went on in {survived} of {runs} runs");
     assert!(failed.is_empty(), "failed for the seeds {failed:?}");

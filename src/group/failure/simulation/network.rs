@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use super::Dice;
-use crate::group::failure::{Frame, Greeting, Progress};
+use super::Rng;
+use crate::group::failure::{Frame, LinkHeader, LinkUpdate};
 
 /// What happens to packets in one direction.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,21 +26,21 @@ pub enum Port {
 /// What a rank's sockets hold for it.
 #[derive(Debug)]
 pub enum Input {
-    Call { from: usize, link: usize, greeting: Greeting },
+    Connect { from: usize, link: usize, header: LinkHeader },
     Frame { from: usize, link: usize, frame: Frame },
     Fin { from: usize, link: usize },
-    Progress { to: usize, serial: u64, progress: Progress },
+    LinkUpdate { to: usize, serial: u64, update: LinkUpdate },
 }
 
 struct Link {
     ends: (usize, usize),
     serial: u64,
     is_connected: bool,
-    /// On its way to the callee.
+    /// What is on its way to the accepting side.
     queue: VecDeque<Input>,
-    /// On its way to the caller.
-    answers: VecDeque<Progress>,
-    was_welcomed: bool,
+    /// What is on its way to the dialling side.
+    answers: VecDeque<LinkUpdate>,
+    was_accepted: bool,
     blocked_since: Option<Duration>,
     due: Option<Duration>,
 }
@@ -54,27 +54,27 @@ pub struct Network {
     latency: Duration,
     link_timeout: Duration,
     pub now: Duration,
-    pub dice: Dice,
+    pub rng: Rng,
 }
 
 impl Network {
-    pub fn new(ranks: usize, link_timeout: Duration, mut dice: Dice) -> Self {
+    pub fn new(ranks: usize, link_timeout: Duration, mut rng: Rng) -> Self {
         Self {
             paths: vec![vec![Path::Open; ranks]; ranks],
             ports: vec![Port::Listening; ranks],
             inputs: (0..ranks).map(|_| Vec::new()).collect(),
             links: BTreeMap::new(),
             next_link: 0,
-            latency: Duration::from_millis([1, 5, 40][dice.below(3)]),
+            latency: Duration::from_millis([1, 5, 40][rng.below(3)]),
             link_timeout,
             now: Duration::ZERO,
-            dice,
+            rng,
         }
     }
 
     fn wake(&mut self, is_concerned: impl Fn(usize, &Link) -> bool) {
         for (_, link) in self.links.iter_mut().filter(|(id, link)| is_concerned(**id, link)) {
-            let due = self.now + Duration::from_millis(1) + self.dice.within(self.latency);
+            let due = self.now + Duration::from_millis(1) + self.rng.within(self.latency);
             link.due = Some(link.due.map_or(due, |earlier| earlier.min(due)));
         }
     }
@@ -84,11 +84,11 @@ impl Network {
         self.wake(|_, link| link.ends == (from, to) || link.ends == (to, from));
     }
 
-    pub fn dial(&mut self, from: usize, to: usize, greeting: Greeting) {
+    pub fn dial(&mut self, from: usize, to: usize, header: LinkHeader) {
         self.abort(from, to);
-        let (link, (is_connected, answers, was_welcomed, blocked_since, due)) = (self.next_link, Default::default());
-        let (ends, serial, queue) = ((from, to), greeting.serial, [Input::Call { from, link, greeting }].into());
-        self.links.insert(link, Link { ends, serial, is_connected, queue, answers, was_welcomed, blocked_since, due });
+        let (link, (is_connected, answers, was_accepted, blocked_since, due)) = (self.next_link, Default::default());
+        let (ends, serial, queue) = ((from, to), header.serial, [Input::Connect { from, link, header }].into());
+        self.links.insert(link, Link { ends, serial, is_connected, queue, answers, was_accepted, blocked_since, due });
         self.next_link += 1;
         self.wake(|id, _| id == link);
     }
@@ -104,17 +104,17 @@ impl Network {
         }
     }
 
-    pub fn answer(&mut self, id: usize, answer: Progress) {
+    pub fn answer(&mut self, id: usize, answer: LinkUpdate) {
         self.links.entry(id).and_modify(|link| link.answers.push_back(answer));
         self.wake(|other, _| other == id);
     }
 
-    /// The caller resets its link. Some of what it has written may be past the point of no return.
+    /// The dialling side resets its link. Some of what it has written may still arrive.
     pub fn abort(&mut self, from: usize, to: usize) {
         let Some((id, _)) = self.find(from, to) else { return };
         let link = self.links.remove(&id).unwrap();
         if link.is_connected && self.paths[from][to] == Path::Open {
-            let arriving = self.dice.below(link.queue.len() + 1);
+            let arriving = self.rng.below(link.queue.len() + 1);
             self.inputs[to].extend(link.queue.into_iter().take(arriving));
         }
     }
@@ -123,7 +123,7 @@ impl Network {
     pub fn reset(&mut self, from: usize, to: usize) {
         if let Some(serial) = self.find(from, to).map(|(_, link)| link.serial) {
             self.abort(from, to);
-            self.inputs[from].push(Input::Progress { to, serial, progress: Progress::Reset });
+            self.inputs[from].push(Input::LinkUpdate { to, serial, update: LinkUpdate::Reset });
         }
     }
 
@@ -131,10 +131,10 @@ impl Network {
     pub fn close_all(&mut self, rank: usize) {
         self.ports[rank] = Port::Closed;
         for to in 0..self.ports.len() {
-            // Before its welcome, a link may have frames held back or input unread, and then it is reset.
-            let has_leftovers = self.dice.below(2) == 0;
+            // Until it is accepted, a link may have frames held back or input unread, and then it is reset.
+            let has_leftovers = self.rng.below(2) == 0;
             match self.find(rank, to) {
-                Some((id, link)) if link.was_welcomed || (link.is_connected && !has_leftovers) => {
+                Some((id, link)) if link.was_accepted || (link.is_connected && !has_leftovers) => {
                     link.queue.push_back(Input::Fin { from: rank, link: id });
                 }
                 _ => self.abort(rank, to),
@@ -142,7 +142,7 @@ impl Network {
             self.find(to, rank)
                 .filter(|(_, link)| link.is_connected)
                 .map(|(id, _)| id)
-                .inspect(|&id| self.answer(id, Progress::Reset));
+                .inspect(|&id| self.answer(id, LinkUpdate::Reset));
         }
         self.wake(|_, link| link.ends.0 == rank);
     }
@@ -151,7 +151,7 @@ impl Network {
         self.links.values().filter_map(|link| link.due).min()
     }
 
-    pub fn carry(&mut self) {
+    pub fn deliver(&mut self) {
         let now = self.now;
         let due: Vec<_> = self
             .links
@@ -162,20 +162,20 @@ impl Network {
         for id in due {
             let mut link = self.links.remove(&id).unwrap();
             let mut reports = Vec::new();
-            let stands = self.carry_on(&mut link, &mut reports);
+            let is_open = self.deliver_on(&mut link, &mut reports);
             let ((from, to), serial) = (link.ends, link.serial);
-            self.inputs[from].extend(reports.into_iter().map(|progress| Input::Progress { to, serial, progress }));
-            self.links.extend(stands.then_some((id, link)));
+            self.inputs[from].extend(reports.into_iter().map(|update| Input::LinkUpdate { to, serial, update }));
+            self.links.extend(is_open.then_some((id, link)));
         }
     }
 
-    /// Returns whether the link still stands.
-    fn carry_on(&mut self, link: &mut Link, reports: &mut Vec<Progress>) -> bool {
+    /// Delivers what is due on one link, and returns whether the link is still open.
+    fn deliver_on(&mut self, link: &mut Link, reports: &mut Vec<LinkUpdate>) -> bool {
         let ((from, to), now) = (link.ends, self.now);
         let (there, is_way_back) = (self.paths[from][to], self.paths[to][from] == Path::Open);
         link.due = None;
         if there == Path::Rejecting {
-            reports.push(if link.is_connected { Progress::Reset } else { Progress::Refused });
+            reports.push(if link.is_connected { LinkUpdate::Reset } else { LinkUpdate::Refused });
             return false;
         }
         if there == Path::Open && is_way_back {
@@ -183,7 +183,7 @@ impl Network {
         } else {
             let give_up = *link.blocked_since.get_or_insert(now) + self.link_timeout;
             if now >= give_up {
-                reports.push(Progress::Silence);
+                reports.push(LinkUpdate::Silence);
                 return false;
             }
             link.due = Some(give_up);
@@ -192,9 +192,9 @@ impl Network {
             if link.blocked_since.is_some() {
                 return true;
             }
-            reports.extend((self.ports[to] != Port::Closed).then_some(Progress::Connected));
+            reports.extend((self.ports[to] != Port::Closed).then_some(LinkUpdate::Connected));
             link.is_connected = self.ports[to] == Port::Listening;
-            reports.extend((!link.is_connected).then_some(Progress::Refused));
+            reports.extend((!link.is_connected).then_some(LinkUpdate::Refused));
             link.due = Some(now + self.latency);
             return link.is_connected;
         }
@@ -203,8 +203,8 @@ impl Network {
         }
         while is_way_back && let Some(answer) = link.answers.pop_front() {
             reports.push(answer);
-            link.was_welcomed = true;
-            if answer != Progress::Welcomed {
+            link.was_accepted = true;
+            if answer != LinkUpdate::Accepted {
                 return false;
             }
         }

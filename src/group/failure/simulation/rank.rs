@@ -6,21 +6,21 @@ use std::time::Duration;
 
 use super::network::{Input, Network};
 use super::{HOST_TIMEOUT, TIMEOUT};
-use crate::group::consensus::{Attempts, Ballot, Decision, Next, Outcome};
-use crate::group::failure::{Action, Awaited, Machine, Member, Members, Message, Post, Progress};
+use crate::group::consensus::{Attempts, Decision, Next, Outcome, ShrinkInput};
+use crate::group::failure::{Action, Awaited, LinkUpdate, Machine, Member, Members, Message, Payload};
 use crate::types::error::{Error, error};
 
 /// How a rank's `shrink` has ended.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Fate {
-    /// In the group of this vote.
+pub enum Ending {
+    /// The rank goes on in a new group, after this many votes and with these members.
     GoesOn(u32, Vec<usize>),
     LeftOut,
     GaveUp(Option<Outcome>),
 }
 
 enum Step {
-    /// In a call that waits for `peer` until `deadline`.
+    /// The program is in a call that waits for `peer` until `deadline`.
     Calling {
         peer: usize,
         deadline: Duration,
@@ -33,7 +33,7 @@ enum Step {
         context_id: u64,
         deadline: Duration,
     },
-    /// Drops the old communicator at this time.
+    /// The `shrink` is over, and the program drops the old communicator at `drop_at`.
     Done {
         drop_at: Duration,
     },
@@ -45,15 +45,15 @@ pub struct Rank {
     machine: Machine,
     /// The link that is read, from each node.
     incoming: BTreeMap<usize, usize>,
-    /// The context ids and nodes of the parcels that have come.
-    parcels: BTreeSet<(u64, usize)>,
+    /// The context id and the sending node of each step of an exchange that has arrived.
+    exchanged: BTreeSet<(u64, usize)>,
     step: Step,
     attempts: Attempts,
     /// The context id of the group that the last decision made, and whether that has connected.
     child: Option<(u64, bool)>,
     /// The candidates of each vote, and what was decided.
     pub decisions: Vec<(Vec<usize>, Decision)>,
-    pub fate: Option<Fate>,
+    pub ending: Option<Ending>,
     pub has_called: bool,
     pub due: Option<Duration>,
 }
@@ -66,9 +66,9 @@ impl Rank {
         assert_eq!(machine.reserve(), JOB);
         let members = (0..size).map(|node| Member { node, context_id: JOB }).collect();
         machine.join(Arc::new(Members::new(members)), rank, Arc::default());
-        let (incoming, parcels, child, decisions, fate, has_called) = Default::default();
+        let (incoming, exchanged, child, decisions, ending, has_called) = Default::default();
         let (step, attempts, due) = (Step::Idle, Attempts::new(rank, size), Some(Duration::ZERO));
-        Self { rank, machine, incoming, parcels, step, attempts, child, decisions, fate, has_called, due }
+        Self { rank, machine, incoming, exchanged, step, attempts, child, decisions, ending, has_called, due }
     }
 
     pub fn call(&mut self, peer: usize, deadline: Duration) {
@@ -92,28 +92,28 @@ impl Rank {
         self.machine.advance(network.now);
         for input in std::mem::take(&mut network.inputs[self.rank]) {
             match input {
-                Input::Call { from, link, greeting } if self.machine.greet(from, greeting) => {
+                Input::Connect { from, link, header } if self.machine.accept_link(from, header) => {
                     self.incoming.insert(from, link);
-                    network.answer(link, Progress::Welcomed);
+                    network.answer(link, LinkUpdate::Accepted);
                 }
-                Input::Call { link, .. } => network.answer(link, Progress::Reset),
+                Input::Connect { link, .. } => network.answer(link, LinkUpdate::Reset),
                 Input::Frame { from, link, .. } | Input::Fin { from, link }
                     if self.incoming.get(&from) != Some(&link) => {}
                 Input::Frame { from, frame, .. } => self.machine.receive(from, frame),
                 Input::Fin { from, .. } => self.machine.hang_up(from),
-                Input::Progress { to, serial, progress } => self.machine.progress(to, serial, progress),
+                Input::LinkUpdate { to, serial, update } => self.machine.update_link(to, serial, update),
             }
         }
-        let mut budget = if is_dying { network.dice.below(30) } else { usize::MAX };
+        let mut budget = if is_dying { network.rng.below(30) } else { usize::MAX };
         loop {
             self.machine.tick();
             for action in std::mem::take(&mut self.machine.actions).into_iter().take(budget) {
                 budget -= 1;
                 match action {
-                    Action::Dial { node, greeting } => network.dial(self.rank, node, greeting),
+                    Action::Dial { node, header } => network.dial(self.rank, node, header),
                     Action::Write { node, frame } => network.write(self.rank, node, frame),
                     Action::Close { node } => network.abort(self.rank, node),
-                    Action::Deliver { from, context_id, .. } => drop(self.parcels.insert((context_id, from.node))),
+                    Action::Deliver { from, context_id, .. } => drop(self.exchanged.insert((context_id, from.node))),
                     _ => {}
                 }
             }
@@ -151,7 +151,7 @@ impl Rank {
             Step::Connecting { context_id, deadline } => {
                 let members = &self.attempts.candidates;
                 let missing =
-                    members.iter().position(|&node| node != rank && !self.parcels.contains(&(context_id, node)));
+                    members.iter().position(|&node| node != rank && !self.exchanged.contains(&(context_id, node)));
                 let Some(peer) = missing.or_else(|| self.machine.first_unlinked(context_id)) else {
                     self.child = Some((context_id, true));
                     self.vote(None);
@@ -182,23 +182,23 @@ impl Rank {
 
     fn vote(&mut self, blamed: Option<usize>) {
         let (context_id, is_ready) = (self.machine.reserve(), self.child.is_some_and(|child| child.1));
-        let ballot = Ballot { exclude: Vec::new(), blamed: blamed.into_iter().collect(), context_id, is_ready };
-        self.machine.begin_vote(JOB, self.attempts.number, self.attempts.candidates.clone(), ballot, TIMEOUT);
+        let input = ShrinkInput { exclude: Vec::new(), blamed: blamed.into_iter().collect(), context_id, is_ready };
+        self.machine.begin_vote(JOB, self.attempts.number, self.attempts.candidates.clone(), input, TIMEOUT);
         self.step = Step::Voting { context_id };
     }
 
     fn conclude(&mut self, outcome: Outcome, context_id: u64, network: &mut Network) {
         let Outcome::Decided(decision) = outcome else {
-            return self.end(Fate::GaveUp(Some(outcome)), context_id, network);
+            return self.end(Ending::GaveUp(Some(outcome)), context_id, network);
         };
         self.decisions.push((self.attempts.candidates.clone(), decision.clone()));
         match self.attempts.conclude(&decision) {
             Next::Connect => self.connect(&decision, context_id, network.now),
             Next::Keep => {
-                self.end(Fate::GoesOn(self.attempts.number, self.attempts.candidates.clone()), context_id, network)
+                self.end(Ending::GoesOn(self.attempts.number, self.attempts.candidates.clone()), context_id, network)
             }
-            Next::GiveUp => self.end(Fate::GaveUp(None), context_id, network),
-            Next::LeftOut => self.end(Fate::LeftOut, context_id, network),
+            Next::GiveUp => self.end(Ending::GaveUp(None), context_id, network),
+            Next::LeftOut => self.end(Ending::LeftOut, context_id, network),
             Next::Malformed => panic!("rank {} was given {decision:?}", self.rank),
         }
     }
@@ -209,20 +209,24 @@ impl Rank {
         let own = members.iter().position(|&member| member == Member { node: self.rank, context_id }).unwrap();
         self.machine.join(Arc::new(Members::new(members.clone())), own, Arc::default());
         for member in members.into_iter().filter(|member| member.node != self.rank) {
-            self.machine.write(context_id, member, Message::Post(Post::Parcel { serial: 0, items: Vec::new() }));
+            self.machine.write(
+                context_id,
+                member,
+                Message::Payload(Payload::Exchange { serial: 0, items: Vec::new() }),
+            );
         }
         (self.child, self.step) = (Some((context_id, false)), Step::Connecting { context_id, deadline: now + TIMEOUT });
     }
 
-    fn end(&mut self, fate: Fate, unused_context_id: u64, network: &mut Network) {
+    fn end(&mut self, ending: Ending, unused_context_id: u64, network: &mut Network) {
         self.machine.release(unused_context_id);
-        if matches!(fate, Fate::GoesOn(..)) {
+        if matches!(ending, Ending::GoesOn(..)) {
             assert_eq!(self.child.map(|child| child.1), Some(true), "rank {} goes on unconnected", self.rank);
         } else {
             self.drop_child();
             self.leave(JOB);
         }
-        (self.fate, self.step) = (Some(fate), Step::Done { drop_at: network.now + network.dice.delay(TIMEOUT) });
+        (self.ending, self.step) = (Some(ending), Step::Done { drop_at: network.now + network.rng.delay(TIMEOUT) });
     }
 
     fn leave(&mut self, context_id: u64) {

@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::group::failure::Greeting;
+use crate::group::failure::LinkHeader;
 
-/// The caller's first frame.
+/// The dialling side's first frame. `from` and `to` are ranks of the job.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Hello {
     pub job: u128,
@@ -15,8 +15,8 @@ pub(super) struct Hello {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Purpose {
-    Control(Greeting),
-    /// A data link, which is handed to its backend once it is welcomed.
+    Control(LinkHeader),
+    /// A data link, which is handed to its backend once it is accepted.
     Lane {
         from_context_id: u64,
         to_context_id: u64,
@@ -24,13 +24,14 @@ pub(super) enum Purpose {
     },
 }
 
-/// The only frame that the callee writes.
+/// The only frame that the accepting side writes.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(super) enum Answer {
-    Welcome,
-    /// The port is no longer that of the rank which the caller wants.
-    Stranger,
-    /// The group of a data link is not there yet, or the callee's own call for the same link stands.
+pub(super) enum HelloReply {
+    Accepted,
+    /// The port no longer belongs to the rank that the dialling side wants.
+    WrongRank,
+    /// The group of a data link has not been joined yet, or the accepting side is dialling the same link and has
+    /// precedence.
     Later,
     /// The group of a data link has been left, or the link has been opened before and cannot be opened again.
     Never,
