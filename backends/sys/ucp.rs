@@ -120,6 +120,15 @@ pub(crate) struct RequestParams {
     pub also_unused: [usize; 2],
 }
 
+impl RequestParams {
+    /// Parameters for a buffer in host or CUDA memory, with the bits of `more` added to the attribute mask.
+    #[inline]
+    pub fn for_memory(is_host: bool, more: u64) -> Self {
+        let memory_type = if is_host { Choice::HOST_MEMORY } else { Choice::CUDA_MEMORY };
+        Self { op_attr_mask: (Bit::REQUEST_MEMORY_TYPE.0 | more) as u32, memory_type, ..Default::default() }
+    }
+}
+
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Received {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::doorbell::Doorbell;
 use super::library::{self, OLDEST};
-use super::progress::ProgressThread;
+use super::periodic::PeriodicThread;
 use super::{log, settings};
 use crate::backends::sys::ucp::*;
 use crate::bootstrap::config::Config;
@@ -68,7 +68,7 @@ pub(super) struct Hub {
     pub address: Vec<u8>,
     pub events: i32,
     pub doorbell: Arc<Doorbell>,
-    pub progress_thread: Mutex<Weak<ProgressThread>>,
+    pub progress_thread: Mutex<Weak<PeriodicThread>>,
     core: Mutex<Core>,
     /// UCX pairs the endpoints of two workers in the order of their making, so groups connect one at a time. One that
     /// fails half way never gives its turn back.

@@ -5,6 +5,7 @@
 //! it holds any number of small messages for a receiver that is busy, so now and then a sender waits for its receiver.
 
 mod closing;
+mod connect;
 mod delivery;
 mod doorbell;
 mod endpoints;
@@ -14,15 +15,16 @@ mod hub;
 mod library;
 mod log;
 mod net;
+mod periodic;
 mod probe;
 mod progress;
 mod rounds;
 mod settings;
 mod streams;
+mod tag;
 
 use self::endpoints::Endpoints;
 use self::hub::Hub;
-use self::progress::ProgressThread;
 use self::rounds::Rounds;
 use self::streams::Streams;
 use crate::backends::host::{self, HostBackend};
@@ -65,7 +67,7 @@ impl Backend for UcxBackend {
 /// Also returns whether all ranks move CUDA memory.
 fn connect(group: &Group, config: &Config) -> Result<(Rounds, Streams, bool)> {
     let prepared = Hub::take(config, group).and_then(|(hub, number)| {
-        let progress = ProgressThread::of(&hub)?;
+        let progress = progress::thread_for(&hub)?;
         resources::require_address_space().map(|()| (hub, progress, number))
     });
     let (hub, progress, number) = group.context.agree_on(prepared)?;

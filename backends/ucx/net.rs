@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use super::endpoints::Endpoints;
 use super::hub::{Core, Entered, Hub};
-use super::log;
+use super::tag::{GROUP_SHIFT, Kind, RANK_SHIFT, tag};
+use super::{log, probe};
 use crate::backends::sys::ucp::*;
-use crate::bootstrap::config::MAX_RANKS;
 use crate::comm::blocks::Span;
 use crate::group::context::Context;
 use crate::group::context::Waiter;
@@ -20,29 +20,6 @@ use crate::types::error::{Error, Result, error};
 pub(super) const RENDEZVOUS_FROM: usize = 128 << 10;
 /// See [`Waiter::pause`].
 pub(super) const POLL_COST: u32 = 1;
-
-/// What a message is for. With its group, its sender's rank and a number, that makes its tag.
-#[derive(Clone, Copy)]
-pub(super) enum Kind {
-    Head,
-    Body,
-    Confirmation,
-    Stream,
-    Lent,
-    LentConfirmation,
-    Greeting,
-    Probe,
-}
-
-const RANK_SHIFT: u32 = 32;
-const GROUP_SHIFT: u32 = 45;
-const _: () = assert!(MAX_RANKS <= 1 << (GROUP_SHIFT - RANK_SHIFT));
-
-/// `group` is the number that the receiver knows it by.
-#[inline]
-pub(super) const fn tag(kind: Kind, context: u16, sender: usize, number: u64) -> u64 {
-    (kind as u64) << 61 | (context as u64) << GROUP_SHIFT | (sender as u64) << RANK_SHIFT | number as u32 as u64
-}
 
 /// A place in the list of live requests, or `None` once done.
 pub(super) type Request = Option<usize>;
@@ -214,12 +191,6 @@ impl Held<'_> {
         Ok(Some(place))
     }
 
-    #[inline]
-    pub fn params(is_host: bool, more: u64) -> RequestParams {
-        let memory_type = if is_host { Choice::HOST_MEMORY } else { Choice::CUDA_MEMORY };
-        RequestParams { op_attr_mask: (Bit::REQUEST_MEMORY_TYPE.0 | more) as u32, memory_type, ..Default::default() }
-    }
-
     /// With `until_matched`, the request is done only once the receiver has matched the message.
     ///
     /// # Safety
@@ -239,7 +210,7 @@ impl Held<'_> {
         let send = if until_matched { self.api.send_synchronously } else { self.api.send };
         let tag = tag(kind, self.endpoints.numbers[peer], self.endpoints.rank, number);
         // SAFETY: the caller's promise.
-        let outcome = unsafe { send(endpoint, span.ptr.cast(), span.len, tag, &Self::params(is_host, 0)) };
+        let outcome = unsafe { send(endpoint, span.ptr.cast(), span.len, tag, &RequestParams::for_memory(is_host, 0)) };
         self.track(outcome).map_err(|status| self.link_error(context, peer, status))
     }
 
@@ -247,6 +218,20 @@ impl Held<'_> {
     pub fn signal(&mut self, context: &Context, address: (usize, Kind, u64)) -> Result<Request> {
         // SAFETY: there is no memory to keep valid.
         unsafe { self.send(context, address, (Span::EMPTY, true), false) }
+    }
+
+    /// With `until_answered`, the request ends once the peer's UCX has taken in this and every earlier message. A link's
+    /// failure ends it like success.
+    pub fn send_probe(&mut self, peer: usize, until_answered: bool) -> Request {
+        let (endpoint, params) = (self.endpoints.handle(peer)?, RequestParams::for_memory(true, 0));
+        let send = if until_answered { self.api.send_synchronously } else { self.api.send };
+        // SAFETY: the endpoint is live, and there is no memory to keep valid.
+        self.track(unsafe { send(endpoint, Span::EMPTY.ptr.cast(), 0, probe::TAG, &params) }).ok()?
+    }
+
+    pub fn answer_probes(&mut self) {
+        // SAFETY: this thread holds the worker.
+        unsafe { probe::answer_all(self.api, self.worker) }
     }
 
     pub fn flush(&mut self, peer: usize) -> std::result::Result<Request, Status> {
@@ -268,7 +253,7 @@ impl Held<'_> {
         let tag = tag(kind, self.endpoints.numbers[self.endpoints.rank], peer.unwrap_or(0), number);
         let mask = if peer.is_some() { !0 } else { !0 << GROUP_SHIFT };
         // Only a request tells who the sender was, and how long the message.
-        let params = Self::params(is_host, Bit::REQUEST_NEVER_IMMEDIATE.0);
+        let params = RequestParams::for_memory(is_host, Bit::REQUEST_NEVER_IMMEDIATE.0);
         // SAFETY: the caller's promise.
         let outcome = unsafe { (self.api.recv)(self.worker, span.ptr.cast(), span.len, tag, mask, &params) };
         self.track(outcome)

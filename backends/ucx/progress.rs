@@ -4,39 +4,27 @@
 //! for its slowest receiver's next call, or leave its last messages in queues that go with it.
 
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::hub::Hub;
+use super::periodic::PeriodicThread;
 use super::probe;
-use crate::platform::os::process;
 use crate::platform::sync::lock;
-use crate::types::error::{OrFail, Result};
+use crate::types::error::Result;
 
 /// Waiting for UCX's events instead would cost the first sender after every pause a system call.
 const INTERVAL: Duration = Duration::from_millis(50);
 
-/// The groups on a hub share one. Dropping it ends the thread.
-pub(super) struct ProgressThread(Option<(Sender<()>, JoinHandle<()>)>);
-
-impl ProgressThread {
-    pub fn of(hub: &Arc<Hub>) -> Result<Arc<Self>> {
-        let mut known = lock(&hub.progress_thread);
-        if let Some(running) = known.upgrade() {
-            return Ok(running);
-        }
-        let ((stop, stopped), hub) = (mpsc::channel(), Arc::clone(hub));
-        let thread = process::spawn_quiet("anyccl-ucx", move || {
-            let mut rings = 0;
-            while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                while step(&hub, &mut rings) {}
-            }
-        });
-        let running = Arc::new(Self(Some((stop, thread.or_fail("start a thread")?))));
-        *known = Arc::downgrade(&running);
-        Ok(running)
+/// The thread that drives `hub`, which is started if none is running. The groups on a worker share one.
+pub(super) fn thread_for(hub: &Arc<Hub>) -> Result<Arc<PeriodicThread>> {
+    let mut known = lock(&hub.progress_thread);
+    if let Some(running) = known.upgrade() {
+        return Ok(running);
     }
+    let (hub, mut rings) = (Arc::clone(hub), 0);
+    let running = Arc::new(PeriodicThread::spawn("anyccl-ucx", INTERVAL, move || while step(&hub, &mut rings) {})?);
+    *known = Arc::downgrade(&running);
+    Ok(running)
 }
 
 /// `rings` is the doorbell's count after the last step. Returns whether there may be more to do.
@@ -57,13 +45,4 @@ fn step(hub: &Hub, rings: &mut u64) -> bool {
     }
     *rings = hub.doorbell.rings();
     was_busy
-}
-
-impl Drop for ProgressThread {
-    fn drop(&mut self) {
-        if let Some((stop, thread)) = self.0.take() {
-            drop(stop);
-            let _ = thread.join();
-        }
-    }
 }

@@ -3,7 +3,8 @@
 
 use std::time::Duration;
 
-use super::net::{Held, Kind, Net, POLL_COST, RENDEZVOUS_FROM, Request};
+use super::net::{Held, Net, POLL_COST, RENDEZVOUS_FROM, Request};
+use super::tag::Kind;
 use crate::coll::{Header, Piece, Stepwise, Transport};
 use crate::comm::blocks::Span;
 use crate::group::context::Context;

@@ -6,7 +6,8 @@ use std::ops::Range;
 use std::task::Waker;
 use std::time::Duration;
 
-use super::net::{Held, Kind, Net, POLL_COST, RENDEZVOUS_FROM, Request};
+use super::net::{Held, Net, POLL_COST, RENDEZVOUS_FROM, Request};
+use super::tag::Kind;
 use crate::comm::blocks::Span;
 use crate::group::context::Context;
 use crate::group::context::Waiter;

@@ -3,12 +3,15 @@
 #[cfg(feature = "async")]
 mod asynchronous;
 mod buffer;
+mod commands;
+mod errors;
 mod operations;
 mod poster;
 mod postman;
 mod proxy;
 mod queue;
 mod request;
+mod threads;
 mod transfers;
 mod turn;
 mod withdrawal;
@@ -16,23 +19,24 @@ mod withdrawal;
 use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 #[cfg(feature = "async")]
 pub use self::asynchronous::AsyncCommunicator;
 pub use self::buffer::OwnedBuffer;
+use self::errors::reason_for_giving_up;
 use self::poster::Poster;
 use self::proxy::Proxy;
 use self::queue::Queue;
 pub use self::request::{Failed, Request};
+use self::threads::{is_current, join};
 use self::turn::Turns;
 use crate::comm::communicator::Communicator;
 use crate::group::context::{AbortHandle, check_process};
 use crate::group::control::Control;
 use crate::platform::os::process;
-use crate::types::buffer::Place;
-use crate::types::error::{Error, OrFail, Result, error, require};
+use crate::types::error::{OrFail, Result, error, require};
 
 type Job = Box<dyn FnOnce(&mut dyn Communicator, &Shared) + Send>;
 
@@ -225,35 +229,4 @@ impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Worker(rank {} of {})", self.rank(), self.size())
     }
-}
-
-/// A program that has failed in one group drops its workers for the rest, and is not to blame for that.
-fn reason_for_giving_up(control: &Control) -> Error {
-    let rank = control.health.rank;
-    control
-        .latest_failure_cause()
-        .unwrap_or_else(|| error!(Aborted by rank, "rank {rank} dropped its worker with calls unfinished"))
-}
-
-fn cancelled() -> Error {
-    error!(Aborted, "the receive was cancelled")
-}
-
-fn check_stream(place: Place) -> Result<()> {
-    if place.is_per_thread_stream() {
-        return Err(error!(
-            Unsupported,
-            "a worker cannot use the per-thread default stream; give it a stream of its own"
-        ));
-    }
-    Ok(())
-}
-
-fn is_current<T>(thread: &JoinHandle<T>) -> bool {
-    thread.thread().id() == thread::current().id()
-}
-
-/// A worker may be dropped by one of its own threads, from a call or a waker. That thread then ends by itself.
-fn join<T>(thread: JoinHandle<T>) -> Option<T> {
-    (!is_current(&thread)).then(|| thread.join().ok()).flatten()
 }

@@ -1,76 +1,22 @@
 //! The program's side of posted transfers. The thread that carries them out starts with the first.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::task::Waker;
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use super::commands::{Desk, Order, Posting, Ticket};
 use super::postman::Postman;
 use super::queue::Queue;
-use super::withdrawal::{Receipt, Unread};
+use super::threads::{is_current, join};
 use crate::comm::channel::Channel;
 use crate::group::context::Context;
 use crate::platform::os::process;
 use crate::platform::sync::lock;
 use crate::types::buffer::{Memory, Place};
 use crate::types::error::{OrFail, Result, error};
-use crate::types::transfer::Transfer;
 
 const GIVE_UP_WITHIN: Duration = Duration::from_secs(1);
-
-pub(super) struct Posting {
-    pub transfer: Transfer<'static>,
-    pub timeout: Option<Duration>,
-    /// Called exactly once, when nothing uses the buffer any more.
-    pub finish: Box<dyn FnOnce(Result<Receipt>) + Send>,
-}
-
-pub(super) enum Order {
-    /// With a ticket that no other has.
-    Post(u64, Posting),
-    Cancel(u64),
-    /// Cancels a receive, or else puts its message back.
-    Withdraw(u64, Unread),
-    SetTimeout(u64, Duration),
-    /// Cancels what can be, and aborts the communicator if anything is left.
-    GiveUp,
-}
-
-pub(super) struct Desk {
-    pub orders: Queue<Order>,
-    /// Spares a busy thread the queue's lock.
-    pub has_news: AtomicBool,
-    pub waker: OnceLock<Waker>,
-}
-
-impl Desk {
-    fn give(&self, orders: impl IntoIterator<Item = Order>) {
-        self.orders.push(orders);
-        if !self.has_news.swap(true, Ordering::SeqCst) {
-            self.waker.get().inspect(|waker| waker.wake_by_ref());
-        }
-    }
-}
-
-#[derive(Clone)]
-pub(super) struct Ticket(Weak<Desk>, u64);
-
-impl Ticket {
-    pub fn cancel(&self) {
-        self.0.upgrade().inspect(|desk| desk.give([Order::Cancel(self.1)]));
-    }
-
-    pub fn withdraw(&self, unread: Unread) {
-        if let Some(desk) = self.0.upgrade() {
-            desk.give([Order::Withdraw(self.1, unread)]);
-        }
-    }
-
-    pub fn set_timeout(&self, timeout: Duration) {
-        self.0.upgrade().inspect(|desk| desk.give([Order::SetTimeout(self.1, timeout)]));
-    }
-}
 
 enum Stage {
     Unstarted(Box<dyn Channel>, Box<Context>),
@@ -139,7 +85,7 @@ impl Poster {
     }
 
     pub fn is_own_thread(&self) -> bool {
-        matches!(&*lock(&self.stage), Stage::Running(thread) if super::is_current(thread))
+        matches!(&*lock(&self.stage), Stage::Running(thread) if is_current(thread))
     }
 
     pub fn wait_until_idle(&self) {
@@ -157,7 +103,7 @@ impl Poster {
             abort();
         }
         if let Stage::Running(thread) = stage {
-            super::join(thread);
+            join(thread);
         }
         is_another
     }

@@ -5,7 +5,8 @@ use std::panic;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::poster::{Desk, Order, Posting};
+use super::commands::{Desk, Order, Posting};
+use super::errors::{cancelled, reason_for_giving_up};
 use super::withdrawal::{Receipt, Source, Unread, Withdrawals};
 use crate::comm::channel::Channel;
 use crate::group::context::Context;
@@ -110,7 +111,7 @@ impl<'a> Postman<'a> {
             Order::GiveUp => {
                 (0..self.pending.len()).for_each(|id| self.cancel(id));
                 if !self.deadlines.is_empty() {
-                    self.fail(super::reason_for_giving_up(self.context.control()));
+                    self.fail(reason_for_giving_up(self.context.control()));
                 }
             }
         }
@@ -219,7 +220,7 @@ impl<'a> Postman<'a> {
     fn cancel(&mut self, id: usize) {
         let is_held = self.withdrawals.is_held(id);
         if self.pending[id].is_some() && (is_held || self.channel.as_mut().is_some_and(|channel| channel.cancel(id))) {
-            self.finish(id, Err(super::cancelled()));
+            self.finish(id, Err(cancelled()));
         }
     }
 

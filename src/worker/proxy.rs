@@ -2,8 +2,9 @@
 
 use std::sync::mpsc;
 
-use super::check_stream;
-use super::poster::{Poster, Posting};
+use super::commands::Posting;
+use super::errors::check_stream;
+use super::poster::Poster;
 use super::withdrawal::Receipt;
 use crate::comm::call::Call;
 use crate::comm::communicator::Communicator;

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 use std::{fmt, mem, panic};
 
-use super::poster::Ticket;
+use super::commands::Ticket;
 use super::withdrawal::Receipt;
 use crate::group::context::check_process;
 use crate::platform::os::fork::Birth;

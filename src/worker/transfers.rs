@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::buffer::Lent;
-use super::poster::Posting;
+use super::commands::Posting;
+use super::errors::{cancelled, check_stream};
 use super::request::Unclaimed;
 use super::withdrawal::Receipt;
-use super::{Failed, OwnedBuffer, Request, Shared, Worker, cancelled, check_stream};
+use super::{Failed, OwnedBuffer, Request, Shared, Worker};
 use crate::comm::communicator::Communicator;
 use crate::comm::validate::check_transfer;
 use crate::group::context::check_process;

@@ -2,9 +2,11 @@
 
 use std::collections::VecDeque;
 
+use super::frame::{Frame, kind};
 use super::peer::{CREDIT_UNIT, Incoming, Outgoing, Peer, credit_for};
-use super::wire::{Frame, kind};
-use super::{Access, Mailbox, Part, Standing, Wire, reading};
+use super::returned::Returned;
+use super::state::{Mailbox, Standing, reading};
+use super::{Access, Part, Wire};
 use crate::comm::validate::MAX_BATCH;
 use crate::group::context::Context;
 use crate::group::context::Waiter;
@@ -179,7 +181,7 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
     }
 
     /// Takes the earliest receive that a message from `peer` matches.
-    pub(super) fn claim_recv(&mut self, peer: usize, frame: &Frame) -> Result<Option<usize>> {
+    fn claim_recv(&mut self, peer: usize, frame: &Frame) -> Result<Option<usize>> {
         let Mailbox { peers, posted_any, standings, .. } = &mut *self.mailbox;
         let is_earlier = |one: usize, other: usize| standings[one].serial < standings[other].serial;
         let earliest = |queue: &VecDeque<usize>| {
@@ -207,7 +209,7 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
     }
 
     #[inline(always)]
-    pub(super) fn check_fit(&self, index: usize, peer: usize, frame: &Frame) -> Result<()> {
+    fn check_fit(&self, index: usize, peer: usize, frame: &Frame) -> Result<()> {
         let ours = &self.transfers[index].region;
         let fits = (frame.bytes, frame.declared()) == (ours.bytes() as u64, ours.declared);
         if fits { Ok(()) } else { Err(self.misfit(index, peer, *frame)) }
@@ -253,7 +255,7 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
     }
 
     #[inline]
-    pub(super) fn finish_recv(&mut self, index: usize, from: usize) {
+    fn finish_recv(&mut self, index: usize, from: usize) {
         self.transfers[index].source = Some(from);
         self.mailbox.finish(index);
     }
@@ -408,6 +410,65 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
                 }
             },
         }
+        Ok(())
+    }
+}
+
+/// Messages that are put back after the program has dropped their receive.
+impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
+    /// `message` is a send whose peer is the rank that it came from.
+    ///
+    /// # Safety
+    /// Its buffer must be in memory that `access` reaches. After an error the mailbox must not be used again.
+    pub unsafe fn put_back(&mut self, message: &Transfer<'_>, serial: u64) -> Result<()> {
+        let rank = self.waiter.context().rank();
+        let from = message.peer.unwrap_or(rank);
+        // SAFETY: the caller's promise.
+        let message = unsafe { Returned::copy_of(self.access, message, from, serial) }?;
+        let waiting = if from == rank {
+            let is_for_it = |&mut index: &mut usize| message.matches(&self.transfers[index], rank);
+            self.mailbox.posted_on_self.extract_if(.., is_for_it).next()
+        } else {
+            self.claim_recv(from, &message.frame)?
+        };
+        match waiting {
+            Some(index) => self.hand_over(message, index),
+            None => {
+                let position = self.mailbox.returned.partition_point(|other| other.serial < serial);
+                self.mailbox.returned.insert(position, message);
+                Ok(())
+            }
+        }
+    }
+
+    /// Finishes a new transfer that a returned message bears on. Returns whether it did.
+    #[cold]
+    fn meet_returned(&mut self, index: usize) -> Result<bool> {
+        let (rank, this, mailbox) = (self.waiter.context().rank(), &self.transfers[index], &mut *self.mailbox);
+        if let Some(position) = mailbox.returned.iter().position(|message| message.matches(this, rank)) {
+            let message = mailbox.returned.remove(position);
+            return self.hand_over(message, index).map(|()| true);
+        }
+        // A batch has one receive for each send to self. If a returned message takes that, the send must not wait.
+        let is_behind = this.is_send
+            && this.peer == Some(rank)
+            && mailbox.returned.iter().any(|message| (message.from, message.frame.key()) == (rank, this.key))
+            && mailbox.posted_on_self.iter().all(|&other| self.transfers[other].key != this.key);
+        if is_behind {
+            // SAFETY: an unfinished transfer.
+            mailbox.returned.push(unsafe { Returned::copy_of(self.access, this, rank, mailbox.serial) }?);
+            mailbox.finish(index);
+        }
+        Ok(is_behind)
+    }
+
+    fn hand_over(&mut self, message: Returned, index: usize) -> Result<()> {
+        self.check_fit(index, message.from, &message.frame)?;
+        // SAFETY: a receive, as long as the message.
+        unsafe { self.access.write_all(&mut self.transfers[index].region.into(), &message.body) }?;
+        // So that the message keeps its place if it is put back again.
+        self.mailbox.standings[index].serial = message.serial;
+        self.finish_recv(index, message.from);
         Ok(())
     }
 }

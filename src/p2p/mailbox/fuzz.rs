@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 
-use super::wire::{Frame, kind};
+use super::frame::{Frame, kind};
 use super::{Courier, HostAccess, Mailbox, Peers, Wire};
 use crate::bootstrap::net::fuzz::damaged;
 use crate::group::context::Context;

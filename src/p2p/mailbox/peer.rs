@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::Part;
-use super::wire::{Frame, kind};
+use super::frame::{Frame, kind};
 use crate::group::context::CallProgress;
 
 /// Eager allowance is counted in units of this many bytes.

@@ -1,0 +1,59 @@
+//! Runs a blocking batch of sends and receives to its end.
+
+use super::access::Access;
+use super::courier::Courier;
+use super::state::Mailbox;
+use super::wire::Wire;
+use crate::group::context::Context;
+use crate::types::error::Result;
+use crate::types::transfer::Transfer;
+
+impl<W: Wire> Mailbox<W> {
+    /// Completes all of `transfers`.
+    ///
+    /// # Safety
+    /// As for [`Courier::post`], with no other transfer unfinished.
+    pub unsafe fn run(
+        &mut self,
+        access: &mut impl Access,
+        context: &Context,
+        transfers: &mut [Transfer<'_>],
+    ) -> Result<()> {
+        self.wire.begin(transfers);
+        self.wire.monopolise(transfers.first().is_some_and(|first| first.region.place.is_host()));
+        // SAFETY: the caller's promise.
+        let result = unsafe { self.complete(access, context, transfers) };
+        self.wire.monopolise(false);
+        result
+    }
+
+    #[inline(always)]
+    unsafe fn complete(
+        &mut self,
+        access: &mut impl Access,
+        context: &Context,
+        transfers: &mut [Transfer<'_>],
+    ) -> Result<()> {
+        let (count, waiter) = (transfers.len(), &mut context.waiter());
+        let mut courier = Courier { mailbox: self, access, waiter, transfers };
+        // Sends first, so that they are on their way while early messages are copied.
+        for sends in [true, false] {
+            for index in 0..count {
+                if courier.transfers[index].is_send == sends {
+                    // SAFETY: the caller's promise.
+                    unsafe { courier.post(index) }?;
+                }
+            }
+        }
+        while !courier.mailbox.is_idle() {
+            if courier.advance()? {
+                courier.waiter.progressed();
+            } else {
+                courier.mailbox.pause(courier.waiter, Self::first_needed)?;
+            }
+        }
+        self.done.clear();
+        self.active.drain(..).for_each(|peer| self.peers[peer].is_active = false);
+        self.wire.finish(context)
+    }
+}
