@@ -9,8 +9,8 @@ use crate::comm::communicator::Communicator;
 use crate::comm::group::Group;
 #[cfg(device)]
 use crate::device::staging::{DeviceCall, Staging};
+use crate::p2p::channel::{MailboxChannel, MailboxSlot};
 use crate::p2p::mailbox::{HostAccess, Mailbox, Wire};
-use crate::p2p::posted::{Posted, Shelf};
 #[cfg(device)]
 use crate::p2p::staging::{Positions, PostedStaging, Windows};
 use crate::platform::os::fork::NotInherited;
@@ -20,27 +20,28 @@ use crate::types::operation::Operation;
 
 /// A backend's collectives. The unsafe methods need validated arguments, and none may be called after an error.
 pub(crate) trait HostBackend: Send + 'static {
-    /// On host memory. One call of the program may become several of these, all under its signature.
+    /// Runs a collective on host memory. One call of the program may become several of these, all under its signature.
     unsafe fn collective(&mut self, group: &Group, call: &Call<'_, '_>) -> Result<()>;
 
-    /// On device memory, without staging. `None` if the backend cannot, which must then hold on all ranks.
+    /// Runs a collective on device memory, without staging. `None` if the backend cannot, and then no rank's may.
     #[cfg(device)]
     unsafe fn device_collective(&mut self, _on: &DeviceCall<'_>, _call: &Call<'_, '_>) -> Option<Result<()>> {
         None
     }
 
-    /// Called after an error, before the program gets its buffers back.
-    fn abandon(&mut self, _group: &Group) {}
+    /// Ends all use of the call's buffers. Called after an error, before the program gets them back.
+    fn abandon(&mut self, _context: &Group) {}
 }
 
 struct HostCommunicator<B, W> {
-    // In this order, so that device work ends before the backend's memory goes, and sends before the goodbye.
+    // The fields are dropped in this order, so that device work ends before the backend's memory is freed, and sends
+    // end before the group says goodbye to its peers.
     #[cfg(device)]
     staging: Option<Staging>,
     backend: B,
-    /// `None` from when a channel has taken it, until it is fetched from the shelf.
+    /// `None` from when a channel has taken the mailbox, until it is reclaimed from `slot`.
     mailbox: Option<Mailbox<W>>,
-    shelf: Shelf<W>,
+    slot: MailboxSlot<W>,
     group: Group,
 }
 
@@ -57,15 +58,16 @@ pub(crate) fn communicator(
         staging: Staging::agree(&group.context, config)?,
         backend,
         mailbox: Some(Mailbox::new(wire, group.size())),
-        shelf: Shelf::default(),
+        slot: MailboxSlot::default(),
         group,
     })))
 }
 
+/// The communicator's mailbox, which is first taken back if a channel has left it in `slot`.
 #[inline]
-fn fetch<'a, W>(mailbox: &'a mut Option<Mailbox<W>>, shelf: &Shelf<W>) -> Result<&'a mut Mailbox<W>> {
+fn reclaim<'a, W>(mailbox: &'a mut Option<Mailbox<W>>, slot: &MailboxSlot<W>) -> Result<&'a mut Mailbox<W>> {
     if mailbox.is_none() {
-        *mailbox = lock(shelf).take();
+        *mailbox = lock(slot).take();
     }
     mailbox
         .as_mut()
@@ -73,7 +75,11 @@ fn fetch<'a, W>(mailbox: &'a mut Option<Mailbox<W>>, shelf: &Shelf<W>) -> Result
 }
 
 impl<B: HostBackend, W: Wire> HostCommunicator<B, W> {
-    /// By reference, since copying a call that has just been written stalls for as long as a small one takes.
+    /// Takes the call by reference, since copying one that has just been written stalls for as long as a small call
+    /// takes.
+    ///
+    /// # Safety
+    /// As for [`Communicator::execute`].
     #[inline]
     unsafe fn dispatch(&mut self, call: &mut Call<'_, '_>) -> Result<()> {
         // SAFETY: the call is validated, and none follows a failure.
@@ -83,7 +89,7 @@ impl<B: HostBackend, W: Wire> HostCommunicator<B, W> {
                     self.execute_on_device(call)
                 }
                 Operation::Batch => {
-                    fetch(&mut self.mailbox, &self.shelf)?.run(&mut HostAccess, &self.group.context, call.transfers)
+                    reclaim(&mut self.mailbox, &self.slot)?.run(&mut HostAccess, &self.group.context, call.transfers)
                 }
                 _ => self.backend.collective(&self.group, call),
             }
@@ -91,7 +97,7 @@ impl<B: HostBackend, W: Wire> HostCommunicator<B, W> {
         if let Err(error) = &result
             && !error.is_refusal()
         {
-            // The others have to hear the reason before they see our links go.
+            // The other ranks have to hear the reason before they see our links close.
             self.group.context.announce(error);
             self.backend.abandon(&self.group);
             self.mailbox.iter_mut().for_each(|mailbox| mailbox.wire.abandon());
@@ -99,6 +105,8 @@ impl<B: HostBackend, W: Wire> HostCommunicator<B, W> {
         result
     }
 
+    /// # Safety
+    /// As for [`Communicator::execute`].
     #[inline(never)]
     unsafe fn execute_on_device(&mut self, call: &mut Call<'_, '_>) -> Result<()> {
         #[cfg(device)]
@@ -108,7 +116,7 @@ impl<B: HostBackend, W: Wire> HostCommunicator<B, W> {
                 return staging.synchronize(&group.context);
             }
             let mailbox =
-                (call.operation == Operation::Batch).then(|| fetch(&mut self.mailbox, &self.shelf)).transpose()?;
+                (call.operation == Operation::Batch).then(|| reclaim(&mut self.mailbox, &self.slot)).transpose()?;
             // SAFETY: the call is validated, and its buffers promise that their stream is alive.
             return unsafe {
                 staging.run(&group.context, call.place(), |on, pinned, passes| match mailbox {
@@ -147,11 +155,11 @@ impl<B: HostBackend, W: Wire> Communicator for NotInherited<HostCommunicator<B, 
     fn channel(&mut self) -> Result<Box<dyn Channel>> {
         let host = &mut **self;
         host.group.context.check_usable()?;
-        let mailbox = host.mailbox.take().or_else(|| lock(&host.shelf).take());
+        let mailbox = host.mailbox.take().or_else(|| lock(&host.slot).take());
         let mailbox =
             mailbox.ok_or_else(|| error!(InvalidArgument, "the channel is in use; expected one at a time"))?;
         #[cfg_attr(not(device), expect(unused_mut))]
-        let mut channel = Posted::new(mailbox, Arc::clone(&host.shelf), host.group.context.for_posted());
+        let mut channel = MailboxChannel::new(mailbox, Arc::clone(&host.slot), host.group.context.for_posted());
         #[cfg(device)]
         {
             channel.staging = host.staging.as_ref().map(|staging| PostedStaging::new(Arc::clone(staging.device())));

@@ -1,10 +1,13 @@
 //! Shared memory inside a host, and TCP or UCX between hosts. The executor's schedules have two levels here.
+//!
+//! [`HybridRounds`] carries collectives, and [`HybridWire`] sends and receives. Each has a local side for the ranks on
+//! this host, and a remote side for the others.
 
 mod rounds;
 mod wire;
 
-use self::rounds::Both;
-use self::wire::Fork;
+use self::rounds::HybridRounds;
+use self::wire::HybridWire;
 use super::{shm, tcp};
 use crate::backends::host::{self, HostBackend};
 use crate::bootstrap::config::{Config, Network};
@@ -34,12 +37,12 @@ impl Backend for HybridBackend {
         if hosts.is_none() && config.backend != self.name() && config.network == Network::Tcp {
             return Err(error!(Unavailable, "the ranks are all on one host, or each on its own"));
         }
-        let near = [shm::inboxes(&group, config)?, shm::inboxes(&group, config)?];
+        let local = [shm::inboxes(&group, config)?, shm::inboxes(&group, config)?];
         let executor = Executor::new(config, &group).over_hosts(hosts);
         match config.network {
-            Network::Tcp => assemble(executor, near, tcp::links(&group), group, config),
+            Network::Tcp => assemble(executor, local, tcp::links(&group), group, config),
             #[cfg(ucx)]
-            Network::Ucx => assemble(executor, near, super::ucx::links(&group, config)?, group, config),
+            Network::Ucx => assemble(executor, local, super::ucx::links(&group, config)?, group, config),
             #[cfg(not(ucx))]
             Network::Ucx => Err(error!(
                 Unavailable,
@@ -56,19 +59,19 @@ fn assemble(
     group: Group,
     config: &Config,
 ) -> Result<Box<dyn Communicator>> {
-    let is_near: Vec<_> =
+    let is_local: Vec<_> =
         group.context.control().hosts.iter().map(|&host| Some(host) == group.host_of(group.rank())).collect();
     let hybrid = Hybrid {
-        rounds: Both::new(for_rounds, rounds, is_near.clone()),
+        rounds: HybridRounds::new(for_rounds, rounds, is_local.clone()),
         executor,
         compute: HostCompute::new(group.size()),
     };
-    host::communicator(hybrid, Fork { near: for_transfers, far: streams, is_near }, group, config)
+    host::communicator(hybrid, HybridWire { local: for_transfers, remote: streams, is_local }, group, config)
 }
 
 struct Hybrid<F> {
-    // First, so that the network lets go of the others' buffers before they are freed.
-    rounds: Both<F>,
+    // This field is dropped first, so that the network stops using the other fields' buffers before they are freed.
+    rounds: HybridRounds<F>,
     executor: Executor,
     compute: HostCompute,
 }
@@ -84,7 +87,8 @@ impl<F: Stepwise + Send + 'static> HostBackend for Hybrid<F> {
     }
 }
 
-/// A thread cannot sleep on shared memory and on the network at once, so it takes short naps on the first.
-fn nap(limit: std::time::Duration) -> std::time::Duration {
+/// How long to sleep on shared memory while the network is awaited too. A thread cannot sleep on both at once, so it
+/// wakes sooner than `limit` to poll the network.
+fn shm_sleep_limit(limit: std::time::Duration) -> std::time::Duration {
     limit / 4
 }

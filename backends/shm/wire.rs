@@ -215,7 +215,7 @@ impl Wire for Inboxes {
     }
 
     #[inline]
-    fn lends(&self, _: usize, body: Part) -> bool {
+    fn is_zero_copy(&self, _: usize, body: Part) -> bool {
         body.is_host && self.method.lends(body.span.len)
     }
 

@@ -1,4 +1,4 @@
-//! `nccl.h`, which RCCL follows.
+//! The parts of `nccl.h` that we use. RCCL has the same interface.
 
 use std::ffi::{c_char, c_int, c_void};
 

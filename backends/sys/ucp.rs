@@ -1,4 +1,5 @@
-//! `ucp.h`. UCX reads only the fields that a struct's mask names, so each struct stops at the last that we use.
+//! The parts of `ucp.h` that we use. UCX reads only the fields that a struct's mask names, so each struct stops at the
+//! last field that we use.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
@@ -42,7 +43,7 @@ codes!(Choice(c_int) {
 });
 
 impl Outcome {
-    /// `None` if the operation is done already.
+    /// The request of an operation that is in progress, `None` if it is done already, or the status if it has failed.
     #[inline]
     pub fn request(self) -> Result<Option<Self>, Status> {
         match self.0.addr() as isize {
@@ -136,7 +137,7 @@ pub(crate) struct Received {
     pub length: usize,
 }
 
-/// Room for a struct to grow, since UCX may copy the whole of it as it knows it.
+/// A struct with zeroed room after it, since UCX may copy the whole of its own, longer definition.
 #[repr(C)]
 pub(crate) struct Padded<T>(pub T, [u64; 48]);
 

@@ -12,13 +12,13 @@ use crate::platform::os::poll::{self, PollSet};
 use crate::platform::os::socket;
 use crate::types::error::Result;
 
-/// When a socket will end the sleep, waking sooner only takes the core from the program. This is past the next tick, so
-/// the kernel need not even set a timer for it.
+/// The shortest sleep when every awaited socket can end it. Waking sooner would only take the core from the program.
+/// This is past the kernel's next tick, so the kernel need not even set a timer.
 const WATCHED_SLEEP: Duration = Duration::from_millis(5);
 
 enum Link {
     Unopened,
-    /// The peer may have accepted it, written and left, all before we hear so.
+    /// The control thread is dialling. The peer may have accepted the link, written and left, all before we hear so.
     Opening,
     Open(Connection),
     Closed(ErrorKind),
@@ -30,11 +30,11 @@ pub(super) struct Lane {
     /// The control thread's count of links when we last took them over.
     seen: usize,
     poll: PollSet,
-    /// Made on request, as it costs a descriptor.
-    alarm: Option<Arc<poll::Waker>>,
+    /// Ends a sleep from another thread. It is made only on request, as it costs a descriptor.
+    waker: Option<Arc<poll::Waker>>,
 }
 
-fn nothing_yet(result: io::Result<usize>) -> io::Result<usize> {
+fn zero_if_not_ready(result: io::Result<usize>) -> io::Result<usize> {
     match result {
         Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(0),
         other => other,
@@ -45,7 +45,7 @@ impl Lane {
     pub fn new(context: &Context) -> Self {
         let (id, ranks, mut poll) = (context.control().new_lane(), context.size(), PollSet::default());
         poll.reserve(2 * ranks + 1);
-        Self { id, links: (0..ranks).map(|_| Link::Unopened).collect(), seen: 0, poll, alarm: None }
+        Self { id, links: (0..ranks).map(|_| Link::Unopened).collect(), seen: 0, poll, waker: None }
     }
 
     pub fn ranks(&self) -> usize {
@@ -68,7 +68,7 @@ impl Lane {
     #[inline]
     pub fn write(&mut self, context: &Context, peer: usize, pieces: &[IoSlice<'_>]) -> Result<usize> {
         let written = match &mut self.links[peer] {
-            Link::Open(stream) => nothing_yet(stream.write(pieces)),
+            Link::Open(stream) => zero_if_not_ready(stream.write(pieces)),
             Link::Closed(kind) => Err((*kind).into()),
             Link::Unopened => {
                 context.control().open_lane(peer, self.id);
@@ -88,7 +88,7 @@ impl Lane {
             Link::Closed(kind) => return Err((*kind).into()),
             Link::Unopened | Link::Opening => return Ok(0),
         };
-        let read = if matches!(read, Ok(0)) { Err(ErrorKind::UnexpectedEof.into()) } else { nothing_yet(read) };
+        let read = if matches!(read, Ok(0)) { Err(ErrorKind::UnexpectedEof.into()) } else { zero_if_not_ready(read) };
         read.inspect_err(|error| self.links[peer] = Link::Closed(error.kind()))
     }
 
@@ -114,14 +114,15 @@ impl Lane {
                 _ => is_watched = false,
             }
         }
-        let alarm = self.alarm.as_ref().map(|alarm| (alarm, alarm.watch(&mut self.poll)));
+        let waker = self.waker.as_ref().map(|waker| (waker, waker.watch(&mut self.poll)));
         self.poll.wait(Some(if is_watched { limit.max(WATCHED_SLEEP) } else { limit }));
-        alarm.filter(|(_, position)| self.poll.is_ready(*position)).inspect(|(alarm, _)| alarm.reset());
+        waker.filter(|(_, position)| self.poll.is_ready(*position)).inspect(|(waker, _)| waker.reset());
     }
 
-    /// Without a descriptor to spare, a sleep just runs to its end, which is never far.
+    /// A waker that ends a sleep. With no descriptor to spare it does nothing, and the sleep, which is always short,
+    /// runs to its end.
     pub fn waker(&mut self) -> Waker {
-        self.alarm = self.alarm.take().or_else(|| poll::Waker::new().ok().map(Arc::new));
-        self.alarm.clone().map_or_else(|| Waker::noop().clone(), Waker::from)
+        self.waker = self.waker.take().or_else(|| poll::Waker::new().ok().map(Arc::new));
+        self.waker.clone().map_or_else(|| Waker::noop().clone(), Waker::from)
     }
 }

@@ -1,5 +1,8 @@
 //! TCP, polled on the caller's thread. Each pair of ranks has a connection for collectives and one for transfers,
 //! opened when first used, so that neither kind of message can stand in the other's way.
+//!
+//! A [`Lane`] is one such connection to every peer. [`Rounds`] carries collectives over one lane, and [`Streams`] sends
+//! and receives over the other.
 
 mod lane;
 mod rounds;
@@ -45,7 +48,7 @@ impl Backend for TcpBackend {
     }
 }
 
-/// For collectives, and for transfers.
+/// Makes the transport for collectives and the wire for transfers, each on a lane of its own.
 pub(super) fn links(group: &Group) -> (Rounds, Streams) {
     (Rounds::new(Lane::new(&group.context)), Streams::new(Lane::new(&group.context)))
 }

@@ -1,4 +1,4 @@
-//! The executor's transport. Both sides know every length, so pieces go straight between socket and buffer.
+//! The executor's transport on `tcp`. Both sides know every length, so pieces go straight between socket and buffer.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::ops::Range;
@@ -22,11 +22,12 @@ const SMALL: usize = 2048;
 struct Flow {
     peer: usize,
     pieces: Range<usize>,
-    /// Bytes of the first of them that are done, its header included.
+    /// How many bytes of the first of `pieces` are done, its header included.
     done: usize,
 }
 
 impl Flow {
+    /// Fills `flows` with one flow for each peer of `pieces`.
     fn list(pieces: &[Piece], flows: &mut Vec<Self>) {
         flows.clear();
         let mut start = 0;
@@ -44,6 +45,7 @@ impl Flow {
         }
     }
 
+    /// The pieces for the next system call.
     fn next(&self) -> Range<usize> {
         self.pieces.start..self.pieces.end.min(self.pieces.start + GATHER)
     }
@@ -93,8 +95,8 @@ impl Rounds {
         let flow = &mut self.incoming[flow];
         let next = flow.next();
         let mut slices: [_; 2 * GATHER] = std::array::from_fn(|_| IoSliceMut::new(&mut []));
-        let landings = pieces[next.clone()].iter().zip(&mut self.headers[next.clone()]);
-        for (pair, (piece, header)) in slices.chunks_exact_mut(2).zip(landings) {
+        let destinations = pieces[next.clone()].iter().zip(&mut self.headers[next.clone()]);
+        for (pair, (piece, header)) in slices.chunks_exact_mut(2).zip(destinations) {
             pair[0] = IoSliceMut::new(bytemuck::bytes_of_mut(&mut header.0));
             // SAFETY: the caller's promise.
             pair[1] = IoSliceMut::new(unsafe { &mut *piece.span.raw_bytes() });
@@ -110,7 +112,7 @@ impl Rounds {
         };
         let read = read.map_err(|cause| context.blame_link(flow.peer, cause))?;
         flow.advance(pieces, read);
-        // As soon as it is in, since after a wrong header the rest may never come.
+        // Each header is checked as soon as it has arrived, since after a wrong header the rest may never come.
         let arrived = next.start..flow.pieces.start + usize::from(flow.done >= HEADER);
         for (piece, header) in pieces[arrived.clone()].iter().zip(&self.headers[arrived]) {
             piece.header.check(header, flow.peer, context)?;
@@ -169,7 +171,7 @@ impl Transport for Rounds {
         // SAFETY: the caller's promise.
         unsafe { self.start(waiter.context(), sends, recvs) }?;
         loop {
-            // SAFETY: as above.
+            // SAFETY: the caller's promise, and these are the pieces that were started.
             let progressed = unsafe { self.advance(waiter.context(), sends, recvs) }?;
             if progressed {
                 waiter.progressed();

@@ -1,4 +1,4 @@
-//! The mailbox's wire. Lengths are not known ahead, so small reads go through a buffer to save system calls.
+//! The mailbox's wire on `tcp`. Lengths are not known ahead, so small reads go through a buffer to save system calls.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::ops::Range;
@@ -22,6 +22,7 @@ struct ReadAhead {
 pub(crate) struct Streams {
     lane: Lane,
     ahead: Vec<ReadAhead>,
+    /// A short frame and its body are copied together here, which is cheaper than a vectored write.
     joined: Vec<u8>,
 }
 

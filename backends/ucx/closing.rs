@@ -1,12 +1,12 @@
 //! Closes a group's endpoints, so that UCX lets go of every buffer.
 //!
-//! Over TCP, an endpoint must not close while a send waits for room in its socket. UCX goes on watching that socket, and
-//! when the peer closes too, it frees the endpoint and then handles the same event on it.
+//! Over TCP, an endpoint must not close while a send waits for room in its socket. UCX goes on watching that socket,
+//! and when the peer closes too, it frees the endpoint and then handles the same event on it.
 
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::net::{Held, Request};
+use super::requester::{LockedRequester, Request};
 use crate::backends::sys::ucp::*;
 use crate::platform::library;
 use crate::types::error::ErrorKind;
@@ -17,53 +17,54 @@ const CLOSE_WITHIN: Duration = Duration::from_millis(200);
 const QUIET: Duration = Duration::from_millis(20);
 const MOST_LANES: usize = 64;
 
-impl Held<'_> {
-    /// Cancels what can be, closes the group's endpoints under the rest, and drains. Neither UCX nor a network card
-    /// touches any of this net's buffers after this: UCX ends a request only once the card has lost access to its buffer,
-    /// and if one does not end, the worker is destroyed.
+impl LockedRequester<'_> {
+    /// Cancels the requests that can be cancelled, closes the group's endpoints, and waits for the other requests to
+    /// end. Neither UCX nor a network card touches any of this requester's buffers afterwards: UCX ends a request only
+    /// once the card has lost access to its buffer, and if one does not end, the worker is destroyed.
     pub(super) fn shut_down(&mut self) {
         self.note_suspect();
         self.cancel_all();
         let has_closed = self.close_all();
-        let mut requests: Vec<_> = self.requests.live().map(|(place, _)| Some(place)).collect();
+        let mut requests: Vec<_> = self.requests.live().map(|(slot, _)| Some(slot)).collect();
         if has_closed && self.drain(&requests) {
             requests.iter_mut().for_each(|request| self.release(request));
             return self.answer_probes();
         }
         let (endpoints, reason) = (self.endpoints, "another group failed in the middle of a message");
-        self.core().fail_other_groups(&endpoints.control, reason);
-        endpoints.hub.stop(self.core(), || reason.into());
+        self.state().fail_other_groups(&endpoints.control, reason);
+        endpoints.shared.stop(self.state(), || reason.into());
     }
 
-    /// The other groups then do not wait for that rank when they close.
+    /// Notes the rank whose silence or loss has failed this group, so that the other groups do not wait for it when
+    /// they close.
     fn note_suspect(&mut self) {
         let control = &self.endpoints.control;
         let failure = control.health.own_failure().map(|error| control.export(error));
         let silence = failure.filter(|error| matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost));
-        let suspects = &mut self.core().suspects;
+        let suspects = &mut self.state().suspects;
         if let Some(node) = silence.and_then(|error| error.job_peer()).filter(|node| !suspects.contains(node)) {
             suspects.push(node);
         }
     }
 
-    /// Returns whether all could be closed in time.
+    /// Closes every endpoint. Returns whether all could be closed in time.
     fn close_all(&mut self) -> bool {
         let is_connected = self.endpoints.is_connected.load(Ordering::Relaxed);
-        let mut open: Vec<_> = (0..self.endpoints.numbers.len())
+        let mut open: Vec<_> = (0..self.endpoints.group_ids.len())
             .map(|peer| (peer, is_connected && self.is_over_tcp(peer), None))
             .collect();
-        let requests: Vec<_> = self.requests.live().map(|(place, _)| Some(place)).collect();
+        let requests: Vec<_> = self.requests.live().map(|(slot, _)| Some(slot)).collect();
         let start = Instant::now();
-        let mut last_heard = start;
+        let mut last_activity = start;
         loop {
             // A step that did something may have put off a flush until the next step, and release 1.22 then resumes it
             // even on an endpoint that it has freed. So the last step before closing has to be an idle one.
             while self.progress() && start.elapsed() < CLOSE_WITHIN {
-                last_heard = Instant::now();
+                last_activity = Instant::now();
             }
             let is_late = start.elapsed() >= CLOSE_WITHIN;
             // A peer that is half way through a message can close only if we take the rest.
-            let may_leave = is_late || last_heard.elapsed() >= QUIET || self.have_ended(&requests);
+            let may_leave = is_late || last_activity.elapsed() >= QUIET || self.have_ended(&requests);
             open.retain_mut(|(peer, is_over_tcp, probe)| {
                 let may_close = !*is_over_tcp || (may_leave && self.has_room(*peer, probe));
                 if may_close {
@@ -71,7 +72,7 @@ impl Held<'_> {
                 }
                 !may_close
             });
-            if open.is_empty() || is_late || !self.nap() {
+            if open.is_empty() || is_late || !self.sleep_briefly() {
                 return open.is_empty();
             }
         }
@@ -89,8 +90,8 @@ impl Held<'_> {
         }
     }
 
-    /// Whether no send to `peer` waits for room. UCX takes a message at once only when the last one has left, so it takes
-    /// two to show that the first has.
+    /// Whether no send to `peer` waits for room. UCX completes a send at once only when the last one has left, so it
+    /// takes two probes to show that the first has left.
     fn has_room(&mut self, peer: usize, probe: &mut Request) -> bool {
         self.endpoints.status(peer) != Status::OK
             || (self.have_ended(&[*probe])
@@ -128,16 +129,16 @@ impl Held<'_> {
         requests.iter().all(|&request| self.status(request) != Status::IN_PROGRESS)
     }
 
-    /// Returns whether the worker is still there.
-    fn nap(&mut self) -> bool {
+    /// Sleeps with the worker unlocked. Returns whether the worker is still usable.
+    fn sleep_briefly(&mut self) -> bool {
         self.unlocked(|| std::thread::sleep(Duration::from_micros(100))).is_ok()
     }
 
-    /// Returns whether all of them ended in time.
+    /// Drives the worker until `requests` have ended. Returns whether all of them ended in time.
     fn drain(&mut self, requests: &[Request]) -> bool {
         let start = Instant::now();
         while !self.have_ended(requests) {
-            if start.elapsed() >= CLOSE_WITHIN || (!self.progress() && !self.nap()) {
+            if start.elapsed() >= CLOSE_WITHIN || (!self.progress() && !self.sleep_briefly()) {
                 return false;
             }
         }

@@ -7,10 +7,10 @@ use std::sync::{Arc, Mutex};
 
 use super::delivery;
 use super::endpoints::Endpoints;
-use super::hub::Hub;
-use super::net::{Held, Net};
 use super::periodic::PeriodicThread;
-use super::tag::Kind;
+use super::requester::{LockedRequester, Requester};
+use super::shared_worker::SharedWorker;
+use super::tag::MessageKind;
 use crate::backends::sys::ucp::*;
 use crate::comm::blocks::Span;
 use crate::group::context::Context;
@@ -25,40 +25,41 @@ impl Endpoints {
     /// Connects to every rank, with all of them taking part. UCX pairs two workers' endpoints in the order of their
     /// making, so groups that share a worker cannot leave that until first use.
     pub fn connect(
-        hub: Arc<Hub>,
+        shared: Arc<SharedWorker>,
         progress: Arc<PeriodicThread>,
         context: &Context,
         mut peers: Vec<(Vec<u8>, u16)>,
-    ) -> Result<Net> {
-        let mut net = Net::new(Arc::new(Self {
+    ) -> Result<Requester> {
+        let mut requester = Requester::new(Arc::new(Self {
             _progress: progress,
-            hub: Arc::clone(&hub),
+            shared: Arc::clone(&shared),
             control: Arc::clone(context.control()),
             context: Mutex::new(context.for_posted()),
             has_sent: peers.iter().map(|_| AtomicBool::new(false)).collect(),
             rank: context.rank(),
-            numbers: peers.iter().map(|peer| peer.1).collect(),
+            group_ids: peers.iter().map(|peer| peer.1).collect(),
             handles: peers.iter().map(|_| AtomicPtr::default()).collect(),
             broken: peers.iter().map(|_| AtomicI8::new(0)).collect(),
             is_connected: AtomicBool::new(false),
         }));
-        let (mut held, mut others) =
-            (net.hold()?, peers.iter_mut().enumerate().filter(|(peer, _)| *peer != context.rank()));
-        let created = others.try_for_each(|(peer, (address, _))| held.create_endpoint(context, peer, address));
-        let greeted = created.and_then(|()| held.greet_all(context));
-        drop(held);
-        // The others have to hear the reason before they see our links go.
-        greeted.inspect_err(|error| context.announce(error))?;
-        // Connecting ends with an exchange that each rank joins only once it has its greetings, so closing need not wait for them.
-        net.endpoints.has_sent.iter().for_each(|has_sent| has_sent.store(false, Ordering::Relaxed));
-        net.endpoints.is_connected.store(true, Ordering::Relaxed);
-        delivery::deliver_at_exit(&net.endpoints);
-        hub.give_back();
-        Ok(net)
+        let (mut locked, mut others) =
+            (requester.lock()?, peers.iter_mut().enumerate().filter(|(peer, _)| *peer != context.rank()));
+        let created = others.try_for_each(|(peer, (address, _))| locked.create_endpoint(context, peer, address));
+        let connected = created.and_then(|()| locked.handshake(context));
+        drop(locked);
+        // The other ranks have to hear the reason before they see our links close.
+        connected.inspect_err(|error| context.announce(error))?;
+        // Connecting ends with an exchange that each rank joins only once it has its handshake messages, so closing
+        // need not wait for those.
+        requester.endpoints.has_sent.iter().for_each(|has_sent| has_sent.store(false, Ordering::Relaxed));
+        requester.endpoints.is_connected.store(true, Ordering::Relaxed);
+        delivery::deliver_at_exit(&requester.endpoints);
+        shared.release();
+        Ok(requester)
     }
 }
 
-impl Held<'_> {
+impl LockedRequester<'_> {
     fn create_endpoint(&mut self, context: &Context, peer: usize, address: &mut [u8]) -> Result<()> {
         let mut params = Padded::new(EndpointParams {
             field_mask: Bit::ENDPOINT_ADDRESS.0 | Bit::ENDPOINT_ERROR_MODE.0 | Bit::ENDPOINT_ERROR_HANDLER.0,
@@ -76,9 +77,9 @@ impl Held<'_> {
         Ok(())
     }
 
-    fn greet_all(&mut self, context: &Context) -> Result<()> {
+    fn handshake(&mut self, context: &Context) -> Result<()> {
         let mut waiter = context.waiter();
-        // A greeting in the second round says that its sender's connections are all made.
+        // A message in the second round says that its sender's connections are all made.
         for round in 0..2 {
             let mut requests = Vec::new();
             for peer in (0..context.size()).filter(|&peer| peer != context.rank()) {
@@ -86,9 +87,9 @@ impl Held<'_> {
                 unsafe {
                     requests.push((
                         peer,
-                        self.send(context, (peer, Kind::Greeting, round), (Span::EMPTY, true), round == 0)?,
+                        self.send(context, (peer, MessageKind::Handshake, round), (Span::EMPTY, true), round == 0)?,
                     ));
-                    requests.push((peer, self.recv((Some(peer), Kind::Greeting, round), (Span::EMPTY, true))?));
+                    requests.push((peer, self.recv((Some(peer), MessageKind::Handshake, round), (Span::EMPTY, true))?));
                 }
                 if round == 0 {
                     requests.push((peer, self.flush(peer).map_err(|status| self.link_error(context, peer, status))?));

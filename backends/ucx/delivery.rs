@@ -1,14 +1,14 @@
 //! Makes sure that what a rank has sent has arrived, before it closes a group or exits.
 //!
-//! A send returns once UCX has copied the message, which may then still be in a socket or a network card's queue. Once the
-//! receiver's UCX has taken it in, it no longer needs the sender or the link.
+//! A send returns once UCX has copied the message, which may then still be in a socket or a network card's queue. Once
+//! the receiver's UCX has taken the message in, it no longer needs the sender or the link.
 
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Once, Weak};
 
 use super::endpoints::Endpoints;
-use super::net::{Held, Net, Request};
+use super::requester::{LockedRequester, Request, Requester};
 use crate::backends::sys::ucp::Status;
 use crate::group::context::Context;
 use crate::platform::os::fork::Birth;
@@ -18,7 +18,7 @@ use crate::types::error::ErrorKind;
 
 static OPEN: Mutex<Vec<(Birth, Weak<Endpoints>)>> = Mutex::new(Vec::new());
 
-/// For a program that exits without dropping its communicator.
+/// Registers `endpoints` for delivery at exit, in case the program exits without dropping its communicator.
 pub(super) fn deliver_at_exit(endpoints: &Arc<Endpoints>) {
     static HOOK: Once = Once::new();
     // Hooks run in reverse order, so this one comes before the goodbye on the control links.
@@ -35,18 +35,19 @@ extern "C" fn deliver_all() {
     if own.is_empty() {
         return;
     }
-    // This thread's local variables have been destroyed, and a log subscriber may need its own.
+    // The work is done on a new thread, since this one's thread-local variables have been destroyed, and a log
+    // subscriber may need its own.
     let thread = process::spawn_quiet("anyccl-exit", move || {
         // Nothing is closed, since other threads may still be in calls.
-        let reachable = own.into_iter().filter(|endpoints| endpoints.hub.can_be_locked());
-        let mut nets: Vec<_> = reachable.map(|endpoints| ManuallyDrop::new(Net::new(endpoints))).collect();
-        nets.iter_mut().for_each(|net| net.deliver());
-        nets.iter().for_each(|net| net.endpoints.hub.lock().is_exiting = true);
+        let reachable = own.into_iter().filter(|endpoints| endpoints.shared.can_be_locked());
+        let mut requesters: Vec<_> = reachable.map(|endpoints| ManuallyDrop::new(Requester::new(endpoints))).collect();
+        requesters.iter_mut().for_each(|requester| requester.deliver());
+        requesters.iter().for_each(|requester| requester.endpoints.shared.lock().is_exiting = true);
     });
     drop(thread.map(|thread| thread.join()));
 }
 
-impl Net {
+impl Requester {
     /// Waits until each peer has all that was sent to it, or has gone, or the timeout has passed.
     pub(super) fn deliver(&mut self) {
         let endpoints = Arc::clone(&self.endpoints);
@@ -55,20 +56,20 @@ impl Net {
         if endpoints.is_connected.load(Ordering::Relaxed)
             && context.own_failure().is_none()
             && context.control().failure_cause().is_none()
-            && let Ok(mut held) = self.hold()
+            && let Ok(mut locked) = self.lock()
         {
             context.begin("close", None, None);
             context.start_clock();
-            held.deliver(&context);
+            locked.deliver(&context);
         }
     }
 }
 
-impl Held<'_> {
+impl LockedRequester<'_> {
     fn deliver(&mut self, context: &Context) {
         let mut probes: Vec<(usize, Request)> = Vec::new();
         for peer in 0..context.size() {
-            let is_suspect = self.core().suspects.contains(&context.control().member(peer).node);
+            let is_suspect = self.state().suspects.contains(&context.control().member(peer).node);
             if self.endpoints.has_sent[peer].swap(false, Ordering::Relaxed)
                 && !is_suspect
                 && context.check_can_send([peer].into_iter()).is_ok()

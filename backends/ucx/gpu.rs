@@ -18,7 +18,7 @@ pub(super) struct Gpu {
 }
 
 impl Gpu {
-    /// `None`, on all ranks, if any cannot compile the kernels.
+    /// Loads the kernels and allocates scratch memory. Gives `None` on all ranks if any cannot compile the kernels.
     pub fn agree(context: &Context, config: &Config) -> Result<Option<Self>> {
         let gpu = Device::open(config).and_then(|device| {
             Ok(Self { kernels: Kernels::load(&device, config)?, scratch: device.allocate(SCRATCH_BYTES)? })
@@ -41,6 +41,7 @@ impl Gpu {
 struct Steps<'a> {
     gpu: &'a Gpu,
     call: &'a DeviceCall<'a>,
+    /// Whether the stream may have work that has not been waited for.
     is_pending: bool,
 }
 

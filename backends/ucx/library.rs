@@ -1,4 +1,4 @@
-//! Loads UCX, and undoes what it does to the process on the way in.
+//! Loads UCX, and undoes the changes that loading makes to the process's signal handling and output.
 
 use std::ffi::c_uint;
 use std::sync::Mutex;
@@ -26,13 +26,14 @@ pub(super) const OLDEST: [c_uint; 2] = [1, 17];
 fn accept(library: &Library) -> std::result::Result<(Ucp, String), String> {
     let mut version = [0; 3];
     let [major, minor, patch] = &mut version;
-    // SAFETY: it writes three integers.
+    // SAFETY: `ucp_get_version` writes three integers.
     unsafe { (Version::load(library)?.get)(major, minor, patch) };
     let name = version.map(|part| part.to_string()).join(".");
     let api = Ucp::load(library).map_err(|lack| format!("is version {name} and {lack}"))?;
     // If the program loaded UCX itself, its handlers and its logs are the program's choice.
     if !library.was_loaded {
-        // SAFETY: the first puts back the handlers that loading replaced, and the other's argument lives as long as the process.
+        // SAFETY: the first call only puts back the handlers that loading replaced. The log handler lives as long as
+        // the process.
         unsafe {
             (api.restore_signals)();
             (api.push_log_handler)(log::handle);
@@ -47,11 +48,11 @@ fn accept(library: &Library) -> std::result::Result<(Ucp, String), String> {
     Ok((api, format!("UCX {name} at {}", library.path.display())))
 }
 
-/// The functions, and the library's version and path.
+/// Returns UCX's functions, and a description with the library's version and path.
 pub(super) fn load(config: &Config) -> Result<(Ucp, String)> {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = lock(&ONE_AT_A_TIME);
-    // On a thread of its own, because loading also replaces the thread's signal stack.
+    let _guard = lock(&ONE_AT_A_TIME);
+    // UCX is loaded on a thread of its own, because loading also replaces the thread's signal stack.
     let config = config.clone();
     let loader =
         process::spawn_quiet("anyccl-load", move || UCX.load(&config.libraries, accept).map(|(_, loaded)| loaded));

@@ -1,4 +1,4 @@
-//! Takes UCX's log. By itself UCX would print to the program's standard output, and abort after a fatal message.
+//! Handles UCX's log messages. By itself UCX would print to the program's standard output, and abort after a fatal one.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crate::backends::sys::ucp::{Choice, VaList};
 use crate::platform::sync::lock;
 
-/// After these UCX drops a message or stops accepting connections, and only its log says so.
+/// The words that mark a lack of descriptors or memory. After such an error UCX drops a message or stops accepting
+/// connections, and only its log says so.
 const SHORTAGES: [&str; 4] = ["Too many open files", "ulimit -n", "Out of memory", "Cannot allocate memory"];
 
 /// A message does not say which worker it is about, so a fatal one counts against all that exist.

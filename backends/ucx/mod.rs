@@ -1,5 +1,8 @@
 //! UCX, which is how InfiniBand and RoCE are reached. Its tag matching is a transport under the common executor.
 //!
+//! A rank's groups use one [`SharedWorker`], on which each has its [`Endpoints`]. [`Rounds`] carries collectives, and
+//! [`Streams`] sends and receives. Each makes its UCX calls through a [`Requester`](requester::Requester).
+//!
 //! Two things that UCX does would break our promises, and are guarded against. It reads a large message from the
 //! sender's own buffer, perhaps after the sender has given up, so a sender confirms each such message afterwards. And
 //! it holds any number of small messages for a receiver that is busy, so now and then a sender waits for its receiver.
@@ -11,21 +14,21 @@ mod doorbell;
 mod endpoints;
 #[cfg(feature = "cuda")]
 mod gpu;
-mod hub;
 mod library;
 mod log;
-mod net;
 mod periodic;
 mod probe;
 mod progress;
+mod requester;
 mod rounds;
 mod settings;
+mod shared_worker;
 mod streams;
 mod tag;
 
 use self::endpoints::Endpoints;
-use self::hub::Hub;
 use self::rounds::Rounds;
+use self::shared_worker::SharedWorker;
 use self::streams::Streams;
 use crate::backends::host::{self, HostBackend};
 use crate::bootstrap::config::{Config, Device};
@@ -46,8 +49,8 @@ impl Backend for UcxBackend {
     }
 
     fn probe(&self, config: &Config) -> Result<String> {
-        let hub = Hub::open(config, &[0], 0)?;
-        Ok(format!("{}, {} CUDA memory", hub.description, if hub.moves_cuda { "with" } else { "without" }))
+        let shared = SharedWorker::open(config, &[0], 0)?;
+        Ok(format!("{}, {} CUDA memory", shared.description, if shared.moves_cuda { "with" } else { "without" }))
     }
 
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
@@ -64,28 +67,29 @@ impl Backend for UcxBackend {
     }
 }
 
-/// Also returns whether all ranks move CUDA memory.
+/// Makes the transport for collectives and the wire for transfers. Also returns whether all ranks move CUDA memory.
 fn connect(group: &Group, config: &Config) -> Result<(Rounds, Streams, bool)> {
-    let prepared = Hub::take(config, group).and_then(|(hub, number)| {
-        let progress = progress::thread_for(&hub)?;
-        resources::require_address_space().map(|()| (hub, progress, number))
+    let prepared = SharedWorker::reserve(config, group).and_then(|(shared, group_id)| {
+        let progress = progress::thread_for(&shared)?;
+        resources::require_address_space().map(|()| (shared, progress, group_id))
     });
-    let (hub, progress, number) = group.context.agree_on(prepared)?;
-    let peers = group.context.agree(Ok(((hub.address.clone(), number), hub.moves_cuda)))?;
+    let (shared, progress, group_id) = group.context.agree_on(prepared)?;
+    let peers = group.context.agree(Ok(((shared.address.clone(), group_id), shared.moves_cuda)))?;
     let moves_cuda = matches!(config.device, Device::Cuda(_)) && peers.iter().all(|peer| peer.1);
-    let net = Endpoints::connect(hub, progress, &group.context, peers.into_iter().map(|peer| peer.0).collect())?;
-    // A lent message has to be taken whole, which staging cannot do.
-    let streams = Streams::new(net.twin(), group.size(), !config.has_device() || moves_cuda);
-    Ok((Rounds::new(net, group.size()), streams, moves_cuda))
+    let requester =
+        Endpoints::connect(shared, progress, &group.context, peers.into_iter().map(|peer| peer.0).collect())?;
+    // A zero-copy message has to be received whole, which staging cannot do.
+    let streams = Streams::new(requester.for_another_thread(), group.size(), !config.has_device() || moves_cuda);
+    Ok((Rounds::new(requester, group.size()), streams, moves_cuda))
 }
 
-/// For collectives on host memory, and for transfers.
+/// Makes the transport for collectives on host memory, and the wire for transfers.
 pub(super) fn links(group: &Group, config: &Config) -> Result<(Rounds, Streams)> {
     connect(group, config).map(|(rounds, streams, _)| (rounds, streams))
 }
 
 struct Ucx {
-    // First, so that UCX lets go of the others' buffers before they are freed.
+    // This field is dropped first, so that UCX stops using the other fields' buffers before they are freed.
     rounds: Rounds,
     executor: Executor,
     compute: HostCompute,
@@ -108,7 +112,7 @@ impl HostBackend for Ucx {
     ) -> Option<Result<()>> {
         let mut compute = self.gpu.as_ref()?.on(on);
         self.rounds.is_host = false;
-        // SAFETY: as above.
+        // SAFETY: the caller's promise. After an error, `abandon` ends all use of the buffers.
         Some(unsafe { self.executor.run(&mut self.rounds, &mut compute, on.context, call) })
     }
 

@@ -1,10 +1,10 @@
 //! Probes are empty messages with no group or sender, by which a rank that closes learns the state of a link.
 
-use super::tag::{Kind, tag};
+use super::tag::{MessageKind, tag};
 use crate::backends::sys::ucp::*;
 use crate::comm::blocks::Span;
 
-pub(super) const TAG: u64 = tag(Kind::Probe, 0, 0, 0);
+pub(super) const TAG: u64 = tag(MessageKind::Probe, 0, 0, 0);
 
 /// Receives the probes that have arrived, which answers those whose senders are waiting.
 ///

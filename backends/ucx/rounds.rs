@@ -1,10 +1,13 @@
-//! The executor's transport. A piece is a head, which has a short body in it; a long body; and, if its sender had to
-//! wait for the receiver, a confirmation. The receiver is then still there to let UCX answer.
+//! The executor's transport on `ucx`.
+//!
+//! A piece is up to three messages. The head has the header and, if the body is short, the body too. A longer body
+//! follows by itself. If the sender had to wait for the receiver, it ends with a confirmation. The receiver waits for
+//! that, and so is still there to let UCX answer the sender.
 
 use std::time::Duration;
 
-use super::net::{Held, Net, POLL_COST, RENDEZVOUS_FROM, Request};
-use super::tag::Kind;
+use super::requester::{LockedRequester, POLL_COST, RENDEZVOUS_FROM, Request, Requester};
+use super::tag::MessageKind;
 use crate::coll::{Header, Piece, Stepwise, Transport};
 use crate::comm::blocks::Span;
 use crate::group::context::Context;
@@ -16,15 +19,18 @@ use crate::types::error::Result;
 /// The words of a header that are not padding.
 const HEADER_WORDS: usize = 4;
 const HEADER: usize = 8 * HEADER_WORDS;
+/// The longest body that is sent in its head.
 const INLINE: usize = 4096;
 /// A sender waits for its receiver after this many bytes, which bounds what UCX holds for it.
 const UNMATCHED_BYTES: usize = 1 << 20;
+/// What each message counts towards [`UNMATCHED_BYTES`], on top of its own bytes.
 const COST_OF_A_MESSAGE: usize = 2048;
 
 type Head = [u64; (HEADER + INLINE) / 8];
 
+/// The requests for one piece's messages.
 #[derive(Clone, Copy, Default)]
-struct Progress {
+struct PieceState {
     head: Request,
     body: Request,
     confirmation: Request,
@@ -32,31 +38,32 @@ struct Progress {
     is_due: bool,
 }
 
-/// One direction's state.
-struct Side {
+/// The state of a round's sends, or of its receives.
+struct Direction {
     heads: Vec<Head>,
-    progress: Vec<Progress>,
+    pieces: Vec<PieceState>,
     /// For each peer, the bytes since a sender last waited. Both ends count the same.
     unmatched: Vec<usize>,
 }
 
-impl Side {
+impl Direction {
     fn new(ranks: usize) -> Self {
-        Self { heads: vec![[0; _]; ranks], progress: Vec::with_capacity(ranks), unmatched: vec![0; ranks] }
+        Self { heads: vec![[0; _]; ranks], pieces: Vec::with_capacity(ranks), unmatched: vec![0; ranks] }
     }
 
     fn prepare(&mut self, pieces: usize) {
-        self.progress.clear();
+        self.pieces.clear();
         self.heads.resize(self.heads.len().max(pieces), [0; _]);
     }
 
-    /// Whether the piece's sender has to wait for its receiver: as a pause, or anyway because of its size.
+    /// Counts `piece`, and returns the two reasons why its sender may have to wait for its receiver: whether too many
+    /// bytes are unmatched, and whether the piece is long enough for UCX's rendezvous protocol.
     fn waits(&mut self, piece: &Piece) -> (bool, bool) {
         let (unmatched, is_long) = (&mut self.unmatched[piece.peer], piece.span.len >= RENDEZVOUS_FROM);
         *unmatched += piece.span.len + COST_OF_A_MESSAGE;
-        let pauses = !is_long && *unmatched >= UNMATCHED_BYTES;
-        *unmatched = if is_long || pauses { 0 } else { *unmatched };
-        (pauses, is_long)
+        let is_throttled = !is_long && *unmatched >= UNMATCHED_BYTES;
+        *unmatched = if is_long || is_throttled { 0 } else { *unmatched };
+        (is_throttled, is_long)
     }
 
     fn head(&mut self, index: usize) -> *mut u8 {
@@ -65,26 +72,32 @@ impl Side {
 }
 
 pub(crate) struct Rounds {
-    // First, so that UCX lets go of the heads before they are freed.
-    net: Net,
-    outgoing: Side,
-    incoming: Side,
-    /// Where the pieces of the next rounds are.
+    // This field is dropped first, so that UCX stops using the heads before they are freed.
+    requester: Requester,
+    outgoing: Direction,
+    incoming: Direction,
+    /// Whether the pieces of the next rounds are in host memory, and not in CUDA memory.
     pub(super) is_host: bool,
     awaited: Option<usize>,
 }
 
 impl Rounds {
-    pub(super) fn new(net: Net, ranks: usize) -> Self {
-        Self { net, outgoing: Side::new(ranks), incoming: Side::new(ranks), is_host: true, awaited: None }
+    pub(super) fn new(requester: Requester, ranks: usize) -> Self {
+        Self {
+            requester,
+            outgoing: Direction::new(ranks),
+            incoming: Direction::new(ranks),
+            is_host: true,
+            awaited: None,
+        }
     }
 
     #[inline(always)]
-    fn hold(&mut self) -> Result<Exchange<'_>> {
+    fn lock(&mut self) -> Result<Exchange<'_>> {
         Ok(Exchange {
             outgoing: &mut self.outgoing,
             incoming: &mut self.incoming,
-            net: self.net.hold()?,
+            locked: self.requester.lock()?,
             is_host: self.is_host,
         })
     }
@@ -95,12 +108,12 @@ impl Transport for Rounds {
 
     // After an error UCX may still have the spans, until the backend abandons the round, which it does at once.
     unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
-        let (mut exchange, context) = (self.hold()?, waiter.context());
+        let (mut exchange, context) = (self.lock()?, waiter.context());
         // SAFETY: the caller's promise.
         unsafe {
             exchange.start(context, sends, recvs)?;
             while let Some(peer) = exchange.first_missing(context, sends, recvs)? {
-                exchange.net.pause(waiter, peer)?;
+                exchange.locked.pause(waiter, peer)?;
             }
         }
         waiter.progressed();
@@ -113,12 +126,12 @@ impl Stepwise for Rounds {
 
     unsafe fn start(&mut self, context: &Context, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.hold()?.start(context, sends, recvs) }
+        unsafe { self.lock()?.start(context, sends, recvs) }
     }
 
     unsafe fn advance(&mut self, context: &Context, sends: &[Piece], recvs: &[Piece]) -> Result<bool> {
-        let mut exchange = self.hold()?;
-        exchange.net.progress();
+        let mut exchange = self.lock()?;
+        exchange.locked.progress();
         // SAFETY: the caller's promise.
         let awaited = unsafe { exchange.first_missing(context, sends, recvs) }?;
         drop(exchange);
@@ -131,19 +144,20 @@ impl Stepwise for Rounds {
     }
 
     fn sleep(&mut self, limit: Duration) -> Result<()> {
-        self.net.hold()?.sleep(limit)
+        self.requester.lock()?.sleep(limit)
     }
 
     fn abandon(&mut self) {
-        self.net.shut_down();
+        self.requester.shut_down();
     }
 }
 
-/// Its unsafe methods need the piece's span to be valid until its requests are done or the net is shut down.
+/// A round in progress, with the worker locked. Its unsafe methods need each piece's span to be valid until the piece's
+/// requests are done or the requester is shut down.
 struct Exchange<'a> {
-    outgoing: &'a mut Side,
-    incoming: &'a mut Side,
-    net: Held<'a>,
+    outgoing: &'a mut Direction,
+    incoming: &'a mut Direction,
+    locked: LockedRequester<'a>,
     is_host: bool,
 }
 
@@ -153,67 +167,69 @@ impl Exchange<'_> {
     }
 
     unsafe fn post_send(&mut self, context: &Context, index: usize, piece: &Piece) -> Result<()> {
-        let (inline, (pauses, is_long), head) =
+        let (inline, (is_throttled, is_long), head) =
             (self.inline_len(piece), self.outgoing.waits(piece), self.outgoing.head(index));
-        let mut progress = Progress { is_due: pauses || is_long, ..Progress::default() };
+        let mut state = PieceState { is_due: is_throttled || is_long, ..PieceState::default() };
         // SAFETY: the head has room for both parts, and is not moved or reused during the round.
         unsafe {
             head.copy_from_nonoverlapping(piece.header.0.as_ptr().cast(), HEADER);
             kernels::copy(head.add(HEADER), piece.span.ptr, inline, Stores::Cached);
-            progress.head = self.net.send(
+            state.head = self.locked.send(
                 context,
-                (piece.peer, Kind::Head, 0),
+                (piece.peer, MessageKind::Head, 0),
                 (Span { ptr: head, len: HEADER + inline }, true),
-                pauses,
+                is_throttled,
             )?;
             if piece.span.len > inline {
-                progress.body =
-                    self.net.send(context, (piece.peer, Kind::Body, 0), (piece.span, self.is_host), false)?;
+                state.body =
+                    self.locked.send(context, (piece.peer, MessageKind::Body, 0), (piece.span, self.is_host), false)?;
             }
         }
-        self.outgoing.progress.push(progress);
+        self.outgoing.pieces.push(state);
         Ok(())
     }
 
     unsafe fn post_recv(&mut self, index: usize, piece: &Piece) -> Result<()> {
-        let (from, (pauses, is_long)) = (|kind| (Some(piece.peer), kind, 0), self.incoming.waits(piece));
-        let mut progress = Progress { is_due: true, ..Progress::default() };
-        // SAFETY: as above. Any head fits, even that of another call.
+        let (from, (is_throttled, is_long)) = (|kind| (Some(piece.peer), kind, 0), self.incoming.waits(piece));
+        let mut state = PieceState { is_due: true, ..PieceState::default() };
+        // SAFETY: the span is the caller's promise, and the head is not moved or reused during the round. Any sender's
+        // head fits in it, even that of another call.
         unsafe {
-            progress.head = self
-                .net
-                .recv(from(Kind::Head), (Span { ptr: self.incoming.head(index), len: size_of::<Head>() }, true))?;
+            state.head = self.locked.recv(
+                from(MessageKind::Head),
+                (Span { ptr: self.incoming.head(index), len: size_of::<Head>() }, true),
+            )?;
             if piece.span.len > self.inline_len(piece) {
-                progress.body = self.net.recv(from(Kind::Body), (piece.span, self.is_host))?;
+                state.body = self.locked.recv(from(MessageKind::Body), (piece.span, self.is_host))?;
             }
-            if pauses || is_long {
-                progress.confirmation = self.net.recv(from(Kind::Confirmation), (Span::EMPTY, true))?;
+            if is_throttled || is_long {
+                state.confirmation = self.locked.recv(from(MessageKind::Confirmation), (Span::EMPTY, true))?;
             }
         }
-        self.incoming.progress.push(progress);
+        self.incoming.pieces.push(state);
         Ok(())
     }
 
     fn is_sent(&mut self, context: &Context, index: usize, peer: usize) -> Result<bool> {
-        let progress = &mut self.outgoing.progress[index];
-        if !(self.net.is_done(context, peer, &mut progress.head)?
-            && self.net.is_done(context, peer, &mut progress.body)?)
+        let state = &mut self.outgoing.pieces[index];
+        if !(self.locked.is_done(context, peer, &mut state.head)?
+            && self.locked.is_done(context, peer, &mut state.body)?)
         {
             return Ok(false);
         }
-        if std::mem::take(&mut progress.is_due) {
-            progress.confirmation = self.net.signal(context, (peer, Kind::Confirmation, 0))?;
+        if std::mem::take(&mut state.is_due) {
+            state.confirmation = self.locked.send_empty(context, (peer, MessageKind::Confirmation, 0))?;
         }
-        self.net.is_done(context, peer, &mut progress.confirmation)
+        self.locked.is_done(context, peer, &mut state.confirmation)
     }
 
     unsafe fn is_received(&mut self, context: &Context, index: usize, piece: &Piece) -> Result<bool> {
         let (inline, head) = (self.inline_len(piece), self.incoming.head(index));
-        let progress = &mut self.incoming.progress[index];
-        if !self.net.is_done(context, piece.peer, &mut progress.head)? {
+        let state = &mut self.incoming.pieces[index];
+        if !self.locked.is_done(context, piece.peer, &mut state.head)? {
             return Ok(false);
         }
-        if std::mem::take(&mut progress.is_due) {
+        if std::mem::take(&mut state.is_due) {
             let mut header = Header::default();
             // SAFETY: the head has arrived, and once it is checked, has this piece's body after it.
             unsafe {
@@ -222,8 +238,8 @@ impl Exchange<'_> {
                 kernels::copy(piece.span.ptr, head.add(HEADER), inline, Stores::Cached);
             }
         }
-        Ok(self.net.is_done(context, piece.peer, &mut progress.body)?
-            && self.net.is_done(context, piece.peer, &mut progress.confirmation)?)
+        Ok(self.locked.is_done(context, piece.peer, &mut state.body)?
+            && self.locked.is_done(context, piece.peer, &mut state.confirmation)?)
     }
 
     #[inline]

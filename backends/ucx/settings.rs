@@ -3,14 +3,14 @@
 use std::ffi::{CStr, CString};
 use std::time::Duration;
 
-/// The backend relies on these, so they replace the user's.
+/// The backend relies on these settings, so they replace the user's.
 pub(super) const REQUIRED: [(&CStr, &CStr); 4] = [
     (c"RNDV_THRESH", c"131072"),
     // Without this, asking for peer error handling rules out shared memory.
     (c"MM_ERROR_HANDLING", c"y"),
     // If the peer dies during a blocking connect, UCX returns an endpoint that it is about to free, and then aborts.
     (c"TCP_CONN_NB", c"y"),
-    // On one lane messages arrive in order, so an answer to the last one shows that all have arrived.
+    // On a single rail messages arrive in order, so an answer to the last one shows that all have arrived.
     (c"MAX_EAGER_RAILS", c"1"),
 ];
 
@@ -31,7 +31,7 @@ fn timeouts(host_timeout: Duration) -> [(&'static str, String); 5] {
     [
         ("TCP_KEEPINTVL", format!("{interval}s")),
         ("TCP_KEEPCNT", (seconds.div_ceil(interval) + 1).to_string()),
-        // These two also serve DC.
+        // The two `RC_` settings also apply to the DC transport.
         ("RC_RETRY_COUNT", "7".into()),
         ("RC_TIMEOUT", format!("{}us", retry_nanoseconds / 1000)),
         ("UD_TIMEOUT", format!("{seconds}s")),

@@ -2,16 +2,16 @@
 
 use crate::bootstrap::config::MAX_RANKS;
 
-/// What a message is for. With its group, its sender's rank and a number, that makes its tag.
+/// What a message is for. Its tag is made of this, its group's id, its sender's rank and a number.
 #[derive(Clone, Copy)]
-pub(super) enum Kind {
+pub(super) enum MessageKind {
     Head,
     Body,
     Confirmation,
     Stream,
-    Lent,
-    LentConfirmation,
-    Greeting,
+    ZeroCopy,
+    ZeroCopyConfirmation,
+    Handshake,
     Probe,
 }
 
@@ -19,8 +19,8 @@ pub(super) const RANK_SHIFT: u32 = 32;
 pub(super) const GROUP_SHIFT: u32 = 45;
 const _: () = assert!(MAX_RANKS <= 1 << (GROUP_SHIFT - RANK_SHIFT));
 
-/// `group` is the number that the receiver knows it by.
+/// `group_id` is the id that the group has on the receiver's worker.
 #[inline]
-pub(super) const fn tag(kind: Kind, context: u16, sender: usize, number: u64) -> u64 {
-    (kind as u64) << 61 | (context as u64) << GROUP_SHIFT | (sender as u64) << RANK_SHIFT | number as u32 as u64
+pub(super) const fn tag(kind: MessageKind, group_id: u16, sender: usize, number: u64) -> u64 {
+    (kind as u64) << 61 | (group_id as u64) << GROUP_SHIFT | (sender as u64) << RANK_SHIFT | number as u32 as u64
 }

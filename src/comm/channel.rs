@@ -1,3 +1,5 @@
+//! The interface through which a worker posts sends and receives to a backend.
+
 use std::task::Waker;
 
 use crate::group::context::Waiter;
@@ -5,11 +7,11 @@ use crate::types::buffer::{Buf, Place};
 use crate::types::error::{Result, error};
 use crate::types::transfer::Transfer;
 
-/// For backends: sends and receives that are started one at a time, on another thread than the collectives.
+/// A backend's interface for sends and receives that are started one at a time, on another thread than the collectives.
 ///
-/// Programs post transfers through a [`Worker`](crate::Worker), which drives this. They match those of a peer's
-/// [`batch`](crate::Communicator::batch) as well as those of its channel. After an error that is not a refusal, the
-/// channel is dropped.
+/// Programs post transfers through a [`Worker`](crate::Worker), which drives the channel. The transfers match those of
+/// a peer's [`batch`](crate::Communicator::batch) as well as those of its channel. After an error that is not a
+/// refusal, the channel is dropped.
 ///
 /// # Safety
 /// A transfer's buffer is freed once it has been refused, reported as done or cancelled, or the channel has been
@@ -17,13 +19,13 @@ use crate::types::transfer::Transfer;
 pub unsafe trait Channel: Send {
     /// Starts a transfer. `InvalidArgument` and `Unsupported` refuse just this one.
     ///
-    /// Its peer has been checked against the group of whichever communicator handed out the channel. That may be a
-    /// wrapper, so memory safety must not rest on it.
+    /// The transfer's peer has been checked against the group of whichever communicator handed out the channel. That
+    /// communicator may be a wrapper, so memory safety must not rest on the check.
     ///
     /// # Safety
-    /// The transfer must be in a place that the channel [`carries`](Self::carries). Its buffer
-    /// must be left alone until it is done or cancelled, or the channel is dropped. `id` must be below 65,536, and that
-    /// of no other unfinished transfer.
+    /// The transfer must be in a place that the channel [`carries`](Self::carries). Its buffer must be left alone until
+    /// it is done or cancelled, or the channel is dropped. `id` must be below 65,536, and differ from that of every
+    /// other unfinished transfer.
     unsafe fn post(&mut self, waiter: &mut Waiter<'_>, id: usize, transfer: Transfer<'static>) -> Result<()>;
 
     /// Does what can be done without waiting, and returns whether that was anything. Calls `done` with the id and the
@@ -33,7 +35,8 @@ pub unsafe trait Channel: Send {
     /// Takes back a receive that no message has matched yet. Returns whether it did.
     fn cancel(&mut self, id: usize) -> bool;
 
-    /// For a receive that the last poll has reported: a number that grows with each message of one peer and tag.
+    /// The position of a receive's message in the order of arrival: a number that grows with each message of one peer
+    /// and tag. It is asked only for a receive that the last poll has reported.
     fn arrival(&self, _id: usize) -> u64 {
         0
     }
@@ -42,7 +45,7 @@ pub unsafe trait Channel: Send {
     /// be one that is posted already, or one in a batch after the channel has been dropped. The message keeps its
     /// [`arrival`](Self::arrival), and comes before those with a later one.
     ///
-    /// Any error fails the communicator, so the message is never lost without a word.
+    /// Any error fails the communicator, so the message is never lost silently.
     fn put_back(
         &mut self,
         _waiter: &mut Waiter<'_>,
@@ -68,7 +71,7 @@ pub unsafe trait Channel: Send {
         waiter.nap(peer)
     }
 
-    /// Ends a [`wait`](Self::wait) from another thread, when there is something new to post.
+    /// A waker with which another thread ends a [`wait`](Self::wait), when there is something new to post.
     fn waker(&mut self) -> Waker {
         Waker::noop().clone()
     }

@@ -1,3 +1,5 @@
+//! The buffers that a worker owns while their calls run.
+
 use std::ptr::NonNull;
 
 use crate::types::buffer::{Buf, BufMut};
@@ -31,23 +33,25 @@ slice_owners!([] Vec<T>, [] Box<[T]>, [] crate::comm::shared::SharedBuffer<T>, [
 #[cfg(device)]
 impl<T: Element> OwnedBuffer for crate::device::DeviceBuffer<T> {
     fn as_buf(&self) -> Buf<'_> {
-        // SAFETY: as for `buf`.
+        // SAFETY: other uses are ordered on the buffer's stream, and the memory is freed only after that has drained.
         unsafe { Buf::from_region(self.whole()) }
     }
 
     fn as_buf_mut(&mut self) -> BufMut<'_> {
-        // SAFETY: as for `buf_mut`.
+        // SAFETY: other uses are ordered on the buffer's stream, and the memory is freed only after that has drained.
         unsafe { BufMut::from_region(self.whole()) }
     }
 }
 
 /// Keeps a buffer in one place, untouched, while a channel uses it. Dropping this leaks it, which is always safe.
-pub(super) struct Lent<B>(NonNull<B>);
+pub(super) struct InFlight<B>(NonNull<B>);
 
-// SAFETY: it owns its `B`, as a box would.
-unsafe impl<B: Send> Send for Lent<B> {}
+// SAFETY: an `InFlight` owns its `B`, as a box would.
+unsafe impl<B: Send> Send for InFlight<B> {}
 
-impl<B: OwnedBuffer> Lent<B> {
+impl<B: OwnedBuffer> InFlight<B> {
+    /// Moves `buffer` to the heap, and also returns what `borrow` makes of it.
+    ///
     /// # Safety
     /// What `borrow` makes of the buffer must be out of use before [`take_back`](Self::take_back).
     pub unsafe fn new<T>(buffer: B, borrow: impl FnOnce(&'static mut B) -> T) -> (Self, T) {
@@ -57,7 +61,7 @@ impl<B: OwnedBuffer> Lent<B> {
     }
 
     pub fn take_back(self) -> B {
-        // SAFETY: it came from a box, and the borrow is over.
+        // SAFETY: the pointer came from a box, and the caller of `new` has promised that the borrow is over.
         *unsafe { Box::from_raw(self.0.as_ptr()) }
     }
 }

@@ -5,60 +5,63 @@ use std::sync::{OnceLock, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
+use super::dropped::{Completion, TakeMessage};
 use super::queue::Queue;
-use super::withdrawal::{Receipt, Unread};
 use crate::types::error::Result;
 use crate::types::transfer::Transfer;
 
-pub(super) struct Posting {
+/// A transfer on its way to the progress thread.
+pub(super) struct Submission {
     pub transfer: Transfer<'static>,
     pub timeout: Option<Duration>,
     /// Called exactly once, when nothing uses the buffer any more.
-    pub finish: Box<dyn FnOnce(Result<Receipt>) + Send>,
+    pub finish: Box<dyn FnOnce(Result<Completion>) + Send>,
 }
 
-pub(super) enum Order {
-    /// With a ticket that no other has.
-    Post(u64, Posting),
+pub(super) enum TransferCommand {
+    /// Starts a transfer. Its serial number is unique in the worker, and the other commands name the transfer by it.
+    Post(u64, Submission),
     Cancel(u64),
-    /// Cancels a receive, or else puts its message back.
-    Withdraw(u64, Unread),
+    /// Cancels a receive that the program has dropped, or else puts its message back.
+    DropRecv(u64, TakeMessage),
     SetTimeout(u64, Duration),
-    /// Cancels what can be, and aborts the communicator if anything is left.
-    GiveUp,
+    /// Cancels every receive that can be cancelled, and aborts the communicator if any transfer is left.
+    Stop,
 }
 
-pub(super) struct Desk {
-    pub orders: Queue<Order>,
-    /// Spares a busy thread the queue's lock.
-    pub has_news: AtomicBool,
+pub(super) struct CommandQueue {
+    pub queue: Queue<TransferCommand>,
+    /// Set when a command is queued, so that a busy progress thread need not take the queue's lock to find out.
+    pub has_new: AtomicBool,
+    /// Ends the progress thread's wait in the channel.
     pub waker: OnceLock<Waker>,
 }
 
-impl Desk {
-    pub fn give(&self, orders: impl IntoIterator<Item = Order>) {
-        self.orders.push(orders);
-        if !self.has_news.swap(true, Ordering::SeqCst) {
+impl CommandQueue {
+    pub fn send(&self, commands: impl IntoIterator<Item = TransferCommand>) {
+        self.queue.push(commands);
+        if !self.has_new.swap(true, Ordering::SeqCst) {
             self.waker.get().inspect(|waker| waker.wake_by_ref());
         }
     }
 }
 
+/// Lets a request send commands about its posted transfer, which is known by its serial number.
 #[derive(Clone)]
-pub(super) struct Ticket(pub Weak<Desk>, pub u64);
+pub(super) struct TransferHandle(pub Weak<CommandQueue>, pub u64);
 
-impl Ticket {
+impl TransferHandle {
     pub fn cancel(&self) {
-        self.0.upgrade().inspect(|desk| desk.give([Order::Cancel(self.1)]));
+        self.0.upgrade().inspect(|commands| commands.send([TransferCommand::Cancel(self.1)]));
     }
 
-    pub fn withdraw(&self, unread: Unread) {
-        if let Some(desk) = self.0.upgrade() {
-            desk.give([Order::Withdraw(self.1, unread)]);
+    pub fn drop_recv(&self, take_message: TakeMessage) {
+        if let Some(commands) = self.0.upgrade() {
+            commands.send([TransferCommand::DropRecv(self.1, take_message)]);
         }
     }
 
     pub fn set_timeout(&self, timeout: Duration) {
-        self.0.upgrade().inspect(|desk| desk.give([Order::SetTimeout(self.1, timeout)]));
+        self.0.upgrade().inspect(|commands| commands.send([TransferCommand::SetTimeout(self.1, timeout)]));
     }
 }

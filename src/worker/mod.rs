@@ -1,20 +1,25 @@
-//! Non-blocking calls. One thread makes a communicator's calls in order, and another drives its posted transfers.
+//! Non-blocking calls. A [`Worker`] owns a communicator, and gives a [`Request`] for each call, which holds the call's
+//! [`OwnedBuffer`]s until it ends.
+//!
+//! The worker's own thread makes the queued calls, in order. Sends and receives are posted instead: [`PostedTransfers`]
+//! hands them to a progress thread, which drives the communicator's [`Channel`](crate::Channel). With the feature
+//! `async`, `AsyncCommunicator` offers the same calls as a trait object.
 
 #[cfg(feature = "async")]
 mod asynchronous;
 mod buffer;
 mod commands;
+mod dropped;
 mod errors;
+mod locked;
 mod operations;
-mod poster;
-mod postman;
+mod posted;
+mod progress;
 mod proxy;
 mod queue;
 mod request;
 mod threads;
 mod transfers;
-mod turn;
-mod withdrawal;
 
 use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
@@ -26,12 +31,12 @@ use std::time::Duration;
 pub use self::asynchronous::AsyncCommunicator;
 pub use self::buffer::OwnedBuffer;
 use self::errors::reason_for_giving_up;
-use self::poster::Poster;
+use self::locked::LockedCommunicator;
+use self::posted::PostedTransfers;
 use self::proxy::Proxy;
 use self::queue::Queue;
 pub use self::request::{Failed, Request};
 use self::threads::{is_current, join};
-use self::turn::Turns;
 use crate::comm::communicator::Communicator;
 use crate::group::context::{AbortHandle, check_process};
 use crate::group::control::Control;
@@ -40,16 +45,17 @@ use crate::types::error::{OrFail, Result, error, require};
 
 type Job = Box<dyn FnOnce(&mut dyn Communicator, &Shared) + Send>;
 
+/// What a [`Worker`] shares with the thread that makes its queued calls.
 struct Shared {
     calls: Queue<Job>,
-    poster: Poster,
-    turns: Turns,
+    poster: PostedTransfers,
+    communicator: LockedCommunicator,
     control: Arc<Control>,
 }
 
 impl Shared {
     fn with_communicator<T>(&self, calls: impl FnOnce(&mut dyn Communicator) -> T) -> Option<T> {
-        self.turns.with(|inner| calls(&mut Proxy { inner, poster: &self.poster }))
+        self.communicator.with(|inner| calls(&mut Proxy { inner, posted: &self.poster }))
     }
 }
 
@@ -84,13 +90,18 @@ impl Worker {
     /// Takes over a communicator.
     pub fn new(mut communicator: Box<dyn Communicator>) -> Result<Self> {
         communicator.group().context.check_process()?;
-        let poster = Poster::new(communicator.channel(), communicator.group().context.for_posted());
+        let poster = PostedTransfers::new(communicator.channel(), communicator.group().context.for_posted());
         let control = Arc::clone(communicator.group().context.control());
-        let shared = Arc::new(Shared { calls: Queue::new(), poster, turns: Turns::new(communicator), control });
-        let theirs = Arc::clone(&shared);
+        let shared = Arc::new(Shared {
+            calls: Queue::new(),
+            poster,
+            communicator: LockedCommunicator::new(communicator),
+            control,
+        });
+        let for_thread = Arc::clone(&shared);
         let serve = move || {
-            while let Some(job) = theirs.calls.pop() {
-                theirs.with_communicator(|communicator| job(communicator, &theirs));
+            while let Some(job) = for_thread.calls.pop() {
+                for_thread.with_communicator(|communicator| job(communicator, &for_thread));
             }
         };
         Ok(Self { shared, thread: Some(process::spawn_quiet("anyccl-worker", serve).or_fail("start a thread")?) })
@@ -151,7 +162,7 @@ impl Worker {
     pub fn blocking<T>(&self, calls: impl FnOnce(&mut dyn Communicator) -> Result<T>) -> Result<T> {
         check_process(self.shared.control.node.birth)?;
         require!(
-            !self.shared.turns.is_mine() && !self.shared.poster.is_own_thread(),
+            !self.shared.communicator.is_held_by_this_thread() && !self.shared.poster.is_own_thread(),
             "blocking cannot be called from one of the worker's own calls or wakers"
         );
         self.shared.calls.wait_until_idle(Duration::MAX);
@@ -169,6 +180,7 @@ impl Worker {
         self.stop().ok_or_else(|| error!(InvalidArgument, "into_inner cannot be called by the worker itself"))
     }
 
+    /// Queues `calls`. If they succeed, `combine` makes the request's result from the buffers and their value.
     fn queue<B: Send + 'static, V, T: Send + 'static>(
         &self,
         mut buffers: B,
@@ -182,7 +194,7 @@ impl Worker {
         if let Err(refusal) =
             check_process(self.shared.control.node.birth).and_then(|()| self.shared.calls.admit(1, "calls"))
         {
-            promise.keep(Err(Failed::new(refusal, buffers)));
+            promise.complete(Err(Failed::new(refusal, buffers)));
             return request;
         }
         let job: Job = Box::new(move |communicator, shared| {
@@ -194,7 +206,7 @@ impl Worker {
                     Err(shared.control.export(reason))
                 });
             shared.calls.finish();
-            promise.keep(match outcome {
+            promise.complete(match outcome {
                 Ok(value) => Ok(combine(buffers, value)),
                 Err(error) => Err(Failed::new(error, buffers)),
             });
@@ -203,8 +215,10 @@ impl Worker {
         request
     }
 
+    /// Ends both threads, and aborts the communicator if anything is unfinished. Returns the communicator, unless this
+    /// is a forked child or one of those threads, or the worker has stopped already.
     fn stop(&mut self) -> Option<Box<dyn Communicator>> {
-        let (thread, Shared { calls, poster, turns, control }) = (self.thread.take()?, &*self.shared);
+        let (thread, Shared { calls, poster, communicator, control }) = (self.thread.take()?, &*self.shared);
         if !control.node.birth.is_here() {
             std::mem::forget((thread, Arc::clone(&self.shared)));
             return None;
@@ -214,8 +228,9 @@ impl Worker {
             abort();
         }
         calls.close();
-        // The calls may be waiting for the poster's thread, so that one cannot wait for them.
-        poster.stop(abort).then(|| join(thread)).flatten().and_then(|()| turns.end())
+        // A queued call may be waiting for the progress thread, so that thread must not join the one that makes the
+        // calls.
+        poster.stop(abort).then(|| join(thread)).flatten().and_then(|()| communicator.take())
     }
 }
 

@@ -1,11 +1,12 @@
-//! The communicator that a worker's calls see. The real one has lent its channel out, so batches go through that.
+//! The communicator that a worker's calls see. The real one has handed its channel to the progress thread, so batches
+//! of transfers are posted there.
 
 use std::sync::mpsc;
 
-use super::commands::Posting;
+use super::commands::Submission;
+use super::dropped::Completion;
 use super::errors::check_stream;
-use super::poster::Poster;
-use super::withdrawal::Receipt;
+use super::posted::PostedTransfers;
 use crate::comm::call::Call;
 use crate::comm::communicator::Communicator;
 use crate::comm::group::Group;
@@ -15,7 +16,7 @@ use crate::types::transfer::Transfer;
 
 pub(super) struct Proxy<'a> {
     pub inner: &'a mut dyn Communicator,
-    pub poster: &'a Poster,
+    pub posted: &'a PostedTransfers,
 }
 
 impl Communicator for Proxy<'_> {
@@ -32,25 +33,26 @@ impl Communicator for Proxy<'_> {
 
     unsafe fn execute(&mut self, call: Call<'_, '_>) -> Result<()> {
         check_stream(call.place())?;
-        let is_posted = self.poster.has_channel && !self.poster.leaves_to_communicator(call.place());
+        let is_posted = self.posted.has_channel && !self.posted.leaves_to_communicator(call.place());
         if call.operation != Operation::Batch || !is_posted {
             // SAFETY: the call came from `run` with the same group.
             return unsafe { self.inner.execute(call) };
         }
-        self.poster.admit(call.transfers.len())?;
+        self.posted.admit(call.transfers.len())?;
         let (sender, outcomes) = mpsc::channel();
-        let posting = |(index, transfer): (usize, &Transfer<'_>)| {
+        let submission = |(index, transfer): (usize, &Transfer<'_>)| {
             let sender = sender.clone();
             let finish = Box::new(move |outcome| drop(sender.send((index, outcome))));
             // SAFETY: this function outlasts the transfer's use, as explained below.
-            Posting { transfer: unsafe { transfer.detached() }, timeout: call.timeout, finish }
+            Submission { transfer: unsafe { transfer.detached() }, timeout: call.timeout, finish }
         };
-        // SAFETY: they are validated and admitted, and collecting the outcomes ends only when every `finish` is gone.
-        unsafe { self.poster.post(call.transfers.iter().enumerate().map(posting)) };
+        // SAFETY: the transfers are validated and admitted. Their buffers stay borrowed while the outcomes are
+        // collected, which ends only when every `finish` has been called or dropped.
+        unsafe { self.posted.post(call.transfers.iter().enumerate().map(submission)) };
         drop(sender);
         outcomes.into_iter().collect::<Vec<_>>().into_iter().try_for_each(|(index, outcome)| {
             let transfer = &mut call.transfers[index];
-            outcome.map(|Receipt { peer, .. }| transfer.source = Some(peer).filter(|_| !transfer.is_send))
+            outcome.map(|Completion { peer, .. }| transfer.source = Some(peer).filter(|_| !transfer.is_send))
         })
     }
 }

@@ -1,4 +1,4 @@
-//! A bounded list of work for one thread, which knows how much of it is unfinished.
+//! A bounded queue of work for one thread. It also counts the work that has been admitted and is not finished.
 
 use std::collections::VecDeque;
 use std::sync::{Condvar, Mutex, PoisonError};
@@ -8,7 +8,7 @@ use crate::comm::validate::MAX_BATCH;
 use crate::platform::sync::lock;
 use crate::types::error::{Result, require};
 
-/// The most unfinished calls of one worker, and again the most posted transfers.
+/// The most unfinished calls that one worker takes. The same limit applies separately to its posted transfers.
 const LIMIT: usize = MAX_BATCH;
 
 struct State<T> {
@@ -40,7 +40,7 @@ impl<T> Queue<T> {
         Ok(())
     }
 
-    /// To be called before the program hears of it, which may then count on the room.
+    /// Counts one item as finished. Call this before the program hears of that, since it may then count on the room.
     pub fn finish(&self) {
         let mut state = lock(&self.state);
         state.unfinished -= 1;
@@ -69,7 +69,7 @@ impl<T> Queue<T> {
         self.filled.notify_one();
     }
 
-    /// Returns whether it is.
+    /// Waits for at most `limit` until nothing is unfinished. Returns whether the queue is idle.
     pub fn wait_until_idle(&self, limit: Duration) -> bool {
         let waited = self.emptied.wait_timeout_while(lock(&self.state), limit, |state| state.unfinished > 0);
         waited.unwrap_or_else(PoisonError::into_inner).0.unfinished == 0

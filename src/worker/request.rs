@@ -1,3 +1,5 @@
+//! The request that a non-blocking call returns, and the promise through which the worker completes it.
+
 use std::future::Future;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -6,8 +8,8 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 use std::{fmt, mem, panic};
 
-use super::commands::Ticket;
-use super::withdrawal::Receipt;
+use super::commands::TransferHandle;
+use super::dropped::Completion;
 use crate::group::context::check_process;
 use crate::platform::os::fork::Birth;
 use crate::platform::sync::lock;
@@ -81,7 +83,7 @@ struct Shared<T, B> {
     state: Mutex<State<T, B>>,
     finished: Condvar,
     /// Set for a posted transfer that has succeeded.
-    receipt: OnceLock<Receipt>,
+    completion: OnceLock<Completion>,
 }
 
 /// A call that a [`Worker`](crate::Worker) has taken on. It gives a `T` on success, and its buffers `B` on failure.
@@ -96,14 +98,16 @@ struct Shared<T, B> {
 pub struct Request<T, B = T> {
     shared: Arc<Shared<T, B>>,
     birth: Birth,
-    pub(super) ticket: Option<Ticket>,
-    /// Only a receive has this, until it has given its result.
-    pub(super) withdraw: Option<Withdraw<T, B>>,
+    /// Only a posted transfer has a handle.
+    pub(super) handle: Option<TransferHandle>,
+    /// What to do if the program drops the request after waiting for it. Only a receive has this, until it has given
+    /// its result.
+    pub(super) on_drop: Option<OnDrop<T, B>>,
     pub(super) is_awaited: bool,
     has_wait_expired: AtomicBool,
 }
 
-type Withdraw<T, B> = Box<dyn FnOnce(Unclaimed<T, B>) + Send + Sync>;
+type OnDrop<T, B> = Box<dyn FnOnce(Unclaimed<T, B>) + Send + Sync>;
 
 /// The result, now or later, of a request that has been dropped.
 pub(super) struct Unclaimed<T, B>(Arc<Shared<T, B>>);
@@ -113,10 +117,10 @@ impl<T, B> Unclaimed<T, B> {
         matches!(*lock(&self.0.state), State::Done(Err(_)))
     }
 
-    /// `None` unless it is a posted transfer that has succeeded.
-    pub fn take(self) -> Option<(T, Receipt)> {
+    /// Takes the result. `None` unless the request was for a posted transfer that has succeeded.
+    pub fn take(self) -> Option<(T, Completion)> {
         let outcome = lock(&self.0.state).take();
-        outcome.ok().zip(self.0.receipt.get().copied())
+        outcome.ok().zip(self.0.completion.get().copied())
     }
 }
 
@@ -124,14 +128,14 @@ impl<T, B> Unclaimed<T, B> {
 pub(super) struct Promise<T, B>(Arc<Shared<T, B>>);
 
 impl<T, B> Promise<T, B> {
-    pub fn note(&self, receipt: Receipt) {
-        self.0.receipt.get_or_init(|| receipt);
+    pub fn set_completion(&self, completion: Completion) {
+        self.0.completion.get_or_init(|| completion);
     }
 
-    pub fn keep(self, outcome: Result<T, Failed<B>>) {
+    pub fn complete(self, outcome: Result<T, Failed<B>>) {
         let before = mem::replace(&mut *lock(&self.0.state), State::Done(outcome));
         self.0.finished.notify_all();
-        // The waker, and the drop of buffers that nobody wants, are the program's code.
+        // The waker, and the drop of buffers that nobody wants, are the program's code, and so may panic.
         let _ = panic::catch_unwind(panic::AssertUnwindSafe(move || {
             drop(self);
             if let State::Pending(Some(waker)) = before {
@@ -144,10 +148,10 @@ impl<T, B> Promise<T, B> {
 impl<T, B> Request<T, B> {
     pub(super) fn new() -> (Self, Promise<T, B>) {
         let (state, has_wait_expired) = (Mutex::new(State::Pending(None)), AtomicBool::new(false));
-        let shared = Arc::new(Shared { state, finished: Condvar::new(), receipt: OnceLock::new() });
+        let shared = Arc::new(Shared { state, finished: Condvar::new(), completion: OnceLock::new() });
         let promise = Promise(Arc::clone(&shared));
         (
-            Self { shared, birth: Birth::here(), ticket: None, withdraw: None, is_awaited: false, has_wait_expired },
+            Self { shared, birth: Birth::here(), handle: None, on_drop: None, is_awaited: false, has_wait_expired },
             promise,
         )
     }
@@ -171,7 +175,7 @@ impl<T, B> Request<T, B> {
 
     /// Waits for the call to end, which its timeout makes sure of.
     pub fn wait(mut self) -> Result<T, Failed<B>> {
-        self.withdraw = None;
+        self.on_drop = None;
         self.check_process()?;
         let waited = self.shared.finished.wait_while(lock(&self.shared.state), State::is_pending);
         waited.unwrap_or_else(PoisonError::into_inner).take()
@@ -180,13 +184,13 @@ impl<T, B> Request<T, B> {
     /// Takes back a posted receive that no message has matched yet. It then fails with `Aborted`, and the communicator
     /// stays usable. Any other call goes on, since its peers may have begun theirs.
     pub fn cancel(&self) {
-        self.ticket.as_ref().filter(|_| self.birth.is_here()).inspect(|ticket| ticket.cancel());
+        self.handle.as_ref().filter(|_| self.birth.is_here()).inspect(|handle| handle.cancel());
     }
 
     /// Gives a posted transfer another timeout, counted from now. It does nothing to a queued call, which takes its own
     /// from [`Call::timeout`](crate::Call::timeout).
     pub fn set_timeout(&self, timeout: Duration) {
-        self.ticket.as_ref().filter(|_| self.birth.is_here()).inspect(|ticket| ticket.set_timeout(timeout));
+        self.handle.as_ref().filter(|_| self.birth.is_here()).inspect(|handle| handle.set_timeout(timeout));
     }
 
     fn check_process(&self) -> Result<(), Failed<B>> {
@@ -207,7 +211,7 @@ impl<T, B> Future for Request<T, B> {
             }
             state => state.take(),
         };
-        self.withdraw = None;
+        self.on_drop = None;
         Poll::Ready(outcome)
     }
 }
@@ -215,8 +219,8 @@ impl<T, B> Future for Request<T, B> {
 impl<T, B> Drop for Request<T, B> {
     fn drop(&mut self) {
         let is_given_up = self.is_awaited || *self.has_wait_expired.get_mut();
-        if let Some(withdraw) = self.withdraw.take().filter(|_| is_given_up && self.birth.is_here()) {
-            withdraw(Unclaimed(Arc::clone(&self.shared)));
+        if let Some(on_drop) = self.on_drop.take().filter(|_| is_given_up && self.birth.is_here()) {
+            on_drop(Unclaimed(Arc::clone(&self.shared)));
         }
     }
 }

@@ -6,7 +6,8 @@ pub(super) fn is_current<T>(thread: &JoinHandle<T>) -> bool {
     thread.thread().id() == thread::current().id()
 }
 
-/// A worker may be dropped by one of its own threads, from a call or a waker. That thread then ends by itself.
+/// Joins `thread`, unless it is the current one. A worker may be dropped by one of its own threads, from a call or a
+/// waker, and that thread then ends by itself.
 pub(super) fn join<T>(thread: JoinHandle<T>) -> Option<T> {
     (!is_current(&thread)).then(|| thread.join().ok()).flatten()
 }

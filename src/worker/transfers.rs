@@ -4,11 +4,11 @@ use std::iter;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::buffer::Lent;
-use super::commands::Posting;
+use super::buffer::InFlight;
+use super::commands::Submission;
+use super::dropped::Completion;
 use super::errors::{cancelled, check_stream};
 use super::request::Unclaimed;
-use super::withdrawal::Receipt;
 use super::{Failed, OwnedBuffer, Request, Shared, Worker};
 use crate::comm::communicator::Communicator;
 use crate::comm::validate::check_transfer;
@@ -16,7 +16,7 @@ use crate::group::context::check_process;
 use crate::types::error::{Result, error};
 use crate::types::transfer::Transfer;
 
-/// What a transfer gives: its buffer, with the peer or without.
+/// The result of a transfer: its buffer alone, or its buffer and the peer.
 trait Outcome<B>: Send + 'static {
     fn new(buffer: B, peer: usize) -> Self;
     fn buffer(&self) -> &B;
@@ -70,19 +70,19 @@ impl Worker {
         describe: impl for<'a> Fn(&'a mut B) -> Transfer<'a> + Send + 'static,
     ) -> Request<T, B> {
         let Shared { poster, control, .. } = &*self.shared;
-        // SAFETY: the transfer is not used after a refusal, nor once the poster has called `finish`.
-        let (lent, transfer) = unsafe { Lent::new(buffer, &describe) };
+        // SAFETY: the transfer is not used after a refusal, nor once the progress thread has called `finish`.
+        let (in_flight, transfer) = unsafe { InFlight::new(buffer, &describe) };
         let is_send = transfer.is_send;
         if poster.leaves_to_communicator(transfer.region.place) {
-            return self.queue_transfer(lent.take_back(), describe, is_send);
+            return self.queue_transfer(in_flight.take_back(), describe, is_send);
         }
         let (mut request, promise) = Request::new();
-        let finish: Box<dyn FnOnce(_) + Send> = Box::new(move |outcome: Result<Receipt>| {
-            let outcome = match outcome.inspect(|&receipt| promise.note(receipt)) {
-                Ok(receipt) => Ok(T::new(lent.take_back(), receipt.peer)),
-                Err(error) => Err(Failed::new(error, lent.take_back())),
+        let finish: Box<dyn FnOnce(_) + Send> = Box::new(move |outcome: Result<Completion>| {
+            let outcome = match outcome.inspect(|&completion| promise.set_completion(completion)) {
+                Ok(completion) => Ok(T::new(in_flight.take_back(), completion.peer)),
+                Err(error) => Err(Failed::new(error, in_flight.take_back())),
             };
-            promise.keep(outcome);
+            promise.complete(outcome);
         });
         let checked = check_process(control.node.birth).and_then(|()| check_transfer(&transfer, self.size()));
         if let Err(refusal) = checked.and_then(|()| check_stream(transfer.region.place)).and_then(|()| poster.admit(1))
@@ -90,31 +90,34 @@ impl Worker {
             finish(Err(refusal));
             return request;
         }
-        // SAFETY: it is validated and admitted, and `finish` owns the buffer.
-        let ticket = unsafe { poster.post(iter::once(Posting { transfer, timeout: None, finish })) };
-        request.ticket = Some(ticket.clone());
+        // SAFETY: the transfer is validated and admitted, and `finish` owns the buffer.
+        let handle = unsafe { poster.post(iter::once(Submission { transfer, timeout: None, finish })) };
+        request.handle = Some(handle.clone());
         if !is_send {
-            request.withdraw = Some(Box::new(move |unclaimed: Unclaimed<T, B>| {
-                ticket.withdraw(Box::new(|put_back| {
-                    unclaimed.take().map_or(Ok(()), |(outcome, receipt)| put_back(outcome.buffer().as_buf(), receipt))
+            request.on_drop = Some(Box::new(move |unclaimed: Unclaimed<T, B>| {
+                handle.drop_recv(Box::new(|put_back| {
+                    unclaimed
+                        .take()
+                        .map_or(Ok(()), |(outcome, completion)| put_back(outcome.buffer().as_buf(), completion))
                 }));
             }));
         }
         request
     }
 
-    /// For memory that the channel does not carry. Nothing can keep a message there for a later receive.
+    /// Queues a transfer as a call, for memory that the channel does not carry. The message of a dropped receive cannot
+    /// be put back then, so dropping one that has begun aborts the communicator.
     fn queue_transfer<B: OwnedBuffer, T: Outcome<B>>(
         &self,
         buffer: B,
         describe: impl for<'a> Fn(&'a mut B) -> Transfer<'a> + Send + 'static,
         is_send: bool,
     ) -> Request<T, B> {
-        // Set by the call's turn or by the request's drop, whichever comes first.
+        // This is set when the call starts or when the request is dropped, whichever comes first.
         let is_decided = Arc::new(AtomicBool::new(false));
-        let is_withdrawn = Arc::clone(&is_decided);
+        let was_dropped = Arc::clone(&is_decided);
         let call = move |communicator: &mut dyn Communicator, buffer: &mut B| {
-            if is_withdrawn.swap(true, Ordering::Relaxed) {
+            if was_dropped.swap(true, Ordering::Relaxed) {
                 return Err(cancelled());
             }
             let mut transfers = [describe(buffer)];
@@ -122,7 +125,7 @@ impl Worker {
         };
         let (mut request, control) = (self.queue(buffer, call, T::new), Arc::downgrade(&self.shared.control));
         if !is_send {
-            request.withdraw = Some(Box::new(move |unclaimed| {
+            request.on_drop = Some(Box::new(move |unclaimed| {
                 let has_begun = is_decided.swap(true, Ordering::Relaxed) && !unclaimed.has_failed();
                 if let Some(control) = control.upgrade().filter(|_| has_begun) {
                     let rank = control.health.rank;

@@ -5,7 +5,7 @@ use crate::platform::kernels::{self, Stores};
 use crate::types::buffer::Region;
 use crate::types::error::Result;
 
-/// Some of a transfer's buffer.
+/// A range of a transfer's buffer, and the kind of memory that it is in.
 #[derive(Clone, Copy)]
 pub(crate) struct Part {
     pub span: Span,
@@ -28,23 +28,26 @@ impl From<Region> for Part {
     }
 }
 
+/// Reads and writes the buffers of transfers.
+///
 /// The unsafe methods need parts of validated, unfinished transfers, in memory that this kind of access reaches.
 pub(crate) trait Access {
-    /// The bytes of `body` from `done` on, or at least the first of them.
+    /// The bytes of `body` from offset `done` on. It may give only the first few of them.
     unsafe fn readable(&mut self, body: Part, done: usize) -> Result<&[u8]>;
 
-    /// Writes to the start of `to` as many bytes as `fill` says that it put in the room it was given.
+    /// Calls `fill` with room for some bytes, and writes as many as it returns to the start of `to`. Returns that
+    /// count.
     unsafe fn fill(&mut self, to: Part, fill: impl FnOnce(&mut [u8]) -> Result<usize>) -> Result<usize>;
 
-    /// The two are equally long, and the same or apart.
+    /// Copies between two parts, which must be equally long, and either the same or disjoint.
     unsafe fn copy(&mut self, to: Part, from: Part) -> Result<()>;
 
-    /// Waits until the buffers may be handed to a wire as they are.
-    fn settle(&mut self) -> Result<()> {
+    /// Waits for pending device work, so that the buffers may be handed straight to a wire.
+    fn synchronize(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// Writes `bytes` to the start of `to`, and moves that on.
+    /// Writes `bytes` to the start of `to`, and advances `to` past them.
     unsafe fn write_all(&mut self, to: &mut Part, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
             // SAFETY: the caller's promise.
@@ -54,7 +57,7 @@ pub(crate) trait Access {
     }
 }
 
-/// Reaches host memory only.
+/// The access for transfers that are all in host memory.
 pub(crate) struct HostAccess;
 
 impl Access for HostAccess {

@@ -1,7 +1,7 @@
 //! Runs a blocking batch of sends and receives to its end.
 
 use super::access::Access;
-use super::courier::Courier;
+use super::engine::ProgressEngine;
 use super::state::Mailbox;
 use super::wire::Wire;
 use crate::group::context::Context;
@@ -12,7 +12,7 @@ impl<W: Wire> Mailbox<W> {
     /// Completes all of `transfers`.
     ///
     /// # Safety
-    /// As for [`Courier::post`], with no other transfer unfinished.
+    /// As for [`ProgressEngine::post`], with no other transfer unfinished.
     pub unsafe fn run(
         &mut self,
         access: &mut impl Access,
@@ -20,13 +20,15 @@ impl<W: Wire> Mailbox<W> {
         transfers: &mut [Transfer<'_>],
     ) -> Result<()> {
         self.wire.begin(transfers);
-        self.wire.monopolise(transfers.first().is_some_and(|first| first.region.place.is_host()));
+        self.wire.keep_locked(transfers.first().is_some_and(|first| first.region.place.is_host()));
         // SAFETY: the caller's promise.
         let result = unsafe { self.complete(access, context, transfers) };
-        self.wire.monopolise(false);
+        self.wire.keep_locked(false);
         result
     }
 
+    /// # Safety
+    /// As for [`run`](Self::run).
     #[inline(always)]
     unsafe fn complete(
         &mut self,
@@ -35,21 +37,21 @@ impl<W: Wire> Mailbox<W> {
         transfers: &mut [Transfer<'_>],
     ) -> Result<()> {
         let (count, waiter) = (transfers.len(), &mut context.waiter());
-        let mut courier = Courier { mailbox: self, access, waiter, transfers };
-        // Sends first, so that they are on their way while early messages are copied.
+        let mut engine = ProgressEngine { mailbox: self, access, waiter, transfers };
+        // Sends are posted first, so that they are on their way while unexpected messages are copied.
         for sends in [true, false] {
             for index in 0..count {
-                if courier.transfers[index].is_send == sends {
+                if engine.transfers[index].is_send == sends {
                     // SAFETY: the caller's promise.
-                    unsafe { courier.post(index) }?;
+                    unsafe { engine.post(index) }?;
                 }
             }
         }
-        while !courier.mailbox.is_idle() {
-            if courier.advance()? {
-                courier.waiter.progressed();
+        while !engine.mailbox.is_idle() {
+            if engine.advance()? {
+                engine.waiter.progressed();
             } else {
-                courier.mailbox.pause(courier.waiter, Self::first_needed)?;
+                engine.mailbox.pause(engine.waiter, Self::first_needed)?;
             }
         }
         self.done.clear();

@@ -5,36 +5,39 @@ use bytemuck::{Pod, Zeroable};
 use crate::types::logical_type::TypeCode;
 use crate::types::transfer::Transfer;
 
+/// The values of [`Frame::kind`].
 pub(super) mod kind {
     /// A whole message, with its bytes.
     pub const EAGER: u8 = 1;
-    /// Announces a message that stays with its sender until it is matched.
-    pub const OFFER: u8 = 2;
-    /// The receiver wants the bytes of an offer.
-    pub const ASK: u8 = 3;
-    /// The bytes that were asked for.
+    /// Request to send: announces a message that stays with its sender until it is matched.
+    pub const RTS: u8 = 2;
+    /// Clear to send: a receive has matched the RTS, and wants its bytes.
+    pub const CTS: u8 = 3;
+    /// The bytes of a message, in reply to a CTS.
     pub const DATA: u8 = 4;
-    /// The receiver has fetched the bytes of an offer itself.
-    pub const TAKEN: u8 = 5;
+    /// The receiver has matched the RTS and fetched the bytes itself, so the send is finished.
+    pub const FIN: u8 = 5;
 }
 
-/// The frame of a short eager message ends after `bytes`, so that both fit one cache line. Any other is a whole line,
-/// for the reason given at [`Header`](crate::coll::Header).
+/// The header of everything that goes over a wire.
+///
+/// The frame of a short eager message ends after `bytes`, so that a few bytes of body fit the same cache line. Any
+/// other frame is a whole line, for the reason given at [`Header`](crate::coll::Header).
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Frame {
     pub kind: u8,
-    /// The type, and above it the top of the key.
+    /// The element type in the low bits, and above it the bits of the matching key that do not fit in `tag`.
     dtype: u8,
-    /// Eager allowance given back to the frame's receiver.
-    pub credit: u16,
+    /// The eager credits that are given back to the frame's receiver.
+    pub credits: u16,
     tag: u32,
     pub bytes: u64,
     /// The message's index at its sender and at its receiver.
     pub send: u32,
     pub recv: u32,
-    /// The ticket with which an offer can be fetched, or 0.
-    pub ticket: u64,
+    /// In an RTS, the handle with which the receiver can fetch the message, or 0 if it cannot.
+    pub handle: u64,
     padding: [u64; 4],
 }
 
@@ -60,7 +63,7 @@ impl Frame {
         Self { kind, dtype, tag: transfer.key as u32, bytes: transfer.region.bytes() as u64, ..Self::default() }
     }
 
-    /// The length on the wire. Until `bytes` has arrived, it is no more than the true one.
+    /// The frame's length on the wire. Until `bytes` has arrived, the result may be too small, but never too large.
     #[inline]
     pub fn len(&self) -> usize {
         if self.kind <= kind::EAGER && self.bytes <= 2048 { Self::SHORT } else { size_of::<Self>() }

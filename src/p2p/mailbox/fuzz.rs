@@ -7,7 +7,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 
 use super::frame::{Frame, kind};
-use super::{Courier, HostAccess, Mailbox, Peers, Wire};
+use super::{HostAccess, Mailbox, Peers, ProgressEngine, Wire};
 use crate::bootstrap::net::fuzz::damaged;
 use crate::group::context::Context;
 use crate::group::control::Awaited;
@@ -17,12 +17,13 @@ use crate::{Buf, BufMut, Config, Transfer};
 const LEN: usize = 24;
 const GUARD: u8 = 0x5a;
 
-struct Script {
+/// A wire that gives out the bytes of `unread`, and reads or writes at most `piece` bytes at a time.
+struct ScriptedWire {
     unread: Vec<u8>,
     piece: usize,
 }
 
-impl Wire for Script {
+impl Wire for ScriptedWire {
     const EAGER_LIMIT: usize = 0;
     const POLL_COST: u32 = 1;
 
@@ -68,7 +69,7 @@ fn frames() -> Vec<Vec<u8>> {
         (frame.send, frame.recv) = (index, index);
         [&bytemuck::bytes_of(&frame)[..frame.len()], &[7; LEN][..frame.body_len()]].concat()
     };
-    (kind::EAGER..=kind::TAKEN).flat_map(|kind| (0..4).map(move |index| frame(kind, index))).collect()
+    (kind::EAGER..=kind::FIN).flat_map(|kind| (0..4).map(move |index| frame(kind, index))).collect()
 }
 
 proptest! {
@@ -91,13 +92,13 @@ proptest! {
             Transfer::recv(BufMut::new(c), 1),
             if is_from_any { Transfer::recv_any(BufMut::new(d)) } else { Transfer::recv(BufMut::new(d), 1) }.tag(1),
         ];
-        let (mailbox, waiter) = (&mut Mailbox::new(Script { unread: stream.concat(), piece }, 2), &mut context.waiter());
-        let mut courier = Courier { mailbox, access: &mut HostAccess, waiter, transfers: &mut transfers };
+        let (mailbox, waiter) = (&mut Mailbox::new(ScriptedWire { unread: stream.concat(), piece }, 2), &mut context.waiter());
+        let mut engine = ProgressEngine { mailbox, access: &mut HostAccess, waiter, transfers: &mut transfers };
         // SAFETY: the transfers are valid for two ranks, and their buffers outlive the mailbox.
-        let mut is_busy = (0..4).all(|index| unsafe { courier.post(index) }.is_ok());
+        let mut is_busy = (0..4).all(|index| unsafe { engine.post(index) }.is_ok());
         while is_busy {
-            is_busy = courier.advance().unwrap_or(false);
-            let Mailbox { done, peers, .. } = &*courier.mailbox;
+            is_busy = engine.advance().unwrap_or(false);
+            let Mailbox { done, peers, .. } = &*engine.mailbox;
             let in_use = peers[1].outgoing.iter().map(|frame| frame.index).chain(peers[1].incoming.recv);
             prop_assert!(!is_busy || in_use.into_iter().all(|index| !done.contains(&index)), "a finished transfer is in use");
             prop_assert!((0..4).all(|index| done.iter().filter(|&&other| other == index).count() < 2));

@@ -6,17 +6,18 @@ use super::Part;
 use super::frame::{Frame, kind};
 use crate::group::context::CallProgress;
 
-/// Eager allowance is counted in units of this many bytes.
+/// One eager credit stands for this many bytes.
 pub(super) const CREDIT_UNIT: usize = 64;
 
-/// What an eager message takes from its sender's allowance, until it is received.
+/// The credits that an eager message costs its sender. They are given back after it has been received.
 #[inline]
-pub(super) fn credit_for(bytes: usize) -> usize {
+pub(super) fn credits_for(bytes: usize) -> usize {
     1 + bytes.div_ceil(CREDIT_UNIT)
 }
 
+/// A frame that is being written to a peer, or waits to be.
 pub(super) struct Outgoing {
-    /// The transfer that it is for.
+    /// The index of the transfer that the frame belongs to.
     pub index: usize,
     pub frame: Frame,
     pub body: Part,
@@ -30,13 +31,13 @@ impl Outgoing {
     }
 }
 
-/// How far the frame that is arriving has got. It may take several batches.
+/// How much of a peer's current frame has been read. One frame may arrive over several batches.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Incoming {
     pub frame: Frame,
     pub head_read: usize,
     pub body_read: usize,
-    /// The receive that the body goes to. Without one it goes to [`Peer::spill`].
+    /// The receive that the body goes to. Without one it goes to [`Peer::unexpected_body`].
     pub recv: Option<usize>,
 }
 
@@ -45,30 +46,37 @@ pub(super) struct Peer {
     pub incoming: Incoming,
     /// Receives from the peer that have no message yet.
     pub posted: VecDeque<usize>,
-    /// Transfers that wait for a frame from the peer.
+    /// The number of transfers that wait for a frame from the peer.
     pub expecting: usize,
+    /// Whether the peer is in the mailbox's list of active peers.
     pub is_active: bool,
-    /// What is left of our allowance with the peer, and what we have to give back of its allowance with us.
-    pub credit: usize,
-    pub owed: usize,
-    pub spill: Vec<u8>,
-    pub early: Early,
+    /// The credits that we have left for eager messages to the peer.
+    pub credits: usize,
+    /// The credits for the peer's messages that we have received, which go back with our next frame.
+    pub credits_to_return: usize,
+    /// The body of the arriving message, if no receive had been posted for it.
+    pub unexpected_body: Vec<u8>,
+    pub unexpected: UnexpectedQueue,
 }
 
 impl Peer {
-    /// Whether a message comes early is down to timing, so the room for it is reserved now. It is touched only if used.
-    pub fn new(allowance: usize) -> Self {
-        let bytes = allowance * CREDIT_UNIT;
+    /// Whether a message is unexpected is down to timing, so the room for such messages is reserved here. Its pages are
+    /// touched only if they are used.
+    pub fn new(max_credits: usize) -> Self {
+        let bytes = max_credits * CREDIT_UNIT;
         Self {
             outgoing: VecDeque::with_capacity(4),
             incoming: Incoming::default(),
             posted: VecDeque::with_capacity(4),
             expecting: 0,
             is_active: false,
-            credit: allowance,
-            owed: 0,
-            spill: Vec::with_capacity(bytes),
-            early: Early { frames: VecDeque::with_capacity(allowance + 1), bodies: VecDeque::with_capacity(bytes) },
+            credits: max_credits,
+            credits_to_return: 0,
+            unexpected_body: Vec::with_capacity(bytes),
+            unexpected: UnexpectedQueue {
+                frames: VecDeque::with_capacity(max_credits + 1),
+                bodies: VecDeque::with_capacity(bytes),
+            },
         }
     }
 
@@ -77,7 +85,7 @@ impl Peer {
         self.expecting > 0 || !self.outgoing.is_empty()
     }
 
-    /// Of a message that is on its way to a receive.
+    /// The progress of a matched message that is being read from the peer or written to it, if there is one.
     pub fn progress(&self) -> Option<CallProgress> {
         let Incoming { frame, body_read, recv, .. } = &self.incoming;
         let arriving = recv.map(|_| CallProgress::Message { is_send: false, done: *body_read, of: frame.body_len() });
@@ -89,32 +97,33 @@ impl Peer {
         }))
     }
 
-    /// Gives back, with the frame, the allowance that we owe.
+    /// Makes `frame` ready to be written, and returns the peer's credits in it.
     #[inline]
-    pub fn address(&mut self, index: usize, mut frame: Frame, body: Part) -> Outgoing {
-        frame.credit = std::mem::take(&mut self.owed) as u16;
+    pub fn prepare(&mut self, index: usize, mut frame: Frame, body: Part) -> Outgoing {
+        frame.credits = std::mem::take(&mut self.credits_to_return) as u16;
         Outgoing { index, frame, body, written: 0 }
     }
 
     #[inline]
     pub fn queue(&mut self, index: usize, frame: Frame, body: Part) {
-        let outgoing = self.address(index, frame, body);
+        let outgoing = self.prepare(index, frame, body);
         self.outgoing.push_back(outgoing);
     }
 
+    /// Adds the credits that the peer has returned in `frame`.
     #[inline]
-    pub fn take_credit(&mut self, frame: &Frame, allowance: usize) {
-        self.credit = allowance.min(self.credit + usize::from(frame.credit));
+    pub fn regain_credits(&mut self, frame: &Frame, max_credits: usize) {
+        self.credits = max_credits.min(self.credits + usize::from(frame.credits));
     }
 }
 
-/// Messages and offers that came before their receive, oldest first, and the bytes of those that have any.
-pub(super) struct Early {
+/// The eager messages and RTS frames that arrived before their receive, oldest first, and the eager messages' bodies.
+pub(super) struct UnexpectedQueue {
     frames: VecDeque<Frame>,
     bodies: VecDeque<u8>,
 }
 
-impl Early {
+impl UnexpectedQueue {
     pub fn push(&mut self, frame: Frame, body: &[u8]) {
         self.frames.push_back(frame);
         self.bodies.extend(body);

@@ -3,61 +3,62 @@
 use std::collections::VecDeque;
 
 use super::peer::{CREDIT_UNIT, Peer};
-use super::returned::Returned;
+use super::requeued::Requeued;
 use super::wire::{Peers, Wire};
 use crate::group::context::{CallProgress, Waiter};
 use crate::types::error::Result;
 use crate::types::transfer::Transfer;
 
-/// The most that a rank holds of messages that it has not asked for: from all peers, and from one.
-const EARLY_BYTES: usize = 8 << 20;
-const EARLY_BYTES_EACH: usize = 1 << 20;
+/// The most bytes of unexpected messages that a rank holds from all peers together, and from any one.
+const UNEXPECTED_BYTES: usize = 8 << 20;
+const UNEXPECTED_BYTES_PER_PEER: usize = 1 << 20;
 
-/// Of one unfinished transfer.
+/// What the mailbox keeps for each unfinished transfer.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Standing {
-    /// Half way through an offer, the rank that has to answer.
-    pub answer_due: Option<usize>,
-    /// Which of two receives came first.
+pub(super) struct TransferState {
+    /// The rank that has to reply, once this transfer's RTS or CTS has been written.
+    pub reply_from: Option<usize>,
+    /// Grows with each transfer that is posted, and so tells which of two receives came first.
     pub serial: u64,
 }
 
-/// Transfers are known by their index in a list that the caller keeps.
+/// The matching state of one rank. Transfers are known by their index in a list that the caller keeps.
 pub(crate) struct Mailbox<W> {
     pub wire: W,
     pub(super) peers: Vec<Peer>,
-    /// Each peer's whole allowance, in credit units.
-    pub(super) allowance: usize,
-    /// The peers that unfinished transfers have business with, and perhaps a few more.
+    /// The eager credits that each peer starts with.
+    pub(super) max_credits: usize,
+    /// The peers that unfinished transfers write to or wait for, and perhaps a few more.
     pub(super) active: Vec<usize>,
     /// Receives from any rank that have no message yet.
     pub(super) posted_any: VecDeque<usize>,
     /// Transfers between this rank and itself that have no partner yet.
     pub(super) posted_on_self: Vec<usize>,
-    /// Oldest first. They come before any other message of their peer and tag.
-    pub(super) returned: Vec<Returned>,
-    pub(super) standings: Vec<Standing>,
+    /// Messages that were put back, oldest first. They come before any other message of their peer and tag.
+    pub(super) requeued: Vec<Requeued>,
+    pub(super) states: Vec<TransferState>,
     pub(super) serial: u64,
     pub(super) unfinished: usize,
     /// The transfers that have finished, for the caller to take.
     pub done: Vec<usize>,
+    /// Room for the result of [`Wire::senders`], so that a poll allocates nothing.
     pub(super) senders: Vec<usize>,
-    /// Where the search for an early message from any rank starts, so that no rank is starved.
+    /// Where a receive from any rank starts to look for an unexpected message, so that no rank is starved.
     pub(super) next_any: usize,
 }
 
 impl<W: Wire> Mailbox<W> {
     pub fn new(wire: W, ranks: usize) -> Self {
-        let allowance = (EARLY_BYTES / ranks).min(EARLY_BYTES_EACH) / CREDIT_UNIT;
+        let max_credits = (UNEXPECTED_BYTES / ranks).min(UNEXPECTED_BYTES_PER_PEER) / CREDIT_UNIT;
         Self {
             wire,
-            peers: (0..ranks).map(|_| Peer::new(allowance)).collect(),
-            allowance,
+            peers: (0..ranks).map(|_| Peer::new(max_credits)).collect(),
+            max_credits,
             active: Vec::with_capacity(ranks),
             posted_any: VecDeque::new(),
             posted_on_self: Vec::new(),
-            returned: Vec::new(),
-            standings: Vec::new(),
+            requeued: Vec::new(),
+            states: Vec::new(),
             serial: 0,
             unfinished: 0,
             done: Vec::new(),
@@ -77,9 +78,9 @@ impl<W: Wire> Mailbox<W> {
         if waiter.spin(W::POLL_COST) {
             return Ok(());
         }
-        self.wire.monopolise(false);
+        self.wire.keep_locked(false);
         let needed = needed(self);
-        // A collective counts its own segments.
+        // A collective reports its progress in segments, which must not be overwritten with that of one message.
         if !matches!(waiter.progress, CallProgress::Segments { .. }) {
             waiter.progress = needed.and_then(|peer| self.peers[peer].progress()).unwrap_or_default();
         }
@@ -88,6 +89,7 @@ impl<W: Wire> Mailbox<W> {
             .map(|limit| limit.map_or((), |limit| self.sleep(limit)))
     }
 
+    /// The first peer that an unfinished transfer writes to or waits for.
     pub fn first_needed(&self) -> Option<usize> {
         self.active.iter().copied().find(|&peer| self.peers[peer].is_busy())
     }
@@ -113,12 +115,13 @@ impl<W: Wire> Mailbox<W> {
         is_removed
     }
 
-    /// For a receive that has finished: what [`Courier::put_back`](super::Courier::put_back) needs to give its message the place that it had.
+    /// The serial of a finished receive. [`ProgressEngine::put_back`](super::ProgressEngine::put_back) needs it to give
+    /// the message its old place in the order.
     pub fn serial_of(&self, index: usize) -> u64 {
-        self.standings.get(index).map_or(0, |standing| standing.serial)
+        self.states.get(index).map_or(0, |state| state.serial)
     }
 
-    pub fn forget_quiet_peers(&mut self) {
+    pub fn remove_idle_peers(&mut self) {
         self.active.retain(|&peer| {
             self.peers[peer].is_active = self.peers[peer].is_busy();
             self.peers[peer].is_active

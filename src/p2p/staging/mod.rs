@@ -1,4 +1,7 @@
 //! Lets sends and receives on a host backend use device buffers.
+//!
+//! [`Windows`] streams their bytes through pinned host memory. [`PostedStaging`] owns the pinned memory and the stream
+//! that posted transfers need for that.
 
 mod posted;
 mod windows;

@@ -1,5 +1,7 @@
-//! Device buffers of posted transfers. These finish in any order, so their copies go on a stream of our own: it takes
-//! over once the caller's stream has done its earlier work, and is waited for before a transfer counts as done.
+//! Staging for the device buffers of posted transfers.
+//!
+//! These transfers finish in any order, so their copies go on a stream of our own. The copies start once the caller's
+//! stream has done its earlier work, and are waited for before a transfer counts as done.
 
 use std::sync::Arc;
 
@@ -19,7 +21,7 @@ struct Resources {
 
 pub(crate) struct PostedStaging {
     device: Arc<Device>,
-    /// Made for the first transfer that needs them.
+    /// `None` until the first transfer in device memory.
     resources: Option<Resources>,
 }
 
@@ -36,11 +38,11 @@ impl PostedStaging {
         self.resources.is_some()
     }
 
-    /// Waits for the work that is on the stream of `place`.
+    /// Waits for the work that is on the stream of `place`. The first call also makes the pinned memory and our stream.
     ///
     /// # Safety
-    /// That stream must be live.
-    pub unsafe fn take_over(&mut self, context: &Context, place: Place) -> Result<()> {
+    /// The stream of `place` must be live.
+    pub unsafe fn wait_for_stream(&mut self, context: &Context, place: Place) -> Result<()> {
         let (device, current) = (&self.device, self.device.enter()?);
         // SAFETY: the caller's promise.
         let stream = unsafe { usable_stream(device, &current, context, place) }?;

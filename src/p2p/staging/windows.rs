@@ -1,7 +1,8 @@
 //! Lets the mailbox stream device buffers. Nothing changes on the wire, so the other end may be host memory.
 //!
-//! No window is ever held for a peer: one that is being sent is only a cache, and what is received moves on at once.
-//! So however many transfers a batch has, none can block another.
+//! The bytes pass through windows, which are equal parts of the pinned memory. No window is ever held for a peer: one
+//! that is being sent is only a cache, and what is received moves on to the device at once. So however many transfers a
+//! batch has, none can block another.
 
 use crate::comm::blocks::Span;
 use crate::device::staging::{DeviceCall, PINNED_BYTES, Pinned, WINDOWS};
@@ -10,16 +11,18 @@ use crate::types::error::Result;
 
 const WINDOW: usize = PINNED_BYTES / WINDOWS;
 
+/// Which windows are in use, and for what.
 #[derive(Default)]
 pub(crate) struct Positions {
-    /// The device address and length that each window of `from_device` has a copy of, and the next to be reused.
+    /// The device address and length that each window of `from_device` has a copy of.
     cached: [(usize, usize); WINDOWS],
+    /// The window of `from_device` that is reused next.
     oldest: usize,
     /// Bytes that have gone through `to_device`, which is used as a ring.
     received: usize,
 }
 
-/// Reaches host memory too.
+/// The access for transfers in device memory. It also serves those in host memory.
 pub(crate) struct Windows<'a> {
     pub on: &'a DeviceCall<'a>,
     pub pinned: &'a Pinned,
@@ -27,13 +30,17 @@ pub(crate) struct Windows<'a> {
 }
 
 impl Windows<'_> {
-    /// Lets go of the buffers of the transfers that have finished, whose addresses may come again.
+    /// Forgets the cached copies and waits for the stream, so that the buffers of finished transfers can be given back.
+    /// Their addresses may come again with other contents.
     pub fn release(&mut self) -> Result<()> {
         self.positions.cached = Default::default();
         self.on.settle()
     }
 
-    /// The window that has, or will have, a copy of `span`. The one with index `keep` is not reused for it.
+    /// The window that has, or will have, a copy of `span`. The window with index `keep` is not reused for it.
+    ///
+    /// # Safety
+    /// `span` must be readable device memory, and no longer than a window.
     unsafe fn request(&mut self, span: Span, keep: Option<usize>) -> Result<usize> {
         let key = (span.ptr.addr(), span.len);
         if let Some(window) = self.positions.cached.iter().position(|&cached| cached == key) {
@@ -52,12 +59,12 @@ impl Windows<'_> {
 impl Access for Windows<'_> {
     unsafe fn readable(&mut self, Part { span: body, is_host }: Part, done: usize) -> Result<&[u8]> {
         if is_host || done == body.len {
-            // SAFETY: the caller's promise, for host memory or none.
+            // SAFETY: the caller's promise. The slice is in host memory, or else empty.
             return Ok(unsafe { &*body.window(done, if is_host { usize::MAX } else { 0 }).raw_bytes() });
         }
         let start = done - done % WINDOW;
         let (span, next) = (body.window(start, WINDOW), body.window(start + WINDOW, WINDOW));
-        // SAFETY: both are parts of the body. Once its event has passed, the window holds the first.
+        // SAFETY: `span` and `next` are parts of the body. Once its event has passed, the window has a copy of `span`.
         unsafe {
             let window = self.request(span, None)?;
             if next.len > 0 {
@@ -80,7 +87,8 @@ impl Access for Windows<'_> {
         if left == WINDOW {
             self.on.wait(event)?;
         }
-        // SAFETY: the room is inside a window whose uploads of the last lap are done. The rest is the caller's promise.
+        // SAFETY: the room is inside a window whose uploads from the last time round the ring are done. `to` is valid
+        // by the caller's promise.
         let count = unsafe {
             let room = self.pinned.to_device.memory.ptr().add(position);
             let count = fill(std::slice::from_raw_parts_mut(room, left.min(to.len)))?;
@@ -93,7 +101,8 @@ impl Access for Windows<'_> {
 
     unsafe fn copy(&mut self, to: Part, from: Part) -> Result<()> {
         let DeviceCall { current, stream, .. } = self.on;
-        // SAFETY: the caller's promise. Only posted transfers mix the two kinds, and those wait for the stream.
+        // SAFETY: the caller's promise. Only posted transfers mix host and device memory, and they wait for the stream
+        // before they finish.
         unsafe {
             match (to.is_host, from.is_host) {
                 (true, true) => HostAccess.copy(to, from),
@@ -104,7 +113,7 @@ impl Access for Windows<'_> {
         }
     }
 
-    fn settle(&mut self) -> Result<()> {
+    fn synchronize(&mut self) -> Result<()> {
         self.on.settle()
     }
 }

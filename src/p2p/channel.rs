@@ -1,9 +1,9 @@
-//! The channel of every host backend. It is the communicator's own mailbox, on loan to another thread.
+//! The channel of every host backend. It takes over the communicator's own mailbox, for another thread to drive.
 
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
-use super::mailbox::{Access, Courier, HostAccess, Mailbox, Wire};
+use super::mailbox::{Access, HostAccess, Mailbox, ProgressEngine, Wire};
 #[cfg(device)]
 use super::staging::PostedStaging;
 use crate::comm::channel::Channel;
@@ -15,14 +15,14 @@ use crate::types::buffer::{Buf, BufMut, Place};
 use crate::types::error::{Result, error, require};
 use crate::types::transfer::Transfer;
 
-/// Where a mailbox goes back to.
-pub(crate) type Shelf<W> = Arc<Mutex<Option<Mailbox<W>>>>;
+/// Where a dropped channel leaves the mailbox for its communicator to take back.
+pub(crate) type MailboxSlot<W> = Arc<Mutex<Option<Mailbox<W>>>>;
 
-pub(crate) struct Posted<W: Wire> {
+pub(crate) struct MailboxChannel<W: Wire> {
     /// `None` only during the drop.
     mailbox: Option<Mailbox<W>>,
-    shelf: Shelf<W>,
-    /// By id. Those that have finished are stale.
+    slot: MailboxSlot<W>,
+    /// The transfers, indexed by id. The entries of those that have finished are stale.
     transfers: Vec<Transfer<'static>>,
     has_failed: bool,
     #[cfg(device)]
@@ -30,32 +30,33 @@ pub(crate) struct Posted<W: Wire> {
     context: Context,
 }
 
-enum Errand<'a> {
+/// A call of the progress engine, as a value, so that it can be made with either kind of [`Access`].
+enum EngineCall<'a> {
     Post(usize),
-    /// With its serial.
+    /// Puts back a message, which has this serial.
     PutBack(&'a Transfer<'a>, u64),
     Advance,
 }
 
-impl Errand<'_> {
+impl EngineCall<'_> {
     /// # Safety
-    /// As for [`Courier::post`] or [`Courier::put_back`].
-    unsafe fn run(self, mut courier: Courier<'_, '_, '_, impl Wire, impl Access>) -> Result<bool> {
+    /// As for [`ProgressEngine::post`] or [`ProgressEngine::put_back`].
+    unsafe fn run(self, mut engine: ProgressEngine<'_, '_, '_, impl Wire, impl Access>) -> Result<bool> {
         match self {
             // SAFETY: the caller's promise.
-            Self::Post(id) => unsafe { courier.post(id) }.map(|()| true),
+            Self::Post(id) => unsafe { engine.post(id) }.map(|()| true),
             // SAFETY: the caller's promise.
-            Self::PutBack(message, serial) => unsafe { courier.put_back(message, serial) }.map(|()| true),
-            Self::Advance => courier.advance(),
+            Self::PutBack(message, serial) => unsafe { engine.put_back(message, serial) }.map(|()| true),
+            Self::Advance => engine.advance(),
         }
     }
 }
 
-impl<W: Wire> Posted<W> {
-    pub fn new(mailbox: Mailbox<W>, shelf: Shelf<W>, context: Context) -> Self {
+impl<W: Wire> MailboxChannel<W> {
+    pub fn new(mailbox: Mailbox<W>, slot: MailboxSlot<W>, context: Context) -> Self {
         Self {
             mailbox: Some(mailbox),
-            shelf,
+            slot,
             transfers: Vec::new(),
             has_failed: false,
             #[cfg(device)]
@@ -64,20 +65,21 @@ impl<W: Wire> Posted<W> {
         }
     }
 
-    /// Readies the staging that a buffer on a device needs.
+    /// If the transfer is in device memory, readies the staging and waits for the work on the transfer's stream.
     #[cfg_attr(not(device), expect(unused_variables))]
-    fn reach(&mut self, context: &Context, transfer: &Transfer<'_>) -> Result<()> {
+    fn prepare_staging(&mut self, context: &Context, transfer: &Transfer<'_>) -> Result<()> {
         #[cfg(device)]
         if let Some(staging) = self.staging.as_mut().filter(|_| !transfer.region.place.is_host()) {
             // SAFETY: the transfer's buffer promises that its stream is alive.
-            unsafe { staging.take_over(context, transfer.region.place) }?;
+            unsafe { staging.wait_for_stream(context, transfer.region.place) }?;
         }
         Ok(())
     }
 
     /// # Safety
-    /// As for [`Channel::post`], if that is the errand. A buffer must have been through [`reach`](Self::reach).
-    unsafe fn run(&mut self, waiter: &mut Waiter<'_>, errand: Errand<'_>) -> Result<bool> {
+    /// To post, the caller must keep the promises of [`Channel::post`]. Any buffer must have been through
+    /// [`prepare_staging`](Self::prepare_staging).
+    unsafe fn run(&mut self, waiter: &mut Waiter<'_>, call: EngineCall<'_>) -> Result<bool> {
         let Some(mailbox) = self.mailbox.as_mut().filter(|_| !self.has_failed) else {
             return Err(error!(Backend, "the channel has failed"));
         };
@@ -85,10 +87,10 @@ impl<W: Wire> Posted<W> {
         self.has_failed = true;
         #[cfg(device)]
         if let Some(staging) = self.staging.as_mut().filter(|staging| staging.is_in_use()) {
-            let frees_a_buffer = matches!(errand, Errand::PutBack(..));
+            let frees_a_buffer = matches!(call, EngineCall::PutBack(..));
             let progressed = staging.with_windows(waiter.context(), |access| {
                 // SAFETY: the caller's promise, and windows reach both kinds of memory.
-                let progressed = unsafe { errand.run(Courier { mailbox, access, waiter, transfers }) }?;
+                let progressed = unsafe { call.run(ProgressEngine { mailbox, access, waiter, transfers }) }?;
                 if frees_a_buffer || !mailbox.done.is_empty() {
                     access.release()?;
                 }
@@ -97,32 +99,34 @@ impl<W: Wire> Posted<W> {
             return progressed.inspect(|_| self.has_failed = false);
         }
         // SAFETY: the caller's promise, and no transfer has been on a device.
-        unsafe { errand.run(Courier { mailbox, access: &mut HostAccess, waiter, transfers }) }
+        unsafe { call.run(ProgressEngine { mailbox, access: &mut HostAccess, waiter, transfers }) }
             .inspect(|_| self.has_failed = false)
     }
 }
 
 // SAFETY: the mailbox uses only unfinished transfers, and the drop abandons the wire if there are any.
-unsafe impl<W: Wire> Channel for Posted<W> {
+unsafe impl<W: Wire> Channel for MailboxChannel<W> {
     unsafe fn post(&mut self, waiter: &mut Waiter<'_>, id: usize, transfer: Transfer<'static>) -> Result<()> {
-        self.reach(waiter.context(), &transfer)?;
+        self.prepare_staging(waiter.context(), &transfer)?;
         if self.transfers.len() <= id {
             self.transfers.resize_with(id + 1, || Transfer::recv_any(BufMut::new::<u8>(&mut [])));
         }
         self.transfers[id] = transfer;
         self.mailbox.iter_mut().for_each(|mailbox| mailbox.wire.begin(&self.transfers[id..=id]));
         // SAFETY: the caller's promise.
-        unsafe { self.run(waiter, Errand::Post(id)) }.map(drop)
+        unsafe { self.run(waiter, EngineCall::Post(id)) }.map(drop)
     }
 
     fn poll(&mut self, waiter: &mut Waiter<'_>, done: &mut dyn FnMut(usize, usize)) -> Result<bool> {
-        // SAFETY: this posts nothing, and the buffers posted earlier are still lent.
-        let mut progressed = unsafe { self.run(waiter, Errand::Advance) }?;
+        // SAFETY: this posts nothing, and the buffers of unfinished transfers are still valid, as `post` requires.
+        let mut progressed = unsafe { self.run(waiter, EngineCall::Advance) }?;
         let Some(mailbox) = &mut self.mailbox else { return Ok(false) };
         for id in std::mem::take(&mut mailbox.done) {
             let peer = self.transfers[id].source.or(self.transfers[id].peer).unwrap_or_default();
-            // Nothing drives the wire once the last transfer has been reported.
-            let wrote_last = self.transfers[id].is_send || mailbox.wire.lends(peer, self.transfers[id].region.into());
+            // Nothing drives the wire once the last transfer has been reported. So a transfer that ended by writing a
+            // frame is reported only when that frame has been sent.
+            let wrote_last =
+                self.transfers[id].is_send || mailbox.wire.is_zero_copy(peer, self.transfers[id].region.into());
             if !wrote_last || mailbox.wire.has_sent(waiter.context(), peer).inspect_err(|_| self.has_failed = true)? {
                 progressed = true;
                 done(id, peer);
@@ -130,7 +134,7 @@ unsafe impl<W: Wire> Channel for Posted<W> {
                 mailbox.done.push(id);
             }
         }
-        mailbox.forget_quiet_peers();
+        mailbox.remove_idle_peers();
         Ok(progressed)
     }
 
@@ -157,9 +161,9 @@ unsafe impl<W: Wire> Channel for Posted<W> {
         require!(self.carries(place), "the message is in {place:?}; expected memory that the channel carries");
         let message = Transfer::send(message, from).tag(tag);
         check_transfer(&message, self.context.size())?;
-        self.reach(waiter.context(), &message)?;
-        // SAFETY: checked and reached just now, and borrowed until this returns.
-        unsafe { self.run(waiter, Errand::PutBack(&message, arrival)) }.map(drop)
+        self.prepare_staging(waiter.context(), &message)?;
+        // SAFETY: the message was checked and its staging prepared above, and it is borrowed until this returns.
+        unsafe { self.run(waiter, EngineCall::PutBack(&message, arrival)) }.map(drop)
     }
 
     fn carries(&self, place: Place) -> bool {
@@ -179,7 +183,7 @@ unsafe impl<W: Wire> Channel for Posted<W> {
     }
 }
 
-impl<W: Wire> Drop for Posted<W> {
+impl<W: Wire> Drop for MailboxChannel<W> {
     fn drop(&mut self) {
         let Some(mut mailbox) = self.mailbox.take() else { return };
         if self.has_failed || !mailbox.is_idle() || !mailbox.done.is_empty() {
@@ -188,6 +192,6 @@ impl<W: Wire> Drop for Posted<W> {
                 .announce(&error!(Aborted by rank, "rank {rank} dropped its channel with transfers unfinished"));
             return mailbox.wire.abandon();
         }
-        *lock(&self.shelf) = Some(mailbox);
+        *lock(&self.slot) = Some(mailbox);
     }
 }

@@ -1,4 +1,5 @@
-//! One thread's use of a group's endpoints. It keeps track of every request, so that all can be ended after a failure.
+//! Issues one thread's UCX requests on a group's endpoints, and keeps track of them, so that all can be ended after a
+//! failure.
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, MutexGuard};
@@ -6,8 +7,8 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::endpoints::Endpoints;
-use super::hub::{Core, Entered, Hub};
-use super::tag::{GROUP_SHIFT, Kind, RANK_SHIFT, tag};
+use super::shared_worker::{Entered, SharedWorker, WorkerState};
+use super::tag::{GROUP_SHIFT, MessageKind, RANK_SHIFT, tag};
 use super::{log, probe};
 use crate::backends::sys::ucp::*;
 use crate::comm::blocks::Span;
@@ -21,154 +22,162 @@ pub(super) const RENDEZVOUS_FROM: usize = 128 << 10;
 /// See [`Waiter::pause`].
 pub(super) const POLL_COST: u32 = 1;
 
-/// A place in the list of live requests, or `None` once done.
+/// A request's slot in [`Requests`], or `None` once it is done.
 pub(super) type Request = Option<usize>;
 
+/// The live UCX requests. A vacant slot holds null.
 pub(super) struct Requests {
-    places: Vec<Outcome>,
+    slots: Vec<Outcome>,
     vacant: Vec<usize>,
 }
 
 impl Requests {
     pub fn live(&self) -> impl Iterator<Item = (usize, Outcome)> {
-        self.places.iter().copied().enumerate().filter(|(_, request)| !request.0.is_null())
+        self.slots.iter().copied().enumerate().filter(|(_, request)| !request.0.is_null())
     }
 }
 
-/// The hub's lock. A net has it only during a call, and gives it up on the same thread.
-pub(super) struct Grip(pub MutexGuard<'static, Core>);
+/// The shared worker's lock, in a form that a requester can keep.
+pub(super) struct WorkerGuard(pub MutexGuard<'static, WorkerState>);
 
-// SAFETY: as said above, it never changes threads.
-unsafe impl Send for Grip {}
+// SAFETY: a requester has the lock only during a call, and releases it on the same thread, so a guard never changes
+// threads.
+unsafe impl Send for WorkerGuard {}
 
-pub(super) struct Net {
-    grip: Option<Grip>,
-    keeps_grip: bool,
+/// One thread's access to a group's endpoints. UCX is called through the result of [`lock`](Self::lock).
+pub(super) struct Requester {
+    guard: Option<WorkerGuard>,
+    keeps_lock: bool,
     pub endpoints: Arc<Endpoints>,
     requests: Requests,
-    heard: Heard,
+    seen: DoorbellCounts,
 }
 
+/// What one thread has seen of the doorbell, from which it tells whether it may sleep.
 #[derive(Default)]
-struct Heard {
-    /// How often the doorbell had rung before this thread last looked at its requests, and how often it has rung it since.
+struct DoorbellCounts {
+    /// How often the doorbell had rung before this thread last looked at its requests.
     rings: u64,
+    /// How often this thread has rung the doorbell since then.
     own_rings: u64,
-    /// Tries in a row at a long sleep that other threads have spoilt.
+    /// How many long sleeps in a row other threads have prevented by ringing.
     disturbances: u32,
 }
 
-impl Net {
+impl Requester {
     pub fn new(endpoints: Arc<Endpoints>) -> Self {
-        let room = 64 + 6 * endpoints.numbers.len();
+        let room = 64 + 6 * endpoints.group_ids.len();
         Self {
-            grip: None,
-            keeps_grip: false,
+            guard: None,
+            keeps_lock: false,
             endpoints,
-            requests: Requests { places: Vec::with_capacity(room), vacant: Vec::with_capacity(room) },
-            heard: Heard::default(),
+            requests: Requests { slots: Vec::with_capacity(room), vacant: Vec::with_capacity(room) },
+            seen: DoorbellCounts::default(),
         }
     }
 
-    /// For another thread. Shutting either down closes the endpoints of both.
-    pub fn twin(&self) -> Self {
+    /// A second requester on the same endpoints. Shutting either down closes the endpoints of both.
+    pub fn for_another_thread(&self) -> Self {
         Self::new(Arc::clone(&self.endpoints))
     }
 
     #[inline(always)]
-    pub fn hold(&mut self) -> Result<Held<'_>> {
-        let Self { grip, keeps_grip, endpoints, requests, heard } = self;
-        let (api, worker, _current) = (&endpoints.hub.api, Worker::default(), endpoints.hub.enter());
-        let mut held = Held { api, grip, keeps_grip: *keeps_grip, worker, endpoints, requests, heard, _current };
-        held.relock().map(|()| held)
+    pub fn lock(&mut self) -> Result<LockedRequester<'_>> {
+        let Self { guard, keeps_lock, endpoints, requests, seen } = self;
+        let (api, worker, _current) = (&endpoints.shared.api, Worker::default(), endpoints.shared.enter());
+        let mut locked =
+            LockedRequester { api, guard, keeps_lock: *keeps_lock, worker, endpoints, requests, seen, _current };
+        locked.relock().map(|()| locked)
     }
 
-    /// Whether to keep the worker from one hold to the next. Unlocking stalls until a send has reached its peer's core.
+    /// Sets whether the worker stays locked from one [`lock`](Self::lock) to the next, and unlocks it for now. Keeping
+    /// it saves time, since unlocking stalls until a send has reached its peer's core.
     #[inline]
-    pub fn keep_grip(&mut self, keeps_grip: bool) {
-        self.keeps_grip = keeps_grip;
-        self.grip = None;
+    pub fn keep_locked(&mut self, keeps_lock: bool) {
+        self.keeps_lock = keeps_lock;
+        self.guard = None;
     }
 
     pub fn waker(&self) -> Waker {
-        Arc::clone(&self.endpoints.hub.doorbell).into()
+        Arc::clone(&self.endpoints.shared.doorbell).into()
     }
 
-    /// UCX touches none of this net's buffers after this.
+    /// Closes the endpoints. UCX touches none of this requester's buffers afterwards.
     pub fn shut_down(&mut self) {
-        self.hold().map(|mut held| held.shut_down()).unwrap_or(());
+        self.lock().map(|mut locked| locked.shut_down()).unwrap_or(());
     }
 }
 
-impl Drop for Net {
+impl Drop for Requester {
     fn drop(&mut self) {
-        self.keep_grip(false);
+        self.keep_locked(false);
         self.deliver();
         self.shut_down();
     }
 }
 
-/// A net whose thread has the worker to itself. After an error from any of its methods, it may only be dropped.
-pub(super) struct Held<'a> {
+/// A requester whose thread has the worker to itself. After an error from any of its methods, it may only be dropped.
+pub(super) struct LockedRequester<'a> {
     pub api: &'a Ucp,
-    /// `None` only while it pauses.
-    pub grip: &'a mut Option<Grip>,
-    keeps_grip: bool,
+    /// `None` only while the thread waits in [`unlocked`](Self::unlocked).
+    pub guard: &'a mut Option<WorkerGuard>,
+    keeps_lock: bool,
     pub worker: Worker,
     pub endpoints: &'a Endpoints,
     pub requests: &'a mut Requests,
-    heard: &'a mut Heard,
+    seen: &'a mut DoorbellCounts,
     _current: Entered<'a>,
 }
 
-impl Drop for Held<'_> {
+impl Drop for LockedRequester<'_> {
     #[inline]
     fn drop(&mut self) {
-        if !self.keeps_grip {
-            *self.grip = None;
+        if !self.keeps_lock {
+            *self.guard = None;
         }
     }
 }
 
-impl Held<'_> {
+impl LockedRequester<'_> {
     #[inline]
-    fn hub(&self) -> &'static Hub {
-        // SAFETY: the net keeps its hub alive, and has let go of the lock before it is dropped.
-        unsafe { &*Arc::as_ptr(&self.endpoints.hub) }
+    fn shared(&self) -> &'static SharedWorker {
+        // SAFETY: the requester keeps the shared worker alive, and releases the lock before it is dropped.
+        unsafe { &*Arc::as_ptr(&self.endpoints.shared) }
     }
 
+    /// Takes the lock unless this thread has it, and fails if the worker is no longer usable.
     #[inline]
     fn relock(&mut self) -> Result<()> {
-        let (hub, core) = (self.hub(), self.core());
-        if !core.is_usable() {
-            // The caller is about to give its buffers back, so the worker has to go first.
-            return Err(error!(Backend, "UCX has stopped: {}", hub.stop(core, log::last_fatal)));
+        let (shared, state) = (self.shared(), self.state());
+        if !state.is_usable() {
+            // The caller is about to give its buffers back, so the worker has to be destroyed first.
+            return Err(error!(Backend, "UCX has stopped: {}", shared.stop(state, log::last_fatal)));
         }
-        self.worker = core.worker;
+        self.worker = state.worker;
         Ok(())
     }
 
     #[inline]
-    pub fn core(&mut self) -> &mut Core {
-        let hub = self.hub();
-        &mut self.grip.get_or_insert_with(|| Grip(hub.lock())).0
+    pub fn state(&mut self) -> &mut WorkerState {
+        let shared = self.shared();
+        &mut self.guard.get_or_insert_with(|| WorkerGuard(shared.lock())).0
     }
 
     pub fn has_stopped(&mut self) -> bool {
-        self.core().stopped.is_some()
+        self.state().stopped.is_some()
     }
 
-    /// Lets other threads have the worker meanwhile.
+    /// Runs `body` with the worker unlocked, so that other threads can use it.
     #[inline]
     pub fn unlocked<T>(&mut self, body: impl FnOnce() -> T) -> Result<T> {
-        *self.grip = None;
+        *self.guard = None;
         let value = body();
         self.relock().map(|()| value)
     }
 
     #[cold]
     pub fn link_error(&mut self, context: &Context, peer: usize, status: Status) -> Error {
-        let cause = self.endpoints.hub.describe(status);
+        let cause = self.endpoints.shared.describe(status);
         if status == Status::NO_MEMORY {
             return error!(Backend, "UCX cannot reach rank {peer}: {cause}; raise `ulimit -v` or `-l`");
         }
@@ -179,27 +188,28 @@ impl Held<'_> {
         self.unlocked(|| context.blame_link(peer, format_args!("UCX: {cause}"))).unwrap_or_else(|stopped| stopped)
     }
 
+    /// Gives the request of a UCX operation a slot, unless the operation is done already.
     #[inline]
     pub fn track(&mut self, outcome: Outcome) -> std::result::Result<Request, Status> {
         let Some(request) = outcome.request()? else { return Ok(None) };
-        let Requests { places, vacant } = &mut *self.requests;
-        let place = vacant.pop().unwrap_or_else(|| {
-            places.push(request);
-            places.len() - 1
+        let Requests { slots, vacant } = &mut *self.requests;
+        let slot = vacant.pop().unwrap_or_else(|| {
+            slots.push(request);
+            slots.len() - 1
         });
-        places[place] = request;
-        Ok(Some(place))
+        slots[slot] = request;
+        Ok(Some(slot))
     }
 
     /// With `until_matched`, the request is done only once the receiver has matched the message.
     ///
     /// # Safety
-    /// `span` must stay valid until the request is done or the net is shut down.
+    /// `span` must stay valid until the request is done or the requester is shut down.
     #[inline]
     pub unsafe fn send(
         &mut self,
         context: &Context,
-        (peer, kind, number): (usize, Kind, u64),
+        (peer, kind, number): (usize, MessageKind, u64),
         (span, is_host): (Span, bool),
         until_matched: bool,
     ) -> Result<Request> {
@@ -208,20 +218,20 @@ impl Held<'_> {
         };
         self.endpoints.has_sent[peer].store(true, Ordering::Relaxed);
         let send = if until_matched { self.api.send_synchronously } else { self.api.send };
-        let tag = tag(kind, self.endpoints.numbers[peer], self.endpoints.rank, number);
+        let tag = tag(kind, self.endpoints.group_ids[peer], self.endpoints.rank, number);
         // SAFETY: the caller's promise.
         let outcome = unsafe { send(endpoint, span.ptr.cast(), span.len, tag, &RequestParams::for_memory(is_host, 0)) };
         self.track(outcome).map_err(|status| self.link_error(context, peer, status))
     }
 
     /// Sends a message with no bytes.
-    pub fn signal(&mut self, context: &Context, address: (usize, Kind, u64)) -> Result<Request> {
+    pub fn send_empty(&mut self, context: &Context, address: (usize, MessageKind, u64)) -> Result<Request> {
         // SAFETY: there is no memory to keep valid.
         unsafe { self.send(context, address, (Span::EMPTY, true), false) }
     }
 
-    /// With `until_answered`, the request ends once the peer's UCX has taken in this and every earlier message. A link's
-    /// failure ends it like success.
+    /// Sends a probe. With `until_answered`, the request ends once the peer's UCX has taken in the probe and every
+    /// earlier message. If the link fails, the request ends as it would on success.
     pub fn send_probe(&mut self, peer: usize, until_answered: bool) -> Request {
         let (endpoint, params) = (self.endpoints.handle(peer)?, RequestParams::for_memory(true, 0));
         let send = if until_answered { self.api.send_synchronously } else { self.api.send };
@@ -247,32 +257,32 @@ impl Held<'_> {
     #[inline]
     pub unsafe fn recv(
         &mut self,
-        (peer, kind, number): (Option<usize>, Kind, u64),
+        (peer, kind, number): (Option<usize>, MessageKind, u64),
         (span, is_host): (Span, bool),
     ) -> Result<Request> {
-        let tag = tag(kind, self.endpoints.numbers[self.endpoints.rank], peer.unwrap_or(0), number);
+        let tag = tag(kind, self.endpoints.group_ids[self.endpoints.rank], peer.unwrap_or(0), number);
         let mask = if peer.is_some() { !0 } else { !0 << GROUP_SHIFT };
         // Only a request tells who the sender was, and how long the message.
         let params = RequestParams::for_memory(is_host, Bit::REQUEST_NEVER_IMMEDIATE.0);
         // SAFETY: the caller's promise.
         let outcome = unsafe { (self.api.recv)(self.worker, span.ptr.cast(), span.len, tag, mask, &params) };
         self.track(outcome)
-            .map_err(|status| error!(Backend, "UCX cannot receive: {}", self.endpoints.hub.describe(status)))
+            .map_err(|status| error!(Backend, "UCX cannot receive: {}", self.endpoints.shared.describe(status)))
     }
 
     #[inline]
     pub fn release(&mut self, request: &mut Request) {
-        if let Some(place) = request.take() {
+        if let Some(slot) = request.take() {
             // SAFETY: the request is live, and this is its last use.
-            unsafe { (self.api.free)(std::mem::take(&mut self.requests.places[place])) };
-            self.requests.vacant.push(place);
+            unsafe { (self.api.free)(std::mem::take(&mut self.requests.slots[slot])) };
+            self.requests.vacant.push(slot);
         }
     }
 
     #[inline]
     pub fn status(&self, request: Request) -> Status {
         // SAFETY: the request is live.
-        request.map_or(Status::OK, |place| unsafe { (self.api.test)(self.requests.places[place]) })
+        request.map_or(Status::OK, |slot| unsafe { (self.api.test)(self.requests.slots[slot]) })
     }
 
     /// Whether a request to or from `peer` is done.
@@ -283,7 +293,7 @@ impl Held<'_> {
                 self.release(request);
                 Ok(true)
             }
-            // A receive belongs to no endpoint, so it does not fail with one.
+            // A receive belongs to no endpoint, so it does not fail when the peer's endpoint does.
             Status::IN_PROGRESS => match self.endpoints.status(peer) {
                 status if status != Status::OK && !self.progress() => Err(self.link_error(context, peer, status)),
                 _ => Ok(false),
@@ -294,54 +304,57 @@ impl Held<'_> {
 
     /// The sender and the length of a receive from any rank, once it is done.
     #[inline]
-    pub fn arrival(&mut self, request: &mut Request) -> Result<Option<(usize, usize)>> {
-        let (Some(place), mut received) = (*request, Received::default()) else { return Ok(None) };
+    pub fn test_recv(&mut self, request: &mut Request) -> Result<Option<(usize, usize)>> {
+        let (Some(slot), mut received) = (*request, Received::default()) else { return Ok(None) };
         // SAFETY: the request is a live receive.
-        let status = unsafe { (self.api.test_recv)(self.requests.places[place], &mut received) };
+        let status = unsafe { (self.api.test_recv)(self.requests.slots[slot], &mut received) };
         let sender = ((received.sender_tag % (1 << GROUP_SHIFT)) >> RANK_SHIFT) as usize;
         match status {
             Status::IN_PROGRESS => Ok(None),
-            Status::OK if sender < self.endpoints.numbers.len() => {
+            Status::OK if sender < self.endpoints.group_ids.len() => {
                 self.release(request);
                 Ok(Some((sender, received.length)))
             }
-            status => Err(error!(Backend, "UCX received a malformed message: {}", self.endpoints.hub.describe(status))),
+            status => {
+                Err(error!(Backend, "UCX received a malformed message: {}", self.endpoints.shared.describe(status)))
+            }
         }
     }
 
-    /// Returns whether anything happened.
+    /// Drives the worker once. Returns whether anything happened.
     #[inline]
     pub fn progress(&mut self) -> bool {
         // SAFETY: the worker is live, and the lock keeps other threads out.
         let was_busy = unsafe { (self.api.progress)(self.worker) != 0 };
         if was_busy {
-            self.endpoints.hub.doorbell.ring();
-            self.heard.own_rings += 1;
+            self.endpoints.shared.doorbell.ring();
+            self.seen.own_rings += 1;
         }
         was_busy
     }
 
+    /// Sleeps for at most `limit`, or until the worker has events or another thread has driven it.
     pub fn sleep(&mut self, limit: Duration) -> Result<()> {
-        let hub = &*self.endpoints.hub;
-        let heard = hub.doorbell.rings();
-        let news = heard - std::mem::replace(&mut self.heard.rings, heard);
-        let is_disturbed = news > std::mem::take(&mut self.heard.own_rings) && limit >= Duration::from_millis(1);
-        self.heard.disturbances = if is_disturbed { self.heard.disturbances.saturating_add(1) } else { 0 };
-        // Otherwise a busy group would keep every thread that waits in another spinning.
-        if self.heard.disturbances > 4 {
+        let shared = &*self.endpoints.shared;
+        let seen = shared.doorbell.rings();
+        let new_rings = seen - std::mem::replace(&mut self.seen.rings, seen);
+        let is_disturbed = new_rings > std::mem::take(&mut self.seen.own_rings) && limit >= Duration::from_millis(1);
+        self.seen.disturbances = if is_disturbed { self.seen.disturbances.saturating_add(1) } else { 0 };
+        // Ignore the doorbell for a while, or a busy group would keep the threads that wait in other groups spinning.
+        if self.seen.disturbances > 4 {
             return self.unlocked(|| std::thread::sleep(limit / 8));
         }
-        if news > 0 {
+        if new_rings > 0 {
             return Ok(());
         }
         // SAFETY: the worker is live.
         let status = unsafe { (self.api.arm)(self.worker) };
         let has_events = status != Status::OK || {
-            hub.doorbell.lie_down();
-            self.unlocked(|| hub.doorbell.sleep(heard, hub.events, limit))?
+            shared.doorbell.prepare_to_sleep();
+            self.unlocked(|| shared.doorbell.sleep(seen, shared.events, limit))?
         };
         // While a send waits for room or for its connection, UCX reports events that lead to nothing.
-        if has_events && !self.progress() && hub.doorbell.rings() == heard {
+        if has_events && !self.progress() && shared.doorbell.rings() == seen {
             self.unlocked(|| std::thread::sleep(limit.min(Duration::from_millis(2))))?;
         }
         Ok(())

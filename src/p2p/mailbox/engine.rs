@@ -1,11 +1,11 @@
-//! Moves a mailbox's transfers along, frame by frame.
+//! The progress engine, which matches a mailbox's transfers and moves them along, frame by frame.
 
 use std::collections::VecDeque;
 
 use super::frame::{Frame, kind};
-use super::peer::{CREDIT_UNIT, Incoming, Outgoing, Peer, credit_for};
-use super::returned::Returned;
-use super::state::{Mailbox, Standing, reading};
+use super::peer::{CREDIT_UNIT, Incoming, Outgoing, Peer, credits_for};
+use super::requeued::Requeued;
+use super::state::{Mailbox, TransferState, reading};
 use super::{Access, Part, Wire};
 use crate::comm::validate::MAX_BATCH;
 use crate::group::context::Context;
@@ -18,6 +18,7 @@ fn malformed(peer: usize) -> Error {
     error!(Backend by peer, "rank {peer} sent a malformed message")
 }
 
+/// Reads from `peer`. A broken link is an error only if `is_needed`, that is, if a transfer waits for that very peer.
 #[inline]
 fn read(
     wire: &mut impl Wire,
@@ -28,12 +29,12 @@ fn read(
 ) -> Result<usize> {
     match wire.read(peer, into, whole) {
         Err(cause) if is_needed => Err(context.blame_link(peer, cause)),
-        // A receive from any rank can do without this one.
+        // A receive from any rank can still be matched by another peer.
         read => Ok(read.unwrap_or(0)),
     }
 }
 
-/// Returns whether the wire took anything.
+/// Writes as much of `outgoing` as the wire takes. Returns whether that was anything.
 #[inline(always)]
 fn write(
     wire: &mut impl Wire,
@@ -51,28 +52,32 @@ fn write(
     Ok(written > 0)
 }
 
-/// Every part that it gives to `access` or the wire is inside an unfinished transfer.
-pub(crate) struct Courier<'a, 'g, 't, W, A> {
+/// A mailbox, borrowed together with all that is needed to make progress on its transfers.
+///
+/// Every [`Part`] that the engine gives to `access` or to the wire lies inside an unfinished transfer.
+pub(crate) struct ProgressEngine<'a, 'g, 't, W, A> {
     pub mailbox: &'a mut Mailbox<W>,
     pub access: &'a mut A,
     pub waiter: &'a mut Waiter<'g>,
-    /// The same list every time, but for the entries that have finished.
+    /// Every engine on one mailbox must get the same list. Only entries that have finished may be replaced.
     pub transfers: &'a mut [Transfer<'t>],
 }
 
-impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
+impl<W: Wire, A: Access> ProgressEngine<'_, '_, '_, W, A> {
+    /// Starts the transfer at `index`.
+    ///
     /// # Safety
     /// The transfer must have been validated, and be in memory that `access` reaches. Its buffer must be left alone
     /// until it is done or cancelled, or the wire is abandoned. After an error the mailbox must not be used again.
     #[inline(always)]
     pub unsafe fn post(&mut self, index: usize) -> Result<()> {
         let mailbox = &mut *self.mailbox;
-        if mailbox.standings.len() <= index {
-            mailbox.standings.resize(self.transfers.len(), Standing::default());
+        if mailbox.states.len() <= index {
+            mailbox.states.resize(self.transfers.len(), TransferState::default());
         }
         (mailbox.serial, mailbox.unfinished) = (mailbox.serial + 1, mailbox.unfinished + 1);
-        mailbox.standings[index] = Standing { answer_due: None, serial: mailbox.serial };
-        if !mailbox.returned.is_empty() && self.meet_returned(index)? {
+        mailbox.states[index] = TransferState { reply_from: None, serial: mailbox.serial };
+        if !mailbox.requeued.is_empty() && self.match_requeued(index)? {
             return Ok(());
         }
         match self.transfers[index] {
@@ -111,8 +116,8 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
         };
         let (send, recv) = if this.is_send { (index, partner) } else { (partner, index) };
         self.check_fit(recv, rank, &Frame::describing(kind::EAGER, &self.transfers[send]))?;
-        // SAFETY: two unfinished transfers, which are equally long. Those of a batch overlap only as a whole, and a posted
-        // receive has its buffer to itself.
+        // SAFETY: both transfers are unfinished, and were checked to be equally long. Two transfers of a batch overlap
+        // only as a whole, and a posted receive has its buffer to itself.
         unsafe { self.access.copy(self.transfers[recv].region.into(), self.transfers[send].region.into()) }?;
         self.mailbox.finish(send);
         self.finish_recv(recv, rank);
@@ -122,19 +127,19 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
     fn post_send(&mut self, index: usize, peer: usize) -> Result<()> {
         let transfer = &self.transfers[index];
         let body = Part::from(transfer.region);
-        let (lends, cost) = (self.mailbox.wire.lends(peer, body), credit_for(body.span.len));
-        let mut ticket = 0;
-        if lends {
-            self.access.settle()?;
-            // SAFETY: the transfer does not finish before the message is taken.
-            ticket = unsafe { self.mailbox.wire.lend(self.waiter.context(), peer, body) }?;
+        let (is_zero_copy, cost) = (self.mailbox.wire.is_zero_copy(peer, body), credits_for(body.span.len));
+        let mut handle = 0;
+        if is_zero_copy {
+            self.access.synchronize()?;
+            // SAFETY: the send does not finish before the receiver has the message.
+            handle = unsafe { self.mailbox.wire.expose(self.waiter.context(), peer, body) }?;
         }
         let state = &mut self.mailbox.peers[peer];
-        if !lends && body.span.len <= W::EAGER_LIMIT && cost <= state.credit {
-            state.credit -= cost;
-            let mut outgoing = state.address(index, Frame::describing(kind::EAGER, transfer), body);
+        if !is_zero_copy && body.span.len <= W::EAGER_LIMIT && cost <= state.credits {
+            state.credits -= cost;
+            let mut outgoing = state.prepare(index, Frame::describing(kind::EAGER, transfer), body);
             if outgoing.frame.is_short_message() && state.outgoing.is_empty() {
-                // Queueing it first would be a good part of its cost.
+                // The frame is written at once, since queueing it would be a good part of a short message's cost.
                 write(&mut self.mailbox.wire, self.access, self.waiter.context(), peer, &mut outgoing)?;
                 match outgoing.is_written() {
                     true => self.mailbox.finish(index),
@@ -145,9 +150,9 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
             self.mailbox.activate(peer).outgoing.push_back(outgoing);
         } else {
             let state = self.mailbox.activate(peer);
-            let mut offer = Frame::describing(kind::OFFER, transfer);
-            (offer.send, offer.ticket) = (index as u32, ticket);
-            state.queue(index, offer, Part::EMPTY);
+            let mut rts = Frame::describing(kind::RTS, transfer);
+            (rts.send, rts.handle) = (index as u32, handle);
+            state.queue(index, rts, Part::EMPTY);
             state.expecting += 1;
         }
         self.push(peer).map(drop)
@@ -156,16 +161,16 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
     fn post_recv(&mut self, index: usize) -> Result<()> {
         let (Transfer { peer, key, region, .. }, ranks) = (&self.transfers[index], self.mailbox.peers.len());
         let (peer, key, region) = (*peer, *key, *region);
-        let early_from = |from: usize| Some((from, self.mailbox.peers[from].early.find(key)?));
+        let unexpected_from = |from: usize| Some((from, self.mailbox.peers[from].unexpected.find(key)?));
         let first = self.mailbox.next_any;
-        let early = peer.map_or_else(|| (first..ranks).chain(0..first).find_map(early_from), early_from);
-        match (early, peer) {
+        let unexpected = peer.map_or_else(|| (first..ranks).chain(0..first).find_map(unexpected_from), unexpected_from);
+        match (unexpected, peer) {
             (Some((from, (position, frame))), _) => {
                 self.mailbox.next_any = if peer.is_none() { (from + 1) % ranks } else { self.mailbox.next_any };
                 self.check_fit(index, from, &frame)?;
                 let mut to = Part::from(region);
-                self.mailbox.peers[from].early.take(position, |part| {
-                    // SAFETY: part of a receive.
+                self.mailbox.peers[from].unexpected.take(position, |part| {
+                    // SAFETY: `to` is the rest of an unfinished receive, which is as long as the message.
                     unsafe { self.access.write_all(&mut to, part) }
                 })?;
                 self.deliver(index, from, frame)?;
@@ -182,8 +187,8 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
 
     /// Takes the earliest receive that a message from `peer` matches.
     fn claim_recv(&mut self, peer: usize, frame: &Frame) -> Result<Option<usize>> {
-        let Mailbox { peers, posted_any, standings, .. } = &mut *self.mailbox;
-        let is_earlier = |one: usize, other: usize| standings[one].serial < standings[other].serial;
+        let Mailbox { peers, posted_any, states, .. } = &mut *self.mailbox;
+        let is_earlier = |one: usize, other: usize| states[one].serial < states[other].serial;
         let earliest = |queue: &VecDeque<usize>| {
             queue.iter().copied().enumerate().find(|&(_, index)| self.transfers[index].key == frame.key())
         };
@@ -208,15 +213,16 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
         Ok(Some(index))
     }
 
+    /// Fails unless the message in `frame` has the length and the type that the receive at `index` expects.
     #[inline(always)]
     fn check_fit(&self, index: usize, peer: usize, frame: &Frame) -> Result<()> {
         let ours = &self.transfers[index].region;
         let fits = (frame.bytes, frame.declared()) == (ours.bytes() as u64, ours.declared);
-        if fits { Ok(()) } else { Err(self.misfit(index, peer, *frame)) }
+        if fits { Ok(()) } else { Err(self.mismatch(index, peer, *frame)) }
     }
 
     #[cold]
-    fn misfit(&self, index: usize, peer: usize, frame: Frame) -> Error {
+    fn mismatch(&self, index: usize, peer: usize, frame: Frame) -> Error {
         let (declared, tag, rank) = (frame.declared(), frame.key(), self.waiter.context().rank());
         let Some(dtype) = declared.dtype() else { return malformed(peer) };
         let sent = Contents { declared, elements: frame.bytes / dtype.size() as u64 };
@@ -224,7 +230,8 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
         error!(Mismatch by peer, "ranks disagree: rank {peer} sent ({sent}, tag {tag}), but rank {rank} expected ({ours})")
     }
 
-    /// Acts on a match: an eager message is already in the buffer, and an offer has to be taken up.
+    /// Acts on a match. An eager message is in the buffer already. For an RTS, this either fetches the bytes and
+    /// answers with a FIN, or answers with a CTS.
     fn deliver(&mut self, index: usize, peer: usize, mut frame: Frame) -> Result<()> {
         if frame.kind == kind::EAGER {
             self.finish_eager(index, peer, &frame);
@@ -232,16 +239,16 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
         }
         frame.recv = index as u32;
         let into = Part::from(self.transfers[index].region);
-        let is_fetched = frame.ticket != 0 && {
-            self.access.settle()?;
-            // SAFETY: a receive, as long as the message.
-            unsafe { self.mailbox.wire.fetch(self.waiter, peer, frame.ticket, into) }?
+        let is_fetched = frame.handle != 0 && {
+            self.access.synchronize()?;
+            // SAFETY: the receive is unfinished, and was checked to be as long as the message.
+            unsafe { self.mailbox.wire.fetch(self.waiter, peer, frame.handle, into) }?
         };
         if is_fetched {
             self.transfers[index].source = Some(peer);
-            frame.kind = kind::TAKEN;
+            frame.kind = kind::FIN;
         } else {
-            frame.kind = kind::ASK;
+            frame.kind = kind::CTS;
             self.mailbox.peers[peer].expecting += 1;
         }
         self.mailbox.activate(peer).queue(index, frame, Part::EMPTY);
@@ -250,7 +257,7 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
 
     #[inline(always)]
     fn finish_eager(&mut self, index: usize, from: usize, frame: &Frame) {
-        self.mailbox.peers[from].owed += credit_for(frame.body_len());
+        self.mailbox.peers[from].credits_to_return += credits_for(frame.body_len());
         self.finish_recv(index, from);
     }
 
@@ -268,9 +275,10 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
             if !outgoing.is_written() {
                 break;
             }
-            // Only now, or an answer that came too early would finish a transfer whose frame is still queued.
+            // A reply is accepted only from here on. An earlier one could finish a transfer whose frame is still
+            // queued.
             match (outgoing.index, outgoing.frame.kind) {
-                (index, kind::OFFER | kind::ASK) => self.mailbox.standings[index].answer_due = Some(peer),
+                (index, kind::RTS | kind::CTS) => self.mailbox.states[index].reply_from = Some(peer),
                 (index, _) => self.mailbox.finish(index),
             }
             self.mailbox.peers[peer].outgoing.pop_front();
@@ -289,20 +297,20 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
             && self.transfers[index].key == frame.key()
         {
             self.check_fit(index, peer, &frame)?;
-            // SAFETY: a receive, as long as the message.
+            // SAFETY: the receive is unfinished, and was checked to be as long as the message.
             unsafe { self.access.write_all(&mut self.transfers[index].region.into(), body) }?;
             self.mailbox.wire.skip(peer, Frame::SHORT + frame.body_len());
             let state = &mut self.mailbox.peers[peer];
             state.posted.pop_front();
             state.expecting -= 1;
-            state.take_credit(&frame, self.mailbox.allowance);
+            state.regain_credits(&frame, self.mailbox.max_credits);
             self.finish_eager(index, peer, &frame);
             return Ok(true);
         }
         Ok(false)
     }
 
-    /// Reads on in the frame that is arriving, at most to its end. Returns whether there was anything.
+    /// Reads more of the frame that is arriving, at most to its end. Returns whether there was anything to read.
     fn pull(&mut self, peer: usize) -> Result<bool> {
         let mut incoming = self.mailbox.peers[peer].incoming;
         let before = (incoming.head_read, incoming.body_read);
@@ -325,9 +333,9 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
                 let from = (peer, state.expecting > 0);
                 let mut fill = |room: &mut [u8]| read(&mut self.mailbox.wire, context, from, room, whole);
                 incoming.body_read += match incoming.recv.map(|index| Part::from(self.transfers[index].region)) {
-                    // SAFETY: the rest of a receive.
+                    // SAFETY: this is the unfilled rest of an unfinished receive.
                     Some(to) => unsafe { self.access.fill(to.after(incoming.body_read), fill) }?,
-                    None => fill(&mut state.spill[incoming.body_read..])?,
+                    None => fill(&mut state.unexpected_body[incoming.body_read..])?,
                 };
             }
             if incoming.body_read == incoming.frame.body_len() {
@@ -341,72 +349,72 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
 
     /// Checks a frame whose head has arrived, and finds the receive that its body goes to.
     fn open_frame(&mut self, peer: usize, frame: &Frame) -> Result<Option<usize>> {
-        let allowance = self.mailbox.allowance;
+        let max_credits = self.mailbox.max_credits;
         let state = &mut self.mailbox.peers[peer];
-        state.take_credit(frame, allowance);
+        state.regain_credits(frame, max_credits);
         match frame.kind {
             kind::EAGER => {
-                let room = (allowance * CREDIT_UNIT).saturating_sub(state.early.bytes());
+                let room = (max_credits * CREDIT_UNIT).saturating_sub(state.unexpected.bytes());
                 if frame.bytes > room as u64 {
                     return Err(malformed(peer));
                 }
                 let recv = self.claim_recv(peer, frame)?;
                 match recv {
                     Some(_) => self.mailbox.activate(peer).expecting += 1,
-                    None => self.mailbox.peers[peer].spill.resize(frame.body_len(), 0),
+                    None => self.mailbox.peers[peer].unexpected_body.resize(frame.body_len(), 0),
                 }
                 Ok(recv)
             }
             kind::DATA => {
-                let index = self.take_answer(peer, frame.recv, false)?;
+                let index = self.accept_reply(peer, frame.recv, false)?;
                 self.check_fit(index, peer, frame).map(|()| Some(index))
             }
-            kind::OFFER | kind::ASK | kind::TAKEN => Ok(None),
+            kind::RTS | kind::CTS | kind::FIN => Ok(None),
             _ => Err(malformed(peer)),
         }
     }
 
-    /// Checks a position that came off the wire: it must be a transfer that is waiting for just this peer.
-    fn take_answer(&mut self, peer: usize, index: u32, is_send: bool) -> Result<usize> {
+    /// Checks a transfer's index that came off the wire. That transfer must be waiting for a reply from this very peer.
+    fn accept_reply(&mut self, peer: usize, index: u32, is_send: bool) -> Result<usize> {
         let index = index as usize;
-        let due = self.mailbox.standings.get_mut(index).and_then(|standing| standing.answer_due.take());
+        let due = self.mailbox.states.get_mut(index).and_then(|state| state.reply_from.take());
         if due == Some(peer) && self.transfers[index].is_send == is_send { Ok(index) } else { Err(malformed(peer)) }
     }
 
     /// Acts on a frame that has arrived in full.
     fn close_frame(&mut self, peer: usize, frame: Frame, recv: Option<usize>) -> Result<()> {
-        if recv.is_some() || matches!(frame.kind, kind::ASK | kind::TAKEN) {
+        if recv.is_some() || matches!(frame.kind, kind::CTS | kind::FIN) {
             let expecting = &mut self.mailbox.peers[peer].expecting;
             *expecting = expecting.saturating_sub(1);
         }
         match (frame.kind, recv) {
             (kind::DATA, Some(index)) => self.finish_recv(index, peer),
             (_, Some(index)) => self.deliver(index, peer, frame)?,
-            (kind::TAKEN, _) => {
-                let index = self.take_answer(peer, frame.send, true)?;
+            (kind::FIN, _) => {
+                let index = self.accept_reply(peer, frame.send, true)?;
                 self.mailbox.finish(index);
             }
-            (kind::ASK, _) => {
-                let index = self.take_answer(peer, frame.send, true)?;
+            (kind::CTS, _) => {
+                let index = self.accept_reply(peer, frame.send, true)?;
                 let mut data = Frame::describing(kind::DATA, &self.transfers[index]);
                 data.recv = frame.recv;
                 self.mailbox.peers[peer].queue(index, data, self.transfers[index].region.into());
                 self.push(peer)?;
             }
-            // An offer; or a message that began to arrive with no receive for it, though there may be one by now.
+            // This is an RTS, or an eager message that had no receive when it began to arrive, and may have one now.
             _ => match self.claim_recv(peer, &frame)? {
                 Some(index) => {
-                    let body = &self.mailbox.peers[peer].spill[..frame.body_len()];
-                    // SAFETY: a receive, as long as the message.
+                    let body = &self.mailbox.peers[peer].unexpected_body[..frame.body_len()];
+                    // SAFETY: the receive is unfinished, and was checked to be as long as the message.
                     unsafe { self.access.write_all(&mut self.transfers[index].region.into(), body) }?;
                     self.deliver(index, peer, frame)?;
                 }
                 None => {
-                    let Peer { early, spill, .. } = &mut self.mailbox.peers[peer];
-                    if early.messages() >= self.mailbox.allowance + MAX_BATCH {
+                    let Peer { unexpected, unexpected_body, .. } = &mut self.mailbox.peers[peer];
+                    if unexpected.messages() >= self.mailbox.max_credits + MAX_BATCH {
                         return Err(malformed(peer));
                     }
-                    early.push(frame, &spill[..frame.body_len()]);
+                    unexpected.push(frame, &unexpected_body[..frame.body_len()]);
                 }
             },
         }
@@ -415,16 +423,18 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
 }
 
 /// Messages that are put back after the program has dropped their receive.
-impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
-    /// `message` is a send whose peer is the rank that it came from.
+impl<W: Wire, A: Access> ProgressEngine<'_, '_, '_, W, A> {
+    /// Gives the message of a dropped receive to the earliest receive that matches it, or else requeues a copy.
+    /// `message` is described as a send whose peer is the rank that it came from.
     ///
     /// # Safety
-    /// Its buffer must be in memory that `access` reaches. After an error the mailbox must not be used again.
+    /// The buffer of `message` must be in memory that `access` reaches. After an error the mailbox must not be used
+    /// again.
     pub unsafe fn put_back(&mut self, message: &Transfer<'_>, serial: u64) -> Result<()> {
         let rank = self.waiter.context().rank();
         let from = message.peer.unwrap_or(rank);
         // SAFETY: the caller's promise.
-        let message = unsafe { Returned::copy_of(self.access, message, from, serial) }?;
+        let message = unsafe { Requeued::copy_of(self.access, message, from, serial) }?;
         let waiting = if from == rank {
             let is_for_it = |&mut index: &mut usize| message.matches(&self.transfers[index], rank);
             self.mailbox.posted_on_self.extract_if(.., is_for_it).next()
@@ -432,42 +442,44 @@ impl<W: Wire, A: Access> Courier<'_, '_, '_, W, A> {
             self.claim_recv(from, &message.frame)?
         };
         match waiting {
-            Some(index) => self.hand_over(message, index),
+            Some(index) => self.deliver_requeued(message, index),
             None => {
-                let position = self.mailbox.returned.partition_point(|other| other.serial < serial);
-                self.mailbox.returned.insert(position, message);
+                let position = self.mailbox.requeued.partition_point(|other| other.serial < serial);
+                self.mailbox.requeued.insert(position, message);
                 Ok(())
             }
         }
     }
 
-    /// Finishes a new transfer that a returned message bears on. Returns whether it did.
+    /// Finishes a new receive that a requeued message matches, or a new send to self that has to queue up behind such a
+    /// message. Returns whether the transfer was finished.
     #[cold]
-    fn meet_returned(&mut self, index: usize) -> Result<bool> {
+    fn match_requeued(&mut self, index: usize) -> Result<bool> {
         let (rank, this, mailbox) = (self.waiter.context().rank(), &self.transfers[index], &mut *self.mailbox);
-        if let Some(position) = mailbox.returned.iter().position(|message| message.matches(this, rank)) {
-            let message = mailbox.returned.remove(position);
-            return self.hand_over(message, index).map(|()| true);
+        if let Some(position) = mailbox.requeued.iter().position(|message| message.matches(this, rank)) {
+            let message = mailbox.requeued.remove(position);
+            return self.deliver_requeued(message, index).map(|()| true);
         }
-        // A batch has one receive for each send to self. If a returned message takes that, the send must not wait.
+        // A batch has one receive for each send to self. If a requeued message takes that receive, the send must not
+        // wait for another.
         let is_behind = this.is_send
             && this.peer == Some(rank)
-            && mailbox.returned.iter().any(|message| (message.from, message.frame.key()) == (rank, this.key))
+            && mailbox.requeued.iter().any(|message| (message.from, message.frame.key()) == (rank, this.key))
             && mailbox.posted_on_self.iter().all(|&other| self.transfers[other].key != this.key);
         if is_behind {
-            // SAFETY: an unfinished transfer.
-            mailbox.returned.push(unsafe { Returned::copy_of(self.access, this, rank, mailbox.serial) }?);
+            // SAFETY: the send is unfinished, so `access` reaches its buffer.
+            mailbox.requeued.push(unsafe { Requeued::copy_of(self.access, this, rank, mailbox.serial) }?);
             mailbox.finish(index);
         }
         Ok(is_behind)
     }
 
-    fn hand_over(&mut self, message: Returned, index: usize) -> Result<()> {
+    fn deliver_requeued(&mut self, message: Requeued, index: usize) -> Result<()> {
         self.check_fit(index, message.from, &message.frame)?;
-        // SAFETY: a receive, as long as the message.
+        // SAFETY: the receive is unfinished, and was checked to be as long as the message.
         unsafe { self.access.write_all(&mut self.transfers[index].region.into(), &message.body) }?;
-        // So that the message keeps its place if it is put back again.
-        self.mailbox.standings[index].serial = message.serial;
+        // The receive takes over the serial, so that the message keeps its place if it is put back again.
+        self.mailbox.states[index].serial = message.serial;
         self.finish_recv(index, message.from);
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Messages that a receive had taken when the program gave it up. They go to the next receive that matches.
+//! Messages whose receive the program dropped after they had matched it. They go to the next receive that matches.
 
 use super::frame::{Frame, kind};
 use super::{Access, Part};
@@ -6,15 +6,16 @@ use crate::platform::memory;
 use crate::types::error::Result;
 use crate::types::transfer::Transfer;
 
-pub(super) struct Returned {
+pub(super) struct Requeued {
     pub from: usize,
     pub frame: Frame,
-    /// The serial of the first receive that took it. Those of one peer and tag follow the order of sending.
+    /// The serial of the first receive that took the message. For one peer and tag, serials follow the order of
+    /// sending.
     pub serial: u64,
     pub body: Vec<u8>,
 }
 
-impl Returned {
+impl Requeued {
     /// # Safety
     /// The buffer of `send` must be in memory that `access` reaches.
     pub unsafe fn copy_of(access: &mut impl Access, send: &Transfer<'_>, from: usize, serial: u64) -> Result<Self> {
@@ -27,7 +28,7 @@ impl Returned {
         Ok(Self { from, frame: Frame::describing(kind::EAGER, send), serial, body })
     }
 
-    /// `rank` is this one, which a receive from any rank does not take from.
+    /// Whether `transfer` receives this message. `rank` is our own, whose messages no receive from any rank takes.
     pub fn matches(&self, transfer: &Transfer<'_>, rank: usize) -> bool {
         !transfer.is_send
             && transfer.key == self.frame.key()
