@@ -1,4 +1,5 @@
-//! `ucp.h`. UCX reads only the fields that a struct's mask names, so each struct stops at the last that we use.
+//! The parts of `ucp.h` that we use. UCX reads only the fields that a struct's mask names, so each struct stops at the
+//! last field that we use.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
@@ -42,7 +43,7 @@ codes!(Choice(c_int) {
 });
 
 impl Outcome {
-    /// `None` if the operation is done already.
+    /// The request of an operation that is in progress, `None` if it is done already, or the status if it has failed.
     #[inline]
     pub fn request(self) -> Result<Option<Self>, Status> {
         match self.0.addr() as isize {
@@ -120,6 +121,15 @@ pub(crate) struct RequestParams {
     pub also_unused: [usize; 2],
 }
 
+impl RequestParams {
+    /// Parameters for a buffer in host or CUDA memory, with the bits of `more` added to the attribute mask.
+    #[inline]
+    pub fn for_memory(is_host: bool, more: u64) -> Self {
+        let memory_type = if is_host { Choice::HOST_MEMORY } else { Choice::CUDA_MEMORY };
+        Self { op_attr_mask: (Bit::REQUEST_MEMORY_TYPE.0 | more) as u32, memory_type, ..Default::default() }
+    }
+}
+
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Received {
@@ -127,7 +137,7 @@ pub(crate) struct Received {
     pub length: usize,
 }
 
-/// Room for a struct to grow, since UCX may copy the whole of it as it knows it.
+/// A struct with zeroed room after it, since UCX may copy the whole of its own, longer definition.
 #[repr(C)]
 pub(crate) struct Padded<T>(pub T, [u64; 48]);
 
