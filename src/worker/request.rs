@@ -16,8 +16,6 @@ use crate::platform::sync::lock;
 use crate::types::error::{Error, error};
 
 /// The error of a [`Request`], with the buffers that it had. `?` turns it into an [`Error`].
-#[derive(thiserror::Error)]
-#[error("{error}")]
 pub struct Failed<B> {
     error: Error,
     buffers: Option<B>,
@@ -50,6 +48,14 @@ impl<B> fmt::Debug for Failed<B> {
         fmt::Debug::fmt(&self.error, f)
     }
 }
+
+impl<B> fmt::Display for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<B> std::error::Error for Failed<B> {}
 
 enum State<T, B> {
     Pending(Option<Waker>),
