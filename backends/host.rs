@@ -15,7 +15,7 @@ use crate::p2p::mailbox::{HostAccess, Mailbox, Wire};
 use crate::p2p::staging::{Positions, PostedStaging, Windows};
 use crate::platform::os::fork::NotInherited;
 use crate::platform::sync::lock;
-use crate::types::error::{Result, error};
+use crate::types::error::{Error, Result, error};
 use crate::types::operation::Operation;
 
 /// A backend's collectives. The unsafe methods need validated arguments, and none may be called after an error.
@@ -99,10 +99,16 @@ impl<B: HostBackend, W: Wire> HostCommunicator<B, W> {
         {
             // The other ranks have to hear the reason before they see our links close.
             self.group.context.announce(error);
-            self.backend.abandon(&self.group);
-            self.mailbox.iter_mut().for_each(|mailbox| mailbox.wire.abandon());
+            self.release_buffers();
         }
         result
+    }
+
+    /// After a failure, stops the peers and the network from using the program's buffers.
+    #[cold]
+    fn release_buffers(&mut self) {
+        self.backend.abandon(&self.group);
+        self.mailbox.iter_mut().for_each(|mailbox| mailbox.wire.abandon());
     }
 
     /// # Safety
@@ -150,6 +156,10 @@ impl<B: HostBackend, W: Wire> Communicator for NotInherited<HostCommunicator<B, 
     unsafe fn execute(&mut self, mut call: Call<'_, '_>) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.dispatch(&mut call) }
+    }
+
+    fn abandon(&mut self, _: &Error) {
+        self.release_buffers();
     }
 
     fn channel(&mut self) -> Result<Box<dyn Channel>> {

@@ -1,11 +1,12 @@
+//! Where to find NCCL. All else about its backend is in `nccl_common`.
+
 use super::nccl_common::Vendor;
 use crate::device::runtime::CUDA_HOMES;
 use crate::platform::library::Wanted;
-use crate::types::buffer::Memory;
+use crate::types::device_kind::DeviceKind;
 
 pub(crate) const NCCL: Vendor = Vendor {
-    name: "nccl",
-    memory: Memory::Cuda,
+    device: DeviceKind::Cuda,
     library: Wanted {
         title: "NCCL",
         setting: "nccl_library",

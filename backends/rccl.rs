@@ -1,11 +1,12 @@
+//! Where to find RCCL. All else about its backend is in `nccl_common`.
+
 use super::nccl_common::Vendor;
 use crate::device::runtime::ROCM_HOMES;
 use crate::platform::library::Wanted;
-use crate::types::buffer::Memory;
+use crate::types::device_kind::DeviceKind;
 
 pub(crate) const RCCL: Vendor = Vendor {
-    name: "rccl",
-    memory: Memory::Rocm,
+    device: DeviceKind::Rocm,
     library: Wanted {
         title: "RCCL",
         setting: "rccl_library",

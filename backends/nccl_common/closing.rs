@@ -169,7 +169,7 @@ pub(super) fn end(watch: &Watch, context: Context, lifecycle: &Lifecycle, outcom
     if let Err(error) = &outcome {
         context.announce(error);
         // An aborted kernel feeds its peers garbage, so they have to know of the failure before their streams drain.
-        context.await_spread();
+        context.await_failure_delivery();
     }
     // Before the program's handler, which may exit, and so wait for this.
     lifecycle.advance(Stage::Settled);

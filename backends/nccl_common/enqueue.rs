@@ -10,7 +10,6 @@ use crate::comm::call::Call;
 use crate::comm::pattern::Pattern;
 use crate::device::StreamHandle;
 use crate::group::context::Context;
-use crate::types::buffer::Memory;
 use crate::types::dtype::{DType, ReduceOp};
 use crate::types::error::{Result, error};
 use crate::types::operation::{Operation, Shape};
@@ -158,7 +157,8 @@ impl Enqueuer {
             }
             // On the vendor's thread the handle would mean another stream, and on the watchdog's, HIP needs it too.
             _ if call.place().is_per_thread_stream()
-                && (library.is_non_blocking() || call.place().memory() == Memory::Rocm) =>
+                && (library.is_non_blocking()
+                    || call.place().device().is_some_and(|kind| kind.properties().events_read_their_stream)) =>
             {
                 cannot(format_args!("use the per-thread default stream"))
             }

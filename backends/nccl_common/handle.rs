@@ -105,7 +105,7 @@ impl Turn<'_> {
         match (unsafe { (library.api.state)(self.comm, &mut state) }, state) {
             (Code::SUCCESS, Code::SUCCESS) => Ok(true),
             (Code::SUCCESS, Code::IN_PROGRESS) => Ok(false),
-            (Code::SUCCESS, code) | (code, _) => Err(context.blame_symptom(library.failure(code))),
+            (Code::SUCCESS, code) | (code, _) => Err(context.blame_vendor_error(library.failure(code))),
         }
     }
 
@@ -115,7 +115,7 @@ impl Turn<'_> {
     pub fn finish(&self, code: Code, context: &Context) -> Result<()> {
         let library = &self.handle.library;
         if !matches!(code, Code::SUCCESS | Code::IN_PROGRESS) {
-            return Err(context.blame_symptom(library.failure(code)));
+            return Err(context.blame_vendor_error(library.failure(code)));
         }
         // The watchdog keeps the time, since it knows whom the call is waiting for.
         if !self.is_ready(context)? {

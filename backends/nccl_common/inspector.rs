@@ -56,13 +56,13 @@ impl<'a> Inspector<'a> {
         let waited = self.oldest.1.elapsed();
         control.set_awaited(Track::Stream, Some(peer.map_or(Awaited::Device, Awaited::Rank)), waited >= TICK);
 
-        context.recall(call);
+        context.restore(call);
         obstacle(context, call.sequence()).or_else(|| self.desertion(peer?)).map_or(Ok(()), Err)?;
         if waited >= call.timeout() {
             return Err(context.blame_device_timeout(peer));
         }
         if waited >= ASK_EVERY && self.asked.elapsed() >= ASK_EVERY && context.size() > 1 {
-            control.ask(control.member(peer.unwrap_or((context.rank() + 1) % context.size())));
+            control.request_status(control.member(peer.unwrap_or((context.rank() + 1) % context.size())));
             self.asked = Instant::now();
         }
         Ok(true)

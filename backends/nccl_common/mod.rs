@@ -37,13 +37,12 @@ use crate::comm::group::Group;
 use crate::device::runtime::Runtime;
 use crate::platform::library::Wanted;
 use crate::platform::os::fork::NotInherited;
-use crate::types::buffer::Memory;
+use crate::types::device_kind::DeviceKind;
 use crate::types::error::{Error, Result};
 use crate::types::operation::Operation;
 
 pub(crate) struct Vendor {
-    pub name: &'static str,
-    pub memory: Memory,
+    pub device: DeviceKind,
     pub library: Wanted,
 }
 
@@ -55,12 +54,12 @@ pub(crate) struct NcclBackend {
 
 impl Backend for NcclBackend {
     fn name(&self) -> &str {
-        self.vendor.name
+        self.vendor.device.properties().backend
     }
 
     fn probe(&self, config: &Config) -> Result<String> {
         let library = Loaded::find(self.vendor, config)?.description;
-        let runtime = Runtime::load(self.vendor.memory, config)
+        let runtime = Runtime::load(self.vendor.device, config)
             .map_err(|error| error.during(format_args!("found {library}, but")))?;
         Ok(format!("{library}; {}; devices: {}", runtime.description, runtime.devices))
     }
@@ -68,13 +67,12 @@ impl Backend for NcclBackend {
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
         let (library, device) = setup::prepare(self.vendor, &group, config)?;
         let on_host = Config { device: config::Device::None, ..config.clone() };
-        let host = backend::connect_first(&self.hosts, &on_host, |_| group.sibling(), |_| ())?;
+        let host = backend::connect_first(&self.hosts, &on_host, |_| group.clone_view(), |_| ())?;
         let watchdog = Watchdog::start(Watch::new(library, device, &group)?, &group.context)?;
         // Otherwise the watchdog would take its drop for a clean end.
         let announce = |error: &_| group.context.announce(error);
         setup::initialise(&watchdog.watch, &group).inspect_err(announce)?;
-        // RCCL numbers its algorithms differently.
-        let is_tunable = self.vendor.memory == Memory::Cuda;
+        let is_tunable = self.vendor.device.properties().has_tuner_plugin;
         let tuning =
             if is_tunable { Tuning::agree(&watchdog.watch, &group, config).inspect_err(announce)? } else { None };
         Ok(Box::new(NcclCommunicator {

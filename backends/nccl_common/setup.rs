@@ -88,5 +88,5 @@ fn create(watch: &Watch, group: &Group) -> Result<Unowned> {
     process::spawn_quiet("anyccl-init", init).or_fail("start a thread")?;
     let mut made = Err(Code::IN_PROGRESS);
     group.waiter().until_device(|| Ok(outcome.try_recv().ok().transpose()?.map(|outcome| made = outcome).is_some()))?;
-    made.map_err(|code| group.context.blame_symptom(library.failure(code)))
+    made.map_err(|code| group.context.blame_vendor_error(library.failure(code)))
 }

@@ -15,7 +15,7 @@ pub(super) struct Staged {
 
 impl Staged {
     pub fn new(watch: &Watch, context: &Context) -> Result<Self> {
-        Ok(Self { staging: Staging::new(&watch.device, context.size())?, context: context.sibling() })
+        Ok(Self { staging: Staging::new(&watch.device, context.size())?, context: context.clone_view() })
     }
 
     /// Returns once the result is on the device, so that nothing is left for the watchdog to follow.
@@ -34,7 +34,7 @@ impl Staged {
             ));
         }
         host.group().context.start_clock();
-        self.context.recall(host.group().context.snapshot());
+        self.context.restore(host.group().context.snapshot());
         // SAFETY: the caller's promise. Each pass is a valid call on host memory, and the host shares our group.
         unsafe {
             self.staging.run(&self.context, call.place(), |on, pinned, passes| {

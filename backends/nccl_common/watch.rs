@@ -91,8 +91,8 @@ impl Watch {
     /// Waits on behalf of the group's current call. At its deadline, the oldest call says more about who is missing.
     pub fn wait(&self, context: &Context, is_done: impl FnMut() -> Result<bool>) -> Result<()> {
         let blame = || {
-            let (oldest, stuck) = (self.oldest()?, context.sibling());
-            stuck.recall(oldest.call.with_timeout(context.snapshot().timeout()));
+            let (oldest, stuck) = (self.oldest()?, context.clone_view());
+            stuck.restore(oldest.call.with_timeout(context.snapshot().timeout()));
             Some(stuck.blame_device_timeout(oldest.peer))
         };
         context.waiter().until_device_or(is_done, blame)
@@ -135,7 +135,7 @@ impl Watch {
         let is_own_doing = |error: &Error| error.kind() == ErrorKind::Aborted && error.peer() == Some(context.rank());
         if let Some((error, handler)) = self.check().err().filter(|error| !is_own_doing(error)).zip(handler.take()) {
             // The handler may well end the process, which the others must not take for the cause.
-            context.await_spread();
+            context.await_failure_delivery();
             self.control.node.write_trace_after_failure();
             handler(&error);
         }

@@ -49,7 +49,7 @@ pub(super) struct Watchdog {
 impl Watchdog {
     pub fn start(watch: Arc<Watch>, context: &Context) -> Result<Self> {
         let lifecycle = Arc::new(Lifecycle::new(context));
-        let (shared, stages, own) = (Arc::clone(&watch), Arc::clone(&lifecycle), context.sibling());
+        let (shared, stages, own) = (Arc::clone(&watch), Arc::clone(&lifecycle), context.clone_view());
         let body = move || {
             run(&shared, own, &stages);
             drop(shared);

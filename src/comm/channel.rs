@@ -68,7 +68,7 @@ pub unsafe trait Channel: Send {
     /// Pauses after a poll that did nothing, and fails as [`Waiter::until`] does. `peer` is the rank that is needed
     /// most, or `None` if any will do.
     fn wait(&mut self, waiter: &mut Waiter<'_>, peer: Option<usize>) -> Result<()> {
-        waiter.nap(peer)
+        waiter.wait_once(peer)
     }
 
     /// A waker with which another thread ends a [`wait`](Self::wait), when there is something new to post.

@@ -5,7 +5,7 @@ use crate::comm::pattern::Pattern;
 use crate::comm::regroup;
 use crate::comm::validate::validate;
 use crate::group::context::AbortHandle;
-use crate::group::trace::Subject;
+use crate::group::trace::CallSummary;
 use crate::types::buffer::{Buf, BufMut, Io};
 use crate::types::dtype::ReduceOp;
 use crate::types::error::panic::catch_panic;
@@ -402,8 +402,8 @@ fn only_receives(call: &Call<'_, '_>, rank: usize, ranks: usize) -> bool {
 fn begin(group: &Group, call: &Call<'_, '_>, name: &'static str, collective: Option<Signature>) {
     let (subject, bytes) = match (group.context.begin(name, collective, call.timeout), call.operation) {
         (Some(signature), _) => (signature.into(), call.input.bytes().max(call.output.bytes())),
-        (_, Operation::Synchronize) => (Subject::SYNCHRONIZE, 0),
-        _ => (Subject::of(call.transfers), call.transfers.first().map_or(0, |first| first.region.bytes())),
+        (_, Operation::Synchronize) => (CallSummary::SYNCHRONIZE, 0),
+        _ => (CallSummary::of(call.transfers), call.transfers.first().map_or(0, |first| first.region.bytes())),
     };
     group.context.control().recorder.begin(subject, bytes);
 }

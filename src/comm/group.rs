@@ -112,8 +112,8 @@ impl Group {
     }
 
     /// A second view of the same group, for another thread or backend.
-    pub(crate) fn sibling(&self) -> Self {
-        self.with_context(self.context.sibling())
+    pub(crate) fn clone_view(&self) -> Self {
+        self.with_context(self.context.clone_view())
     }
 
     /// A view whose messages name this backend.

@@ -17,7 +17,7 @@ use crate::comm::communicator::Communicator;
 use crate::comm::group::Group;
 use crate::comm::regroup;
 use crate::group::context::Context;
-use crate::group::control::{ContextGuard, Membership, NodeGuard};
+use crate::group::control::{GroupGuard, Membership, NodeGuard};
 use crate::types::error::{Error, OrFail, Result, error, require};
 
 /// Joins the job that `config` describes. Returns once all its ranks have, or fails at the timeout.
@@ -29,7 +29,7 @@ pub fn connect(config: &Config) -> Result<Box<dyn Communicator>> {
         _ => join::join(config, start).map(|(roster, listener)| (roster, Some(listener)))?,
     };
     let membership = Membership::whole_job(config.world_size);
-    let guard = ContextGuard::new(NodeGuard::start(config, roster, listener)?, membership, config.rank);
+    let guard = GroupGuard::new(NodeGuard::start(config, roster, listener)?, membership, config.rank);
     // The store has done its work, and a program's own may hold much.
     let (settings, common) =
         (Config { meeting: Meeting::Master, ..config.clone() }, Arc::new(OnceLock::<Vec<_>>::new()));

@@ -25,7 +25,7 @@ impl Stream {
 
     /// For raw buffers, and for launching your own work on this stream.
     pub fn place(&self) -> Place {
-        Place::new(self.0.device().runtime.memory, self.0.handle().0)
+        Place::new(Some(self.0.device().runtime.kind), self.0.handle().0)
     }
 
     fn wait(&self) -> Result<()> {
@@ -116,7 +116,7 @@ impl<T: Element> DeviceBuffer<T> {
 
     /// Waits for the work that is pending, and puts later work on another stream of the same device.
     pub fn set_stream(&mut self, stream: &Stream) -> Result<()> {
-        let identity = |device: &Device| (device.runtime.memory, device.index);
+        let identity = |device: &Device| (device.runtime.kind, device.index);
         let (ours, theirs) = (identity(self.memory.device()), identity(stream.0.device()));
         require!(ours == theirs, "the stream is on device {}; expected device {}, like the buffer", theirs.1, ours.1);
         self.stream.wait()?;

@@ -1,4 +1,7 @@
-//! CUDA and HIP memory, streams and events.
+//! CUDA and HIP, whose libraries are loaded at run time.
+//!
+//! A [`Device`] hands out memory, streams and events, which are used while it is [`Current`]. [`staging`] copies device
+//! buffers through pinned memory for the host backends, and [`DeviceBuffer`] is for programs with no GPU framework.
 
 mod buffer;
 mod current;
@@ -30,7 +33,7 @@ impl Device {
     /// The stream of a call, if its buffers are this kind of device's.
     #[inline]
     pub fn stream_of(&self, place: Place) -> Result<StreamHandle> {
-        if place.memory() != self.runtime.memory {
+        if place.device() != Some(self.runtime.kind) {
             return Err(error!(
                 Unsupported,
                 "the buffers are in {place:?}, but the device setting is for the other vendor"

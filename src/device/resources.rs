@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use super::runtime::Device;
 use super::sys::{Address, Driver, EventHandle, Flags, Status, StreamHandle};
 use crate::platform::sync::lock;
-use crate::types::buffer::Memory;
+use crate::types::device_kind::DeviceKind;
 use crate::types::error::Result;
 
 pub(crate) struct Owned<H: Copy> {
@@ -106,8 +106,8 @@ impl Device {
 
     pub fn stream(self: &Arc<Self>) -> Result<OwnedStream> {
         // HIP reads an event's stream whenever it is asked about the event, so its streams are used again, not destroyed.
-        static SPARE: Mutex<Vec<(usize, StreamHandle)>> = Mutex::new(Vec::new());
-        let is_own = |spare: &mut (usize, _)| self.runtime.memory == Memory::Rocm && spare.0 == self.index;
+        static SPARE: Mutex<Vec<((DeviceKind, usize), StreamHandle)>> = Mutex::new(Vec::new());
+        let is_own = |spare: &mut (_, _)| spare.0 == (self.runtime.kind, self.index);
         let spare = lock(&SPARE).extract_if(.., is_own).next();
         let create = |api: &Driver, stream: *mut StreamHandle| match spare {
             Some((_, spare)) => unsafe {
@@ -116,9 +116,9 @@ impl Device {
             },
             None => unsafe { (api.create_stream)(stream, Flags::NON_BLOCKING_STREAM) },
         };
-        Owned::create(self, "create a stream", create, |device, api, stream| match device.runtime.memory {
-            Memory::Rocm => {
-                lock(&SPARE).push((device.index, stream));
+        Owned::create(self, "create a stream", create, |device, api, stream| match device.runtime.kind {
+            kind if kind.properties().events_read_their_stream => {
+                lock(&SPARE).push(((kind, device.index), stream));
                 Status::SUCCESS
             }
             _ => unsafe { (api.destroy_stream)(stream) },

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::sys::{Context, CudaOnly, Driver, HipOnly, Status, Uuid};
 use crate::bootstrap::config::{self, Config};
 use crate::platform::library::{self, Library, Wanted};
-use crate::types::buffer::Memory;
+use crate::types::device_kind::DeviceKind;
 use crate::types::error::{Error, ErrorKind, Result, error};
 
 pub(crate) const CUDA_HOMES: (&[&str], &str) = (&["CUDA_HOME", "CUDA_PATH"], "/usr/local/cuda");
@@ -46,7 +46,7 @@ pub(super) enum Flavour {
 pub(crate) struct Runtime {
     pub(super) api: Driver,
     pub(super) flavour: Flavour,
-    pub memory: Memory,
+    pub kind: DeviceKind,
     /// Its path and version.
     pub description: String,
     pub devices: usize,
@@ -54,14 +54,13 @@ pub(crate) struct Runtime {
 
 impl Runtime {
     /// Fails unless there is a device.
-    pub fn load(memory: Memory, config: &Config) -> Result<Self> {
-        let is_cuda = memory == Memory::Cuda;
-        let tables = |library: &Library| {
-            let flavour =
-                if is_cuda { Flavour::Cuda(CudaOnly::load(library)?) } else { Flavour::Hip(HipOnly::load(library)?) };
-            Ok((Driver::load(library)?, flavour))
+    pub fn load(kind: DeviceKind, config: &Config) -> Result<Self> {
+        let (wanted, extras): (_, fn(&Library) -> _) = match kind {
+            DeviceKind::Cuda => (CUDA, |library| CudaOnly::load(library).map(Flavour::Cuda)),
+            DeviceKind::Rocm => (HIP, |library| HipOnly::load(library).map(Flavour::Hip)),
         };
-        let (library, (api, flavour)) = if is_cuda { CUDA } else { HIP }.load(&config.libraries, tables)?;
+        let tables = |library: &Library| Ok((extras(library)?, Driver::load(library)?));
+        let (library, (flavour, api)) = wanted.load(&config.libraries, tables)?;
         let (mut version, mut count) = (0, 0);
         // SAFETY: each call writes one integer, and the count is asked for only after initialising.
         let status = unsafe {
@@ -72,11 +71,11 @@ impl Runtime {
             }
         };
         let path = library.path.display();
-        let description = match is_cuda {
-            true => format!("CUDA driver {}.{} at {path}", version / 1000, version % 1000 / 10),
-            false => format!("HIP {}.{} at {path}", version / 10_000_000, version / 100_000 % 100),
+        let description = match kind {
+            DeviceKind::Cuda => format!("CUDA driver {}.{} at {path}", version / 1000, version % 1000 / 10),
+            DeviceKind::Rocm => format!("HIP {}.{} at {path}", version / 10_000_000, version / 100_000 % 100),
         };
-        let runtime = Self { api, flavour, memory, description, devices: count as usize };
+        let runtime = Self { api, flavour, kind, description, devices: count as usize };
         if status != Status::SUCCESS || count < 1 {
             let (found, reason) = (&runtime.description, runtime.name_of(status));
             return Err(error!(
@@ -123,9 +122,9 @@ impl Device {
     pub fn open(config: &Config) -> Result<Arc<Self>> {
         let index = config.device_index(config.local_rank());
         let index = index.ok_or_else(|| error!(InvalidArgument, "device is none; expected cuda or rocm"))?;
-        let memory = if matches!(config.device, config::Device::Cuda(_)) { Memory::Cuda } else { Memory::Rocm };
+        let kind = if matches!(config.device, config::Device::Cuda(_)) { DeviceKind::Cuda } else { DeviceKind::Rocm };
         config.device.require_feature()?;
-        let runtime = Runtime::load(memory, config)?;
+        let runtime = Runtime::load(kind, config)?;
         if index >= runtime.devices {
             let (vendor, count) = (config.device.vendor(), runtime.devices);
             return Err(error!(

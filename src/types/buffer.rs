@@ -5,21 +5,16 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::{fmt, ptr, slice};
 
+use crate::types::device_kind::DeviceKind;
 use crate::types::dtype::{DType, Element};
 use crate::types::logical_type::{LogicalType, TypeCode};
 
 /// Where a buffer lives and, for device memory, the stream that the call is ordered on.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Place {
-    memory: Memory,
+    /// `None` for host memory.
+    device: Option<DeviceKind>,
     stream: *mut c_void,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Memory {
-    Host,
-    Cuda,
-    Rocm,
 }
 
 // SAFETY: the stream is an opaque handle, which the vendors allow any thread to use.
@@ -31,32 +26,32 @@ impl Place {
     /// Ordinary memory.
     #[inline]
     pub const fn host() -> Self {
-        Self { memory: Memory::Host, stream: ptr::null_mut() }
+        Self { device: None, stream: ptr::null_mut() }
     }
 
     /// CUDA device memory, used on the `cudaStream_t` given. Null is the default stream.
     pub const fn cuda(stream: *mut c_void) -> Self {
-        Self { memory: Memory::Cuda, stream }
+        Self { device: Some(DeviceKind::Cuda), stream }
     }
 
     /// ROCm device memory, used on the `hipStream_t` given. Null is the default stream.
     pub const fn rocm(stream: *mut c_void) -> Self {
-        Self { memory: Memory::Rocm, stream }
+        Self { device: Some(DeviceKind::Rocm), stream }
     }
 
-    pub(crate) const fn new(memory: Memory, stream: *mut c_void) -> Self {
-        Self { memory, stream }
+    pub(crate) const fn new(device: Option<DeviceKind>, stream: *mut c_void) -> Self {
+        Self { device, stream }
     }
 
     #[inline]
-    pub(crate) fn memory(self) -> Memory {
-        self.memory
+    pub(crate) fn device(self) -> Option<DeviceKind> {
+        self.device
     }
 
     /// Whether this is ordinary memory.
     #[inline]
     pub fn is_host(self) -> bool {
-        self.memory == Memory::Host
+        self.device.is_none()
     }
 
     /// Whether the stream is `cudaStreamPerThread` or `hipStreamPerThread`, which on another thread is another stream.
@@ -72,10 +67,9 @@ impl Place {
 
 impl fmt::Debug for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.memory {
-            Memory::Host => f.write_str("host memory"),
-            Memory::Cuda => write!(f, "CUDA memory on stream {:?}", self.stream),
-            Memory::Rocm => write!(f, "ROCm memory on stream {:?}", self.stream),
+        match self.device {
+            None => f.write_str("host memory"),
+            Some(kind) => write!(f, "{} memory on stream {:?}", kind.properties().title, self.stream),
         }
     }
 }

@@ -4,6 +4,7 @@
 //! what each kind of call does, and a [`Signature`](signature::Signature) is what ranks compare to find a mismatch.
 
 pub(crate) mod buffer;
+pub(crate) mod device_kind;
 pub(crate) mod dtype;
 pub(crate) mod error;
 pub(crate) mod layout;

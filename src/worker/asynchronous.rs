@@ -100,7 +100,7 @@ macro_rules! async_communicator {
             {
                 let shared = std::sync::Arc::clone(&self.shared);
                 let drained = self.submit((), move |_, ()| {
-                    shared.poster.wait_until_idle();
+                    shared.posted.wait_until_idle();
                     Ok(())
                 });
                 Box::pin(async {

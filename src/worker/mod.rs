@@ -22,7 +22,6 @@ mod threads;
 mod transfers;
 
 use std::fmt;
-use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -41,6 +40,7 @@ use crate::comm::communicator::Communicator;
 use crate::group::context::{AbortHandle, check_process};
 use crate::group::control::Control;
 use crate::platform::os::process;
+use crate::types::error::panic::catch_panic;
 use crate::types::error::{OrFail, Result, error, require};
 
 type Job = Box<dyn FnOnce(&mut dyn Communicator, &Shared) + Send>;
@@ -48,14 +48,14 @@ type Job = Box<dyn FnOnce(&mut dyn Communicator, &Shared) + Send>;
 /// What a [`Worker`] shares with the thread that makes its queued calls.
 struct Shared {
     calls: Queue<Job>,
-    poster: PostedTransfers,
+    posted: PostedTransfers,
     communicator: LockedCommunicator,
     control: Arc<Control>,
 }
 
 impl Shared {
     fn with_communicator<T>(&self, calls: impl FnOnce(&mut dyn Communicator) -> T) -> Option<T> {
-        self.communicator.with(|inner| calls(&mut Proxy { inner, posted: &self.poster }))
+        self.communicator.with(|inner| calls(&mut Proxy { inner, posted: &self.posted }))
     }
 }
 
@@ -90,11 +90,11 @@ impl Worker {
     /// Takes over a communicator.
     pub fn new(mut communicator: Box<dyn Communicator>) -> Result<Self> {
         communicator.group().context.check_process()?;
-        let poster = PostedTransfers::new(communicator.channel(), communicator.group().context.for_posted());
+        let posted = PostedTransfers::new(communicator.channel(), communicator.group().context.for_posted());
         let control = Arc::clone(communicator.group().context.control());
         let shared = Arc::new(Shared {
             calls: Queue::new(),
-            poster,
+            posted,
             communicator: LockedCommunicator::new(communicator),
             control,
         });
@@ -162,7 +162,7 @@ impl Worker {
     pub fn blocking<T>(&self, calls: impl FnOnce(&mut dyn Communicator) -> Result<T>) -> Result<T> {
         check_process(self.shared.control.node.birth)?;
         require!(
-            !self.shared.communicator.is_held_by_this_thread() && !self.shared.poster.is_own_thread(),
+            !self.shared.communicator.is_held_by_this_thread() && !self.shared.posted.is_own_thread(),
             "blocking cannot be called from one of the worker's own calls or wakers"
         );
         self.shared.calls.wait_until_idle(Duration::MAX);
@@ -173,9 +173,9 @@ impl Worker {
     /// inside one of the worker's own calls.
     pub fn into_inner(mut self) -> Result<Box<dyn Communicator>> {
         check_process(self.shared.control.node.birth)?;
-        if self.thread.as_ref().is_some_and(|thread| !is_current(thread)) && !self.shared.poster.is_own_thread() {
+        if self.thread.as_ref().is_some_and(|thread| !is_current(thread)) && !self.shared.posted.is_own_thread() {
             self.shared.calls.wait_until_idle(Duration::MAX);
-            self.shared.poster.wait_until_idle();
+            self.shared.posted.wait_until_idle();
         }
         self.stop().ok_or_else(|| error!(InvalidArgument, "into_inner cannot be called by the worker itself"))
     }
@@ -198,13 +198,13 @@ impl Worker {
             return request;
         }
         let job: Job = Box::new(move |communicator, shared| {
-            let outcome =
-                panic::catch_unwind(AssertUnwindSafe(|| calls(communicator, &mut buffers))).unwrap_or_else(|_| {
-                    let rank = shared.control.health.rank;
-                    let reason = error!(Aborted by rank, "a queued call panicked on rank {rank}");
-                    shared.control.abort(reason.clone());
-                    Err(shared.control.export(reason))
-                });
+            // `run` has dealt with a backend's panic, so this one is from the program's own code between its calls.
+            let outcome = catch_panic(|| calls(communicator, &mut buffers)).unwrap_or_else(|_| {
+                let rank = shared.control.health.rank;
+                let reason = error!(Aborted by rank, "a queued call panicked on rank {rank}");
+                shared.control.abort(reason.clone());
+                Err(shared.control.export(reason))
+            });
             shared.calls.finish();
             promise.complete(match outcome {
                 Ok(value) => Ok(combine(buffers, value)),
@@ -218,7 +218,7 @@ impl Worker {
     /// Ends both threads, and aborts the communicator if anything is unfinished. Returns the communicator, unless this
     /// is a forked child or one of those threads, or the worker has stopped already.
     fn stop(&mut self) -> Option<Box<dyn Communicator>> {
-        let (thread, Shared { calls, poster, communicator, control }) = (self.thread.take()?, &*self.shared);
+        let (thread, Shared { calls, posted, communicator, control }) = (self.thread.take()?, &*self.shared);
         if !control.node.birth.is_here() {
             std::mem::forget((thread, Arc::clone(&self.shared)));
             return None;
@@ -230,7 +230,7 @@ impl Worker {
         calls.close();
         // A queued call may be waiting for the progress thread, so that thread must not join the one that makes the
         // calls.
-        poster.stop(abort).then(|| join(thread)).flatten().and_then(|()| communicator.take())
+        posted.stop(abort).then(|| join(thread)).flatten().and_then(|()| communicator.take())
     }
 }
 

@@ -5,6 +5,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use strum::VariantArray;
+
 use super::commands::{CommandQueue, Submission, TransferCommand, TransferHandle};
 use super::progress::ProgressThread;
 use super::queue::Queue;
@@ -13,7 +15,8 @@ use crate::comm::channel::Channel;
 use crate::group::context::Context;
 use crate::platform::os::process;
 use crate::platform::sync::lock;
-use crate::types::buffer::{Memory, Place};
+use crate::types::buffer::Place;
+use crate::types::device_kind::DeviceKind;
 use crate::types::error::{OrFail, Result, error};
 
 /// How long a worker that stops waits for the progress thread to end its transfers, before it aborts the communicator.
@@ -33,14 +36,14 @@ pub(super) struct PostedTransfers {
     state: Mutex<ThreadState>,
     next_serial: AtomicU64,
     /// The kinds of memory whose transfers go through the communicator instead.
-    uncarried: Vec<Memory>,
+    uncarried: Vec<Option<DeviceKind>>,
     pub has_channel: bool,
 }
 
 impl PostedTransfers {
     pub fn new(channel: Result<Box<dyn Channel>>, context: Context) -> Self {
-        let is_uncarried = |&memory: &Memory| {
-            channel.as_ref().is_ok_and(|channel| !channel.carries(Place::new(memory, std::ptr::null_mut())))
+        let is_uncarried = |&device: &Option<DeviceKind>| {
+            channel.as_ref().is_ok_and(|channel| !channel.carries(Place::new(device, std::ptr::null_mut())))
         };
         Self {
             commands: Arc::new(CommandQueue {
@@ -49,7 +52,7 @@ impl PostedTransfers {
                 waker: OnceLock::new(),
             }),
             next_serial: AtomicU64::new(0),
-            uncarried: [Memory::Host, Memory::Cuda, Memory::Rocm].into_iter().filter(is_uncarried).collect(),
+            uncarried: DeviceKind::VARIANTS.iter().copied().map(Some).chain([None]).filter(is_uncarried).collect(),
             has_channel: channel.is_ok(),
             state: Mutex::new(
                 channel.map_or_else(ThreadState::Unavailable, |channel| {
@@ -61,7 +64,7 @@ impl PostedTransfers {
 
     /// Whether transfers in `place` have to be queued as calls, because the channel does not carry that memory.
     pub fn leaves_to_communicator(&self, place: Place) -> bool {
-        self.uncarried.contains(&place.memory())
+        self.uncarried.contains(&place.device())
     }
 
     /// Makes room for `count` transfers, which must then be posted. The first call starts the progress thread.

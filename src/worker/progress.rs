@@ -217,7 +217,7 @@ impl<'a> ProgressThread<'a> {
     fn ask_next(&mut self) -> Result<()> {
         let (control, named) = (self.context.control(), self.needed.keys().copied().flatten());
         let next = named.clone().find(|&peer| peer > self.asked.1).or(named.min()).unwrap_or(0);
-        control.ask(control.member(next));
+        control.request_status(control.member(next));
         self.asked = (Instant::now(), next);
         let is_held_up =
             |one: &PendingTransfer| one.peer == Some(next) && one.start.elapsed() >= control.node.host_timeout;

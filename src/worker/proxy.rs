@@ -10,7 +10,7 @@ use super::posted::PostedTransfers;
 use crate::comm::call::Call;
 use crate::comm::communicator::Communicator;
 use crate::comm::group::Group;
-use crate::types::error::Result;
+use crate::types::error::{Error, Result};
 use crate::types::operation::Operation;
 use crate::types::transfer::Transfer;
 
@@ -22,6 +22,10 @@ pub(super) struct Proxy<'a> {
 impl Communicator for Proxy<'_> {
     fn group(&self) -> &Group {
         self.inner.group()
+    }
+
+    fn abandon(&mut self, cause: &Error) {
+        self.inner.abandon(cause);
     }
 
     fn run_together(&mut self, calls: Vec<Call<'_, '_>>) -> Result<()> {

@@ -69,11 +69,11 @@ impl Worker {
         buffer: B,
         describe: impl for<'a> Fn(&'a mut B) -> Transfer<'a> + Send + 'static,
     ) -> Request<T, B> {
-        let Shared { poster, control, .. } = &*self.shared;
+        let Shared { posted, control, .. } = &*self.shared;
         // SAFETY: the transfer is not used after a refusal, nor once the progress thread has called `finish`.
         let (in_flight, transfer) = unsafe { InFlight::new(buffer, &describe) };
         let is_send = transfer.is_send;
-        if poster.leaves_to_communicator(transfer.region.place) {
+        if posted.leaves_to_communicator(transfer.region.place) {
             return self.queue_transfer(in_flight.take_back(), describe, is_send);
         }
         let (mut request, promise) = Request::new();
@@ -85,13 +85,13 @@ impl Worker {
             promise.complete(outcome);
         });
         let checked = check_process(control.node.birth).and_then(|()| check_transfer(&transfer, self.size()));
-        if let Err(refusal) = checked.and_then(|()| check_stream(transfer.region.place)).and_then(|()| poster.admit(1))
+        if let Err(refusal) = checked.and_then(|()| check_stream(transfer.region.place)).and_then(|()| posted.admit(1))
         {
             finish(Err(refusal));
             return request;
         }
         // SAFETY: the transfer is validated and admitted, and `finish` owns the buffer.
-        let handle = unsafe { poster.post(iter::once(Submission { transfer, timeout: None, finish })) };
+        let handle = unsafe { posted.post(iter::once(Submission { transfer, timeout: None, finish })) };
         request.handle = Some(handle.clone());
         if !is_send {
             request.on_drop = Some(Box::new(move |unclaimed: Unclaimed<T, B>| {

@@ -44,7 +44,7 @@ impl Context {
         let peers: Vec<_> = (0..self.size).filter(|&peer| peer != self.rank).collect();
         // The ranks are asked in batches, since each answer needs a connection.
         for some in peers.chunks(64) {
-            some.iter().for_each(|&peer| control.ask(control.member(peer)));
+            some.iter().for_each(|&peer| control.request_status(control.member(peer)));
             let start = Instant::now();
             for &peer in some {
                 let answer = self.await_status(control.member(peer), start);
@@ -89,7 +89,7 @@ impl Context {
 
     /// Asks `peer` for its status. Gives up early once the answer can no longer matter.
     fn query_status(&self, peer: Member) -> Option<Status> {
-        self.control().ask(peer);
+        self.control().request_status(peer);
         self.await_status(peer, Instant::now())
     }
 
@@ -271,20 +271,20 @@ impl Context {
     }
 
     /// Waits a moment for the ranks nearest to this one to confirm that they have heard of the job's failure, if any.
-    pub(crate) fn await_spread(&self) {
+    pub(crate) fn await_failure_delivery(&self) {
         let (control, start) = (self.control(), Instant::now());
         let Some(failure) = control.health.fatal() else { return };
         let is_culprit = |peer| failure.kind() == ErrorKind::PeerLost && failure.peer() == Some(peer);
         let peers =
             (1..self.size.min(64)).map(|distance| (self.rank + distance) % self.size).filter(|&peer| !is_culprit(peer));
         // The notice goes before the status request on every link, so a reply shows that the notice has arrived.
-        peers.clone().for_each(|peer| control.ask(control.member(peer)));
+        peers.clone().for_each(|peer| control.request_status(control.member(peer)));
         poll(start, self.reply_timeout(), || peers.clone().all(|peer| self.has_answered(peer)).then_some(()));
     }
 
     /// The error for a failure in a vendor's library, which may only be how another rank's death shows there.
     #[cold]
-    pub(crate) fn blame_symptom(&self, symptom: Error) -> Error {
+    pub(crate) fn blame_vendor_error(&self, symptom: Error) -> Error {
         let cause = (self.size > 1).then(|| poll(Instant::now(), WAIT_FOR_CAUSE, || self.known_failure())).flatten();
         cause.unwrap_or_else(|| symptom.with_peer(self.rank).during(format_args!("on rank {}", self.rank)))
     }
@@ -293,7 +293,7 @@ impl Context {
     #[cold]
     pub(crate) fn blame_link(&self, peer: usize, cause: impl std::fmt::Display) -> Error {
         let start = Instant::now();
-        self.control().ask(self.control().member(peer));
+        self.control().request_status(self.control().member(peer));
         poll(start, self.reply_timeout(), || self.known_cause(peer));
         // Checking a notice of a failure pings two ranks, one after the other.
         poll(start, 3 * self.reply_timeout(), || (!self.control().health.is_checking()).then_some(()));

@@ -19,14 +19,14 @@ pub use self::abort::AbortHandle;
 use self::backoff::Backoff;
 pub(crate) use self::progress::CallProgress;
 pub use self::wait::Waiter;
-use crate::group::control::{Awaited, ContextGuard, Control, Membership, Reservation, Track};
+use crate::group::control::{Awaited, Control, GroupGuard, Membership, Reservation, Track};
 use crate::platform::os::fork::Birth;
 use crate::types::error::{Error, ErrorKind, Result, require};
 use crate::types::signature::Signature;
 
 /// A rank's place in one group, and the call that one of its threads is making there.
 pub(crate) struct Context {
-    guard: Arc<ContextGuard>,
+    guard: Arc<GroupGuard>,
     /// A copy of the guard's `control`. Every call reads it, and this copy saves following a pointer.
     control: Arc<Control>,
     birth: Birth,
@@ -51,7 +51,7 @@ struct CurrentCall {
     start: Option<Instant>,
 }
 
-/// A copy of a context's current call, which [`Context::recall`] makes current again.
+/// A copy of a context's current call, which [`Context::restore`] makes current again.
 #[derive(Clone, Copy)]
 pub(crate) struct Snapshot {
     call: CurrentCall,
@@ -75,7 +75,7 @@ impl Snapshot {
 
 impl Context {
     /// Creates the context of a group that is still connecting, and has been since `start`.
-    pub(crate) fn new(guard: ContextGuard, timeout: Duration, start: Instant) -> Self {
+    pub(crate) fn new(guard: GroupGuard, timeout: Duration, start: Instant) -> Self {
         Self {
             rank: guard.control.health.rank,
             size: guard.control.membership.members.by_rank.len(),
@@ -124,7 +124,7 @@ impl Context {
     }
 
     /// Returns a second context for the same group, at the same call, for another backend or thread.
-    pub(crate) fn sibling(&self) -> Self {
+    pub(crate) fn clone_view(&self) -> Self {
         Self {
             guard: Arc::clone(&self.guard),
             control: Arc::clone(&self.control),
@@ -138,12 +138,12 @@ impl Context {
     }
 
     pub(crate) fn for_backend(&self, name: &str) -> Self {
-        Self { backend: name.into(), ..self.sibling() }
+        Self { backend: name.into(), ..self.clone_view() }
     }
 
     /// Returns a second context for the same group, whose waits are published as those of posted transfers.
     pub(crate) fn for_posted(&self) -> Self {
-        Self { track: Track::Posted, ..self.sibling() }
+        Self { track: Track::Posted, ..self.clone_view() }
     }
 
     pub(crate) fn reserve_context_id(&self) -> Reservation {
@@ -152,7 +152,7 @@ impl Context {
 
     /// Joins a new group of some of the same ranks, and returns its context. The new group has yet to connect.
     pub(crate) fn child(&self, reservation: Reservation, membership: Membership, rank: usize) -> Self {
-        Self::new(ContextGuard::new(reservation, membership, rank), self.timeout, Instant::now())
+        Self::new(GroupGuard::new(reservation, membership, rank), self.timeout, Instant::now())
     }
 
     /// Notes that `shrink` has been called, and returns whether this is the first time.
@@ -171,8 +171,8 @@ impl Context {
     }
 
     /// Makes the call in `snapshot` the current one, so that this context's errors describe that call. It is meant for
-    /// a [`sibling`](Self::sibling) that makes no calls of its own.
-    pub(crate) fn recall(&self, snapshot: Snapshot) {
+    /// a [`clone_view`](Self::clone_view) that makes no calls of its own.
+    pub(crate) fn restore(&self, snapshot: Snapshot) {
         self.call.set(snapshot.call);
         self.last_collective.set(snapshot.signature);
     }

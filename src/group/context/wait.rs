@@ -79,12 +79,12 @@ impl<'g> Waiter<'g> {
                 self.progressed();
                 return Ok(value);
             }
-            self.nap(peer)?;
+            self.wait_once(peer)?;
         }
     }
 
     /// Waits once after a failed poll, as [`until`](Self::until) does: it spins, yields or sleeps briefly.
-    pub(crate) fn nap(&mut self, peer: Option<usize>) -> Result<()> {
+    pub(crate) fn wait_once(&mut self, peer: Option<usize>) -> Result<()> {
         self.pause(|| peer.map_or(Awaited::Any, Awaited::Rank), 1).map(|limit| limit.map_or((), thread::sleep))
     }
 
@@ -206,7 +206,7 @@ impl<'g> Waiter<'g> {
             let peer = awaited.rank().or_else(|| control.health.first_present());
             if std::mem::replace(&mut stall.asked, peer) != peer || stalled >= stall.ask_after {
                 stall.ask_after = stalled + stalled.min(ASK_AT_LEAST_EVERY);
-                peer.inspect(|&peer| control.ask(control.member(peer)));
+                peer.inspect(|&peer| control.request_status(control.member(peer)));
             }
         }
         let longest = if stall.obstacle_since.is_some() { GRACE / 3 } else { LONGEST_SLEEP };

@@ -87,12 +87,12 @@ impl Drop for Reservation {
 }
 
 /// Keeps this rank in a group. Dropping it leaves the group.
-pub(crate) struct ContextGuard {
+pub(crate) struct GroupGuard {
     pub control: Arc<Control>,
     pub node_guard: Arc<NodeGuard>,
 }
 
-impl ContextGuard {
+impl GroupGuard {
     /// Joins a group as `rank`, under the reserved context id.
     pub fn new(reservation: Reservation, membership: Membership, rank: usize) -> Self {
         let node_guard = Arc::clone(&reservation.node_guard);
@@ -104,7 +104,7 @@ impl ContextGuard {
     }
 }
 
-impl Drop for ContextGuard {
+impl Drop for GroupGuard {
     fn drop(&mut self) {
         self.control.leave();
     }

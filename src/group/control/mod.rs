@@ -5,7 +5,7 @@
 //! events on those sockets mean.
 //!
 //! A [`Node`](node::Node) is the state of one rank of the job, and a [`Control`] is its state in one group. A
-//! [`NodeGuard`] keeps the thread running, and a [`ContextGuard`] keeps the rank in a group. The program's threads
+//! [`NodeGuard`] keeps the thread running, and a [`GroupGuard`] keeps the rank in a group. The program's threads
 //! queue [commands](command::Command) for the control thread, and read the results from the `Control`.
 
 mod command;
@@ -36,7 +36,7 @@ mod thread;
 mod waits;
 
 pub(crate) use self::group::Control;
-pub(crate) use self::guard::{ContextGuard, NodeGuard, Reservation};
+pub(crate) use self::guard::{GroupGuard, NodeGuard, Reservation};
 pub(crate) use self::history::mismatch;
 pub(crate) use self::membership::Membership;
 #[cfg(nccl_common)]

@@ -12,7 +12,7 @@ use crate::group::failure::{Member, Payload, Status};
 impl Control {
     /// Requests the status of `peer`, which may be a member of another group. The request also makes `peer` compare its
     /// calls with ours, and finds out if it is gone. The reply appears in [`status_of`](Self::status_of).
-    pub fn ask(self: &Arc<Self>, peer: Member) {
+    pub fn request_status(self: &Arc<Self>, peer: Member) {
         self.inbox.note_status_wanted(peer);
         self.node.command(Command::RequestStatus(Arc::clone(self), peer));
     }

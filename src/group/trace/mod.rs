@@ -7,4 +7,4 @@ mod file;
 mod recorder;
 
 pub(crate) use self::file::{Failure, GroupTrace, TraceFolder};
-pub(crate) use self::recorder::{Recorder, Subject};
+pub(crate) use self::recorder::{CallSummary, Recorder};

@@ -30,16 +30,16 @@ const FAILED: u64 = 3;
 /// A call's operation and arguments, packed into three words. For a collective they are its signature. Other calls use
 /// a similar layout, with the sequence number 0.
 #[derive(Clone, Copy)]
-pub(crate) struct Subject([u64; 3]);
+pub(crate) struct CallSummary([u64; 3]);
 
-impl From<Signature> for Subject {
+impl From<Signature> for CallSummary {
     #[inline]
     fn from(signature: Signature) -> Self {
         Self(signature.0)
     }
 }
 
-impl Subject {
+impl CallSummary {
     pub const SYNCHRONIZE: Self = Self([1 << 63, 0, 0]);
 
     /// Packs a batch of transfers. Only the first transfer and the size of the batch are kept.
@@ -107,7 +107,7 @@ struct Entry {
 
 /// A consistent copy of one call in a ring. Its times are in nanoseconds.
 pub(crate) struct Record {
-    pub(super) subject: Subject,
+    pub(super) subject: CallSummary,
     pub(super) is_posted: bool,
     pub(super) state: &'static str,
     pub(super) start: Option<u64>,
@@ -133,7 +133,7 @@ impl Ring {
     }
 
     #[inline]
-    fn begin(&self, number: u64, subject: Subject, start: u64) {
+    fn begin(&self, number: u64, subject: CallSummary, start: u64) {
         let entry = self.entry(number);
         entry.version.store(0, Relaxed);
         fence(Release);
@@ -160,7 +160,7 @@ impl Ring {
     fn read(&self, number: u64, is_posted: bool) -> Option<Record> {
         let entry = self.entry(number);
         let version = entry.version.load(Acquire);
-        let subject = Subject([0, 1, 2].map(|word| entry.subject[word].load(Acquire)));
+        let subject = CallSummary([0, 1, 2].map(|word| entry.subject[word].load(Acquire)));
         let [start, end, waited, waited_for] =
             [&entry.start, &entry.end, &entry.waited, &entry.waited_for].map(|word| word.load(Acquire));
         (version / 4 == number && entry.version.load(Relaxed) / 4 == number).then(|| Record {
@@ -197,7 +197,7 @@ impl Recorder {
     }
 
     #[inline]
-    pub fn begin(&self, subject: Subject, bytes: usize) {
+    pub fn begin(&self, subject: CallSummary, bytes: usize) {
         let number = self.calls() + 1;
         let is_timed = number >= self.next_timed.load(Relaxed) || bytes >= ALWAYS_TIMED_FROM;
         self.calls.begin(number, subject, if is_timed { now() } else { 0 });
@@ -213,7 +213,7 @@ impl Recorder {
     }
 
     /// Replaces what the latest call is recorded as.
-    pub fn amend(&self, subject: Subject) {
+    pub fn amend(&self, subject: CallSummary) {
         self.calls.begin(self.calls(), subject, now());
     }
 
@@ -238,7 +238,7 @@ impl Recorder {
         let ring = self.posted.get_or_init(Ring::default);
         let number = ring.begun.load(Relaxed) + 1;
         let is_timed = number % LONGEST_STRIDE == 1 || transfer.region.bytes() >= ALWAYS_TIMED_FROM;
-        ring.begin(number, Subject::of(std::slice::from_ref(transfer)), if is_timed { now() } else { 0 });
+        ring.begin(number, CallSummary::of(std::slice::from_ref(transfer)), if is_timed { now() } else { 0 });
         number
     }
 

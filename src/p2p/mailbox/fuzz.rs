@@ -80,9 +80,9 @@ proptest! {
         is_from_any: bool,
     ) {
         thread_local!(static CONTEXT: Context = {
-            crate::connect(&Config { backend: "tcp".into(), ..Config::default() }).unwrap().group().context.sibling()
+            crate::connect(&Config { backend: "tcp".into(), ..Config::default() }).unwrap().group().context.clone_view()
         });
-        let context = CONTEXT.with(Context::sibling);
+        let context = CONTEXT.with(Context::clone_view);
         let mut memory = [[GUARD; 3 * LEN]; 4];
         let [a, b, c, d] = memory.each_mut().map(|room| &mut room[LEN..2 * LEN]);
         [&mut *a, &mut *b].into_iter().for_each(|sent| sent.fill(1));

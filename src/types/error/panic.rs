@@ -1,4 +1,4 @@
-//! The one place where a panic becomes an error.
+//! Turns a panic into an error.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -10,7 +10,7 @@ use super::{Error, Result, error};
 /// [`Communicator::run`](crate::Communicator::run) already does this, and poisons the communicator too.
 ///
 /// ```
-/// let error = anyccl::catch_panic(|| panic!("planted")).map(|()| ()).unwrap_err();
+/// let error = anyccl::catch_panic::<()>(|| panic!("planted")).unwrap_err();
 /// assert_eq!(error.to_string(), "anyccl has panicked: planted");
 /// ```
 #[inline(always)]
