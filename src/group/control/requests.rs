@@ -17,7 +17,7 @@ impl Control {
         self.node.command(Command::RequestStatus(Arc::clone(self), peer));
     }
 
-    /// Returns the reply to the latest [`ask`](Self::ask) of `peer`, once it has come.
+    /// Returns the reply to the latest [`request_status`](Self::request_status) to `peer`, once it has come.
     pub fn status_of(&self, peer: Member) -> Option<Status> {
         self.inbox.status_of(peer)
     }
