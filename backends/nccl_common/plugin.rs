@@ -12,7 +12,8 @@ use crate::platform::library::table::function_table;
 use crate::platform::os::dynamic;
 use crate::types::operation::Operation;
 
-/// In the order of NCCL's table of costs. Profiles have these, so they never change.
+/// Each algorithm with each protocol, in the order of NCCL's table of costs. Profiles store these names, so they must
+/// never change.
 const METHODS: [&str; 21] = [
     "tree_ll",
     "tree_ll128",
@@ -36,13 +37,16 @@ const METHODS: [&str; 21] = [
     "pat_ll128",
     "pat_simple",
 ];
-/// Trees and rings. The others keep NCCL's channels and chunks, since it does not check a count of channels for all.
-const ADJUSTABLE: u8 = 6;
-const MOST_METHODS: usize = 6;
+/// Channels and chunk sizes are tuned for this many of the first methods, which are the trees and rings. The others
+/// keep NCCL's values, since NCCL does not check a count of channels for every algorithm.
+const ADJUSTABLE_METHODS: u8 = 6;
+/// A search tries at most this many methods.
+const MAX_METHODS: usize = 6;
 /// A method that NCCL finds this many times slower than its pick is not worth a trial.
-const HOPELESS: f32 = 4.0;
+const MAX_COST_RATIO: f32 = 4.0;
 
-/// For each method, the bits of NCCL's estimate, which order as the numbers do.
+/// NCCL's estimate for each method, as the bits of an `f32`, or [`UNAVAILABLE`]. The bits sort as the numbers do, so
+/// ranks can take their maximum.
 pub(super) type Costs = [u64; METHODS.len()];
 const UNAVAILABLE: u64 = u64::MAX;
 
@@ -56,14 +60,16 @@ function_table! {
 
 /// A collective that NCCL asks a plugin about.
 #[derive(Clone, Copy)]
-pub(super) struct Question {
+pub(super) struct Query {
+    /// NCCL's number for the collective.
     function: c_int,
+    /// The size of the call as NCCL gives it to a plugin, which is that of the larger buffer.
     bytes: usize,
     /// The bytes in one rank's block, or in the buffer.
     pub block: usize,
 }
 
-impl Question {
+impl Query {
     #[inline]
     pub fn of(call: &Call<'_, '_>) -> Option<Self> {
         let (input, output) = (call.input.bytes(), call.output.bytes());
@@ -80,7 +86,8 @@ impl Question {
 }
 
 impl Plugin {
-    /// Never loads it: that is up to NCCL, which by now has done so if it ever will.
+    /// Finds the plugin among the loaded libraries. Loading it is left to NCCL, which has done so, if it ever will, by
+    /// the time that a communicator exists.
     pub fn find() -> Option<Self> {
         let named = PathBuf::from(std::env::var_os("NCCL_TUNER_PLUGIN").unwrap_or_default());
         let is_tuner = |path: &Path| {
@@ -93,25 +100,25 @@ impl Plugin {
         tuners.find_map(|path| Self::load(&Library::already_loaded(path)?).ok())
     }
 
-    /// Has NCCL make the call that `enqueue` gives it in the chosen way, or with no choice in its own. Also returns its
-    /// estimates, of which there are none if it did not ask about that very call.
-    pub fn steer<T>(
+    /// Runs `enqueue`, and has NCCL make that call as `choice` says, or in its own way if there is no choice. This also
+    /// returns NCCL's estimates, which are all unavailable if NCCL did not ask the plugin about that very call.
+    pub fn apply_choice<T>(
         self,
         comm: Comm,
-        question: Question,
+        query: Query,
         choice: Option<Choice>,
         enqueue: impl FnOnce() -> T,
     ) -> (T, Costs) {
         let power = |coordinate: fn(Choice) -> u8| {
-            let logarithm = choice.filter(|choice| choice.method < ADJUSTABLE).map(coordinate);
+            let logarithm = choice.filter(|choice| choice.method < ADJUSTABLE_METHODS).map(coordinate);
             logarithm.and_then(Choice::power).unwrap_or(0)
         };
         let (channels, chunk) = (power(|choice| choice.depth) as c_int, power(|choice| choice.segment));
         let method = choice.map_or(usize::MAX, |choice| choice.method.into());
         let mut costs = [-1.0; _];
-        // SAFETY: both take the communicator as a mere number, and the second writes at most the costs.
+        // SAFETY: neither function dereferences the communicator, and `withdraw` writes only to `costs`.
         let outcome = unsafe {
-            (self.order)(comm, question.function, question.bytes, method, channels, chunk);
+            (self.order)(comm, query.function, query.bytes, method, channels, chunk);
             let outcome = enqueue();
             (self.withdraw)(comm, &mut costs);
             outcome
@@ -120,16 +127,16 @@ impl Plugin {
     }
 }
 
-/// NCCL's own pick comes first. `None` if there are no estimates.
+/// The search space for a case with these estimates, or `None` if there are none. NCCL's own pick comes first.
 pub(super) fn space(costs: &Costs, release: (i32, i32)) -> Option<Space> {
     let cost = |number: u8| u32::try_from(costs[usize::from(number)]).map(f32::from_bits);
     let mut ranked: Vec<_> = (0..METHODS.len() as u8).filter_map(|number| Some((number, cost(number).ok()?))).collect();
     ranked.sort_by(|one, other| one.1.total_cmp(&other.1));
     let &(method, least) = ranked.first()?;
-    let hopeful = ranked.into_iter().filter(|&(_, cost)| cost <= HOPELESS * least).take(MOST_METHODS);
-    let describe = |(number, _)| Method::new(number, METHODS[usize::from(number)], number < ADJUSTABLE);
+    let candidates = ranked.into_iter().filter(|&(_, cost)| cost <= MAX_COST_RATIO * least).take(MAX_METHODS);
+    let describe = |(number, _)| Method::new(number, METHODS[usize::from(number)], number < ADJUSTABLE_METHODS);
     Some(Space {
-        methods: hopeful.map(describe).collect(),
+        methods: candidates.map(describe).collect(),
         segments: if release >= (2, 30) { 15..=21 } else { Choice::UNSET..=Choice::UNSET },
         depths: 0..=6,
         may_stream_result: false,

@@ -1,56 +1,70 @@
-//! The search for one case. A *heat* times a few choices, one after another. The first settles how a large result is
-//! stored, which gains the most for the fewest calls. The next has every method, and if two come close they meet again at
-//! more length. The rest descend from the best method, and from a close second, a step in one coordinate at a time.
+//! The search for the fastest choice for one case.
 //!
-//! It moves on by counting calls and by the times given to [`Search::conclude`], never by its own clock. Ranks that make
-//! the same calls and agree on those times therefore always make the same choice.
+//! A *trial* times a few candidates, one after another. A *sweep* is a series of trials. Its first decides how a large
+//! result is stored, which gains the most for the fewest calls. The next compares every method, and if two come close,
+//! a longer one breaks the tie. The rest descend from the best method, and from a close second, by a step in one
+//! coordinate at a time. Between sweeps, a *check* times the choice in use now and then.
+//!
+//! A search advances by counting calls and by the times that [`Search::conclude`] finds, never by its own clock. Ranks
+//! that make the same calls and agree on those times therefore always make the same choice.
 
-use super::LATENCY_BYTES;
 use super::space::Space;
 use crate::comm::tuning::Choice;
 use crate::types::signature::checksum;
 
-const MOST_ENTRANTS: usize = 8;
-const MOST_SAMPLES: usize = 5;
-const MOST_STEPS: u32 = 6;
-/// The first calls also pay for page faults and for opening links.
-const UNTIMED_AT_FIRST: u32 = 2;
+/// Starting a call is taken to cost as much as moving this many bytes. That lets the times of calls of different sizes
+/// in one class be compared.
+pub(super) const LATENCY_BYTES: u128 = 32 << 10;
+const MAX_CANDIDATES: usize = 8;
+const MAX_SAMPLES: usize = 5;
+const MAX_DESCENT_STEPS: u32 = 6;
+/// The first calls are not timed, since they also pay for page faults and for opening links.
+const INITIAL_UNTIMED_CALLS: u32 = 2;
 /// A method that leaves its data in a shared cache takes this many calls to reach its full speed.
-const DUEL_WARM_UPS: usize = 8;
+const TIE_BREAK_WARM_UPS: usize = 8;
 /// The choice in use is timed again after about this many nanoseconds of calls.
-const CHECK_EVERY: u64 = 10_000_000;
-/// Checks and trials wait until the calls have taken this many times what the last one lost. Trials are repeated without
-/// any drift, since some changes help only the other choices.
-const THRIFT: u64 = 150;
-const SOONEST_RETRIAL: u64 = 256;
+const CHECK_INTERVAL_NANOS: u64 = 10_000_000;
+/// A check or a sweep waits until the calls have taken this many times the overhead of the last one. Sweeps are
+/// repeated even without any drift, since some changes speed up only the choices that are not in use.
+const WORK_PER_OVERHEAD: u64 = 150;
+const MIN_CALLS_BETWEEN_SWEEPS: u64 = 256;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
+    /// Tuning is off, or there is only one choice.
     Fixed,
-    /// With the calls until the next check.
-    Settled(u32),
+    /// The best choice is used untimed. The number is the calls until the next check or sweep.
+    Steady(u32),
+    /// The best choice is timed, to see whether its time has drifted.
     Check,
+    /// Cached and streaming stores of the result are compared.
     Stores,
+    /// All methods are compared.
     Methods,
-    Duel,
-    /// With the steps so far.
+    /// The two best methods are compared again, after a longer warm-up.
+    TieBreak,
+    /// The neighbours of the best choice are compared with it. The number is the steps taken so far.
     Descent(u32),
 }
 
+/// How a search treats its choice. This follows from the setting `tune`.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Temper {
+pub(super) enum Mode {
+    /// It keeps the usual choice.
     Fixed,
-    Thrifty,
-    /// Changes with every call, whatever the times say.
+    /// It moves to the fastest choice, and keeps the overhead of searching small.
+    Adaptive,
+    /// It changes the choice with every call, whatever the times say. This is for tests.
     Restless,
 }
 
-/// How a call is timed. Its number is that of the rounds in which the ranks first wait for each other.
+/// How a call is timed. The discriminant is the number of rounds in which the ranks wait for each other before they
+/// start their clocks.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Timing {
     None,
     Rough,
-    /// A rank that waited long in the first round is asleep, and would be timed waking up.
+    /// This takes a second round, since a rank that waited long in the first is asleep, and would be timed waking up.
     Careful,
 }
 
@@ -60,55 +74,59 @@ pub(super) struct Search {
     pub best: Choice,
     is_restless: bool,
     phase: Phase,
-    /// The first is `best`.
-    entrants: [Choice; MOST_ENTRANTS],
-    entrant_count: usize,
-    /// Calls that only move the caches to their new state, and timed ones, for each entrant.
+    /// The choices that the current trial compares. The first is `best`.
+    candidates: [Choice; MAX_CANDIDATES],
+    candidate_count: usize,
+    /// The untimed calls that each candidate gets first, to bring the caches to their new state.
     warm_ups: usize,
+    /// How many times are measured for each candidate.
     samples: usize,
     /// The calls in one sample.
     stride: usize,
     /// About how many rounds between the ranks take as long as one call.
     rounds_per_call: u64,
+    /// The calls made so far in the current trial.
     calls: usize,
-    times: [u64; MOST_ENTRANTS * MOST_SAMPLES],
-    /// What `best` took when it was last compared with others, or 0.
+    times: [u64; MAX_CANDIDATES * MAX_SAMPLES],
+    /// The nanoseconds that `best` took when it was last compared with others, or 0 if that is not known.
     expected: u64,
-    /// The latency between the ranks at that time, or 0.
+    /// The latency between the ranks when the methods were last compared, or 0 if that is not known.
     latency: u64,
-    /// Checks in a row that were far from either, and how many it takes to search again.
+    /// How many checks in a row were far from `expected` or from `latency`.
     drifts: u32,
-    patience: u32,
-    /// What the current trial started from, and the nanoseconds that it has lost.
-    former: Choice,
-    lost: u64,
-    calls_until_trial: u64,
+    /// A sweep starts when `drifts` reaches this.
+    drift_limit: u32,
+    best_before_sweep: Choice,
+    /// The nanoseconds that the current sweep has lost to slower candidates and to waiting for other ranks.
+    sweep_overhead: u64,
+    calls_until_sweep: u64,
 }
 
 impl Search {
-    /// With a `known` choice, it does not begin with a trial.
-    pub fn new(space: Space, bytes: usize, temper: Temper, known: Option<Choice>) -> Self {
-        let (best, is_restless) = (known.unwrap_or(space.usual), temper == Temper::Restless);
-        // A long call washes out the caches and evens out noise by itself.
+    /// `bytes` is the shortest block of the case. Given a choice that is `known` from the tuning cache, the search
+    /// starts from that and puts off its first sweep.
+    pub fn new(space: Space, bytes: usize, mode: Mode, known: Option<Choice>) -> Self {
+        let (best, is_restless) = (known.unwrap_or(space.usual), mode == Mode::Restless);
+        // A long call flushes the caches and evens out noise by itself.
         let (warm_ups, samples) = match bytes >> 20 {
             _ if is_restless => (0, 1),
             32.. => (0, 1),
             8.. => (1, 3),
-            // These fit a shared cache, which takes some calls to fill.
+            // These sizes fit a shared cache, which takes some calls to fill.
             2.. => (3, 3),
-            _ => (((512 << 10) / bytes.max(1)).clamp(2, 8), MOST_SAMPLES),
+            _ => (((512 << 10) / bytes.max(1)).clamp(2, 8), MAX_SAMPLES),
         };
-        let phase = match temper == Temper::Fixed || !space.has_alternatives() {
+        let phase = match mode == Mode::Fixed || !space.has_alternatives() {
             true => Phase::Fixed,
-            false => Phase::Settled(if samples == 1 { 1 } else { UNTIMED_AT_FIRST }),
+            false => Phase::Steady(if samples == 1 { 1 } else { INITIAL_UNTIMED_CALLS }),
         };
         Self {
             space,
             best,
             is_restless,
             phase,
-            entrants: [best; _],
-            entrant_count: 1,
+            candidates: [best; _],
+            candidate_count: 1,
             warm_ups,
             samples,
             stride: 1,
@@ -118,22 +136,24 @@ impl Search {
             expected: 0,
             latency: 0,
             drifts: 0,
-            patience: 2,
-            former: best,
-            lost: 0,
-            calls_until_trial: if known.is_some() && !is_restless { 4 * SOONEST_RETRIAL } else { 0 },
+            drift_limit: 2,
+            best_before_sweep: best,
+            sweep_overhead: 0,
+            calls_until_sweep: if known.is_some() && !is_restless { 4 * MIN_CALLS_BETWEEN_SWEEPS } else { 0 },
         }
     }
 
-    /// For transfers, whose ranks cannot wait for each other or agree. Two ranks that exchange take turns at being ahead,
-    /// so a sample is several calls, and the one that follows the other's choice does so a call late.
-    pub fn alone(self) -> Self {
+    /// Adapts the search to sends and receives, whose ranks cannot wait for each other or agree on times. Two ranks
+    /// that exchange alternate in being ahead, so a sample is an even number of calls. A rank that copies its peer's
+    /// choice does so one call late, so there is one more warm-up.
+    pub fn for_transfers(self) -> Self {
         let (stride, warm_ups) = (self.warm_ups.next_multiple_of(2).max(2), self.warm_ups + 1);
         if self.is_restless { self } else { Self { stride, warm_ups, ..self } }
     }
 
-    /// A device has no caches to warm, but the first use of an algorithm connects it.
-    pub fn on_device(self) -> Self {
+    /// Adapts the search to a device. That has no caches to warm, but the first use of an algorithm sets up its
+    /// connections.
+    pub fn for_device(self) -> Self {
         if self.is_restless { self } else { Self { warm_ups: 1, samples: 3, ..self } }
     }
 
@@ -143,136 +163,148 @@ impl Search {
 
     /// The choice for the next call, and how that call is to be timed.
     #[inline]
-    pub fn turn(&self) -> (Choice, Timing) {
+    pub fn next_call(&self) -> (Choice, Timing) {
         match self.phase {
-            Phase::Fixed | Phase::Settled(_) => (self.best, Timing::None),
-            _ => match self.place() {
-                Ok((entrant, _)) => {
-                    (self.entrants[entrant], if self.is_routine() { Timing::Rough } else { Timing::Careful })
+            Phase::Fixed | Phase::Steady(_) => (self.best, Timing::None),
+            _ => match self.position() {
+                Ok((candidate, _)) => {
+                    (self.candidates[candidate], if self.is_routine_check() { Timing::Rough } else { Timing::Careful })
                 }
-                Err(entrant) => (self.entrants[entrant], Timing::None),
+                Err(candidate) => (self.candidates[candidate], Timing::None),
             },
         }
     }
 
-    /// Whether this is a check with nothing to suspect.
-    fn is_routine(&self) -> bool {
+    /// Whether a check is under way for which there is a time to expect, and the last check found no drift.
+    fn is_routine_check(&self) -> bool {
         self.phase == Phase::Check && self.drifts == 0 && self.expected != 0
     }
 
     fn samples(&self) -> usize {
-        if self.is_routine() { 1 } else { self.samples }
+        if self.is_routine_check() { 1 } else { self.samples }
     }
 
-    /// The entrant of the next call, with the number of its sample unless it is a warm-up.
-    fn place(&self) -> Result<(usize, usize), usize> {
-        let (entrant, call) = (self.calls / self.calls_each(), self.calls % self.calls_each());
-        let timed = call.checked_sub(self.calls_each() - self.samples() * self.stride);
-        timed.map(|call| (entrant, call / self.stride)).ok_or(entrant)
+    /// The candidate for the next call and the number of its sample, or for a warm-up, `Err` with the candidate.
+    fn position(&self) -> Result<(usize, usize), usize> {
+        let (candidate, call) = (self.calls / self.calls_per_candidate(), self.calls % self.calls_per_candidate());
+        let timed = call.checked_sub(self.calls_per_candidate() - self.samples() * self.stride);
+        timed.map(|call| (candidate, call / self.stride)).ok_or(candidate)
     }
 
-    fn calls_each(&self) -> usize {
+    fn calls_per_candidate(&self) -> usize {
         let warm_ups = match self.phase {
             Phase::Check => 0,
-            Phase::Duel => self.warm_ups.max(DUEL_WARM_UPS),
+            Phase::TieBreak => self.warm_ups.max(TIE_BREAK_WARM_UPS),
             _ => self.warm_ups,
         };
         self.samples() * self.stride + warm_ups
     }
 
-    /// Counts a call. If this returns times, each has to become the longest of all ranks', and `conclude` be called.
+    /// Counts a call that took `nanos`. At the end of a trial this returns its times. The caller then has to replace
+    /// each by its maximum over the ranks, and call [`conclude`](Self::conclude).
     #[inline]
     pub fn record(&mut self, nanos: u64) -> Option<&mut [u64]> {
         match &mut self.phase {
             Phase::Fixed => None,
-            Phase::Settled(left @ 2..) => {
+            Phase::Steady(left @ 2..) => {
                 *left -= 1;
                 None
             }
-            _ => self.record_in_heat(nanos),
+            _ => self.record_in_trial(nanos),
         }
     }
 
     #[inline(never)]
-    fn record_in_heat(&mut self, nanos: u64) -> Option<&mut [u64]> {
-        if let Phase::Settled(_) = self.phase {
-            match self.calls_until_trial {
-                0 => self.begin_trial(),
-                _ => self.begin(Phase::Check, [self.best; _], 1),
+    fn record_in_trial(&mut self, nanos: u64) -> Option<&mut [u64]> {
+        if let Phase::Steady(_) = self.phase {
+            match self.calls_until_sweep {
+                0 => self.begin_sweep(),
+                _ => self.begin_trial(Phase::Check, [self.best; _], 1),
             }
             return None;
         }
-        let place = self.place();
+        let position = self.position();
         self.calls += 1;
-        let (entrant, sample) = place.ok()?;
-        self.times[entrant * self.samples + sample] += (nanos / self.stride as u64).max(1);
-        let is_over = self.calls == self.entrant_count * self.calls_each();
+        let (candidate, sample) = position.ok()?;
+        self.times[candidate * self.samples + sample] += (nanos / self.stride as u64).max(1);
+        let is_over = self.calls == self.candidate_count * self.calls_per_candidate();
         is_over.then(|| self.times())
     }
 
     pub fn times(&mut self) -> &mut [u64] {
-        let count = self.entrant_count * self.samples();
+        let count = self.candidate_count * self.samples();
         &mut self.times[..count]
     }
 
-    fn begin(&mut self, phase: Phase, entrants: [Choice; MOST_ENTRANTS], count: usize) {
-        (self.phase, self.entrants, self.entrant_count, self.calls) = (phase, entrants, count, 0);
+    fn begin_trial(&mut self, phase: Phase, candidates: [Choice; MAX_CANDIDATES], count: usize) {
+        (self.phase, self.candidates, self.candidate_count, self.calls) = (phase, candidates, count, 0);
         self.times.fill(0);
     }
 
-    /// `best`, and as many of the others as there is room for.
-    fn field(&self, others: impl Iterator<Item = Choice>) -> ([Choice; MOST_ENTRANTS], usize) {
-        let (mut entrants, mut count) = ([self.best; _], 1);
-        for choice in others.filter(|&choice| choice != self.best).take(MOST_ENTRANTS - 1) {
-            entrants[count] = choice;
+    /// Lists `best` and as many of `others` as fit, and returns the list with its length.
+    fn candidates_with(&self, others: impl Iterator<Item = Choice>) -> ([Choice; MAX_CANDIDATES], usize) {
+        let (mut candidates, mut count) = ([self.best; _], 1);
+        for choice in others.filter(|&choice| choice != self.best).take(MAX_CANDIDATES - 1) {
+            candidates[count] = choice;
             count += 1;
         }
-        (entrants, count)
+        (candidates, count)
     }
 
-    fn begin_trial(&mut self) {
-        (self.former, self.lost) = (self.best, 0);
-        // A call that is timed only once is too long for another heat.
+    fn begin_sweep(&mut self) {
+        (self.best_before_sweep, self.sweep_overhead) = (self.best, 0);
+        // A call that is timed only once takes too long to spend a trial on its stores.
         if self.space.may_stream_result && (self.samples > 1 || self.is_restless) {
             let flipped = Choice { streams_result: !self.best.streams_result, ..self.best };
-            let (entrants, count) = self.field([flipped].into_iter());
-            self.begin(Phase::Stores, entrants, count);
+            let (candidates, count) = self.candidates_with([flipped].into_iter());
+            self.begin_trial(Phase::Stores, candidates, count);
         } else {
             self.compare_methods();
         }
     }
 
     fn compare_methods(&mut self) {
-        let (entrants, count) = self.field(self.space.rivals(self.best));
-        if count > 1 { self.begin(Phase::Methods, entrants, count) } else { self.descend(0, self.best, None) }
+        let (candidates, count) = self.candidates_with(self.space.other_methods(self.best));
+        if count > 1 { self.begin_trial(Phase::Methods, candidates, count) } else { self.descend(0, self.best, None) }
     }
 
-    /// `left` is the choice that the last step came from.
-    fn descend(&mut self, steps: u32, left: Choice, runner_up: Option<Choice>) {
+    /// Starts a trial of the neighbours of `best` and of `runner_up`, or ends the sweep. It leaves out `previous`, the
+    /// choice that the last step came from.
+    fn descend(&mut self, steps: u32, previous: Choice, runner_up: Option<Choice>) {
         let starts = [Some(self.best), runner_up].into_iter().flatten();
-        let (entrants, count) =
-            self.field(starts.flat_map(|start| self.space.neighbours(start)).filter(|&choice| choice != left));
-        if count > 1 && steps < MOST_STEPS { self.begin(Phase::Descent(steps), entrants, count) } else { self.settle() }
+        let (candidates, count) = self.candidates_with(
+            starts.flat_map(|start| self.space.neighbours(start)).filter(|&choice| choice != previous),
+        );
+        if count > 1 && steps < MAX_DESCENT_STEPS {
+            self.begin_trial(Phase::Descent(steps), candidates, count)
+        } else {
+            self.end_sweep()
+        }
     }
 
-    fn settle(&mut self) {
-        // Drift that changes nothing is noise, of which a shared machine has much.
-        self.patience = if self.best == self.former && self.drifts > 0 { (2 * self.patience).min(16) } else { 2 };
+    fn end_sweep(&mut self) {
+        // If a sweep that drift started changes nothing, the drift was noise, of which a shared machine has much.
+        self.drift_limit =
+            if self.best == self.best_before_sweep && self.drifts > 0 { (2 * self.drift_limit).min(16) } else { 2 };
         self.drifts = 0;
-        let earned = THRIFT.saturating_mul(self.lost) / self.expected.max(1);
-        self.calls_until_trial = earned.max(SOONEST_RETRIAL);
-        if self.is_restless { self.begin_trial() } else { self.rest(self.expected) }
+        let amortising_calls = WORK_PER_OVERHEAD.saturating_mul(self.sweep_overhead) / self.expected.max(1);
+        self.calls_until_sweep = amortising_calls.max(MIN_CALLS_BETWEEN_SWEEPS);
+        if self.is_restless { self.begin_sweep() } else { self.schedule_check(self.expected) }
     }
 
-    fn rest(&mut self, nanos: u64) {
+    /// Stops timing calls until the next check. `nanos` is what one call takes.
+    fn schedule_check(&mut self, nanos: u64) {
         // A routine check takes two rounds.
-        let calls = (CHECK_EVERY / nanos.max(1)).clamp((2 * THRIFT / self.rounds_per_call).max(8), 2048);
-        self.calls_until_trial = self.calls_until_trial.saturating_sub(calls);
-        self.phase = Phase::Settled(calls as u32);
+        let calls =
+            (CHECK_INTERVAL_NANOS / nanos.max(1)).clamp((2 * WORK_PER_OVERHEAD / self.rounds_per_call).max(8), 2048);
+        self.calls_until_sweep = self.calls_until_sweep.saturating_sub(calls);
+        self.phase = Phase::Steady(calls as u32);
     }
 
+    /// Ends a trial or a check whose [`times`](Self::times) are final, and moves to the next phase. `latency` is that
+    /// between the ranks, or 0 if it is not measured.
     pub fn conclude(&mut self, latency: u64) {
-        let (mut medians, count, samples) = ([0; MOST_ENTRANTS], self.entrant_count, self.samples());
+        let (mut medians, count, samples) = ([0; MAX_CANDIDATES], self.candidate_count, self.samples());
         for (median, times) in medians.iter_mut().zip(self.times.chunks_exact_mut(samples)).take(count) {
             times.sort_unstable();
             *median = times[times.len() / 2];
@@ -285,37 +317,44 @@ impl Search {
         let margin = medians[0] / if self.samples == 1 { 12 } else { 32 };
         let winner = match self.is_restless {
             true => checksum(medians.iter().copied()) as usize % count,
-            false => {
-                (1..count).min_by_key(|&at| medians[at]).filter(|&at| medians[at] < medians[0] - margin).unwrap_or(0)
-            }
+            false => (1..count)
+                .min_by_key(|&index| medians[index])
+                .filter(|&index| medians[index] < medians[0] - margin)
+                .unwrap_or(0),
         };
-        let (left, won) = (self.best, medians[winner]);
-        let losses = medians.iter().fold(0u64, |sum, median| sum.saturating_add(median.saturating_sub(won)));
-        let waits = won.saturating_mul(2 * (count * samples) as u64 + 1) / self.rounds_per_call;
-        self.lost = self.lost.saturating_add(losses.saturating_mul(self.calls_each() as u64)).saturating_add(waits);
-        (self.best, self.expected) = (self.entrants[winner], won);
-        // A move during the descent has to show at the next check, since the methods were compared before it.
+        let (previous, best_time) = (self.best, medians[winner]);
+        let losses = medians.iter().fold(0u64, |sum, median| sum.saturating_add(median.saturating_sub(best_time)));
+        let waits = best_time.saturating_mul(2 * (count * samples) as u64 + 1) / self.rounds_per_call;
+        self.sweep_overhead = self
+            .sweep_overhead
+            .saturating_add(losses.saturating_mul(self.calls_per_candidate() as u64))
+            .saturating_add(waits);
+        (self.best, self.expected) = (self.candidates[winner], best_time);
+        // The descent leaves the latency alone. A change during it has to show at the next check, since the methods
+        // were compared before that change.
         if matches!(self.phase, Phase::Methods) || self.space.methods.len() == 1 {
             self.latency = latency;
         }
         match self.phase {
             Phase::Stores => self.compare_methods(),
-            Phase::Descent(_) if winner == 0 || self.is_restless => self.settle(),
-            Phase::Descent(steps) => self.descend(steps + 1, left, None),
+            Phase::Descent(_) if winner == 0 || self.is_restless => self.end_sweep(),
+            Phase::Descent(steps) => self.descend(steps + 1, previous, None),
             _ => {
-                let second = (0..count).filter(|&at| at != winner).min_by_key(|&at| medians[at]);
-                let within = |share: u64| {
-                    second.filter(|&at| medians[at].saturating_sub(won) < won / share).map(|at| self.entrants[at])
+                let second = (0..count).filter(|&index| index != winner).min_by_key(|&index| medians[index]);
+                let within = |divisor: u64| {
+                    second
+                        .filter(|&index| medians[index].saturating_sub(best_time) < best_time / divisor)
+                        .map(|index| self.candidates[index])
                 };
                 // Calls that need at most one warm-up have no cache to fill.
-                if let Some(rival) =
+                if let Some(runner_up) =
                     within(4).filter(|_| self.phase == Phase::Methods && self.warm_ups > 1 && self.samples > 1)
                 {
-                    let (entrants, count) = self.field([rival].into_iter());
-                    return self.begin(Phase::Duel, entrants, count);
+                    let (candidates, count) = self.candidates_with([runner_up].into_iter());
+                    return self.begin_trial(Phase::TieBreak, candidates, count);
                 }
-                let share = if self.phase == Phase::Duel { 16 } else { 8 };
-                self.descend(0, self.best, within(share).filter(|_| self.samples > 1))
+                let divisor = if self.phase == Phase::TieBreak { 16 } else { 8 };
+                self.descend(0, self.best, within(divisor).filter(|_| self.samples > 1))
             }
         }
     }
@@ -328,10 +367,10 @@ impl Search {
         self.drifts =
             if ratio(nanos, self.expected) > 1.4 || ratio(latency, self.latency) > 1.8 { self.drifts + 1 } else { 0 };
         match self.drifts {
-            drifts if drifts >= self.patience => self.begin_trial(),
-            // Several times as slow, and every call that goes by costs more than looking again does.
-            1.. if nanos > 4 * self.expected => self.phase = Phase::Settled(8),
-            _ => self.rest(nanos),
+            drifts if drifts >= self.drift_limit => self.begin_sweep(),
+            // When calls have become several times as slow, each one that goes by costs more than another check does.
+            1.. if nanos > 4 * self.expected => self.phase = Phase::Steady(8),
+            _ => self.schedule_check(nanos),
         }
     }
 }

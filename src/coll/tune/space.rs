@@ -2,16 +2,20 @@
 
 use std::ops::RangeInclusive;
 
-use crate::comm::tuning::{Case, Choice, Entry};
+use crate::comm::tuning::{CacheEntry, Case, Choice};
 use crate::platform::kernels::Stores;
 
+/// One of a backend's algorithms or ways to copy, as the tuner sees it.
 #[derive(Clone, Copy)]
 pub(crate) struct Method {
+    /// The backend's number for the method, as in [`Choice::method`].
     pub number: u8,
-    /// Profiles have this, so it never changes.
+    /// Profiles store this name, so it must never change.
     pub name: &'static str,
+    /// Whether the segment length and the depth affect the method.
     pub has_segments: bool,
-    /// Some of the result goes through the cache whatever the choice says, so what other methods gain by streaming is no guide.
+    /// Whether some of the result goes through the cache whatever the choice says. What other methods gain by streaming
+    /// stores then says nothing about this one.
     pub caches_result: bool,
 }
 
@@ -21,21 +25,24 @@ impl Method {
     }
 }
 
+/// The choices that are allowed for one case. Segment lengths and depths are base-2 logarithms, as in [`Choice`].
 #[derive(Clone)]
 pub(crate) struct Space {
     pub methods: Vec<Method>,
     pub segments: RangeInclusive<u8>,
     pub depths: RangeInclusive<u8>,
     pub may_stream_result: bool,
-    /// Where a search starts, and what is used without one.
+    /// The default choice. A search starts from it, and it is used when there is no search.
     pub usual: Choice,
 }
 
 impl Space {
-    /// A smaller result is better left in the cache for the program, which no timing of ours would show.
+    /// A result of fewer bytes is better left in the cache for the program, though the time of the call would not show
+    /// that.
     const STREAMS_FROM: usize = 2 << 20;
 
-    /// The first method is the usual one. A segment that holds the whole block is the longest worth trying.
+    /// The usual choice is the first method, with `segment`. `result` is the bytes in a call's result. Segments are
+    /// limited to the shortest that holds a whole block, since longer ones change nothing.
     pub fn new(case: Case, methods: Vec<Method>, segments: RangeInclusive<u8>, segment: u8, result: usize) -> Self {
         let longest = case.class.min(*segments.end());
         let (method, segment) = (methods[0].number, segment.min(longest));
@@ -53,7 +60,7 @@ impl Space {
         }
     }
 
-    /// One method, with one length of segment.
+    /// Makes a space with a single choice.
     pub fn fixed(method: Method, segment: u8) -> Self {
         let usual = Choice { method: method.number, segment, ..Choice::default() };
         Self { methods: vec![method], segments: segment..=segment, depths: 0..=0, may_stream_result: false, usual }
@@ -63,15 +70,15 @@ impl Space {
         self.methods.iter().find(|method| method.number == choice.method)
     }
 
-    /// `None` for an entry outside this space. That was made under other settings, which may have allowed another order
-    /// of reduction.
-    pub fn choice_from(&self, Entry { method, choice }: Entry) -> Option<Choice> {
+    /// Returns `None` for an entry outside this space. Such an entry was made under other settings, which may have
+    /// allowed another order of reduction.
+    pub fn choice_from(&self, CacheEntry { method, choice }: CacheEntry) -> Option<Choice> {
         let method = self.methods.iter().find(|known| known.name == method)?.number;
         Some(Choice { method, ..choice }).filter(|&choice| self.contains(choice))
     }
 
-    pub fn entry_for(&self, choice: Choice) -> Option<Entry> {
-        self.method(choice).map(|method| Entry { method: method.name.into(), choice })
+    pub fn entry_for(&self, choice: Choice) -> Option<CacheEntry> {
+        self.method(choice).map(|method| CacheEntry { method: method.name.into(), choice })
     }
 
     pub fn contains(&self, choice: Choice) -> bool {
@@ -81,23 +88,23 @@ impl Space {
             && (self.may_stream_result || !choice.streams_result)
     }
 
-    /// Each method, with as much of this choice as suits it.
-    pub fn rivals(&self, of: Choice) -> impl Iterator<Item = Choice> {
-        self.methods.iter().filter(move |method| method.number != of.method).map(move |method| Choice {
+    /// A choice for each method but that of `base`, which keeps as much of `base` as suits the method.
+    pub fn other_methods(&self, base: Choice) -> impl Iterator<Item = Choice> {
+        self.methods.iter().filter(move |method| method.number != base.method).map(move |method| Choice {
             method: method.number,
-            streams_result: if method.caches_result { self.usual.streams_result } else { of.streams_result },
-            ..of
+            streams_result: if method.caches_result { self.usual.streams_result } else { base.streams_result },
+            ..base
         })
     }
 
-    /// The choices that differ from this one by a step in one coordinate.
-    pub fn neighbours(&self, of: Choice) -> impl Iterator<Item = Choice> {
-        let has_segments = self.method(of).is_some_and(|method| method.has_segments);
-        let segments = steps(of.segment, &self.segments).map(|segment| Choice { segment, ..of });
-        let depths = steps(of.depth, &self.depths).map(|depth| Choice { depth, ..of });
-        let flipped = Choice { streams_result: !of.streams_result, ..of };
+    /// The choices that differ from `base` by a step in one coordinate.
+    pub fn neighbours(&self, base: Choice) -> impl Iterator<Item = Choice> {
+        let has_segments = self.method(base).is_some_and(|method| method.has_segments);
+        let segments = steps(base.segment, &self.segments).map(|segment| Choice { segment, ..base });
+        let depths = steps(base.depth, &self.depths).map(|depth| Choice { depth, ..base });
+        let flipped = Choice { streams_result: !base.streams_result, ..base };
         let adjusted = segments.into_iter().chain(depths).filter(move |_| has_segments);
-        adjusted.chain([flipped]).filter(move |&choice| choice != of && self.contains(choice))
+        adjusted.chain([flipped]).filter(move |&choice| choice != base && self.contains(choice))
     }
 
     pub fn has_alternatives(&self) -> bool {
@@ -105,7 +112,8 @@ impl Space {
     }
 }
 
-/// A value that was left to the vendor may be anywhere, so from there the steps are to two places far apart.
+/// The two values to try after `from`. A value that was left to the vendor's library may be anywhere in the range, so
+/// the steps from it go to two values far apart.
 fn steps(from: u8, range: &RangeInclusive<u8>) -> [u8; 2] {
     let third = (range.end() - range.start()) / 3;
     match from {

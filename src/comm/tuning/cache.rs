@@ -9,43 +9,44 @@ use serde::{Deserialize, Serialize};
 use super::choice::{Case, Choice};
 use crate::platform::sync::lock;
 
-/// What a profile is for.
+/// The backend, hardware and placement of ranks that a profile is valid for.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(super) struct Identity {
+pub(super) struct ProfileKey {
     pub backend: String,
-    /// Rank 0's.
+    /// A description of rank 0's hardware.
     pub hardware: String,
     /// For each rank, the lowest rank on its host.
     pub hosts: Vec<usize>,
 }
 
-/// A choice, with its method by name.
+/// A choice, with the name of its method.
 #[derive(Clone)]
-pub(crate) struct Entry {
+pub(crate) struct CacheEntry {
     pub method: Cow<'static, str>,
-    /// But for its method, whose number means nothing outside a space.
+    /// Its `method` is to be ignored, since a method's number means nothing outside a search space.
     pub choice: Choice,
 }
 
 #[derive(Default)]
 pub(crate) struct TuningCache {
-    /// With a digest of all ranks' hardware. Set once the group has connected.
-    pub(super) identity: OnceLock<(Identity, String)>,
-    /// `None` for a search with no result yet.
-    pub(super) entries: Mutex<HashMap<Case, Option<Entry>>>,
+    /// The key of the group's profile, and a digest of all ranks' hardware. They are set once the group has connected.
+    pub(super) key: OnceLock<(ProfileKey, String)>,
+    /// The entry is `None` for a case whose search has no result yet.
+    pub(super) entries: Mutex<HashMap<Case, Option<CacheEntry>>>,
 }
 
 impl TuningCache {
-    pub fn get(&self, case: Case) -> Option<Entry> {
+    pub fn get(&self, case: Case) -> Option<CacheEntry> {
         lock(&self.entries).get(&case)?.clone()
     }
 
-    /// Adds an empty entry ahead of time, so that [`note`](Self::note) allocates nothing.
-    pub fn make_room(&self, case: Case) {
+    /// Adds an empty entry ahead of time, so that [`update`](Self::update) allocates nothing.
+    pub fn reserve(&self, case: Case) {
         lock(&self.entries).entry(case).or_default();
     }
 
-    pub fn note(&self, case: Case, entry: Option<Entry>) {
+    /// Replaces the entry of a case, if the case has one.
+    pub fn update(&self, case: Case, entry: Option<CacheEntry>) {
         lock(&self.entries).entry(case).and_modify(|known| *known = entry);
     }
 }

@@ -8,10 +8,9 @@ use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-
 use strum::VariantArray;
 
-use super::cache::{Entry, Identity, TuningCache};
+use super::cache::{CacheEntry, ProfileKey, TuningCache};
 use super::choice::{Case, Choice, Kind};
 use crate::group::context::Context;
 use crate::platform::os::{files, machine};
@@ -23,7 +22,7 @@ use crate::types::operation::Operation;
 const FORMAT: &str = "anyccl-profile";
 const VERSION: u32 = 1;
 const MAX_BYTES: u64 = 1 << 20;
-/// With names this short, they fit one exchange.
+/// This many choices, with names of up to [`MAX_NAME`] bytes, fit one exchange between the ranks.
 const MAX_CHOICES: usize = 600;
 const MAX_NAME: usize = 20;
 
@@ -33,18 +32,19 @@ fn digest(text: &str) -> String {
     Sha256::digest(text)[..8].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-impl Identity {
+impl ProfileKey {
     fn new(backend: &str, hosts: &[usize]) -> Self {
         Self { backend: backend.into(), hardware: HARDWARE.clone(), hosts: hosts.to_vec() }
     }
 
     fn path(&self, folder: &Path) -> PathBuf {
         let hosts: Vec<_> = self.hosts.iter().map(usize::to_string).collect();
-        let key = digest(&format!("{}/{}", self.hardware, hosts.join(",")));
-        folder.join(format!("{}-{}-{key}.json", self.backend, hosts.len()))
+        let hash = digest(&format!("{}/{}", self.hardware, hosts.join(",")));
+        folder.join(format!("{}-{}-{hash}.json", self.backend, hosts.len()))
     }
 }
 
+/// The fields that every version of the format has. They are checked before the rest is parsed.
 #[derive(Deserialize)]
 struct Preamble {
     format: String,
@@ -52,34 +52,36 @@ struct Preamble {
 }
 
 #[derive(Serialize, Deserialize)]
-struct File {
+struct ProfileFile {
     format: String,
     version: u32,
     #[serde(flatten)]
-    identity: Identity,
+    key: ProfileKey,
     /// A digest of every kind of hardware in the group.
     all_hardware: String,
-    choices: Vec<Line>,
+    choices: Vec<StoredChoice>,
 }
 
+/// One case and its choice, as a profile spells them.
 #[derive(Serialize, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
-struct Line {
+struct StoredChoice {
     operation: String,
     kind: String,
-    /// Of the longest block. The line holds for up to twice as many.
+    /// The choice holds for calls whose longest block has at least this many bytes, and fewer than twice as many.
     from_bytes: usize,
     method: String,
-    /// These two are null where they are left to NCCL.
+    /// This and `depth` are null where they are left to NCCL.
     segment_bytes: Option<usize>,
     depth: Option<usize>,
     streams_result: bool,
 }
 
-/// A line as it is exchanged.
-type Packed = (u8, u8, u8, String, u8, u8, bool);
+/// A [`StoredChoice`] as it is sent to other ranks: operation, kind, class, method, segment, depth and
+/// `streams_result`.
+type PackedChoice = (u8, u8, u8, String, u8, u8, bool);
 
-impl Line {
-    fn pack(self) -> std::result::Result<Packed, String> {
+impl StoredChoice {
+    fn pack(self) -> std::result::Result<PackedChoice, String> {
         let operation = self.operation.parse::<Operation>().map_err(|expected| format!("an operation: {expected}"))?;
         let case = Case::new(
             operation,
@@ -90,7 +92,7 @@ impl Line {
             || [self.segment_bytes, self.depth].iter().flatten().any(|size| !size.is_power_of_two())
             || self.method.len() > MAX_NAME
         {
-            return Err("a choice has a size that is no power of two, or too long a method".into());
+            return Err("a choice has a size that is not a power of two, or too long a method name".into());
         }
         let [segment, depth] =
             [self.segment_bytes, self.depth].map(|size| size.map_or(Choice::UNSET, |size| size.ilog2() as u8));
@@ -98,83 +100,80 @@ impl Line {
     }
 }
 
-fn parse(text: &[u8]) -> std::result::Result<(Identity, String, Vec<Packed>), String> {
+/// Returns a profile's key, its digest of all ranks' hardware and its choices, or the reason why it is invalid.
+fn parse(text: &[u8]) -> std::result::Result<(ProfileKey, String, Vec<PackedChoice>), String> {
     let Preamble { format, version } = serde_json::from_slice(text).map_err(|cause| cause.to_string())?;
     if (format.as_str(), version) != (FORMAT, VERSION) {
         return Err(format!("it is version {version} of its format; expected version {VERSION} of {FORMAT}"));
     }
-    let File { identity, all_hardware, choices, .. } =
+    let ProfileFile { key, all_hardware, choices, .. } =
         serde_json::from_slice(text).map_err(|cause| cause.to_string())?;
     if choices.len() > MAX_CHOICES || all_hardware.len() > MAX_NAME {
         return Err(format!("it has over {MAX_CHOICES} choices, or too long a digest"));
     }
-    Ok((identity, all_hardware, choices.into_iter().map(Line::pack).collect::<std::result::Result<_, _>>()?))
+    Ok((key, all_hardware, choices.into_iter().map(StoredChoice::pack).collect::<std::result::Result<_, _>>()?))
 }
 
 fn warn(path: &Path, reason: &str) {
     tracing::warn!("the profile {} is ignored: {reason}; run `anyccl tune` again", path.display());
 }
 
-/// What a rank brings to the group's last exchange.
+/// What each rank sends to the others in [`open`]. Only rank 0 has a profile to send.
 #[derive(Default, Serialize, Deserialize)]
 struct Contribution {
     hardware: String,
-    profile: Option<(String, Vec<Packed>)>,
+    profile: Option<(String, Vec<PackedChoice>)>,
 }
 
 impl Contribution {
-    /// With a folder, it reads the profile there, if there is one.
-    fn new(identity: &Identity, folder: Option<&Path>) -> Self {
+    /// Reads the profile for `key`, if a folder is given and has one.
+    fn new(key: &ProfileKey, folder: Option<&Path>) -> Self {
         let read = |path: PathBuf| {
             let text = match fs::metadata(&path) {
                 Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return None,
-                // Such as another user's home folder.
+                // The folder may be in another user's home, which deserves no warning.
                 Err(cause) if cause.kind() == ErrorKind::PermissionDenied => return None,
                 Ok(found) if !found.is_file() || found.len() > MAX_BYTES => {
-                    Err("it is no file of at most 1 MiB".into())
+                    Err("it is not a file of at most 1 MiB".into())
                 }
                 _ => fs::read(&path).map_err(|cause| cause.to_string()),
             };
-            let fitting = text.and_then(|text| parse(&text)).and_then(|(theirs, all_hardware, choices)| {
-                (theirs == *identity)
-                    .then_some((all_hardware, choices))
-                    .ok_or("it is for another machine or layout".into())
+            let matching = text.and_then(|text| parse(&text)).and_then(|(theirs, all_hardware, choices)| {
+                (theirs == *key).then_some((all_hardware, choices)).ok_or("it is for another machine or layout".into())
             });
-            fitting.inspect_err(|reason| warn(&path, reason)).ok()
+            matching.inspect_err(|reason| warn(&path, reason)).ok()
         };
-        Self { hardware: digest(&HARDWARE), profile: folder.map(|folder| identity.path(folder)).and_then(read) }
+        Self { hardware: digest(&HARDWARE), profile: folder.map(|folder| key.path(folder)).and_then(read) }
     }
 }
 
 /// Fills the cache from the group's profile, if it has one. All ranks call it together, as the last step of connecting.
 pub(crate) fn open(cache: &TuningCache, context: &Context) -> Result<()> {
     let control = context.control();
-    let identity = Identity::new(context.backend(), &control.hosts);
+    let key = ProfileKey::new(context.backend(), &control.hosts);
     let folder = control.node.profile_dir.as_deref().filter(|_| context.rank() == 0);
-    let mut contributions = context.agree(Ok(Contribution::new(&identity, folder)))?;
+    let mut contributions = context.agree(Ok(Contribution::new(&key, folder)))?;
     let kinds: BTreeSet<_> = contributions.iter().map(|theirs| theirs.hardware.as_str()).collect();
     let all_hardware = digest(&Vec::from_iter(kinds).join(","));
     match contributions.first_mut().and_then(|first| first.profile.take()) {
         Some((theirs, choices)) if theirs == all_hardware => {
             lock(&cache.entries).extend(choices.into_iter().filter_map(unpack))
         }
-        Some(_) => {
-            folder.into_iter().for_each(|folder| warn(&identity.path(folder), "other ranks have other hardware"))
-        }
+        Some(_) => folder.into_iter().for_each(|folder| warn(&key.path(folder), "other ranks have other hardware")),
         None => {}
     }
-    cache.identity.get_or_init(|| (identity, all_hardware));
+    cache.key.get_or_init(|| (key, all_hardware));
     Ok(())
 }
 
 /// Saves the cache as a profile in `folder`, and returns the file's path.
 pub(crate) fn write(cache: &TuningCache, folder: &Path) -> Result<PathBuf> {
-    let (identity, all_hardware) =
-        cache.identity.get().cloned().ok_or_else(|| error!(InvalidArgument, "the group is still connecting"))?;
-    let line = |(case, entry): (&Case, &Option<Entry>)| {
-        let Entry { method, choice: Choice { segment, depth, streams_result, .. } } = entry.clone()?;
+    let (key, all_hardware) =
+        cache.key.get().cloned().ok_or_else(|| error!(InvalidArgument, "the group is still connecting"))?;
+    let stored = |(case, entry): (&Case, &Option<CacheEntry>)| {
+        let CacheEntry { method, choice: Choice { segment, depth, streams_result, .. } } = entry.clone()?;
         let (operation, kind, from_bytes) = (case.operation.to_string(), case.kind.to_string(), case.least_bytes());
-        Some(Line {
+        Some(StoredChoice {
             operation,
             kind,
             from_bytes,
@@ -184,29 +183,31 @@ pub(crate) fn write(cache: &TuningCache, folder: &Path) -> Result<PathBuf> {
             streams_result,
         })
     };
-    let mut choices: Vec<_> = lock(&cache.entries).iter().filter_map(line).collect();
+    let mut choices: Vec<_> = lock(&cache.entries).iter().filter_map(stored).collect();
     choices.sort();
     choices.truncate(MAX_CHOICES);
-    let (path, format) = (identity.path(folder), FORMAT.into());
-    let text = serde_json::to_vec_pretty(&File { format, version: VERSION, identity, all_hardware, choices });
+    let (path, format) = (key.path(folder), FORMAT.into());
+    let text = serde_json::to_vec_pretty(&ProfileFile { format, version: VERSION, key, all_hardware, choices });
     let written = text.map_err(Into::into).and_then(|text| files::replace(&path, &text));
     written.or_fail(format_args!("write the profile {}", path.display())).map(|()| path)
 }
 
-fn unpack((operation, kind, class, method, segment, depth, streams_result): Packed) -> Option<(Case, Option<Entry>)> {
+fn unpack(
+    (operation, kind, class, method, segment, depth, streams_result): PackedChoice,
+) -> Option<(Case, Option<CacheEntry>)> {
     let (&operation, &kind) = Operation::ALL.get(usize::from(operation)).zip(Kind::VARIANTS.get(usize::from(kind)))?;
-    let entry = Entry { method: method.into(), choice: Choice { method: 0, segment, depth, streams_result } };
+    let entry = CacheEntry { method: method.into(), choice: Choice { method: 0, segment, depth, streams_result } };
     (usize::from(class) < Case::CLASSES).then_some((Case { operation, kind, class }, Some(entry)))
 }
 
 #[cfg(test)]
 #[test]
 fn the_sample_of_version_1_opens_whole() {
-    let (identity, all_hardware, choices) = parse(include_bytes!("../../../tests/formats/profile-v1.json")).unwrap();
-    assert_eq!(identity.path("".as_ref()), Path::new("shm-2-f0b7ef3428ff45f2.json"));
-    assert_eq!((identity.hosts, all_hardware.len()), (vec![0, 0], 16));
-    let flatten = |(case, entry): (Case, Option<Entry>)| {
-        let Entry { method, choice } = entry.unwrap();
+    let (key, all_hardware, choices) = parse(include_bytes!("../../../tests/formats/profile-v1.json")).unwrap();
+    assert_eq!(key.path("".as_ref()), Path::new("shm-2-f0b7ef3428ff45f2.json"));
+    assert_eq!((key.hosts, all_hardware.len()), (vec![0, 0], 16));
+    let flatten = |(case, entry): (Case, Option<CacheEntry>)| {
+        let CacheEntry { method, choice } = entry.unwrap();
         (case, method.into_owned(), choice.segment, choice.depth, choice.streams_result)
     };
     assert_eq!(
