@@ -1,4 +1,4 @@
-//! The executor's local steps, wherever the memory is.
+//! The executor's local steps, which are copies and reductions, and their implementation for host memory.
 
 use crate::coll::schedule::SCRATCH_BYTES;
 use crate::comm::blocks::Span;
@@ -6,9 +6,12 @@ use crate::platform::kernels::{self, Reduction, Sources, Stores, Terms};
 use crate::types::dtype::{DType, ReduceOp};
 use crate::types::error::Result;
 
-/// The unsafe methods need what [`Reduction::fold`] does, for memory of this kind, until the next `settle`.
+/// Carries out local steps in one kind of memory. A step may still be running until the next [`settle`](Self::settle).
+///
+/// The unsafe methods require of their ranges what [`Reduction::fold`] does. The ranges must be in this kind of memory,
+/// and stay valid until the next `settle`.
 pub(crate) trait Compute {
-    /// [`SCRATCH_BYTES`] bytes that start on a cache line.
+    /// Returns [`SCRATCH_BYTES`] bytes of scratch memory, aligned to a cache line.
     fn scratch(&mut self) -> *mut u8;
 
     unsafe fn copy(&mut self, to: Span, from: *const u8, stores: Stores) -> Result<()>;
@@ -29,7 +32,7 @@ pub(crate) trait Compute {
 }
 
 pub(crate) struct HostCompute {
-    /// Its pages become real only as they are used.
+    /// The system commits these pages only as they are used.
     scratch: Vec<u64>,
     sources: Sources,
 }
@@ -49,7 +52,7 @@ impl Compute for HostCompute {
 
     #[inline]
     unsafe fn copy(&mut self, to: Span, from: *const u8, stores: Stores) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises valid ranges of host memory, which are the same or disjoint.
         unsafe { kernels::copy(to.ptr, from, to.len, stores) };
         Ok(())
     }
@@ -65,7 +68,7 @@ impl Compute for HostCompute {
     ) -> Result<()> {
         let sources = self.sources.list(terms.count);
         sources.iter_mut().enumerate().for_each(|(term, source)| *source = terms.get(term));
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises valid, aligned ranges of host memory, each the same as `to` or disjoint from it.
         unsafe { Reduction::new(dtype, op).fold(to.ptr, sources, to.len, divisor, stores) };
         Ok(())
     }

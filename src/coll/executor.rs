@@ -7,25 +7,26 @@ use super::compute::Compute;
 use super::select::Selector;
 use super::{Header, Piece, Transport};
 use crate::bootstrap::config::{Algorithm, Config};
-use crate::coll::schedule::{Block, Hosts, LINE, Schedule, Step};
+use crate::coll::schedule::{Block, CACHE_LINE, Hosts, Schedule, Step};
 use crate::coll::tune::Tuner;
 use crate::comm::blocks::{Blocks, OffsetTables, Span};
 use crate::comm::call::Call;
 use crate::comm::group::Group;
 use crate::comm::tuning::Choice;
-use crate::group::context::Context;
-use crate::group::context::{CallProgress, Waiter};
+use crate::group::context::{CallProgress, Context, Waiter};
 use crate::platform::kernels::{Stores, Terms};
 use crate::types::buffer::Io;
 use crate::types::dtype::ReduceOp;
 use crate::types::error::Result;
 
+/// Makes one communicator's collectives: it chooses an algorithm for each call, and runs its schedule.
 pub(crate) struct Executor {
     selector: Selector,
     tuner: Tuner,
     runner: Runner,
 }
 
+/// Runs a call with a given choice. It keeps its lists between calls, so that a call allocates nothing.
 struct Runner {
     offsets: OffsetTables,
     radix: usize,
@@ -35,9 +36,9 @@ struct Runner {
     recvs: Vec<Piece>,
 }
 
-/// One pass of a schedule, over the same stretch of every block.
+/// The memory for one pass of a schedule, which covers the bytes `offset..offset + len` of every block.
 #[derive(Clone, Copy)]
-struct Segment<'a> {
+struct SegmentBuffers<'a> {
     input: Blocks<'a>,
     output: Blocks<'a>,
     scratch: *mut u8,
@@ -45,8 +46,8 @@ struct Segment<'a> {
     len: usize,
 }
 
-impl Segment<'_> {
-    /// The segment of a block, and the bytes in all of it.
+impl SegmentBuffers<'_> {
+    /// Returns this segment of a block, and the bytes in the whole block.
     #[inline]
     fn locate(&self, block: Block) -> (Span, usize) {
         let whole = match block {
@@ -83,7 +84,7 @@ impl Executor {
         Self { selector: Selector::new(config, context), tuner: Tuner::new(config.tune, group.tuning_cache()), runner }
     }
 
-    /// For a transport that is faster inside a host.
+    /// Enables the hierarchical schedules, for a transport that is faster inside a host.
     pub fn over_hosts(mut self, hosts: Option<Hosts>) -> Self {
         self.runner.hosts = hosts;
         self
@@ -103,28 +104,30 @@ impl Executor {
         let block = input.longest().max(output.longest());
         let (case, segments) = (selector.case(call, block), (T::SEGMENT, T::LONGEST_SEGMENT));
         let space = |runner: &Runner| selector.space(case, runner.schedule(context, call), segments);
-        // One waiter, so that the tuner's exchanges share the call's deadline.
-        let mut means = Means { transport, compute, waiter: context.waiter() };
+        // There is only one waiter, so that the tuner's exchanges share the call's deadline.
+        let mut resources = CallResources { transport, compute, waiter: context.waiter() };
         // The ranks' times could not be exchanged through a device's memory, and one rank has nothing to choose.
         if !call.place().is_host() || context.size() == 1 {
             let choice = tuner.usual(case, || space(runner));
-            // SAFETY: the caller's promise.
-            return unsafe { runner.run(&mut means, call, choice) };
+            // SAFETY: the caller promises a validated collective, and the usual choice is the same on all ranks.
+            return unsafe { runner.run(&mut resources, call, choice) };
         }
-        let longest = |(runner, means): &mut (&mut Runner, Means<'_, T, C>), times: &mut [u64]| {
+        let max_over_ranks = |(runner, resources): &mut (&mut Runner, CallResources<'_, T, C>), times: &mut [u64]| {
             let method = Algorithm::RecursiveDoubling as u8;
             let choice = Choice { method, segment: T::SEGMENT.ilog2() as u8, ..Choice::default() };
             // SAFETY: a call on a whole slice of host memory needs no validating.
-            unsafe { runner.run(means, &Call::all_reduce(Io::in_place(times), ReduceOp::Max), choice) }
+            unsafe { runner.run(resources, &Call::all_reduce(Io::in_place(times), ReduceOp::Max), choice) }
         };
-        // SAFETY: the caller's promise.
-        let carry_out =
-            |(runner, means): &mut (&mut Runner, Means<'_, T, C>), choice| unsafe { runner.run(means, call, choice) };
-        tuner.run((case, block), |parts| space(parts.0), &mut (runner, means), longest, carry_out)
+        // SAFETY: the caller promises a validated collective, and the tuner gives all ranks the same choice.
+        let run_call = |(runner, resources): &mut (&mut Runner, CallResources<'_, T, C>), choice| unsafe {
+            runner.run(resources, call, choice)
+        };
+        tuner.run((case, block), |parts| space(parts.0), &mut (runner, resources), max_over_ranks, run_call)
     }
 }
 
-struct Means<'a, T, C> {
+/// What a call uses to communicate, to compute and to wait.
+struct CallResources<'a, T, C> {
     transport: &'a mut T,
     compute: &'a mut C,
     waiter: Waiter<'a>,
@@ -152,7 +155,7 @@ impl Runner {
     /// As for [`Executor::run`]. All ranks must give the same choice.
     unsafe fn run(
         &mut self,
-        Means { transport, compute, waiter }: &mut Means<'_, impl Transport, impl Compute>,
+        CallResources { transport, compute, waiter }: &mut CallResources<'_, impl Transport, impl Compute>,
         call: &Call<'_, '_>,
         choice: Choice,
     ) -> Result<()> {
@@ -161,11 +164,13 @@ impl Runner {
         let (mut input, mut output) = self.offsets.cut(call, ranks);
         let schedule =
             schedule(context, call, Algorithm::VARIANTS[usize::from(choice.method)], self.radix, self.hosts.as_ref());
-        if let Some(blocks) = schedule.blocks() {
+        if let Some(blocks) = schedule.block_count() {
             (input, output) = (input.cut_evenly(blocks), output.cut_evenly(blocks));
         }
         let longest = input.longest().max(output.longest());
-        let len = longest.next_multiple_of(LINE).clamp(LINE, schedule.segment_limit(LINE.max(1 << choice.segment)));
+        let len = longest
+            .next_multiple_of(CACHE_LINE)
+            .clamp(CACHE_LINE, schedule.segment_limit(CACHE_LINE.max(1 << choice.segment)));
         let scratch = compute.scratch();
 
         let (signature, dtype) = (context.signature(), call.input.dtype);
@@ -177,9 +182,9 @@ impl Runner {
         let (segments, period) = (longest.div_ceil(len).max(1), schedule.period());
         let segment = |number: usize| {
             let half = if period.is_some() { number % 2 * schedule.scratch_slots() * len } else { 0 };
-            Segment { input, output, scratch: scratch.wrapping_add(half), offset: number * len, len }
+            SegmentBuffers { input, output, scratch: scratch.wrapping_add(half), offset: number * len, len }
         };
-        // The oldest segment that is under way, and its round.
+        // These are the oldest segment that is under way, and the round that it has reached.
         let (mut oldest, mut round) = (0, 0);
         while oldest < segments {
             self.steps.clear();
@@ -195,7 +200,7 @@ impl Runner {
             }
             round += 1;
             let both = [segment(oldest), segment(oldest + 1)];
-            let steps = self.steps.iter().enumerate().map(|(at, &step)| (&both[usize::from(at >= split)], step));
+            let steps = self.steps.iter().enumerate().map(|(index, &step)| (&both[usize::from(index >= split)], step));
 
             self.sends.clear();
             self.recvs.clear();
@@ -207,9 +212,10 @@ impl Runner {
                 };
                 let (span, whole) = segment.locate(block);
                 if segment.offset == 0 || span.len > 0 {
-                    let fellow = period.and_then(|_| pieces.iter().rposition(|piece| piece.peer == peer));
+                    // A transport needs each peer's pieces next to each other, even when they are of two segments.
+                    let last_of_peer = period.and_then(|_| pieces.iter().rposition(|piece| piece.peer == peer));
                     let header = Header::new(signature, whole >> dtype.size().trailing_zeros());
-                    pieces.insert(fellow.map_or(pieces.len(), |at| at + 1), Piece { peer, header, span });
+                    pieces.insert(last_of_peer.map_or(pieces.len(), |index| index + 1), Piece { peer, header, span });
                 }
             }
             if !(self.sends.is_empty() && self.recvs.is_empty()) {
@@ -221,7 +227,8 @@ impl Runner {
             }
             for (segment, step) in steps {
                 let source = |block| segment.span(block).ptr.cast_const();
-                // SAFETY: as above; and the blocks of one step are equally long, and the same or disjoint.
+                // SAFETY: every span is inside a validated buffer or a scratch slot. The blocks of one step are equally
+                // long, and the same or disjoint.
                 unsafe {
                     match step {
                         Step::Send { .. } | Step::Recv { .. } => {}

@@ -1,3 +1,5 @@
+//! [`Fallback`], which runs the executor over the sends and receives of a backend in another crate.
+
 use crate::bootstrap::config::Config;
 use crate::coll::compute::HostCompute;
 use crate::coll::{Executor, Header, Piece, Transport};
@@ -14,23 +16,24 @@ use crate::types::transfer::Transfer;
 pub struct Fallback {
     executor: Executor,
     compute: HostCompute,
-    lists: Lists,
+    lists: BatchLists,
 }
 
+/// The lists that each round fills, which are kept so that a round allocates nothing.
 #[derive(Default)]
-struct Lists {
-    /// Empty between rounds, so its lifetime stands for nothing.
+struct BatchLists {
+    /// The list is empty between rounds, so no transfer in it really has to be `'static`.
     transfers: Vec<Transfer<'static>>,
     headers: Vec<Header>,
 }
 
 impl Fallback {
-    /// Makes one for a communicator.
+    /// Makes the fallback for one communicator.
     pub fn new(group: &Group, config: &Config) -> Self {
         Self {
-            executor: Executor::new(config, &group),
+            executor: Executor::new(config, group),
             compute: HostCompute::new(group.size()),
-            lists: Lists::default(),
+            lists: BatchLists::default(),
         }
     }
 
@@ -54,7 +57,7 @@ impl Fallback {
         match call.operation {
             Operation::Synchronize => Ok(()),
             Operation::Batch => batch(call.transfers, &mut group.waiter()),
-            // SAFETY: a validated collective, on host memory.
+            // SAFETY: the caller promises a validated call, and it is a collective on host memory.
             _ => unsafe {
                 self.executor.run(
                     &mut Batches { batch, lists: &mut self.lists },
@@ -67,9 +70,10 @@ impl Fallback {
     }
 }
 
+/// A [`Transport`] that hands each round to a backend's `batch` function.
 struct Batches<'a, F> {
     batch: F,
-    lists: &'a mut Lists,
+    lists: &'a mut BatchLists,
 }
 
 impl<F: FnMut(&mut [Transfer<'_>], &mut Waiter<'_>) -> Result<()>> Batches<'_, F> {
@@ -85,8 +89,9 @@ impl<F: FnMut(&mut [Transfer<'_>], &mut Waiter<'_>) -> Result<()>> Batches<'_, F
         transfers.clear();
         let spans = sends.map(|send| (send, true)).chain(recvs.map(|recv| (recv, false)));
         // SAFETY: the spans are valid until we return, and `batch` cannot keep a transfer, whatever its lifetime says.
-        transfers
-            .extend(spans.map(|((peer, at), is_send)| unsafe { Transfer::of_piece(at.ptr, at.len, is_send, peer) }));
+        transfers.extend(
+            spans.map(|((peer, span), is_send)| unsafe { Transfer::of_piece(span.ptr, span.len, is_send, peer) }),
+        );
         let result = if transfers.is_empty() { Ok(()) } else { (self.batch)(transfers, waiter) };
         transfers.clear();
         result
@@ -98,18 +103,21 @@ impl<F: FnMut(&mut [Transfer<'_>], &mut Waiter<'_>) -> Result<()>> Transport for
 
     // Headers go in a batch of their own, so that the backend is never handed a pair of unequal lengths.
     unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
-        let of_header = |header: *const Header| Span { ptr: header.cast_mut().cast(), len: size_of::<Header>() };
+        let header_span = |header: *const Header| Span { ptr: header.cast_mut().cast(), len: size_of::<Header>() };
         self.lists.headers.resize(recvs.len(), Header::default());
-        let landing = self.lists.headers.as_mut_ptr();
-        let outgoing = sends.iter().map(|piece| (piece.peer, of_header(&piece.header)));
-        let incoming = recvs.iter().enumerate().map(|(at, piece)| (piece.peer, of_header(landing.wrapping_add(at))));
-        // SAFETY: the headers of `sends` are only read, and each of `recvs` has an entry of its own to land in.
+        let received_headers = self.lists.headers.as_mut_ptr();
+        let outgoing = sends.iter().map(|piece| (piece.peer, header_span(&piece.header)));
+        let incoming = recvs
+            .iter()
+            .enumerate()
+            .map(|(index, piece)| (piece.peer, header_span(received_headers.wrapping_add(index))));
+        // SAFETY: the headers of `sends` are only read, and each of `recvs` is received into an entry of its own.
         unsafe { self.run(waiter, outgoing, incoming) }?;
         for (piece, received) in recvs.iter().zip(&self.lists.headers) {
             piece.header.check(received, piece.peer, waiter.context())?;
         }
         let body = |piece: &Piece| (piece.span.len > 0).then_some((piece.peer, piece.span));
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the spans are valid, and that those of `recvs` overlap no other.
         unsafe { self.run(waiter, sends.iter().filter_map(body), recvs.iter().filter_map(body)) }
     }
 }

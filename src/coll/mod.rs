@@ -1,8 +1,8 @@
 //! Collective algorithms, for the backends that only move bytes between two ranks.
 //!
 //! A [`Schedule`](schedule::Schedule) lists an algorithm's steps, and the [`Executor`] runs it over a [`Transport`].
-//! [`select`] and [`tune`] choose among the schedules. [`Fallback`](fallback::Fallback) offers all that to backends in
-//! other crates.
+//! [`select`] lists the algorithms that suit a call, and [`tune`] times them. [`Fallback`](fallback::Fallback) offers
+//! these collectives to backends in other crates.
 
 pub(crate) mod compute;
 mod executor;

@@ -1,8 +1,8 @@
-//! Lists the algorithms that suit a call, for the tuner. The cost model's pick comes first. It looks only at what all
-//! ranks share, so all get the same list.
+//! Lists the algorithms that suit a call, for the tuner. The cost model's pick comes first. The list depends only on
+//! what all ranks share, so all get the same one.
 
 use crate::bootstrap::config::{Algorithm, Config, Tune};
-use crate::coll::schedule::{Links, Schedule};
+use crate::coll::schedule::{LinkModel, Schedule};
 use crate::coll::tune::{Method, Space};
 use crate::comm::call::Call;
 use crate::comm::tuning::{Case, Kind};
@@ -11,27 +11,32 @@ use crate::types::dtype::ReduceOp;
 use crate::types::operation::{Flow, Operation};
 
 /// An algorithm that the model finds this many times slower than its pick is not worth a trial.
-const HOPELESS: f64 = 4.0;
-/// Above this, no trial opens a link to every rank.
-const MOST_PEERS: usize = 32;
+const MAX_COST_RATIO: f64 = 4.0;
+/// With more ranks than this, the tuner tries no algorithm that opens a link to every rank.
+const MAX_PEERS: usize = 32;
+/// The base-2 logarithm of the bytes in the shortest segment that the tuner tries.
 const SHORTEST_SEGMENT: u8 = 15;
 
 #[derive(Clone, Copy)]
 pub(super) struct Selector {
     forced: Algorithm,
     exact_order: bool,
-    mode: Tune,
-    links: Links,
+    tune: Tune,
+    links: LinkModel,
 }
 
 impl Selector {
     pub fn new(config: &Config, context: &Context) -> Self {
-        let links =
-            if context.control().hosts.iter().all(|&host| host == 0) { Links::LOOPBACK } else { Links::NETWORK };
-        Self { forced: config.algorithm, exact_order: config.exact_order, mode: config.tune, links }
+        let links = if context.control().hosts.iter().all(|&host| host == 0) {
+            LinkModel::LOOPBACK
+        } else {
+            LinkModel::NETWORK
+        };
+        Self { forced: config.algorithm, exact_order: config.exact_order, tune: config.tune, links }
     }
 
-    /// `block` is the bytes in the longest block; for an operation that has no blocks, in the buffer.
+    /// Classifies a call for the tuner. `block` is the bytes in its longest block, or in the buffer if the operation
+    /// has no blocks.
     #[inline]
     pub fn case(self, call: &Call<'_, '_>, block: usize) -> Case {
         let dtype = call.input.dtype;
@@ -46,60 +51,68 @@ impl Selector {
             Some(ReduceOp::Sum | ReduceOp::Prod | ReduceOp::Avg) if dtype.is_float() => Kind::Rounding,
             _ => Kind::Plain,
         };
-        // Ranks know only their own lengths there, so they could not agree on a class.
+        // In an irregular operation ranks know only their own lengths, so they could not agree on a size class.
         Case::new(call.operation, kind, if call.operation.is_irregular() { 0 } else { block })
     }
 
-    /// The segments are the transport's usual and longest.
+    /// The search space for a case. `segment` and `longest` are the bytes in the transport's usual and longest
+    /// segments.
     #[cold]
-    pub fn space(self, case: Case, at: Schedule<'_>, (segment, longest): (usize, usize)) -> Space {
-        let (bytes, at) = (case.least_bytes(), Schedule { algorithm: self.forced, root: 0, in_place: false, ..at });
-        let first = cheapest(at, case.kind == Kind::Exact, bytes, segment, self.links);
+    pub fn space(self, case: Case, schedule: Schedule<'_>, (segment, longest): (usize, usize)) -> Space {
+        let (bytes, schedule) =
+            (case.least_bytes(), Schedule { algorithm: self.forced, root: 0, in_place: false, ..schedule });
+        let first = cheapest(schedule, case.kind == Kind::Exact, bytes, segment, self.links);
         let describe = |algorithm: Algorithm| Method::new(algorithm as u8, algorithm.into(), true);
         if case.operation.is_irregular() {
             return Space::fixed(describe(first), segment.ilog2() as u8);
         }
         let keeps_bits = |algorithm: Algorithm| match case.kind {
             Kind::Exact => algorithm.keeps_rank_order(),
-            Kind::Rounding if self.mode != Tune::Full => algorithm.keeps_rank_order() && first.keeps_rank_order(),
+            Kind::Rounding if self.tune != Tune::Full => algorithm.keeps_rank_order() && first.keeps_rank_order(),
             _ => true,
         };
-        let cost = |algorithm| Schedule { algorithm, ..at }.cost(bytes, segment, self.links);
-        let limit = std::cell::LazyCell::new(|| HOPELESS * cost(first));
-        // Between two ranks, they all come to one exchange, or to something worse.
-        let is_open = first != self.forced && at.ranks > 2 && self.mode != Tune::Off;
+        let cost = |algorithm| Schedule { algorithm, ..schedule }.cost(bytes, segment, self.links);
+        let limit = std::cell::LazyCell::new(|| MAX_COST_RATIO * cost(first));
+        // Between two ranks, every algorithm comes to one exchange or to something worse.
+        let may_search = first != self.forced && schedule.ranks > 2 && self.tune != Tune::Off;
         let is_affordable = |other| {
-            at.ranks <= MOST_PEERS || !matches!(other, Algorithm::Direct | Algorithm::TwoStep | Algorithm::Pairwise)
+            schedule.ranks <= MAX_PEERS
+                || !matches!(other, Algorithm::Direct | Algorithm::TwoStep | Algorithm::Pairwise)
         };
         let others = Algorithm::of(case.operation).iter().copied().filter(|&other| {
-            is_open
+            may_search
                 && other != first
                 && is_affordable(other)
                 && keeps_bits(other)
-                && (self.mode == Tune::Restless || cost(other) <= *limit)
+                && (self.tune == Tune::Restless || cost(other) <= *limit)
         });
         let methods = [first].into_iter().chain(others).map(describe).collect();
         // A result that is about to be sent on has to stay in the cache.
-        let result = if case.operation == Operation::AllReduce && at.ranks > 2 { 0 } else { bytes };
+        let result = if case.operation == Operation::AllReduce && schedule.ranks > 2 { 0 } else { bytes };
         Space::new(case, methods, SHORTEST_SEGMENT..=longest.ilog2() as u8, segment.ilog2() as u8, result)
     }
 }
 
-/// The algorithm of `at` wins if it is allowed.
+/// The algorithm that `schedule` names if that is allowed, or else the allowed one that the cost model finds fastest.
+/// With `exact`, only those that fold the ranks in order are allowed.
 #[cold]
-fn cheapest(at: Schedule<'_>, exact: bool, block: usize, segment: usize, links: Links) -> Algorithm {
+fn cheapest(schedule: Schedule<'_>, exact: bool, block: usize, segment: usize, links: LinkModel) -> Algorithm {
     let allowed =
-        || Algorithm::of(at.operation).iter().copied().filter(|algorithm| !exact || algorithm.keeps_rank_order());
-    if allowed().any(|algorithm| algorithm == at.algorithm) || allowed().count() == 1 {
-        return allowed().find(|&algorithm| algorithm == at.algorithm).or(allowed().next()).unwrap_or(at.algorithm);
+        || Algorithm::of(schedule.operation).iter().copied().filter(|algorithm| !exact || algorithm.keeps_rank_order());
+    if allowed().any(|algorithm| algorithm == schedule.algorithm) || allowed().count() == 1 {
+        return allowed()
+            .find(|&algorithm| algorithm == schedule.algorithm)
+            .or(allowed().next())
+            .unwrap_or(schedule.algorithm);
     }
     // Between two ranks one exchange moves no more bytes than two would, and its fold overlaps with the next segment.
-    if at.ranks == 2 && at.operation.has_one_reduced_result() {
+    if schedule.ranks == 2 && schedule.operation.has_one_reduced_result() {
         return Algorithm::Direct;
     }
-    let cost =
-        |algorithm| (algorithm, Schedule { algorithm, root: 0, in_place: false, ..at }.cost(block, segment, links));
-    allowed().map(cost).min_by(|one, other| one.1.total_cmp(&other.1)).map_or(at.algorithm, |best| best.0)
+    let cost = |algorithm| {
+        (algorithm, Schedule { algorithm, root: 0, in_place: false, ..schedule }.cost(block, segment, links))
+    };
+    allowed().map(cost).min_by(|one, other| one.1.total_cmp(&other.1)).map_or(schedule.algorithm, |best| best.0)
 }
 
 #[cfg(test)]
@@ -134,9 +147,9 @@ mod tests {
     ) {
         let hosts = Hosts::new(&(0..ranks).map(|rank| rank - rank % per_host).collect::<Vec<_>>());
         let (algorithm, hosts) = (Algorithm::Auto, hosts.as_ref());
-        let at = Schedule { operation, algorithm, rank: 1, ranks, root: 0, in_place: false, radix: 4, hosts };
-        let algorithm = cheapest(at, false, block, 512 << 10, Links::NETWORK);
-        let millis = Schedule { algorithm, ..at }.cost(block, 512 << 10, Links::NETWORK) / 1e6;
+        let schedule = Schedule { operation, algorithm, rank: 1, ranks, root: 0, in_place: false, radix: 4, hosts };
+        let algorithm = cheapest(schedule, false, block, 512 << 10, LinkModel::NETWORK);
+        let millis = Schedule { algorithm, ..schedule }.cost(block, 512 << 10, LinkModel::NETWORK) / 1e6;
 
         println!("{operation} of {block} B on {ranks} ranks, {per_host} a host: {algorithm}, {millis:.2} ms");
         assert!(expected.split(' ').any(|name| name == algorithm.to_string()), "{algorithm}");

@@ -1,16 +1,15 @@
-//! The little that the executor asks of a network.
+//! What the executor needs from a network: the exchange of one round's messages.
 
 use std::time::Duration;
 
 use crate::comm::blocks::Span;
-use crate::group::context::Context;
-use crate::group::context::Waiter;
+use crate::group::context::{Context, Waiter};
 use crate::group::control::Awaited;
 use crate::types::error::Result;
 use crate::types::signature::Signature;
 
-/// Goes before every piece, so that a mismatch is an error and not a wrong result. It is the call's signature, and
-/// the elements in the whole block that the piece is a segment of.
+/// A header goes before every piece, so that a mismatch is an error and not a wrong result. It holds the call's
+/// signature, and the number of elements in the whole block that the piece is a segment of.
 ///
 /// It is padded to a cache line. The kernel copies with `rep movsb`, which on AMD's Zen 3 is ten times slower when the
 /// target is 1 to 31 bytes past the source within a page, as it would be for every large `malloc` after 32 bytes.
@@ -45,10 +44,12 @@ pub(crate) struct Piece {
     pub span: Span,
 }
 
+/// Moves the messages of a schedule between ranks, one round at a time.
 pub(crate) trait Transport {
     /// The most bytes in one piece, until the tuner finds a better number. Larger blocks are cut into segments, and the
-    /// schedule runs once for each. Both are powers of two.
+    /// schedule runs once for each. It is a power of two.
     const SEGMENT: usize;
+    /// The longest segment that the tuner may try. It is a power of two.
     const LONGEST_SEGMENT: usize = Self::SEGMENT;
 
     /// Progresses all of the pieces together until each is done, and checks every header that it receives. Pieces
@@ -60,20 +61,20 @@ pub(crate) trait Transport {
     unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()>;
 }
 
-/// A transport's round in steps that do not wait, so that another's can go on beside it.
+/// A transport's round as non-blocking steps, so that two transports can make progress together.
 ///
-/// The unsafe methods need the same pieces throughout, as for [`Transport::exchange`], until the round is done or
-/// abandoned.
+/// The unsafe methods require what [`Transport::exchange`] does, and must be given the same pieces until the round is
+/// done or abandoned.
 pub(crate) trait Stepwise {
-    /// See [`Waiter::pause`].
+    /// The cost of one `advance`, in the units of [`Waiter::pause`].
     const POLL_COST: u32;
 
     unsafe fn start(&mut self, context: &Context, sends: &[Piece], recvs: &[Piece]) -> Result<()>;
 
-    /// Returns whether it got anywhere.
+    /// Moves what can be moved without waiting, and returns whether there was any progress.
     unsafe fn advance(&mut self, context: &Context, sends: &[Piece], recvs: &[Piece]) -> Result<bool>;
 
-    /// After `advance`: `None` once the round is done.
+    /// What the round was waiting for at the last `advance`, or `None` if the round is done.
     fn awaited(&self) -> Option<Awaited>;
 
     fn sleep(&mut self, limit: Duration) -> Result<()>;

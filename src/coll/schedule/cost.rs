@@ -4,30 +4,30 @@ use super::{Block, Schedule, Step};
 use crate::bootstrap::config::Algorithm;
 use crate::types::operation::Operation;
 
-/// Times are in nanoseconds.
+/// The costs of one kind of link, in nanoseconds.
 #[derive(Clone, Copy)]
-pub(crate) struct Links {
-    /// For a round in which something is awaited.
+pub(crate) struct LinkModel {
+    /// This is paid once by each round that receives something.
     latency: f64,
-    /// For each peer of a round.
-    message: f64,
-    byte: f64,
+    /// This is paid for each peer of a round.
+    per_peer: f64,
+    per_byte: f64,
 }
 
-impl Links {
-    const SHARED_MEMORY: Self = Self { latency: 500.0, message: 200.0, byte: 0.15 };
-    pub const LOOPBACK: Self = Self { latency: 4000.0, message: 3000.0, byte: 0.3 };
-    /// 10 Gbit/s Ethernet.
-    pub const NETWORK: Self = Self { latency: 25_000.0, message: 3000.0, byte: 0.85 };
+impl LinkModel {
+    const SHARED_MEMORY: Self = Self { latency: 500.0, per_peer: 200.0, per_byte: 0.15 };
+    pub const LOOPBACK: Self = Self { latency: 4000.0, per_peer: 3000.0, per_byte: 0.3 };
+    /// These are the costs of 10 Gbit/s Ethernet.
+    pub const NETWORK: Self = Self { latency: 25_000.0, per_peer: 3000.0, per_byte: 0.85 };
 }
 
-const FOLD_BYTE: f64 = 0.1;
+const FOLD_NANOS_PER_BYTE: f64 = 0.1;
 const HEADER_BYTES: f64 = 64.0;
 /// Streams that share a link slow it by this much for each doubling of their number.
 const CONGESTION: f64 = 0.15;
 /// Each peer past this many is a socket that a large job cannot afford, so it counts as a millisecond.
-const FREE_PEERS: usize = 32;
-const EXTRA_PEER: f64 = 1e6;
+const PEERS_WITHOUT_PENALTY: usize = 32;
+const EXTRA_PEER_PENALTY: f64 = 1e6;
 
 /// What one direction of a round carries over one kind of link.
 #[derive(Clone, Copy, Default)]
@@ -43,25 +43,27 @@ impl Traffic {
         self.peers += f64::from(self.last_peer.replace(peer) != Some(peer));
     }
 
-    fn time(self, links: Links, sharers: f64) -> f64 {
+    /// The nanoseconds that this traffic takes when `sharers` ranks share the link.
+    fn time(self, links: LinkModel, sharers: f64) -> f64 {
         let congestion = 1.0 + CONGESTION * f64::from((self.peers as u32).max(1).ilog2());
-        self.peers * links.message + self.bytes * links.byte * sharers * congestion
+        self.peers * links.per_peer + self.bytes * links.per_byte * sharers * congestion
     }
 }
 
 impl Schedule<'_> {
-    /// `block` is the bytes in a block, or for an operation that has none, in the buffer. `segment` is the transport's.
-    /// Only sums and products are used, so every rank gets the same bits.
-    pub fn cost(&self, block: usize, segment: usize, far: Links) -> f64 {
-        let block = block.div_ceil(self.blocks().unwrap_or(1));
+    /// Estimates the nanoseconds that a call takes. `block` is the bytes in a block, or in the buffer if the operation
+    /// has no blocks. `segment` is the transport's segment length. Only basic arithmetic is used, so every rank gets
+    /// the same bits.
+    pub fn cost(&self, block: usize, segment: usize, inter_host: LinkModel) -> f64 {
+        let block = block.div_ceil(self.block_count().unwrap_or(1));
         let passes = block.div_ceil(self.segment_limit(segment)).max(1) as f64;
-        let (at, piece) = (Self { rank: self.root, ..*self }, block as f64 / passes);
+        let (at_root, piece) = (Self { rank: self.root, ..*self }, block as f64 / passes);
         // A host's ranks share its link, unless only a leader uses that.
         let sharers = self.hosts.filter(|_| !self.has_leaders()).map_or(1, |hosts| hosts.largest()) as f64;
-        let is_near = |peer| self.two_levels().is_some_and(|hosts| hosts.of(peer) == hosts.of(at.rank));
+        let is_local = |peer| self.two_levels().is_some_and(|hosts| hosts.of(peer) == hosts.of(at_root.rank));
 
         let (mut steps, mut is_peer, mut round, mut pass) = (Vec::new(), vec![false; self.ranks], 0, 0.0);
-        while at.round(round, &mut steps) {
+        while at_root.round(round, &mut steps) {
             let (mut traffic, mut folded) = ([[Traffic::default(); 2]; 2], 0.0);
             for step in steps.drain(..) {
                 let (peer, direction) = match step {
@@ -80,28 +82,29 @@ impl Schedule<'_> {
                         continue;
                     }
                 };
-                traffic[usize::from(is_near(peer))][direction].add(peer, piece);
-                is_peer[peer] |= !is_near(peer);
+                traffic[usize::from(is_local(peer))][direction].add(peer, piece);
+                is_peer[peer] |= !is_local(peer);
             }
-            let time = |[out, back]: [Traffic; 2], links: Links, sharers| {
-                links.latency * back.peers.min(1.0) + out.time(links, sharers).max(back.time(links, sharers))
+            let time = |[sent, received]: [Traffic; 2], links: LinkModel, sharers| {
+                links.latency * received.peers.min(1.0) + sent.time(links, sharers).max(received.time(links, sharers))
             };
-            pass +=
-                time(traffic[0], far, sharers).max(time(traffic[1], Links::SHARED_MEMORY, 1.0)) + folded * FOLD_BYTE;
+            pass += time(traffic[0], inter_host, sharers).max(time(traffic[1], LinkModel::SHARED_MEMORY, 1.0))
+                + folded * FOLD_NANOS_PER_BYTE;
             round += 1;
         }
-        let extra_peers = is_peer.iter().filter(|&&is_peer| is_peer).count().saturating_sub(FREE_PEERS);
-        passes * pass + self.filling(piece, far) + extra_peers as f64 * EXTRA_PEER
+        let extra_peers = is_peer.iter().filter(|&&is_peer| is_peer).count().saturating_sub(PEERS_WITHOUT_PENALTY);
+        passes * pass + self.pipeline_fill_time(piece, inter_host) + extra_peers as f64 * EXTRA_PEER_PENALTY
     }
 
-    /// The root sees only its own hop. This is how much longer a segment takes to go all the way.
-    fn filling(&self, piece: f64, far: Links) -> f64 {
+    /// How much longer a segment takes to reach the farthest rank than the root's rounds show, since those cover only
+    /// one hop.
+    fn pipeline_fill_time(&self, piece: f64, inter_host: LinkModel) -> f64 {
         let nodes = self.two_levels().map_or(self.ranks, |hosts| hosts.count());
-        let (depth, hop) = (f64::from(nodes.ilog2().saturating_sub(1)), far.latency + far.message);
+        let (depth, hop) = (f64::from(nodes.ilog2().saturating_sub(1)), inter_host.latency + inter_host.per_peer);
         match (self.algorithm, self.operation) {
-            (Algorithm::Chain, _) => nodes.saturating_sub(2) as f64 * (hop + piece * far.byte),
+            (Algorithm::Chain, _) => nodes.saturating_sub(2) as f64 * (hop + piece * inter_host.per_byte),
             (Algorithm::Tree, Operation::Gather | Operation::Scatter) => {
-                depth * hop + (nodes / 2).saturating_sub(1) as f64 * piece * far.byte
+                depth * hop + (nodes / 2).saturating_sub(1) as f64 * piece * inter_host.per_byte
             }
             (Algorithm::Tree, _) => depth * hop,
             _ => 0.0,

@@ -3,33 +3,34 @@
 use super::Block::{Input, Output, Scratch};
 use super::{Schedule, Step};
 
-/// Ranks past the largest power of two hand their input to one inside it, and get the result back at the end.
-pub(super) fn all_reduce(at: &Schedule<'_>, round: usize, steps: &mut Vec<Step>) -> bool {
-    let swaps = at.ranks.ilog2() as usize;
-    let core = 1 << swaps;
-    if at.rank >= core {
-        let host = at.rank - core;
+/// Each *extra* rank, past the largest power of two, sends its input to a *proxy* rank below that power, and gets the
+/// result back at the end.
+pub(super) fn all_reduce(schedule: &Schedule<'_>, round: usize, steps: &mut Vec<Step>) -> bool {
+    let swaps = schedule.ranks.ilog2() as usize;
+    let active = 1 << swaps;
+    if schedule.rank >= active {
+        let proxy = schedule.rank - active;
         match round {
-            0 => steps.push(Step::Send { to: host, block: Input(0) }),
-            1 => steps.push(Step::Recv { from: host, block: Output(0) }),
+            0 => steps.push(Step::Send { to: proxy, block: Input(0) }),
+            1 => steps.push(Step::Recv { from: proxy, block: Output(0) }),
             _ => return false,
         }
         return true;
     }
-    let guest = Some(at.rank + core).filter(|&guest| guest < at.ranks);
+    let extra = Some(schedule.rank + active).filter(|&extra| extra < schedule.ranks);
     let partial = if round == 0 { Input(0) } else { Output(0) };
-    let landing = Scratch { slot: 0, like: 0 };
-    let take = |from, last| {
-        [Step::Recv { from, block: landing }, Step::Reduce { to: Output(0), left: partial, right: landing, last }]
+    let incoming = Scratch { slot: 0, like: 0 };
+    let receive_and_reduce = |from, last| {
+        [Step::Recv { from, block: incoming }, Step::Reduce { to: Output(0), left: partial, right: incoming, last }]
     };
-    match (guest, round.checked_sub(guest.is_some().into())) {
-        (Some(guest), None) => steps.extend(take(guest, false)),
+    match (extra, round.checked_sub(extra.is_some().into())) {
+        (Some(extra), None) => steps.extend(receive_and_reduce(extra, false)),
         (_, Some(swap)) if swap < swaps => {
-            let partner = at.rank ^ (1 << swap);
+            let partner = schedule.rank ^ (1 << swap);
             steps.push(Step::Send { to: partner, block: partial });
-            steps.extend(take(partner, swap + 1 == swaps));
+            steps.extend(receive_and_reduce(partner, swap + 1 == swaps));
         }
-        (Some(guest), Some(swap)) if swap == swaps => steps.push(Step::Send { to: guest, block: Output(0) }),
+        (Some(extra), Some(swap)) if swap == swaps => steps.push(Step::Send { to: extra, block: Output(0) }),
         _ => return false,
     }
     true

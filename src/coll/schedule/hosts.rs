@@ -5,48 +5,51 @@ pub(crate) struct Hosts {
     /// Each host's ranks, ascending.
     members: Vec<Vec<usize>>,
     /// Each rank's host, and its position there.
-    places: Vec<(usize, usize)>,
+    locations: Vec<(usize, usize)>,
     largest: usize,
 }
 
 impl Hosts {
-    /// `lowest` has, for each rank, the lowest rank on its host. `None` unless there are two levels to speak of.
+    /// `lowest` has, for each rank, the lowest rank on its host. Returns `None` if there is only one host, or only one
+    /// rank on each.
     pub fn new(lowest: &[usize]) -> Option<Self> {
-        let (mut members, mut places) = (Vec::<Vec<usize>>::new(), Vec::<(usize, usize)>::new());
+        let (mut members, mut locations) = (Vec::<Vec<usize>>::new(), Vec::<(usize, usize)>::new());
         for (rank, &first) in lowest.iter().enumerate() {
-            let host = places.get(first).map_or(members.len(), |place| place.0);
+            let host = locations.get(first).map_or(members.len(), |location| location.0);
             members.resize_with(members.len().max(host + 1), Vec::new);
-            places.push((host, members[host].len()));
+            locations.push((host, members[host].len()));
             members[host].push(rank);
         }
         let largest = members.iter().map(Vec::len).max()?;
-        (members.len() > 1 && largest > 1).then_some(Self { members, places, largest })
+        (members.len() > 1 && largest > 1).then_some(Self { members, locations, largest })
     }
 
     pub fn count(&self) -> usize {
         self.members.len()
     }
 
-    /// The most ranks on any one.
+    /// The most ranks on any one host.
     pub fn largest(&self) -> usize {
         self.largest
     }
 
-    /// `host` counts round and round.
+    /// The ranks on a host, ascending. `host` is taken modulo the number of hosts.
     pub fn members(&self, host: usize) -> &[usize] {
         &self.members[host % self.count()]
     }
 
+    /// The host that `rank` is on.
     pub fn of(&self, rank: usize) -> usize {
-        self.places[rank].0
+        self.locations[rank].0
     }
 
+    /// The local rank of `rank`, which is its index among the ranks of its host.
     pub fn position(&self, rank: usize) -> usize {
-        self.places[rank].1
+        self.locations[rank].1
     }
 
-    /// The rank on `host` that looks after the block of `rank`. On its own host that is itself.
-    pub fn deputy(&self, rank: usize, host: usize) -> usize {
+    /// The rank on `host` that reduces or forwards the block of `rank`. On the host of `rank`, that is `rank` itself.
+    pub fn handler(&self, rank: usize, host: usize) -> usize {
         let members = self.members(host);
         members[self.position(rank) % members.len()]
     }

@@ -6,38 +6,49 @@ use super::{Hosts, Schedule, Step};
 use crate::bootstrap::config::Algorithm;
 use crate::types::operation::Operation;
 
-/// The rounds of any tree or chain.
+/// Every tree or chain takes this many rounds on each rank: one to receive and one to send.
 const TREE_ROUNDS: usize = 2;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Level {
-    Inside,
-    Between,
+enum HierarchyLevel {
+    IntraHost,
+    InterHost,
 }
 
 pub(super) struct Leaders<'a> {
-    pub at: &'a Schedule<'a>,
+    pub schedule: &'a Schedule<'a>,
     pub hosts: &'a Hosts,
 }
 
 impl Leaders<'_> {
     fn leader(&self, host: usize) -> usize {
-        if host == self.hosts.of(self.at.root) { self.at.root } else { self.hosts.members(host)[0] }
+        if host == self.hosts.of(self.schedule.root) { self.schedule.root } else { self.hosts.members(host)[0] }
     }
 
-    /// One round of `operation` on one level, with `buffers` for its input and output.
-    fn run(&self, level: Level, operation: Operation, buffers: (Block, Block), round: usize, steps: &mut Vec<Step>) {
-        let (Self { at, hosts }, first) = (self, steps.len());
-        let (here, leader) = (hosts.of(at.rank), self.leader(hosts.of(at.rank)));
+    /// Appends one round of `operation` on one level, with `buffers` as its input and output.
+    fn run(
+        &self,
+        level: HierarchyLevel,
+        operation: Operation,
+        buffers: (Block, Block),
+        round: usize,
+        steps: &mut Vec<Step>,
+    ) {
+        let (Self { schedule, hosts }, first) = (self, steps.len());
+        let (own_host, leader) = (hosts.of(schedule.rank), self.leader(hosts.of(schedule.rank)));
         let (rank, ranks, root) = match level {
-            Level::Inside => (hosts.position(at.rank), hosts.members(here).len(), hosts.position(leader)),
-            Level::Between if at.rank == leader => (here, hosts.count(), hosts.of(at.root)),
-            Level::Between => return,
+            HierarchyLevel::IntraHost => {
+                (hosts.position(schedule.rank), hosts.members(own_host).len(), hosts.position(leader))
+            }
+            HierarchyLevel::InterHost if schedule.rank == leader => (own_host, hosts.count(), hosts.of(schedule.root)),
+            HierarchyLevel::InterHost => return,
         };
-        let algorithm = if operation == at.operation { at.algorithm } else { Algorithm::Tree };
-        Schedule { operation, algorithm, rank, ranks, root, hosts: None, ..**at }.round(round, steps);
+        let algorithm = if operation == schedule.operation { schedule.algorithm } else { Algorithm::Tree };
+        Schedule { operation, algorithm, rank, ranks, root, hosts: None, ..**schedule }.round(round, steps);
 
-        let peer = |rank: usize| if level == Level::Inside { hosts.members(here)[rank] } else { self.leader(rank) };
+        let peer = |rank: usize| {
+            if level == HierarchyLevel::IntraHost { hosts.members(own_host)[rank] } else { self.leader(rank) }
+        };
         let block = |block| match block {
             Input(_) => buffers.0,
             Output(_) => buffers.1,
@@ -47,13 +58,13 @@ impl Leaders<'_> {
         for step in &mut steps[first..] {
             *step = match *step {
                 Step::Send { to, block: sent } => Step::Send { to: peer(to), block: block(sent) },
-                Step::Recv { from, block: landing } => Step::Recv { from: peer(from), block: block(landing) },
+                Step::Recv { from, block: incoming } => Step::Recv { from: peer(from), block: block(incoming) },
                 Step::Copy { to, from } => Step::Copy { to: block(to), from: block(from) },
                 Step::Reduce { to, left, right, last } => Step::Reduce {
                     to: block(to),
                     left: block(left),
                     right: block(right),
-                    last: last && level == Level::Between,
+                    last: last && level == HierarchyLevel::InterHost,
                 },
                 fold => fold,
             };
@@ -61,17 +72,18 @@ impl Leaders<'_> {
     }
 
     pub fn round(&self, mut round: usize, steps: &mut Vec<Step>) -> bool {
-        use Level::*;
+        use HierarchyLevel::*;
         use Operation::*;
-        let (input, output, carried) = (Input(0), Output(0), Scratch { slot: 0, like: 0 });
-        let spread = |level| (level, Broadcast, (output, output), TREE_ROUNDS);
-        let swaps = (Between, AllReduce, (output, output), self.hosts.count().ilog2() as usize + 2);
-        let phases: &[_] = match self.at.operation {
-            Broadcast => &[spread(Between), spread(Inside)],
-            Reduce => {
-                &[(Inside, Reduce, (input, carried), TREE_ROUNDS), (Between, Reduce, (carried, output), TREE_ROUNDS)]
-            }
-            _ => &[(Inside, Reduce, (input, output), TREE_ROUNDS), swaps, spread(Inside)],
+        let (input, output, host_result) = (Input(0), Output(0), Scratch { slot: 0, like: 0 });
+        let broadcast = |level| (level, Broadcast, (output, output), TREE_ROUNDS);
+        let doubling = (InterHost, AllReduce, (output, output), self.hosts.count().ilog2() as usize + 2);
+        let phases: &[_] = match self.schedule.operation {
+            Broadcast => &[broadcast(InterHost), broadcast(IntraHost)],
+            Reduce => &[
+                (IntraHost, Reduce, (input, host_result), TREE_ROUNDS),
+                (InterHost, Reduce, (host_result, output), TREE_ROUNDS),
+            ],
+            _ => &[(IntraHost, Reduce, (input, output), TREE_ROUNDS), doubling, broadcast(IntraHost)],
         };
         for &(level, operation, buffers, rounds) in phases {
             if round < rounds {

@@ -1,7 +1,10 @@
 //! Collective algorithms, as pure functions from a round to its steps. Nothing here does I/O or knows a length.
 //!
-//! In a round, all sends and receives progress together; then its local steps run, in order. Rounds are each rank's
-//! own and need not line up with its peers'. Between two ranks, messages arrive in the order they were listed.
+//! A [`Schedule`] gives one rank's [`Step`]s, which refer to memory as [`Block`]s. Each family of algorithms has a
+//! file, whose functions append the steps of a round and return false when the round is past the last.
+//!
+//! In a round, all sends and receives progress together; then its local steps run, in order. Rounds are each rank's own
+//! and need not line up with its peers'. Between two ranks, messages arrive in the order they were listed.
 
 mod bcube;
 mod bruck;
@@ -17,16 +20,16 @@ mod tree;
 
 use std::ops::Range;
 
-pub(crate) use self::cost::Links;
+pub(crate) use self::cost::LinkModel;
 pub(crate) use self::hosts::Hosts;
 use self::leaders::Leaders;
 use self::tree::Tree;
 use crate::bootstrap::config::Algorithm;
 use crate::types::operation::{Operation, Shape};
 
-/// All the scratch memory of a rank.
+/// The size of all the scratch memory that a rank's schedules may use.
 pub(crate) const SCRATCH_BYTES: usize = 8 << 20;
-pub(crate) const LINE: usize = 64;
+pub(crate) const CACHE_LINE: usize = 64;
 
 /// A block of one of the call's buffers. A buffer that is not cut into blocks is the same for every index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -54,14 +57,16 @@ pub(crate) enum Step {
         to: Block,
         from: Block,
     },
-    /// `last` marks the step after which every rank has been counted, where an average divides.
+    /// Combines `left` and `right` into `to`. `last` marks the step after which every rank has been counted, where an
+    /// average divides.
     Reduce {
         to: Block,
         left: Block,
         right: Block,
         last: bool,
     },
-    /// Folds block `index` of all the ranks that make up the result, in rank order: our own from the input, rank `r`'s from scratch slot `r`.
+    /// Folds block `index` of all the ranks that make up the result, in rank order. Our own comes from the input, and
+    /// rank `r`'s from scratch slot `r`.
     FoldRanks {
         to: Block,
         index: usize,
@@ -76,11 +81,11 @@ pub(crate) struct Schedule<'a> {
     pub rank: usize,
     pub ranks: usize,
     pub root: usize,
-    /// May differ between ranks, so it never changes what is sent.
+    /// This may differ between ranks, so it never changes what is sent.
     pub in_place: bool,
-    /// Of `bcube`.
+    /// The number of parts into which `bcube` divides at each stage.
     pub radix: usize,
-    /// Given if the transport is faster inside a host.
+    /// Which ranks share a host. It is given only if the transport is faster inside a host.
     pub hosts: Option<&'a Hosts>,
 }
 
@@ -120,18 +125,21 @@ impl Algorithm {
 impl<'a> Schedule<'a> {
     /// How many blocks the buffers of an `all_reduce` or `reduce` are cut into, if they are.
     #[inline]
-    pub fn blocks(&self) -> Option<usize> {
+    pub fn block_count(&self) -> Option<usize> {
         match self.algorithm {
             Algorithm::ChunkedRing | Algorithm::TwoStep => Some(self.ranks),
-            Algorithm::HalvingDoubling | Algorithm::Bcube => Some(bcube::core(self.ranks, self.parts()).0),
+            Algorithm::HalvingDoubling | Algorithm::Bcube => {
+                Some(bcube::active_ranks(self.ranks, self.effective_radix()).0)
+            }
             _ => None,
         }
     }
 
-    fn parts(&self) -> usize {
+    fn effective_radix(&self) -> usize {
         if self.algorithm == Algorithm::Bcube { self.radix } else { 2 }
     }
 
+    /// Whether one leader on each host does all of that host's communication with other hosts.
     #[inline]
     fn has_leaders(&self) -> bool {
         let is_rooted = self.operation.flow().has_root() && self.operation.shape() == Shape::Whole;
@@ -146,8 +154,8 @@ impl<'a> Schedule<'a> {
         self.hosts.filter(|_| self.has_leaders() || self.period().is_some())
     }
 
-    /// If segments overlap, the rounds from the start of one to that of the next. No more than two are then under way,
-    /// and the pieces for one peer need not be next to each other.
+    /// If the schedule lets segments overlap, the rounds from the start of one segment to the start of the next. No
+    /// more than two segments are then under way, and a round need not list the steps for one peer next to each other.
     #[inline]
     pub fn period(&self) -> Option<usize> {
         let hops = self.hosts?.count() - 1;
@@ -158,14 +166,14 @@ impl<'a> Schedule<'a> {
         }
     }
 
-    /// The longest segment of a block that scratch memory and a transport's own limit allow.
+    /// The longest segment of a block that fits the scratch memory and has no more than `most` bytes.
     #[inline]
     pub fn segment_limit(&self, most: usize) -> usize {
         let slots = self.scratch_slots() * if self.period().is_some() { 2 } else { 1 };
-        most.min(SCRATCH_BYTES / slots / LINE * LINE)
+        most.min(SCRATCH_BYTES / slots / CACHE_LINE * CACHE_LINE)
     }
 
-    /// The scratch slots needed. It is the same on every rank, since the segment size follows from it.
+    /// The number of scratch slots needed. It is the same on every rank, since the segment size follows from it.
     pub fn scratch_slots(&self) -> usize {
         use Operation::*;
         let reduces = self.operation.reduces();
@@ -194,7 +202,7 @@ impl<'a> Schedule<'a> {
         }
         let hosts = self.two_levels();
         match (self.operation, self.algorithm, hosts) {
-            (.., Some(hosts)) if self.has_leaders() => Leaders { at: self, hosts }.round(round, steps),
+            (.., Some(hosts)) if self.has_leaders() => Leaders { schedule: self, hosts }.round(round, steps),
             (AllReduce, _, Some(hosts)) => host_ring::all_reduce(self, hosts, round, steps),
             (AllGather | AllGatherV, _, Some(hosts)) => {
                 host_ring::all_gather(self, hosts, round, Block::Input(0), steps)
@@ -212,7 +220,7 @@ impl<'a> Schedule<'a> {
             (AllReduce, Algorithm::Ring, _) => ring::all_reduce_whole(self, round, steps),
             (AllReduce, Algorithm::ChunkedRing, _) => ring::all_reduce(self, round, steps),
             (AllReduce, Algorithm::HalvingDoubling | Algorithm::Bcube, _) => {
-                bcube::all_reduce(self, self.parts(), round, steps)
+                bcube::all_reduce(self, self.effective_radix(), round, steps)
             }
             (AllReduce, ..) => doubling::all_reduce(self, round, steps),
             (ReduceScatter | ReduceScatterV, Algorithm::Ring, _) => ring::reduce_scatter(self, round, steps),
@@ -248,7 +256,7 @@ impl<'a> Schedule<'a> {
         self.above(self.ranks - distance)
     }
 
-    /// All other ranks, starting with the next, so that they do not all turn to the same one first.
+    /// All other ranks, starting with the next, so that they do not all address the same peer first.
     fn others(&self) -> impl Iterator<Item = usize> + Clone {
         (1..self.ranks).map(|distance| self.above(distance))
     }

@@ -14,18 +14,21 @@ use crate::types::signature::checksum;
 /// What a block holds: which ranks' block `index` went into it, and how.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 struct Value {
-    /// The sum of their weights, and their number.
+    /// The sum of the [`weight`]s of those ranks.
     weight: u64,
+    /// The number of those ranks.
     count: u16,
     index: u16,
-    /// The same for equal trees of additions, whichever side each operand is on.
+    /// A hash of the tree of additions, which does not depend on which side each operand is on.
     tree: u32,
-    /// Whether they are a run of ranks that was added from left to right, and where that ends.
+    /// The last of the ranks, if they are consecutive and were added from left to right.
     run_end: Option<u16>,
+    /// How often an average would have divided the value.
     divisions: u8,
 }
 
-/// Up to 64 ranks, `n` weights add up to that of all ranks only if they are those. Beyond, that is all but certain.
+/// A number for a rank, such that a sum identifies its terms. Up to 64 ranks, the weights of `n` ranks add up to that
+/// of a set of `n` only if they are that set. Beyond 64, that is all but certain.
 fn weight(rank: usize) -> u64 {
     if rank < 64 { 1 << rank } else { u64::from(checksum([rank as u64])) << 32 | u64::from(checksum([!rank as u64])) }
 }
@@ -42,10 +45,10 @@ fn contribution(rank: usize, index: usize) -> Value {
 }
 
 struct Rank<'a> {
-    at: Schedule<'a>,
+    schedule: Schedule<'a>,
     /// Whether the input, and the output, has more than one block.
     cuts: (bool, bool),
-    /// What has been written.
+    /// The output blocks that have been written.
     output: Vec<Option<Value>>,
     scratch: Vec<Option<Value>>,
     round: usize,
@@ -56,57 +59,57 @@ struct Rank<'a> {
 }
 
 impl<'a> Rank<'a> {
-    fn new(at: Schedule<'a>) -> Self {
-        let (scatters, gathers) = at.operation.shape().has_blocks();
-        let cuts = (scatters || at.blocks().is_some(), gathers || at.blocks().is_some());
+    fn new(schedule: Schedule<'a>) -> Self {
+        let (scatters, gathers) = schedule.operation.shape().has_blocks();
+        let cuts = (scatters || schedule.block_count().is_some(), gathers || schedule.block_count().is_some());
         let (output, scratch, steps, sends, recvs) = Default::default();
-        let mut rank = Self { at, cuts, output, scratch, round: 0, steps, sends, recvs, done: false };
+        let mut rank = Self { schedule, cuts, output, scratch, round: 0, steps, sends, recvs, done: false };
         rank.start_round();
         rank
     }
 
-    /// One name for all the names that a piece of memory has.
-    fn place(&self, block: Block) -> Block {
-        let (at, (cut_input, cut_output)) = (&self.at, self.cuts);
-        let own = if at.in_place && (cut_input || cut_output) { at.rank } else { 0 };
+    /// Gives blocks that are the same memory the same name.
+    fn canonical(&self, block: Block) -> Block {
+        let (schedule, (cut_input, cut_output)) = (&self.schedule, self.cuts);
+        let own = if schedule.in_place && (cut_input || cut_output) { schedule.rank } else { 0 };
         match block {
             Block::Scratch { slot, .. } => {
-                assert!(slot < at.scratch_slots(), "slot {slot} in {at:?}");
+                assert!(slot < schedule.scratch_slots(), "slot {slot} in {schedule:?}");
                 Block::Scratch { slot, like: 0 }
             }
             Block::Output(index) => Block::Output(if cut_output { index } else { own }),
-            Block::Input(index) if at.in_place => Block::Output(if cut_input { index } else { own }),
+            Block::Input(index) if schedule.in_place => Block::Output(if cut_input { index } else { own }),
             Block::Input(index) => Block::Input(if cut_input { index } else { 0 }),
         }
     }
 
     fn read(&self, block: Block) -> Value {
-        let at = &self.at;
-        let gives = at.rank == at.root || at.operation.flow() != Flow::FromRoot;
+        let schedule = &self.schedule;
+        let gives = schedule.rank == schedule.root || schedule.operation.flow() != Flow::FromRoot;
         let given = |index: usize| {
-            let is_input = self.place(block) == self.place(Block::Input(index));
-            (gives && is_input).then(|| contribution(at.rank, if self.cuts.0 { index } else { 0 }))
+            let is_input = self.canonical(block) == self.canonical(Block::Input(index));
+            (gives && is_input).then(|| contribution(schedule.rank, if self.cuts.0 { index } else { 0 }))
         };
-        let value = match self.place(block) {
+        let value = match self.canonical(block) {
             Block::Input(index) => given(index),
             Block::Output(index) => self.output.get(index).copied().flatten().or_else(|| given(index)),
             Block::Scratch { slot, .. } => self.scratch.get(slot).copied().flatten(),
         };
-        value.unwrap_or_else(|| panic!("{block:?} is read unset in {at:?}"))
+        value.unwrap_or_else(|| panic!("{block:?} is read unset in {schedule:?}"))
     }
 
     fn write(&mut self, block: Block, value: Value) {
-        let at = self.at;
-        let takes = !at.sources().is_empty();
-        let (memory, index) = match (block, self.place(block)) {
+        let schedule = self.schedule;
+        let takes = !schedule.sources().is_empty();
+        let (memory, index) = match (block, self.canonical(block)) {
             (Block::Output(_), Block::Output(index)) if takes => (&mut self.output, index),
             (Block::Scratch { slot, like }, _) => {
                 // Where blocks differ in length, scratch has to be as long as what it holds.
-                let is_uneven = at.blocks().is_some() || at.operation == ReduceScatterV;
-                assert!(!is_uneven || like == usize::from(value.index), "{block:?} in {at:?}");
+                let is_uneven = schedule.block_count().is_some() || schedule.operation == ReduceScatterV;
+                assert!(!is_uneven || like == usize::from(value.index), "{block:?} in {schedule:?}");
                 (&mut self.scratch, slot)
             }
-            _ => panic!("{block:?} is written in {at:?}"),
+            _ => panic!("{block:?} is written in {schedule:?}"),
         };
         memory.resize(memory.len().max(index + 1), None);
         memory[index] = Some(value);
@@ -114,25 +117,29 @@ impl<'a> Rank<'a> {
 
     fn start_round(&mut self) {
         self.steps.clear();
-        self.done = !self.at.round(self.round, &mut self.steps);
+        self.done = !self.schedule.round(self.round, &mut self.steps);
         self.round += 1;
-        let (mut sent, mut landed) = (Vec::new(), Vec::new());
+        let (mut sent, mut received) = (Vec::new(), Vec::new());
         for &step in &self.steps {
             match step {
                 Step::Send { to, block } => sent.push((to, block)),
-                Step::Recv { from, block } => landed.push((from, block)),
+                Step::Recv { from, block } => received.push((from, block)),
                 _ => {}
             }
         }
-        let mut used: HashSet<_> = sent.iter().map(|&(_, block)| self.place(block)).collect();
-        for &(_, block) in landed.iter().filter(|_| self.at.operation != Barrier) {
-            assert!(used.insert(self.place(block)), "{block:?} is received while in use in {:?}", self.at);
+        let mut used: HashSet<_> = sent.iter().map(|&(_, block)| self.canonical(block)).collect();
+        for &(_, block) in received.iter().filter(|_| self.schedule.operation != Barrier) {
+            assert!(used.insert(self.canonical(block)), "{block:?} is received while in use in {:?}", self.schedule);
         }
-        for (list, queues) in [(sent, &mut self.sends), (landed, &mut self.recvs)] {
+        for (list, queues) in [(sent, &mut self.sends), (received, &mut self.recvs)] {
             for run in list.chunk_by(|a, b| a.0 == b.0) {
                 // The executor sorts the pieces of a schedule whose segments overlap.
-                let is_in_order = !queues.contains_key(&run[0].0) || self.at.period().is_some();
-                assert!(is_in_order && run[0].0 != self.at.rank, "a peer's pieces are apart in {:?}", self.at);
+                let is_in_order = !queues.contains_key(&run[0].0) || self.schedule.period().is_some();
+                assert!(
+                    is_in_order && run[0].0 != self.schedule.rank,
+                    "a peer's pieces are apart in {:?}",
+                    self.schedule
+                );
                 queues.entry(run[0].0).or_default().extend(run.iter().map(|entry| entry.1));
             }
         }
@@ -150,7 +157,7 @@ impl<'a> Rank<'a> {
     }
 
     fn finish_round(&mut self) {
-        let Schedule { rank, ranks, .. } = self.at;
+        let Schedule { rank, ranks, .. } = self.schedule;
         for step in std::mem::take(&mut self.steps) {
             match step {
                 Step::Copy { to, from } => self.write(to, self.read(from)),
@@ -158,7 +165,7 @@ impl<'a> Rank<'a> {
                 Step::FoldRanks { to, index } => {
                     let of =
                         |slot| if slot == rank { Block::Input(index) } else { Block::Scratch { slot, like: index } };
-                    self.fold(to, (0..self.at.operation.flow().terms(rank, ranks)).map(of), true);
+                    self.fold(to, (0..self.schedule.operation.flow().terms(rank, ranks)).map(of), true);
                 }
                 Step::Send { .. } | Step::Recv { .. } => {}
             }
@@ -174,8 +181,8 @@ fn simulate(job: &mut [Rank<'_>]) {
             let mut sends = std::mem::take(&mut job[from].sends);
             sends.retain(|&to, sources| {
                 let Some(mut targets) = job[to].recvs.remove(&from) else { return true };
-                let lines_up = job[from].at.period().is_none() || job[from].round == job[to].round;
-                assert!(lines_up, "rounds do not line up in {:?}", job[from].at);
+                let lines_up = job[from].schedule.period().is_none() || job[from].round == job[to].round;
+                assert!(lines_up, "rounds do not line up in {:?}", job[from].schedule);
                 let count = sources.len().min(targets.len());
                 for (source, target) in sources.drain(..count).zip(targets.drain(..count)) {
                     let value = job[from].read(source);
@@ -191,18 +198,19 @@ fn simulate(job: &mut [Rank<'_>]) {
                 progressed = true;
             }
         }
-        assert!(progressed, "deadlock in {:?}", job[0].at);
+        assert!(progressed, "deadlock in {:?}", job[0].schedule);
     }
 }
 
 fn check_results(job: &[Rank<'_>]) {
-    let (Schedule { operation, algorithm, ranks, root, .. }, (cut_input, cut_output)) = (job[0].at, job[0].cuts);
-    let (blocks, is_scan) = (job[0].at.blocks(), matches!(operation, Scan | ExclusiveScan));
-    for rank in job.iter().filter(|rank| !rank.at.sources().is_empty()) {
-        let (terms, all) = (rank.at.sources().len() as u16, rank.at.sources().map(weight).fold(0, u64::wrapping_add));
+    let (Schedule { operation, algorithm, ranks, root, .. }, (cut_input, cut_output)) = (job[0].schedule, job[0].cuts);
+    let (blocks, is_scan) = (job[0].schedule.block_count(), matches!(operation, Scan | ExclusiveScan));
+    for rank in job.iter().filter(|rank| !rank.schedule.sources().is_empty()) {
+        let (terms, all) =
+            (rank.schedule.sources().len() as u16, rank.schedule.sources().map(weight).fold(0, u64::wrapping_add));
         for block in 0..blocks.unwrap_or(if cut_output { ranks } else { 1 }) {
-            let (at, got) = (&rank.at, rank.read(Block::Output(block)));
-            let index = if blocks.is_some() { block } else { at.rank * usize::from(cut_input) };
+            let (schedule, got) = (&rank.schedule, rank.read(Block::Output(block)));
+            let index = if blocks.is_some() { block } else { schedule.rank * usize::from(cut_input) };
             let expected = match operation {
                 _ if operation.reduces() => Value {
                     weight: all,
@@ -215,24 +223,25 @@ fn check_results(job: &[Rank<'_>]) {
                 _ if operation.flow() == Flow::FromRoot => contribution(root, index),
                 _ => contribution(block, index),
             };
-            assert_eq!(got, expected, "block {block} in {at:?}");
+            assert_eq!(got, expected, "block {block} in {schedule:?}");
         }
     }
 }
 
-/// Even, interleaved, and uneven with the first rank alone.
+/// Each maps a rank to the lowest on its host. They are even, interleaved, and uneven with the first rank alone.
 const PLACEMENTS: [fn(usize) -> usize; 3] = [|rank| rank - rank % 4, |rank| rank % 3, |rank| rank.isqrt().pow(2)];
 
 /// Past a thousand ranks, a schedule in which every rank handles every block takes many seconds. Of those, this keeps the
 /// ones that the cost model picks for all_reduce.
-fn is_affordable(at: &Schedule<'_>) -> bool {
-    let is_light = matches!(at.operation, Barrier | Broadcast | Gather | Scatter | Reduce) && at.blocks().is_none();
-    let is_picked = match at.algorithm {
+fn is_affordable(schedule: &Schedule<'_>) -> bool {
+    let is_light = matches!(schedule.operation, Barrier | Broadcast | Gather | Scatter | Reduce)
+        && schedule.block_count().is_none();
+    let is_picked = match schedule.algorithm {
         Algorithm::RecursiveDoubling | Algorithm::HalvingDoubling => true,
-        Algorithm::ChunkedRing => at.hosts.is_some_and(|hosts| hosts.largest() == 4),
+        Algorithm::ChunkedRing => schedule.hosts.is_some_and(|hosts| hosts.largest() == 4),
         _ => false,
     };
-    at.ranks <= 1000 || is_light || is_picked
+    schedule.ranks <= 1000 || is_light || is_picked
 }
 
 fn check_all(ranks: usize, forms: &[(usize, bool)], radices: &[usize]) {
@@ -251,9 +260,9 @@ fn check_all(ranks: usize, forms: &[(usize, bool)], radices: &[usize]) {
         let by_host = placements
             .iter()
             .map(|hosts| Schedule { hosts: Some(hosts), ..flat })
-            .filter(|at| at.two_levels().is_some());
-        for at in [flat].into_iter().chain(by_radix).chain(by_host).filter(is_affordable) {
-            let mut job: Vec<_> = (0..ranks).map(|rank| Rank::new(Schedule { rank, ..at })).collect();
+            .filter(|schedule| schedule.two_levels().is_some());
+        for schedule in [flat].into_iter().chain(by_radix).chain(by_host).filter(is_affordable) {
+            let mut job: Vec<_> = (0..ranks).map(|rank| Rank::new(Schedule { rank, ..schedule })).collect();
             simulate(&mut job);
             if operation != Barrier {
                 check_results(&job);

@@ -10,22 +10,22 @@ use crate::bootstrap::config::Algorithm;
 
 #[derive(Clone, Copy)]
 pub(super) struct Tree<'a> {
-    at: &'a Schedule<'a>,
+    schedule: &'a Schedule<'a>,
     node: usize,
 }
 
 impl<'a> Tree<'a> {
-    pub fn new(at: &'a Schedule<'a>) -> Self {
-        Self { at, node: at.below(at.root) }
+    pub fn new(schedule: &'a Schedule<'a>) -> Self {
+        Self { schedule, node: schedule.below(schedule.root) }
     }
 
     fn rank(self, node: usize) -> usize {
-        (node + self.at.root) % self.at.ranks
+        (node + self.schedule.root) % self.schedule.ranks
     }
 
     fn parent(self) -> Option<usize> {
         let before = self.node.checked_sub(1)?;
-        Some(self.rank(match self.at.algorithm {
+        Some(self.rank(match self.schedule.algorithm {
             Algorithm::Tree => self.node & before,
             Algorithm::Chain => before,
             _ => 0,
@@ -33,16 +33,16 @@ impl<'a> Tree<'a> {
     }
 
     fn subtree(self, node: usize) -> Range<usize> {
-        let span = match self.at.algorithm {
-            _ if node == 0 => self.at.ranks,
+        let span = match self.schedule.algorithm {
+            _ if node == 0 => self.schedule.ranks,
             Algorithm::Tree => 1 << node.trailing_zeros(),
-            Algorithm::Chain => self.at.ranks,
+            Algorithm::Chain => self.schedule.ranks,
             _ => 1,
         };
-        node..(node + span).min(self.at.ranks)
+        node..(node + span).min(self.schedule.ranks)
     }
 
-    /// Smallest subtree first. Each child's subtree starts where the last one's ended.
+    /// The child nodes, with the smallest subtree first. Each child's subtree starts where the previous one's ends.
     fn children(self) -> impl Iterator<Item = usize> {
         let end = self.subtree(self.node).end;
         let inside = move |node: usize| (node < end).then_some(node);
@@ -54,7 +54,8 @@ impl<'a> Tree<'a> {
         self.children().flat_map(move |child| self.subtree(child).map(move |node| (node, self.rank(child))))
     }
 
-    fn parked(self, node: usize) -> super::Block {
+    /// The scratch slot that holds a descendant's block on its way through this node.
+    fn relay_slot(self, node: usize) -> super::Block {
         Scratch { slot: node - self.node, like: 0 }
     }
 
@@ -77,11 +78,11 @@ impl<'a> Tree<'a> {
         match round {
             0 => {
                 for (slot, child) in self.children().enumerate() {
-                    let (landing, last) = (Scratch { slot, like: 0 }, self.node == 0 && slot + 1 == children);
+                    let (incoming, last) = (Scratch { slot, like: 0 }, self.node == 0 && slot + 1 == children);
                     let (to, left) =
                         (if last { Output(0) } else { partial }, if slot == 0 { Input(0) } else { partial });
-                    steps.push(Step::Recv { from: self.rank(child), block: landing });
-                    steps.push(Step::Reduce { to, left, right: landing, last });
+                    steps.push(Step::Recv { from: self.rank(child), block: incoming });
+                    steps.push(Step::Reduce { to, left, right: incoming, last });
                 }
             }
             1 => steps.extend(
@@ -94,17 +95,17 @@ impl<'a> Tree<'a> {
 
     pub fn gather(self, round: usize, steps: &mut Vec<Step>) -> bool {
         match (round, self.parent()) {
-            // The root's own block comes first, while the others' are on their way.
-            (0, None) => steps.push(Step::Copy { to: Output(self.at.rank), from: Input(0) }),
+            // The root copies its own block first, while the others' are on their way.
+            (0, None) => steps.push(Step::Copy { to: Output(self.schedule.rank), from: Input(0) }),
             (1, None) => {
                 steps.extend(self.descendants().map(|(node, from)| Step::Recv { from, block: Output(self.rank(node)) }))
             }
             (0, Some(_)) => {
-                steps.extend(self.descendants().map(|(node, from)| Step::Recv { from, block: self.parked(node) }))
+                steps.extend(self.descendants().map(|(node, from)| Step::Recv { from, block: self.relay_slot(node) }))
             }
             (1, Some(to)) => {
                 steps.push(Step::Send { to, block: Input(0) });
-                steps.extend(self.descendants().map(|(node, _)| Step::Send { to, block: self.parked(node) }));
+                steps.extend(self.descendants().map(|(node, _)| Step::Send { to, block: self.relay_slot(node) }));
             }
             _ => return false,
         }
@@ -115,14 +116,14 @@ impl<'a> Tree<'a> {
         match (round, self.parent()) {
             (0, None) => {
                 steps.extend(self.descendants().map(|(node, to)| Step::Send { to, block: Input(self.rank(node)) }));
-                steps.push(Step::Copy { to: Output(0), from: Input(self.at.rank) });
+                steps.push(Step::Copy { to: Output(0), from: Input(self.schedule.rank) });
             }
             (0, Some(from)) => {
                 steps.push(Step::Recv { from, block: Output(0) });
-                steps.extend(self.descendants().map(|(node, _)| Step::Recv { from, block: self.parked(node) }));
+                steps.extend(self.descendants().map(|(node, _)| Step::Recv { from, block: self.relay_slot(node) }));
             }
             (1, Some(_)) => {
-                steps.extend(self.descendants().map(|(node, to)| Step::Send { to, block: self.parked(node) }))
+                steps.extend(self.descendants().map(|(node, to)| Step::Send { to, block: self.relay_slot(node) }))
             }
             _ => return false,
         }
