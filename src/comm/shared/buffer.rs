@@ -1,3 +1,5 @@
+//! [`SharedBuffer`], and the collective that allocates one.
+
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 #[cfg(feature = "shm")]
@@ -5,7 +7,7 @@ use std::sync::Arc;
 use std::{fmt, slice};
 
 #[cfg(feature = "shm")]
-use crate::comm::allocations::{Allocation, Table};
+use crate::comm::allocations::{SharedAllocation, Table};
 use crate::comm::communicator::Communicator;
 use crate::comm::group::Group;
 #[cfg(feature = "shm")]
@@ -19,7 +21,7 @@ const MAX_BYTES: usize = 1 << 40;
 enum Storage {
     Ordinary(Vec<u64>),
     #[cfg(feature = "shm")]
-    Shared(Arc<Allocation>, Birth),
+    Shared(Arc<SharedAllocation>, Birth),
 }
 
 /// A slice that the other ranks on the host can read where it is, so that a collective on it makes no staging copy.
@@ -45,9 +47,9 @@ pub struct SharedBuffer<T: Element> {
     storage: Storage,
 }
 
-// SAFETY: it owns its elements, as a vector would.
+// SAFETY: the buffer owns its elements, as a vector would.
 unsafe impl<T: Element> Send for SharedBuffer<T> {}
-// SAFETY: as above.
+// SAFETY: a shared reference to the buffer only lets its elements be read, as with a vector.
 unsafe impl<T: Element> Sync for SharedBuffer<T> {}
 
 impl<T: Element> SharedBuffer<T> {
@@ -71,6 +73,7 @@ impl<T: Element> SharedBuffer<T> {
         Ok(Self { start: NonNull::new(start).unwrap_or(NonNull::dangling()), len, storage })
     }
 
+    /// Whether the buffer is in shared memory and this process is a forked child of the one that made it.
     fn is_inherited(&self) -> bool {
         match self.storage {
             Storage::Ordinary(_) => false,
@@ -79,6 +82,7 @@ impl<T: Element> SharedBuffer<T> {
         }
     }
 
+    /// The length as this process sees it, which is 0 for a buffer in shared memory in a forked child.
     fn len_here(&self) -> usize {
         if self.is_inherited() { 0 } else { self.len }
     }
@@ -99,27 +103,29 @@ fn allocate(group: &Group, bytes: usize) -> Result<Storage> {
     Ok(Storage::Ordinary(words))
 }
 
+/// Maps a new segment with a part for each rank, of which ours holds `bytes`. It first unmaps the segments that all
+/// ranks have released.
 #[cfg(feature = "shm")]
-fn share(group: &Group, bytes: usize) -> Result<Arc<Allocation>> {
-    /// The largest page of any system.
+fn share(group: &Group, bytes: usize) -> Result<Arc<SharedAllocation>> {
+    /// This is the largest page size of any supported system.
     const PAGE: usize = 64 << 10;
     let allocations = group.allocations();
     let released = allocations.table().map(|table| table.released()).unwrap_or_default();
     let all = group.context.agree_in_collective((bytes, released))?;
-    let is_released = |place| all.iter().all(|(_, released)| released.binary_search(&place).is_ok());
-    let place = allocations.table().map_or(Some(0), |mut table| table.sweep(is_released));
+    let is_released = |index| all.iter().all(|(_, released)| released.binary_search(&index).is_ok());
+    let index = allocations.table().map_or(Some(0), |mut table| table.reclaim(is_released));
     let limit = Table::MAX_LIVE;
-    let place =
-        place.ok_or_else(|| error!(InvalidArgument, "the communicator has {limit} shared buffers; drop some first"))?;
+    let index =
+        index.ok_or_else(|| error!(InvalidArgument, "the communicator has {limit} shared buffers; drop some first"))?;
 
     let part = |&(bytes, _): &(usize, _)| bytes.clamp(1, MAX_BYTES).next_multiple_of(PAGE);
     let (start, total) = (all[..group.rank()].iter().map(part).sum::<usize>(), all.iter().map(part).sum::<usize>());
-    if total > Allocation::MAX_BYTES {
+    if total > SharedAllocation::MAX_BYTES {
         return Err(error!(InvalidArgument, "the ranks ask for {total} bytes; expected at most 64 TiB in all"));
     }
     let own = start..start + part(&all[group.rank()]);
-    let allocation = Arc::new(Allocation::new(super::segments::share(group, total, own.clone())?, own));
-    allocations.insert(place, Arc::clone(&allocation));
+    let allocation = Arc::new(SharedAllocation::new(super::segments::share(group, total, own.clone())?, own));
+    allocations.insert(index, Arc::clone(&allocation));
     Ok(allocation)
 }
 
@@ -134,7 +140,8 @@ impl<T: Element> Deref for SharedBuffer<T> {
 
 impl<T: Element> DerefMut for SharedBuffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as above. Peers read them during a call, which borrows the buffer, or discard what they have read.
+        // SAFETY: the storage has that many initialised elements, and `&mut self` excludes other uses in this process.
+        // Peers read them only during a call, which borrows the buffer, or else discard what they have read.
         unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.len_here()) }
     }
 }
@@ -145,7 +152,7 @@ impl<T: Element> Drop for SharedBuffer<T> {
         if let Storage::Shared(allocation, _) = &self.storage
             && !self.is_inherited()
         {
-            // SAFETY: this buffer was the part's only user.
+            // SAFETY: in this process, only this buffer used this rank's part of the segment.
             unsafe { allocation.release() };
         }
     }

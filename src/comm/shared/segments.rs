@@ -21,50 +21,53 @@ fn or_unavailable<T>(result: io::Result<T>, attempt: &str) -> Result<T> {
     })
 }
 
+/// Returns a new segment and its random name.
 fn create(bytes: usize) -> Result<(Segment, u128)> {
     let name = net::nonce()?;
     Ok((or_unavailable(Segment::create(bytes, name), CREATE)?, name))
 }
 
+/// Returns a socket on which to receive a segment, with its random address and password.
 fn open_descriptor_socket() -> Result<(DescriptorSocket, u128, u128)> {
-    let name = net::nonce()?;
-    Ok((or_unavailable(DescriptorSocket::open(name), "open a Unix socket")?, name, net::nonce()?))
+    let address = net::nonce()?;
+    Ok((or_unavailable(DescriptorSocket::open(address), "open a Unix socket")?, address, net::nonce()?))
 }
 
 const MAP: &str = "map shared memory";
 
-/// Each host gets a segment of its own. A forked child can use the whole pages in `inherited`.
+/// Maps a new segment on every rank. The lowest rank of each host creates one for that host. A forked child can use the
+/// whole pages in `inherited`.
 pub(crate) fn share(group: &Group, bytes: usize, inherited: Range<usize>) -> Result<Mapping> {
-    let here = group.host_of(group.rank());
+    let leader = group.host_of(group.rank());
     if group.size() == 1 {
         return or_unavailable(create(bytes)?.0.map(bytes, inherited), MAP);
     }
-    let descriptor_socket = open_descriptor_socket();
+    let socket = open_descriptor_socket();
     let addresses = group
         .context
-        .agree(descriptor_socket.as_ref().map(|&(_, name, password)| (name, password)).map_err(Clone::clone))?;
-    let (descriptor_socket, _, password) = descriptor_socket?;
-    let post_to_all = || {
+        .agree(socket.as_ref().map(|&(_, address, password)| (address, password)).map_err(Clone::clone))?;
+    let (socket, _, password) = socket?;
+    let create_and_send = || {
         let (segment, name) = create(bytes)?;
-        let mut locals = addresses.iter().enumerate().filter(|(rank, _)| group.host_of(*rank) == here);
-        locals.try_for_each(|(_, &(descriptor_socket, password))| {
-            or_unavailable(segment.post(descriptor_socket, password), PASS)
-        })?;
+        let mut locals = addresses.iter().enumerate().filter(|(rank, _)| group.host_of(*rank) == leader);
+        locals.try_for_each(|(_, &(address, password))| or_unavailable(segment.post(address, password), PASS))?;
         Ok((segment, name))
     };
-    // Held until all have it.
-    let made: Result<_> = (Some(group.rank()) == here).then(post_to_all).transpose();
-    let names =
-        group.context.agree(made.as_ref().map(|made| made.as_ref().map(|made| made.1)).map_err(Clone::clone))?;
-    let name = here.and_then(|maker| names[maker]).unwrap_or_default();
-    let segment = or_unavailable(descriptor_socket.collect(password, name), PASS);
+    // The creator keeps the segment open until all ranks have received it.
+    let created: Result<_> = (Some(group.rank()) == leader).then(create_and_send).transpose();
+    let names = group
+        .context
+        .agree(created.as_ref().map(|created| created.as_ref().map(|created| created.1)).map_err(Clone::clone))?;
+    let name = leader.and_then(|creator| names[creator]).unwrap_or_default();
+    let segment = or_unavailable(socket.collect(password, name), PASS);
     group.context.agree_on(segment.and_then(|segment| or_unavailable(segment.map(bytes, inherited), MAP)))
 }
 
+/// Checks that this process can create a segment, pass it to itself and map it.
 pub(crate) fn probe() -> Result<String> {
     const BYTES: usize = 4096;
-    let ((descriptor_socket, address, password), (segment, name)) = (open_descriptor_socket()?, create(BYTES)?);
+    let ((socket, address, password), (segment, name)) = (open_descriptor_socket()?, create(BYTES)?);
     or_unavailable(segment.post(address, password), PASS)?;
-    or_unavailable(or_unavailable(descriptor_socket.collect(password, name), PASS)?.map(BYTES, 0..0), MAP)?;
+    or_unavailable(or_unavailable(socket.collect(password, name), PASS)?.map(BYTES, 0..0), MAP)?;
     Ok("can create, pass and map shared memory".into())
 }
