@@ -9,7 +9,8 @@
 
 namespace {
 
-// Device memory that is passed as the host's stays as it is, and faults.
+// Swaps a buffer that is declared as CUDA memory for its backing. Device memory that is declared as host memory is left
+// alone, and so faults.
 void* on_host(const void* buffer, size_t bytes, ucp_request_param_t& params) {
   if (!(params.op_attr_mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE) || params.memory_type != UCS_MEMORY_TYPE_CUDA) return (void*)buffer;
   if (gpu::current() < 0) gpu::violation("UCX was given device memory with no context current");
@@ -19,7 +20,7 @@ void* on_host(const void* buffer, size_t bytes, ucp_request_param_t& params) {
   return memory;
 }
 
-// Only the fields that the mask can name here are there to be read.
+// Copies only the mask and the memory type, since the caller's struct may lack the fields that its mask does not name.
 ucp_request_param_t copy(const ucp_request_param_t* params) {
   ucp_request_param_t own{};
   own.op_attr_mask = params->op_attr_mask, own.memory_type = params->memory_type;

@@ -46,7 +46,7 @@ using Task = std::function<void()>;
 
 namespace {
 
-// The two vendors give these the same numbers.
+// The two vendors give these errors the same numbers.
 constexpr Status OK{}, INVALID_VALUE = Status(1), OUT_OF_MEMORY = Status(2), NOT_INITIALISED = Status(3),
                        INVALID_DEVICE = Status(101), INVALID_CONTEXT = Status(201), INVALID_HANDLE = Status(400),
                        NOT_READY = Status(600), CAPTURE_UNSUPPORTED = Status(900), CAPTURE_INVALIDATED = Status(901),
@@ -68,7 +68,7 @@ struct Stream {
       changed.wait(held, [&] { return closed || !tasks.empty(); });
       if (tasks.empty()) return;
       held.unlock();
-      // Long enough that code which does not wait for the stream sees stale data.
+      // The delay is long enough that code which does not wait for the stream sees stale data.
       std::this_thread::sleep_for(std::chrono::microseconds(150));
       for (held.lock(); !tasks.empty(); tasks.pop_front()) {
         Task& task = tasks.front();
@@ -108,7 +108,7 @@ struct Allocation {
   char* backing;
 };
 
-// Never destroyed, since streams' threads may outlive `main`.
+// The state is never destroyed, since streams' threads may outlive `main`.
 struct State {
   std::recursive_mutex lock;
   std::map<const char*, Allocation> device_memory, pinned;
@@ -153,7 +153,8 @@ char* locate(const std::map<const char*, Allocation>& all, const void* address, 
   return offset <= allocation.bytes && bytes <= allocation.bytes - offset ? allocation.backing + offset : nullptr;
 }
 
-// For a task: its memory must not have been freed since it was enqueued.
+// Returns the backing of memory that a task is about to use, and aborts if it has been freed since the task was
+// enqueued.
 char* still(const std::map<const char*, Allocation>& all, const void* address, size_t bytes) {
   char* memory = locate(all, address, bytes);
   if (!memory) gpu::violation("memory was freed, or never allocated, when the stream came to use it");
@@ -199,7 +200,7 @@ void gpu::violation(const char* what) {
 
 extern "C" {
 
-// For the tests: everything that has been made and not given back.
+// Tells the tests how many objects have been made and not yet released.
 size_t stand_in_live_objects() {
   std::lock_guard held(state.lock);
   size_t count = state.device_memory.size() + state.pinned.size() + state.streams.size() + state.events.size();
@@ -251,7 +252,7 @@ static Status allocate(bool on_device, void** address, size_t bytes) {
   return OK;
 }
 
-// A real one may wait for the device, but does not promise to.
+// This does not wait for the device. A real driver may, but does not promise to.
 static Status release(bool on_device, void* address) {
   NEEDS_DEVICE;
   std::lock_guard held(state.lock);
@@ -381,7 +382,7 @@ Status EITHER(cuEventElapsedTime, hipEventElapsedTime)(float* milliseconds, Even
   return *milliseconds = (end->time - start->time) / 1e3, OK;
 }
 
-// For the tests: waits for the stream, and moves and returns its clock.
+// Lets the tests wait for a stream and advance its clock. Returns the new time.
 int stand_in_pass_time(StreamHandle handle, long microseconds) {
   auto stream = find_stream(handle, current_device);
   long now = 0;

@@ -8,14 +8,15 @@ namespace gpu {
 int current();
 // The card that a device is, or is a partition of.
 int card_of(int device);
-// Where device memory really is. Null unless the whole range is in one live allocation.
+// The host memory behind a device address, or null unless the whole range is in one live allocation.
 char* backing(const void* address, size_t bytes);
 // Whether the stream exists and is on that device.
 bool stream_is_on(void* stream, int device);
 bool is_capturing(void* stream, int device);
 // Runs the task on the stream's thread, or adds it to the graph being captured.
 void enqueue(void* stream, int device, std::function<void()> task);
-// For a task: its stream's clock, in microseconds. Events read it, and it moves only when it is moved.
+// The clock of the stream that the calling task runs on, in microseconds. Events read it. It is simulated, and advances
+// only when a task adds to it.
 long& clock();
 // Ends the process: the caller has broken a rule that a real library would punish less predictably.
 [[noreturn]] void violation(const char* what);

@@ -1,7 +1,8 @@
 // A stand-in for NCCL, or with -DRCCL for RCCL, in the release -DRELEASE. Ranks talk over sockets, on their
 // streams' threads. It does as the vendors' source does:
 // - a send on one host finishes only once its receive is running, so ungrouped ones deadlock, as do calls of other
-//   kinds or lengths, and those that a tuner has steered apart. Calls that differ only in type or op give garbage;
+//   kinds or lengths, and calls for which a tuner chose differently on two ranks. Calls that differ only in type or op
+//   give garbage;
 // - between hosts, which NCCL_HOSTID tells apart, a send is done on its stream before it has left. An abort or the end of
 //   the process loses it. ncclCommDestroy does not, and also waits for the other processes of the host;
 // - the first send or receive between two ranks blocks until the peer has made its own. From 2.22, so do the first
@@ -16,7 +17,7 @@
 // - ending a communicator blocks while a graph has its calls, unless it was revoked: then the graph is left dangling;
 // - buffers must be device memory, the device must be current, and only one thread may be inside. One that is blocked may
 //   be ended by ncclCommRevoke, or where there is none by ncclCommAbort, as PyTorch does.
-// STAND_IN_FAULT is `hang_in_init`, `fail_init`, `fail_enqueue` or `fail_later`, and hits rank 1.
+// STAND_IN_FAULT is `hang_in_init`, `fail_init`, `fail_enqueue` or `fail_later`, and affects rank 1.
 // STAND_IN_NETWORK_MS delays what is sent between hosts.
 #include <nccl.h>
 
@@ -38,7 +39,7 @@ thread_local struct {
   cudaStream_t stream;
 } group;
 
-// For the tests, in the order of `stand_in_count`.
+// The tests read these counters through `stand_in_count`, in this order.
 std::atomic<int> launches, threads, splits, premultiplied, sends;
 
 struct Factor {
@@ -57,7 +58,7 @@ struct ncclComm {
   std::atomic<bool> is_freed{false}, is_revoked{false};
   std::thread::id tied_to;
   std::map<int, Factor> factors;
-  // Each captured kernel has a share of this.
+  // Each captured kernel holds a reference to this, so its use count tells whether any graph is left.
   std::shared_ptr<int> graphs = std::make_shared<int>();
 
   void await_graphs() {
@@ -89,7 +90,8 @@ struct ncclComm {
     state->aborted = true;
     if (job.joinable()) job.join();
     await_graphs();
-    // The vendor does not wait for a caller, but takes far longer to get to its freeing than that takes to leave.
+    // NCCL does not wait for a thread that is inside a call, but takes far longer to start freeing than that thread
+    // takes to leave.
     while (inside) std::this_thread::sleep_for(1ms);
     tuner.close();
     for (auto& peer : state->peers) sockets::stop_writing(peer.notes[1]);
@@ -252,7 +254,7 @@ bool is_valid(int ranks, const ncclUniqueId& id, int rank) { return rank >= 0 &&
 
 extern "C" {
 
-// For the tests: how many kernels were launched, threads started, splits made, calls premultiplied, or sends made.
+// Tells the tests how many kernels were launched, threads started, splits made, calls premultiplied, or sends made.
 int stand_in_count(int which) { return *std::data({&launches, &threads, &splits, &premultiplied, &sends})[which]; }
 
 ncclResult_t ncclGetVersion(int* version) { return *version = RELEASE, ncclSuccess; }
@@ -291,7 +293,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 }
 
 #if RELEASE >= 22807
-// It keeps the communicator, and lowers the abort flag again once the kernels have ended.
+// Revoking keeps the communicator, and clears the abort flag again once the kernels have ended.
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags) {
   if (comm->is_freed) gpu::violation("a communicator was used after its end");
   if (flags || comm->is_revoked.exchange(true)) return ncclInvalidArgument;
@@ -408,7 +410,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id
   return (*comm)->carry_out([made = *comm, id] { return join(made, id.internal); });
 }
 
-// It only tells the proxy thread to stop once that has sent all.
+// NCCL's version only tells the proxy thread to stop once that has sent everything, so this does not wait for sends.
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   Inside inside(comm);
   return comm->await_graphs(), ncclSuccess;

@@ -30,7 +30,7 @@ void reciprocal(char* to, int ranks) {
   *(T*)to = T(Wide(1.0 / ranks));
 }
 
-// From the last rank down, rounding at every step, and skipping NaN in min and max.
+// Reduces from the last rank down, rounds at every step, and skips NaN in min and max.
 template <class T, class Wide>
 void reduce(char* to, const char* all, size_t bytes, int ranks, ncclRedOp_t op) {
   for (size_t at = 0; at < bytes / sizeof(T); at++) {
@@ -58,7 +58,7 @@ struct Arithmetic {
 template <class T, class Wide>
 constexpr Arithmetic arithmetic{sizeof(T), reduce<T, Wide>, scale<T, Wide>, reciprocal<T, Wide>};
 
-// In the order of ncclDataType_t.
+// This table is indexed by ncclDataType_t.
 constexpr Arithmetic BY_TYPE[] = {arithmetic<int8_t, uint64_t>,   arithmetic<uint8_t, uint64_t>, arithmetic<int32_t, uint64_t>,
                                   arithmetic<uint32_t, uint64_t>, arithmetic<int64_t, uint64_t>, arithmetic<uint64_t, uint64_t>,
                                   arithmetic<_Float16, float>,    arithmetic<float, float>,      arithmetic<double, double>,

@@ -1,4 +1,4 @@
-// How the stand-in NCCL's ranks meet and move data.
+// How the stand-in NCCL's ranks connect and move data.
 #pragma once
 #include <nccl.h>
 #include <unistd.h>
@@ -29,7 +29,7 @@ constexpr size_t NETWORK_BUFFER = 1 << 20;
 struct Message {
   int peer;
   bool is_send;
-  // Ends that differ in this or in the length hang. Like NCCL's, they know nothing of each other's type or op.
+  // A send and a receive that differ in kind or in length hang. As in NCCL, neither knows the other's type or op.
   long kind;
   std::function<char*()> memory;
   size_t bytes;
@@ -39,10 +39,10 @@ struct Message {
 struct Kernel {
   std::vector<std::function<void()>> before, afterwards;
   std::vector<Message> messages;
-  // For the collectives that a tuner is asked about.
+  // The function and size to ask the tuner about, if this is a collective that NCCL asks about.
   std::optional<std::pair<Function, size_t>> question;
   Plan plan;
-  // The connections that it needs, by peer and by the number that this end announces.
+  // The connections that the kernel needs, each as a peer and the `Note::Topic` that this end announces.
   std::set<std::pair<int, int>> connections;
 };
 
@@ -54,7 +54,8 @@ struct Note {
 };
 
 struct Peer {
-  // Its receiver announces on a data socket what it is ready for, and only then is that sent.
+  // Each pair is the socket from the peer and the one to it. A receiver announces on a data socket which message it is
+  // ready for, and only then is that message sent.
   int data[2] = {-1, -1}, notes[2] = {-1, -1};
   std::multimap<int, Note> unread;
   bool is_remote = false, is_in_process = false;
@@ -79,7 +80,7 @@ struct State {
       for (int socket : {peer.data[0], peer.data[1], peer.notes[0], peer.notes[1]}) sockets::close(socket);
   }
 
-  // Returns whether it came true before an abort.
+  // Waits for the condition, and returns whether it came true before an abort.
   bool await(const std::function<bool()>& condition) {
     while (!aborted && !condition()) std::this_thread::sleep_for(200us);
     return !aborted;
@@ -111,7 +112,7 @@ struct State {
 
   void tell(int peer, Note note) { sockets::send(peers[peer].notes[1], &note, sizeof note); }
 
-  // A dead peer is waited for like a late one.
+  // Waits for a note on a topic, or for an abort. A dead peer is waited for like a late one.
   std::optional<Note> hear(int from, int topic) {
     Peer& peer = peers[from];
     auto has_come = [&] {
@@ -122,7 +123,7 @@ struct State {
     return peer.unread.extract(peer.unread.lower_bound(topic)).mapped();
   }
 
-  // Empty after an abort.
+  // Returns every rank's note, or none after an abort.
   std::vector<Note> all_gather(Note own) {
     std::vector<Note> all;
     for (int peer = 0; peer < ranks; peer++) tell(peer, own);
@@ -139,7 +140,7 @@ struct State {
     return true;
   }
 
-  // Returns whether all were moved.
+  // Progresses the messages together, and returns whether all of them completed.
   bool move(const std::vector<Message>& messages, const Plan& plan) {
     struct Lane {
       std::vector<const Message*> queue;

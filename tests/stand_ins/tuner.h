@@ -1,6 +1,6 @@
-// The stand-in NCCL's side of a tuner plugin, and the times that it plants. It keeps to what NCCL 2.30 does: it takes the
-// newest table in the library that NCCL_TUNER_PLUGIN names, keeps the context inside the communicator, and gives the
-// costs as one flat array. STAND_IN_TUNER_VERSION hides the tables above that version.
+// The stand-in NCCL's side of a tuner plugin, and its simulated call times. It keeps to what NCCL 2.30 does: it takes
+// the newest table in the library that NCCL_TUNER_PLUGIN names, keeps the context inside the communicator, and gives
+// the costs as one flat array. STAND_IN_TUNER_VERSION hides the tables above that version.
 #pragma once
 #ifdef _WIN32
 #include <windows.h>
@@ -24,7 +24,8 @@ struct Plan {
   int method = RING_SIMPLE, channels = 16;
   size_t chunk = CHUNK;
 
-  // The least is 100, for 4 channels and chunks of 64 KiB, by a tree for all_reduce and by a ring with LL128 otherwise.
+  // The simulated time of a call. The least is 100, with 4 channels and chunks of 64 KiB, by a tree for all_reduce and
+  // by a ring with LL128 otherwise.
   long microseconds(Function function) const {
     int best = function == ALL_REDUCE ? TREE_SIMPLE : RING_LL128;
     return 100 + 50 * (method != best) + 15 * std::abs(std::log2(channels) - 2) + 10 * std::abs(std::log2(chunk) - 16);
