@@ -142,7 +142,10 @@ impl<T: Number> Case for Buffers<T> {
             Op::GatherV => comm.gather_v(io, layout, root),
             Op::ScatterV => comm.scatter_v(io, layout, root),
             Op::AllToAllV => comm.all_to_all_v(io, layout, layout),
-            Op::Barrier | Op::All | Op::Broadcast | Op::SendRecv => comm.barrier(),
+            Op::Scan => comm.scan(io, op),
+            Op::ExclusiveScan => comm.exclusive_scan(io, op),
+            Op::Barrier => comm.barrier(),
+            Op::All | Op::Broadcast | Op::SendRecv => unreachable!("`all` was expanded, and the others returned above"),
         }
     }
 
@@ -158,19 +161,24 @@ impl<T: Number> Case for Buffers<T> {
             self.output = output.to_vec()?;
         }
 
-        let (op, own) = (spec.op.regular(), self.block(rank));
-        let (scatters, gathers) = op.has_blocks();
+        let (sources, own) = (spec.op.sources(rank, ranks, root), self.block(rank));
+        let (scatters, gathers) = spec.op.has_blocks();
         let start = if scatters { own.start } else { 0 };
-        if matches!(op, Op::Reduce | Op::Gather) && rank != root {
+        if spec.op == Op::ExclusiveScan && rank == 0 {
+            // Rank 0 has no result, and its output has to be as it was before the call.
+            let before = if spec.in_place { data.input(rank) } else { vec![T::from_f64(pattern::POISON)] };
+            return Ok(pattern::count_wrong(&self.output, before, 0));
+        }
+        if sources.is_empty() {
             return Ok(0);
         }
         if gathers {
             let wrong = |peer| pattern::count_wrong(&self.output[self.block(peer)], data.input(peer), start);
-            return Ok((0..ranks).map(wrong).sum());
+            return Ok(sources.map(wrong).sum());
         }
         let expected = match spec.reduction {
-            Some(reduction) => data.reduced(reduction),
-            None => data.input(if op == Op::SendRecv { (rank + ranks - 1) % ranks } else { root }),
+            Some(reduction) => data.reduced(reduction, sources),
+            None => data.input(sources.start),
         };
         let result = if scatters && spec.in_place { &self.output[own] } else { &self.output };
         Ok(pattern::count_wrong(result, expected, start))
@@ -206,6 +214,17 @@ mod tests {
                 let wrong: u64 =
                     comms.iter_mut().map(|comm| new(spec, comm, None).unwrap().check(comm, 0).unwrap()).sum();
                 assert!(wrong > 900, "{op:?} has {wrong} wrong elements");
+            }
+        }
+    }
+
+    #[test]
+    fn every_type_and_reduction_of_the_library_can_be_checked() {
+        let mut comm = anyccl::connect(&Config::default()).unwrap();
+        for &dtype in DType::ALL {
+            for &reduce_op in ReduceOp::ALL.iter().filter(|reduce_op| reduce_op.accepts(dtype)) {
+                let spec = Spec::new(Op::AllReduce, dtype, reduce_op, 64, 1, false);
+                assert_eq!(new(spec, &*comm, None).unwrap().check(&mut *comm, 0).unwrap(), 0, "{reduce_op} of {dtype}");
             }
         }
     }

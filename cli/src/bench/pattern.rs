@@ -1,5 +1,7 @@
 //! Inputs whose results are exact in every type, in whatever order the ranks are combined.
 
+use std::ops::Range;
+
 use anyccl::{Element, ReduceOp, bf16, f16};
 
 /// The values repeat after this many elements. It is prime, so that misplaced blocks and segments show.
@@ -55,19 +57,20 @@ impl Pattern {
         (0..PERIOD).map(|index| T::from_f64(self.value(rank, index) as f64)).collect()
     }
 
-    /// One period of the reduction of all inputs.
-    pub fn reduced<T: Number>(self, op: ReduceOp) -> Vec<T> {
-        let combine = |a: u64, b: u64| match op {
-            ReduceOp::Prod => a * b,
-            ReduceOp::Min => a.min(b),
-            ReduceOp::Max => a.max(b),
-            ReduceOp::BitAnd => a & b,
-            ReduceOp::BitOr => a | b,
-            ReduceOp::BitXor => a ^ b,
-            _ => a + b,
+    /// One period of the reduction of the inputs of the ranks in `sources`.
+    pub fn reduced<T: Number>(self, op: ReduceOp, sources: Range<usize>) -> Vec<T> {
+        let combine: fn(u64, u64) -> u64 = match op {
+            ReduceOp::Sum | ReduceOp::Avg => |a, b| a + b,
+            ReduceOp::Prod => |a, b| a * b,
+            ReduceOp::Min => u64::min,
+            ReduceOp::Max => u64::max,
+            ReduceOp::BitAnd => |a, b| a & b,
+            ReduceOp::BitOr => |a, b| a | b,
+            ReduceOp::BitXor => |a, b| a ^ b,
+            other => unreachable!("the benchmark has no expected result for {other}"),
         };
-        let divisor = if op == ReduceOp::Avg { self.ranks as f64 } else { 1.0 };
-        let total = |index| (0..self.ranks).map(|rank| self.value(rank, index)).reduce(combine).unwrap_or(0);
+        let divisor = if op == ReduceOp::Avg { sources.len() as f64 } else { 1.0 };
+        let total = |index| sources.clone().map(|rank| self.value(rank, index)).reduce(combine).unwrap_or(0);
         (0..PERIOD).map(|index| T::from_f64(total(index) as f64 / divisor)).collect()
     }
 }
@@ -78,6 +81,7 @@ pub fn fill<T: Copy>(buffer: &mut [T], period: &[T]) {
 
 /// Counts the elements that differ from the pattern taken from index `start` on.
 pub fn count_wrong<T: Number>(buffer: &[T], mut period: Vec<T>, start: usize) -> u64 {
-    period.rotate_left(start % PERIOD);
-    buffer.chunks(PERIOD).map(|chunk| chunk.iter().zip(&period).filter(|(got, want)| got != want).count() as u64).sum()
+    let length = period.len();
+    period.rotate_left(start % length);
+    buffer.chunks(length).map(|chunk| chunk.iter().zip(&period).filter(|(got, want)| got != want).count() as u64).sum()
 }

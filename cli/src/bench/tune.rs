@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyccl::{Communicator, Config, DType, ReduceOp};
+use anyccl::{Communicator, Config, DType, Operation, ReduceOp};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use indicatif::{HumanBytes, ProgressBar};
@@ -122,7 +122,7 @@ fn report(profile: &Profile, specs: &[Spec], times: &[(f64, f64)], ranks: usize)
     for (spec, (untuned, tuned)) in specs.iter().zip(times) {
         let (name, bytes) = (spec.op.name(), spec.count * size_of::<f32>());
         let block = if spec.op.has_blocks() == (false, false) { bytes } else { bytes / ranks };
-        let operation = if spec.op == Op::SendRecv { "batch" } else { &name };
+        let operation = spec.op.operation().map_or("", Operation::name);
         let fits =
             |line: &&Line| line.operation == operation && (line.from_bytes..2 * line.from_bytes).contains(&block);
         let choice = profile.choices.iter().find(fits).map_or("the only one".into(), |line| {
