@@ -95,7 +95,10 @@ class Communicator:
     def batch(
         self, transfers: Iterable[Transfer], *, stream: int | None = None, timeout: float | None = None
     ) -> list[int | None]:
-        """Makes up to 65,536 transfers progress together. Returns each receive's source, and `None` for each send."""
+        """Makes up to 65,536 transfers progress together. Returns each receive's source, and `None` for each send.
+
+        A batch in which a receive's array overlaps any other array is refused with `InvalidArgument`.
+        """
         return self._handle.batch([transfer._parts for transfer in transfers], stream, timeout)
 
     def broadcast(self, array: Array, *, root: int, stream: int | None = None, timeout: float | None = None) -> None:
@@ -128,6 +131,31 @@ class Communicator:
         """As `all_reduce`, but only the root gets the result."""
         output = input if output is None and root == self.rank else output
         self._handle.run("reduce", input, output, op, root, None, stream, timeout)
+
+    def scan(
+        self,
+        input: Array,
+        output: Array | None = None,
+        *,
+        op: ReduceOp = "sum",
+        stream: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Gives rank `r` the inputs of ranks 0 to `r` combined. `avg` divides by `r + 1`. With no `output`, in place."""
+        self._handle.run("scan", input, input if output is None else output, op, 0, None, stream, timeout)
+
+    def exclusive_scan(
+        self,
+        input: Array,
+        output: Array | None = None,
+        *,
+        op: ReduceOp = "sum",
+        stream: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """As `scan`, but without the rank's own input. Rank 0 has no result, and its arrays are left as they are."""
+        output = input if output is None and self.rank != 0 else output
+        self._handle.run("exclusive_scan", input, output, op, 0, None, stream, timeout)
 
     def reduce_scatter(
         self,

@@ -50,4 +50,4 @@ class Aborted(Error):
 
 
 class Backend(Error):
-    """The operating system, a store or a vendor's library failed."""
+    """The operating system, a store, a vendor's library or anyccl itself failed."""

@@ -9,6 +9,8 @@ use pyo3::pybacked::PyBackedStr;
 use crate::array::{Access, Array, Target};
 use crate::errors::{Unfit, argument, exception, invalid, seconds};
 
+const NO_SUCH_CALL: &str = "it is no collective on arrays";
+
 type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 
 fn target(device: Option<usize>, stream: Object<'_, '_>) -> Result<Target, Unfit> {
@@ -86,7 +88,7 @@ impl Collective {
             (None, None) => return Err(Unfit::Because("the array is None; expected an array".into())),
         };
         let op = match argument::<Option<PyBackedStr>>("op", given.op)? {
-            None if !is_reduction(operation) => ReduceOp::Sum,
+            None if !operation.reduces() => ReduceOp::Sum,
             name => {
                 let name = name.as_deref().unwrap_or("None");
                 name.parse().map_err(|expected| Unfit::Because(format!("op is {name:?}; {expected}")))?
@@ -116,13 +118,16 @@ impl Collective {
         let (op, root, [of_input, of_output]) = (self.op, self.root, self.blocks.each_ref().map(Blocks::layout));
         let call = match (self.operation, &mut self.arrays) {
             (Synchronize, _) => Call::synchronize(),
-            (_, None) => Call::barrier(),
+            (Barrier, _) => Call::barrier(),
+            (_, None) => return Err(NO_SUCH_CALL),
             (Broadcast, Some((_, output))) => Call::broadcast(output.as_buf_mut(), root),
             (operation, Some((input, output))) => {
                 let io = Io::from_bufs(input.as_buf(), output.as_buf_mut());
                 match operation {
                     AllReduce => Call::all_reduce(io, op).coalesced(&self.blocks[0].counts),
                     Reduce => Call::reduce(io, op, root),
+                    Scan => Call::scan(io, op),
+                    ExclusiveScan => Call::exclusive_scan(io, op),
                     ReduceScatter => Call::reduce_scatter(io, op),
                     ReduceScatterV => Call::reduce_scatter_v(io, of_input, op),
                     AllGather => Call::all_gather(io).coalesced(&self.blocks[0].counts),
@@ -133,7 +138,7 @@ impl Collective {
                     ScatterV => Call::scatter_v(io, of_input, root),
                     AllToAll => Call::all_to_all(io),
                     AllToAllV => Call::all_to_all_v(io, of_input, of_output),
-                    _ => return Err("it is no collective on arrays"),
+                    _ => return Err(NO_SUCH_CALL),
                 }
             }
         };
@@ -157,12 +162,9 @@ impl Collective {
 
 pub fn operation_named(py: Python<'_>, name: &str) -> PyResult<Operation> {
     let found = Operation::ALL.iter().copied().find(|operation| operation.name() == name);
-    found.ok_or_else(|| exception(py, &invalid("there is no such operation")))
-}
-
-fn is_reduction(operation: Operation) -> bool {
-    use Operation::*;
-    matches!(operation, AllReduce | Reduce | ReduceScatter | ReduceScatterV)
+    // Parsing allocates, so it is left for an unknown name, for which its error lists the choices.
+    let parse = || name.parse().map_err(|expected| invalid(format!("the operation is {name:?}; {expected}")));
+    found.map_or_else(parse, Ok).map_err(|error| exception(py, &error))
 }
 
 #[derive(Clone, Copy)]

@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import typing
 
 import anyccl
 import ml_dtypes
@@ -48,6 +49,8 @@ def test_every_operation(backend, wrap, unit):
         own, each, mine = of([r + 1]), of([10 * r, 10 * r + 1, 10 * r + 2]), [[0, 1], [], [2]][r]
         gives([6], lambda out: comm.all_reduce(own, out))
         gives([2] if r == 1 else None, lambda out: comm.reduce(own, out, root=1, op="avg"))
+        gives([[1, 3, 6][r]], lambda out: comm.scan(own, out))
+        gives([[0, 1, 3][r]], lambda out: comm.exclusive_scan(own, out))
         gives([30 + 3 * r], lambda out: comm.reduce_scatter(each, out))
         gives([30 + 3 * index for index in mine], lambda out: comm.reduce_scatter_v(each, out, counts))
         gives([1, 2, 3], lambda out: comm.all_gather(own, out))
@@ -71,6 +74,19 @@ def test_every_operation(backend, wrap, unit):
         comm.synchronize()
 
     on_threads(3, body, backend=backend)
+
+
+def choices_in_the_refusal_of(call):
+    with pytest.raises(anyccl.InvalidArgument, match="expected one of ") as raised:
+        call()
+    return str(raised.value).split("expected one of ")[1].split(", ")
+
+
+def test_every_operation_and_reduction_of_the_library_is_offered(alone):
+    operations = choices_in_the_refusal_of(lambda: alone._handle.run("", None, None, None, 0, None, None, None))
+    assert "all_reduce" in operations and [name for name in operations if not hasattr(alone, name)] == []
+    reductions = choices_in_the_refusal_of(lambda: alone.all_reduce(np.ones(1), op=""))
+    assert reductions == list(typing.get_args(anyccl.ReduceOp))
 
 
 def test_in_place():
@@ -102,6 +118,41 @@ def test_reductions_match_numpy(dtype, wrap):
             assert values.tobytes() == reference(*inputs).tobytes(), op
 
     on_threads(2, body)
+
+
+@both_protocols
+@pytest.mark.parametrize("dtype", ["i1", "u8", "f2", "f4", "f8", "?"])
+def test_scans_in_place_match_numpy(dtype, wrap):
+    ops = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
+    if "f" not in dtype:
+        ops |= {"bit_and": np.bitwise_and, "bit_or": np.bitwise_or, "bit_xor": np.bitwise_xor}
+    inputs = np.array([[0, 0, 5, -3, 6], [0, 7, 0, 2, 3], [1, 0, 4, 2, 1]]).astype(dtype)
+
+    def body(comm):
+        results = {op: [inputs[comm.rank].copy() for _ in range(2)] for op in ops}
+        for op, (inclusive, exclusive) in results.items():
+            comm.scan(wrap(inclusive), op=op)
+            comm.exclusive_scan(wrap(exclusive), op=op)
+        return results
+
+    for rank, results in enumerate(on_threads(3, body)):
+        for op, (inclusive, exclusive) in results.items():
+            prefixes = ops[op].accumulate(inputs, dtype=dtype)
+            assert inclusive.tobytes() == prefixes[rank].tobytes(), op
+            # Rank 0 keeps its input.
+            assert exclusive.tobytes() == prefixes[max(rank - 1, 0)].tobytes(), op
+
+
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+def test_an_exclusive_scan_leaves_rank_0s_output_as_it_is_and_needs_none(backend):
+    def body(comm):
+        own, means, sums = np.array([comm.rank + 1], ml_dtypes.bfloat16), *np.full((2, 1), -1, ml_dtypes.bfloat16)
+        own.flags.writeable = False
+        comm.exclusive_scan(own, means, op="avg")
+        comm.exclusive_scan(own, sums if comm.rank else None)
+        return float(means[0]), float(sums[0])
+
+    assert on_threads(3, body, backend=backend) == [(-1, -1), (1, 1), (1.5, 3)]
 
 
 @pytest.mark.parametrize("backend", ["shm", "tcp"])
@@ -182,7 +233,10 @@ class Either(ctypes.Union):
         (lambda comm: comm.all_reduce(None), "None"),
         (lambda comm: comm.broadcast(np.array([object()]), root=0), "format"),
         (lambda comm: comm.all_reduce((Either * 2)()), "format"),
-        (lambda comm: comm.batch([anyccl.Transfer.send(a := np.ones(2), 0), anyccl.Transfer.recv(a, 0)]), "overlaps"),
+        (
+            lambda comm: comm.batch([anyccl.Transfer.send(a := np.ones(2), 0), anyccl.Transfer.recv(a, 0)]),
+            "a buffer that is filled overlaps another",
+        ),
         (lambda comm: comm.all_reduce(np.ones(2, ">f4")), "byte order"),
         (lambda comm: comm.all_reduce(np.ones(2, "f4,i4")), "format"),
         (lambda comm: comm.all_reduce(np.zeros(2, "M8[s]")), "cannot be used"),
@@ -192,6 +246,9 @@ class Either(ctypes.Union):
         (lambda comm: comm.all_reduce(np.ones(2), op="bit_or"), "integer"),
         (lambda comm: comm.all_reduce(np.ones(2), op="mean"), "avg"),
         (lambda comm: comm.all_reduce(np.ones(2), op=None), "sum"),
+        (lambda comm: comm.scan(np.ones(2), op=None), "sum"),
+        (lambda comm: comm.exclusive_scan(np.ones(2), op=None), "sum"),
+        (lambda comm: comm.scan(np.ones(2), np.ones(3)), "3 elements"),
         (lambda comm: comm.all_reduce(np.ones(2), np.ones(2, "i8")), "i64"),
         (lambda comm: comm.all_reduce(np.ones(2, "u1"), np.ones(2, "?")), "bool"),
         (lambda comm: comm.all_gather(np.ones(2, "f4"), np.ones(1, "c8")), "complex"),
@@ -235,6 +292,12 @@ def test_device_arrays(backend, vendor):
             comm.all_reduce(both, stream=gpu.stream)
             comm.synchronize()
             assert both.tolist() == [2, 20, 4, 20]
+            below = DeviceArray(gpu, [-1] * 4)
+            comm.scan(both, stream=gpu.stream)
+            comm.exclusive_scan(both, below, stream=gpu.stream)
+            comm.synchronize()
+            assert both.tolist() == [[2, 20, 4, 20], [4, 40, 8, 40]][rank]
+            assert below.tolist() == [[-1] * 4, [2, 20, 4, 20]][rank]
             comm.all_reduce(own)
             comm.synchronize()
             assert own.streams_asked_for == [gpu.stream, None, None]

@@ -46,6 +46,15 @@ def test_each_kind_of_error_has_its_class():
     assert (type(copy), str(copy), copy.peer, copy.job_peer) == (anyccl.Timeout, str(raised.value), 1, 1)
 
 
+@pytest.mark.parametrize("name", ["scan", "exclusive_scan"])
+def test_a_scan_takes_a_timeout(name):
+    _absent, second = anyccl.connect_local(2, timeout=10 * PATIENCE)
+    start = time.monotonic()
+    with pytest.raises(anyccl.Timeout, match="rank 0"):
+        getattr(second, name)(np.ones(1), timeout=0.1)
+    assert time.monotonic() - start < PATIENCE
+
+
 def test_a_refusal_on_one_rank_does_not_shift_its_calls():
     def body(comm):
         if comm.rank == 0:

@@ -6,7 +6,7 @@ use std::cell::RefCell;
 use std::path::PathBuf;
 use std::sync::{OnceLock, PoisonError, RwLock};
 
-use anyccl::{Error, ErrorKind, ReduceOp};
+use anyccl::{Error, ErrorKind, ReduceOp, catch_panic};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
@@ -58,7 +58,9 @@ unsafe extern "C-unwind" fn kernel(stack: *mut Value, _arguments: u64, _results:
     // SAFETY: `register_operator` gives torch this function for operators with those arguments.
     let arguments = unsafe { Arguments::new(shim, stack) };
     let keep = |failure: PyErr| (failure.to_string(), FAILURE.set(Some(failure))).0;
-    if let Err(message) = with_gil(|py| all_reduce(py, arguments).map_err(keep)) {
+    // Only the C++ exception from `throw` may unwind into torch, which cannot catch a panic.
+    let call = |py: Python<'_>| catch_panic(|| all_reduce(py, arguments)).map_err(|error| exception(py, &error))?;
+    if let Err(message) = with_gil(|py| call(py).map_err(keep)) {
         shim.throw(&message);
     }
 }
