@@ -21,7 +21,7 @@ if(ANYCCL_RUST_TARGET)
   set(target_option --target ${ANYCCL_RUST_TARGET})
 endif()
 
-# The files that Cargo makes, and what the static one needs.
+# These are the files that Cargo makes, and the system libraries that the static library needs.
 set(static ${CMAKE_STATIC_LIBRARY_PREFIX}anyccl${CMAKE_STATIC_LIBRARY_SUFFIX})
 if(WIN32)
   set(shared anyccl.dll)
@@ -48,7 +48,7 @@ set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/anyccl)
 configure_package_config_file(anycclConfig.cmake.in anycclConfig.cmake
   INSTALL_DESTINATION ${package_dir} PATH_VARS CMAKE_INSTALL_INCLUDEDIR CMAKE_INSTALL_LIBDIR shared_dir)
 write_basic_package_version_file(anycclConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
-# Relative, so that the installed tree can be moved.
+# The path is relative, so that the installed tree can be moved.
 file(RELATIVE_PATH include_from_lib "${CMAKE_INSTALL_FULL_LIBDIR}" "${CMAKE_INSTALL_FULL_INCLUDEDIR}")
 list(JOIN system_libraries " -l" system_flags)
 configure_file(anyccl.pc.in anyccl.pc @ONLY)

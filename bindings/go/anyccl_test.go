@@ -1,3 +1,5 @@
+// Tests of the package against the installed C library.
+
 package anyccl_test
 
 import (
@@ -68,8 +70,8 @@ func inProcesses(t *testing.T, ranks, victim int, settings Settings, body func(*
 	all.Wait()
 }
 
-// elsewhere runs the call on a thread that ends with it.
-func elsewhere(call func() error) error {
+// onNewThread runs the call on a thread that ends with it.
+func onNewThread(call func() error) error {
 	result := make(chan error)
 	go func() {
 		runtime.LockOSThread()
@@ -92,7 +94,7 @@ func everyOperation(t *testing.T, c *Communicator, backend string) {
 	gives := func(expected []int32, call func(output Buffer) error) {
 		t.Helper()
 		output := make([]int32, len(expected))
-		must(t, elsewhere(func() error { return call(Host(output)) }))
+		must(t, onNewThread(func() error { return call(Host(output)) }))
 		equal(t, output, expected)
 	}
 	onRoot := func(values ...int32) []int32 { return values[:len(values)*(1-min(c.Rank(), 1))] }
@@ -101,6 +103,8 @@ func everyOperation(t *testing.T, c *Communicator, backend string) {
 
 	gives([]int32{6}, func(out Buffer) error { return c.AllReduce(own, out, Sum) })
 	gives(onRoot(3), func(out Buffer) error { return c.Reduce(own, out, Max, 0) })
+	gives([]int32{(r + 1) * (r + 2) / 2}, func(out Buffer) error { return c.Scan(own, out, Sum) })
+	gives([]int32{r * (r + 1) / 2}, func(out Buffer) error { return c.ExclusiveScan(own, out, Sum) })
 	gives([]int32{10 + r}, func(out Buffer) error { return c.ReduceScatter(each, out, Avg) })
 	gives([]int32{1, 2, 3}, func(out Buffer) error { return c.AllGather(own, out) })
 	gives(onRoot(1, 2, 3), func(out Buffer) error { return c.Gather(own, out, 0) })
@@ -121,7 +125,7 @@ func everyOperation(t *testing.T, c *Communicator, backend string) {
 		return err
 	})
 
-	// Large enough for the collector and its signals to run meanwhile.
+	// The buffer is large enough for the garbage collector and its signals to run during the call.
 	large := make([]float64, 1<<21)
 	large[len(large)-1] = float64(r)
 	go runtime.GC()
@@ -176,6 +180,37 @@ func TestEveryType(t *testing.T) {
 		reduces[uint8](t, c, BitAnd, 3, 6, 2)
 		reduces[uint8](t, c, BitOr, 3, 6, 7)
 		reduces[uint8](t, c, BitXor, 3, 6, 5)
+	})
+}
+
+func TestAnExclusiveScanLeavesRankZerosOutputAsItIs(t *testing.T) {
+	onGoroutines(t, 3, func(c *Communicator) {
+		r := c.Rank()
+		own, output := []float64{float64(r + 2)}, []float64{-1}
+		equal(t, c.ExclusiveScan(Host(own), Host(output), Prod), nil)
+		equal(t, output[0], []float64{-1, 2, 6}[r])
+		equal(t, c.ExclusiveScan(Host(own), []Buffer{{}, Host(output), Host(output)}[r], Avg), nil)
+		equal(t, output[0], []float64{-1, 2, 2.5}[r])
+		equal(t, c.ExclusiveScan(Host(own), Host(own), Sum), nil)
+		equal(t, own[0], []float64{2, 2, 5}[r])
+	})
+}
+
+func TestAnOverlappingBatchIsRefusedAndTheCommunicatorStaysUsable(t *testing.T) {
+	onGoroutines(t, 2, func(c *Communicator) {
+		r, peer := int32(c.Rank()), 1-c.Rank()
+		values := []int32{r, r + 10, -1, -1}
+		for _, first := range []Transfer{Sending(Host(values[:2]), peer, 0), Receiving(Host(values[:2]), peer, 0)} {
+			_, err := c.Batch(first, Receiving(Host(values[1:3]), peer, 0))
+			fails(t, err, ErrInvalidArgument, "a buffer that is filled overlaps another")
+		}
+		equal(t, values, []int32{r, r + 10, -1, -1})
+
+		// The refused send must not arrive in place of this one.
+		values[0] += 100
+		_, err := c.Batch(Sending(Host(values[:2]), peer, 0), Receiving(Host(values[2:]), peer, 0))
+		equal(t, errors.Join(err, c.Barrier()), nil)
+		equal(t, values[2:], []int32{int32(peer) + 100, int32(peer) + 10})
 	})
 }
 
@@ -261,9 +296,11 @@ func TestDeviceBuffers(t *testing.T) {
 				gpu := testgpu.Open(library, setup[1] == "cuda", c.Rank(), [4]float32{float32(c.Rank() + 1), 10})
 				describe := map[string]func(uintptr, int, uintptr) Buffer{"cuda": CUDA[float32], "rocm": ROCm[float32]}[setup[1]]
 				first, second := describe(gpu.Memory, 2, gpu.Stream), describe(gpu.Memory+8, 2, gpu.Stream)
-				must(t, elsewhere(func() error { return c.AllReduce(first, second, Sum) }))
-				must(t, elsewhere(c.Synchronize))
+				must(t, onNewThread(func() error { return c.AllReduce(first, second, Sum) }))
+				must(t, onNewThread(c.Synchronize))
 				equal(t, gpu.Read(), [4]float32{float32(c.Rank() + 1), 10, 3, 20})
+				must(t, errors.Join(c.Scan(second, second, Sum), c.ExclusiveScan(second, first, Sum), c.Synchronize()))
+				equal(t, gpu.Read(), [][4]float32{{1, 10, 3, 20}, {3, 20, 6, 40}}[c.Rank()])
 			})
 		})
 	}

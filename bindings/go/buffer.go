@@ -1,3 +1,5 @@
+// Buffers and layouts, and the C memory that holds their descriptions during a call.
+
 package anyccl
 
 // #include <anyccl.h>
@@ -20,12 +22,13 @@ type Element interface {
 	int8 | uint8 | int16 | uint16 | int32 | uint32 | int64 | uint64 | Float16 | BFloat16 | float32 | float64
 }
 
-// Buffer is a run of elements in memory. The zero Buffer stands for one that only the root needs.
+// Buffer is a run of elements in memory. Pass the zero Buffer for one that this rank does not need.
 //
 // A call's input and output are apart, or in place: the same, or the smaller is the rank's own block of the larger.
 type Buffer struct {
 	host unsafe.Pointer
-	// Not pointers, since the garbage collector takes a small one, such as a special stream's, for corruption.
+	// These are integers, since the garbage collector takes a small pointer, such as a special stream's handle, for
+	// corruption.
 	device, stream uintptr
 	count          int
 	dtype          C.anyccl_dtype
@@ -72,17 +75,19 @@ func dtypeOf[T Element]() C.anyccl_dtype {
 		return C.ANYCCL_BF16
 	case float32:
 		return C.ANYCCL_F32
-	default:
+	case float64:
 		return C.ANYCCL_F64
+	default:
+		panic("anyccl: an Element has no case in dtypeOf")
 	}
 }
 
-// Layout divides a buffer into one block for each rank, in elements. The zero Layout stands for one that only the root
-// needs.
+// Layout divides a buffer into one block for each rank, in elements. Where only the root needs a layout, other ranks
+// may pass the zero Layout.
 type Layout struct {
 	// Counts has the length of each block.
 	Counts []int
-	// Offsets has where each starts. If it is nil, they lie back to back and fill the buffer.
+	// Offsets has the start of each block. If it is nil, the blocks lie back to back and fill the buffer.
 	Offsets []int
 }
 
@@ -123,7 +128,7 @@ func (a *arena) buffer(b Buffer) *C.anyccl_buffer {
 	return made
 }
 
-// A negative number becomes one that is too large, which the library refuses.
+// sizes copies numbers to C memory. A negative number becomes one that is too large, which the library refuses.
 func (a *arena) sizes(numbers []int) *C.size_t {
 	made := allocate[C.size_t](a, len(numbers))
 	for index, number := range numbers {
@@ -137,7 +142,7 @@ func (a *arena) layout(l Layout) *C.anyccl_layout {
 	made.size, made.counts, made.ranks = C.sizeof_anyccl_layout, a.sizes(l.Counts), C.size_t(len(l.Counts))
 	if l.Offsets != nil {
 		made.offsets = a.sizes(l.Offsets)
-		// C has one length for both, so this leaves it to the library to refuse them.
+		// C has one length for both arrays. If theirs differ, a length of zero makes the library refuse the call.
 		if len(l.Offsets) != len(l.Counts) {
 			made.ranks = 0
 		}

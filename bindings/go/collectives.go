@@ -1,3 +1,5 @@
+// The collectives and their reductions.
+
 package anyccl
 
 // #include <anyccl.h>
@@ -6,7 +8,7 @@ import "C"
 // ReduceOp is how a reduction combines the ranks' elements. Integers wrap.
 type ReduceOp int32
 
-// Avg of integers is the true mean, truncated, and the last three are for integers only.
+// These are the reductions. Avg of integers is the true mean, truncated. The bitwise ones are for integers only.
 const (
 	Sum    ReduceOp = C.ANYCCL_SUM
 	Prod   ReduceOp = C.ANYCCL_PROD
@@ -36,6 +38,21 @@ func (c *Communicator) AllReduce(input, output Buffer, op ReduceOp) error {
 func (c *Communicator) Reduce(input, output Buffer, op ReduceOp, root int) error {
 	return c.call(func(a *arena) C.anyccl_status {
 		return C.anyccl_reduce(c.handle, a.buffer(input), a.buffer(output), C.anyccl_reduce_op(op), cRank(root))
+	})
+}
+
+// Scan gives rank r the inputs of ranks 0 to r combined, element by element, like MPI_Scan. Avg divides by r + 1.
+func (c *Communicator) Scan(input, output Buffer, op ReduceOp) error {
+	return c.call(func(a *arena) C.anyccl_status {
+		return C.anyccl_scan(c.handle, a.buffer(input), a.buffer(output), C.anyccl_reduce_op(op))
+	})
+}
+
+// ExclusiveScan is as Scan, but without the rank's own input, like MPI_Exscan. Rank 0 has no result: its output is left
+// as it is, and may be the zero Buffer.
+func (c *Communicator) ExclusiveScan(input, output Buffer, op ReduceOp) error {
+	return c.call(func(a *arena) C.anyccl_status {
+		return C.anyccl_exclusive_scan(c.handle, a.buffer(input), a.buffer(output), C.anyccl_reduce_op(op))
 	})
 }
 

@@ -21,14 +21,14 @@ import (
 // and the config file. It may be nil.
 type Settings map[string]string
 
-// Communicator is one rank's end of a job. Any goroutine may use it, and calls take turns.
+// Communicator is one rank's end of a job. Any goroutine may use it, and its calls run one at a time.
 type Communicator struct {
-	// Either lock keeps the handle alive. Abort has its own, since it must not wait for a call.
-	calling, aborting sync.Mutex
-	handle            *C.anyccl_comm
-	rank              int
-	backend           string
-	formerRanks       []int
+	// Holding either lock keeps the handle open. Abort has its own lock, since it must not wait for a call.
+	callLock, abortLock sync.Mutex
+	handle              *C.anyccl_comm
+	rank                int
+	backend             string
+	formerRanks         []int
 }
 
 func wrap(handle *C.anyccl_comm) *Communicator {
@@ -42,13 +42,14 @@ func wrap(handle *C.anyccl_comm) *Communicator {
 	return c
 }
 
-func (s Settings) use(connect func(*C.anyccl_config) C.anyccl_status) error {
+// withConfig calls connect with a C config that holds the settings.
+func (s Settings) withConfig(connect func(*C.anyccl_config) C.anyccl_status) error {
 	for key, value := range s {
 		if strings.ContainsRune(key+value, 0) {
 			return invalid("a setting has a zero byte")
 		}
 	}
-	return check(func(a *arena) C.anyccl_status {
+	return callC(func(a *arena) C.anyccl_status {
 		var config *C.anyccl_config
 		status := C.anyccl_config_new(&config)
 		defer C.anyccl_config_free(config)
@@ -67,15 +68,15 @@ func (s Settings) use(connect func(*C.anyccl_config) C.anyccl_status) error {
 // Connect joins a job, and returns once all its ranks have. With no setting from anywhere, the job is one rank.
 func Connect(settings Settings) (*Communicator, error) {
 	var handle *C.anyccl_comm
-	err := settings.use(func(config *C.anyccl_config) C.anyccl_status { return C.anyccl_connect(config, &handle) })
+	err := settings.withConfig(func(config *C.anyccl_config) C.anyccl_status { return C.anyccl_connect(config, &handle) })
 	return wrap(handle), err
 }
 
 // ConnectLocal makes a whole job inside this process: one communicator for each of ranks goroutines, in rank order.
 func ConnectLocal(settings Settings, ranks int) ([]*Communicator, error) {
-	// The library refuses far fewer ranks than this, before it writes anything.
+	// The library's limit on ranks is far below this cap, and it refuses more before it writes any handle.
 	handles := make([]*C.anyccl_comm, min(max(ranks, 1), math.MaxUint16))
-	err := settings.use(func(config *C.anyccl_config) C.anyccl_status {
+	err := settings.withConfig(func(config *C.anyccl_config) C.anyccl_status {
 		return C.anyccl_connect_local(config, C.size_t(ranks), &handles[0])
 	})
 	if err != nil {
@@ -89,15 +90,15 @@ func ConnectLocal(settings Settings, ranks int) ([]*Communicator, error) {
 }
 
 func (c *Communicator) call(call func(*arena) C.anyccl_status) error {
-	c.calling.Lock()
-	defer c.calling.Unlock()
+	c.callLock.Lock()
+	defer c.callLock.Unlock()
 	if c.handle == nil {
 		return invalid("the communicator is closed")
 	}
-	return check(call)
+	return callC(call)
 }
 
-// cRank keeps a number that is too large for C from passing for another.
+// cRank clamps a rank to C's range, so that one which is too large cannot wrap around to a valid rank.
 func cRank(rank int) C.int { return C.int(min(max(rank, math.MinInt32), math.MaxInt32)) }
 
 // Rank is this rank, from 0.
@@ -117,7 +118,7 @@ func (c *Communicator) FormerRank(rank int) int {
 	return c.formerRanks[rank]
 }
 
-// SetTimeout gives later collectives and transfers another timeout than the one in the settings. That one still holds
+// SetTimeout sets the timeout of later collectives and transfers. The timeout in the settings still holds
 // for Split and Shrink, and for the communicators that they make.
 func (c *Communicator) SetTimeout(timeout time.Duration) error {
 	return c.call(func(*arena) C.anyccl_status { return C.anyccl_set_timeout(c.handle, C.double(timeout.Seconds())) })
@@ -153,22 +154,23 @@ func (c *Communicator) Shrink(exclude ...int) (*Communicator, error) {
 // Abort fails the blocked call, if any, and all later ones with ErrAborted, on the other ranks too. It returns at once.
 // To tie a communicator to a context, use context.AfterFunc(ctx, c.Abort).
 func (c *Communicator) Abort() {
-	c.aborting.Lock()
-	defer c.aborting.Unlock()
+	c.abortLock.Lock()
+	defer c.abortLock.Unlock()
 	if c.handle != nil {
 		C.anyccl_abort(c.handle)
 	}
 }
 
-// Close leaves the job. It waits for this communicator's own call, if one is under way, and until what was sent is delivered.
-// The others take a program that ends without it for dead, since Go runs no exit handlers. The error is always nil.
+// Close leaves the job. It waits for this communicator's own call, if one is under way, and until what was sent is
+// delivered. Go runs no exit handlers, so if a program ends without Close, the other ranks see it as having died. The
+// error is always nil.
 func (c *Communicator) Close() error {
-	c.calling.Lock()
-	defer c.calling.Unlock()
-	c.aborting.Lock()
+	c.callLock.Lock()
+	defer c.callLock.Unlock()
+	c.abortLock.Lock()
 	handle := c.handle
 	c.handle = nil
-	c.aborting.Unlock()
+	c.abortLock.Unlock()
 	C.anyccl_close(handle)
 	return nil
 }

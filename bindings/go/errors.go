@@ -1,3 +1,5 @@
+// The package's errors, and how they are made from the C library's status codes.
+
 package anyccl
 
 // #include <anyccl.h>
@@ -44,7 +46,7 @@ func (kind ErrorKind) Error() string {
 	return fmt.Sprintf("status %d", int(kind))
 }
 
-// NoRank stands where there is no rank to report.
+// NoRank is returned in place of a rank where there is none to report.
 const NoRank = C.ANYCCL_NO_RANK
 
 // Error is the type of every error from this package.
@@ -64,8 +66,9 @@ func (e *Error) Unwrap() error { return e.Kind }
 
 func invalid(message string) error { return &Error{ErrInvalidArgument, NoRank, NoRank, message} }
 
-// check makes a call. C keeps the details of a failure by thread, so the goroutine stays on one until it has them.
-func check(call func(*arena) C.anyccl_status) error {
+// callC calls the C library and turns its status into an error. C keeps the details of a failure for each thread, so
+// the goroutine stays on one thread until it has read them.
+func callC(call func(*arena) C.anyccl_status) error {
 	var arguments arena
 	defer arguments.release()
 	runtime.LockOSThread()

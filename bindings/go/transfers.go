@@ -1,3 +1,5 @@
+// Sends and receives.
+
 package anyccl
 
 // #include <anyccl.h>
@@ -28,7 +30,8 @@ func Receiving(buffer Buffer, from int, tag uint32) Transfer {
 }
 
 // Batch makes up to 65,536 sends and receives progress together, so their order cannot cause a deadlock. It returns the
-// source of each receive, and NoRank for each send.
+// source of each receive, and NoRank for each send. A batch in which a receive's buffer overlaps any other buffer is
+// refused with ErrInvalidArgument.
 func (c *Communicator) Batch(transfers ...Transfer) (sources []int, err error) {
 	err = c.call(func(a *arena) C.anyccl_status {
 		batch := allocate[C.anyccl_transfer](a, len(transfers))

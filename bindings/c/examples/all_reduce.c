@@ -1,4 +1,4 @@
-// anyccl run -n 4 -- ./all_reduce
+// Sums an array over all ranks: anyccl run -n 4 -- ./all_reduce
 #include <anyccl.h>
 #include <stdio.h>
 

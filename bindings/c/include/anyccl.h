@@ -15,7 +15,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// No rank, where one is reported.
+// Returned in place of a rank where there is none to report.
 #define ANYCCL_NO_RANK -1
 
 // As the peer of a receive: whichever other rank sends first.
@@ -30,11 +30,11 @@ typedef struct anyccl_comm anyccl_comm;
 // Settings that take precedence over those of the launcher, the environment and the config file.
 typedef struct anyccl_config anyccl_config;
 
-// Memory that the other ranks on the host can read where it is.
+// Memory that the other ranks on the host can read without a copy.
 typedef struct anyccl_shared_buffer anyccl_shared_buffer;
 
-// How a call ended. After any failure but ANYCCL_ERR_INVALID_ARGUMENT and ANYCCL_ERR_UNSUPPORTED, the communicator's later
-// calls fail too, except anyccl_shrink. Later releases may add codes.
+// How a call ended. After any failure but ANYCCL_ERR_INVALID_ARGUMENT and ANYCCL_ERR_UNSUPPORTED, the communicator's
+// later calls fail too, except anyccl_shrink. Later releases may add codes.
 typedef int32_t anyccl_status;
 
 // Copies rank 0's `length` bytes at `data` to all other ranks, as MPI_Bcast does. Returns 0 on success.
@@ -47,7 +47,8 @@ typedef int32_t anyccl_dtype;
 typedef int32_t anyccl_memory;
 
 // Elements in memory. A call's input and output agree in type, memory and stream. They are apart, or in place: the
-// same, or the smaller is this rank's own block of the larger. A buffer that only the root needs may be NULL elsewhere.
+// same, or the smaller is this rank's own block of the larger. A buffer that only the root needs may be NULL
+// elsewhere.
 typedef struct anyccl_buffer {
   // sizeof(anyccl_buffer)
   size_t size;
@@ -55,9 +56,9 @@ typedef struct anyccl_buffer {
   void *data;
   // The number of elements.
   size_t count;
-  // Their type.
+  // The type of the elements.
   anyccl_dtype dtype;
-  // Where they are.
+  // The kind of memory that holds the elements.
   anyccl_memory memory;
   // For device memory, the cudaStream_t or hipStream_t that the call is ordered on. NULL is the default stream.
   void *stream;
@@ -78,26 +79,26 @@ typedef struct anyccl_layout {
   size_t ranks;
 } anyccl_layout;
 
-// ANYCCL_SEND or ANYCCL_RECV.
+// Whether a transfer is a send or a receive.
 typedef int32_t anyccl_direction;
 
 // One send or receive in anyccl_batch. A receive matches the earliest message from its peer that has the same tag.
 typedef struct anyccl_transfer {
   // sizeof(anyccl_transfer)
   size_t size;
-  // Its count and type must equal those on the other side.
+  // The buffer to send or fill. Its count and type must equal those of the peer's buffer.
   const struct anyccl_buffer *buffer;
-  // Which way it goes.
+  // ANYCCL_SEND or ANYCCL_RECV.
   anyccl_direction direction;
   // The other rank, or for a receive ANYCCL_ANY_RANK.
   int peer;
-  // Any number. NCCL and RCCL take only 0.
+  // Any number, by which a receive is matched with a send. NCCL and RCCL take only 0.
   uint32_t tag;
   // Set on success: the rank that a receive came from, and ANYCCL_NO_RANK for a send.
   int source;
 } anyccl_transfer;
 
-// It succeeded.
+// The call succeeded.
 #define ANYCCL_OK 0
 
 // A pointer, length, rank, layout, type or setting is wrong. Nothing was sent.
@@ -172,7 +173,7 @@ typedef struct anyccl_transfer {
 // The greatest value.
 #define ANYCCL_MAX 104
 
-// The mean. That of integers never wraps, and is truncated towards zero; NCCL and RCCL refuse it.
+// The mean. For integers it never wraps and is truncated towards zero, and NCCL and RCCL refuse it.
 #define ANYCCL_AVG 105
 
 // Bitwise and, for integers.
@@ -224,23 +225,25 @@ int anyccl_size(const struct anyccl_comm *comm);
 // The name of the backend in use, or "" for NULL. It lasts as long as the communicator.
 const char *anyccl_backend(const struct anyccl_comm *comm);
 
-// What `rank` was in the communicator that this one was split or shrunk from, or ANYCCL_NO_RANK if there is none such.
+// What `rank` was in the communicator that this one was split or shrunk from, or ANYCCL_NO_RANK if it is out of range.
 int anyccl_former_rank(const struct anyccl_comm *comm, int rank);
 
-// Gives this communicator's later collectives and transfers another timeout than the one in its settings. That one
-// still holds for anyccl_split and anyccl_shrink, and for the communicators that they make.
+// Sets the timeout of this communicator's later collectives and transfers. The timeout in its settings still
+// holds for anyccl_split and anyccl_shrink, and for the communicators that they make.
 anyccl_status anyccl_set_timeout(struct anyccl_comm *comm, double seconds);
 
-// Makes a new communicator for each `color`, from 0 to UINT32_MAX, of the ranks that give it, ordered by `key` and then
-// by rank. All ranks call it. One that gives ANYCCL_NO_COLOR gets NULL. The new communicator may outlive this one.
+// Makes a new communicator for each `color`, from 0 to UINT32_MAX, of the ranks that give it, ordered by `key` and
+// then by rank. All ranks call it. One that gives ANYCCL_NO_COLOR gets NULL. The new communicator may outlive this
+// one.
 anyccl_status anyccl_split(struct anyccl_comm *comm, int64_t color, int64_t key, struct anyccl_comm **group);
 
-// Makes a communicator of the ranks that are left, after a failure or without one, less the `count` ranks in `exclude`,
-// which may be NULL if there are none. All survivors call it. `comm` is then of no more use, but must still be closed.
+// Makes a communicator of the ranks that are left, after a failure or without one, less the `count` ranks in
+// `exclude`, which may be NULL if there are none. All survivors call it. `comm` is then of no more use, but must still
+// be closed.
 anyccl_status anyccl_shrink(struct anyccl_comm *comm, const int *exclude, size_t count, struct anyccl_comm **survivors);
 
-// Fails the blocked call, if any, and all later ones with ANYCCL_ERR_ABORTED, on the other ranks too. Any thread may call it
-// at any time before anyccl_close, but no signal handler. It returns at once.
+// Fails the blocked call, if any, and all later ones with ANYCCL_ERR_ABORTED, on the other ranks too. Any thread may
+// call it at any time before anyccl_close, but no signal handler. It returns at once.
 anyccl_status anyccl_abort(const struct anyccl_comm *comm);
 
 // Leaves the job and frees the communicator, once what this rank has sent is delivered. It does nothing for NULL. No
@@ -250,12 +253,12 @@ void anyccl_close(struct anyccl_comm *comm);
 // Makes a config with no settings.
 anyccl_status anyccl_config_new(struct anyccl_config **config);
 
-// Sets any setting by its key, such as "backend" to "tcp" or "timeout" to "30s". Both are checked when connecting.
+// Sets any setting by its key, such as "backend" to "tcp" or "timeout" to "30s". Connecting checks key and value.
 anyccl_status anyccl_config_set(struct anyccl_config *config, const char *key, const char *value);
 
 // Makes the ranks meet through a broadcast that the program already has. anyccl_connect calls it once, on the calling
-// thread, with `context`, which may be NULL. Both have to stay valid for as long as the config is used. It must not
-// throw.
+// thread, with `context`, which may be NULL. Both have to stay valid for as long as the config is used. The function
+// must not throw.
 anyccl_status anyccl_config_set_broadcast(struct anyccl_config *config, anyccl_broadcast_fn broadcast, void *context);
 
 // Frees a config, which communicators made from it do not need. It does nothing for NULL.
@@ -284,6 +287,19 @@ anyccl_status anyccl_reduce(struct anyccl_comm *comm,
                             const struct anyccl_buffer *output,
                             anyccl_reduce_op op,
                             int root);
+
+// Gives rank r the inputs of ranks 0 to r combined, element by element, like MPI_Scan. ANYCCL_AVG divides by r + 1.
+anyccl_status anyccl_scan(struct anyccl_comm *comm,
+                          const struct anyccl_buffer *input,
+                          const struct anyccl_buffer *output,
+                          anyccl_reduce_op op);
+
+// As anyccl_scan, but without the rank's own input, like MPI_Exscan. Rank 0 has no result: its output is left as it
+// is, and may be NULL.
+anyccl_status anyccl_exclusive_scan(struct anyccl_comm *comm,
+                                    const struct anyccl_buffer *input,
+                                    const struct anyccl_buffer *output,
+                                    anyccl_reduce_op op);
 
 // Combines all ranks' inputs and gives rank r block r of the result.
 anyccl_status anyccl_reduce_scatter(struct anyccl_comm *comm,
@@ -315,7 +331,7 @@ anyccl_status anyccl_gather(struct anyccl_comm *comm,
                             const struct anyccl_buffer *output,
                             int root);
 
-// As anyccl_gather, with the output cut by `layout`, which may be NULL but on the root.
+// As anyccl_gather, with the output cut by `layout`, which may be NULL on any rank but the root.
 anyccl_status anyccl_gather_v(struct anyccl_comm *comm,
                               const struct anyccl_buffer *input,
                               const struct anyccl_buffer *output,
@@ -328,7 +344,7 @@ anyccl_status anyccl_scatter(struct anyccl_comm *comm,
                              const struct anyccl_buffer *output,
                              int root);
 
-// As anyccl_scatter, with the input cut by `layout`, which may be NULL but on the root.
+// As anyccl_scatter, with the input cut by `layout`, which may be NULL on any rank but the root.
 anyccl_status anyccl_scatter_v(struct anyccl_comm *comm,
                                const struct anyccl_buffer *input,
                                const struct anyccl_buffer *output,
@@ -353,24 +369,26 @@ anyccl_status anyccl_barrier(struct anyccl_comm *comm);
 // Waits for this communicator's device work, and reports any failure of the job that is known by then.
 anyccl_status anyccl_synchronize(struct anyccl_comm *comm);
 
-// Makes `bytes` zero bytes, aligned for any type. All ranks call it, as they would a collective. A collective on `comm`
-// makes no staging copy when every rank's input is in such memory. On any backend but shm it is ordinary memory.
+// Allocates `bytes` bytes, zeroed and aligned for any type. All ranks call it, as they would a collective. A
+// collective on `comm` makes no staging copy when every rank's input is in such memory. On any backend but shm it is
+// ordinary memory.
 anyccl_status anyccl_shared_buffer_new(struct anyccl_comm *comm, size_t bytes, struct anyccl_shared_buffer **shared);
 
-// The first byte, or NULL for NULL. A forked child keeps what it writes there to itself.
+// The address of the memory, or NULL for NULL. What a forked child writes there is seen by no other process.
 void *anyccl_shared_buffer_data(const struct anyccl_shared_buffer *shared);
 
 // Frees the memory, before or after its communicator is closed, and needs no other rank. It does nothing for NULL.
 void anyccl_shared_buffer_free(struct anyccl_shared_buffer *shared);
 
-// Makes up to 65,536 sends and receives progress together, so their order cannot cause a deadlock. No buffer that is
-// filled may overlap another.
+// Makes up to 65,536 sends and receives progress together, so their order cannot cause a deadlock. A batch in which a
+// receive's buffer overlaps any other buffer is refused with ANYCCL_ERR_INVALID_ARGUMENT.
 anyccl_status anyccl_batch(struct anyccl_comm *comm, struct anyccl_transfer *transfers, size_t count);
 
 // Sends a buffer to rank `to`. It may block until that rank receives it.
 anyccl_status anyccl_send(struct anyccl_comm *comm, const struct anyccl_buffer *buffer, int to, uint32_t tag);
 
-// Fills a buffer from rank `from`, which may be ANYCCL_ANY_RANK. On success `source`, unless it is NULL, gets the sender.
+// Fills a buffer from rank `from`, which may be ANYCCL_ANY_RANK. On success `source`, unless it is NULL, gets the
+// sender.
 anyccl_status anyccl_recv(struct anyccl_comm *comm,
                           const struct anyccl_buffer *buffer,
                           int from,

@@ -1,4 +1,4 @@
-//! Checks what C can get wrong and Rust cannot. The library checks the rest.
+//! Converts C arguments to Rust's types, and checks what only C can get wrong. The core checks the rest.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::slice;
@@ -11,6 +11,7 @@ use crate::types::*;
 /// No release will have a larger struct, so a size above this was never set.
 const LARGEST_STRUCT: usize = 1024;
 
+/// Refuses a null or misaligned pointer. Here and below, `name` is what an error message calls the argument.
 pub(crate) fn pointer<T>(name: &str, pointer: *const T) -> Result<*mut T> {
     match pointer {
         _ if pointer.is_null() => Err(invalid(format!("{name} is a null pointer"))),
@@ -20,31 +21,32 @@ pub(crate) fn pointer<T>(name: &str, pointer: *const T) -> Result<*mut T> {
 }
 
 /// # Safety
-/// The contract, for `'a`.
+/// `first` is null, or points to `count` elements that last for `'a`.
 pub(crate) unsafe fn array<'a, T>(name: &str, first: *const T, count: usize) -> Result<&'a [T]> {
     match count {
         0 => Ok(&[]),
         _ if count > isize::MAX as usize / size_of::<T>() => Err(invalid(format!("{name} has an impossible length"))),
-        // SAFETY: the contract, and the checks above.
+        // SAFETY: the caller promises `count` elements, and their address and total size have been checked.
         _ => pointer(name, first).map(|first| unsafe { slice::from_raw_parts(first, count) }),
     }
 }
 
 /// # Safety
-/// The contract, for `'a`.
+/// `first` is null, or points to a C string that lasts for `'a`.
 pub(crate) unsafe fn text<'a>(name: &str, first: *const c_char) -> Result<&'a str> {
-    // SAFETY: the contract.
+    // SAFETY: the pointer is not null, so the caller promises a C string.
     let bytes = unsafe { CStr::from_ptr(pointer(name, first)?) };
     bytes.to_str().map_err(|_| invalid(format!("{name} is not UTF-8")))
 }
 
-/// Reads a struct that starts with its size. One from a later release is fine if it uses nothing that is new.
+/// Reads a struct that starts with its size. A larger struct from a later release is accepted if its added fields are
+/// zero.
 ///
 /// # Safety
-/// The contract, and any bits must be a valid `T`.
-pub(crate) unsafe fn sized<T: Copy>(name: &str, given: *const T) -> Result<T> {
+/// `given` is null, or points to as many bytes as its first field says. Any bits must be a valid `T`.
+pub(crate) unsafe fn read_struct<T: Copy>(name: &str, given: *const T) -> Result<T> {
     let (given, known) = (pointer(name, given)?, size_of::<T>());
-    // SAFETY: the contract. The struct has as many bytes as its first field says.
+    // SAFETY: the caller promises `size` bytes, and no more than those are read.
     unsafe {
         let size = given.cast::<usize>().read();
         if !(known..=LARGEST_STRUCT).contains(&size) || !size.is_multiple_of(align_of::<T>()) {
@@ -75,8 +77,8 @@ pub(crate) fn reduce_op(op: anyccl_reduce_op) -> Result<ReduceOp> {
     })
 }
 
-fn describe(name: &str, &anyccl_buffer { dtype, memory, stream, .. }: &anyccl_buffer) -> Result<(DType, Place)> {
-    let dtype = match dtype {
+pub(crate) fn dtype(name: &str, dtype: anyccl_dtype) -> Result<DType> {
+    Ok(match dtype {
         ANYCCL_I8 => DType::I8,
         ANYCCL_U8 => DType::U8,
         ANYCCL_I16 => DType::I16,
@@ -90,41 +92,44 @@ fn describe(name: &str, &anyccl_buffer { dtype, memory, stream, .. }: &anyccl_bu
         ANYCCL_F32 => DType::F32,
         ANYCCL_F64 => DType::F64,
         _ => return Err(invalid(format!("{name} has the dtype {dtype}; expected one such as ANYCCL_F32"))),
-    };
+    })
+}
+
+fn place(name: &str, &anyccl_buffer { memory, stream, .. }: &anyccl_buffer) -> Result<Place> {
     match memory {
-        ANYCCL_HOST => Ok((dtype, Place::host())),
-        ANYCCL_CUDA => Ok((dtype, Place::cuda(stream))),
-        ANYCCL_ROCM => Ok((dtype, Place::rocm(stream))),
+        ANYCCL_HOST => Ok(Place::host()),
+        ANYCCL_CUDA => Ok(Place::cuda(stream)),
+        ANYCCL_ROCM => Ok(Place::rocm(stream)),
         _ => Err(invalid(format!("{name} has the memory {memory}; expected ANYCCL_HOST, ANYCCL_CUDA or ANYCCL_ROCM"))),
     }
 }
 
 /// # Safety
-/// The contract, for `'a`.
+/// `buffer` is null, or describes memory that can be read for `'a`.
 pub(crate) unsafe fn buf<'a>(name: &str, buffer: *const anyccl_buffer) -> Result<Buf<'a>> {
-    // SAFETY: the contract.
+    // SAFETY: the caller promises a valid struct, and the memory that it describes.
     unsafe {
-        let buffer = sized(name, buffer)?;
-        describe(name, &buffer).map(|(dtype, place)| Buf::from_raw(buffer.data, buffer.count, dtype, place))
+        let buffer = read_struct(name, buffer)?;
+        Ok(Buf::from_raw(buffer.data, buffer.count, dtype(name, buffer.dtype)?, place(name, &buffer)?))
     }
 }
 
 /// # Safety
-/// The contract, for `'a`.
+/// `buffer` is null, or describes memory that can be read and written for `'a`.
 pub(crate) unsafe fn buf_mut<'a>(name: &str, buffer: *const anyccl_buffer) -> Result<BufMut<'a>> {
-    // SAFETY: the contract, by which an output is writable.
+    // SAFETY: the caller promises a valid struct, and that the memory which it describes is writable.
     unsafe {
         buf(name, buffer).map(|buf| BufMut::from_raw(buf.as_ptr().cast_mut(), buf.len(), buf.dtype(), buf.place()))
     }
 }
 
-/// A null buffer counts as an empty one like the other.
+/// A null input or output counts as an empty buffer with the type and place of the other one.
 ///
 /// # Safety
-/// The contract, for `'a`.
+/// `input` meets the requirement of [`buf`], and `output` that of [`buf_mut`].
 pub(crate) unsafe fn io<'a>(input: *const anyccl_buffer, output: *const anyccl_buffer) -> Result<Io<'a>> {
     let nothing = std::ptr::null_mut();
-    // SAFETY: the contract, and an empty buffer describes no memory.
+    // SAFETY: the caller promises that both buffers are null or valid, and an empty buffer describes no memory.
     unsafe {
         if output.is_null() {
             let input = buf("the input", input)?;
@@ -139,14 +144,14 @@ pub(crate) unsafe fn io<'a>(input: *const anyccl_buffer, output: *const anyccl_b
 /// A null layout has no blocks.
 ///
 /// # Safety
-/// The contract, for `'a`.
+/// `given` is null, or points to a layout whose arrays last for `'a`.
 pub(crate) unsafe fn blocks<'a>(given: *const anyccl_layout) -> Result<Layout<'a>> {
     if given.is_null() {
         return Ok(Layout::counts(&[]));
     }
-    // SAFETY: the contract.
+    // SAFETY: the caller promises a valid struct, whose arrays are null or have `ranks` elements.
     unsafe {
-        let anyccl_layout { counts, offsets, ranks, .. } = sized("the layout", given)?;
+        let anyccl_layout { counts, offsets, ranks, .. } = read_struct("the layout", given)?;
         let layout = Layout::counts(array("the layout's counts", counts, ranks)?);
         if offsets.is_null() { Ok(layout) } else { Ok(layout.offsets(array("the layout's offsets", offsets, ranks)?)) }
     }

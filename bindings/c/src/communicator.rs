@@ -1,4 +1,4 @@
-//! The handle, and what is done to a communicator as a whole.
+//! The communicator's handle, and the functions that query, split, shrink, abort and close it.
 
 use std::ffi::{CString, c_char, c_int};
 use std::ptr;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyccl::{AbortHandle, Call, Communicator, Error, ErrorKind, Operation, Result};
 
 use crate::arguments::{array, pointer, rank};
-use crate::status::{anyccl_status, invalid, report};
+use crate::status::{anyccl_status, invalid, to_status};
 use crate::types::{ANYCCL_NO_COLOR, ANYCCL_NO_RANK};
 
 /// One rank's end of a job.
@@ -20,23 +20,25 @@ pub struct anyccl_comm {
     former_ranks: Vec<usize>,
 }
 
+/// The part of a handle that only one call may use at a time.
 pub(crate) struct State {
     pub communicator: Box<dyn Communicator>,
     timeout: Option<Duration>,
 }
 
 impl State {
-    /// What is wrong with the arguments is the call's refusal.
+    /// Runs a call with the handle's timeout. If its arguments could not be converted, the communicator refuses it, so
+    /// that a collective still uses up its sequence number.
     pub fn run(&mut self, operation: Operation, call: Result<Call<'_, '_>>) -> Result<()> {
         match (call, self.timeout) {
             (Ok(call), None) => self.communicator.run(call),
             (Ok(call), Some(timeout)) => self.communicator.run(call.timeout(timeout)),
-            (Err(wrong), _) => Err(self.communicator.refuse(operation, &wrong.to_string())),
+            (Err(error), _) => Err(self.communicator.refuse(operation, &error.to_string())),
         }
     }
 }
 
-pub(crate) fn handle(communicator: Box<dyn Communicator>) -> *mut anyccl_comm {
+pub(crate) fn into_handle(communicator: Box<dyn Communicator>) -> *mut anyccl_comm {
     let group = communicator.group();
     Box::into_raw(Box::new(anyccl_comm {
         abort: communicator.abort_handle(),
@@ -50,9 +52,9 @@ pub(crate) fn handle(communicator: Box<dyn Communicator>) -> *mut anyccl_comm {
 /// Checks where a new handle is to go, and leaves null there until it is made.
 ///
 /// # Safety
-/// The contract, for `'a`.
-pub(crate) unsafe fn slot<'a, T>(name: &str, place: *mut *mut T) -> Result<&'a mut *mut T> {
-    // SAFETY: the contract, and the write makes it initialised.
+/// `place` is null, or can be written for `'a`.
+pub(crate) unsafe fn out_pointer<'a, T>(name: &str, place: *mut *mut T) -> Result<&'a mut *mut T> {
+    // SAFETY: the caller promises that the place is writable, and the write initialises it.
     pointer(name, place).map(|place| unsafe {
         place.write(ptr::null_mut());
         &mut *place
@@ -60,76 +62,81 @@ pub(crate) unsafe fn slot<'a, T>(name: &str, place: *mut *mut T) -> Result<&'a m
 }
 
 /// # Safety
-/// The contract, for `'a`.
-unsafe fn shared<'a>(comm: *const anyccl_comm) -> Result<&'a anyccl_comm> {
-    // SAFETY: the contract.
+/// `comm` is null, or a handle that stays open for `'a`.
+unsafe fn borrow_comm<'a>(comm: *const anyccl_comm) -> Result<&'a anyccl_comm> {
+    // SAFETY: the caller promises that `comm` is null or an open handle.
     pointer("the communicator", comm).map(|comm| unsafe { &*comm })
 }
 
+/// Runs `body` with the communicator locked. A call from a second thread is refused, and does not wait.
+///
 /// # Safety
-/// The contract.
+/// `comm` is null or an open handle.
 pub(crate) unsafe fn with_state(comm: *mut anyccl_comm, body: impl FnOnce(&mut State) -> Result<()>) -> anyccl_status {
-    // SAFETY: the contract.
-    report(|| match unsafe { shared(comm) }?.state.try_lock() {
+    // SAFETY: the caller promises that `comm` is null or an open handle.
+    to_status(|| match unsafe { borrow_comm(comm) }?.state.try_lock() {
         Ok(mut state) => body(&mut state),
         Err(TryLockError::WouldBlock) => {
             Err(invalid("the communicator is in another call; expected one at a time, or a split for each thread"))
         }
+        // The core catches a backend's panic. One from elsewhere, such as a split, leaves the state unknown.
         Err(TryLockError::Poisoned(_)) => Err(Error::new(ErrorKind::Backend, "an earlier call has panicked")),
     })
 }
 
 /// # Safety
-/// The contract.
+/// `comm` is null or an open handle.
 pub(crate) unsafe fn run<'a>(
     comm: *mut anyccl_comm,
     operation: Operation,
     call: impl FnOnce() -> Result<Call<'a, 'a>>,
 ) -> anyccl_status {
-    // SAFETY: the contract.
+    // SAFETY: the caller promises that `comm` is null or an open handle.
     unsafe { with_state(comm, |state| state.run(operation, call())) }
 }
 
+/// Reads a part of the handle that needs no lock. A bad handle gives `None`, and becomes the thread's last failure.
+///
 /// # Safety
-/// The contract.
-unsafe fn look<T>(comm: *const anyccl_comm, part: impl FnOnce(&anyccl_comm) -> Result<T>) -> Option<T> {
+/// `comm` is null or an open handle.
+unsafe fn query<T>(comm: *const anyccl_comm, part: impl FnOnce(&anyccl_comm) -> Result<T>) -> Option<T> {
     let mut found = None;
-    // SAFETY: the contract.
-    report(|| unsafe { shared(comm) }.and_then(part).map(|value| found = Some(value)));
+    // SAFETY: the caller promises that `comm` is null or an open handle.
+    to_status(|| unsafe { borrow_comm(comm) }.and_then(part).map(|value| found = Some(value)));
     found
 }
 
 /// This rank, from 0, or ANYCCL_NO_RANK for NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyccl_rank(comm: *const anyccl_comm) -> c_int {
-    // SAFETY: the contract.
-    unsafe { look(comm, |comm| Ok(comm.rank as c_int)) }.unwrap_or(ANYCCL_NO_RANK)
+    // SAFETY: the C caller promises that each pointer is null or valid.
+    unsafe { query(comm, |comm| Ok(comm.rank as c_int)) }.unwrap_or(ANYCCL_NO_RANK)
 }
 
 /// The number of ranks, or 0 for NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyccl_size(comm: *const anyccl_comm) -> c_int {
-    // SAFETY: the contract.
-    unsafe { look(comm, |comm| Ok(comm.former_ranks.len() as c_int)) }.unwrap_or(0)
+    // SAFETY: the C caller promises that each pointer is null or valid.
+    unsafe { query(comm, |comm| Ok(comm.former_ranks.len() as c_int)) }.unwrap_or(0)
 }
 
 /// The name of the backend in use, or "" for NULL. It lasts as long as the communicator.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyccl_backend(comm: *const anyccl_comm) -> *const c_char {
-    // SAFETY: the contract.
-    unsafe { look(comm, |comm| Ok(comm.backend.as_ptr())) }.unwrap_or(c"".as_ptr())
+    // SAFETY: the C caller promises that each pointer is null or valid.
+    unsafe { query(comm, |comm| Ok(comm.backend.as_ptr())) }.unwrap_or(c"".as_ptr())
 }
 
-/// What `rank` was in the communicator that this one was split or shrunk from, or ANYCCL_NO_RANK if there is none such.
+/// What `rank` was in the communicator that this one was split or shrunk from, or ANYCCL_NO_RANK if it is out of range.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyccl_former_rank(comm: *const anyccl_comm, rank: c_int) -> c_int {
     let former = |comm: &anyccl_comm| Ok(comm.former_ranks.get(rank as usize).map(|&former| former as c_int));
-    // SAFETY: the contract.
-    unsafe { look(comm, former) }.flatten().unwrap_or(ANYCCL_NO_RANK)
+    // SAFETY: the C caller promises that each pointer is null or valid.
+    unsafe { query(comm, former) }.flatten().unwrap_or(ANYCCL_NO_RANK)
 }
 
-/// Gives this communicator's later collectives and transfers another timeout than the one in its settings. That one
-/// still holds for anyccl_split and anyccl_shrink, and for the communicators that they make.
+/// Sets the timeout of this communicator's later collectives and transfers. The timeout in its settings still
+/// holds for anyccl_split and anyccl_shrink, and for the communicators that they make.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyccl_set_timeout(comm: *mut anyccl_comm, seconds: f64) -> anyccl_status {
     let set = |state: &mut State| {
@@ -137,12 +144,13 @@ pub unsafe extern "C" fn anyccl_set_timeout(comm: *mut anyccl_comm, seconds: f64
         state.timeout = Some(timeout.ok_or_else(|| invalid(format!("the timeout is {seconds}; expected above zero")))?);
         Ok(())
     };
-    // SAFETY: the contract.
+    // SAFETY: the C caller promises that each pointer is null or valid.
     unsafe { with_state(comm, set) }
 }
 
-/// Makes a new communicator for each `color`, from 0 to UINT32_MAX, of the ranks that give it, ordered by `key` and then
-/// by rank. All ranks call it. One that gives ANYCCL_NO_COLOR gets NULL. The new communicator may outlive this one.
+/// Makes a new communicator for each `color`, from 0 to UINT32_MAX, of the ranks that give it, ordered by `key` and
+/// then by rank. All ranks call it. One that gives ANYCCL_NO_COLOR gets NULL. The new communicator may outlive this
+/// one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyccl_split(
     comm: *mut anyccl_comm,
@@ -150,20 +158,21 @@ pub unsafe extern "C" fn anyccl_split(
     key: i64,
     group: *mut *mut anyccl_comm,
 ) -> anyccl_status {
-    // SAFETY: the contract.
-    let group = unsafe { slot("the place for the group", group) };
+    // SAFETY: the C caller promises that each pointer is null or valid.
+    let group = unsafe { out_pointer("the place for the group", group) };
     let color = (color != ANYCCL_NO_COLOR).then(|| u32::try_from(color)).transpose();
     let color = color.map_err(|_| invalid("the color is out of range; expected 0 to UINT32_MAX, or ANYCCL_NO_COLOR"));
     let split = |State { communicator, .. }: &mut State| match (group, color) {
-        (Ok(group), Ok(color)) => communicator.split(color, key).map(|made| *group = made.map_or(*group, handle)),
-        (Err(wrong), _) | (_, Err(wrong)) => Err(communicator.refuse(Operation::Split, &wrong.to_string())),
+        (Ok(group), Ok(color)) => communicator.split(color, key).map(|made| *group = made.map_or(*group, into_handle)),
+        (Err(error), _) | (_, Err(error)) => Err(communicator.refuse(Operation::Split, &error.to_string())),
     };
-    // SAFETY: the contract.
+    // SAFETY: the C caller promises that each pointer is null or valid.
     unsafe { with_state(comm, split) }
 }
 
-/// Makes a communicator of the ranks that are left, after a failure or without one, less the `count` ranks in `exclude`,
-/// which may be NULL if there are none. All survivors call it. `comm` is then of no more use, but must still be closed.
+/// Makes a communicator of the ranks that are left, after a failure or without one, less the `count` ranks in
+/// `exclude`, which may be NULL if there are none. All survivors call it. `comm` is then of no more use, but must still
+/// be closed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyccl_shrink(
     comm: *mut anyccl_comm,
@@ -171,23 +180,23 @@ pub unsafe extern "C" fn anyccl_shrink(
     count: usize,
     survivors: *mut *mut anyccl_comm,
 ) -> anyccl_status {
-    // SAFETY: the contract.
+    // SAFETY: the C caller promises that each pointer is null or valid.
     unsafe {
-        let survivors = slot("the place for the survivors", survivors);
+        let survivors = out_pointer("the place for the survivors", survivors);
         with_state(comm, |state| {
             let exclude = array("exclude", exclude, count)?.iter().map(|&number| rank("an excluded rank", number));
             let (survivors, exclude) = (survivors?, exclude.collect::<Result<Vec<_>>>()?);
-            state.communicator.shrink(&exclude).map(|made| *survivors = handle(made))
+            state.communicator.shrink(&exclude).map(|made| *survivors = into_handle(made))
         })
     }
 }
 
-/// Fails the blocked call, if any, and all later ones with ANYCCL_ERR_ABORTED, on the other ranks too. Any thread may call it
-/// at any time before anyccl_close, but no signal handler. It returns at once.
+/// Fails the blocked call, if any, and all later ones with ANYCCL_ERR_ABORTED, on the other ranks too. Any thread may
+/// call it at any time before anyccl_close, but no signal handler. It returns at once.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyccl_abort(comm: *const anyccl_comm) -> anyccl_status {
-    // SAFETY: the contract.
-    report(|| unsafe { shared(comm) }.map(|comm| comm.abort.abort()))
+    // SAFETY: the C caller promises that each pointer is null or valid.
+    to_status(|| unsafe { borrow_comm(comm) }.map(|comm| comm.abort.abort()))
 }
 
 /// Leaves the job and frees the communicator, once what this rank has sent is delivered. It does nothing for NULL. No
@@ -195,7 +204,7 @@ pub unsafe extern "C" fn anyccl_abort(comm: *const anyccl_comm) -> anyccl_status
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyccl_close(comm: *mut anyccl_comm) {
     if !comm.is_null() {
-        // SAFETY: the contract, by which it came from `handle` and is not used again.
-        report(|| pointer("the communicator", comm).map(|comm| drop(unsafe { Box::from_raw(comm) })));
+        // SAFETY: the C caller promises that the pointer came from `into_handle` and is not used again.
+        to_status(|| pointer("the communicator", comm).map(|comm| drop(unsafe { Box::from_raw(comm) })));
     }
 }

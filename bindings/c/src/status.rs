@@ -7,10 +7,10 @@ use anyccl::{Error, ErrorKind, Result, catch_panic};
 
 use crate::types::ANYCCL_NO_RANK;
 
-/// How a call ended. After any failure but ANYCCL_ERR_INVALID_ARGUMENT and ANYCCL_ERR_UNSUPPORTED, the communicator's later
-/// calls fail too, except anyccl_shrink. Later releases may add codes.
+/// How a call ended. After any failure but ANYCCL_ERR_INVALID_ARGUMENT and ANYCCL_ERR_UNSUPPORTED, the communicator's
+/// later calls fail too, except anyccl_shrink. Later releases may add codes.
 pub type anyccl_status = i32;
-/// It succeeded.
+/// The call succeeded.
 pub const ANYCCL_OK: anyccl_status = 0;
 /// A pointer, length, rank, layout, type or setting is wrong. Nothing was sent.
 pub const ANYCCL_ERR_INVALID_ARGUMENT: anyccl_status = 1;
@@ -29,14 +29,15 @@ pub const ANYCCL_ERR_ABORTED: anyccl_status = 7;
 /// The operating system, a vendor's library or anyccl itself failed.
 pub const ANYCCL_ERR_BACKEND: anyccl_status = 8;
 
+// This thread's last failure, with its message as a C string.
 thread_local!(static LAST: RefCell<Option<(Error, CString)>> = const { RefCell::new(None) });
 
 pub(crate) fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidArgument, message)
 }
 
-/// The body of every function.
-pub(crate) fn report(body: impl FnOnce() -> Result<()>) -> anyccl_status {
+/// Runs the body of a C function, and keeps its error or panic as this thread's last failure. Nothing unwinds into C.
+pub(crate) fn to_status(body: impl FnOnce() -> Result<()>) -> anyccl_status {
     let Err(error) = catch_panic(body).flatten() else { return ANYCCL_OK };
     let status = match error.kind() {
         ErrorKind::InvalidArgument => ANYCCL_ERR_INVALID_ARGUMENT,
@@ -49,7 +50,7 @@ pub(crate) fn report(body: impl FnOnce() -> Result<()>) -> anyccl_status {
         _ => ANYCCL_ERR_BACKEND,
     };
     let message = CString::new(error.to_string().replace('\0', " ")).unwrap_or_default();
-    // A destructor may call us after this thread's variables have gone.
+    // A destructor may call the library after this thread's variables have gone.
     let _ = LAST.try_with(|last| last.replace(Some((error, message))));
     status
 }
@@ -85,6 +86,6 @@ pub extern "C" fn anyccl_version() -> *const c_char {
 #[cfg(test)]
 #[test]
 fn a_panic_becomes_a_status_with_its_message() {
-    assert_eq!(report(|| panic!("planted {}", 1 + 1)), ANYCCL_ERR_BACKEND);
+    assert_eq!(to_status(|| panic!("planted {}", 1 + 1)), ANYCCL_ERR_BACKEND);
     assert_eq!(last(|(_, message)| Some(message.clone())).unwrap(), c"anyccl has panicked: planted 2");
 }

@@ -1,21 +1,23 @@
+//! Sends and receives. A single one is made as a batch of one.
+
 use std::ffi::c_int;
 
 use anyccl::{Call, Operation, Result, Transfer};
 
-use crate::arguments::{buf, buf_mut, pointer, rank, sized};
+use crate::arguments::{buf, buf_mut, pointer, rank, read_struct};
 use crate::communicator::{anyccl_comm, with_state};
 use crate::status::{ANYCCL_OK, anyccl_status, invalid};
 use crate::types::*;
 
-/// The library's own limit, which here has to hold before the array is read.
+/// The core's limit on a batch. It is checked here too, so that a wild count is refused before the array is read.
 const MAX_BATCH: usize = 65_536;
 
 /// # Safety
-/// The contract, for `'a`.
+/// `given` is null, or points to a transfer whose buffer lasts for `'a`.
 unsafe fn transfer<'a>(given: *const anyccl_transfer) -> Result<Transfer<'a>> {
-    // SAFETY: the contract.
+    // SAFETY: the caller promises a valid struct, whose buffer is writable if it is that of a receive.
     unsafe {
-        let anyccl_transfer { buffer, direction, peer, tag, .. } = sized("a transfer", given)?;
+        let anyccl_transfer { buffer, direction, peer, tag, .. } = read_struct("a transfer", given)?;
         let transfer = match (direction, peer) {
             (ANYCCL_SEND, _) => Transfer::send(buf("a buffer", buffer)?, rank("the peer", peer)?),
             (ANYCCL_RECV, ANYCCL_ANY_RANK) => Transfer::recv_any(buf_mut("a buffer", buffer)?),
@@ -26,10 +28,10 @@ unsafe fn transfer<'a>(given: *const anyccl_transfer) -> Result<Transfer<'a>> {
     }
 }
 
-/// The address of each element. They are as far apart as the program's header makes them.
+/// The address of each transfer in an array. The stride is the struct's size in the program's release of the header.
 ///
 /// # Safety
-/// The contract.
+/// `first` is null, or points to `count` transfers.
 unsafe fn elements(
     first: *mut anyccl_transfer,
     count: usize,
@@ -37,27 +39,31 @@ unsafe fn elements(
     if count > MAX_BATCH {
         return Err(invalid(format!("there are {count} transfers; expected at most {MAX_BATCH}")));
     }
-    // SAFETY: the contract.
-    let stride = if count == 0 { 0 } else { unsafe { sized("a transfer", pointer("the transfers", first)?) }?.size };
+    let stride = match count {
+        0 => 0,
+        // SAFETY: the count is not zero, so the caller promises that `first` is null or a valid transfer.
+        _ => unsafe { read_struct("a transfer", pointer("the transfers", first)?) }?.size,
+    };
     Ok((0..count).map(move |index| first.wrapping_byte_add(index * stride)))
 }
 
-/// Makes up to 65,536 sends and receives progress together, so their order cannot cause a deadlock. No buffer that is
-/// filled may overlap another.
+/// Makes up to 65,536 sends and receives progress together, so their order cannot cause a deadlock. A batch in which a
+/// receive's buffer overlaps any other buffer is refused with ANYCCL_ERR_INVALID_ARGUMENT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyccl_batch(
     comm: *mut anyccl_comm,
     transfers: *mut anyccl_transfer,
     count: usize,
 ) -> anyccl_status {
-    // SAFETY: the contract, and each element has been read before it is written.
+    // SAFETY: the C caller promises that each pointer is null or valid, and each transfer is checked before it is
+    // written.
     unsafe {
         with_state(comm, |state| {
             let read = elements(transfers, count)
                 .and_then(|given| Ok((given.clone().map(|given| transfer(given)).collect::<Result<Vec<_>>>()?, given)));
             let (mut batch, given) = match read {
                 Ok(read) => read,
-                Err(wrong) => return state.run(Operation::Batch, Err(wrong)),
+                Err(error) => return state.run(Operation::Batch, Err(error)),
             };
             state.run(Operation::Batch, Ok(Call::batch(&mut batch)))?;
             for (given, done) in given.zip(batch) {
@@ -68,7 +74,12 @@ pub unsafe extern "C" fn anyccl_batch(
     }
 }
 
-fn alone(buffer: *const anyccl_buffer, direction: anyccl_direction, peer: c_int, tag: u32) -> anyccl_transfer {
+fn single_transfer(
+    buffer: *const anyccl_buffer,
+    direction: anyccl_direction,
+    peer: c_int,
+    tag: u32,
+) -> anyccl_transfer {
     anyccl_transfer { size: size_of::<anyccl_transfer>(), buffer, direction, peer, tag, source: ANYCCL_NO_RANK }
 }
 
@@ -80,11 +91,12 @@ pub unsafe extern "C" fn anyccl_send(
     to: c_int,
     tag: u32,
 ) -> anyccl_status {
-    // SAFETY: the contract.
-    unsafe { anyccl_batch(comm, &mut alone(buffer, ANYCCL_SEND, to, tag), 1) }
+    // SAFETY: the C caller promises that each pointer is null or valid.
+    unsafe { anyccl_batch(comm, &mut single_transfer(buffer, ANYCCL_SEND, to, tag), 1) }
 }
 
-/// Fills a buffer from rank `from`, which may be ANYCCL_ANY_RANK. On success `source`, unless it is NULL, gets the sender.
+/// Fills a buffer from rank `from`, which may be ANYCCL_ANY_RANK. On success `source`, unless it is NULL, gets the
+/// sender.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyccl_recv(
     comm: *mut anyccl_comm,
@@ -93,8 +105,8 @@ pub unsafe extern "C" fn anyccl_recv(
     tag: u32,
     source: *mut c_int,
 ) -> anyccl_status {
-    let mut transfer = alone(buffer, ANYCCL_RECV, from, tag);
-    // SAFETY: the contract.
+    let mut transfer = single_transfer(buffer, ANYCCL_RECV, from, tag);
+    // SAFETY: the C caller promises that each pointer is null or valid.
     unsafe {
         let status = anyccl_batch(comm, &mut transfer, 1);
         if status == ANYCCL_OK && !source.is_null() {

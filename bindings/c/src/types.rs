@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-/// No rank, where one is reported.
+/// Returned in place of a rank where there is none to report.
 pub const ANYCCL_NO_RANK: c_int = -1;
 /// As the peer of a receive: whichever other rank sends first.
 pub const ANYCCL_ANY_RANK: c_int = -2;
@@ -46,7 +46,7 @@ pub const ANYCCL_PROD: anyccl_reduce_op = 102;
 pub const ANYCCL_MIN: anyccl_reduce_op = 103;
 /// The greatest value.
 pub const ANYCCL_MAX: anyccl_reduce_op = 104;
-/// The mean. That of integers never wraps, and is truncated towards zero; NCCL and RCCL refuse it.
+/// The mean. For integers it never wraps and is truncated towards zero, and NCCL and RCCL refuse it.
 pub const ANYCCL_AVG: anyccl_reduce_op = 105;
 /// Bitwise and, for integers.
 pub const ANYCCL_BIT_AND: anyccl_reduce_op = 106;
@@ -64,7 +64,7 @@ pub const ANYCCL_CUDA: anyccl_memory = 1;
 /// Memory of the ROCm device that the setting `device` names.
 pub const ANYCCL_ROCM: anyccl_memory = 2;
 
-/// ANYCCL_SEND or ANYCCL_RECV.
+/// Whether a transfer is a send or a receive.
 pub type anyccl_direction = i32;
 /// The transfer reads its buffer.
 pub const ANYCCL_SEND: anyccl_direction = 1;
@@ -72,7 +72,8 @@ pub const ANYCCL_SEND: anyccl_direction = 1;
 pub const ANYCCL_RECV: anyccl_direction = 2;
 
 /// Elements in memory. A call's input and output agree in type, memory and stream. They are apart, or in place: the
-/// same, or the smaller is this rank's own block of the larger. A buffer that only the root needs may be NULL elsewhere.
+/// same, or the smaller is this rank's own block of the larger. A buffer that only the root needs may be NULL
+/// elsewhere.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct anyccl_buffer {
@@ -82,9 +83,9 @@ pub struct anyccl_buffer {
     pub data: *mut c_void,
     /// The number of elements.
     pub count: usize,
-    /// Their type.
+    /// The type of the elements.
     pub dtype: anyccl_dtype,
-    /// Where they are.
+    /// The kind of memory that holds the elements.
     pub memory: anyccl_memory,
     /// For device memory, the cudaStream_t or hipStream_t that the call is ordered on. NULL is the default stream.
     pub stream: *mut c_void,
@@ -110,13 +111,13 @@ pub struct anyccl_layout {
 pub struct anyccl_transfer {
     /// sizeof(anyccl_transfer)
     pub size: usize,
-    /// Its count and type must equal those on the other side.
+    /// The buffer to send or fill. Its count and type must equal those of the peer's buffer.
     pub buffer: *const anyccl_buffer,
-    /// Which way it goes.
+    /// ANYCCL_SEND or ANYCCL_RECV.
     pub direction: anyccl_direction,
     /// The other rank, or for a receive ANYCCL_ANY_RANK.
     pub peer: c_int,
-    /// Any number. NCCL and RCCL take only 0.
+    /// Any number, by which a receive is matched with a send. NCCL and RCCL take only 0.
     pub tag: u32,
     /// Set on success: the rank that a receive came from, and ANYCCL_NO_RANK for a send.
     pub source: c_int,

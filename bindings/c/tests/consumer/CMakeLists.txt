@@ -1,4 +1,4 @@
-# Another project, which knows only where anyccl is installed.
+# Builds the tests as a separate project, which knows only where anyccl is installed.
 cmake_minimum_required(VERSION 3.19)
 project(consumer LANGUAGES C)
 set(CMAKE_C_STANDARD 99)

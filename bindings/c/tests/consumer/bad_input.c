@@ -39,6 +39,8 @@ int main(void) {
   REFUSED(anyccl_all_reduce(comm, NULL, NULL, ANYCCL_SUM), "null");
   REFUSED(anyccl_all_reduce(comm, &good, NULL, ANYCCL_SUM), "the output has 0");
   REFUSED(anyccl_all_reduce(comm, &good, &good, ANYCCL_F64), "op is");
+  REFUSED(anyccl_scan(comm, &good, NULL, ANYCCL_SUM), "the output has 0");
+  REFUSED(anyccl_exclusive_scan(comm, &good, NULL, ANYCCL_BIT_OR), "integer");
   REFUSED(anyccl_broadcast(comm, &good, -1), "root is -1");
   REFUSED(anyccl_broadcast(comm, &good, 1), "root is 1");
   bad = anyccl_cuda(values, 2, ANYCCL_F64, NULL);

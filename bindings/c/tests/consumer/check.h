@@ -1,3 +1,4 @@
+// Assertions for the tests. A failed one prints the library's last error and exits.
 #pragma once
 #include <anyccl.h>
 #include <stdio.h>

@@ -6,7 +6,7 @@
 static void *library;
 static int is_cuda;
 
-// All the functions used here take words, and ignore any extra.
+// Calls a function of the GPU runtime. All those used here take word-sized arguments, and ignore any extra ones.
 static void call(const char *cuda, const char *hip, uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t d) {
   int (*function)(uintptr_t, uintptr_t, uintptr_t, uintptr_t);
   *(void **)&function = dlsym(library, is_cuda ? cuda : hip);
@@ -42,6 +42,14 @@ int main(int count, char **arguments) {
   OK(anyccl_synchronize(comm));
   CALL("cuStreamSynchronize", "hipStreamSynchronize", stream, 0, 0, 0);
   CHECK(values[0] == 3 && values[1] == 20 && values[2] == 2 - rank && values[3] == 10);
+
+  OK(anyccl_scan(comm, &first, &first, ANYCCL_SUM));
+  OK(anyccl_exclusive_scan(comm, &first, &second, ANYCCL_SUM));
+  CALL("cuMemcpyDtoHAsync_v2", "hipMemcpyDtoHAsync", values, memory, sizeof values, stream);
+  OK(anyccl_synchronize(comm));
+  CALL("cuStreamSynchronize", "hipStreamSynchronize", stream, 0, 0, 0);
+  CHECK(values[0] == 3 * (rank + 1) && values[1] == 20 * (rank + 1));
+  CHECK(values[2] == (rank ? 3 : 2) && values[3] == (rank ? 20 : 10));
   anyccl_close(comm);
   return 0;
 }

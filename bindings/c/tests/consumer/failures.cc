@@ -20,7 +20,7 @@ static void on_threads(int ranks, const std::function<void(anyccl_comm *, int)> 
   for (auto *comm : comms) anyccl_close(comm);
 }
 
-// Stands for MPI_Bcast.
+// A broadcast in place of MPI_Bcast. The context has the pipe's two ends, and then this process's rank.
 static int through_pipe(void *context, void *data, size_t length) {
   auto *ends = static_cast<int *>(context);
   if (ends[2] != 0) return read(ends[0], data, length) != ssize_t(length);

@@ -4,6 +4,7 @@
 static anyccl_comm *comm;
 static int rank;
 
+// Describes host memory. The result stays valid for the next three calls.
 static anyccl_buffer *ints(int32_t *data, size_t count) {
   static anyccl_buffer recent[4];
   static unsigned next;
@@ -32,6 +33,20 @@ static void regular(void) {
   HOLDS(all, rank, 10 + rank, 20 + rank);
   OK(anyccl_barrier(comm));
   OK(anyccl_synchronize(comm));
+}
+
+static void scans(void) {
+  int32_t own[2] = {rank + 1, 10 * (rank + 1)}, got[2] = {-1, -1};
+  const int32_t sums[4] = {-1, 1, 3, 6};
+  OK(anyccl_exclusive_scan(comm, ints(own, 2), ints(got, 2), ANYCCL_SUM));
+  HOLDS(got, sums[rank], rank ? 10 * sums[rank] : -1);
+  OK(anyccl_scan(comm, ints(own, 2), ints(got, 2), ANYCCL_SUM));
+  HOLDS(got, sums[rank + 1], 10 * sums[rank + 1]);
+  OK(anyccl_exclusive_scan(comm, ints(own + 1, 1), rank ? ints(got, 1) : NULL, ANYCCL_MAX));
+  CHECK(got[0] == (rank ? 10 * rank : 1));
+  OK(anyccl_scan(comm, ints(own + 1, 1), ints(own + 1, 1), ANYCCL_AVG));
+  OK(anyccl_exclusive_scan(comm, ints(own, 1), ints(own, 1), ANYCCL_SUM));
+  HOLDS(own, rank ? sums[rank] : 1, 10 + 5 * rank);
 }
 
 static void irregular(void) {
@@ -81,7 +96,7 @@ static void types_and_ops(void) {
 static void transfers(void) {
   int32_t own = rank, got = -1;
   int source = -1, before = (rank + 2) % 3;
-  // As a later header would lay them out.
+  // The transfers have an added field, as they might in the header of a later release.
   struct {
     anyccl_transfer known;
     size_t added;
@@ -92,6 +107,27 @@ static void transfers(void) {
   if (rank == 2) OK(anyccl_send(comm, ints(&own, 1), 1, 9));
   if (rank == 1) OK(anyccl_recv(comm, ints(&got, 1), ANYCCL_ANY_RANK, 9, &source));
   CHECK(rank != 1 || (got == 2 && source == 2));
+}
+
+static void overlapping_batches(void) {
+  int32_t own[2] = {rank, rank + 10}, got[2] = {-1, -1};
+  int next = (rank + 1) % 3, before = (rank + 2) % 3;
+  anyccl_buffer sent = *ints(own, 2), half_of_sent = *ints(own + 1, 1), filled = *ints(got, 2);
+  anyccl_transfer over_a_send[2] = {anyccl_sending(&sent, next, 0), anyccl_receiving(&half_of_sent, before, 0)};
+  anyccl_transfer over_a_receive[2] = {anyccl_receiving(&filled, next, 0), anyccl_receiving(&filled, before, 0)};
+  REFUSED(anyccl_batch(comm, over_a_send, 2), "a buffer that is filled overlaps another");
+  REFUSED(anyccl_batch(comm, over_a_receive, 2), "a buffer that is filled overlaps another");
+  HOLDS(own, rank, rank + 10);
+
+  // Sends may share a buffer. The refused send must not arrive in place of these.
+  int32_t other[2];
+  own[0] += 100;
+  anyccl_transfer apart[4] = {anyccl_sending(&sent, next, 0), anyccl_sending(&sent, before, 0),
+                              anyccl_receiving(&filled, before, 0), anyccl_receiving(ints(other, 2), next, 0)};
+  OK(anyccl_batch(comm, apart, 4));
+  HOLDS(got, before + 100, before + 10);
+  HOLDS(other, next + 100, next + 10);
+  OK(anyccl_barrier(comm));
 }
 
 static void groups(void) {
@@ -122,7 +158,7 @@ int main(void) {
   OK(anyccl_connect(NULL, &comm));
   rank = anyccl_rank(comm);
   CHECK(anyccl_size(comm) == 3 && !strcmp(anyccl_backend(comm), getenv("ANYCCL_BACKEND")));
-  regular(), irregular(), types_and_ops(), transfers(), groups(), shared_memory();
+  regular(), scans(), irregular(), types_and_ops(), transfers(), overlapping_batches(), groups(), shared_memory();
   anyccl_close(comm);
   return 0;
 }

@@ -1,4 +1,4 @@
-// Package testgpu calls a GPU runtime as a framework would. It is apart from the tests since those cannot use cgo.
+// Package testgpu calls a GPU runtime as a framework would. It is a package because test files cannot use cgo.
 package testgpu
 
 /*
@@ -7,7 +7,7 @@ package testgpu
 #include <stdint.h>
 #include <stdlib.h>
 
-// All the functions used here take words, and ignore any extra.
+// All the functions used here take word-sized arguments, and ignore any extra ones.
 static int call(const char *library, const char *name, uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t d) {
 	int (*function)(uintptr_t, uintptr_t, uintptr_t, uintptr_t) = dlsym(dlopen(library, RTLD_NOW), name);
 	return function ? function(a, b, c, d) : -1;
@@ -63,7 +63,7 @@ func Open(library string, isCUDA bool, device int, values [4]float32) *GPU {
 	return g
 }
 
-// Read waits for the stream.
+// Read waits for the stream, and returns the values on the device.
 func (g *GPU) Read() [4]float32 {
 	defer g.enter()()
 	g.call("cuMemcpyDtoHAsync_v2", "hipMemcpyDtoHAsync", uintptr(g.staging), g.Memory, 16, g.Stream)
