@@ -33,7 +33,7 @@ __all__ = [
 ]
 __version__: str = _native.VERSION
 NCCL_TUNER_PLUGIN: str = _native.__file__
-"""The value of the environment variable of this name that lets anyccl tune NCCL."""
+"""Set the environment variable `NCCL_TUNER_PLUGIN` to this path to let anyccl tune NCCL."""
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_native.after_fork)

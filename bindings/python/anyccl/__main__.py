@@ -5,7 +5,7 @@ import sys
 
 from . import _native
 
-# Unlike `-m`, this ignores a folder named anyccl where the command is run.
+# The command starts its own ranks with this code. Unlike `-m`, it ignores a folder named anyccl in the current folder.
 _RESTART = "import sys; sys.path[:] = filter(None, sys.path); from anyccl.__main__ import main; sys.exit(main())"
 
 

@@ -77,7 +77,7 @@ class Communicator:
         return self._handle.backend
 
     def former_rank(self, rank: int) -> int | None:
-        """What `rank` was in the communicator that this one was split or shrunk from, or `None` if there is none such."""
+        """What `rank` was in the communicator that this one was split or shrunk from, or `None` if out of range."""
         return self._handle.former_ranks[rank] if 0 <= rank < self.size else None
 
     def send(
@@ -278,11 +278,14 @@ class Communicator:
         return None if handle is None else Communicator(handle)
 
     def shrink(self, exclude: Iterable[int] = ()) -> "Communicator":
-        """Makes a communicator of the ranks that are left, less `exclude`. All survivors call it. This one is used up."""
+        """Makes a communicator of the ranks that are left, less `exclude`. All survivors call it.
+
+        This communicator is then of no more use.
+        """
         return Communicator(self._handle.shrink(list(exclude)))
 
     def shared_buffer(self, nbytes: int) -> memoryview:
-        """Makes zero bytes that the host's other ranks can read where they are. All ranks call it.
+        """Allocates zeroed bytes that the host's other ranks can read without a copy. All ranks call it.
 
         Wrap them with `numpy.frombuffer` or `torch.frombuffer`. A collective makes no staging copy when every rank's input
         is in such a buffer. On any backend but `shm` it is ordinary memory. A forked child's writes stay its own.
@@ -290,7 +293,7 @@ class Communicator:
         return self._handle.allocate(nbytes)
 
     def abort(self) -> None:
-        """From any thread: fails the blocked call, if any, and all later ones with `Aborted`, on the other ranks too."""
+        """Fails the blocked call, if any, and all later ones with `Aborted`, on all ranks. Any thread may call it."""
         self._handle.abort()
 
     def close(self) -> None:
@@ -308,7 +311,7 @@ class Communicator:
 
 
 def as_text(settings: Mapping[str, object]) -> list[tuple[str, str]]:
-    """Each setting that is not `None`, as the environment would have it."""
+    """Turns each setting that is not `None` into the text that its environment variable would have."""
     given = ((key, value) for key, value in settings.items() if value is not None)
     return [(key, str(value.total_seconds() if isinstance(value, timedelta) else value)) for key, value in given]
 

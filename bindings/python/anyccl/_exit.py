@@ -1,6 +1,6 @@
 """Closes communicators when a `multiprocessing` child ends.
 
-Such a process ends by `_exit`, which runs no exit hooks, so the other ranks would take it for dead.
+Such a process ends by `_exit`, which runs no exit hooks, so the other ranks would see it as having died.
 """
 
 import os
@@ -14,7 +14,8 @@ class _Closable(Protocol):
     def close(self) -> None: ...
 
 
-# By process, since a forked child inherits this but not its parent's communicators or finalizers.
+# The open communicators are kept by process id, since a forked child inherits this dict but
+# not its parent's communicators or finalizers.
 _open: dict[int, weakref.WeakSet[_Closable]] = {}
 
 

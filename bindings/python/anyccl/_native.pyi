@@ -1,3 +1,5 @@
+# The signatures of the native module, which is built from bindings/python/src.
+
 from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import Any, TypeAlias, final
@@ -7,7 +9,7 @@ from ._errors import Error
 
 _Layout: TypeAlias = tuple[Sequence[int] | None, Sequence[int] | None]
 _Transfer: TypeAlias = tuple[bool, Array, int | None, int]
-# The operation, input, output, op, root, layouts and factor.
+# A call is its operation, input, output, op, root, layouts and factor.
 _Call: TypeAlias = tuple[str, object, object, str | None, int, tuple[_Layout, _Layout] | None, object]
 _Step: TypeAlias = Callable[[], None]
 
@@ -74,7 +76,7 @@ class Queued:
     def is_done(self) -> bool: ...
     def wait(self, limit: float | None) -> bool: ...
     def error(self) -> BaseException | None: ...
-    def watch(self, watcher: _Step) -> None: ...
+    def watch(self, callback: _Step) -> None: ...
 
 @final
 class CallQueue:

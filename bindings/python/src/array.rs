@@ -6,13 +6,13 @@ use pyo3::types::PyCapsule;
 
 use crate::buffer::Export;
 use crate::dlpack;
-use crate::errors::Unfit;
+use crate::errors::ArgumentError;
 use crate::view::{Element, View};
 
-/// What keeps the memory where it is.
+/// The object that keeps an array's memory alive and at its address.
 #[expect(dead_code, reason = "they are held, not read")]
 enum Owner {
-    Nobody,
+    None,
     Buffer(Export),
     Capsule(Py<PyCapsule>),
     Copy(Vec<u64>),
@@ -31,6 +31,7 @@ pub struct Target {
     pub stream: usize,
 }
 
+/// A contiguous array that the library can use for as long as this lives.
 pub struct Array {
     view: View,
     _owner: Owner,
@@ -40,10 +41,10 @@ pub struct Array {
 unsafe impl Send for Array {}
 
 impl Array {
-    pub fn new(name: &str, object: &Bound<'_, PyAny>, access: Access, target: Target) -> Result<Self, Unfit> {
-        let refuse = |reason: &str| Unfit::Because(format!("{name} {reason}"));
-        let found =
-            Self::find(object, target.stream).map_err(|raised| Unfit::from_python(object.py(), name, raised))?;
+    pub fn new(name: &str, object: &Bound<'_, PyAny>, access: Access, target: Target) -> Result<Self, ArgumentError> {
+        let refuse = |reason: &str| ArgumentError::Invalid(format!("{name} {reason}"));
+        let found = Self::find(object, target.stream)
+            .map_err(|raised| ArgumentError::from_python(object.py(), name, raised))?;
         let array = found.map_err(|reason| refuse(&reason))?;
         if !array.view.is_contiguous {
             return Err(refuse("is strided, or not in row-major order; expected a contiguous array, such as a copy"));
@@ -57,6 +58,7 @@ impl Array {
         Ok(array)
     }
 
+    /// Gets the object's memory by whichever protocol it has. The inner error says why the object is no usable array.
     fn find(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<Result<Self, String>> {
         let held = |capsule: Bound<'_, PyCapsule>| {
             dlpack::view(&capsule, stream).map(|view| Self { view, _owner: Owner::Capsule(capsule.unbind()) })
@@ -67,7 +69,7 @@ impl Array {
         let of_buffer =
             |export: Export| export.view(object.py()).map(|view| Self { view, _owner: Owner::Buffer(export) });
         let export = Export::new(object);
-        // NumPy exports the types of ml_dtypes in neither way.
+        // NumPy exports the types of ml_dtypes by neither protocol, so they are viewed as unsigned integers.
         if let Some(Err(_)) = export
             && let Some(element) = ml_dtypes_element(object)
         {
@@ -86,12 +88,13 @@ impl Array {
         }
     }
 
-    /// For the root of a broadcast, which the library is free to write to. A read-only array is copied.
-    pub fn into_writable(self) -> Result<Self, Unfit> {
+    /// Copies the array if it is read-only. The root of a broadcast needs this, since the library may write to its
+    /// buffer.
+    pub fn into_writable(self) -> Result<Self, ArgumentError> {
         if self.view.is_writable {
             return Ok(self);
         }
-        let refusal = || Unfit::Because("the array is read-only; expected that only in host memory".into());
+        let refusal = || ArgumentError::Invalid("the array is read-only; expected that only in host memory".into());
         let bytes = self.as_buf().as_bytes().ok_or_else(refusal)?;
         let mut words = vec![0u64; bytes.len().div_ceil(8)];
         // SAFETY: the words are new, and cover the bytes.
@@ -101,7 +104,7 @@ impl Array {
     }
 
     pub fn empty_like(&self) -> Self {
-        Self { view: View { count: 0, is_writable: true, ..self.view }, _owner: Owner::Nobody }
+        Self { view: View { count: 0, is_writable: true, ..self.view }, _owner: Owner::None }
     }
 
     pub fn element(&self) -> Element {
@@ -113,18 +116,19 @@ impl Array {
     }
 }
 
-// That no other thread uses an array during a call is up to the program, as it is with NumPy's own functions.
+// The program has to keep other threads off an array during a call, as it does for NumPy's own functions.
 impl OwnedBuffer for Array {
     fn as_buf(&self) -> Buf<'_> {
-        // SAFETY: the exporter describes this memory, and keeps it for as long as the owner lives. That a device array
-        // outlives its stream's work is up to the program.
+        // SAFETY: the exporter describes this memory, and keeps it for as long as the owner lives. The program has
+        // to keep a device array until its stream's work is done.
         let buf = unsafe { Buf::from_raw(self.view.address, self.len(), self.view.element.dtype(), self.view.place) };
         self.view.element.logical().into_iter().fold(buf, Buf::with_logical_type)
     }
 
     fn as_buf_mut(&mut self) -> BufMut<'_> {
         let len = if self.view.is_writable { self.len() } else { 0 };
-        // SAFETY: as above, and nothing of an array that is marked read-only is lent. An unversioned capsule has no mark.
+        // SAFETY: the memory is valid as in `as_buf`, and an array that is marked read-only gives an empty buffer. An
+        // unversioned DLPack capsule has no such mark.
         let buf = unsafe { BufMut::from_raw(self.view.address, len, self.view.element.dtype(), self.view.place) };
         self.view.element.logical().into_iter().fold(buf, BufMut::with_logical_type)
     }

@@ -1,4 +1,4 @@
-//! The buffer protocol. PyO3's own type for it refuses scalars and the arrays of ctypes.
+//! Reads an object through the buffer protocol. PyO3's own type for that refuses scalars and the arrays of ctypes.
 
 use std::ffi::{CStr, c_char};
 
@@ -8,11 +8,11 @@ use pyo3::prelude::*;
 
 use crate::view::{Element, View};
 
-/// Boxed, since an exporter may point from one field to another.
+/// An exported buffer, which is released on drop. It is boxed, since an exporter may point from one field to another.
 pub struct Export(Box<ffi::Py_buffer>);
 
 impl Export {
-    /// `None` for an object without the protocol.
+    /// Returns `None` for an object that does not have the buffer protocol.
     pub fn new(object: &Bound<'_, PyAny>) -> Option<PyResult<Self>> {
         let mut buffer = Box::new(ffi::Py_buffer::new());
         // SAFETY: the object is alive and this thread is attached. The buffer is released only if it was filled.
@@ -51,12 +51,13 @@ impl Export {
 
 impl Drop for Export {
     fn drop(&mut self) {
-        // SAFETY: it was filled, and is released once, by an attached thread.
+        // SAFETY: the buffer was filled by `new`, and is released once, by an attached thread.
         Python::try_attach(|_| unsafe { ffi::PyBuffer_Release(&mut *self.0) });
     }
 }
 
-/// From a format of the `struct` module. Anything else may hold pointers, or be in another byte order.
+/// The element type for a format of the `struct` module. Formats other than plain numbers and bools in this machine's
+/// byte order give `None`, since they may hold pointers or need swapping.
 fn element(format: &[u8], bytes: usize) -> Option<Element> {
     let own_order = if cfg!(target_endian = "little") { b'<' } else { b'>' };
     let code = match format {

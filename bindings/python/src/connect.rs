@@ -1,3 +1,5 @@
+//! Joins a job from Python, in a way that Ctrl-C can interrupt.
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -11,16 +13,18 @@ use crate::errors::exception;
 use crate::handle::Handle;
 use crate::signals;
 
-/// Long enough for an interrupted attempt to free its port, unless it is stuck on a server.
-const WIND_UP_WITHIN: Duration = Duration::from_millis(500);
-/// For a thread's stack and its first allocations. One that gets the stack and nothing more would abort the process.
+/// How long an interrupted attempt gets to end. That is enough to free its port, unless it is stuck on a server.
+const CANCEL_WITHIN: Duration = Duration::from_millis(500);
+/// The memory that a new thread needs for its stack and first allocations. With only a stack, it would abort the
+/// process.
 const THREAD_BYTES: usize = 4 << 20;
 
+/// An `anyccl.Store` that the program has written in Python.
 struct PythonStore(Py<PyAny>);
 
 impl PythonStore {
-    fn ask<T>(&self, ask: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> Result<T> {
-        let answer = Python::try_attach(|py| ask(self.0.bind(py)).map_err(|raised| raised.to_string()));
+    fn call<T>(&self, call: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> Result<T> {
+        let answer = Python::try_attach(|py| call(self.0.bind(py)).map_err(|raised| raised.to_string()));
         let answer = answer.unwrap_or_else(|| Err("Python is shutting down".into()));
         answer.map_err(|reason| Error::new(ErrorKind::Backend, format!("the store failed: {reason}")))
     }
@@ -28,16 +32,17 @@ impl PythonStore {
 
 impl Store for PythonStore {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.ask(|store| store.call_method1("set", (key, value)).map(drop))
+        self.call(|store| store.call_method1("set", (key, value)).map(drop))
     }
 
     fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        self.ask(|store| store.call_method1("get", (key,))?.extract())
+        self.call(|store| store.call_method1("get", (key,))?.extract())
     }
 }
 
-/// On a thread of its own, since a name server or a store may keep it for seconds, in which Ctrl-C has to work.
-fn form<T: Send + 'static>(
+/// Builds the config and runs `join` on a thread of its own. A name server or a store may block that thread for
+/// seconds, during which Ctrl-C has to work.
+fn connect_interruptibly<T: Send + 'static>(
     py: Python<'_>,
     builder: ConfigBuilder,
     settings: Vec<(String, String)>,
@@ -54,7 +59,7 @@ fn form<T: Send + 'static>(
     let config = builder.build().map_err(|error| exception(py, &error))?;
 
     if hint::black_box(&mut Vec::<u8>::new()).try_reserve_exact(THREAD_BYTES).is_err() {
-        // Connecting will fail too, but it tells the other ranks why.
+        // There is no memory for a thread. Connecting on this one will fail too, but it tells the other ranks why.
         return py.detach(move || join(&config)).map_err(|error| exception(py, &error));
     }
     let (sender, mut outcome) = mpsc::channel();
@@ -71,25 +76,25 @@ fn form<T: Send + 'static>(
     });
     if waited.is_err() {
         given_up.store(true, Ordering::Relaxed);
-        py.detach(move || drop(outcome.recv_timeout(WIND_UP_WITHIN)));
+        py.detach(move || drop(outcome.recv_timeout(CANCEL_WITHIN)));
     }
     waited?.map_err(|error| exception(py, &error))
 }
 
-fn handle(config: &Config, posts: bool) -> Result<Handle> {
+fn connect_handle(config: &Config, posts: bool) -> Result<Handle> {
     Handle::new(anyccl::connect(config)?, config.device_index(config.local_rank()), posts)
 }
 
 #[pyfunction]
 pub fn connect(py: Python<'_>, settings: Vec<(String, String)>, store: Option<Py<PyAny>>) -> PyResult<Handle> {
-    form(py, Config::builder(), settings, store, |config| handle(config, false))
+    connect_interruptibly(py, Config::builder(), settings, store, |config| connect_handle(config, false))
 }
 
-/// For a process group, whose rank, size and store come from torch. Also gives the timeout, in seconds.
+/// Connects a process group, whose rank, size and store come from torch. Also returns the timeout, in seconds.
 #[pyfunction]
 pub fn connect_group(py: Python<'_>, settings: Vec<(String, String)>, store: Py<PyAny>) -> PyResult<(Handle, f64)> {
-    form(py, Config::builder().ignore_launcher(), settings, Some(store), |config| {
-        Ok((handle(config, !config.has_device())?, config.timeout().as_secs_f64()))
+    connect_interruptibly(py, Config::builder().ignore_launcher(), settings, Some(store), |config| {
+        Ok((connect_handle(config, !config.has_device())?, config.timeout().as_secs_f64()))
     })
 }
 
@@ -101,7 +106,7 @@ pub fn user_setting(py: Python<'_>, key: &str) -> PyResult<Option<(String, Strin
 
 #[pyfunction]
 pub fn connect_local(py: Python<'_>, settings: Vec<(String, String)>, ranks: usize) -> PyResult<Vec<Handle>> {
-    form(py, Config::builder(), settings, None, move |config| {
+    connect_interruptibly(py, Config::builder(), settings, None, move |config| {
         let handle = |(rank, communicator)| Handle::new(communicator, config.device_index(rank), false);
         anyccl::connect_local(config, ranks)?.into_iter().enumerate().map(handle).collect()
     })

@@ -12,8 +12,10 @@ use pyo3::types::{PyCapsule, PyDict, PyType};
 
 use crate::view::{Element, View};
 
+// These are the flags of a versioned capsule.
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
+// These are values of DLPack's `DLDeviceType`.
 const ROCM: i32 = 10;
 const CUDA_MANAGED: i32 = 13;
 /// The handles that both vendors reserve for their default streams. DLPack takes them only for CUDA.
@@ -25,6 +27,7 @@ const FLOAT8_BY_CODE: [LogicalType; 8] = {
     [F8E3M4, F8E4M3, F8E4M3B11Fnuz, F8E4M3Fn, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0Fnu]
 };
 
+/// DLPack's `DLTensor`.
 #[repr(C)]
 struct Tensor {
     data: *mut c_void,
@@ -35,11 +38,12 @@ struct Tensor {
     bits: u8,
     lanes: u16,
     shape: *const i64,
-    /// In elements. Null stands for row-major order.
+    /// The strides are in elements. Null stands for row-major order.
     strides: *const i64,
     byte_offset: u64,
 }
 
+/// DLPack's `DLManagedTensorVersioned`.
 #[repr(C)]
 struct Versioned {
     major: u32,
@@ -50,7 +54,8 @@ struct Versioned {
     tensor: Tensor,
 }
 
-/// Returns 0, or sets a Python exception. The shape and strides hold only until Python code runs again.
+/// Fills a [`Tensor`] for an array and returns 0, or sets a Python exception. The shape and strides are valid only
+/// until Python code runs again.
 type Describe = unsafe extern "C" fn(*mut ffi::PyObject, *mut Tensor) -> c_int;
 
 /// The start of `DLPackExchangeAPI`, a table of C functions that an array's class may have.
@@ -78,7 +83,7 @@ impl Exchange {
         Some(Self { class: class.unbind(), describe })
     }
 
-    /// `None` for an object of any other class, since a subclass may keep its values elsewhere.
+    /// Returns `None` unless the object is of exactly this class, since a subclass may keep its values elsewhere.
     pub fn view(&self, object: &Bound<'_, PyAny>) -> Option<View> {
         object.is_exact_instance(self.class.bind(object.py())).then_some(())?;
         let mut tensor = MaybeUninit::uninit();
@@ -93,7 +98,8 @@ impl Exchange {
     }
 }
 
-/// The producer orders its own work on the array before whatever follows on `stream`.
+/// Asks an array for a capsule. Its framework then orders its own work on the array before whatever follows on
+/// `stream`.
 pub fn export<'py>(object: &Bound<'py, PyAny>, stream: usize) -> PyResult<Bound<'py, PyCapsule>> {
     let (py, options) = (object.py(), PyDict::new(object.py()));
     let (device_type, _): (i32, i32) = object.call_method0("__dlpack_device__")?.extract()?;
@@ -104,7 +110,7 @@ pub fn export<'py>(object: &Bound<'py, PyAny>, stream: usize) -> PyResult<Bound<
     // all, PyTorch would order nothing.
     let stream = place(device_type, stream).map_or(0, |place| place.stream().addr());
     options.set_item("stream", Some(stream).filter(|&stream| stream != 0))?;
-    // PyTorch exports such a view's memory, which holds other values.
+    // For a lazily negated view, PyTorch exports the memory, which holds the values before negation.
     if object.hasattr("is_neg")? && object.call_method0("is_neg")?.is_truthy()? {
         return Err(PyValueError::new_err("it is a negated view; call resolve_neg"));
     }
@@ -180,7 +186,7 @@ fn element(code: u8, bits: usize) -> Option<Element> {
 fn place(device_type: i32, stream: usize) -> Result<Place, String> {
     let stream = ptr::with_exposed_provenance_mut::<c_void>(stream);
     match device_type {
-        // Ordinary memory, and that pinned by CUDA or ROCm.
+        // These are ordinary memory, and host memory that CUDA or ROCm has pinned.
         1 | 3 | 11 => Ok(Place::host()),
         2 | CUDA_MANAGED => Ok(Place::cuda(stream)),
         // Null is the same stream, and older releases of HIP know it by no other handle.

@@ -6,17 +6,19 @@ use anyccl::{AbortHandle, Communicator, DeviceMonitor, Error, ErrorKind, Operati
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
-use crate::errors::{Unfit, argument, exception, invalid, seconds};
-use crate::operation::{Arguments, Batch, Collective, Message, operation_named};
+use crate::errors::{ArgumentError, argument, exception, invalid, seconds};
+use crate::operation::{Batch, CallArguments, Collective, Message, operation_named};
 use crate::posted::Posted;
 use crate::shared::SharedMemory;
 use crate::signals;
 
 pub const CLOSED: &str = "the communicator is closed";
 
+/// What a handle's calls run on.
 enum Engine {
-    Direct(Mutex<Box<dyn Communicator>>),
-    /// Can also post transfers, but its blocking ones then cross a thread.
+    /// A communicator that makes only blocking calls, on the caller's thread.
+    Blocking(Mutex<Box<dyn Communicator>>),
+    /// A worker can also post transfers, but its blocking transfers then cross a thread.
     Posting(Worker),
 }
 
@@ -24,11 +26,12 @@ impl Engine {
     fn with<T>(&self, calls: impl FnOnce(&mut dyn Communicator) -> Result<T>) -> Result<T> {
         match self {
             Self::Posting(worker) => worker.blocking(calls),
-            Self::Direct(communicator) => match communicator.try_lock() {
+            Self::Blocking(communicator) => match communicator.try_lock() {
                 Ok(mut communicator) => calls(&mut **communicator),
                 Err(TryLockError::WouldBlock) => Err(invalid(
                     "the communicator is in another call; expected one at a time, or a split for each thread",
                 )),
+                // The core catches a backend's panic. One from elsewhere, such as a split, leaves the state unknown.
                 Err(TryLockError::Poisoned(_)) => Err(Error::new(ErrorKind::Backend, "an earlier call has panicked")),
             },
         }
@@ -37,7 +40,7 @@ impl Engine {
 
 #[pyclass(frozen, module = "anyccl._native")]
 pub struct Handle {
-    /// A call holds a share, so closing frees nothing that is in use.
+    /// This is `None` once closed. Each call holds a clone of the `Arc`, so closing frees nothing that is in use.
     engine: Mutex<Option<Arc<Engine>>>,
     abort: AbortHandle,
     pub device: Option<usize>,
@@ -53,6 +56,7 @@ pub struct Handle {
 }
 
 impl Handle {
+    /// With `posts`, the communicator is put in a [`Worker`], so that it can post transfers.
     pub fn new(communicator: Box<dyn Communicator>, device: Option<usize>, posts: bool) -> Result<Self> {
         let group = communicator.group();
         Ok(Self {
@@ -65,12 +69,12 @@ impl Handle {
             former_ranks: (0..).map_while(|rank| group.former_rank(rank)).collect(),
             engine: Mutex::new(Some(Arc::new(match posts {
                 true => Engine::Posting(Worker::new(communicator)?),
-                false => Engine::Direct(Mutex::new(communicator)),
+                false => Engine::Blocking(Mutex::new(communicator)),
             }))),
         })
     }
 
-    fn slot(&self) -> MutexGuard<'_, Option<Arc<Engine>>> {
+    fn lock_engine(&self) -> MutexGuard<'_, Option<Arc<Engine>>> {
         self.engine.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -79,10 +83,10 @@ impl Handle {
     }
 
     fn engine(&self) -> Result<Arc<Engine>> {
-        self.slot().clone().ok_or_else(|| invalid(CLOSED))
+        self.lock_engine().clone().ok_or_else(|| invalid(CLOSED))
     }
 
-    /// Blocks, so the caller must not hold the GIL.
+    /// Runs `calls` on the communicator. They may block, so the caller must not hold the GIL.
     pub fn with_communicator<T>(&self, calls: impl FnOnce(&mut dyn Communicator) -> Result<T>) -> Result<T> {
         self.engine()?.with(calls)
     }
@@ -95,22 +99,24 @@ impl Handle {
         signals::call(py, || self.with_communicator(calls))?.map_err(|error| exception(py, &error))
     }
 
-    /// The arguments outlive the call, so that they are released with the GIL at hand.
+    /// Makes a blocking call, or rejects it if its arguments could not be converted. The arguments are dropped only
+    /// afterwards, when this thread has the GIL again.
     fn call<A: Send, T: Send>(
         &self,
         py: Python<'_>,
-        (operation, arguments): (Operation, std::result::Result<A, Unfit>),
+        (operation, arguments): (Operation, std::result::Result<A, ArgumentError>),
         run: impl FnOnce(&mut A, &mut dyn Communicator) -> Result<T> + Send,
     ) -> PyResult<T> {
-        let mut arguments = arguments.map_err(|unfit| self.turn_down(py, operation, unfit))?;
+        let mut arguments = arguments.map_err(|error| self.reject(py, operation, error))?;
         self.block(py, |communicator| run(&mut arguments, communicator))
     }
 
-    fn turn_down(&self, py: Python<'_>, operation: Operation, unfit: Unfit) -> PyErr {
-        let refused = self.block(py, |communicator| Ok(communicator.refuse(operation, unfit.reason())));
-        match unfit {
-            Unfit::Raised(raised) => raised,
-            Unfit::Because(_) => refused.map_or_else(|raised| raised, |error| exception(py, &error)),
+    /// Has the communicator refuse a call, so that a collective uses up its sequence number. Returns what to raise.
+    fn reject(&self, py: Python<'_>, operation: Operation, error: ArgumentError) -> PyErr {
+        let refused = self.block(py, |communicator| Ok(communicator.refuse(operation, error.reason())));
+        match error {
+            ArgumentError::Raised(raised) => raised,
+            ArgumentError::Invalid(_) => refused.map_or_else(|raised| raised, |error| exception(py, &error)),
         }
     }
 }
@@ -131,7 +137,7 @@ impl Handle {
     ) -> PyResult<()> {
         let (py, device) = (input.py(), self.device);
         let operation = operation_named(py, operation)?;
-        let given = |timeout| Arguments { input, output, op, root, layouts, device, stream, timeout };
+        let given = |timeout| CallArguments { input, output, op, root, layouts, device, stream, timeout };
         let collective = seconds(timeout).and_then(|timeout| Collective::new(operation, given(timeout)));
         self.call(py, (operation, collective), Collective::run)
     }
@@ -146,10 +152,10 @@ impl Handle {
     }
 
     fn post(&self, py: Python<'_>, transfer: &Bound<'_, PyAny>) -> PyResult<Posted> {
-        let message = Message::new(transfer, Default::default()).map_err(|unfit| unfit.into_exception(py))?;
+        let message = Message::new(transfer, Default::default()).map_err(|error| error.into_exception(py))?;
         let posted = signals::call(py, || match &*self.engine()? {
             Engine::Posting(worker) => Posted::new(worker, message),
-            Engine::Direct(_) => Err(invalid("the communicator was not made for posting")),
+            Engine::Blocking(_) => Err(invalid("the communicator was not made for posting")),
         });
         posted?.map_err(|error| exception(py, &error))
     }
@@ -162,7 +168,7 @@ impl Handle {
     }
 
     fn shrink(&self, py: Python<'_>, exclude: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let exclude: Vec<usize> = argument("exclude", exclude).map_err(|unfit| unfit.into_exception(py))?;
+        let exclude: Vec<usize> = argument("exclude", exclude).map_err(|error| error.into_exception(py))?;
         self.block(py, |communicator| Self::new(communicator.shrink(&exclude)?, self.device, false))
     }
 
@@ -177,11 +183,11 @@ impl Handle {
         self.abort.abort();
     }
 
-    /// Without the GIL, since the threads that it waits for may be releasing arrays.
+    /// Closes the communicator without holding the GIL, since the threads that it waits for may be releasing arrays.
     pub fn close(&self, py: Python<'_>) {
-        let engine = self.slot().take();
+        let engine = self.lock_engine().take();
         py.detach(|| drop(engine));
-        // One that has failed goes on saying so.
+        // A monitor that has seen a failure is kept, so that it still reports it.
         self.monitor().take_if(|monitor| monitor.check().is_ok());
     }
 }

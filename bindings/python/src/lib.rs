@@ -18,10 +18,11 @@ mod view;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-// So that NCCL can load this library as its tuner.
+// Linking this crate lets NCCL load the library as its tuner plugin.
 use anyccl_nccl_tuner as _;
 use pyo3::prelude::*;
 
+/// Runs the `anyccl` command and returns its exit code. `own_command` is how it can start itself again, for its ranks.
 #[pyfunction]
 fn run_command(py: Python<'_>, arguments: Vec<OsString>, own_command: Vec<OsString>) -> u8 {
     let code = py.detach(|| anyccl_cli::main(&arguments, Some(own_command)));

@@ -1,4 +1,4 @@
-//! From Python's arguments to the library's calls.
+//! Converts Python's arguments to the library's calls.
 
 use std::time::Duration;
 
@@ -7,30 +7,31 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 
 use crate::array::{Access, Array, Target};
-use crate::errors::{Unfit, argument, exception, invalid, seconds};
+use crate::errors::{ArgumentError, argument, exception, invalid, seconds};
 
 const NO_SUCH_CALL: &str = "it is no collective on arrays";
 
 type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 
-fn target(device: Option<usize>, stream: Object<'_, '_>) -> Result<Target, Unfit> {
+fn target(device: Option<usize>, stream: Object<'_, '_>) -> Result<Target, ArgumentError> {
     Ok(Target { device, stream: argument::<Option<usize>>("the stream", stream)?.unwrap_or_default() })
 }
 
-fn timed<'a, 'b>(call: Call<'a, 'b>, timeout: Option<Duration>) -> Call<'a, 'b> {
+fn with_timeout<'a, 'b>(call: Call<'a, 'b>, timeout: Option<Duration>) -> Call<'a, 'b> {
     match timeout {
         Some(timeout) => call.timeout(timeout),
         None => call,
     }
 }
 
+/// The counts and offsets of a [`Layout`], in the library's elements, of which a complex number has two.
 #[derive(Default)]
-struct Blocks {
+struct OwnedLayout {
     counts: Vec<usize>,
     offsets: Option<Vec<usize>>,
 }
 
-impl Blocks {
+impl OwnedLayout {
     fn new((counts, offsets): (Option<Vec<usize>>, Option<Vec<usize>>), width: usize) -> Self {
         let widen = |numbers: Vec<usize>| numbers.into_iter().map(|number| number.saturating_mul(width)).collect();
         Self { counts: counts.map(widen).unwrap_or_default(), offsets: offsets.map(widen) }
@@ -42,7 +43,8 @@ impl Blocks {
     }
 }
 
-pub struct Arguments<'a, 'py> {
+/// The arguments of a collective as Python gave them.
+pub struct CallArguments<'a, 'py> {
     pub input: Object<'a, 'py>,
     pub output: Object<'a, 'py>,
     pub op: Object<'a, 'py>,
@@ -53,20 +55,23 @@ pub struct Arguments<'a, 'py> {
     pub timeout: Option<Duration>,
 }
 
+/// A collective with its arguments converted, which can run without the GIL.
 pub struct Collective {
     operation: Operation,
-    /// The input and the output.
+    /// The input and the output, or `None` for an operation that has no buffers.
     arrays: Option<(Array, Array)>,
     op: ReduceOp,
     root: usize,
-    /// Of the input and the output. For a call that takes no layout, the input's counts are those of a coalesced list.
-    blocks: [Blocks; 2],
+    /// The layouts of the input and the output. For a call that takes no layout, the input's counts are the lengths of
+    /// the tensors in a coalesced list.
+    blocks: [OwnedLayout; 2],
+    /// What the input is multiplied by before a sum, for torch's `PREMUL_SUM`.
     factor: Option<Array>,
     timeout: Option<Duration>,
 }
 
 impl Collective {
-    pub fn new(operation: Operation, given: Arguments<'_, '_>) -> Result<Self, Unfit> {
+    pub fn new(operation: Operation, given: CallArguments<'_, '_>) -> Result<Self, ArgumentError> {
         let (timeout, blocks) = (given.timeout, Default::default());
         let bare = Self { operation, arrays: None, op: ReduceOp::Sum, root: 0, blocks, factor: None, timeout };
         if matches!(operation, Operation::Barrier | Operation::Synchronize) {
@@ -85,19 +90,20 @@ impl Collective {
                 let output = input.empty_like();
                 (input, output)
             }
-            (None, None) => return Err(Unfit::Because("the array is None; expected an array".into())),
+            (None, None) => return Err(ArgumentError::Invalid("the array is None; expected an array".into())),
         };
         let op = match argument::<Option<PyBackedStr>>("op", given.op)? {
             None if !operation.reduces() => ReduceOp::Sum,
             name => {
                 let name = name.as_deref().unwrap_or("None");
-                name.parse().map_err(|expected| Unfit::Because(format!("op is {name:?}; {expected}")))?
+                name.parse().map_err(|expected| ArgumentError::Invalid(format!("op is {name:?}; {expected}")))?
             }
         };
         let blocks = match argument::<Option<[_; 2]>>("a count or an offset", given.layouts)? {
-            Some([of_input, of_output]) => {
-                [Blocks::new(of_input, input.element().width()), Blocks::new(of_output, output.element().width())]
-            }
+            Some([of_input, of_output]) => [
+                OwnedLayout::new(of_input, input.element().width()),
+                OwnedLayout::new(of_output, output.element().width()),
+            ],
             None => bare.blocks,
         };
         Ok(Self { arrays: Some((input, output)), op, root: argument("the root", given.root)?, blocks, ..bare })
@@ -108,14 +114,14 @@ impl Collective {
         factor: Object<'_, '_>,
         device: Option<usize>,
         stream: Object<'_, '_>,
-    ) -> Result<Self, Unfit> {
+    ) -> Result<Self, ArgumentError> {
         let find = || Array::new("the factor", factor, Access::Read, target(device, stream)?);
         Ok(Self { factor: (!factor.is_none()).then(find).transpose()?, ..self })
     }
 
     pub fn call(&mut self) -> Result<Call<'_, '_>, &'static str> {
         use Operation::*;
-        let (op, root, [of_input, of_output]) = (self.op, self.root, self.blocks.each_ref().map(Blocks::layout));
+        let (op, root, [of_input, of_output]) = (self.op, self.root, self.blocks.each_ref().map(OwnedLayout::layout));
         let call = match (self.operation, &mut self.arrays) {
             (Synchronize, _) => Call::synchronize(),
             (Barrier, _) => Call::barrier(),
@@ -142,13 +148,13 @@ impl Collective {
                 }
             }
         };
-        Ok(timed(self.factor.iter().map(Array::as_buf).fold(call, Call::premultiplied), self.timeout))
+        Ok(with_timeout(self.factor.iter().map(Array::as_buf).fold(call, Call::premultiplied), self.timeout))
     }
 
     /// Finds what [`run`](Self::run) would refuse.
-    pub fn check(&mut self, rank: usize, size: usize) -> Result<(), Unfit> {
-        let call = self.call().map_err(|reason| Unfit::Because(reason.into()))?;
-        call.check(rank, size).map_err(|refusal| Unfit::Because(refusal.to_string()))
+    pub fn check(&mut self, rank: usize, size: usize) -> Result<(), ArgumentError> {
+        let call = self.call().map_err(|reason| ArgumentError::Invalid(reason.into()))?;
+        call.check(rank, size).map_err(|refusal| ArgumentError::Invalid(refusal.to_string()))
     }
 
     pub fn run(&mut self, communicator: &mut dyn Communicator) -> anyccl::Result<()> {
@@ -167,6 +173,7 @@ pub fn operation_named(py: Python<'_>, name: &str) -> PyResult<Operation> {
     found.map_or_else(parse, Ok).map_err(|error| exception(py, &error))
 }
 
+/// The direction and the peer of a transfer.
 #[derive(Clone, Copy)]
 pub enum Route {
     To(usize),
@@ -174,7 +181,7 @@ pub enum Route {
     FromAny,
 }
 
-/// An `anyccl.Transfer`.
+/// An `anyccl.Transfer` with its arguments converted.
 pub struct Message {
     pub array: Array,
     pub route: Route,
@@ -182,7 +189,7 @@ pub struct Message {
 }
 
 impl Message {
-    pub fn new(transfer: Object<'_, '_>, target: Target) -> Result<Self, Unfit> {
+    pub fn new(transfer: Object<'_, '_>, target: Target) -> Result<Self, ArgumentError> {
         let (is_send, array, peer, tag): (bool, Bound<'_, PyAny>, Bound<'_, PyAny>, Bound<'_, PyAny>) =
             argument("a transfer", transfer)?;
         let (route, access) = match is_send {
@@ -202,6 +209,7 @@ impl Message {
     }
 }
 
+/// The transfers of a batch, and its timeout.
 pub struct Batch(Vec<Message>, Option<Duration>);
 
 impl Batch {
@@ -209,7 +217,7 @@ impl Batch {
         transfers: Object<'_, '_>,
         (device, stream): (Option<usize>, Object<'_, '_>),
         timeout: Object<'_, '_>,
-    ) -> Result<Self, Unfit> {
+    ) -> Result<Self, ArgumentError> {
         let (transfers, target) =
             (argument::<Vec<Bound<'_, PyAny>>>("the transfers", transfers)?, target(device, stream)?);
         let messages = transfers.iter().map(|transfer| Message::new(transfer, target));
@@ -219,7 +227,7 @@ impl Batch {
     /// Returns where each receive came from.
     pub fn run(&mut self, communicator: &mut dyn Communicator) -> anyccl::Result<Vec<Option<usize>>> {
         let mut transfers: Vec<_> = self.0.iter_mut().map(Message::transfer).collect();
-        communicator.run(timed(Call::batch(&mut transfers), self.1))?;
+        communicator.run(with_timeout(Call::batch(&mut transfers), self.1))?;
         Ok(transfers.iter().map(Transfer::source).collect())
     }
 }

@@ -1,4 +1,4 @@
-//! A send or receive that goes on by itself. As in PyTorch, its timeout starts only when it is waited for.
+//! A send or receive that progresses in the background. As in PyTorch, its timeout starts only when it is waited for.
 
 use std::pin::Pin;
 use std::sync::{Mutex, PoisonError, RwLock};
@@ -13,6 +13,7 @@ use crate::errors::{exception, seconds};
 use crate::operation::{Message, Route};
 use crate::signals;
 
+/// The worker's request for a transfer, with a known peer or from any rank.
 enum Pending {
     With(usize, Request<Array>),
     WithAny(Request<(Array, usize), Array>),
@@ -40,7 +41,7 @@ impl Pending {
         }
     }
 
-    /// Gives the peer.
+    /// Takes the result, which is the peer's rank, if the transfer has ended.
     fn poll(&mut self) -> Poll<Result<usize>> {
         let context = &mut Context::from_waker(Waker::noop());
         match self {
@@ -54,12 +55,12 @@ impl Pending {
 #[pyclass(frozen, module = "anyccl._native")]
 pub struct Posted {
     pending: RwLock<Pending>,
-    /// A request gives its result once, and any number of threads may ask.
+    /// The result is kept here, since a request gives it only once and any number of threads may ask.
     outcome: Mutex<Option<Result<usize>>>,
 }
 
 impl Posted {
-    /// Fails if the transfer is refused at once.
+    /// Posts the transfer, and fails if it is refused at once.
     pub fn new(worker: &Worker, Message { array, route, tag }: Message) -> Result<Self> {
         let pending = match route {
             Route::To(peer) => Pending::With(peer, worker.send(array, peer, tag)),
@@ -75,7 +76,8 @@ impl Posted {
         look(&self.pending.read().unwrap_or_else(PoisonError::into_inner))
     }
 
-    /// This does not count as waiting, so a receive that is only polled goes on when it is dropped.
+    /// The result, if there is one yet. Asking does not count as waiting, so a receive that has only been asked is not
+    /// cancelled when it is dropped.
     fn outcome(&self) -> Option<Result<usize>> {
         self.with_pending(Pending::is_done).then_some(())?;
         let mut outcome = self.outcome.lock().unwrap_or_else(PoisonError::into_inner);
@@ -94,9 +96,10 @@ impl Posted {
         signals::call(py, || self.outcome().is_some())
     }
 
-    /// Returns the peer. If a signal handler raises, the clock stops again, and dropping a receive then cancels it.
+    /// Waits for the transfer and returns the peer. If a signal handler raises, the timeout is lifted again, and
+    /// dropping a receive then cancels it.
     fn wait(&self, py: Python<'_>, timeout: &Bound<'_, PyAny>) -> PyResult<usize> {
-        let mut timeout = seconds(timeout).map_err(|unfit| unfit.into_exception(py))?;
+        let mut timeout = seconds(timeout).map_err(|error| error.into_exception(py))?;
         let outcome = signals::wait(py, |limit| {
             timeout.take().inspect(|&timeout| self.with_pending(|pending| pending.set_timeout(timeout)));
             self.with_pending(|pending| pending.wait_timeout(limit)).then(|| self.outcome()).flatten()

@@ -1,3 +1,5 @@
+//! Gives Python a shared buffer through the buffer protocol.
+
 use std::ffi::c_int;
 
 use anyccl::SharedBuffer;

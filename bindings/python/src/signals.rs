@@ -16,39 +16,41 @@ use pyo3::prelude::*;
 
 use crate::errors::{exception, invalid};
 
+/// How often a waiting call lets the signal handlers run.
 pub const CHECK_EVERY: Duration = Duration::from_millis(50);
-/// As much as a main thread usually has, since vendors' libraries run on it. Only what is used takes memory.
+/// A coroutine's stack is as large as a main thread's usually is, since vendors' libraries run on it. Only the part
+/// that is used takes memory.
 const STACK_BYTES: usize = 8 << 20;
 
-/// It is resumed with whether a handler has raised an exception.
+/// The coroutine of a blocking call. It is resumed with whether a handler has raised an exception.
 type BlockingCall = Coroutine<bool, (), ()>;
 
 #[derive(Default)]
-struct Thread {
+struct ThreadState {
     is_main: Cell<Option<bool>>,
     spare_stack: Cell<Option<DefaultStack>>,
-    /// Null unless a coroutine is running.
+    /// This is null unless a coroutine is running.
     yielder: Cell<*const Yielder<bool, ()>>,
     suspended: RefCell<Option<BlockingCall>>,
 }
 
 thread_local! {
-    // Never dropped, since `exit` in a handler would then unwind a suspended call.
-    static THREAD: mem::ManuallyDrop<Thread> = Default::default();
+    // The state is never dropped, since `exit` in a handler would then unwind a suspended call.
+    static THREAD: mem::ManuallyDrop<ThreadState> = Default::default();
 }
 
 static FORKS: AtomicUsize = AtomicUsize::new(0);
 
-/// Clears the yielder when a coroutine gives way, also if it does so by a panic.
-struct Running<'a>(&'a Thread);
+/// Clears the yielder when a coroutine suspends, returns or panics.
+struct YielderGuard<'a>(&'a ThreadState);
 
-impl Drop for Running<'_> {
+impl Drop for YielderGuard<'_> {
     fn drop(&mut self) {
         self.0.yielder.set(ptr::null());
     }
 }
 
-impl Thread {
+impl ThreadState {
     fn is_main(&self) -> bool {
         let ask = |py: Python<'_>| {
             let threading = py.import("threading")?;
@@ -60,11 +62,12 @@ impl Thread {
         self.is_main.get() == Some(true)
     }
 
-    /// Returns once `call` has ended, here or in a handler.
+    /// Resumes `call` until it has ended, and runs the signal handlers whenever it suspends. A handler may finish it
+    /// too.
     fn finish(&self, mut call: BlockingCall) -> PyResult<()> {
         let mut handled = Ok(());
         loop {
-            let running = Running(self);
+            let running = YielderGuard(self);
             if let CoroutineResult::Return(()) = call.resume(handled.is_err()) {
                 self.spare_stack.set(Some(call.into_stack()));
                 return handled;
@@ -104,10 +107,10 @@ impl Thread {
     }
 }
 
-/// For the library to ask while it waits. Lets Python's signal handlers run, and returns whether one has raised.
+/// Lets Python's signal handlers run, and returns whether one has raised. The library calls this while it waits.
 pub fn has_raised() -> bool {
     THREAD.with(|thread| {
-        // SAFETY: it is set only while its coroutine is running, and this code is then in that coroutine.
+        // SAFETY: the yielder is set only while its coroutine is running, and this code is then in that coroutine.
         unsafe { thread.yielder.get().as_ref() }.is_some_and(|yielder| {
             let has_raised = yielder.suspend(());
             thread.yielder.set(yielder);
@@ -116,7 +119,8 @@ pub fn has_raised() -> bool {
     })
 }
 
-/// The thread that forks is the child's main thread. A call that it had suspended belongs to the parent.
+/// Runs in a forked child. The thread that forked is the child's main thread, and a call that it had suspended belongs
+/// to the parent.
 #[pyfunction]
 pub fn after_fork() {
     FORKS.fetch_add(1, Ordering::Relaxed);
@@ -126,7 +130,7 @@ pub fn after_fork() {
     });
 }
 
-/// A number that a forked child does not share with its parent.
+/// How many forks lie between the first process and this one. A child's count differs from its parent's.
 pub fn forks() -> usize {
     FORKS.load(Ordering::Relaxed)
 }
@@ -136,8 +140,8 @@ pub fn call<T: Send>(py: Python<'_>, body: impl FnOnce() -> T + Send) -> PyResul
     py.detach(|| THREAD.with(|thread| thread.call(body)))
 }
 
-/// Calls `wait_for` with a short limit until it gives a value, or a signal handler raises. This is for work that goes on
-/// by itself on another thread.
+/// Calls `wait_for` with a short limit until it gives a value, or a signal handler raises. This is for work that goes
+/// on by itself on another thread.
 pub fn wait<T: Send>(py: Python<'_>, mut wait_for: impl FnMut(Duration) -> Option<T> + Send) -> PyResult<T> {
     loop {
         if let Some(value) = call(py, || wait_for(CHECK_EVERY))? {

@@ -3,10 +3,12 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyType};
 
-/// Takes the place of torch's function that finds the tensors in any object. `anyccl/_torch/ddp.py` has the reason.
+/// Replaces torch's Python function that finds the tensors in any object, and handles a list of tensors itself. DDP
+/// calls it after a wait, where an exception from a signal handler in Python code would become a `RuntimeError`.
 #[pyclass(frozen, module = "anyccl._native")]
 pub struct TensorFinder {
     tensor_class: Py<PyType>,
+    /// Torch's own function, which gets any other object.
     general: Py<PyAny>,
 }
 

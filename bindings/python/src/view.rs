@@ -4,6 +4,7 @@ use std::ffi::c_void;
 
 use anyccl::{DType, LogicalType, Place};
 
+/// The type of an array's elements.
 #[derive(Clone, Copy)]
 pub enum Element {
     Number(DType),
@@ -49,13 +50,14 @@ impl Element {
     }
 }
 
+/// Describes an array's memory, without keeping it alive.
 #[derive(Clone, Copy)]
 pub struct View {
     pub address: *mut c_void,
     pub count: usize,
     pub element: Element,
     pub place: Place,
-    /// The index of the one device that can use it. Host memory and managed memory have none.
+    /// The index of the one device that can use the memory. Host memory and managed memory have none.
     pub device: Option<usize>,
     pub is_contiguous: bool,
     pub is_writable: bool,

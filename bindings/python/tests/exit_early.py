@@ -1,4 +1,4 @@
-"""For two ranks. Rank 1 exits without closing, which has to count as leaving and not as dying."""
+"""A program for two ranks. Rank 1 exits without closing, which has to count as leaving and not as dying."""
 
 import array
 import ctypes

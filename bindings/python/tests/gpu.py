@@ -28,7 +28,7 @@ class Gpu:
         self.stream = self.create("cuStreamCreate", "hipStreamCreateWithFlags", 1)
 
     def status(self, cuda, hip, *arguments):
-        """Leaves the device current on this thread."""
+        """Calls the vendor's function and returns its status. The device stays current on this thread."""
         if self.context is not None:
             self.library["cuCtxSetCurrent" if self.vendor == "cuda" else "hipSetDevice"](c_size_t(self.context))
         words = [c_size_t(argument) if isinstance(argument, int) else argument for argument in arguments]
@@ -60,7 +60,7 @@ class DeviceArray:
         return DEVICE_TYPES[self.gpu.vendor], self.gpu.index
 
     def __dlpack__(self, stream="unordered"):
-        """NumPy's capsule, with the device's address and type put in."""
+        """Returns NumPy's capsule, with the device's address and type put in."""
         self.streams_asked_for.append(stream)
         capsule = self.host.__dlpack__()
         pointer_of = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)

@@ -1,4 +1,4 @@
-"""Ranks as threads, as forked processes, and as new programs."""
+"""Runs a test's ranks as threads, as forked processes, or as new programs."""
 
 import multiprocessing
 import os
@@ -16,7 +16,7 @@ from pathlib import Path
 import anyccl
 import pytest
 
-PATIENCE = 60
+TIMEOUT = 60
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TORCHRUN = (
     *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"),
@@ -25,7 +25,7 @@ TORCHRUN = (
 
 
 def on_threads(ranks, body, **settings):
-    comms = anyccl.connect_local(ranks, **{"timeout": PATIENCE, **settings})
+    comms = anyccl.connect_local(ranks, **{"timeout": TIMEOUT, **settings})
     try:
         with ThreadPoolExecutor(ranks) as pool:
             return list(pool.map(body, comms))
@@ -35,7 +35,10 @@ def on_threads(ranks, body, **settings):
 
 
 def in_processes(ranks, body, victim=None):
-    """Calls body(rank, folder) in each, and returns the results. Forking saves each of them importing torch."""
+    """Calls body(rank, folder) in a process for each rank, and returns the results. Only rank `victim` may die.
+
+    The processes are forked, which saves each of them importing torch.
+    """
     context = multiprocessing.get_context("fork")
 
     def rank_main(rank, folder, pipe):
@@ -45,7 +48,7 @@ def in_processes(ranks, body, victim=None):
             pipe.send((False, traceback.format_exc()))
 
     with tempfile.TemporaryDirectory() as folder:
-        started, outcomes, deadline = [], [], time.monotonic() + 2 * PATIENCE
+        started, outcomes, deadline = [], [], time.monotonic() + 2 * TIMEOUT
         try:
             for rank in range(ranks):
                 ours, theirs = context.Pipe(duplex=False)
@@ -56,7 +59,7 @@ def in_processes(ranks, body, victim=None):
                 try:
                     has_answered = pipe.poll(max(0, deadline - time.monotonic()))
                     outcomes.append(pipe.recv() if has_answered else (False, "it hangs"))
-                    process.join(PATIENCE * has_answered)
+                    process.join(TIMEOUT * has_answered)
                     if outcomes[-1][0] and process.exitcode != 0:
                         outcomes[-1] = (False, f"it ended with {process.exitcode}")
                 except EOFError:
@@ -76,7 +79,7 @@ def die():
 
 @contextmanager
 def interrupted():
-    """Another thread counts, which it can only do while the GIL is free, and then presses Ctrl-C."""
+    """Expects Ctrl-C to end the block promptly. Another thread sends it, which it can do only if the GIL is free."""
     pressed = []
 
     def count():
@@ -93,11 +96,11 @@ def interrupted():
 
 
 def program(name):
-    """One that the package has installed."""
+    """Returns the path of a program that the package has installed."""
     return str(Path(sys.executable).with_name(name))
 
 
 def run(*command, status=0, **options):
-    done = subprocess.run(command, check=False, capture_output=True, text=True, timeout=3 * PATIENCE, **options)
+    done = subprocess.run(command, check=False, capture_output=True, text=True, timeout=3 * TIMEOUT, **options)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr

@@ -25,7 +25,7 @@ both_protocols = pytest.mark.parametrize("wrap", [unwrapped, OnlyDlpack])
 
 
 @pytest.fixture
-def alone():
+def single_rank():
     with anyccl.connect() as comm:
         yield comm
 
@@ -82,10 +82,10 @@ def choices_in_the_refusal_of(call):
     return str(raised.value).split("expected one of ")[1].split(", ")
 
 
-def test_every_operation_and_reduction_of_the_library_is_offered(alone):
-    operations = choices_in_the_refusal_of(lambda: alone._handle.run("", None, None, None, 0, None, None, None))
-    assert "all_reduce" in operations and [name for name in operations if not hasattr(alone, name)] == []
-    reductions = choices_in_the_refusal_of(lambda: alone.all_reduce(np.ones(1), op=""))
+def test_every_operation_and_reduction_of_the_library_is_offered(single_rank):
+    operations = choices_in_the_refusal_of(lambda: single_rank._handle.run("", None, None, None, 0, None, None, None))
+    assert "all_reduce" in operations and [name for name in operations if not hasattr(single_rank, name)] == []
+    reductions = choices_in_the_refusal_of(lambda: single_rank.all_reduce(np.ones(1), op=""))
     assert reductions == list(typing.get_args(anyccl.ReduceOp))
 
 
@@ -168,7 +168,9 @@ def test_a_shared_buffer_lasts_as_long_as_its_arrays(backend):
     assert [values.tolist() for values in on_threads(2, body, backend=backend)] == [[0] + [3] * 9_999] * 2
 
 
-@pytest.mark.parametrize("name", ["float8_e3m4", "float8_e4m3fn", "float8_e4m3b11fnuz", "float8_e5m2", "float8_e8m0fnu"])
+@pytest.mark.parametrize(
+    "name", ["float8_e3m4", "float8_e4m3fn", "float8_e4m3b11fnuz", "float8_e5m2", "float8_e8m0fnu"]
+)
 def test_numpys_8_bit_floats_keep_their_type(name):
     def body(comm):
         gathered = np.ones(2, getattr(ml_dtypes, name))
@@ -212,13 +214,13 @@ def test_a_strided_array_is_refused_and_untouched(view, wrap):
 
 
 @both_protocols
-def test_a_read_only_array_can_only_be_read(alone, wrap):
+def test_a_read_only_array_can_only_be_read(single_rank, wrap):
     frozen, output = np.ones(2), np.zeros(2)
     frozen.flags.writeable = False
-    for call in lambda: alone.all_reduce(output, wrap(frozen)), lambda: alone.recv(wrap(frozen), 0):
+    for call in lambda: single_rank.all_reduce(output, wrap(frozen)), lambda: single_rank.recv(wrap(frozen), 0):
         with pytest.raises(anyccl.InvalidArgument, match="read-only"):
             call()
-    alone.all_reduce(wrap(frozen), output)
+    single_rank.all_reduce(wrap(frozen), output)
     assert output.tolist() == frozen.tolist() == [1, 1]
 
 
@@ -261,13 +263,13 @@ class Either(ctypes.Union):
         (lambda comm: comm.shrink([1]), "exclude"),
     ],
 )
-def test_bad_input_is_refused(alone, call, words):
+def test_bad_input_is_refused(single_rank, call, words):
     with pytest.raises(anyccl.InvalidArgument, match=words):
-        call(alone)
-    alone.barrier()
+        call(single_rank)
+    single_rank.barrier()
 
 
-def test_a_capsule_that_was_consumed_is_refused(alone):
+def test_a_capsule_that_was_consumed_is_refused(single_rank):
     class Once:
         capsule = np.ones(2).__dlpack__()
 
@@ -276,7 +278,7 @@ def test_a_capsule_that_was_consumed_is_refused(alone):
 
     np.from_dlpack(Once())
     with pytest.raises(anyccl.InvalidArgument, match="a used one"):
-        alone.all_reduce(Once.capsule)
+        single_rank.all_reduce(Once.capsule)
 
 
 @pytest.mark.parametrize(("backend", "vendor"), [("nccl", "cuda"), ("rccl", "rocm"), ("shm", "cuda")])

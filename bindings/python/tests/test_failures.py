@@ -13,7 +13,7 @@ from datetime import timedelta
 import anyccl
 import numpy as np
 import pytest
-from support import PATIENCE, die, in_processes, interrupted, on_threads
+from support import TIMEOUT, die, in_processes, interrupted, on_threads
 
 
 def join(rank, ranks, folder, **settings):
@@ -48,11 +48,11 @@ def test_each_kind_of_error_has_its_class():
 
 @pytest.mark.parametrize("name", ["scan", "exclusive_scan"])
 def test_a_scan_takes_a_timeout(name):
-    _absent, second = anyccl.connect_local(2, timeout=10 * PATIENCE)
+    _absent, second = anyccl.connect_local(2, timeout=10 * TIMEOUT)
     start = time.monotonic()
     with pytest.raises(anyccl.Timeout, match="rank 0"):
         getattr(second, name)(np.ones(1), timeout=0.1)
-    assert time.monotonic() - start < PATIENCE
+    assert time.monotonic() - start < TIMEOUT
 
 
 def test_a_refusal_on_one_rank_does_not_shift_its_calls():
@@ -95,7 +95,7 @@ def test_ranks_meet_in_a_store_of_the_programs():
     store, sizes = Store(), []
 
     def connect(rank):
-        sizes.append(anyccl.connect(store=store, rank=rank, world_size=2, interface="lo", timeout=PATIENCE).size)
+        sizes.append(anyccl.connect(store=store, rank=rank, world_size=2, interface="lo", timeout=TIMEOUT).size)
 
     other = threading.Thread(target=connect, args=[1])
     other.start()
@@ -105,7 +105,7 @@ def test_ranks_meet_in_a_store_of_the_programs():
 
 
 def test_another_thread_may_abort_or_close_but_not_call():
-    (comm, _peer), raised = anyccl.connect_local(2, timeout=PATIENCE), []
+    (comm, _peer), raised = anyccl.connect_local(2, timeout=TIMEOUT), []
 
     def block():
         while not raised or isinstance(raised[-1], anyccl.InvalidArgument):
@@ -168,7 +168,7 @@ def test_ctrl_c_in_a_blocked_call(backend, call):
         comm, peer = anyccl.connect_local(2, backend=backend)
         with interrupted():
             call(comm)
-        # A collective could meet rank 0's before the news does, and rightly be a Mismatch.
+        # The peer receives, since a collective could meet rank 0's before the abort arrives, and be a Mismatch.
         with pytest.raises(anyccl.Aborted, match="rank 0"):
             peer.recv(np.ones(9), 0)
 
@@ -177,7 +177,7 @@ def test_ctrl_c_in_a_blocked_call(backend, call):
 
 def test_a_signal_whose_handler_returns_is_handled_and_ends_nothing():
     def body(*_):
-        comm, peer = anyccl.connect_local(2, timeout=PATIENCE)
+        comm, peer = anyccl.connect_local(2, timeout=TIMEOUT)
         signal.signal(signal.SIGALRM, lambda *_: threading.Thread(target=peer.barrier).start())
         signal.setitimer(signal.ITIMER_REAL, 0.1)
         comm.barrier()
@@ -187,7 +187,7 @@ def test_a_signal_whose_handler_returns_is_handled_and_ends_nothing():
 
 def test_a_signal_handler_may_make_a_call():
     def body(*_):
-        (comm, peer), first, second = anyccl.connect_local(2, timeout=PATIENCE), np.ones(1), np.ones(2)
+        (comm, peer), first, second = anyccl.connect_local(2, timeout=TIMEOUT), np.ones(1), np.ones(2)
 
         def handle(*_):
             threading.Thread(target=lambda: (peer.all_reduce(np.ones(1)), peer.all_reduce(np.full(2, 4.0)))).start()
@@ -215,7 +215,7 @@ def test_a_multiprocessing_child_that_returns_has_left():
 
 def test_a_call_on_another_thread_goes_on_while_the_gil_is_held():
     def body(rank, folder):
-        with join(rank, 2, folder, timeout=PATIENCE) as comm:
+        with join(rank, 2, folder, timeout=TIMEOUT) as comm:
             values = np.ones(1 << 20)
             if rank == 1:
                 time.sleep(1)

@@ -1,4 +1,4 @@
-"""Frameworks as they are released. Each has to be installed."""
+"""Training with unmodified frameworks, each of which has to be installed."""
 
 import json
 import os

@@ -8,10 +8,21 @@ from datetime import timedelta
 
 import anyccl
 import pytest
-from support import PATIENCE, die, in_processes
-from torch_support import HAS_PYTHON_BACKENDS, MOMENT, backend_of, dist, in_group, join, needs_torch, same, store, torch
+from support import TIMEOUT, die, in_processes
+from torch_support import (
+    HAS_PYTHON_BACKENDS,
+    SHORT_TIMEOUT,
+    backend_of,
+    dist,
+    in_group,
+    join,
+    needs_torch,
+    same,
+    store,
+    torch,
+)
 
-import torch._dynamo  # isort: skip (here, so that the forked ranks need not import it)
+import torch._dynamo  # isort: skip (imported here, so that the forked ranks need not import it)
 
 
 def ring(values):
@@ -129,7 +140,7 @@ def test_the_flight_recorder_tells_a_finished_call_from_a_stuck_one():
             ("anyccl:barrier", "scheduled"),
         ]
         store().set("seen", "")
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while entries()[-1][1] != "completed":
             assert time.monotonic() < deadline
 
@@ -175,7 +186,7 @@ def test_a_backend_for_each_device(names):
                 join(rank, 2, folder, choice)
             return
         if "nccl" in names:
-            # Torch's own needs a GPU even to be made.
+            # Torch's own NCCL backend cannot be made without a GPU, so Gloo takes its name.
             kind = dist.ProcessGroup.BackendType.NCCL
             dist.Backend.register_backend("nccl", dist.ProcessGroupGloo, devices=["cuda"], _backend_type=kind)
         join(rank, 2, folder, choice)
@@ -186,7 +197,7 @@ def test_a_backend_for_each_device(names):
             dist.all_reduce(values := torch.ones(1))
             torch.ops.anyccl.all_reduce_(values)
             same(values, [4])
-        # It has carried the calls on the CPU if that is its device, and none otherwise.
+        # anyccl has carried the calls on the CPU if that is its device, and none otherwise.
         ours = backend_of(device="cpu" if names[0] == "anyccl" else "cuda")
         assert ours._get_sequence_number_for_group() == (4 if names[0] == "anyccl" else 0)
 
@@ -245,7 +256,7 @@ def test_a_setting_has_its_effect_or_says_that_it_has_none(source):
         logging.getLogger("anyccl").addFilter(lambda record: warnings.append(record.getMessage().lower()))
         join(rank, 2, folder, timeout=None)
         assert len(warnings) == 1 and "device has no effect" in warnings[0]
-        patient = dist.new_group(timeout=MOMENT * 1000)
+        patient = dist.new_group(timeout=SHORT_TIMEOUT * 1000)
         assert len(warnings) == 2 and "timeout has no effect" in warnings[1]
         if rank == 0:
             with pytest.raises(anyccl.Timeout, match="rank 1"):

@@ -24,7 +24,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_collective(form, is_async):
     dtype = torch.cfloat if form == "conjugate" else torch.float
-    # Torch itself refuses conjugate views in the calls that it makes real.
+    # Torch itself refuses conjugate views in the calls that view complex tensors as real ones.
     plain = FORMS["contiguous" if form == "conjugate" else form]
 
     def of(rank, rows=6):
@@ -110,7 +110,7 @@ def test_every_type_and_op():
                 same(values, functools.reduce(fold, inputs.to(dtype)))
         dist.all_reduce(values := torch.tensor(60000.0, dtype=torch.half), Op.AVG)
         same(values, 60000)
-        # Earlier releases cannot export one.
+        # Earlier releases cannot export an 8-bit float through DLPack.
         if torch.__version__ >= (2, 9):
             dist.broadcast(values := torch.tensor([rank + 0.5]).to(torch.float8_e4m3fn), 1)
             same(values.float(), [1.5])

@@ -7,8 +7,8 @@ from datetime import timedelta
 
 import anyccl
 import pytest
-from support import PATIENCE, die, in_processes
-from torch_support import MOMENT, dist, in_group, join, needs_torch, same, store, torch
+from support import TIMEOUT, die, in_processes
+from torch_support import SHORT_TIMEOUT, dist, in_group, join, needs_torch, same, store, torch
 
 
 def test_an_async_call_returns_at_once_and_finishes_unwatched():
@@ -23,7 +23,7 @@ def test_an_async_call_returns_at_once_and_finishes_unwatched():
         else:
             assert not works[0].is_completed()
             with pytest.raises(anyccl.Timeout):
-                works[0].wait(MOMENT)
+                works[0].wait(SHORT_TIMEOUT)
             store().set("started", "")
             store().wait(["finished"])
         dist.all_reduce(values[-1])
@@ -90,7 +90,7 @@ def test_a_dead_rank_is_named(way):
 
 def test_a_sub_group_gives_the_global_rank():
     def body(rank):
-        pair = dist.new_group([1, 2], timeout=timedelta(seconds=PATIENCE))
+        pair = dist.new_group([1, 2], timeout=timedelta(seconds=TIMEOUT))
         if rank == 2:
             die()
         if rank == 1:
@@ -233,22 +233,22 @@ def test_a_refusal_on_one_rank_does_not_shift_its_calls():
 )
 def test_timeouts(way):
     def body(rank):
-        group = dist.new_group(timeout=timedelta(seconds=2 if way == "group" else PATIENCE))
+        group = dist.new_group(timeout=timedelta(seconds=2 if way == "group" else TIMEOUT))
         if rank == 1:
             return store().wait(["over"])
         if way == "recv":
-            group.set_timeout(MOMENT)
+            group.set_timeout(SHORT_TIMEOUT)
         if way == "set_timeout":
-            dist.distributed_c10d._set_pg_timeout(MOMENT, group)
+            dist.distributed_c10d._set_pg_timeout(SHORT_TIMEOUT, group)
         call = {
-            "barrier": lambda: dist.barrier(group, timeout=MOMENT),
+            "barrier": lambda: dist.barrier(group, timeout=SHORT_TIMEOUT),
             "recv": lambda: dist.recv(torch.ones(1), 1, group),
-            "wait": lambda: dist.irecv(torch.ones(1), 1, group).wait(MOMENT),
+            "wait": lambda: dist.irecv(torch.ones(1), 1, group).wait(SHORT_TIMEOUT),
         }.get(way, lambda: dist.all_reduce(torch.ones(1), group=group))
         start = time.monotonic()
         with pytest.raises(anyccl.Timeout, match="rank 1"):
             call()
-        assert time.monotonic() - start < PATIENCE / 2
+        assert time.monotonic() - start < TIMEOUT / 2
         store().set("over", "")
 
     in_group(2, body)
@@ -297,7 +297,7 @@ def test_destroying_does_not_wait_while_an_exception_is_on_its_way(exception):
                 raise exception
             finally:
                 dist.destroy_process_group()
-        assert time.monotonic() - start < PATIENCE / 2
+        assert time.monotonic() - start < TIMEOUT / 2
         shared.set("over", "")
 
     in_group(2, body)

@@ -1,11 +1,11 @@
-"""torch.ops.anyccl.all_reduce_."""
+"""The operator `torch.ops.anyccl.all_reduce_`: its results, its order among other calls, and its errors."""
 
 import sys
 
 import anyccl
 import pytest
 from support import die
-from torch_support import MOMENT, dist, in_group, needs_torch, same, store, torch
+from torch_support import SHORT_TIMEOUT, dist, in_group, needs_torch, same, store, torch
 
 all_reduce_ = torch.ops.anyccl.all_reduce_
 
@@ -88,7 +88,7 @@ def test_its_errors_are_those_of_any_call(kind, is_strided):
         if rank == 1 and kind is not anyccl.Mismatch:
             return die() if kind is anyccl.PeerLost else store().wait(["over"])
         if kind is anyccl.Timeout:
-            dist.group.WORLD.set_timeout(MOMENT)
+            dist.group.WORLD.set_timeout(SHORT_TIMEOUT)
         with pytest.raises(kind, match="all_reduce #2") as raised:
             all_reduce_.default(values) if rank else all_reduce_(values)
         assert raised.value.peer == 1 - rank

@@ -1,4 +1,4 @@
-"""The wheel beside torch, in new programs."""
+"""How the installed wheel registers itself with torch, tested in new programs."""
 
 import os
 import sys

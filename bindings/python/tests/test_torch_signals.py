@@ -9,7 +9,7 @@ import time
 from datetime import timedelta
 
 import pytest
-from support import PATIENCE, interrupted
+from support import TIMEOUT, interrupted
 from torch_support import dist, in_group, same, store, torch
 
 WAYS = {
@@ -86,7 +86,7 @@ def test_an_interrupted_wait_stops_a_receives_clock():
 def test_a_handlers_calls_come_after_the_one_that_it_interrupted(way, number):
     def body(rank):
         other, saved = dist.new_group(), []
-        # Large, so that the peer cannot finish it unless this rank goes on with it.
+        # The tensor is large, so that the peer cannot finish the call unless this rank goes on with it.
         torch.ops.anyccl.all_reduce_(values := torch.ones(2048, 1024))
 
         def save(*_):
@@ -177,7 +177,7 @@ def test_a_handler_may_make_calls_wherever_it_lands():
         calls()
         signal.signal(signal.SIGALRM, handle)
         signal.setitimer(signal.ITIMER_REAL, 0.001)
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while len(handled) <= 1000:
             assert time.monotonic() < deadline
             calls()

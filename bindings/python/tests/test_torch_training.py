@@ -3,7 +3,7 @@
 import pytest
 from torch_support import dist, in_group, needs_torch, same, torch
 
-# Here, so that the forked ranks need not import them.
+# These are imported here, so that the forked ranks need not import them.
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook  # isort: skip
 from torch.distributed.device_mesh import init_device_mesh  # isort: skip
 from torch.distributed.fsdp import fully_shard  # isort: skip

@@ -65,17 +65,18 @@ def main(wanted):
         rest = [name for name in names if ours[name][0] != "passed"]
         gloos = dict(zip(rest, pool.map(outcome, rest, ["gloo"] * len(rest)), strict=True))
 
-    lost = [name for name in rest if gloos[name][0] == "passed"]
-    # Earlier releases refuse that call for any backend that is not named gloo.
-    excused = [name for name in lost if "monitored_barrier" in name and torch.__version__ < (2, 14)]
-    for name in sorted(set(lost) - set(excused)):
+    gloo_only = [name for name in rest if gloos[name][0] == "passed"]
+    # Earlier releases refuse monitored_barrier for any backend that is not named gloo.
+    exempt = [name for name in gloo_only if "monitored_barrier" in name and torch.__version__ < (2, 14)]
+    for name in sorted(set(gloo_only) - set(exempt)):
         print(f"FAILED {name}: {ours[name][0]}\n{ours[name][1]}")
-    both_fail = [name for name in rest if "failed" in (ours[name][0], gloos[name][0]) and name not in lost]
-    print(f"{len(names) - len(rest)} passed, and {len(lost) - len(excused)} that Gloo passes did not")
-    print(f"not counted: {len(excused)} need monitored_barrier, {len(rest) - len(lost) - len(both_fail)} skip on both")
+    both_fail = [name for name in rest if "failed" in (ours[name][0], gloos[name][0]) and name not in gloo_only]
+    print(f"{len(names) - len(rest)} passed, and {len(gloo_only) - len(exempt)} that Gloo passes did not")
+    both_skip = len(rest) - len(gloo_only) - len(both_fail)
+    print(f"not counted: {len(exempt)} need monitored_barrier, {both_skip} skip on both")
     for name in both_fail:
         print(f"not counted: Gloo does not pass {name} either")
-    return lost != excused or len(rest) == len(names)
+    return gloo_only != exempt or len(rest) == len(names)
 
 
 if __name__ == "__main__":

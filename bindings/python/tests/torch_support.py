@@ -1,14 +1,16 @@
+"""Runs a test's ranks in a default process group. Importing this skips the test if torch is missing."""
+
 import os
 from datetime import timedelta
 
 import pytest
-from support import PATIENCE, in_processes
+from support import TIMEOUT, in_processes
 
 torch = pytest.importorskip("torch")
 dist = torch.distributed
 
 HAS_PYTHON_BACKENDS = torch.__version__ >= (2, 16)
-MOMENT = timedelta(milliseconds=200)
+SHORT_TIMEOUT = timedelta(milliseconds=200)
 
 
 def needs_torch(*release):
@@ -18,7 +20,7 @@ def needs_torch(*release):
 def join(rank, ranks, folder, backend="anyccl", **options):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
-    options.setdefault("timeout", timedelta(seconds=PATIENCE))
+    options.setdefault("timeout", timedelta(seconds=TIMEOUT))
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=ranks, **options)
 
 

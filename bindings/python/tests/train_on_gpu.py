@@ -1,7 +1,7 @@
-"""Two ranks of torch on anyccl, beside two on torch's own NCCL. One GPU is enough, and pytest is not needed.
+"""Compares two ranks of torch on anyccl with two on torch's own NCCL. One GPU is enough, and pytest is not needed.
 
-With --cpu it is anyccl beside Gloo, which tries this program where there is no GPU. The status is 0 if every check passed,
-77 if there is no torch or no GPU to run them on, and 1 otherwise.
+With --cpu it compares anyccl with Gloo, which tries this program where there is no GPU. The status is 0 if every check
+passed, 77 if there is no torch or no GPU to run them on, and 1 otherwise.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from datetime import timedelta
 from pathlib import Path
 
 CANNOT_RUN = 77
-PATIENCE = 60
+TIMEOUT = 60
 STEPS = 8
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
@@ -54,7 +54,7 @@ class Rank:
             self.device = torch.device("cuda", rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
         self.dist.init_process_group(
-            backend, f"file://{folder}/store", rank=rank, world_size=2, timeout=timedelta(seconds=PATIENCE)
+            backend, f"file://{folder}/store", rank=rank, world_size=2, timeout=timedelta(seconds=TIMEOUT)
         )
         # The first collective makes the communicator.
         values = self.ramp(4, rank)
@@ -67,14 +67,14 @@ class Rank:
                 assert used == ("rccl" if torch.version.hip else "nccl"), f"anyccl fell back to {used}"
 
     def ramp(self, count, rank):
-        """Small whole numbers, whose sums are exact."""
+        """Returns small whole numbers, whose sums are exact."""
         return (self.torch.arange(count, device=self.device) % 1009 + 2000 * rank + 1).float()
 
     def sum_of_ramps(self, count):
         return self.ramp(count, 0) + self.ramp(count, 1)
 
     def late_ramp(self, count):
-        """This rank's, behind a pause on the stream, so that a call that does not wait for the stream sends zeros."""
+        """Writes this rank's ramp after a pause on the stream, so that a call which does not wait sends zeros."""
         values, ramp = self.torch.zeros(count, device=self.device), self.ramp(count, self.rank)
         if values.is_cuda:
             self.torch.cuda._sleep(50_000_000)
@@ -115,15 +115,15 @@ class Rank:
         model, mesh = self.model(), init_device_mesh(self.device.type, (2,))
         return model, [fully_shard(part, mesh=mesh) for part in (model[0], model[2], model)]
 
-    def tell(self, news):
-        (self.folder / news).touch()
+    def set_flag(self, name):
+        (self.folder / name).touch()
 
-    def wait_for(self, news):
-        while not (self.folder / news).exists():
+    def wait_for_flag(self, name):
+        while not (self.folder / name).exists():
             time.sleep(0.01)
 
 
-# What a rank does in each check. These return their losses.
+# Each function below is what a rank does in one check. The training checks come first, and return their losses.
 
 
 def ddp(me):
@@ -139,7 +139,7 @@ def fsdp2_divide_factor(me):
     for part in parts:
         part.set_gradient_divide_factor(8)
         if me.backend == "gloo":
-            # It has no PREMUL_SUM. Dividing by a power of two afterwards gives the same bits.
+            # Gloo has no PREMUL_SUM. Dividing by a power of two afterwards gives the same bits.
             part.set_force_sum_reduction_for_comms(True)
     return me.train(model)
 
@@ -162,7 +162,7 @@ def pipeline(me):
     return [loss.item() for loss in losses]
 
 
-# These check their own values. The larger count is more than NCCL's buffers hold.
+# The next checks compare their own values. The larger count is more than NCCL's buffers hold.
 COUNTS = 5, 3_000_001
 
 
@@ -214,14 +214,14 @@ def async_op(me):
         me.same(result, me.sum_of_ramps(count))
 
 
-# In these, rank 1 is killed, and rank 0 returns the peer that its error names.
+# In the last checks, rank 1 is killed, and rank 0 returns the peer that its error names.
 
 
 def survive(me, calls):
     import anyccl
 
     if me.rank == 1:
-        me.wait_for("ready")
+        me.wait_for_flag("ready")
         # Rank 0 gets time to begin waiting.
         time.sleep(1)
         os.kill(os.getpid(), signal.SIGKILL)
@@ -234,7 +234,7 @@ def survive(me, calls):
 
 def pending_call(me, values):
     work = me.dist.all_reduce(values, async_op=True)
-    me.tell("ready")
+    me.set_flag("ready")
     work.wait()
     values.cpu()
     return work
@@ -243,7 +243,7 @@ def pending_call(me, values):
 def killed_rank(me):
     def calls(values):
         pending_call(me, values)
-        # A program need not make another call, so anyccl has to end it unasked.
+        # A program need not make another call, so anyccl has to end the process by itself.
         time.sleep(10)
 
     return survive(me, calls)
@@ -259,8 +259,8 @@ def killed_rank_without_error_handling(me):
 
 def killed_rank_between_calls(me):
     def calls(values):
-        me.tell("ready")
-        me.wait_for("rank-1.ended")
+        me.set_flag("ready")
+        me.wait_for_flag("rank-1.ended")
         time.sleep(1)
         me.dist.all_reduce(values)
 
@@ -268,12 +268,12 @@ def killed_rank_between_calls(me):
 
 
 def rank_main(check, rank, backend, kind, folder):
-    # A rank that hangs shows where, and one whose parent was killed does not stay.
-    faulthandler.dump_traceback_later(PATIENCE, exit=True)
+    # A rank that hangs prints its stack and exits, even if its parent has been killed.
+    faulthandler.dump_traceback_later(TIMEOUT, exit=True)
     faulthandler.register(signal.SIGTERM, chain=True)
     me = Rank(int(rank), backend, kind, Path(folder))
     result = globals()[check](me)
-    if CHECKS[globals()[check]] is not judge_survivor:
+    if CHECKS[globals()[check]] is not verify_survivor:
         me.dist.barrier()
     me.dist.destroy_process_group()
     (me.folder / f"rank-{rank}.json").write_text(json.dumps(result))
@@ -288,7 +288,7 @@ class Job:
 
     def __init__(self, stack, check, backend, kind):
         self.backend, self.folder = backend, Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        self.deadline, self.ranks = time.monotonic() + PATIENCE + 10, []
+        self.deadline, self.ranks = time.monotonic() + TIMEOUT + 10, []
         environment = os.environ | ENVIRONMENT
         environment.pop("TORCH_NCCL_ASYNC_ERROR_HANDLING", None)
         if check is killed_rank_without_error_handling:
@@ -322,7 +322,7 @@ class Job:
                     print(f"  [{self.backend} {rank}] {line}")
 
 
-def judge_losses(_check, _kind, start):
+def verify_losses(_check, _kind, start):
     ours, theirs = ([job.result(0), job.result(1)] for job in start(with_reference=True))
     assert ours == theirs, f"the losses differ:\n  ours   {ours}\n  theirs {theirs}"
     first, *_, last = ours[1]
@@ -330,13 +330,13 @@ def judge_losses(_check, _kind, start):
     return f"equal losses, from {first:.6f} to {last:.6f}"
 
 
-def judge_values(_check, _kind, start):
+def verify_values(_check, _kind, start):
     for job in start(with_reference=True):
         assert [job.result(0), job.result(1)] == [None, None]
     return "right values on both"
 
 
-def judge_survivor(check, kind, start):
+def verify_survivor(check, kind, start):
     [job] = start(with_reference=False)
     assert job.status(1) == -signal.SIGKILL, f"rank 1 ended with {job.status(1)} before it was killed"
     # On the CPU, `wait` blocks until the call has ended, and so can raise the error itself.
@@ -351,9 +351,9 @@ def judge_survivor(check, kind, start):
 
 
 CHECKS = {
-    **dict.fromkeys([ddp, fsdp2, fsdp2_divide_factor, pipeline], judge_losses),
-    **dict.fromkeys([isend_irecv, batch_isend_irecv, coalesced_all_reduce, async_op], judge_values),
-    **dict.fromkeys([killed_rank, killed_rank_without_error_handling, killed_rank_between_calls], judge_survivor),
+    **dict.fromkeys([ddp, fsdp2, fsdp2_divide_factor, pipeline], verify_losses),
+    **dict.fromkeys([isend_irecv, batch_isend_irecv, coalesced_all_reduce, async_op], verify_values),
+    **dict.fromkeys([killed_rank, killed_rank_without_error_handling, killed_rank_between_calls], verify_survivor),
 }
 
 

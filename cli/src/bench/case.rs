@@ -1,4 +1,4 @@
-//! One operation at one size and type: its buffers, its call, and what it has to give.
+//! One operation at one size and type: its buffers, its call, and the check of its result.
 
 use anyccl::{Buf, BufMut, Communicator, DType, DeviceBuffer, Io, Layout, ReduceOp, Stream, Transfer, bf16, f16};
 use anyhow::{Context, Result, bail};
@@ -6,12 +6,13 @@ use anyhow::{Context, Result, bail};
 use super::operation::Op;
 use super::pattern::{self, Number, Pattern};
 
+/// What one row of results measures.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Spec {
     pub op: Op,
     pub dtype: DType,
     pub reduction: Option<ReduceOp>,
-    /// Elements in the larger buffer.
+    /// The number of elements in the larger buffer.
     pub count: usize,
     pub in_place: bool,
 }
@@ -25,13 +26,14 @@ impl Spec {
     }
 }
 
+/// A [`Spec`] with its buffers, whatever the type of their elements.
 pub trait Case {
-    /// Writes the input.
+    /// Fills the input with the data of the last check.
     fn rewrite(&mut self) -> Result<()>;
     /// Waits for the calls so far, if they are on a device.
     fn finish(&mut self, comm: &mut dyn Communicator) -> anyccl::Result<()>;
     fn call(&mut self, comm: &mut dyn Communicator, root: usize) -> anyccl::Result<()>;
-    /// Makes one call on fresh data, and counts this rank's wrong elements. Each `round` has other data and root.
+    /// Makes one call on fresh data, and counts this rank's wrong elements. The data and root vary by `round`.
     fn check(&mut self, comm: &mut dyn Communicator, round: usize) -> Result<u64>;
 }
 
@@ -54,12 +56,14 @@ struct Buffers<T> {
     spec: Spec,
     rank: usize,
     ranks: usize,
-    /// Empty in place.
+    /// This is empty for a call in place, which uses only `output`.
     input: Vec<T>,
     output: Vec<T>,
-    /// Copies of those two, which the calls then use.
+    /// Copies of `input` and `output` on the device. If they exist, the calls use them.
     device: Option<[DeviceBuffer<T>; 2]>,
+    /// The length of each rank's block.
     counts: Vec<usize>,
+    /// One period of this rank's input.
     period: Vec<T>,
 }
 
@@ -192,7 +196,7 @@ mod tests {
 
     use super::*;
 
-    /// Reports success and moves nothing.
+    /// A communicator that reports success and moves nothing.
     struct Idle(Box<dyn Communicator>);
 
     impl Communicator for Idle {

@@ -9,6 +9,7 @@ use serde::Serialize;
 use super::case::{self, Case, Spec};
 use super::options::Options;
 
+/// How long the timed calls at one size should take together, unless `--iters` is given.
 const TARGET_MICROS: f64 = 40_000.0;
 
 /// One line of results. Times are on the slowest rank.
@@ -38,7 +39,7 @@ fn micros_since(start: Instant) -> f64 {
     start.elapsed().as_nanos() as f64 / 1e3
 }
 
-/// The mean of back-to-back calls, with no clock between them.
+/// The mean time of back-to-back calls on the slowest rank, in microseconds. The clock is not read between them.
 pub fn mean_time(comm: &mut dyn Communicator, case: &mut dyn Case, calls: usize) -> Result<f64> {
     comm.barrier()?;
     let (ranks, start) = (comm.size(), Instant::now());
@@ -49,14 +50,14 @@ pub fn mean_time(comm: &mut dyn Communicator, case: &mut dyn Case, calls: usize)
     Ok(mean[0])
 }
 
-/// The time of each call, and their mean on the rank where that is highest.
+/// The time of each call on its slowest rank, sorted, and the highest of the ranks' mean times.
 fn each_time(comm: &mut dyn Communicator, case: &mut dyn Case, calls: usize, rewrite: bool) -> Result<(Vec<f64>, f64)> {
     let mut times = vec![0.0; calls];
     comm.barrier()?;
     for (call, time) in times.iter_mut().enumerate() {
         if rewrite {
             case.rewrite()?;
-            // Otherwise one rank's call would include another's writing.
+            // Without a barrier, one rank's time would include waiting for another to write its input.
             comm.barrier()?;
         }
         let (root, start) = (call % comm.size(), Instant::now());
@@ -81,7 +82,7 @@ pub fn measure(comm: &mut dyn Communicator, stream: Option<&Stream>, spec: Spec,
     each_time(comm, &mut *case, options.warmup.map_or(iters, |calls| calls as usize), options.rewrite)?;
     let (times, mean) = each_time(comm, &mut *case, iters, options.rewrite)?;
     let time_us = if options.rewrite { mean } else { mean_time(comm, &mut *case, iters)? };
-    // Again, since by now the library may have settled on another method.
+    // The result is checked again, since the tuner may have settled on another method during the timing.
     wrong[0] += case.check(comm, 1)?;
     comm.all_reduce(Io::in_place(&mut wrong), ReduceOp::Sum)?;
 

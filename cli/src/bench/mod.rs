@@ -1,4 +1,7 @@
 //! `anyccl bench`: times operations and checks their results, in the manner of nccl-tests.
+//!
+//! [`Options`] expands to a list of [`Spec`]s. Each becomes a `Case` with buffers, which `measure` turns into a `Row`
+//! for the [`Report`]. `anyccl tune` and the self-test of `anyccl doctor` use the same cases.
 
 mod case;
 mod measure;
@@ -33,7 +36,7 @@ pub fn main(options: &Options, arguments: &[OsString]) -> Result<ExitCode> {
     launch.start(&options.configs(Config::builder().rank(0).world_size(1))?)
 }
 
-/// For a command that starts its own ranks, unless it is one.
+/// Starts a command's ranks as copies of this process, for when no launcher has started it as a rank.
 struct Launch<'a> {
     ranks: Option<u16>,
     max_bytes: usize,
@@ -42,6 +45,7 @@ struct Launch<'a> {
 }
 
 impl Launch<'_> {
+    /// Whether a launcher has started this process as one rank of a job.
     fn is_rank(&self, config: &Config) -> Result<bool> {
         let is_set = |name: &&str| std::env::var_os(name).is_some_and(|rank| !rank.is_empty());
         let size = config.world_size();
@@ -51,8 +55,8 @@ impl Launch<'_> {
         Ok(is_rank)
     }
 
-    /// `alone` are the job's settings, for one rank.
-    fn start(&self, alone: &[Config]) -> Result<ExitCode> {
+    /// Starts the ranks and waits for them. `single_rank_configs` has the job's settings, with a world size of one.
+    fn start(&self, single_rank_configs: &[Config]) -> Result<ExitCode> {
         let ranks = self.ranks.unwrap_or(2).into();
         let (needed, present) = (2 * self.max_bytes as u64 * ranks as u64, os::memory_bytes());
         ensure!(
@@ -61,8 +65,8 @@ impl Launch<'_> {
             needed >> 20,
             present >> 20
         );
-        // Here a wrong name is one message, rather than one from every rank.
-        for config in alone {
+        // Connecting here first reports a wrong setting once, rather than once from every rank.
+        for config in single_rank_configs {
             anyccl::connect(config)?;
         }
         let command = launch::own_command(self.arguments)?;

@@ -1,3 +1,5 @@
+//! The command line of `anyccl bench`, and the measurements that it asks for.
+
 use std::path::PathBuf;
 
 use anyccl::{Config, ConfigBuilder, DType, ReduceOp};
@@ -70,6 +72,7 @@ pub struct Options {
     pub plot: Option<PathBuf>,
 }
 
+/// Parses a size such as `8`, `64K` or `1GiB`.
 pub fn bytes(text: &str) -> Result<usize, String> {
     let lower = text.trim().to_ascii_lowercase();
     let (digits, unit) = lower.split_at(lower.find(|c: char| !c.is_ascii_digit()).unwrap_or(lower.len()));
@@ -96,7 +99,7 @@ impl Options {
         for (op, dtype) in self.reduce_ops.iter().flat_map(|op| self.dtypes.iter().map(move |dtype| (op, dtype))) {
             ensure!(op.accepts(*dtype), "{op} cannot reduce {dtype}; expected an integer type after -d");
         }
-        // Found now, rather than after the measurements.
+        // A path that cannot be written is reported before the measurements, rather than after them.
         if let Some(plot) = &self.plot {
             let folder = plot.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
             ensure!(folder.is_dir() && !plot.is_dir(), "cannot write the plot to {}", plot.display());

@@ -8,7 +8,7 @@ use anyccl::{Element, ReduceOp, bf16, f16};
 const PERIOD: usize = 1021;
 
 pub trait Number: Element + PartialEq {
-    /// Integers truncate, as an average does.
+    /// Converts a value. For integers it is truncated, as the library's average is.
     fn from_f64(value: f64) -> Self;
 }
 
@@ -28,14 +28,15 @@ macro_rules! numbers {
 }
 numbers!(i8, u8, i16, u16, i32, u32, i64, u64, f32, f64; f16, bf16);
 
-/// A value that no input or result has.
+/// A value that no input or result has. Outputs are filled with it, so that an element which is never written shows.
 pub const POISON: f64 = 127.0;
 
+/// Generates every rank's input, and the results to expect.
 #[derive(Clone, Copy)]
 pub struct Pattern {
     pub ranks: usize,
     pub reduction: Option<ReduceOp>,
-    /// Differs between checks, so that an earlier result left in a buffer does not pass.
+    /// This differs between checks, so that an earlier result left in a buffer does not pass.
     pub salt: usize,
 }
 

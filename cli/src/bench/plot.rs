@@ -5,7 +5,7 @@ use plotters::prelude::*;
 
 use super::measure::Row;
 
-/// Sizes are plotted by their logarithm to base 2.
+/// The label of a size, given its logarithm to base 2, which is what the axis plots.
 fn size_label(exponent: &f64) -> String {
     let exponent = exponent.round() as u32;
     format!("{} {}", 1u64 << (exponent % 10), ["B", "KiB", "MiB", "GiB", "TiB"][exponent as usize / 10])

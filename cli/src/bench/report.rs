@@ -12,7 +12,7 @@ use super::plot;
 pub struct Report<'a> {
     options: &'a Options,
     rows: Vec<Row>,
-    /// Hidden unless standard error is a terminal.
+    /// The bar is hidden unless standard error is a terminal.
     progress: ProgressBar,
 }
 

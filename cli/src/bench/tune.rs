@@ -19,6 +19,7 @@ use super::options::bytes;
 use super::{Launch, stream_for};
 use crate::launch;
 
+/// How long one timed run of calls should take.
 const TARGET_MICROS: f64 = 5_000.0;
 
 /// It starts its own ranks, unless a launcher has. Give it the ranks and settings of the real job.
@@ -42,11 +43,12 @@ pub struct Options {
 /// The parts of a profile that are shown.
 #[derive(Deserialize)]
 struct Profile {
-    choices: Vec<Line>,
+    choices: Vec<Choice>,
 }
 
+/// What the tuner chose for one operation, for blocks from `from_bytes` up to twice that size.
 #[derive(Deserialize)]
-struct Line {
+struct Choice {
     operation: String,
     from_bytes: usize,
     method: String,
@@ -62,7 +64,7 @@ pub fn main(options: &Options, arguments: &[OsString]) -> Result<ExitCode> {
     let folder = config.profile_dir().context("there is no folder for profiles; set ANYCCL_PROFILE_DIR")?;
     let launch = Launch { ranks, max_bytes, pin: true, arguments };
     if launch.is_rank(&config)? {
-        // A folder with no profile in it, so that the search starts afresh.
+        // The search uses an empty folder, so that no earlier profile affects it.
         let draft = folder.join(format!("draft-{:x}", getrandom::u64()?));
         let outcome = run_rank(options, folder, &draft);
         let _ = fs::remove_dir_all(&draft);
@@ -74,10 +76,10 @@ pub fn main(options: &Options, arguments: &[OsString]) -> Result<ExitCode> {
 fn run_rank(options: &Options, folder: &Path, draft: &Path) -> Result<ExitCode> {
     let config = Config::builder().set("profile_dir", draft.to_str().context("profile_dir is not UTF-8")?).build()?;
     let (mut tuned, stream) = (anyccl::connect(&config)?, stream_for(&config)?);
-    let mut fixed = anyccl::connect(&Config::builder().set("tune", "off").build()?)?;
+    let mut untuned = anyccl::connect(&Config::builder().set("tune", "off").build()?)?;
     let (ranks, is_first) = (tuned.size(), tuned.rank() == 0);
     if is_first {
-        // Found now, rather than after the search.
+        // A folder that cannot be written is reported before the search, rather than after it.
         fs::create_dir_all(draft).with_context(|| format!("cannot write to {}", folder.display()))?;
     }
 
@@ -89,11 +91,11 @@ fn run_rank(options: &Options, folder: &Path, draft: &Path) -> Result<ExitCode> 
     let bar = if is_first { ProgressBar::new(specs.len() as u64) } else { ProgressBar::hidden() };
     let measure = |&spec: &Spec| {
         let mut case = case::new(spec, &*tuned, stream.as_ref())?;
-        // Fewer for long calls, which the search too needs fewer of.
+        // These first calls let the tuner search. Large sizes get fewer, since the search needs fewer for them.
         let calls = ((1 << 30) / (spec.count * size_of::<f32>()).max(1)).clamp(30, 200);
         let calls = ((TARGET_MICROS / mean_time(&mut *tuned, &mut *case, calls)?) as usize).clamp(2, 10_000);
         let mut time = |comm: &mut dyn Communicator| mean_time(comm, &mut *case, calls);
-        let pairs = (0..3).map(|_| Ok((time(&mut *fixed)?, time(&mut *tuned)?))).collect::<Result<Vec<_>>>()?;
+        let pairs = (0..3).map(|_| Ok((time(&mut *untuned)?, time(&mut *tuned)?))).collect::<Result<Vec<_>>>()?;
         Ok(pairs.into_iter().fold((f64::MAX, f64::MAX), |least, pair| (least.0.min(pair.0), least.1.min(pair.1))))
     };
     let times = bar.wrap_iter(specs.iter()).map(measure).collect::<Result<Vec<_>>>()?;
@@ -123,14 +125,15 @@ fn report(profile: &Profile, specs: &[Spec], times: &[(f64, f64)], ranks: usize)
         let (name, bytes) = (spec.op.name(), spec.count * size_of::<f32>());
         let block = if spec.op.has_blocks() == (false, false) { bytes } else { bytes / ranks };
         let operation = spec.op.operation().map_or("", Operation::name);
-        let fits =
-            |line: &&Line| line.operation == operation && (line.from_bytes..2 * line.from_bytes).contains(&block);
-        let choice = profile.choices.iter().find(fits).map_or("the only one".into(), |line| {
-            let result = if line.streams_result { ", result streamed" } else { "" };
-            let segment = line.segment_bytes.map_or(String::new(), |bytes| format!(", {}", HumanBytes(bytes)));
+        let fits = |choice: &&Choice| {
+            choice.operation == operation && (choice.from_bytes..2 * choice.from_bytes).contains(&block)
+        };
+        let choice = profile.choices.iter().find(fits).map_or("the only one".into(), |choice| {
+            let result = if choice.streams_result { ", result streamed" } else { "" };
+            let segment = choice.segment_bytes.map_or(String::new(), |bytes| format!(", {}", HumanBytes(bytes)));
             let depth =
-                line.depth.filter(|&depth| depth > 1).map_or(String::new(), |depth| format!(", {depth} at once"));
-            format!("{}{segment}{depth}{result}", line.method)
+                choice.depth.filter(|&depth| depth > 1).map_or(String::new(), |depth| format!(", {depth} at once"));
+            format!("{}{segment}{depth}{result}", choice.method)
         });
         let size = HumanBytes(bytes as u64).to_string();
         writeln!(out, "{name:16} {size:>11}  {choice:52} {untuned:12.2} {tuned:12.2} {:5.2}x", untuned / tuned)?;

@@ -9,9 +9,10 @@ use pyo3::prelude::*;
 
 use super::CallQueue;
 
-/// Only a thread with the GIL locks this, so a forked child never finds it held.
+/// The open groups whose GPU work is watched. Only a thread with the GIL locks this, so a forked child never finds it
+/// held.
 static WATCHED: Mutex<Vec<(Py<CallQueue>, DeviceMonitor)>> = Mutex::new(Vec::new());
-/// Spares the calls of a program that has no GPU the lock.
+/// Whether any group has been watched. It lets a program with no GPU make its calls without locking `WATCHED`.
 static HAS_WATCHED: AtomicBool = AtomicBool::new(false);
 
 fn watched(_: Python<'_>) -> MutexGuard<'static, Vec<(Py<CallQueue>, DeviceMonitor)>> {
@@ -37,7 +38,8 @@ pub fn check_devices(py: Python<'_>) -> PyResult<()> {
     failure.map_or(Ok(()), |(error, queue)| Err(queue.get().exception(py, &error)))
 }
 
-/// Runs no Python and no exit hooks, since the program's threads may hold any lock while they wait for the GPU.
+/// Reports the failure and exits. It runs no Python and no exit hooks, since the program's threads may hold any lock
+/// while they wait for the GPU.
 pub fn end_process(error: &Error, rank: usize, global_ranks: &[usize]) {
     unsafe extern "C" {
         safe fn _exit(status: std::ffi::c_int) -> !;

@@ -1,4 +1,4 @@
-//! The short way for the commonest call: a blocking `dist.all_reduce` of an ordinary tensor.
+//! The fast path for the commonest call: a blocking `dist.all_reduce` of an ordinary tensor.
 //!
 //! Planning it in Python would take several times as long as the call itself.
 
@@ -14,16 +14,16 @@ use crate::view::Element;
 #[pyclass(frozen, module = "anyccl._native")]
 pub struct DirectAllReduce {
     queue: Py<CallQueue>,
-    /// `None` for a torch that does not have it.
+    /// Reads a tensor's memory. This is `None` if torch does not have DLPack's C exchange API.
     tensors: Option<Exchange>,
     /// Each op, by the hash of torch's object for it.
     ops: Vec<(isize, ReduceOp)>,
-    /// A call's own timeout is above this.
+    /// Torch's options have a timeout above this value only if the call has one of its own.
     no_timeout: Py<PyAny>,
 }
 
 impl DirectAllReduce {
-    /// `None` unless the call is one for the short way.
+    /// Returns the tensor and the op, or `None` if the call cannot take the fast path.
     fn read<'py>(
         &self,
         tensors: &Bound<'py, PyAny>,
@@ -34,7 +34,7 @@ impl DirectAllReduce {
         let is_set = |value: PyResult<Bound<'_, PyAny>>| value.and_then(|value| value.is_truthy()).unwrap_or(true);
         let is_plain = !is_set(options.getattr(intern!(py, "asyncOp")))
             && options.getattr(intern!(py, "timeout")).ok()?.le(&self.no_timeout).ok()?
-            // DLPack describes such a view's memory, which holds other values.
+            // For a lazily negated view, DLPack describes the memory, which holds the values before negation.
             && !is_set(tensor.call_method0(intern!(py, "is_neg")));
         is_plain.then_some(())?;
         let hash = options.getattr(intern!(py, "reduceOp")).ok()?.hash().ok()?;
@@ -55,13 +55,13 @@ impl DirectAllReduce {
         Self { queue, tensors: Exchange::of(tensor_class), ops, no_timeout }
     }
 
-    /// Takes the arguments of torch's `allreduce`. Returns false, having done nothing, if the call needs the long way.
+    /// Takes the arguments of torch's `allreduce`. Returns false, having done nothing, if it needs the general path.
     fn attempt(&self, tensors: &Bound<'_, PyAny>, options: &Bound<'_, PyAny>) -> PyResult<bool> {
         let Some((tensor, op)) = self.read(tensors, options) else { return Ok(false) };
         let view = self.tensors.as_ref().and_then(|exchange| exchange.view(&tensor));
         let Some(view) = view.filter(|view| view.is_contiguous && view.place.is_host()) else { return Ok(false) };
         let Element::Number(dtype) = view.element else { return Ok(false) };
-        // SAFETY: `tensor` keeps this memory. That no other thread uses it during the call is up to the program.
+        // SAFETY: `tensor` keeps this memory. The program has to keep other threads off it during the call.
         let buffer = unsafe { BufMut::from_raw(view.address, view.count, dtype, view.place) };
         self.queue.get().all_reduce(tensor.py(), buffer, op).map(|()| true)
     }

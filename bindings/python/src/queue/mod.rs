@@ -1,9 +1,12 @@
 //! The queue of a torch process group's collectives, as Python sees it.
+//!
+//! [`CallQueue`] checks each call, and either runs it at once or hands the [`Scheduler`] a [`WorkItem`]. [`Queued`] is
+//! Python's handle to such an item. [`DirectAllReduce`] is a fast path that skips the planning in Python.
 
 mod devices;
 mod direct;
-mod job;
-mod order;
+mod scheduler;
+mod work_item;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -16,31 +19,31 @@ use pyo3::types::PyList;
 
 pub use self::devices::check_devices;
 pub use self::direct::DirectAllReduce;
-use self::job::{Failure, Job, Task, run_all};
-use self::order::Order;
-use crate::errors::{Unfit, argument, exception, invalid, seconds};
+use self::scheduler::Scheduler;
+use self::work_item::{Failure, Task, WorkItem, run_all};
+use crate::errors::{ArgumentError, argument, exception, invalid, seconds};
 use crate::handle::Handle;
-use crate::operation::{Arguments, Batch, Collective, operation_named};
+use crate::operation::{Batch, CallArguments, Collective, operation_named};
 use crate::signals;
 
 /// The most collectives that wait in one queue.
-const LIMIT: usize = 65_536;
+const MAX_QUEUED: usize = 65_536;
 
 type Object<'py> = Bound<'py, PyAny>;
 
 #[pyclass(frozen, module = "anyccl._native")]
 pub struct CallQueue {
-    order: Arc<Order>,
-    /// Adds to an exception what only torch knows.
+    scheduler: Arc<Scheduler>,
+    /// A Python function that adds to an exception what only torch knows, such as global ranks.
     explain: Py<PyAny>,
-    /// The bits of a number of seconds.
+    /// The default timeout in seconds, as the bits of an `f64`.
     timeout: AtomicU64,
-    /// Those made by `all_reduce`, which Python does not count.
+    /// The number of calls made through `all_reduce`, which the Python code does not see and so cannot count.
     direct_calls: AtomicU64,
 }
 
 fn deadline(py: Python<'_>, limit: &Object<'_>) -> PyResult<Option<Instant>> {
-    let limit = seconds(limit).map_err(|unfit| unfit.into_exception(py))?;
+    let limit = seconds(limit).map_err(|error| error.into_exception(py))?;
     Ok(limit.and_then(|limit| Instant::now().checked_add(limit)))
 }
 
@@ -58,21 +61,23 @@ impl CallQueue {
         signals::call(py, body)?.map_err(|error| self.exception(py, &error))
     }
 
-    fn push(&self, py: Python<'_>, operation: Operation, task: Task) -> PyResult<Arc<Job>> {
-        let job = Arc::new(Job::new(operation, task));
-        self.block(py, || self.order.push(Arc::clone(&job), LIMIT)).map(|()| job)
+    fn push(&self, py: Python<'_>, operation: Operation, task: Task) -> PyResult<Arc<WorkItem>> {
+        let item = Arc::new(WorkItem::new(operation, task));
+        self.block(py, || self.scheduler.push(Arc::clone(&item), MAX_QUEUED)).map(|()| item)
     }
 
-    fn turn_down(&self, py: Python<'_>, operation: Operation, unfit: Unfit) -> PyErr {
-        match (self.push(py, operation, Task::Refusal(unfit.reason().into())), unfit) {
-            (_, Unfit::Raised(raised)) | (Err(raised), _) => raised,
-            (_, Unfit::Because(reason)) => exception(py, &invalid(format!("{operation}: {reason}"))),
+    /// Queues a refusal, so that the call uses up its sequence number in its turn. Returns what to raise.
+    fn reject(&self, py: Python<'_>, operation: Operation, error: ArgumentError) -> PyErr {
+        match (self.push(py, operation, Task::Refusal(error.reason().into())), error) {
+            (_, ArgumentError::Raised(raised)) | (Err(raised), _) => raised,
+            (_, ArgumentError::Invalid(reason)) => exception(py, &invalid(format!("{operation}: {reason}"))),
         }
     }
 
-    /// Once one group's results may be garbage, no other group's calls should spread them.
+    /// Rejects the call if any group has failed on a GPU. That group's results may be garbage, which the call would
+    /// spread.
     fn check_devices(&self, py: Python<'_>, operation: Operation) -> PyResult<()> {
-        check_devices(py).map_err(|raised| self.turn_down(py, operation, Unfit::Raised(raised)))
+        check_devices(py).map_err(|raised| self.reject(py, operation, ArgumentError::Raised(raised)))
     }
 
     /// Checks all the calls first, so that wrong arguments are refused where they were given and change nothing.
@@ -82,7 +87,7 @@ impl CallQueue {
         stream: &Object<'_>,
         timeout: &Object<'_>,
     ) -> PyResult<(Operation, Vec<Collective>)> {
-        let (py, handle) = (calls.py(), self.order.handle.get());
+        let (py, handle) = (calls.py(), self.scheduler.handle.get());
         let (mut operation, mut prepared) = (Operation::Barrier, Vec::with_capacity(calls.len()));
         for call in calls {
             let (name, input, output, op, root, layouts, factor): (PyBackedStr, _, _, _, _, _, _) = call.extract()?;
@@ -93,11 +98,11 @@ impl CallQueue {
             let checked = seconds(timeout).and_then(|own| {
                 let [input, output, op, root, layouts]: [&Object<'_>; 5] = [&input, &output, &op, &root, &layouts];
                 let (device, timeout) = (handle.device, Some(own.unwrap_or_else(|| self.default_timeout())));
-                let given = Arguments { input, output, op, root, layouts, device, stream, timeout };
+                let given = CallArguments { input, output, op, root, layouts, device, stream, timeout };
                 let mut collective = Collective::new(operation, given)?.with_factor(&factor, device, stream)?;
                 collective.check(handle.rank, handle.size).map(|()| collective)
             });
-            prepared.push(checked.map_err(|unfit| self.turn_down(py, operation, unfit))?);
+            prepared.push(checked.map_err(|error| self.reject(py, operation, error))?);
         }
         Ok((operation, prepared))
     }
@@ -106,7 +111,7 @@ impl CallQueue {
         self.direct_calls.fetch_add(1, Relaxed);
         self.check_devices(py, Operation::AllReduce)?;
         let call = Call::all_reduce(buffer.into(), op).timeout(self.default_timeout());
-        self.block(py, || self.order.run_now(|communicator| communicator.run(call)))
+        self.block(py, || self.scheduler.run_now(|communicator| communicator.run(call)))
     }
 }
 
@@ -114,13 +119,13 @@ impl CallQueue {
 impl CallQueue {
     #[new]
     fn new(handle: Py<Handle>, timeout: f64, explain: Py<PyAny>) -> Self {
-        let (order, timeout) = (Arc::new(Order::new(handle)), AtomicU64::new(timeout.to_bits()));
-        Self { order, explain, timeout, direct_calls: AtomicU64::new(0) }
+        let (scheduler, timeout) = (Arc::new(Scheduler::new(handle)), AtomicU64::new(timeout.to_bits()));
+        Self { scheduler, explain, timeout, direct_calls: AtomicU64::new(0) }
     }
 
     #[getter]
     fn handle(&self) -> &Py<Handle> {
-        &self.order.handle
+        &self.scheduler.handle
     }
 
     #[getter]
@@ -141,9 +146,10 @@ impl CallQueue {
     /// Makes the calls on this thread, after all that are queued.
     fn run(&self, calls: &Bound<'_, PyList>, stream: &Object<'_>, timeout: &Object<'_>) -> PyResult<()> {
         let (_, mut prepared) = self.prepare(calls, stream, timeout)?;
-        self.block(calls.py(), || self.order.run_now(|communicator| run_all(&mut prepared, communicator)))
+        self.block(calls.py(), || self.scheduler.run_now(|communicator| run_all(&mut prepared, communicator)))
     }
 
+    /// Queues the calls as one item. `before` and `after` are Python functions to run around them.
     fn submit(
         slf: &Bound<'_, Self>,
         before: Option<Py<PyAny>>,
@@ -154,23 +160,24 @@ impl CallQueue {
         let (py, queue) = (slf.py(), slf.get());
         let (operation, calls) = queue.prepare(calls, &py.None().into_bound(py), timeout)?;
         Ok(Queued {
-            job: queue.push(py, operation, Task::Calls { before, calls, after })?,
+            item: queue.push(py, operation, Task::Calls { before, calls, after })?,
             queue: slf.clone().unbind(),
         })
     }
 
     /// As `run`, for sends and receives.
     fn batch(&self, transfers: &Object<'_>, stream: &Object<'_>) -> PyResult<()> {
-        let (py, device) = (transfers.py(), self.order.handle.get().device);
+        let (py, device) = (transfers.py(), self.scheduler.handle.get().device);
         let timeout = self.get_timeout().into_pyobject(py)?.into_any();
-        let mut batch = Batch::new(transfers, (device, stream), &timeout).map_err(|unfit| unfit.into_exception(py))?;
-        self.block(py, || self.order.run_now(|communicator| batch.run(communicator).map(drop)))
+        let mut batch = Batch::new(transfers, (device, stream), &timeout).map_err(|error| error.into_exception(py))?;
+        self.block(py, || self.scheduler.run_now(|communicator| batch.run(communicator).map(drop)))
     }
 
-    /// Has a failure on the GPU end the process, or else the calls of every group. Returns false, and does nothing, on
-    /// a backend whose calls raise their failures themselves. `global_ranks` is empty for the default group.
+    /// Makes a failure on the GPU fail the calls of every group, and with `ends_process` end the process. Returns
+    /// false, and does nothing, on a backend whose calls raise their failures themselves. `global_ranks` is empty for
+    /// the default group.
     fn watch_device(slf: &Bound<'_, Self>, ends_process: bool, global_ranks: Vec<usize>) -> bool {
-        let handle = slf.get().order.handle.get();
+        let handle = slf.get().scheduler.handle.get();
         let (Some(monitor), rank) = (handle.monitor().clone(), handle.rank) else { return false };
         devices::watch(slf, &monitor);
         if ends_process {
@@ -179,46 +186,49 @@ impl CallQueue {
         true
     }
 
+    /// A number that stands for the device calls made so far, to give to `has_finished`.
     fn mark(&self, py: Python<'_>) -> PyResult<u64> {
-        let monitor = self.order.handle.get().monitor().clone();
+        let monitor = self.scheduler.handle.get().monitor().clone();
         monitor.map_or(Ok(0), |monitor| monitor.mark()).map_err(|error| self.exception(py, &error))
     }
 
     /// Whether the device calls up to `mark` have finished. Raises if they have failed.
     fn has_finished(&self, py: Python<'_>, mark: u64) -> PyResult<bool> {
-        let monitor = self.order.handle.get().monitor().clone();
+        let monitor = self.scheduler.handle.get().monitor().clone();
         monitor.map_or(Ok(true), |monitor| monitor.has_finished(mark)).map_err(|error| self.exception(py, &error))
     }
 
-    /// Returns the exception to raise.
+    /// Refuses a call whose arguments the Python code has found wrong. Returns the exception to raise.
     fn refuse(&self, operation: &str, reason: &Object<'_>) -> PyResult<PyErr> {
-        let (py, reason) = (reason.py(), argument("the reason", reason).map_or_else(|unfit| unfit, Unfit::Because));
-        Ok(self.turn_down(py, operation_named(py, operation)?, reason))
+        let (py, reason) =
+            (reason.py(), argument("the reason", reason).map_or_else(|error| error, ArgumentError::Invalid));
+        Ok(self.reject(py, operation_named(py, operation)?, reason))
     }
 
-    /// Waits for the watcher of a job that has ended while nobody was waiting for it. `None` once the queue is closed.
+    /// Waits until an item ends while nobody is waiting for it, and returns its callback. Returns `None` once the queue
+    /// is closed.
     fn next_ended(&self, py: Python<'_>) -> Option<Py<PyAny>> {
-        py.detach(|| self.order.next_ended())
+        py.detach(|| self.scheduler.next_ended())
     }
 
     /// Lets the queued calls finish. After `limit` seconds, if that is given, it aborts the communicator.
     fn drain(&self, limit: &Object<'_>) -> PyResult<()> {
         let deadline = deadline(limit.py(), limit)?;
-        self.block(limit.py(), || self.order.check_process().map(|()| self.order.drain(deadline)))
+        self.block(limit.py(), || self.scheduler.check_process().map(|()| self.scheduler.drain(deadline)))
     }
 
-    /// Also closes the communicator.
+    /// Closes the queue and its communicator.
     fn close(&self, py: Python<'_>) {
         devices::forget(py, self);
-        self.order.close();
-        self.order.handle.get().close(py);
+        self.scheduler.close();
+        self.scheduler.handle.get().close(py);
     }
 }
 
 /// A collective in a [`CallQueue`].
 #[pyclass(frozen, module = "anyccl._native")]
 pub struct Queued {
-    job: Arc<Job>,
+    item: Arc<WorkItem>,
     queue: Py<CallQueue>,
 }
 
@@ -226,32 +236,32 @@ pub struct Queued {
 impl Queued {
     fn is_done(&self, py: Python<'_>) -> PyResult<bool> {
         // A signal handler that polls would otherwise never let the call that it interrupted go on.
-        Ok(self.job.has_ended() || signals::call(py, || self.job.has_ended())?)
+        Ok(self.item.has_ended() || signals::call(py, || self.item.has_ended())?)
     }
 
-    /// Returns whether it has ended within `limit` seconds. If so, the caller has to do the watcher's work.
+    /// Returns whether the item has ended within `limit` seconds. If so, the caller has to do the callback's work.
     fn wait(&self, limit: &Object<'_>) -> PyResult<bool> {
         let (py, queue, deadline) = (limit.py(), self.queue.get(), deadline(limit.py(), limit)?);
-        let wait = || queue.order.check_process().map(|()| queue.order.wait_for(&self.job, deadline));
-        let (has_ended, watcher) = self.job.waited_for(|| Ok(self.job.has_ended() || queue.block(py, wait)?));
-        if let (Some(watcher), false) = (watcher, matches!(has_ended, Ok(true))) {
-            queue.order.announce(watcher);
+        let wait = || queue.scheduler.check_process().map(|()| queue.scheduler.wait_for(&self.item, deadline));
+        let (has_ended, callback) = self.item.waited_for(|| Ok(self.item.has_ended() || queue.block(py, wait)?));
+        if let (Some(callback), false) = (callback, matches!(has_ended, Ok(true))) {
+            queue.scheduler.schedule_callback(callback);
         }
         has_ended
     }
 
-    /// The exception that it has ended with, if any.
+    /// The exception that the item has ended with, if any.
     fn error(&self, py: Python<'_>) -> Option<PyErr> {
-        self.job.outcome.get()?.as_ref().err().map(|failure| match failure {
+        self.item.outcome.get()?.as_ref().err().map(|failure| match failure {
             Failure::Library(error) => self.queue.get().exception(py, error),
             Failure::Python(raised) => raised.clone_ref(py),
         })
     }
 
-    /// Has `CallQueue.next_ended` return `watcher` when the job ends, unless a thread is in `wait` by then.
-    fn watch(&self, watcher: Py<PyAny>) {
-        if let Some(watcher) = self.job.watch(watcher) {
-            self.queue.get().order.announce(watcher);
+    /// Has `CallQueue.next_ended` return `callback` when the item ends, unless a thread is in `wait` by then.
+    fn watch(&self, callback: Py<PyAny>) {
+        if let Some(callback) = self.item.watch(callback) {
+            self.queue.get().scheduler.schedule_callback(callback);
         }
     }
 }

@@ -1,4 +1,7 @@
 //! The CPU kernel of `torch.ops.anyccl.all_reduce_`. `anyccl/_torch/operator.py` defines the operator.
+//!
+//! The kernel is registered through torch's stable C interface ([`Shim`]). It reduces a contiguous tensor on a known
+//! group without running Python code, and redispatches any other call to an operator in Python.
 
 mod shim;
 
@@ -11,7 +14,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
 
-use self::shim::{Arguments, Kernel, Shim, Value};
+use self::shim::{Kernel, KernelArguments, Shim, Value};
 use crate::errors::exception;
 use crate::queue::CallQueue;
 
@@ -29,7 +32,7 @@ fn queue_named(py: Python<'_>, name: &[u8]) -> Option<Py<CallQueue>> {
     groups.iter().find(|(known, _)| known.as_bytes() == name).map(|(_, queue)| queue.clone_ref(py))
 }
 
-fn all_reduce(py: Python<'_>, mut arguments: Arguments<'_>) -> PyResult<()> {
+fn all_reduce(py: Python<'_>, mut arguments: KernelArguments<'_>) -> PyResult<()> {
     if let (Some(queue), Some(buffer)) = (arguments.group().and_then(|name| queue_named(py, name)), arguments.buffer())
     {
         let result = queue.get().all_reduce(py, buffer, ReduceOp::Sum);
@@ -37,12 +40,13 @@ fn all_reduce(py: Python<'_>, mut arguments: Arguments<'_>) -> PyResult<()> {
         return result;
     }
     FAILURE.take();
-    let was_called = arguments.pass_on(c"anyccl::_all_reduce_in_python");
+    let was_called = arguments.redispatch(c"anyccl::_all_reduce_in_python");
     let failed = || exception(py, &Error::new(ErrorKind::Backend, "torch's dispatcher failed"));
     FAILURE.take().or_else(|| (!was_called).then(failed)).map_or(Ok(()), Err)
 }
 
-/// Torch gives up the GIL for a kernel behind PyO3's back. Under a call from Rust, PyO3 would then take it to be held.
+/// Runs `body` with the GIL. Torch releases the GIL for a kernel without PyO3 knowing, so if Rust code had called the
+/// operator, `Python::attach` alone would assume that the GIL is still held.
 fn with_gil<T>(body: impl FnOnce(Python<'_>) -> T) -> T {
     // SAFETY: the interpreter is running, since it has called the operator, and the state is released on this thread.
     unsafe {
@@ -55,8 +59,8 @@ fn with_gil<T>(body: impl FnOnce(Python<'_>) -> T) -> T {
 
 unsafe extern "C-unwind" fn kernel(stack: *mut Value, _arguments: u64, _results: u64) {
     let Some(shim) = SHIM.get() else { return };
-    // SAFETY: `register_operator` gives torch this function for operators with those arguments.
-    let arguments = unsafe { Arguments::new(shim, stack) };
+    // SAFETY: `register_operator` gives torch this function for operators that take a tensor and a string.
+    let arguments = unsafe { KernelArguments::new(shim, stack) };
     let keep = |failure: PyErr| (failure.to_string(), FAILURE.set(Some(failure))).0;
     // Only the C++ exception from `throw` may unwind into torch, which cannot catch a panic.
     let call = |py: Python<'_>| catch_panic(|| all_reduce(py, arguments)).map_err(|error| exception(py, &error))?;
@@ -65,9 +69,10 @@ unsafe extern "C-unwind" fn kernel(stack: *mut Value, _arguments: u64, _results:
     }
 }
 
+/// The kernel of `_fence`, which does nothing. The compiler keeps fences in order, and so the calls between them.
 unsafe extern "C-unwind" fn fence(stack: *mut Value, _arguments: u64, _results: u64) {
-    // SAFETY: as for `kernel`.
-    SHIM.get().inspect(|shim| unsafe { Arguments::new(shim, stack) }.release());
+    // SAFETY: `register_operator` gives torch this function for an operator that takes a tensor and a string.
+    SHIM.get().inspect(|shim| unsafe { KernelArguments::new(shim, stack) }.release());
 }
 
 #[pyfunction]
@@ -80,6 +85,7 @@ pub fn register_operator(py: Python<'_>, library: PathBuf) -> PyResult<()> {
     are_taken.then_some(()).ok_or_else(|| unavailable("it refused the operator".into()))
 }
 
+/// Lets the kernel serve the group of this name by itself.
 #[pyfunction]
 pub fn bind_operator(py: Python<'_>, name: String, queue: Py<CallQueue>) {
     if queue_named(py, name.as_bytes()).is_none() {
@@ -92,7 +98,7 @@ pub fn unbind_operator(queue: Py<CallQueue>) {
     GROUPS.write().unwrap_or_else(PoisonError::into_inner).retain(|(_, bound)| !bound.is(&queue));
 }
 
-/// For the operator in Python that the kernel passes other calls on to.
+/// Records the exception of the operator in Python that the kernel has redispatched to, for the kernel to raise.
 #[pyfunction]
 pub fn fail_operator(failure: Bound<'_, PyAny>) {
     FAILURE.set(Some(PyErr::from_value(failure)));
@@ -113,7 +119,7 @@ impl Reraising {
     #[pyo3(signature = (*args, **kwargs))]
     fn __call__(&self, args: &Bound<'_, PyTuple>, kwargs: Option<&Bound<'_, PyDict>>) -> PyResult<Py<PyAny>> {
         self.0.call(args.py(), args, kwargs).map_err(|raised| {
-            // A failure under a caller in C++ is never collected, and must not be taken for this one.
+            // If C++ code called the operator earlier, its failure is still stored, and must not be taken for this one.
             let text = raised.to_string();
             FAILURE.take().filter(|failure| text.contains(&failure.to_string())).unwrap_or(raised)
         })

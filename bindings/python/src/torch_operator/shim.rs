@@ -8,7 +8,7 @@ use std::{mem, ptr, slice};
 use anyccl::{BufMut, DType, Place};
 use libloading::Library;
 
-/// The release whose encoding of arguments we use: 2.10, the first that passes strings.
+/// The release whose encoding of arguments is used: 2.10, the first that passes strings.
 const ABI_VERSION: u64 = 2 << 56 | 10 << 48;
 
 /// An argument of an operator. A tensor or a string is a pointer that the callee owns.
@@ -17,10 +17,11 @@ pub type Kernel = unsafe extern "C-unwind" fn(stack: *mut Value, arguments: u64,
 
 type Opaque = *mut c_void;
 type Text = *const c_char;
-/// Returns 0 on success.
+/// A function that reads one property of a tensor or a string, and returns 0 on success.
 type Getter<T> = unsafe extern "C" fn(Opaque, *mut T) -> i32;
 type Deleter = unsafe extern "C" fn(Opaque) -> i32;
 
+/// The types that the kernel reduces by itself, by torch's names. Any other is redispatched.
 const DTYPES: [(&str, DType); 8] = [
     ("float32", DType::F32),
     ("bfloat16", DType::BF16),
@@ -32,6 +33,7 @@ const DTYPES: [(&str, DType); 8] = [
     ("uint8", DType::U8),
 ];
 
+/// The functions of torch's C interface that the kernel calls.
 pub struct Shim {
     new_library: unsafe extern "C" fn(namespace: Text, key: Text, file: Text, line: u32, *mut Opaque) -> i32,
     implement: unsafe extern "C" fn(library: Opaque, name: Text, Kernel, version: u64) -> i32,
@@ -49,14 +51,14 @@ pub struct Shim {
     dtypes: Vec<(i32, DType)>,
 }
 
-/// The arguments of `all_reduce_`, which have to end in [`release`](Self::release) or [`pass_on`](Self::pass_on).
-pub struct Arguments<'a> {
+/// The arguments of `all_reduce_`, which have to end in [`release`](Self::release) or [`redispatch`](Self::redispatch).
+pub struct KernelArguments<'a> {
     shim: &'a Shim,
     stack: &'a mut [Value; 2],
 }
 
 impl Shim {
-    /// `path` is that of the `torch_cpu` library which the process has loaded.
+    /// Finds the functions in the `torch_cpu` library at `path`, which the process has already loaded.
     pub fn load(path: &Path) -> Result<Self, libloading::Error> {
         // SAFETY: loading it again runs no code, and it is never unloaded. Each type is the one in torch's header.
         unsafe {
@@ -101,7 +103,7 @@ impl Shim {
     }
 }
 
-impl<'a> Arguments<'a> {
+impl<'a> KernelArguments<'a> {
     /// # Safety
     /// `stack` is what torch has given to a [`Kernel`] that takes a dense CPU tensor and a string.
     pub unsafe fn new(shim: &'a Shim, stack: *mut Value) -> Self {
@@ -125,24 +127,24 @@ impl<'a> Arguments<'a> {
         Some(unsafe { slice::from_raw_parts(bytes.cast(), length) })
     }
 
-    /// `None` unless the tensor is contiguous and of a common type.
+    /// The tensor's memory, or `None` unless it is contiguous and of a common type.
     pub fn buffer(&mut self) -> Option<BufMut<'_>> {
         let shim = self.shim;
         self.get(shim.is_contiguous, 0)?.then_some(())?;
         let number = self.get(shim.dtype, 0)?;
         let &(_, dtype) = shim.dtypes.iter().find(|(theirs, _)| *theirs == number)?;
         let (address, count) = (self.get(shim.data, 0)?, self.get(shim.count, 0)?.try_into().ok()?);
-        // SAFETY: the tensor has this memory until it is released. That no other thread uses it is up to the program.
+        // SAFETY: the tensor has this memory until it is released. The program has to keep other threads off it.
         Some(unsafe { BufMut::from_raw(address, count, dtype, Place::host()) })
     }
 
     pub fn release(self) {
-        // SAFETY: the kernel owns both, and nothing borrows from them any more.
+        // SAFETY: the kernel owns the tensor and the string, and nothing borrows from them any more.
         unsafe { ((self.shim.delete_tensor)(self.object(0)), (self.shim.delete_string)(self.object(1))) };
     }
 
     /// Calls another operator with the same schema. Returns whether that succeeded.
-    pub fn pass_on(self, operator: &CStr) -> bool {
+    pub fn redispatch(self, operator: &CStr) -> bool {
         // SAFETY: the dispatcher takes over the arguments, and the operator has no results to write.
         unsafe { (self.shim.dispatch)(operator.as_ptr(), c"".as_ptr(), self.stack.as_mut_ptr(), ABI_VERSION) == 0 }
     }

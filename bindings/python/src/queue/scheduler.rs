@@ -1,7 +1,7 @@
-//! Runs a communicator's jobs one at a time, in the order in which they were made.
+//! Runs a communicator's work items one at a time, in the order in which they were made.
 //!
-//! A thread of the queue's own runs the jobs that nobody waits for. A caller that waits runs them itself, which saves two
-//! wake-ups. Nothing here holds the GIL while it waits, and no lock is held while a signal handler runs.
+//! A thread of the queue's own runs the items that nobody waits for. A caller that waits runs them itself, which saves
+//! two wake-ups. Nothing here holds the GIL while it waits, and no lock is held while a signal handler runs.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -11,95 +11,97 @@ use std::{ptr, thread};
 use anyccl::{Communicator, Error, ErrorKind, Result};
 use pyo3::prelude::*;
 
-use super::job::Job;
+use super::work_item::WorkItem;
 use crate::errors::invalid;
 use crate::handle::{CLOSED, Handle};
 use crate::signals;
 
 #[derive(Default)]
 struct State {
-    waiting: VecDeque<Arc<Job>>,
+    waiting: VecDeque<Arc<WorkItem>>,
     /// The thread that is using the communicator.
     runner: Option<usize>,
-    /// How many callers are asleep on `changed`. Waking none would still cost a system call.
+    /// How many callers are asleep on `runner_finished`. Waking none would still cost a system call.
     sleepers: usize,
-    /// The watchers of jobs that have ended while nobody was waiting for them.
-    ended: VecDeque<Py<PyAny>>,
+    /// The callbacks of items that have ended while nobody was waiting for them.
+    callbacks: VecDeque<Py<PyAny>>,
     has_thread: bool,
     is_closed: bool,
 }
 
-pub struct Order {
+pub struct Scheduler {
     pub handle: Py<Handle>,
     state: Mutex<State>,
-    /// For callers: the runner has finished.
-    changed: Condvar,
-    /// For the queue's thread: there may be a job for it.
-    filled: Condvar,
-    /// For [`next_ended`](Self::next_ended).
-    announced: Condvar,
+    /// Wakes the callers when the runner has finished.
+    runner_finished: Condvar,
+    /// Wakes the queue's thread when there may be an item for it.
+    item_ready: Condvar,
+    /// Wakes [`next_ended`](Self::next_ended) when a callback is due or the queue is closed.
+    callback_ready: Condvar,
+    /// The value of [`signals::forks`] in the process that made the queue.
     forks: usize,
 }
 
+/// A number that no other living thread has.
 fn this_thread() -> usize {
     thread_local!(static MARK: u8 = const { 0 });
     MARK.with(|mark| ptr::from_ref(mark).addr())
 }
 
-/// The right to use the communicator.
-struct Turn<'a>(&'a Order);
+/// Held by the thread that is using the communicator. Dropping it lets the next one in.
+struct RunnerGuard<'a>(&'a Scheduler);
 
-impl Drop for Turn<'_> {
+impl Drop for RunnerGuard<'_> {
     fn drop(&mut self) {
         let mut state = self.0.state();
         state.runner = None;
         if state.sleepers > 0 {
-            self.0.changed.notify_all();
+            self.0.runner_finished.notify_all();
         }
         if !state.waiting.is_empty() {
-            self.0.filled.notify_one();
+            self.0.item_ready.notify_one();
         }
     }
 }
 
-impl Order {
+impl Scheduler {
     pub fn new(handle: Py<Handle>) -> Self {
-        let [changed, filled, announced] = Default::default();
-        Self { handle, state: Mutex::default(), changed, filled, announced, forks: signals::forks() }
+        let [runner_finished, item_ready, callback_ready] = Default::default();
+        Self { handle, state: Mutex::default(), runner_finished, item_ready, callback_ready, forks: signals::forks() }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A forked child has none of the threads that may have been holding the lock or the turn.
+    /// Fails in a forked child, which has none of the threads that may have been holding the lock or the communicator.
     pub fn check_process(&self) -> Result<()> {
         let forked = || invalid("this is a forked child, and the group belongs to its parent; make a new one here");
         (self.forks == signals::forks()).then_some(()).ok_or_else(forked)
     }
 
-    fn take_turn(&self, mut state: MutexGuard<'_, State>) -> Turn<'_> {
+    fn become_runner(&self, mut state: MutexGuard<'_, State>) -> RunnerGuard<'_> {
         state.runner = Some(this_thread());
-        Turn(self)
+        RunnerGuard(self)
     }
 
     fn run_first(&self, mut state: MutexGuard<'_, State>) {
-        let Some(job) = state.waiting.pop_front() else { return };
-        let _turn = self.take_turn(state);
-        if let Some(watcher) = job.run(self.handle.get()) {
-            self.announce(watcher);
+        let Some(item) = state.waiting.pop_front() else { return };
+        let _runner = self.become_runner(state);
+        if let Some(callback) = item.run(self.handle.get()) {
+            self.schedule_callback(callback);
         }
     }
 
-    pub fn announce(&self, watcher: Py<PyAny>) {
-        self.state().ended.push_back(watcher);
-        self.announced.notify_one();
+    pub fn schedule_callback(&self, callback: Py<PyAny>) {
+        self.state().callbacks.push_back(callback);
+        self.callback_ready.notify_one();
     }
 
     /// Returns with the lock once `is_met` holds, or `None` at the deadline or when a signal handler has raised.
     ///
-    /// With no deadline it runs jobs meanwhile, but none with steps in Python. A handler could interrupt those, and its
-    /// own calls would then land in the middle of the job.
+    /// With no deadline it runs items meanwhile, but none with steps in Python. A handler could interrupt those, and
+    /// its own calls would then land in the middle of the item.
     fn wait_until(&self, deadline: Option<Instant>, is_met: impl Fn(&State) -> bool) -> Option<MutexGuard<'_, State>> {
         let mut next_check = None;
         loop {
@@ -114,13 +116,13 @@ impl Order {
                 (!signals::has_raised()).then_some(())?;
             } else if deadline.is_none()
                 && state.runner.is_none()
-                && state.waiting.front().is_some_and(|job| !job.needs_python)
+                && state.waiting.front().is_some_and(|item| !item.needs_python)
             {
                 self.run_first(state);
             } else {
                 let left = deadline.map_or(Some(Duration::MAX), |deadline| deadline.checked_duration_since(now))?;
                 state.sleepers += 1;
-                let waited = self.changed.wait_timeout(state, left.min(signals::CHECK_EVERY));
+                let waited = self.runner_finished.wait_timeout(state, left.min(signals::CHECK_EVERY));
                 waited.unwrap_or_else(PoisonError::into_inner).0.sleepers -= 1;
             }
         }
@@ -130,7 +132,7 @@ impl Order {
         self.wait_until(deadline, |state| state.runner.is_none() && state.waiting.is_empty())
     }
 
-    /// Makes blocking calls once every earlier job has ended. A job's own steps in Python make theirs at once.
+    /// Makes blocking calls once every earlier item has ended. An item's own steps in Python make theirs at once.
     pub fn run_now<T>(&self, calls: impl FnOnce(&mut dyn Communicator) -> Result<T>) -> Result<T> {
         self.check_process()?;
         let (handle, me) = (self.handle.get(), this_thread());
@@ -140,12 +142,12 @@ impl Order {
             handle.abort();
             return Err(Error::new(ErrorKind::Aborted, "the call was interrupted"));
         };
-        let _turn = Some(state).filter(|state| state.runner.is_none()).map(|state| self.take_turn(state));
+        let _runner = Some(state).filter(|state| state.runner.is_none()).map(|state| self.become_runner(state));
         handle.with_communicator(calls)
     }
 
-    /// Past `limit` waiting jobs, the caller first does some of the work, as it would if it had waited.
-    pub fn push(self: &Arc<Self>, job: Arc<Job>, limit: usize) -> Result<()> {
+    /// Queues an item. With `limit` items waiting, the caller first does some of their work, as a waiting caller would.
+    pub fn push(self: &Arc<Self>, item: Arc<WorkItem>, limit: usize) -> Result<()> {
         self.check_process()?;
         let has_room = |state: &State| state.waiting.len() < limit || state.runner == Some(this_thread());
         let mut state = self.wait_until(None, has_room).unwrap_or_else(|| self.state());
@@ -153,14 +155,14 @@ impl Order {
             return Err(invalid(CLOSED));
         }
         if !state.has_thread {
-            let order = Arc::clone(self);
-            let started = thread::Builder::new().name("anyccl-queue".into()).spawn(move || order.serve());
+            let scheduler = Arc::clone(self);
+            let started = thread::Builder::new().name("anyccl-queue".into()).spawn(move || scheduler.serve());
             started.map_err(|cause| Error::new(ErrorKind::Backend, format!("cannot start a thread: {cause}")))?;
             state.has_thread = true;
         }
-        state.waiting.push_back(job);
+        state.waiting.push_back(item);
         drop(state);
-        self.filled.notify_one();
+        self.item_ready.notify_one();
         Ok(())
     }
 
@@ -170,7 +172,7 @@ impl Order {
                 true => !state.is_closed,
                 false => state.runner.is_some(),
             };
-            let state = self.filled.wait_while(self.state(), must_wait).unwrap_or_else(PoisonError::into_inner);
+            let state = self.item_ready.wait_while(self.state(), must_wait).unwrap_or_else(PoisonError::into_inner);
             if state.waiting.is_empty() {
                 return;
             }
@@ -178,31 +180,35 @@ impl Order {
         }
     }
 
-    /// Returns whether the job has ended.
-    pub fn wait_for(&self, job: &Job, deadline: Option<Instant>) -> bool {
-        self.wait_until(deadline, |_| job.has_ended()).is_some()
+    /// Waits for an item, and returns whether it has ended.
+    pub fn wait_for(&self, item: &WorkItem, deadline: Option<Instant>) -> bool {
+        self.wait_until(deadline, |_| item.has_ended()).is_some()
     }
 
-    /// Waits for the next watcher whose job has ended. `None` once the queue is closed.
+    /// Waits for the next callback whose item has ended. Returns `None` once the queue is closed.
     pub fn next_ended(&self) -> Option<Py<PyAny>> {
-        let must_wait = |state: &mut State| state.ended.is_empty() && !state.is_closed;
-        self.announced.wait_while(self.state(), must_wait).unwrap_or_else(PoisonError::into_inner).ended.pop_front()
+        let must_wait = |state: &mut State| state.callbacks.is_empty() && !state.is_closed;
+        self.callback_ready
+            .wait_while(self.state(), must_wait)
+            .unwrap_or_else(PoisonError::into_inner)
+            .callbacks
+            .pop_front()
     }
 
-    /// Lets the jobs finish, and aborts those that have not by the deadline.
+    /// Lets the items finish, and aborts those that have not by the deadline.
     pub fn drain(&self, deadline: Option<Instant>) {
-        // The garbage collector may close a group from inside one of its jobs.
-        let is_in_job = self.state().runner == Some(this_thread());
-        if !is_in_job && self.wait_until_idle(deadline).is_none() {
+        // The garbage collector may close a group from inside one of its items.
+        let is_in_item = self.state().runner == Some(this_thread());
+        if !is_in_item && self.wait_until_idle(deadline).is_none() {
             self.handle.get().abort();
             drop(self.wait_until_idle(None));
         }
     }
 
-    /// Refuses later jobs, and lets the threads end.
+    /// Refuses later items, and lets the threads end.
     pub fn close(&self) {
         self.state().is_closed = true;
-        self.filled.notify_one();
-        self.announced.notify_all();
+        self.item_ready.notify_one();
+        self.callback_ready.notify_all();
     }
 }

@@ -1,6 +1,7 @@
-"""With no GPU, host tensors pose as CUDA tensors, and `torch.cuda`'s streams and events are those of a stand-in GPU.
+"""With no GPU, host tensors claim to be CUDA tensors, and `torch.cuda`'s streams and events are a stand-in GPU's.
 
-Each tensor has a twin in that GPU's memory. Most tests call the backend itself, since torch's own code would work on the host tensor.
+Each tensor keeps its values in that GPU's memory, as `on_device`. Most tests call the backend itself, since torch's own
+code would work on the host tensor.
 """
 
 import ctypes
@@ -15,34 +16,34 @@ from torch_support import HAS_PYTHON_BACKENDS, backend_of, dist, torch
 COUNTS = ["launches", "threads", "splits", "premultiplied", "sends"]
 
 
-class Poser(torch.Tensor):
+class FakeCudaTensor(torch.Tensor):
     is_cuda = True
 
     def __new__(cls, gpu, values):
         made = torch.zeros(len(values)).as_subclass(cls)
-        made.twin = DeviceArray(gpu, values)
-        made.twin.tolist()
+        made.on_device = DeviceArray(gpu, values)
+        made.on_device.tolist()
         return made
 
     @property
     def device(self):
-        return torch.device("cuda", self.twin.gpu.index)
+        return torch.device("cuda", self.on_device.gpu.index)
 
     def detach(self):
         return self
 
     def new_empty(self, count, **_):
-        return Poser(self.twin.gpu, [0] * count)
+        return FakeCudaTensor(self.on_device.gpu, [0] * count)
 
     def cpu(self):
-        return torch.tensor(self.twin.tolist())
+        return torch.tensor(self.on_device.tolist())
 
     @property
     def data(self):
         return self
 
     def copy_(self, source):
-        self.twin = DeviceArray(self.twin.gpu, source.tolist())
+        self.on_device = DeviceArray(self.on_device.gpu, source.tolist())
 
 
 class Event:
@@ -76,8 +77,8 @@ class Stream:
         return event.query()
 
 
-class Posing:
-    """To be made in a rank's own process."""
+class FakeCuda:
+    """Patches `torch.cuda` and the backend for the whole process, so it must be made in a rank's own."""
 
     def __init__(self, vendor, index):
         from anyccl._torch import device_transfers, device_work, plan, work
@@ -117,16 +118,16 @@ class Posing:
         torch.cuda.is_current_stream_capturing, torch.cuda.set_device = lambda: False, self.threads_with_device.append
         device_work.Future = Future
         torch.version.hip, work.Future, on_host = "6.2" if vendor == "rocm" else None, Future, plan.to_dlpack
-        plan.to_dlpack = device_transfers.to_dlpack = lambda t: t.twin.__dlpack__() if t.is_cuda else on_host(t)
+        plan.to_dlpack = device_transfers.to_dlpack = lambda t: t.on_device.__dlpack__() if t.is_cuda else on_host(t)
 
     def tensor(self, *values):
-        return Poser(self.gpu, values)
+        return FakeCudaTensor(self.gpu, values)
 
     def count(self, what):
-        """How often the stand-in NCCL or RCCL has done this."""
+        """How often the stand-in NCCL or RCCL has done `what`, which is one of `COUNTS`."""
         name = "libnccl.so.2" if self.gpu.vendor == "cuda" else "librccl.so.1"
         return ctypes.CDLL(str(Path(library_of(self.gpu.vendor)).with_name(name))).stand_in_count(COUNTS.index(what))
 
     def batch(self, *transfers):
-        """Each is "send" or "recv", a tensor and a peer. Returns the works."""
+        """Starts a batch and returns its works. Each transfer is "send" or "recv", a tensor and a peer."""
         return dist.batch_isend_irecv([dist.P2POp(getattr(dist, f"i{name}"), *rest) for name, *rest in transfers])

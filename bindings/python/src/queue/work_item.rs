@@ -2,17 +2,19 @@
 
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use anyccl::{Communicator, Error, Operation, catch_panic};
+use anyccl::{Communicator, Error, ErrorKind, Operation, catch_panic};
 use pyo3::prelude::*;
 
 use crate::handle::Handle;
 use crate::operation::Collective;
 
+/// Why an item failed: in the library's call, or in one of its steps in Python.
 pub enum Failure {
     Library(Error),
     Python(PyErr),
 }
 
+/// What an item does when its turn comes.
 pub enum Task {
     /// The steps in Python copy tensors into and out of the buffers that the calls use.
     Calls { before: Option<Py<PyAny>>, calls: Vec<Collective>, after: Option<Py<PyAny>> },
@@ -20,25 +22,27 @@ pub enum Task {
     Refusal(String),
 }
 
+/// Who has to learn that an item has ended.
 #[derive(Default)]
-struct Audience {
-    /// Threads that are waiting for the job, and so will learn of its end by themselves.
+struct Observers {
+    /// The number of threads that are waiting for the item, and so will learn of its end by themselves.
     waiters: usize,
-    watcher: Option<Py<PyAny>>,
+    /// The Python function to call if the item ends while no thread is waiting.
+    callback: Option<Py<PyAny>>,
 }
 
-pub struct Job {
+pub struct WorkItem {
     operation: Operation,
     pub needs_python: bool,
     task: Mutex<Option<Task>>,
     pub outcome: OnceLock<Result<(), Failure>>,
-    audience: Mutex<Audience>,
+    observers: Mutex<Observers>,
 }
 
 pub fn run_all(calls: &mut [Collective], communicator: &mut dyn Communicator) -> anyccl::Result<()> {
     match calls {
         [call] => call.run(communicator),
-        // They have been checked, so each makes a call.
+        // The collectives were checked when they were prepared, so `flat_map` drops none.
         _ => communicator.run_together(calls.iter_mut().flat_map(Collective::call).collect()),
     }
 }
@@ -49,7 +53,7 @@ fn call_python(step: Option<Py<PyAny>>) -> Result<(), Failure> {
     called.unwrap_or_else(|| Err(Failure::Library(Error::new(ErrorKind::Aborted, "Python is shutting down"))))
 }
 
-impl Job {
+impl WorkItem {
     pub fn new(operation: Operation, task: Task) -> Self {
         let needs_python = matches!(&task, Task::Calls { before, after, .. } if before.is_some() || after.is_some());
         Self {
@@ -57,7 +61,7 @@ impl Job {
             needs_python,
             task: Mutex::new(Some(task)),
             outcome: OnceLock::new(),
-            audience: Mutex::default(),
+            observers: Mutex::default(),
         }
     }
 
@@ -65,11 +69,11 @@ impl Job {
         self.outcome.get().is_some()
     }
 
-    fn audience(&self) -> MutexGuard<'_, Audience> {
-        self.audience.lock().unwrap_or_else(PoisonError::into_inner)
+    fn observers(&self) -> MutexGuard<'_, Observers> {
+        self.observers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn carry_out(&self, task: Task, handle: &Handle) -> Result<(), Failure> {
+    fn execute(&self, task: Task, handle: &Handle) -> Result<(), Failure> {
         let refuse = |reason| handle.with_communicator(|communicator| Err(communicator.refuse(self.operation, reason)));
         match task {
             Task::Refusal(reason) => refuse(&reason).map_err(Failure::Library),
@@ -81,36 +85,37 @@ impl Job {
         }
     }
 
-    /// Returns the watcher, if it has to be told of the end.
+    /// Runs the task and records its outcome. Returns the callback, if that is now due.
     pub fn run(&self, handle: &Handle) -> Option<Py<PyAny>> {
         let task = self.task.lock().unwrap_or_else(PoisonError::into_inner).take()?;
-        // A job with no outcome would be waited for for ever.
-        let outcome = catch_panic(|| self.carry_out(task, handle)).unwrap_or_else(|error| {
+        // The core catches only a backend's panic. After any other, an item with no outcome would be waited for for
+        // ever.
+        let outcome = catch_panic(|| self.execute(task, handle)).unwrap_or_else(|error| {
             handle.abort();
             Err(Failure::Library(error))
         });
         self.outcome.get_or_init(|| outcome);
-        self.due_watcher(self.audience())
+        self.due_callback(self.observers())
     }
 
-    fn due_watcher(&self, mut audience: MutexGuard<'_, Audience>) -> Option<Py<PyAny>> {
-        let is_due = self.has_ended() && audience.waiters == 0;
-        audience.watcher.take_if(|_| is_due)
+    fn due_callback(&self, mut observers: MutexGuard<'_, Observers>) -> Option<Py<PyAny>> {
+        let is_due = self.has_ended() && observers.waiters == 0;
+        observers.callback.take_if(|_| is_due)
     }
 
-    /// Returns the watcher at once if the job has ended already.
-    pub fn watch(&self, watcher: Py<PyAny>) -> Option<Py<PyAny>> {
-        let mut audience = self.audience();
-        audience.watcher = Some(watcher);
-        self.due_watcher(audience)
+    /// Sets the callback, or returns it at once if the item has ended already.
+    pub fn watch(&self, callback: Py<PyAny>) -> Option<Py<PyAny>> {
+        let mut observers = self.observers();
+        observers.callback = Some(callback);
+        self.due_callback(observers)
     }
 
-    /// Runs `wait`. If the job ends meanwhile, its watcher is returned to this caller instead of to the runner.
+    /// Runs `wait`. If the item ends meanwhile, its callback is returned to this caller instead of to the runner.
     pub fn waited_for<T>(&self, wait: impl FnOnce() -> T) -> (T, Option<Py<PyAny>>) {
-        self.audience().waiters += 1;
+        self.observers().waiters += 1;
         let waited = wait();
-        let mut audience = self.audience();
-        audience.waiters -= 1;
-        (waited, self.due_watcher(audience))
+        let mut observers = self.observers();
+        observers.waiters -= 1;
+        (waited, self.due_callback(observers))
     }
 }
