@@ -1,4 +1,4 @@
-//! One operation at one size and type: its buffers, its call, and what it has to give.
+//! One operation at one size and type: its buffers, its call, and the check of its result.
 
 use anyccl::{Buf, BufMut, Communicator, DType, DeviceBuffer, Io, Layout, ReduceOp, Stream, Transfer, bf16, f16};
 use anyhow::{Context, Result, bail};
@@ -6,12 +6,13 @@ use anyhow::{Context, Result, bail};
 use super::operation::Op;
 use super::pattern::{self, Number, Pattern};
 
+/// What one row of results measures.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Spec {
     pub op: Op,
     pub dtype: DType,
     pub reduction: Option<ReduceOp>,
-    /// Elements in the larger buffer.
+    /// The number of elements in the larger buffer.
     pub count: usize,
     pub in_place: bool,
 }
@@ -25,13 +26,14 @@ impl Spec {
     }
 }
 
+/// A [`Spec`] with its buffers, whatever the type of their elements.
 pub trait Case {
-    /// Writes the input.
+    /// Fills the input with the data of the last check.
     fn rewrite(&mut self) -> Result<()>;
     /// Waits for the calls so far, if they are on a device.
     fn finish(&mut self, comm: &mut dyn Communicator) -> anyccl::Result<()>;
     fn call(&mut self, comm: &mut dyn Communicator, root: usize) -> anyccl::Result<()>;
-    /// Makes one call on fresh data, and counts this rank's wrong elements. Each `round` has other data and root.
+    /// Makes one call on fresh data, and counts this rank's wrong elements. The data and root vary by `round`.
     fn check(&mut self, comm: &mut dyn Communicator, round: usize) -> Result<u64>;
 }
 
@@ -54,12 +56,14 @@ struct Buffers<T> {
     spec: Spec,
     rank: usize,
     ranks: usize,
-    /// Empty in place.
+    /// This is empty for a call in place, which uses only `output`.
     input: Vec<T>,
     output: Vec<T>,
-    /// Copies of those two, which the calls then use.
+    /// Copies of `input` and `output` on the device. If they exist, the calls use them.
     device: Option<[DeviceBuffer<T>; 2]>,
+    /// The length of each rank's block.
     counts: Vec<usize>,
+    /// One period of this rank's input.
     period: Vec<T>,
 }
 
@@ -142,7 +146,10 @@ impl<T: Number> Case for Buffers<T> {
             Op::GatherV => comm.gather_v(io, layout, root),
             Op::ScatterV => comm.scatter_v(io, layout, root),
             Op::AllToAllV => comm.all_to_all_v(io, layout, layout),
-            Op::Barrier | Op::All | Op::Broadcast | Op::SendRecv => comm.barrier(),
+            Op::Scan => comm.scan(io, op),
+            Op::ExclusiveScan => comm.exclusive_scan(io, op),
+            Op::Barrier => comm.barrier(),
+            Op::All | Op::Broadcast | Op::SendRecv => unreachable!("`all` was expanded, and the others returned above"),
         }
     }
 
@@ -158,19 +165,24 @@ impl<T: Number> Case for Buffers<T> {
             self.output = output.to_vec()?;
         }
 
-        let (op, own) = (spec.op.regular(), self.block(rank));
-        let (scatters, gathers) = op.has_blocks();
+        let (sources, own) = (spec.op.sources(rank, ranks, root), self.block(rank));
+        let (scatters, gathers) = spec.op.has_blocks();
         let start = if scatters { own.start } else { 0 };
-        if matches!(op, Op::Reduce | Op::Gather) && rank != root {
+        if spec.op == Op::ExclusiveScan && rank == 0 {
+            // Rank 0 has no result, and its output has to be as it was before the call.
+            let before = if spec.in_place { data.input(rank) } else { vec![T::from_f64(pattern::POISON)] };
+            return Ok(pattern::count_wrong(&self.output, before, 0));
+        }
+        if sources.is_empty() {
             return Ok(0);
         }
         if gathers {
             let wrong = |peer| pattern::count_wrong(&self.output[self.block(peer)], data.input(peer), start);
-            return Ok((0..ranks).map(wrong).sum());
+            return Ok(sources.map(wrong).sum());
         }
         let expected = match spec.reduction {
-            Some(reduction) => data.reduced(reduction),
-            None => data.input(if op == Op::SendRecv { (rank + ranks - 1) % ranks } else { root }),
+            Some(reduction) => data.reduced(reduction, sources),
+            None => data.input(sources.start),
         };
         let result = if scatters && spec.in_place { &self.output[own] } else { &self.output };
         Ok(pattern::count_wrong(result, expected, start))
@@ -184,7 +196,7 @@ mod tests {
 
     use super::*;
 
-    /// Reports success and moves nothing.
+    /// A communicator that reports success and moves nothing.
     struct Idle(Box<dyn Communicator>);
 
     impl Communicator for Idle {
@@ -206,6 +218,17 @@ mod tests {
                 let wrong: u64 =
                     comms.iter_mut().map(|comm| new(spec, comm, None).unwrap().check(comm, 0).unwrap()).sum();
                 assert!(wrong > 900, "{op:?} has {wrong} wrong elements");
+            }
+        }
+    }
+
+    #[test]
+    fn every_type_and_reduction_of_the_library_can_be_checked() {
+        let mut comm = anyccl::connect(&Config::default()).unwrap();
+        for &dtype in DType::ALL {
+            for &reduce_op in ReduceOp::ALL.iter().filter(|reduce_op| reduce_op.accepts(dtype)) {
+                let spec = Spec::new(Op::AllReduce, dtype, reduce_op, 64, 1, false);
+                assert_eq!(new(spec, &*comm, None).unwrap().check(&mut *comm, 0).unwrap(), 0, "{reduce_op} of {dtype}");
             }
         }
     }
