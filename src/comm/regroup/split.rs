@@ -4,6 +4,7 @@ use super::connect_child;
 use crate::comm::communicator::Communicator;
 use crate::comm::device_calls::Inherited;
 use crate::comm::group::Group;
+use crate::types::error::panic::catch_panic;
 use crate::types::error::{Result, error};
 use crate::types::operation::Operation;
 
@@ -51,5 +52,5 @@ fn exchange_colors(
     // the key.
     let place = members.iter().position(|member| member.0 == group.rank()).map(|rank| (members[0].0, rank));
     let vendor_calls = vendor_calls.filter(|_| all.iter().all(|&(.., can_split)| can_split));
-    Ok((members, vendor_calls.map(|calls| calls.split(&group.context, color.and(place))).transpose()?))
+    Ok((members, vendor_calls.map(|calls| catch_panic(|| calls.split(&group.context, color.and(place)))?).transpose()?))
 }
