@@ -1,4 +1,4 @@
-//! Where to find NCCL. All else about its backend is in `nccl_common`.
+//! Where to find NCCL. The rest of its backend is in `nccl_common`.
 
 use super::nccl_common::Vendor;
 use crate::device::runtime::CUDA_HOMES;

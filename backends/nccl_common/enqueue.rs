@@ -1,8 +1,8 @@
-//! Turns a call into the vendor's. Only a reduction needs its type; all else is sent as bytes.
+//! Translates a call into NCCL's functions. Only a reduction needs its element type; everything else is sent as bytes.
 
 use std::ffi::c_int;
 
-use super::library::Loaded;
+use super::library::NcclLibrary;
 use crate::backends::sys::nccl::{Code, Comm, DataType, Nccl, RedOp, Residence};
 use crate::bootstrap::config::Config;
 use crate::comm::blocks::{OffsetTables, Span};
@@ -19,11 +19,11 @@ const BYTES: DataType = DataType::U8;
 /// How a call on device memory is carried out.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Route {
-    /// By the vendor's own collectives.
+    /// The call is made with NCCL's own collectives.
     Collectives,
-    /// By the vendor's sends and receives, which newer releases wrap for some operations.
+    /// The call is made with `ncclSend` and `ncclRecv`, or with a function of a newer release that wraps them.
     Transfers,
-    /// By the host backend, through pinned memory, since the vendor has nothing for it.
+    /// NCCL has no function for the call, so it is staged through the host backend.
     Host,
 }
 
@@ -39,7 +39,7 @@ impl Route {
     }
 }
 
-// Sends and receives would copy the ranks' inputs, and not combine them.
+// No reduction may take the route of transfers, which would copy the ranks' inputs and not combine them.
 const _: () = {
     let mut index = 0;
     while index < Operation::ALL.len() {
@@ -76,7 +76,8 @@ fn reduce_op(op: ReduceOp, version: (i32, i32)) -> Option<RedOp> {
     })
 }
 
-/// Calls that progress together. After a failure the rest are skipped, but the group is still ended.
+/// The calls between `ncclGroupStart` and `ncclGroupEnd`. After a failure the rest are skipped, but the group is still
+/// ended.
 struct Grouped<'a> {
     api: &'a Nccl,
     target: (Comm, StreamHandle),
@@ -87,7 +88,7 @@ impl<'a> Grouped<'a> {
     /// # Safety
     /// The communicator and the stream must be live, and every span that `calls` uses valid on the device.
     unsafe fn run(api: &'a Nccl, target: (Comm, StreamHandle), calls: impl FnOnce(&mut Self)) -> Code {
-        // SAFETY: the two take no arguments, and are paired.
+        // SAFETY: starting and ending a group take no arguments, and the two calls are paired.
         unsafe {
             let mut grouped = Self { api, target, code: (api.group_start)() };
             if grouped.code != Code::SUCCESS {
@@ -107,9 +108,9 @@ impl<'a> Grouped<'a> {
         }
     }
 
-    /// Both ends of an empty message know that it is, so both leave it out.
+    /// Adds a send or a receive. An empty one is left out, as it is at the other end, which knows the length too.
     fn transfer(&mut self, is_send: bool, span: Span, peer: usize) {
-        // SAFETY: the promise made to `run`.
+        // SAFETY: the caller of `run` has promised that the communicator, the stream and the span are valid.
         self.add(|api, comm, stream| unsafe {
             match is_send {
                 _ if span.len == 0 => Code::SUCCESS,
@@ -120,6 +121,7 @@ impl<'a> Grouped<'a> {
     }
 }
 
+/// Checks that NCCL can make a call, and enqueues it on its stream.
 pub(super) struct Enqueuer {
     offsets: OffsetTables,
     exact_order: bool,
@@ -131,7 +133,7 @@ impl Enqueuer {
     }
 
     #[inline]
-    pub fn check_supported(&self, library: &Loaded, call: &Call<'_, '_>) -> Result<()> {
+    pub fn check_supported(&self, library: &NcclLibrary, call: &Call<'_, '_>) -> Result<()> {
         let (dtype, version) = (call.input.dtype, library.version);
         let cannot = |what: std::fmt::Arguments<'_>| {
             Err(error!(
@@ -143,7 +145,7 @@ impl Enqueuer {
             Some(op) if data_type(dtype, version).is_none() || reduce_op(op, version).is_none() => {
                 cannot(format_args!("reduce {dtype} with {op}"))
             }
-            // The vendor adds integers in their own type, where the sum wraps, and divides afterwards.
+            // NCCL adds integers in their own type, where the sum wraps, and divides afterwards.
             Some(ReduceOp::Avg) if !dtype.is_float() => cannot(format_args!("reduce {dtype} with avg and not wrap")),
             Some(_) if self.exact_order => cannot(format_args!("reduce in exact order")),
             _ if call.in_place && matches!(call.operation.shape(), Shape::Exchanges(_)) => {
@@ -155,7 +157,8 @@ impl Enqueuer {
             _ if call.factor.is_some() && library.api.create_premultiplied_sum.is_none() => {
                 cannot(format_args!("multiply by a factor"))
             }
-            // On the vendor's thread the handle would mean another stream, and on the watchdog's, HIP needs it too.
+            // The handle would name another stream on the thread from which a non-blocking NCCL launches. It would on
+            // the watchdog thread too, where HIP reads it to query an event.
             _ if call.place().is_per_thread_stream()
                 && (library.is_non_blocking()
                     || call.place().device().is_some_and(|kind| kind.properties().events_read_their_stream)) =>
@@ -171,23 +174,25 @@ impl Enqueuer {
     #[inline]
     pub unsafe fn enqueue(
         &mut self,
-        library: &Loaded,
+        library: &NcclLibrary,
         target: (Comm, StreamHandle),
         context: &Context,
         calls: &[Call<'_, '_>],
     ) -> Code {
         let api = &library.api;
-        // One rank's mean is a copy, and as a sum it stays out of the vendor's kernel for factors.
+        // On one rank every reduction is a copy. Making it a sum keeps a mean out of NCCL's kernel for factors.
         let usual_op = |call: &Call<'_, '_>| match call.op {
             Some(op) if context.size() > 1 => reduce_op(op, library.version).unwrap_or_default(),
             _ => RedOp::SUM,
         };
-        // SAFETY: the caller's promise. A validated factor is one element, and `check_supported` has seen the functions.
+        // SAFETY: the caller promises valid calls, a live communicator and a live stream. A validated factor is one
+        // element, and `check_supported` has seen that the library has the functions for it.
         unsafe {
             if let [call @ Call { factor: None, .. }] = calls {
                 return self.enqueue_one(library, target, context, (call, usual_op(call)));
             }
-            // In a group, an op is destroyed before the part that can block, and so before any abort.
+            // Inside a group, a factor's op is destroyed before `ncclGroupEnd`, which is what can block, and so before
+            // any abort.
             Grouped::run(api, target, |grouped| {
                 for call in calls {
                     let (mut op, factor) = (usual_op(call), call.factor.zip(api.create_premultiplied_sum));
@@ -209,7 +214,7 @@ impl Enqueuer {
     /// As for [`enqueue`](Self::enqueue).
     unsafe fn enqueue_one(
         &mut self,
-        library: &Loaded,
+        library: &NcclLibrary,
         target: (Comm, StreamHandle),
         context: &Context,
         (call, op): (&Call<'_, '_>, RedOp),
@@ -220,11 +225,12 @@ impl Enqueuer {
             (call.input.ptr.cast_const().cast(), call.output.ptr.cast(), call.root.unwrap_or(0) as c_int);
         let dtype = data_type(call.input.dtype, library.version).unwrap_or(BYTES);
         let (input, output) = (call.input.bytes(), call.output.bytes());
-        // SAFETY: validation gave each buffer the length that the vendor's function expects, in its in-place form if any.
+        // SAFETY: validation gave each buffer the length that NCCL's function expects, in its in-place form if any.
         unsafe {
             match (call.operation, api.gather, api.scatter, api.all_to_all) {
-                // On one rank every reduction is the same. From 2.19 to 2.29.3 its kernel loses the last elements, unless
-                // they divide evenly among its blocks of 16 KiB.
+                // On one rank every reduction is the same. From 2.19 to 2.29.3, NCCL's kernel for a factor loses the
+                // last elements unless they divide evenly among its blocks of 16 KiB, so the remainder gets a call of
+                // its own.
                 _ if ranks == 1 && call.factor.is_some() => Grouped::run(api, target, |calls| {
                     let (input, output) = self.offsets.cut(call, ranks);
                     let (input, output) = (input.get(0), output.get(0));

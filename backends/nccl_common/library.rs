@@ -8,23 +8,24 @@ use crate::bootstrap::config::Config;
 use crate::platform::library::{self, Library};
 use crate::types::error::{Error, Result, error};
 
-pub(super) struct Loaded {
+pub(super) struct NcclLibrary {
     pub api: Nccl,
     pub title: &'static str,
-    /// Major and minor.
+    /// The major and minor version.
     pub version: (i32, i32),
-    /// The whole number.
+    /// The full version, such as `2.32.7`.
     pub release: String,
+    /// The name, version and path, for `anyccl doctor`.
     pub description: String,
     is_non_blocking: OnceLock<bool>,
 }
 
-impl Loaded {
+impl NcclLibrary {
     pub fn find(vendor: &Vendor, config: &Config) -> Result<Self> {
         let title = vendor.library.title;
         let accept = |library: &Library| {
             let mut code = 0;
-            // SAFETY: it writes one integer.
+            // SAFETY: the call writes one integer.
             unsafe { (Version::load(library)?.get)(&mut code) };
             // The minor version had one digit until 2.9.
             let version =
@@ -37,9 +38,10 @@ impl Loaded {
         vendor.library.load(&config.libraries, accept).map(|(_, loaded)| loaded)
     }
 
+    /// Turns a result code into an error, with NCCL's own text for it.
     #[cold]
     pub fn failure(&self, code: Code) -> Error {
-        // SAFETY: both give a string, and the second ignores its argument.
+        // SAFETY: both functions return a C string, and `ncclGetLastError` ignores its argument.
         let (name, detail) = unsafe {
             (
                 library::text((self.api.describe)(code)),
@@ -50,8 +52,8 @@ impl Loaded {
         error!(Backend, "{} failed with code {}, {name}{detail}", self.title, code.0)
     }
 
-    /// Whether the user has overruled us, so that calls are launched from a thread of the vendor's. To be asked only once
-    /// a communicator exists, since by then the vendor has copied `nccl.conf` into the environment.
+    /// Whether the user has set `NCCL_COMM_BLOCKING=0`, so that NCCL launches calls from a thread of its own. Ask only
+    /// once a communicator exists, since by then NCCL has copied `nccl.conf` into the environment.
     #[inline]
     pub fn is_non_blocking(&self) -> bool {
         *self.is_non_blocking.get_or_init(|| std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| value.trim() == "0"))

@@ -1,13 +1,17 @@
-//! NCCL and RCCL, which are one interface from two vendors. Device calls are enqueued on the caller's stream. Host
-//! calls go through a host backend.
+//! The `nccl` and `rccl` backends. RCCL has NCCL's interface, so in this folder "NCCL" stands for both.
+//!
+//! An [`NcclCommunicator`] hands host buffers to a host backend. It enqueues a device call on the caller's stream
+//! ([`enqueue`]), or stages it through the host if NCCL has no function for it ([`staged`]). NCCL has no timeouts and
+//! compares no arguments, so a [`Watchdog`] thread times the [`pending`] calls, and the ranks [`compare`] their calls
+//! on their control threads. The state that those threads share with the caller is a [`Watch`].
 
 mod closing;
 mod compare;
 mod enqueue;
 mod handle;
-mod inspector;
+mod health_check;
+mod lazy_connect;
 mod library;
-mod meeting;
 mod pending;
 mod plugin;
 mod setup;
@@ -18,11 +22,11 @@ mod watchdog;
 
 use std::sync::Arc;
 
-use self::closing::Ending;
-use self::compare::{Describer, Form};
+use self::closing::CleanupGuard;
+use self::compare::{Describer, LaunchOptions};
 use self::enqueue::{Enqueuer, Route};
-use self::library::Loaded;
-use self::meeting::Meetings;
+use self::lazy_connect::LazyConnections;
+use self::library::NcclLibrary;
 use self::staged::Staged;
 use self::tuning::{Site, Tuning};
 use self::watch::Watch;
@@ -37,10 +41,11 @@ use crate::comm::group::Group;
 use crate::device::runtime::Runtime;
 use crate::platform::library::Wanted;
 use crate::platform::os::fork::NotInherited;
-use crate::types::device_kind::DeviceKind;
+use crate::types::device_kind::{DeviceKind, DeviceProperties};
 use crate::types::error::{Error, Result};
 use crate::types::operation::Operation;
 
+/// What tells NCCL and RCCL apart: the kind of device, and where to find the library.
 pub(crate) struct Vendor {
     pub device: DeviceKind,
     pub library: Wanted,
@@ -48,17 +53,18 @@ pub(crate) struct Vendor {
 
 pub(crate) struct NcclBackend {
     pub vendor: &'static Vendor,
-    /// For host buffers, best first.
+    /// The backends that may carry host buffers, best first.
     pub hosts: Vec<Arc<dyn Backend>>,
 }
 
 impl Backend for NcclBackend {
     fn name(&self) -> &str {
-        self.vendor.device.properties().backend
+        let DeviceProperties { backend, .. } = self.vendor.device.properties();
+        backend
     }
 
     fn probe(&self, config: &Config) -> Result<String> {
-        let library = Loaded::find(self.vendor, config)?.description;
+        let library = NcclLibrary::find(self.vendor, config)?.description;
         let runtime = Runtime::load(self.vendor.device, config)
             .map_err(|error| error.during(format_args!("found {library}, but")))?;
         Ok(format!("{library}; {}; devices: {}", runtime.description, runtime.devices))
@@ -69,18 +75,18 @@ impl Backend for NcclBackend {
         let on_host = Config { device: config::Device::None, ..config.clone() };
         let host = backend::connect_first(&self.hosts, &on_host, |_| group.clone_view(), |_| ())?;
         let watchdog = Watchdog::start(Watch::new(library, device, &group)?, &group.context)?;
-        // Otherwise the watchdog would take its drop for a clean end.
+        // A failure from here on has to be announced, or the watchdog would take its own drop for a clean end.
         let announce = |error: &_| group.context.announce(error);
         setup::initialise(&watchdog.watch, &group).inspect_err(announce)?;
         let is_tunable = self.vendor.device.properties().has_tuner_plugin;
         let tuning =
             if is_tunable { Tuning::agree(&watchdog.watch, &group, config).inspect_err(announce)? } else { None };
         Ok(Box::new(NcclCommunicator {
-            _ending: NotInherited::new(watchdog.ending()),
+            _cleanup: NotInherited::new(watchdog.cleanup_guard()),
             watchdog: NotInherited::new(watchdog),
             enqueuer: Enqueuer::new(group.size(), config),
             describer: Describer::new(group.size()),
-            meetings: Meetings::new(group.size(), config.compare_calls),
+            connections: LazyConnections::new(group.size(), config.compare_calls),
             tuning: NotInherited::new(tuning),
             staged: NotInherited::new(None),
             host,
@@ -89,54 +95,57 @@ impl Backend for NcclBackend {
 }
 
 struct NcclCommunicator {
-    // In this order, so that device work ends before the goodbye, which comes with the drop of the host.
+    // The fields are dropped in this order, so that device work ends before the rank leaves its group, which it does
+    // when `host` is dropped.
     watchdog: NotInherited<Watchdog>,
     enqueuer: Enqueuer,
     describer: Describer,
-    meetings: Meetings,
+    connections: LazyConnections,
     tuning: NotInherited<Option<Tuning>>,
-    /// Made for the first call that needs it.
+    /// This is made for the first call that has to be staged.
     staged: NotInherited<Option<Staged>>,
     host: Box<dyn Communicator>,
-    _ending: NotInherited<Ending>,
+    _cleanup: NotInherited<CleanupGuard>,
 }
 
 impl NcclCommunicator {
-    /// Refuses the group's current call, or notes it for the other ranks as part of the next launch.
+    /// Refuses the group's current call, or records it in the call log as part of the next launch.
     #[inline]
     fn accept(&mut self, call: &Call<'_, '_>, calls_after: usize) -> Result<()> {
         let (watch, group) = (&self.watchdog.watch, self.host.group());
         watch.device.stream_of(call.place())?;
         self.enqueuer.check_supported(&watch.handle.library, call)?;
-        let (number, form) = (watch.made() + 1, Form { calls_after, is_premultiplied: call.factor.is_some() });
-        watch.update_ledger(|ledger| {
-            self.describer.describe(&group.context, call, form, |entry| ledger.note(number, entry));
-            ledger.is_pressing()
+        let (number, options) =
+            (watch.calls_made() + 1, LaunchOptions { calls_after, is_premultiplied: call.factor.is_some() });
+        watch.update_log(|log| {
+            self.describer.describe(&group.context, call, options, |entry| log.record(number, entry));
+            log.request_step_if_urgent()
         });
         Ok(())
     }
 
-    /// Gives the vendor one call, or several as one group.
+    /// Enqueues one call with NCCL, or several as one group.
     ///
     /// # Safety
-    /// There must be a call. All must be validated and accepted, and in the same place on the device.
+    /// `calls` must not be empty. All must be validated and accepted, and in the same place on the device.
     #[inline]
     unsafe fn launch(&mut self, calls: &[Call<'_, '_>]) -> Result<()> {
         let (watch, group, first) = (&*self.watchdog.watch, self.host.group(), &calls[0]);
         let (stream, current) = (watch.device.stream_of(first.place())?, watch.device.enter()?);
-        // SAFETY: the caller's promise, which covers the stream.
+        // SAFETY: the calls are validated, and their buffers promise that the stream is live.
         let is_captured = unsafe { current.is_capturing(stream) }?;
         let peer = first.transfers.first().and_then(|transfer| transfer.peer).filter(|&peer| peer != group.rank());
         let only_peer = peer.filter(|_| first.transfers.iter().all(|transfer| transfer.peer == peer));
 
-        // The call is watched from here on, since the vendor may block while it connects, and so may a full stream.
+        // The watchdog times the call from here on, since NCCL may block while it connects, and so may a full stream.
         let (mut pending, snapshot) = (watch.pending(), group.context.snapshot());
         if pending.is_out_of_events() {
             drop(pending);
             current.beside_captures(|| watch.retire(&current))?;
             pending = watch.pending();
         }
-        let recording = pending.open(&watch.device, (!is_captured).then_some(stream), (snapshot, only_peer))?;
+        let recording =
+            pending.begin_enqueue(&watch.device, (!is_captured).then_some(stream), (snapshot, only_peer))?;
         let (number, was_idle) = (pending.made, std::mem::take(&mut pending.is_idle));
         match first.operation {
             Operation::Batch => (pending.last_batch, pending.last_batch_number) = (Some(snapshot), number),
@@ -147,10 +156,10 @@ impl NcclCommunicator {
         if was_idle {
             self.watchdog.wake();
         }
-        self.meetings.await_peers(watch, &group.context, first, number)?;
+        self.connections.await_peers(watch, &group.context, first, number)?;
 
-        let turn = watch.handle.turn(&group.context)?;
-        // SAFETY: the caller's promise, and it is our turn.
+        let turn = watch.handle.lock(&group.context)?;
+        // SAFETY: the calls are validated and accepted, their stream is live, and we hold the communicator's lock.
         let business = unsafe {
             let mut enqueue =
                 || self.enqueuer.enqueue(&watch.handle.library, (turn.comm, stream), &group.context, calls);
@@ -163,9 +172,9 @@ impl NcclCommunicator {
             }
         };
         drop(turn);
-        // SAFETY: the caller's promise, and an open call keeps its event.
-        recording.map(|recording| unsafe { current.make_recording(recording) }).transpose()?;
-        watch.pending().close();
+        // SAFETY: the stream is live, and `Pending` does not retire the event of a call that is still being enqueued.
+        recording.map(|recording| unsafe { current.record_prepared(recording) }).transpose()?;
+        watch.pending().end_enqueue();
         // An abort that ended a blocked call may have made it look like a success.
         group.context.own_failure().map_or(Ok(()), Err)?;
         business
@@ -173,6 +182,8 @@ impl NcclCommunicator {
             .map_or(Ok(()), |(business, tuning)| tuning.settle(business, &mut *self.host, watch))
     }
 
+    /// Runs a collective that NCCL lacks through the host backend.
+    ///
     /// # Safety
     /// As for [`Staged::run`].
     #[inline(never)]
@@ -181,10 +192,11 @@ impl NcclCommunicator {
             Some(staged) => staged,
             none => none.insert(Staged::new(&self.watchdog.watch, &self.host.group().context)?),
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller makes the promise that `Staged::run` needs.
         unsafe { staged.run(&mut *self.host, call) }
     }
 
+    /// Carries out `synchronize`: waits until all device calls and graph replays have finished and been verified.
     fn wait_for_device(&self) -> Result<()> {
         let (watch, group) = (&self.watchdog.watch, self.host.group());
         group.context.start_clock();
@@ -194,6 +206,7 @@ impl NcclCommunicator {
         group.context.own_failure().or_else(|| group.context.control().health.fatal()).map_or(Ok(()), Err)
     }
 
+    /// Tells the other ranks and the watchdog if `outcome` is a failure, and returns it.
     #[inline]
     fn reported(&self, outcome: Result<()>) -> Result<()> {
         outcome.inspect_err(|error| {
@@ -211,7 +224,8 @@ impl Communicator for NcclCommunicator {
     }
 
     unsafe fn execute(&mut self, call: Call<'_, '_>) -> Result<()> {
-        // SAFETY: the call is validated, and the host shares our group, and so our sequence numbers and poison.
+        // SAFETY: the call is validated. The host backend shares our group, and so our sequence numbers and failure
+        // state.
         let outcome = unsafe {
             match call.operation {
                 Operation::Synchronize => self.wait_for_device(),
@@ -225,8 +239,9 @@ impl Communicator for NcclCommunicator {
 
     fn run_together(&mut self, mut calls: Vec<Call<'_, '_>>) -> Result<()> {
         let place = calls.first().map(Call::place).filter(|place| !place.is_host());
-        let is_vendors = |operation: Operation| operation.is_collective() && Route::of(operation) != Route::Host;
-        if !calls.iter().all(|call| is_vendors(call.operation) && Some(call.place()) == place) {
+        let is_launched_by_nccl =
+            |operation: Operation| operation.is_collective() && Route::of(operation) != Route::Host;
+        if !calls.iter().all(|call| is_launched_by_nccl(call.operation) && Some(call.place()) == place) {
             return calls.into_iter().try_for_each(|call| self.run(call));
         }
         // As if they were made one by one, the calls before one that is refused are still carried out.

@@ -1,12 +1,12 @@
-//! Makes the vendor's communicator, within the deadline.
+//! Creates the NCCL communicator, within the deadline.
 
 use std::collections::HashMap;
 use std::ffi::c_int;
 use std::sync::{Arc, mpsc};
 
 use super::Vendor;
-use super::handle::Unowned;
-use super::library::Loaded;
+use super::handle::AbortOnDrop;
+use super::library::NcclLibrary;
 use super::watch::Watch;
 use crate::backends::sys::nccl::{Code, Comm, UniqueId};
 use crate::bootstrap::config::Config;
@@ -15,14 +15,15 @@ use crate::device::Device;
 use crate::platform::os::process;
 use crate::types::error::{OrFail, Result, error};
 
-/// Finds the library and the device. It is `Unavailable` on all ranks if it is on any.
-pub(super) fn prepare(vendor: &Vendor, group: &Group, config: &Config) -> Result<(Loaded, Arc<Device>)> {
-    let found = Loaded::find(vendor, config).and_then(|library| Ok((library, Device::open(config)?)));
+/// Finds the library and the device, and checks that the ranks' releases and devices go together. It is `Unavailable`
+/// on all ranks if it is on any.
+pub(super) fn prepare(vendor: &Vendor, group: &Group, config: &Config) -> Result<(NcclLibrary, Arc<Device>)> {
+    let found = NcclLibrary::find(vendor, config).and_then(|library| Ok((library, Device::open(config)?)));
     let (library, device) = group.context.agree_on(found)?;
 
-    // With this variable, the vendor takes two ranks for different hosts, and lets them share a device.
+    // NCCL takes ranks with different values of `NCCL_HOSTID` for different hosts, and lets them share a device.
     let host = (group.host_of(group.rank()), std::env::var("NCCL_HOSTID").ok());
-    // From 2.30 the vendor tells the partitions of a card apart, and can be told to let ranks share a device.
+    // From 2.30 NCCL tells the partitions of a card apart, and can be told to let ranks share a device.
     let knows_partitions = library.version >= (2, 30);
     let may_share =
         knows_partitions && std::env::var("NCCL_MULTI_RANK_GPU_ENABLE").is_ok_and(|value| value.trim() == "1");
@@ -31,7 +32,7 @@ pub(super) fn prepare(vendor: &Vendor, group: &Group, config: &Config) -> Result
 
     let (title, mut users) = (library.title, HashMap::new());
     for (rank, (release, place, may_share)) in ranks.iter().enumerate() {
-        // The vendor's messages change from one release to the next, and from 2.23 it checks this itself.
+        // NCCL's wire protocol changes from one release to the next, and from 2.23 it checks the releases itself.
         if *release != ranks[0].0 {
             let first = &ranks[0].0;
             return Err(
@@ -47,16 +48,16 @@ pub(super) fn prepare(vendor: &Vendor, group: &Group, config: &Config) -> Result
     Ok((library, device))
 }
 
-/// Takes the communicator that a `split` has made, or makes one.
+/// Gives the handle its NCCL communicator: the one that a `split` has made, or else a new one.
 pub(super) fn initialise(watch: &Watch, group: &Group) -> Result<()> {
     let made = group.device().take_inherited().and_then(|inherited| inherited.downcast().ok());
     watch.handle.adopt(made.map_or_else(|| create(watch, group), |made| Ok(*made))?, &group.context)
 }
 
-fn create(watch: &Watch, group: &Group) -> Result<Unowned> {
+fn create(watch: &Watch, group: &Group) -> Result<AbortOnDrop> {
     let (library, _current) = (&watch.handle.library, watch.device.enter()?);
     let (api, mut id) = (library.api, UniqueId([0; _]));
-    // SAFETY: it writes one id.
+    // SAFETY: the call writes one id.
     let code = if group.rank() == 0 { unsafe { (api.unique_id)(&mut id) } } else { Code::SUCCESS };
     let own = if code == Code::SUCCESS {
         Ok(id.0[..if group.rank() == 0 { id.0.len() } else { 0 }].to_vec())
@@ -70,15 +71,16 @@ fn create(watch: &Watch, group: &Group) -> Result<Unowned> {
         .try_into()
         .map_err(|_| error!(Backend by 0, "rank 0 sent a malformed id"))?;
 
-    // This call blocks, and the vendor has no safe way to end it. So it is made on a thread that can be left behind.
+    // `ncclCommInitRank` blocks, and NCCL has no safe way to end it. So it is called on a thread that can be left
+    // behind.
     let (rank, ranks) = (group.rank() as c_int, group.size() as c_int);
     let (device, (sender, outcome)) = (Arc::clone(&watch.device), mpsc::channel());
     let init = move || {
         let made = device.enter().map(|_current| {
             let mut comm = Comm::default();
-            // SAFETY: the device is current, and it writes one handle.
+            // SAFETY: the device is current, and the call writes one handle.
             match unsafe { (api.init)(&mut comm, ranks, id, rank) } {
-                Code::SUCCESS => Ok(Unowned { comm, abort: api.abort }),
+                Code::SUCCESS => Ok(AbortOnDrop { comm, abort: api.abort }),
                 code => Err(code),
             }
         });

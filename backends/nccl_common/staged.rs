@@ -1,4 +1,4 @@
-//! Carries out a call on device memory that the vendor has no function for, by copying it through the host backend.
+//! Carries out a call on device memory that NCCL has no function for, by staging it through the host backend.
 
 use super::watch::Watch;
 use crate::comm::call::Call;
@@ -9,7 +9,8 @@ use crate::types::error::{Result, error};
 
 pub(super) struct Staged {
     staging: Staging,
-    /// The host backend's own context cannot be borrowed while that backend makes a call.
+    /// A second view of the group, since the host backend's own context cannot be borrowed while that backend makes a
+    /// call.
     context: Context,
 }
 
@@ -18,7 +19,7 @@ impl Staged {
         Ok(Self { staging: Staging::new(&watch.device, context.size())?, context: context.clone_view() })
     }
 
-    /// Returns once the result is on the device, so that nothing is left for the watchdog to follow.
+    /// Runs the call, and returns once its result is on the device, so that the watchdog has nothing to time.
     ///
     /// # Safety
     /// `call` must be the group's current one, validated, and a collective on device memory.
@@ -35,10 +36,11 @@ impl Staged {
         }
         host.group().context.start_clock();
         self.context.restore(host.group().context.snapshot());
-        // SAFETY: the caller's promise. Each pass is a valid call on host memory, and the host shares our group.
+        // SAFETY: the call is validated, and its stream is live. Each chunk is a valid call on host memory, and the
+        // host backend shares our group.
         unsafe {
-            self.staging.run(&self.context, call.place(), |on, pinned, passes| {
-                passes.run(on, pinned, call, |pass| host.execute(pass)).and_then(|()| on.settle())
+            self.staging.run(&self.context, call.place(), |on, pinned, pipeline| {
+                pipeline.run(on, pinned, call, |chunk| host.execute(chunk)).and_then(|()| on.settle())
             })
         }?;
         // The watchdog's abort lets the stream go on with garbage, which may have been this call's input.

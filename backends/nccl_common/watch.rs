@@ -1,12 +1,13 @@
-//! What the caller, the watchdog and a [`DeviceMonitor`](crate::DeviceMonitor) share about a communicator's device calls.
+//! The state of a communicator's device calls, which the caller, the watchdog and a
+//! [`DeviceMonitor`](crate::DeviceMonitor) share.
 
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::compare::{Comparer, Ledger};
-use super::handle::{Handle, Unowned};
-use super::library::Loaded;
-use super::pending::{Pending, Watched};
+use super::compare::{CallLog, Comparer};
+use super::handle::{AbortOnDrop, Handle};
+use super::library::NcclLibrary;
+use super::pending::{Pending, WatchedCall};
 use crate::backends::sys::nccl::{Comm, NO_COLOR};
 use crate::comm::device_calls::{DeviceCalls, FailureHandler, Inherited};
 use crate::comm::group::Group;
@@ -23,16 +24,17 @@ pub(super) struct Watch {
     pub control: Arc<Control>,
     pub comparer: Arc<Comparer>,
     pending: Mutex<Pending>,
-    /// For the tuner. It is freed after the vendor's communicator and on that thread, since freeing waits for the device.
+    /// The buffer of the all-reduce that the tuner uses as a barrier. The watchdog thread frees it after the NCCL
+    /// communicator, since freeing waits for the device.
     pub spare_byte: Mutex<Option<Allocation>>,
-    /// Where the vendor writes the communicator of a split. If that fails, the parent's abort still writes to the child,
-    /// and its thread may still write here, so this is ended after the parent.
-    pub child: Mutex<Option<Box<Unowned>>>,
+    /// Where `ncclCommSplit` writes the new communicator. If the split fails, the parent's abort still writes to the
+    /// child, and NCCL's thread may still write here, so this is ended after the parent.
+    pub child: Mutex<Option<Box<AbortOnDrop>>>,
     handler: Mutex<Option<FailureHandler>>,
 }
 
 impl Watch {
-    pub fn new(library: Loaded, device: Arc<Device>, group: &Group) -> Result<Arc<Self>> {
+    pub fn new(library: NcclLibrary, device: Arc<Device>, group: &Group) -> Result<Arc<Self>> {
         let (pending, control) = (Mutex::new(Pending::new(&device)?), Arc::clone(group.context.control()));
         let (handle, comparer, (spare_byte, child, handler)) =
             (Handle::new(library), Comparer::start(&control), Default::default());
@@ -46,49 +48,50 @@ impl Watch {
         lock(&self.pending)
     }
 
-    /// Changes the ledger, and wakes the control thread if that is asked for.
+    /// Applies `change` to the call log, and wakes the control thread if `change` returns true.
     #[inline]
-    pub fn update_ledger(&self, change: impl FnOnce(&mut Ledger) -> bool) {
-        if change(&mut self.comparer.ledger()) {
+    pub fn update_log(&self, change: impl FnOnce(&mut CallLog) -> bool) {
+        if change(&mut self.comparer.log()) {
             self.control.step_protocol();
         }
     }
 
-    /// The failure of this rank or of the group.
+    /// Returns the failure of this rank or of the group, if there is one.
     fn failure(&self) -> Option<Error> {
         let health = &self.control.health;
         health.is_troubled().then(|| health.own_failure().or_else(|| health.fatal())).flatten()
     }
 
     /// Whether some result on the device is not known to be right.
-    fn has_open_results(&self, pending: &Pending) -> bool {
-        pending.oldest().is_some() || pending.has_graphs || !self.comparer.ledger().has_verified(pending.made)
+    fn has_unconfirmed_results(&self, pending: &Pending) -> bool {
+        pending.oldest().is_some() || pending.has_graphs || !self.comparer.log().has_verified(pending.made)
     }
 
-    /// Forgets the calls that are done, and returns how many have been. Fails if a result may be garbage.
+    /// Removes the calls that have finished, and returns how many have so far. Fails if a result may be garbage.
     pub fn retire(&self, current: &Current<'_>) -> Result<u64> {
         let mut pending = self.pending();
-        if self.has_open_results(&pending) {
+        if self.has_unconfirmed_results(&pending) {
             pending.retire(current, || self.failure().map_or(Ok(()), Err))?;
         }
-        self.comparer.ledger().note_finished(pending.finished());
+        self.comparer.log().record_finished(pending.finished());
         Ok(pending.finished())
     }
 
-    /// The oldest call that is unfinished, or else that other ranks have yet to confirm.
-    pub fn oldest(&self) -> Option<Watched> {
-        let (pending, ledger) = (self.pending(), self.comparer.ledger());
+    /// Returns the oldest call that is unfinished, or else the oldest that other ranks have yet to confirm.
+    pub fn oldest(&self) -> Option<WatchedCall> {
+        let (pending, log) = (self.pending(), self.comparer.log());
         let unverified = || {
-            let step = ledger.first_unverified()?;
-            let call = step.sender.and(pending.last_batch).or(pending.last_collective)?;
-            Some(Watched { number: step.call, call, peer: step.sender })
+            let dependency = log.first_unverified()?;
+            let call = dependency.sender.and(pending.last_batch).or(pending.last_collective)?;
+            Some(WatchedCall { number: dependency.call, call, peer: dependency.sender })
         };
         let oldest = pending.oldest().or_else(unverified)?;
-        let absent = || ledger.absent_peers().next().filter(|_| oldest.call.sequence().is_none());
-        Some(Watched { peer: oldest.peer.or_else(absent), ..oldest })
+        let absent = || log.absent_peers().next().filter(|_| oldest.call.sequence().is_none());
+        Some(WatchedCall { peer: oldest.peer.or_else(absent), ..oldest })
     }
 
-    /// Waits on behalf of the group's current call. At its deadline, the oldest call says more about who is missing.
+    /// Waits on behalf of the group's current call. A timeout is reported for the oldest device call, which says more
+    /// about which rank is missing.
     pub fn wait(&self, context: &Context, is_done: impl FnMut() -> Result<bool>) -> Result<()> {
         let blame = || {
             let (oldest, stuck) = (self.oldest()?, context.clone_view());
@@ -98,25 +101,25 @@ impl Watch {
         context.waiter().until_device_or(is_done, blame)
     }
 
-    /// Whether these calls have finished, and every rank that has a part in them has made the same ones.
-    fn are_good(&self, calls: u64) -> Result<bool> {
+    /// Whether the first `calls` calls have finished, and every rank that has a part in them has made the same ones.
+    fn are_valid(&self, calls: u64) -> Result<bool> {
         let current = self.device.enter()?;
         let is_finished = current.beside_captures(|| self.retire(&current))? >= calls;
         let mut is_verified = false;
-        self.update_ledger(|ledger| {
-            is_verified = ledger.has_verified(calls);
-            !is_verified && ledger.hurry()
+        self.update_log(|log| {
+            is_verified = log.has_verified(calls);
+            !is_verified && log.request_verification()
         });
         Ok(is_finished && is_verified)
     }
 
     pub fn wait_for_calls(&self, context: &Context) -> Result<()> {
-        let made = self.made();
-        self.wait(context, || self.are_good(made))
+        let made = self.calls_made();
+        self.wait(context, || self.are_valid(made))
     }
 
-    /// A replay may be on any stream, so this starts to wait for the whole device, on a thread that can be left behind.
-    /// The function that it returns says whether that is over.
+    /// Starts to wait for graph replays, and returns a function that says whether they are over. A replay may be on any
+    /// stream, so the wait is for the whole device, on a thread that can be left behind.
     pub fn await_replays(&self) -> Result<impl FnMut() -> Result<bool>> {
         let (device, has_graphs) = (Arc::clone(&self.device), self.pending().has_graphs);
         let start = || process::spawn_quiet("anyccl-sync", move || device.enter()?.synchronize());
@@ -127,14 +130,15 @@ impl Watch {
         })
     }
 
-    /// Tells the other ranks of a failure, and then the program's handler. Whichever thread comes second waits for that.
+    /// Tells the other ranks of a failure, and then calls the program's handler. If a second thread gets here, it waits
+    /// until the handler has returned.
     #[cold]
     pub fn report(&self, context: &Context, error: &Error) {
         context.announce(error);
         let mut handler = lock(&self.handler);
         let is_own_doing = |error: &Error| error.kind() == ErrorKind::Aborted && error.peer() == Some(context.rank());
         if let Some((error, handler)) = self.check().err().filter(|error| !is_own_doing(error)).zip(handler.take()) {
-            // The handler may well end the process, which the others must not take for the cause.
+            // The handler may well end the process, which the other ranks must not take for the cause.
             context.await_failure_delivery();
             self.control.node.write_trace_after_failure();
             handler(&error);
@@ -143,16 +147,16 @@ impl Watch {
 }
 
 impl DeviceCalls for Watch {
-    fn made(&self) -> u64 {
+    fn calls_made(&self) -> u64 {
         self.pending().made
     }
 
     fn has_finished(&self, calls: u64) -> Result<bool> {
-        self.are_good(calls).map_err(|error| self.check().err().unwrap_or(error))
+        self.are_valid(calls).map_err(|error| self.check().err().unwrap_or(error))
     }
 
     fn check(&self) -> Result<()> {
-        let failure = self.failure().filter(|_| self.has_open_results(&self.pending()));
+        let failure = self.failure().filter(|_| self.has_unconfirmed_results(&self.pending()));
         failure.map_or(Ok(()), |error| Err(self.control.export(error).during("a call on the device has failed")))
     }
 
@@ -160,11 +164,12 @@ impl DeviceCalls for Watch {
         *lock(&self.handler) = Some(handler);
     }
 
-    /// The vendor wants no call outstanding. A collective will end, since all ranks have got past it, but a transfer or
-    /// a replay may be waiting for something that comes after the split.
+    /// `ncclCommSplit` needs no call to be outstanding. A collective will end, since all ranks have got past it, but a
+    /// transfer or a replay may be waiting for something that comes after the split.
     fn can_split(&self) -> bool {
         let is_idle = || self.device.enter().and_then(|current| current.beside_captures(|| self.retire(&current)));
-        // With this, an abort of either communicator would end the other's kernels, and nothing would show it.
+        // With shared resources, an abort of either communicator would end the other's kernels, and nothing would show
+        // it.
         let shares_abort = std::env::var("NCCL_COMM_SPLIT_SHARE_RESOURCES").is_ok_and(|value| value.trim() != "0");
         let finished = is_idle().unwrap_or(0);
         let pending = self.pending();
@@ -179,14 +184,14 @@ impl DeviceCalls for Watch {
         let (api, _current) = (self.handle.library.api, self.device.enter()?);
         let split = api.split.ok_or_else(|| error!(Backend, "the library cannot split"))?;
         let (color, key) = place.map_or((NO_COLOR, 0), |(color, key)| (color as c_int, key as c_int));
-        self.pending().open(&self.device, None, (context.snapshot(), None))?;
-        let turn = self.handle.turn(context)?;
+        self.pending().begin_enqueue(&self.device, None, (context.snapshot(), None))?;
+        let turn = self.handle.lock(context)?;
         let made =
-            &raw mut lock(&self.child).insert(Box::new(Unowned { comm: Comm::default(), abort: api.abort })).comm;
-        // SAFETY: the device is current, it is our turn, and no configuration means that of the parent. The box stays where it
-        // is until this has succeeded or the parent has been aborted.
+            &raw mut lock(&self.child).insert(Box::new(AbortOnDrop { comm: Comm::default(), abort: api.abort })).comm;
+        // SAFETY: the device is current, we hold the communicator's lock, and a null configuration means the parent's.
+        // The box stays where it is until the split has succeeded or the parent has been aborted.
         turn.finish(unsafe { split(turn.comm, color, key, made, std::ptr::null_mut()) }, context)?;
-        self.pending().close();
+        self.pending().end_enqueue();
         let child = lock(&self.child).take();
         child.map(|made| made as _).ok_or_else(|| error!(Aborted by context.rank(), "the communicator has ended"))
     }

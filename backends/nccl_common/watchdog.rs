@@ -1,46 +1,48 @@
-//! Times the calls that are on the device, and aborts the vendor's communicator when the job fails. Otherwise its
-//! kernels would wait for a dead rank for ever, and the program with them.
+//! The watchdog thread, which times the calls on the device and aborts the NCCL communicator when the job fails.
+//! Otherwise NCCL's kernels would wait for a dead rank for ever, and the program with them.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::closing::{self, Ending, Lifecycle, Stage};
-use super::compare::Ledger;
-use super::inspector::{Inspector, TICK};
+use super::closing::{self, CleanupGuard, Lifecycle, Stage};
+use super::compare::CallLog;
+use super::health_check::{CHECK_EVERY, HealthChecker};
 use super::watch::Watch;
 use crate::group::context::Context;
 use crate::platform::os::process;
 use crate::types::error::{Error, OrFail, Result};
 
-const IDLE_TICK: Duration = Duration::from_secs(1);
+/// The time between two rounds of checks while the communicator is not being used.
+const CHECK_IDLE_EVERY: Duration = Duration::from_secs(1);
 
-/// Returns when the communicator is dropped, or has been given up in good order for a `shrink`.
-fn watch_until_closed(inspector: &mut Inspector<'_>, lifecycle: &Lifecycle) -> Result<()> {
-    let (mut pause, mut made) = (TICK, 0);
-    while !lifecycle.sleep(pause) && !inspector.context.control().health.has_only_withdrawn() {
-        let is_busy = inspector.inspect()? || Ledger::has_news(&inspector.watch.comparer.ledger());
-        let mut pending = inspector.watch.pending();
+/// Runs the checks until one fails, the communicator is dropped, or a `shrink` has withdrawn it without a failure.
+fn watch_until_closed(checker: &mut HealthChecker<'_>, lifecycle: &Lifecycle) -> Result<()> {
+    let (mut pause, mut made) = (CHECK_EVERY, 0);
+    while !lifecycle.sleep(pause) && !checker.context.control().health.has_only_withdrawn() {
+        let is_busy = checker.check()? || CallLog::has_unreported(&checker.watch.comparer.log());
+        let mut pending = checker.watch.pending();
         let was_used = std::mem::replace(&mut made, pending.made) != made;
         pending.is_idle = !is_busy && !was_used && !pending.has_graphs;
-        pause = if pending.is_idle { IDLE_TICK } else { TICK };
+        pause = if pending.is_idle { CHECK_IDLE_EVERY } else { CHECK_EVERY };
     }
     Ok(())
 }
 
 fn run(watch: &Watch, context: Context, lifecycle: &Lifecycle) {
-    // The device stays current for as long as the vendor is being called.
+    // The device stays current for as long as this thread calls NCCL.
     let _current = watch.device.enter();
     let outcome = watch.device.enter().and_then(|current| {
         current.ignore_captures_on_this_thread()?;
-        let mut inspector = Inspector::new(watch, &context, current);
-        let watched = watch_until_closed(&mut inspector, lifecycle);
-        // A `shrink` may begin between that loop's two questions.
+        let mut checker = HealthChecker::new(watch, &context, current);
+        let watched = watch_until_closed(&mut checker, lifecycle);
+        // A `shrink` may begin between the loop's test for one and its checks, which then see it as a failure.
         watched.or_else(|error| if context.control().health.has_only_withdrawn() { Ok(()) } else { Err(error) })?;
-        closing::wind_down(&mut inspector)
+        closing::drain(&mut checker)
     });
-    closing::end(watch, context, lifecycle, outcome);
+    closing::destroy_or_abort(watch, context, lifecycle, outcome);
 }
 
+/// The caller's handle on the watchdog thread. Dropping it closes the communicator.
 pub(super) struct Watchdog {
     pub watch: Arc<Watch>,
     lifecycle: Arc<Lifecycle>,
@@ -59,22 +61,23 @@ impl Watchdog {
         Ok(Self { watch, lifecycle })
     }
 
-    /// To be called once the vendor's communicator exists.
-    pub fn ending(&self) -> Ending {
+    /// Registers the exit hook, and returns the guard that waits for NCCL's cleanup. Call it once the NCCL communicator
+    /// exists.
+    pub fn cleanup_guard(&self) -> CleanupGuard {
         closing::close_at_exit(&self.lifecycle);
-        Ending(Arc::clone(&self.lifecycle))
+        CleanupGuard(Arc::clone(&self.lifecycle))
     }
 
     pub fn wake(&self) {
         self.lifecycle.wake();
     }
 
-    /// For a failure that the caller has found.
+    /// Reports a failure that the caller has found, and has the thread abort the NCCL communicator.
     #[cold]
     pub fn fail(&self, context: &Context, error: &Error) {
         self.watch.report(context, error);
         self.wake();
-        // The vendor's thread could otherwise still launch the call, on buffers that the program has freed.
+        // Otherwise NCCL's own thread could still launch the call, on buffers that the program has freed.
         if self.watch.handle.library.is_non_blocking() {
             self.lifecycle.await_abort();
         }

@@ -34,7 +34,8 @@ pub struct Call<'a, 'b> {
     pub(crate) input_layout: Option<Layout<'a>>,
     pub(crate) output_layout: Option<Layout<'a>>,
     /// The checksum of the lengths given to [`coalesced`](Self::coalesced), or 0.
-    pub(crate) list: u32,
+    pub(crate) coalesced_checksum: u32,
+    /// The factor given to [`premultiplied`](Self::premultiplied).
     pub(crate) factor: Option<Region>,
     pub(crate) transfers: &'b mut [Transfer<'a>],
     pub(crate) timeout: Option<Duration>,
@@ -42,6 +43,7 @@ pub struct Call<'a, 'b> {
 }
 
 impl<'a, 'b> Call<'a, 'b> {
+    /// Makes a call with no buffers and no arguments.
     #[inline]
     pub(crate) fn bare(operation: Operation) -> Self {
         Self {
@@ -53,7 +55,7 @@ impl<'a, 'b> Call<'a, 'b> {
             root: None,
             input_layout: None,
             output_layout: None,
-            list: 0,
+            coalesced_checksum: 0,
             factor: None,
             transfers: &mut [],
             timeout: None,
@@ -179,14 +181,17 @@ impl<'a, 'b> Call<'a, 'b> {
     /// layout refuses a list, and so does a batch.
     #[inline]
     pub fn coalesced(self, lengths: &[usize]) -> Self {
-        let list = if lengths.len() > 1 { checksum(lengths.iter().map(|&length| length as u64)).max(1) } else { 0 };
-        Self { list, ..self }
+        let coalesced_checksum =
+            if lengths.len() > 1 { checksum(lengths.iter().map(|&length| length as u64)).max(1) } else { 0 };
+        Self { coalesced_checksum, ..self }
     }
 
-    /// Has a sum of floats first multiply this rank's input by `factor`, which is one element of the same type, in host
-    /// memory or in the same place. All ranks give a factor or none does, but each may give its own.
+    /// Makes a sum of floats first multiply this rank's input by `factor`. The factor is one element of the input's
+    /// type, in host memory or in the same place as the input. All ranks give a factor or none does, but each may give
+    /// its own.
     ///
-    /// This is for device memory on `nccl` and `rccl`, where it costs no pass over the data. Elsewhere it is `Unsupported`.
+    /// This is for device memory on `nccl` and `rccl`, where it costs no pass over the data. Elsewhere, and in a scan,
+    /// it is `Unsupported`.
     #[inline]
     pub fn premultiplied(self, factor: Buf<'a>) -> Self {
         Self { factor: Some(factor.region), ..self }
@@ -199,8 +204,8 @@ impl<'a, 'b> Call<'a, 'b> {
     }
 }
 
-/// For backends. Validation has put the call in one form: in place, the smaller buffer is the rank's own block of the
-/// larger; and a buffer or layout that this rank ignores is empty or `None`.
+/// These methods are for backends. Validation has normalised the call: in place, the smaller buffer is the rank's own
+/// block of the larger; and a buffer or layout that this rank ignores is empty or `None`.
 ///
 /// ```
 /// # use anyccl::{Call, Io, Layout, Operation, ReduceOp};
@@ -216,13 +221,13 @@ impl<'a> Call<'a, '_> {
         self.operation
     }
 
-    /// What a collective reads.
+    /// The buffer that a collective reads.
     pub fn input(&self) -> Buf<'_> {
         // SAFETY: the region is readable for 'a, and `output` cannot be called while this borrow lasts.
         unsafe { Buf::from_region(self.input) }
     }
 
-    /// What a collective writes.
+    /// The buffer that a collective writes.
     pub fn output(&mut self) -> BufMut<'_> {
         // SAFETY: the region is writable for 'a, and `input` cannot be called while this borrow lasts.
         unsafe { BufMut::from_region(self.output) }
@@ -259,7 +264,7 @@ impl<'a> Call<'a, '_> {
         self.transfers.first().map_or(self.input.place, |transfer| transfer.region.place)
     }
 
-    /// The same collective on other memory.
+    /// Returns the same collective with other buffers and layouts, for staging.
     pub(crate) fn with_buffers<'n>(
         &self,
         (input, output): (Region, Region),
@@ -269,7 +274,7 @@ impl<'a> Call<'a, '_> {
         Call { input, output, in_place, op, root, input_layout, output_layout, ..Call::bare(self.operation) }
     }
 
-    /// What to call this in a message.
+    /// The name of this call in messages. A batch of one is a `send` or a `recv`.
     #[inline]
     pub(crate) fn name(&self) -> &'static str {
         match &*self.transfers {

@@ -1,3 +1,5 @@
+//! The [`Communicator`] trait, and the steps that every call goes through before and after its backend.
+
 use crate::comm::call::Call;
 use crate::comm::channel::Channel;
 use crate::comm::group::Group;
@@ -22,7 +24,7 @@ use crate::types::transfer::Transfer;
 ///
 /// The examples here are for two ranks. `examples/` has a whole program for each operation.
 ///
-/// A backend writes [`group`](Self::group) and [`execute`](Self::execute), and leaves the rest as provided.
+/// A backend implements [`group`](Self::group) and [`execute`](Self::execute), and can leave the rest as provided.
 pub trait Communicator: Send {
     /// The ranks of this communicator.
     fn group(&self) -> &Group;
@@ -32,12 +34,12 @@ pub trait Communicator: Send {
     /// It may return `InvalidArgument` or `Unsupported` only before anything is sent.
     ///
     /// # Safety
-    /// `call` must come from the provided `run`, of this communicator or of one that wraps it and has its group. That
-    /// validates it, and stops after a failure.
+    /// `call` must come from the provided `run`, of this communicator or of one that wraps it and has its group. `run`
+    /// validates the call, and passes none on after a failure.
     unsafe fn execute(&mut self, call: Call<'_, '_>) -> Result<()>;
 
-    /// For backends: called when [`execute`](Self::execute) has panicked, before the program gets its buffers back. A
-    /// backend whose peers or hardware may still be using them has to stop that here.
+    /// For backends: called when [`execute`](Self::execute) has panicked, before the program gets its buffers back. If
+    /// peers or hardware may still be using those buffers, the backend has to stop them here.
     fn abandon(&mut self, _cause: &Error) {}
 
     /// Validates a call, carries it out, and poisons the communicator if it fails. A panic in the backend is such a
@@ -52,8 +54,8 @@ pub trait Communicator: Send {
 
     /// Makes calls in their order, and stops at the first that fails. None may use another's result.
     ///
-    /// NCCL and RCCL launch collectives on one stream as one group, which for many small buffers is much faster. All ranks
-    /// must put the same calls together.
+    /// NCCL and RCCL launch collectives that are on one stream as one group, which for many small buffers is much
+    /// faster. All ranks must put the same calls together.
     ///
     /// ```
     /// # use anyccl::{Call, Config, Io, ReduceOp};
@@ -69,7 +71,7 @@ pub trait Communicator: Send {
         calls.into_iter().try_for_each(|call| self.run(call))
     }
 
-    /// Stands in for a call whose arguments the program, or a binding, has found wrong before it could build a [`Call`].
+    /// Reports a call whose arguments the program, or a binding, has found wrong before it could build a [`Call`].
     ///
     /// A collective uses up its sequence number, as if [`run`](Self::run) had refused it, so ranks that did make it get
     /// a `Mismatch` instead of this rank's next call. Returns the `InvalidArgument` to report, or an earlier failure.
@@ -311,12 +313,13 @@ pub trait Communicator: Send {
         regroup::split(self.group(), color, key)
     }
 
-    /// Makes a communicator of the ranks that are left, after a failure or without one. This one is then used up.
+    /// Makes a communicator of the ranks that are left, after a failure or without one. This communicator takes no more
+    /// calls afterwards.
     ///
     /// All survivors call it, and get the same ranks in the same order, which [`Group::former_rank`] lists. Left out
-    /// are the ranks that are dead or have dropped this communicator, those in any survivor's `exclude`, and those
-    /// that do not call in time. A rank that is left out gets `Aborted`. Only a majority can leave out ranks that may
-    /// be alive, so a cut network never leaves two jobs running; the other side gets `Timeout`.
+    /// are the ranks that are dead or have dropped this communicator, those in any survivor's `exclude`, and those that
+    /// do not call in time. A rank that is left out gets `Aborted`. Only a majority can leave out ranks that may be
+    /// alive, so a network partition never leaves two jobs running; the other side gets `Timeout`.
     ///
     /// ```
     /// # use anyccl::*;
@@ -336,8 +339,8 @@ pub trait Communicator: Send {
         regroup::shrink(self, exclude)
     }
 
-    /// For backends: hands out the means to post transfers, for a [`Worker`](crate::Worker). Until that is dropped, the
-    /// communicator may refuse batches.
+    /// For backends: hands out the channel through which a [`Worker`](crate::Worker) posts transfers. Until the channel
+    /// is dropped, the communicator may refuse batches.
     fn channel(&mut self) -> Result<Box<dyn Channel>> {
         Err(error!(Unsupported, "{} cannot post transfers; use batch", self.group().backend()))
     }
@@ -349,27 +352,29 @@ impl std::fmt::Debug for dyn Communicator + '_ {
     }
 }
 
-/// Runs a backend's code. Unwinding out of it would leave the other ranks waiting, and still using the caller's buffers.
+/// Runs a backend's code, and turns its panic into an error. Unwinding through a call would leave the other ranks
+/// waiting, and still using the caller's buffers.
 #[inline(always)]
 pub(crate) fn guarded<C: Communicator + ?Sized>(comm: &mut C, body: impl FnOnce(&mut C) -> Result<()>) -> Result<()> {
-    catch_panic(|| body(comm)).unwrap_or_else(|error| Err(give_up(comm, error)))
+    catch_panic(|| body(comm)).unwrap_or_else(|error| Err(abandon_after_panic(comm, error)))
 }
 
 #[cold]
-fn give_up(comm: &mut (impl Communicator + ?Sized), panic: Error) -> Error {
+fn abandon_after_panic(comm: &mut (impl Communicator + ?Sized), panic: Error) -> Error {
     let error = panic.with_peer(comm.rank());
-    // The others have to hear the reason before they see this rank's links go.
+    // The other ranks have to hear the reason before they see this rank's links close.
     comm.group().context.announce(&error);
     comm.abandon(&error);
     error
 }
 
-/// Everything that happens before a backend sees a call.
+/// Does everything that comes before a backend sees a call: checks that the communicator is usable, validates the call,
+/// numbers it and records it.
 pub(crate) fn admit(group: &Group, call: &mut Call<'_, '_>) -> Result<()> {
     group.context.check_usable()?;
     let (rank, name) = (group.rank(), call.name());
     match validate(call, rank, group.size()) {
-        // No other backend knows of a factor, and so none could refuse it.
+        // Only `nccl` and `rccl` look at a factor. Any other backend would ignore it, so it is refused here.
         Ok(_) if call.factor.is_some() && (call.place().is_host() || group.device().calls().is_none()) => {
             return Err(refuse(
                 group,
@@ -388,7 +393,7 @@ pub(crate) fn admit(group: &Group, call: &mut Call<'_, '_>) -> Result<()> {
     Ok(())
 }
 
-/// Whether the peers of this call may have finished it, and gone, before this rank starts.
+/// Whether this rank sends nothing in the call. Its peers may then have finished the call, and left, before it starts.
 #[inline]
 fn only_receives(call: &Call<'_, '_>, rank: usize, ranks: usize) -> bool {
     match call.operation.flow() {
@@ -398,6 +403,7 @@ fn only_receives(call: &Call<'_, '_>, rank: usize, ranks: usize) -> bool {
     }
 }
 
+/// Makes `call` the context's current call, and enters it in the flight recorder.
 #[inline(always)]
 fn begin(group: &Group, call: &Call<'_, '_>, name: &'static str, collective: Option<Signature>) {
     let (subject, bytes) = match (group.context.begin(name, collective, call.timeout), call.operation) {
@@ -408,6 +414,7 @@ fn begin(group: &Group, call: &Call<'_, '_>, name: &'static str, collective: Opt
     group.context.control().recorder.begin(subject, bytes);
 }
 
+/// Records a refused call. A collective still uses up its sequence number.
 #[cold]
 fn refuse(group: &Group, call: &Call<'_, '_>, refusal: Error) -> Error {
     begin(group, call, call.name(), call.operation.is_collective().then(|| Signature::default().refused()));

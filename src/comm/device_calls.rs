@@ -1,4 +1,4 @@
-//! Calls that go on after they have returned, as those of NCCL and RCCL do.
+//! The hooks for device calls that are still running when they return, as those of NCCL and RCCL are.
 
 use std::any::Any;
 use std::fmt;
@@ -10,21 +10,27 @@ use crate::platform::sync::lock;
 use crate::types::error::{Error, Result};
 
 pub(crate) type FailureHandler = Box<dyn FnOnce(&Error) + Send>;
-/// What a backend makes in a `split`, for its own `connect` of the new group.
+/// The NCCL or RCCL communicator that a `split` has made, on its way to the backend's `connect` for the new group.
 pub(crate) type Inherited = Box<dyn Any + Send>;
 
-/// The backend's side of a [`DeviceMonitor`], and of splitting the vendor's communicator.
+/// What the `nccl` and `rccl` backends implement for a [`DeviceMonitor`] and for `split`.
 pub(crate) trait DeviceCalls: Send + Sync {
-    fn made(&self) -> u64;
+    /// How many device calls this rank has made.
+    fn calls_made(&self) -> u64;
+    /// Whether the first `calls` device calls have finished, and their results are valid.
     fn has_finished(&self, calls: u64) -> Result<bool>;
+    /// See [`DeviceMonitor::check`].
     fn check(&self) -> Result<()>;
+    /// See [`DeviceMonitor::on_failure`].
     fn on_failure(&self, handler: FailureHandler);
+    /// Whether this rank can use `ncclCommSplit` at the moment.
     fn can_split(&self) -> bool;
-    /// All ranks call it if all can. `place` is this rank's color and key, if it is in a new group.
+    /// Splits the NCCL or RCCL communicator. All ranks call this if [`can_split`](Self::can_split) is true on all.
+    /// `place` is this rank's color and key, if it is in a new group.
     fn split(&self, context: &Context, place: Option<(usize, usize)>) -> Result<Inherited>;
 }
 
-/// What a vendor's backend leaves with a group, for the monitor and for `split`.
+/// The hooks that the `nccl` or `rccl` backend has registered with a group. Other backends leave this empty.
 #[derive(Default)]
 pub(crate) struct DeviceState {
     calls: OnceLock<Weak<dyn DeviceCalls>>,
@@ -32,7 +38,8 @@ pub(crate) struct DeviceState {
 }
 
 /// Follows a communicator's calls on the device from any thread, without waiting. This is for frameworks, which cannot
-/// have their users call [`synchronize`](crate::Communicator::synchronize). See [`Group::device_monitor`](crate::Group::device_monitor).
+/// have their users call [`synchronize`](crate::Communicator::synchronize). See
+/// [`Group::device_monitor`](crate::Group::device_monitor).
 #[derive(Clone)]
 pub struct DeviceMonitor {
     calls: Arc<dyn DeviceCalls>,
@@ -44,24 +51,26 @@ impl DeviceMonitor {
         Self { calls, birth }
     }
 
-    /// A mark for the device calls that have been made so far.
+    /// Returns a mark that stands for the device calls made so far, for [`has_finished`](Self::has_finished).
     pub fn mark(&self) -> Result<u64> {
-        check_process(self.birth).map(|()| self.calls.made())
+        check_process(self.birth).map(|()| self.calls.calls_made())
     }
 
-    /// Whether the calls up to `mark` have finished and their results count. It does not cover a graph's replays.
+    /// Whether the calls up to `mark` have finished and their results are valid. It does not cover a graph's replays.
     pub fn has_finished(&self, mark: u64) -> Result<bool> {
         check_process(self.birth).and_then(|()| self.calls.has_finished(mark))
     }
 
-    /// Fails if the communicator has failed while some result on the device was still open, and so may be garbage.
+    /// Fails if the communicator has failed while some result on the device was still unconfirmed, and so may be
+    /// garbage.
     #[inline]
     pub fn check(&self) -> Result<()> {
         if self.birth.is_here() { self.calls.check() } else { Ok(()) }
     }
 
-    /// Has `handler` called when [`check`](Self::check) begins to fail, unless that is by this rank's own abort or drop.
-    /// It runs on any thread, before this rank lets its streams go on, and may end the process. It replaces an earlier one.
+    /// Sets a handler that is called when [`check`](Self::check) begins to fail, unless the cause is this rank's own
+    /// abort or drop. The handler runs on any thread, before this rank lets its streams go on, and may end the process.
+    /// It replaces an earlier one.
     pub fn on_failure(&self, handler: impl FnOnce(&Error) + Send + 'static) {
         if self.birth.is_here() {
             self.calls.on_failure(Box::new(handler));

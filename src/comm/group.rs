@@ -12,7 +12,7 @@ use super::tuning::{self, TuningCache};
 use crate::group::context::{Context, Waiter};
 use crate::types::error::{Result, error};
 
-/// Connects a backend for a group, whose ranks all call it together. Every group of a job has the same one.
+/// Connects a backend for a group, whose ranks all call it together. Every group of a job uses the same connector.
 pub(crate) type Connector = dyn Fn(&Group) -> Result<Box<dyn Communicator>> + Send + Sync;
 
 /// The ranks of a communicator. A backend gets one at connect, and keeps it for as long as it lives.
@@ -21,7 +21,7 @@ pub struct Group {
     shared: Arc<Shared>,
 }
 
-/// What a group has only once, however many threads and backends have a view of it.
+/// The state that all views of one group share, whichever threads and backends hold them.
 struct Shared {
     connector: Arc<Connector>,
     tuning_cache: Arc<TuningCache>,
@@ -53,18 +53,19 @@ impl Group {
         self.context.host_of(rank)
     }
 
-    /// What `rank` was in the communicator that this one was split or shrunk from, or `None` if there is no such rank.
+    /// The number that `rank` had in the communicator that this one was split or shrunk from, or `None` if there is no
+    /// such rank.
     pub fn former_rank(&self, rank: usize) -> Option<usize> {
         self.context.control().membership.former_ranks.get(rank).copied()
     }
 
-    /// What `rank` was at [`connect`](crate::connect), or `None` if there is no such rank.
+    /// The number that `rank` had at [`connect`](crate::connect), or `None` if there is no such rank.
     pub fn job_rank(&self, rank: usize) -> Option<usize> {
         self.context.job_rank(rank)
     }
 
     /// Writes this rank's last calls, in all its groups, to the folder that `trace_dir` names. Returns the file's path.
-    /// A failure does the same by itself.
+    /// A failure writes the same file without being asked.
     pub fn write_trace(&self) -> Result<PathBuf> {
         self.context.check_process().and_then(|()| self.context.control().node.write_trace())
     }
@@ -77,7 +78,8 @@ impl Group {
         tuning::write(self.tuning_cache(), folder.ok_or_else(|| error!(InvalidArgument, "profile_dir is not set"))?)
     }
 
-    /// For backends: the way to wait during the current call. Make one for each call, as it holds the deadline.
+    /// For backends: returns the means to wait during the current call. Make one for each call, as it holds the
+    /// deadline.
     #[inline]
     pub fn waiter(&self) -> Waiter<'_> {
         self.context.waiter()
@@ -88,14 +90,15 @@ impl Group {
         self.context.exchange(bytes)
     }
 
-    /// `None` unless the backend is `nccl` or `rccl`. On the others, a call's failure is found before the call returns.
+    /// Returns a monitor of this group's device calls, if the backend is `nccl` or `rccl`. Other backends need none,
+    /// since they find a call's failure before the call returns.
     pub fn device_monitor(&self) -> Option<DeviceMonitor> {
         self.device().calls().map(|calls| DeviceMonitor::new(calls, self.context.birth()))
     }
 }
 
 impl Group {
-    /// A group that has yet to connect a backend.
+    /// Makes a group that has yet to connect a backend.
     pub(crate) fn new(context: Context, connector: Arc<Connector>) -> Self {
         let shared = Shared {
             connector,
@@ -111,12 +114,12 @@ impl Group {
         Self { context, shared: Arc::clone(&self.shared) }
     }
 
-    /// A second view of the same group, for another thread or backend.
+    /// Returns a second view of the same group, for another thread or backend.
     pub(crate) fn clone_view(&self) -> Self {
         self.with_context(self.context.clone_view())
     }
 
-    /// A view whose messages name this backend.
+    /// Returns a view of the same group whose messages give `name` as the backend.
     pub(crate) fn for_backend(&self, name: &str) -> Self {
         self.with_context(self.context.for_backend(name))
     }

@@ -14,8 +14,6 @@ pub(crate) mod communicator;
 #[cfg_attr(not(nccl_common), expect(dead_code))]
 pub(crate) mod device_calls;
 pub(crate) mod group;
-#[cfg(device)]
-pub(crate) mod lengths;
 pub(crate) mod pattern;
 pub(crate) mod regroup;
 pub(crate) mod shared;

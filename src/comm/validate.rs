@@ -1,4 +1,4 @@
-//! The one place that checks a call's arguments. Backends trust what it passes.
+//! The one place that checks a call's arguments. Backends trust every call that gets through.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -32,8 +32,8 @@ impl Call<'_, '_> {
 /// Checks a call and puts it in the form that backends expect. Returns a collective's signature.
 #[inline]
 pub(crate) fn validate(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result<Option<Signature>> {
-    if call.list != 0 {
-        check_list(call.operation)?;
+    if call.coalesced_checksum != 0 {
+        check_coalesced(call.operation)?;
     }
     call.factor.as_ref().map_or(Ok(()), |factor| check_factor(call, factor))?;
     match call.operation {
@@ -43,9 +43,10 @@ pub(crate) fn validate(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Res
     }
 }
 
-/// The signature has one field for the root, the layout's counts and the list's lengths.
+/// Checks that `operation` may be coalesced. The signature has only one field for a root, a layout's counts or a list's
+/// lengths, so a call can have only one of them.
 #[cold]
-fn check_list(operation: Operation) -> Result<()> {
+fn check_coalesced(operation: Operation) -> Result<()> {
     let (shape, has_root) = (operation.shape(), operation.flow().has_root());
     require!(
         shape != Shape::NoBuffers && !has_root && shape.lengths().is_none_or(|lengths| lengths == Lengths::Equal),
@@ -80,6 +81,7 @@ fn check_collective(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result
     }
     let is_root = call.root.is_none_or(|root| root == rank);
     let Call { operation, input, output, input_layout, output_layout, in_place, .. } = call;
+    // Out of place, a buffer that this rank ignores may be anything, so it is replaced before it can be checked.
     let nothing_like = |region: &Region| Region { len: 0, ..*region };
     let has_result = !operation.flow().sources(rank, size, call.root.unwrap_or(0)).is_empty();
     if !*in_place && !has_result {
@@ -102,8 +104,8 @@ fn check_collective(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result
 
     let caller = Caller { rank, size, is_root, in_place: *in_place };
     let count = match operation.shape() {
-        Shape::Gathers(_) => caller.check_family(("output", output, output_layout), ("input", input))?,
-        Shape::Scatters(_) => caller.check_family(("input", input, input_layout), ("output", output))?,
+        Shape::Gathers(_) => caller.check_gather_or_scatter(("output", output, output_layout), ("input", input))?,
+        Shape::Scatters(_) => caller.check_gather_or_scatter(("input", input, input_layout), ("output", output))?,
         Shape::Exchanges(Lengths::Common | Lengths::Private) => {
             check_all_to_all_v((input, *input_layout), (output, *output_layout), rank, size)?;
             0
@@ -118,7 +120,7 @@ fn check_collective(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result
             if shape.has_blocks().0 {
                 require!(len % size == 0, "the input has {len} elements; expected a multiple of the {size} ranks");
             }
-            check_apart(input, output, input.ptr == output.ptr)?;
+            check_disjoint(input, output, input.ptr == output.ptr)?;
             len
         }
     };
@@ -127,7 +129,7 @@ fn check_collective(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result
     let (count, detail) = match input_layout.or(*output_layout) {
         _ if operation.is_irregular() => (0, call.root.unwrap_or(0) as u32),
         Some(Layout { counts, .. }) => (count, signature::checksum(counts.iter().map(|&count| count as u64))),
-        None => (count, call.root.map_or(call.list, |root| root as u32)),
+        None => (count, call.root.map_or(call.coalesced_checksum, |root| root as u32)),
     };
     Ok(Signature::new(*operation, declared, call.op, count, detail).on_device(!place.is_host()))
 }
@@ -154,7 +156,7 @@ fn check_region(region: &Region, name: &str) -> Result<()> {
 }
 
 #[inline(always)]
-fn check_apart(input: &Region, output: &Region, as_if_in_place: bool) -> Result<()> {
+fn check_disjoint(input: &Region, output: &Region, as_if_in_place: bool) -> Result<()> {
     require!(
         as_if_in_place || !input.overlaps(output),
         "the input and the output overlap; expected them apart, or in place"
@@ -162,6 +164,7 @@ fn check_apart(input: &Region, output: &Region, as_if_in_place: bool) -> Result<
     Ok(())
 }
 
+/// The rank that is making a collective, and how it makes it.
 #[derive(Clone, Copy)]
 struct Caller {
     rank: usize,
@@ -171,10 +174,11 @@ struct Caller {
 }
 
 impl Caller {
-    /// The gather and scatter family: one buffer has a block for every rank, and the other is this rank's block.
-    /// Returns the count that all ranks share: that of one block, or with a layout, of all.
+    /// Checks a gather or a scatter of any kind: the buffer `full` has a block for every rank, and `part` is this
+    /// rank's block. Returns the count that all ranks share, which is that of one block, or with a layout, the sum of
+    /// all.
     #[inline(always)]
-    fn check_family(
+    fn check_gather_or_scatter(
         self,
         (full_name, full, layout): (&str, &mut Region, &mut Option<Layout<'_>>),
         (part_name, part): (&str, &mut Region),
@@ -213,7 +217,7 @@ impl Caller {
             own.len()
         );
         if is_root {
-            check_apart(full, part, part.ptr == full.part(own).ptr)?;
+            check_disjoint(full, part, part.ptr == full.part(own).ptr)?;
         } else {
             (full.len, *layout) = (0, None);
         }
@@ -277,7 +281,7 @@ fn check_all_to_all_v(
     check_layout(recv, Some(output.len), "output", true, size)?;
     let (sent, expected) = (send.counts[rank], recv.counts[rank]);
     require!(sent == expected, "this rank receives {expected} elements from itself; expected {sent}, as it sends");
-    check_apart(input, output, input.ptr == output.ptr)?;
+    check_disjoint(input, output, input.ptr == output.ptr)?;
     let same = |(a, b): (Range<usize>, Range<usize>)| a == b || (a.is_empty() && b.is_empty());
     require!(
         !input.overlaps(output) || send.blocks().zip(recv.blocks()).all(same),
@@ -320,15 +324,17 @@ fn check_batch(transfers: &mut [Transfer<'_>], rank: usize, size: usize) -> Resu
             require!(ours == theirs, "a {this} self has {}; expected {}, like its {other}", list(ours), list(theirs));
         }
     }
-    require!(!fills_what_another_uses(transfers), "a buffer that is filled overlaps another; expected them apart");
+    require!(!has_overlapping_receive(transfers), "a buffer that is filled overlaps another; expected them apart");
     Ok(())
 }
 
-/// Rust's borrows rule this out, but those of other languages do not.
-fn fills_what_another_uses(transfers: &[Transfer<'_>]) -> bool {
-    /// Up to here, comparing every pair is faster than sorting.
+/// Whether the buffer of a receive overlaps that of any other transfer. Rust's borrow rules prevent that, but callers
+/// in other languages and raw buffers can do it.
+fn has_overlapping_receive(transfers: &[Transfer<'_>]) -> bool {
+    /// Up to this many transfers, comparing every pair is faster than sorting.
     const FEW: usize = 8;
-    // The start, the end and whether it is filled. The list is kept so that a warm call allocates nothing.
+    // Each entry has a buffer's start and end, and whether it is received into. The list is kept so that a warm call
+    // allocates nothing.
     thread_local!(static EXTENTS: Cell<Vec<(usize, usize, bool)>> = const { Cell::new(Vec::new()) });
 
     if transfers.len() <= FEW {
@@ -338,14 +344,14 @@ fn fills_what_another_uses(transfers: &[Transfer<'_>]) -> bool {
     let extent = |Transfer { region, is_send, .. }: &Transfer<'_>| {
         (region.ptr.addr(), region.ptr.addr().saturating_add(region.bytes()), !is_send)
     };
-    // A destructor may make a call after this thread's variables have gone.
+    // A destructor may make a call after this thread's thread-local variables have been destroyed.
     let mut extents = EXTENTS.try_with(Cell::take).unwrap_or_default();
     extents.extend(transfers.iter().map(extent).filter(|(start, end, _)| start < end));
     extents.sort_unstable();
-    let (mut used_to, mut filled_to) = (0, 0);
-    let clashes = extents.drain(..).any(|(start, end, is_filled)| {
-        let clashes = start < if is_filled { used_to } else { filled_to };
-        (used_to, filled_to) = (used_to.max(end), if is_filled { end } else { filled_to });
+    let (mut used_to, mut received_to) = (0, 0);
+    let clashes = extents.drain(..).any(|(start, end, is_receive)| {
+        let clashes = start < if is_receive { used_to } else { received_to };
+        (used_to, received_to) = (used_to.max(end), if is_receive { end } else { received_to });
         clashes
     });
     let _ = EXTENTS.try_with(|kept| kept.set(extents));

@@ -23,13 +23,14 @@ impl Stream {
         Ok(Self(Arc::new(Device::open(config)?.stream()?)))
     }
 
-    /// For raw buffers, and for launching your own work on this stream.
+    /// The place of memory that is used on this stream. It is for raw buffers, and for launching your own work on the
+    /// stream.
     pub fn place(&self) -> Place {
         Place::new(Some(self.0.device().runtime.kind), self.0.handle().0)
     }
 
     fn wait(&self) -> Result<()> {
-        // SAFETY: the stream is alive.
+        // SAFETY: `self` keeps the stream alive.
         self.0
             .device()
             .enter()?
@@ -43,8 +44,8 @@ impl fmt::Debug for Stream {
     }
 }
 
-/// Elements in a GPU's memory. All work on a buffer is on its stream, and it waits for that work before it is read,
-/// dropped or moved to another stream.
+/// Elements in a GPU's memory. All work on a buffer is on its stream, and the buffer waits for that work before it is
+/// read, dropped or moved to another stream.
 ///
 /// ```no_run
 /// use anyccl::{Config, DeviceBuffer, ReduceOp, Stream};
@@ -71,10 +72,10 @@ impl<T: Element> DeviceBuffer<T> {
         let bytes = bytes.ok_or_else(|| error!(InvalidArgument, "{len} elements are more than memory can hold"))?;
         let device = stream.0.device();
         let buffer = Self { memory: device.allocate(bytes)?, len, stream: stream.clone(), _elements: PhantomData };
-        // SAFETY: the memory is the buffer's, which waits for the stream before freeing it.
+        // SAFETY: the memory belongs to the buffer, which waits for the stream before freeing it.
         let clear =
             |api: &super::sys::Driver| unsafe { (api.fill)(buffer.memory.handle(), 0, bytes, stream.0.handle()) };
-        device.enter()?.copying(buffer.span(), "clear device memory", clear)?;
+        device.enter()?.call_unless_empty(buffer.span(), "clear device memory", clear)?;
         Ok(buffer)
     }
 
@@ -99,7 +100,8 @@ impl<T: Element> DeviceBuffer<T> {
     pub fn copy_from_slice(&mut self, elements: &[T]) -> Result<()> {
         let (given, len) = (elements.len(), self.len);
         require!(given == len, "the slice has {given} elements; expected {len}, like the buffer");
-        // SAFETY: both are this long, and the slice is borrowed until the stream is done with it.
+        // SAFETY: the slice and the buffer are equally long, and the slice is borrowed until the stream is done with
+        // it.
         unsafe { self.memory.device().enter()?.upload(self.span(), elements.as_ptr().cast(), self.stream.0.handle()) }?;
         self.stream.wait()
     }
@@ -107,7 +109,8 @@ impl<T: Element> DeviceBuffer<T> {
     /// Waits for the work that is pending, and copies the elements to the host.
     pub fn to_vec(&self) -> Result<Vec<T>> {
         let mut elements = vec![T::default(); self.len];
-        // SAFETY: both are this long, any bits are a valid element, and the stream is done before the vector moves.
+        // SAFETY: the vector and the buffer are equally long, any bits are a valid element, and the stream is done
+        // before the vector is returned.
         unsafe {
             self.memory.device().enter()?.download(elements.as_mut_ptr().cast(), self.span(), self.stream.0.handle())
         }?;
@@ -126,13 +129,14 @@ impl<T: Element> DeviceBuffer<T> {
 
     /// Some or all of the elements, for a call to read on this buffer's stream.
     pub fn buf(&self, elements: impl RangeBounds<usize>) -> Result<Buf<'_>> {
-        // SAFETY: later writes are ordered on the same stream, and the memory is freed only after that has drained.
+        // SAFETY: later writes are ordered on the same stream, and the memory is freed only after the stream has
+        // drained.
         self.region(elements).map(|region| unsafe { Buf::from_region(region) })
     }
 
     /// Some or all of the elements, for a call to write on this buffer's stream.
     pub fn buf_mut(&mut self, elements: impl RangeBounds<usize>) -> Result<BufMut<'_>> {
-        // SAFETY: as above.
+        // SAFETY: later uses are ordered on the same stream, and the memory is freed only after the stream has drained.
         self.region(elements).map(|region| unsafe { BufMut::from_region(region) })
     }
 
@@ -163,7 +167,7 @@ impl<T: Element> DeviceBuffer<T> {
 
 impl<T> Drop for DeviceBuffer<T> {
     fn drop(&mut self) {
-        // If this fails the device has faulted, and runs nothing any more.
+        // If this wait fails the device has faulted, and so runs nothing that could use the memory.
         let _ = self.stream.wait();
     }
 }

@@ -1,17 +1,17 @@
-//! Work on a device, which has to be the thread's current one.
+//! Copies, events and queries on a device, all of which need it to be the thread's current device.
 
 use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::resources::{Event, Recording};
+use super::resources::{Event, PreparedRecord};
 use super::runtime::{Device, Flavour};
 use super::sys::{Address, CaptureMode, CaptureStatus, Context, Driver, Status, StreamHandle};
 use crate::comm::blocks::Span;
 use crate::types::error::Result;
 
-/// Proof that a device is current. Dropping it gives the thread back the one that it had.
+/// A guard that proves that a device is current. Dropping it restores the thread's previous device.
 pub(crate) struct Current<'a> {
     device: &'a Device,
     previous: Option<(Context, c_int)>,
@@ -19,6 +19,7 @@ pub(crate) struct Current<'a> {
 }
 
 impl Device {
+    /// Makes this device current on the calling thread until the guard is dropped.
     #[inline]
     pub fn enter(&self) -> Result<Current<'_>> {
         let (ours, mut theirs) = ((self.context, self.index as c_int), (self.context, self.index as c_int));
@@ -54,7 +55,7 @@ impl Drop for Current<'_> {
     }
 }
 
-/// The unsafe methods all need the same: a live stream, and memory that stays valid until the stream has used it.
+/// Every unsafe method here needs a live stream, and memory that stays valid until the stream has used it.
 impl Current<'_> {
     /// Makes a call of the runtime, and says what was attempted if it fails.
     #[inline]
@@ -63,56 +64,67 @@ impl Current<'_> {
     }
 
     pub unsafe fn upload(&self, to: Span, from: *const u8, stream: StreamHandle) -> Result<()> {
-        // SAFETY: the caller's promise.
-        self.copying(to, "copy to the device", |api| unsafe {
+        // SAFETY: the caller promises that the stream is live, and that both ranges stay valid until it has copied
+        // them.
+        self.call_unless_empty(to, "copy to the device", |api| unsafe {
             (api.upload)(Address(to.ptr.cast()), from.cast(), to.len, stream)
         })
     }
 
     pub unsafe fn download(&self, to: *mut u8, from: Span, stream: StreamHandle) -> Result<()> {
-        // SAFETY: the caller's promise.
-        self.copying(from, "copy from the device", |api| unsafe {
+        // SAFETY: the caller promises that the stream is live, and that both ranges stay valid until it has copied
+        // them.
+        self.call_unless_empty(from, "copy from the device", |api| unsafe {
             (api.download)(to.cast(), Address(from.ptr.cast()), from.len, stream)
         })
     }
 
-    /// Does nothing if the two addresses are the same.
+    /// Enqueues a copy within the device. Does nothing if the two addresses are the same.
     pub unsafe fn copy(&self, to: Span, from: *const u8, stream: StreamHandle) -> Result<()> {
         let (target, source) = (Address(to.ptr.cast()), Address(from.cast_mut().cast()));
         let span = if target == source { to.window(0, 0) } else { to };
-        // SAFETY: the caller's promise.
-        self.copying(span, "copy on the device", |api| unsafe { (api.copy)(target, source, to.len, stream) })
+        // SAFETY: the caller promises that the stream is live, and that both ranges stay valid until it has copied
+        // them.
+        self.call_unless_empty(span, "copy on the device", |api| unsafe { (api.copy)(target, source, to.len, stream) })
     }
 
-    /// An empty buffer may have any address, which the runtime would refuse.
-    pub(super) fn copying(&self, span: Span, attempt: &str, call: impl FnOnce(&Driver) -> Status) -> Result<()> {
+    /// Makes a call of the runtime unless `span` is empty. An empty buffer may have any address, which the runtime
+    /// would refuse.
+    pub(super) fn call_unless_empty(
+        &self,
+        span: Span,
+        attempt: &str,
+        call: impl FnOnce(&Driver) -> Status,
+    ) -> Result<()> {
         if span.len == 0 { Ok(()) } else { self.call(attempt, call) }
     }
 
     #[inline]
     pub unsafe fn is_capturing(&self, stream: StreamHandle) -> Result<bool> {
         let mut status = CaptureStatus::NONE;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the stream is live, and the call writes one value.
         self.call("use the stream", |api| unsafe { (api.is_capturing)(stream, &mut status) })?;
         Ok(status != CaptureStatus::NONE)
     }
 
     #[inline]
     pub unsafe fn record(&self, event: &Event, stream: StreamHandle) -> Result<()> {
-        // SAFETY: the caller's promise, and the event is borrowed.
-        unsafe { self.make_recording(event.recording_on(stream)) }
+        // SAFETY: the caller promises that the stream is live, and the event is borrowed.
+        unsafe { self.record_prepared(event.prepare_record(stream)) }
     }
 
-    /// The event must be alive too.
+    /// Records an event that [`Event::prepare_record`] has prepared. The event must still be alive, as well as the
+    /// stream.
     #[inline]
-    pub unsafe fn make_recording(&self, Recording(event, stream): Recording) -> Result<()> {
-        // SAFETY: the caller's promise.
+    pub unsafe fn record_prepared(&self, PreparedRecord(event, stream): PreparedRecord) -> Result<()> {
+        // SAFETY: the caller promises that the event and the stream are live.
         self.call("record an event on the stream", |api| unsafe { (api.record)(event, stream) })
     }
 
-    /// Whether [`has_passed`](Self::has_passed) cannot tell until a capture has ended. When HIP is asked about an event,
-    /// it ends a capture on the event's stream, in any mode and however long before the event was recorded.
-    pub fn is_hidden(&self, event: &Event) -> bool {
+    /// Whether a graph capture keeps [`is_complete`](Self::is_complete) from querying the event. When HIP is asked
+    /// about an event, it ends a capture on the event's stream, in any capture mode and however long ago the event was
+    /// recorded.
+    pub fn is_masked_by_capture(&self, event: &Event) -> bool {
         let (runtime, mut capture) = (&self.device.runtime, CaptureStatus::NONE);
         if matches!(runtime.flavour, Flavour::Hip(_))
             && event.is_pending.load(Relaxed)
@@ -125,11 +137,11 @@ impl Current<'_> {
         capture != CaptureStatus::NONE
     }
 
-    /// Whether the stream is known to have passed the event's last recording, if it has one. Once it has, the runtime is
-    /// not asked again, since HIP would read a stream that may be gone by then.
+    /// Whether the event is known to be complete, as one that was never recorded is. Once it is, the runtime is not
+    /// asked again, since HIP would read a stream that may be gone by then.
     #[inline]
-    pub fn has_passed(&self, event: &Event) -> Result<bool> {
-        if event.is_pending.load(Relaxed) && !self.is_hidden(event) {
+    pub fn is_complete(&self, event: &Event) -> Result<bool> {
+        if event.is_pending.load(Relaxed) && !self.is_masked_by_capture(event) {
             // SAFETY: the event is alive.
             match unsafe { (self.device.runtime.api.query)(event.handle()) } {
                 Status::NOT_READY | Status::CAPTURED_EVENT => return Ok(false),
@@ -140,21 +152,23 @@ impl Current<'_> {
         Ok(!event.is_pending.load(Relaxed))
     }
 
-    /// For two timed events that were recorded in this order on one stream. `None` until it has passed both.
+    /// Returns the time between two timed events that were recorded in this order on one stream, or `None` until both
+    /// are complete.
     pub fn time_between(&self, start: &Event, end: &Event) -> Result<Option<Duration>> {
-        if !self.has_passed(end)? {
+        if !self.is_complete(end)? {
             return Ok(None);
         }
         let mut millis = 0.0;
-        // SAFETY: the events are alive, and it writes one number.
+        // SAFETY: the events are alive, and the call writes one number.
         self.call("read a time", |api| unsafe { (api.elapsed)(&mut millis, start.handle(), end.handle()) })?;
         Ok(Some(Duration::try_from_secs_f32(millis / 1e3).unwrap_or_default()))
     }
 
-    /// Blocks until all streams of the device are idle, which the runtime cannot tell while one is capturing.
+    /// Blocks until all streams of the device are idle. The runtime refuses while a stream is capturing, so this
+    /// retries until the capture has ended.
     pub fn synchronize(&self) -> Result<()> {
         loop {
-            // SAFETY: it takes no arguments.
+            // SAFETY: the call takes no arguments.
             match unsafe { (self.device.runtime.api.synchronize)() } {
                 Status::CAPTURE_UNSUPPORTED => std::thread::sleep(Duration::from_millis(10)),
                 status => return self.device.runtime.check(status, "finish the device's work"),
@@ -162,19 +176,21 @@ impl Current<'_> {
         }
     }
 
-    /// For our own threads. Otherwise their queries would invalidate a graph that the program is capturing.
+    /// Puts one of the library's own threads in the relaxed capture mode for good. Otherwise its queries would
+    /// invalidate a graph that the program is capturing.
     pub fn ignore_captures_on_this_thread(&self) -> Result<()> {
         self.swap_capture_mode(CaptureMode::RELAXED).map(drop)
     }
 
-    /// The same for a moment, on a thread of the program's.
+    /// Runs `queries` in the relaxed capture mode, so that they invalidate no graph that is being captured. It is for
+    /// the program's threads, whose mode it restores.
     pub fn beside_captures<T>(&self, queries: impl FnOnce() -> Result<T>) -> Result<T> {
         let (theirs, outcome) = (self.swap_capture_mode(CaptureMode::RELAXED)?, queries());
         self.swap_capture_mode(theirs).and(outcome)
     }
 
     fn swap_capture_mode(&self, mut mode: CaptureMode) -> Result<CaptureMode> {
-        // SAFETY: it swaps one value.
+        // SAFETY: the call reads and writes only `mode`.
         self.call("set the capture mode", |api| unsafe { (api.swap_capture_mode)(&mut mode) }).map(|()| mode)
     }
 }

@@ -3,7 +3,7 @@
 
 typedef unsigned long long u64;
 
-// In the order of `ReduceOp`.
+// These are in the order of `ReduceOp`.
 enum Op { Sum, Prod, Min, Max, Avg, BitAnd, BitOr, BitXor };
 
 // Term i is `own` if i is `own_position`, and otherwise `others + i * stride`. Mirrors `Arguments` in kernels.rs.
@@ -60,7 +60,7 @@ struct Float {
   typedef T Stored;
   typedef T Wide;
   static __device__ T load(T value, Op) { return value; }
-  // NaN wins, and -0 is less than +0.
+  // Returns the lesser value. NaN wins, and -0 is less than +0.
   static __device__ T least(T a, T b) {
     return same_bits<T>(same_bits<Bits>(a < b ? a : b) | same_bits<Bits>(b < a ? b : a));
   }

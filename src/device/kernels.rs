@@ -52,11 +52,12 @@ pub(crate) struct Kernels {
     device: Arc<Device>,
     api: CudaOnly,
     module: Module,
-    /// By type.
+    /// The kernel for each element type, in the order of `DType`.
     functions: Vec<Function>,
 }
 
-/// Machine code, because PTX from a new NVRTC does not load on an old driver. Compiling takes a second or so.
+/// Compiles the kernels, once for each architecture, since that takes a second or so. The result is machine code,
+/// because PTX from a new NVRTC does not load on an old driver.
 fn machine_code(config: &Config, architecture: String) -> Result<Vec<u8>> {
     static COMPILED: Mutex<Vec<(String, Vec<u8>)>> = Mutex::new(Vec::new());
     let mut compiled = lock(&COMPILED);
@@ -75,7 +76,7 @@ impl Kernels {
         };
         let (current, mut version, mut module) = (device.enter()?, [0; 2], Module::default());
         for (part, attribute) in version.iter_mut().zip([Attribute::MAJOR, Attribute::MINOR]) {
-            // SAFETY: it writes one integer.
+            // SAFETY: the call writes one integer.
             current.call("get the device's architecture", |_| unsafe {
                 (api.attribute)(part, attribute, device.handle)
             })?;
@@ -108,8 +109,9 @@ impl Kernels {
         let mut arguments = Arguments::new(to, terms, dtype, op, divisor);
         let blocks = (arguments.count as usize).div_ceil(THREADS).min(MAX_BLOCKS) as c_uint;
         let (function, mut parameters) = (self.functions[dtype as usize], [(&raw mut arguments).cast()]);
-        // SAFETY: the kernel takes one `Arguments`, which the launch copies. The rest is the caller's promise.
-        current.copying(to, "launch a kernel", |_| unsafe {
+        // SAFETY: the kernel takes one `Arguments`, which the launch copies. The caller promises that the memory is
+        // valid.
+        current.call_unless_empty(to, "launch a kernel", |_| unsafe {
             (self.api.launch)(
                 function,
                 blocks,
@@ -149,7 +151,7 @@ mod tests {
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     }
 
-    /// Any bits at all, so as floats they include NaNs, infinities and subnormals.
+    /// Returns pseudo-random bits, which as floats include NaNs, infinities and subnormals.
     fn noise(words: usize) -> Vec<u64> {
         let half = |at: u64, which| u64::from(crate::types::signature::checksum([at, which]));
         (0..words as u64).map(|at| half(at, 1) << 32 | half(at, 2)).collect()
@@ -177,7 +179,8 @@ mod tests {
         assert!(nvrtc::compile(&config, "not C++", "sm_90").unwrap_err().to_string().contains("fold.cu(1)"));
     }
 
-    /// That wheel has no RUNPATH to find its builtins by. The test runs itself again, so that no other NVRTC is loaded.
+    /// The CUDA 13 wheel has no RUNPATH by which NVRTC could find its builtins. The test runs itself again in a new
+    /// process, so that no other NVRTC is loaded.
     #[test]
     #[ignore = "needs prepare_third_party.sh"]
     fn the_nvrtc_wheel_of_cuda_13_compiles_them() {
@@ -231,8 +234,8 @@ mod tests {
         let (device, stream) = (Device::open(&config).unwrap(), Stream::new(&config).unwrap());
         let (kernels, current) = (Kernels::load(&device, &config).unwrap(), device.enter().unwrap());
         let on = (&current, StreamHandle(stream.place().stream()));
-        // Elements, terms, the position of the own term, and whether the result replaces that term. The last has more
-        // elements than the grid has threads.
+        // Each case has the elements, the terms, the position of the own term, and whether the result replaces that
+        // term. The case that is chained on has more elements than the grid has threads.
         let cases = [(0, 2, 0, false), (1, 1, 0, false), (50_001, 2, 1, true), (50_001, 7, 3, false)];
         for (count, ranks, own_position, in_place) in cases.into_iter().chain([(MAX_BLOCKS * THREADS + 9, 2, 0, true)])
         {

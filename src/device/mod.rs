@@ -16,21 +16,21 @@ mod sys;
 
 pub use self::buffer::{DeviceBuffer, Stream};
 pub(crate) use self::current::Current;
-pub(crate) use self::resources::{Allocation, Event, OwnedStream, Recording};
+pub(crate) use self::resources::{Allocation, Event, OwnedStream, PreparedRecord};
 pub(crate) use self::runtime::Device;
 pub(crate) use self::sys::StreamHandle;
 use crate::types::buffer::Place;
 use crate::types::error::{Result, error};
 
 impl StreamHandle {
-    /// Whether the handle means another stream on each thread.
+    /// Whether the handle names a different stream on each thread.
     pub fn is_per_thread(self) -> bool {
         Place::cuda(self.0).is_per_thread_stream()
     }
 }
 
 impl Device {
-    /// The stream of a call, if its buffers are this kind of device's.
+    /// Returns the stream of `place`, or `Unsupported` if the place is on another kind of device than this one.
     #[inline]
     pub fn stream_of(&self, place: Place) -> Result<StreamHandle> {
         if place.device() != Some(self.runtime.kind) {

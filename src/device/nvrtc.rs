@@ -50,10 +50,11 @@ function_table! {
     }
 }
 
-/// Gives machine code for an architecture like `sm_90`, and PTX for one like `compute_90`.
+/// Compiles `source`: to machine code for an architecture like `sm_90`, and to PTX for one like `compute_90`.
 pub(super) fn compile(config: &Config, source: &str, architecture: &str) -> Result<Vec<u8>> {
     let (library, api) = NVRTC.load(&config.libraries, Nvrtc::load)?;
-    // NVRTC asks for this one by its bare name, and neither the DLL nor CUDA 13's wheel looks in its own folder.
+    // NVRTC loads its builtins by their bare file name, and neither the DLL nor CUDA 13's wheel looks in its own
+    // folder.
     library.load_neighbours(&format!("{}nvrtc-builtins", std::env::consts::DLL_PREFIX));
     let text = |text: String| CString::new(text).or_fail("compile the kernels");
     let (source, target) = (text(source.into())?, text(format!("--gpu-architecture={architecture}"))?);

@@ -1,4 +1,4 @@
-//! What a device hands out, given back on drop.
+//! A device's memory, streams and events, each of which is released when it is dropped.
 
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
@@ -10,10 +10,11 @@ use crate::platform::sync::lock;
 use crate::types::device_kind::DeviceKind;
 use crate::types::error::Result;
 
+/// A handle that the runtime has made on a device. It keeps the device open.
 pub(crate) struct Owned<H: Copy> {
     device: Arc<Device>,
     handle: H,
-    /// Needs the handle to be live and no longer in use.
+    /// The function that frees the handle, which must be live and no longer in use.
     release: unsafe fn(&Device, &Driver, H) -> Status,
 }
 
@@ -23,12 +24,14 @@ pub(crate) type Allocation = Owned<Address>;
 
 pub(crate) struct Event {
     owned: Owned<EventHandle>,
-    /// The stream that it was last recorded on, and whether that has yet to be seen past it.
+    /// The stream that the event was last recorded on.
     pub(super) stream: AtomicPtr<c_void>,
+    /// Whether the event has been recorded and not yet been seen to complete.
     pub(super) is_pending: AtomicBool,
 }
 
-pub(crate) struct Recording(pub(super) EventHandle, pub(super) StreamHandle);
+/// An event and the stream to record it on, for [`Current::record_prepared`](super::Current::record_prepared).
+pub(crate) struct PreparedRecord(pub(super) EventHandle, pub(super) StreamHandle);
 
 impl Event {
     #[inline]
@@ -40,16 +43,17 @@ impl Event {
         &self.owned.device
     }
 
-    /// Notes that it is about to be recorded on `stream`, which can then be done without borrowing it.
+    /// Notes that the event is about to be recorded on `stream`. The recording can then be made without borrowing the
+    /// event, and so without holding its owner's lock.
     #[inline]
-    pub fn recording_on(&self, stream: StreamHandle) -> Recording {
+    pub fn prepare_record(&self, stream: StreamHandle) -> PreparedRecord {
         self.stream.store(stream.0, Ordering::Relaxed);
         self.is_pending.store(true, Ordering::Relaxed);
-        Recording(self.handle(), stream)
+        PreparedRecord(self.handle(), stream)
     }
 
-    /// For one whose stream has passed a later event.
-    pub fn note_passed(&self) {
+    /// Marks the event as complete without a query. A later event on the same stream must be known to be complete.
+    pub fn mark_complete(&self) {
         self.is_pending.store(false, Ordering::Relaxed);
     }
 }
@@ -86,7 +90,8 @@ impl<H: Copy> Drop for Owned<H> {
     }
 }
 
-// In each of these, the first call writes one handle, and the second gets that handle back.
+// SAFETY: in each method here, the function that creates writes one handle, and the function that releases gets that
+// handle back.
 #[allow(clippy::undocumented_unsafe_blocks, reason = "the comment above is for all of them")]
 impl Device {
     pub fn event(self: &Arc<Self>) -> Result<Event> {
@@ -105,7 +110,8 @@ impl Device {
     }
 
     pub fn stream(self: &Arc<Self>) -> Result<OwnedStream> {
-        // HIP reads an event's stream whenever it is asked about the event, so its streams are used again, not destroyed.
+        // HIP reads an event's stream whenever the event is queried, so its streams are kept for reuse and never
+        // destroyed.
         static SPARE: Mutex<Vec<((DeviceKind, usize), StreamHandle)>> = Mutex::new(Vec::new());
         let is_own = |spare: &mut (_, _)| spare.0 == (self.runtime.kind, self.index);
         let spare = lock(&SPARE).extract_if(.., is_own).next();

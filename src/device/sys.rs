@@ -137,7 +137,7 @@ mod tests {
     #[test]
     #[ignore = "needs g++ and prepare_third_party.sh on Debian 12"]
     fn matches_the_debian_hip_header() {
-        // Without the C++ overloads, so that each name is one function.
+        // The C++ overloads are turned off, so that each name is one function.
         let includes =
             "#define __HIP_PLATFORM_AMD__\n#define __HIP_DISABLE_CPP_FUNCTIONS__\n#include <hip/hip_runtime_api.h>";
         let mut check = HeaderCheck::new(includes, &["hip"]);

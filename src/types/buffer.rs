@@ -17,9 +17,9 @@ pub struct Place {
     stream: *mut c_void,
 }
 
-// SAFETY: the stream is an opaque handle, which the vendors allow any thread to use.
+// SAFETY: the stream is an opaque handle, which CUDA and HIP allow any thread to use.
 unsafe impl Send for Place {}
-// SAFETY: as above.
+// SAFETY: a place is never changed, and its stream is only handed to the runtime.
 unsafe impl Sync for Place {}
 
 impl Place {
@@ -54,7 +54,8 @@ impl Place {
         self.device.is_none()
     }
 
-    /// Whether the stream is `cudaStreamPerThread` or `hipStreamPerThread`, which on another thread is another stream.
+    /// Whether the stream is `cudaStreamPerThread` or `hipStreamPerThread`, which name a different stream on each
+    /// thread.
     pub(crate) fn is_per_thread_stream(self) -> bool {
         self.stream.addr() == 2
     }
@@ -74,7 +75,7 @@ impl fmt::Debug for Place {
     }
 }
 
-/// A buffer without its borrow. Whatever holds one also carries the lifetime.
+/// A buffer without its borrow. Any type that holds a region also carries the borrow's lifetime.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Region {
     pub ptr: *mut u8,
@@ -87,7 +88,7 @@ pub(crate) struct Region {
 
 // SAFETY: a region stands for a slice of plain numbers, and its holder's lifetime gives the usual borrow rules.
 unsafe impl Send for Region {}
-// SAFETY: as above.
+// SAFETY: sharing a region shares only an address, which takes `unsafe` to use.
 unsafe impl Sync for Region {}
 
 impl Region {
@@ -98,7 +99,7 @@ impl Region {
         Self { ptr, len, dtype, declared: TypeCode::of(dtype), place }
     }
 
-    /// The type and the count, as the caller knows them.
+    /// Returns the type and the count in the caller's terms, which ranks compare and messages show.
     pub fn contents(&self) -> Contents {
         Contents { declared: self.declared, elements: self.len as u64 }
     }
@@ -108,6 +109,7 @@ impl Region {
         self.len.saturating_mul(self.dtype.size())
     }
 
+    /// Returns the region that holds just these elements. The range is not checked.
     #[inline]
     pub fn part(&self, elements: Range<usize>) -> Self {
         Self { ptr: self.ptr.wrapping_add(elements.start * self.dtype.size()), len: elements.len(), ..*self }
@@ -126,7 +128,7 @@ impl Region {
     }
 }
 
-/// What the two ends of a transfer have to agree on. It displays as `f32, count 3`.
+/// The type and count of a message, which the two ends of a transfer have to agree on. It displays as `f32, count 3`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Contents {
     pub declared: TypeCode,
@@ -186,8 +188,8 @@ macro_rules! shared_methods {
             self.region.dtype
         }
 
-        /// Says what the elements stand for. Ranks that disagree on that get a `Mismatch`, and a reduction follows
-        /// that type's rules. A call refuses elements that cannot [hold](LogicalType::dtype) it.
+        /// Sets the logical type that the elements stand for. Ranks that disagree on it get a `Mismatch`, and a
+        /// reduction follows its rules. A call is refused if the elements cannot [hold](LogicalType::dtype) that type.
         #[inline]
         #[must_use]
         pub fn with_logical_type(mut self, logical: LogicalType) -> Self {
@@ -195,7 +197,7 @@ macro_rules! shared_methods {
             self
         }
 
-        /// What the elements stand for, if the caller has said. A backend compares this too when it matches transfers.
+        /// The logical type, if the caller has set one. A backend has to compare it too when it matches transfers.
         pub fn logical_type(&self) -> Option<LogicalType> {
             self.region.declared.logical()
         }
@@ -219,12 +221,12 @@ impl<'a> Buf<'a> {
     /// Describes `len` elements at `ptr`.
     ///
     /// # Safety
-    /// The memory must be in `place`, initialised, and left unchanged by anything but the call for `'a`. For device
-    /// memory that lasts until the stream has run the call, and the stream must be valid for as long. On ROCm the
-    /// stream must be valid until `synchronize` has returned, or the communicator has been dropped.
+    /// The memory must be in `place`, initialised, and left unchanged by anything but the call for `'a`. Device memory
+    /// must stay so until the stream has run the call, and the stream must be valid for as long. On ROCm the stream
+    /// must be valid until `synchronize` has returned, or the communicator has been dropped.
     #[inline]
     pub unsafe fn from_raw(ptr: *const c_void, len: usize, dtype: DType, place: Place) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the memory stays readable for 'a.
         unsafe { Self::from_region(Region::new(ptr.cast_mut().cast(), len, dtype, place)) }
     }
 
@@ -253,12 +255,12 @@ impl<'a> BufMut<'a> {
     /// Describes `len` elements at `ptr`.
     ///
     /// # Safety
-    /// The memory must be in `place`, initialised, writable, and used by nothing but the call for `'a`. For device
-    /// memory that lasts until the stream has run the call, and the stream must be valid for as long. On ROCm the
-    /// stream must be valid until `synchronize` has returned, or the communicator has been dropped.
+    /// The memory must be in `place`, initialised, writable, and used by nothing but the call for `'a`. Device memory
+    /// must stay so until the stream has run the call, and the stream must be valid for as long. On ROCm the stream
+    /// must be valid until `synchronize` has returned, or the communicator has been dropped.
     #[inline]
     pub unsafe fn from_raw(ptr: *mut c_void, len: usize, dtype: DType, place: Place) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises exclusive access to the memory for 'a.
         unsafe { Self::from_region(Region::new(ptr.cast(), len, dtype, place)) }
     }
 
@@ -293,8 +295,8 @@ impl<'a> Io<'a> {
         Self::from_bufs(Buf::new(input), BufMut::new(output))
     }
 
-    /// Reads and writes one buffer. The gather and scatter family takes the full buffer, and uses the rank's own
-    /// block of it as the smaller side.
+    /// Reads and writes one buffer. For a gather or a scatter of any kind, pass the full buffer: the rank's own block
+    /// of it serves as the other buffer.
     #[inline]
     pub fn in_place<T: Element>(buffer: &'a mut [T]) -> Self {
         BufMut::new(buffer).into()
@@ -308,7 +310,7 @@ impl<'a> Io<'a> {
     }
 }
 
-/// In place, as [`Io::in_place`].
+/// Makes a call in place, as [`Io::in_place`] does.
 impl<'a> From<BufMut<'a>> for Io<'a> {
     #[inline]
     fn from(buffer: BufMut<'a>) -> Self {

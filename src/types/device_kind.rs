@@ -6,18 +6,19 @@ pub(crate) enum DeviceKind {
     Rocm,
 }
 
+/// What differs between CUDA and ROCm, outside of their runtimes' functions.
 pub(crate) struct DeviceProperties {
     /// The value of the `device` setting, which is also the name of the Cargo feature.
     pub name: &'static str,
-    /// What messages call it.
+    /// The name that messages use for this kind of device.
     pub title: &'static str,
     pub is_compiled_in: bool,
-    /// The backend that wraps the vendor's own collective library.
+    /// The name of the backend that wraps the vendor's collective library, NCCL or RCCL.
     pub backend: &'static str,
-    /// Whether that library numbers its algorithms as our tuner plugin does.
+    /// Whether the vendor's collective library numbers its algorithms as our tuner plugin does.
     pub has_tuner_plugin: bool,
-    /// Whether the runtime reads an event's stream whenever it is asked about the event. A stream then has to outlive
-    /// its events, and to mean the same on every thread.
+    /// Whether the runtime reads an event's stream whenever the event is queried. A stream then has to outlive its
+    /// events, and its handle has to name the same stream on every thread.
     pub events_read_their_stream: bool,
 }
 

@@ -86,7 +86,7 @@ pub enum ReduceOp {
     Min,
     /// The greatest value. On host backends NaN wins, and +0 is greater than -0.
     Max,
-    /// The mean. That of integers never wraps, and is truncated towards zero; NCCL and RCCL refuse it.
+    /// The mean. A mean of integers never wraps, and is truncated towards zero; NCCL and RCCL refuse it.
     Avg,
     /// Bitwise and, for integers.
     BitAnd,

@@ -1,4 +1,4 @@
-//! Types that Rust lacks and other languages have. They travel as a [`DType`], and ranks still have to agree on them.
+//! Types that Rust lacks and other languages have. They are sent as a [`DType`], but ranks still have to agree on them.
 
 use std::fmt;
 
@@ -6,7 +6,8 @@ use crate::types::dtype::{DType, ReduceOp};
 use crate::types::error::{Result, error};
 use crate::types::names::publish_names;
 
-/// What a buffer's elements stand for, where that is no [`DType`]. See [`Buf::with_logical_type`](crate::Buf::with_logical_type).
+/// What a buffer's elements stand for, when no [`DType`] says it. See
+/// [`Buf::with_logical_type`](crate::Buf::with_logical_type).
 ///
 /// The 8-bit floats have DLPack's names, and can be moved but not reduced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::VariantArray, strum::VariantNames)]
@@ -52,7 +53,7 @@ pub enum LogicalType {
 
 publish_names!(LogicalType);
 
-/// Logical types of one family are held and reduced alike.
+/// A class of logical types that are stored and reduced in the same way.
 #[derive(Clone, Copy)]
 enum Family {
     Bool,
@@ -78,7 +79,7 @@ impl LogicalType {
         }
     }
 
-    /// The type of the elements that hold it.
+    /// The type of the elements in which a value of this type is stored.
     pub const fn dtype(self) -> DType {
         match self.family() {
             Family::Complex(part) => part,
@@ -86,7 +87,7 @@ impl LogicalType {
         }
     }
 
-    /// How many of those elements make one value. Lengths and layouts count the elements.
+    /// How many elements make one value of this type. Lengths and layouts count elements, not values.
     pub const fn width(self) -> usize {
         match self.family() {
             Family::Complex(_) => 2,
@@ -94,7 +95,7 @@ impl LogicalType {
         }
     }
 
-    /// The reduction of the elements that does `op` to the values.
+    /// Returns the reduction that, applied to the stored elements, has the effect of `op` on the values.
     pub(crate) fn lower(self, op: ReduceOp) -> Result<ReduceOp> {
         use ReduceOp::*;
         let cannot = |what: &str| Err(error!(InvalidArgument, "{op} cannot reduce {what}"));
@@ -131,12 +132,12 @@ impl TypeCode {
         LogicalType::ALL.get(usize::from(self.0.checked_sub(FIRST_LOGICAL)?)).copied()
     }
 
-    /// `None` for a code that stands for no type, as one from the network may.
+    /// The type of the stored elements. It is `None` for a code that names no type, which may come from the network.
     pub fn dtype(self) -> Option<DType> {
         self.logical().map(LogicalType::dtype).or(DType::ALL.get(usize::from(self.0)).copied())
     }
 
-    /// The count that the caller knows, which for complex numbers is half that of the elements.
+    /// Converts a count of elements to a count of values, which for complex numbers is half as many.
     pub fn values_in(self, elements: u64) -> u64 {
         elements / self.logical().map_or(1, LogicalType::width) as u64
     }

@@ -1,4 +1,4 @@
-//! The vocabulary of every other layer. Nothing here does input or output.
+//! The types that every other layer uses. Nothing here does input or output.
 //!
 //! [`Buf`](buffer::Buf) and [`Io`](buffer::Io) describe a caller's memory, [`Operation`](operation::Operation) says
 //! what each kind of call does, and a [`Signature`](signature::Signature) is what ranks compare to find a mismatch.

@@ -1,4 +1,4 @@
-//! Reads and shows the names of enum values, which `strum` derives.
+//! Parses and displays the names of enum values, which `strum` derives.
 
 use strum::{VariantArray, VariantNames};
 

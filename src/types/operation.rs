@@ -9,7 +9,7 @@ use crate::types::names::publish_names;
 #[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum Operation {
-    /// Also `send` and `recv`, which are batches of one.
+    /// [`batch`](crate::Communicator::batch), and also `send` and `recv`, which are batches of one.
     Batch,
     /// [`barrier`](crate::Communicator::barrier).
     Barrier,
@@ -41,9 +41,9 @@ pub enum Operation {
     AllToAllV,
     /// [`synchronize`](crate::Communicator::synchronize).
     Synchronize,
-    /// The library carries this out itself, so no backend sees it.
+    /// [`split`](crate::Communicator::split). The library carries it out itself, so no backend sees it.
     Split,
-    /// [`SharedBuffer::new`](crate::SharedBuffer::new), which no backend sees either.
+    /// [`SharedBuffer::new`](crate::SharedBuffer::new). The library carries it out itself, so no backend sees it.
     SharedBuffer,
     /// [`scan`](crate::Communicator::scan).
     Scan,
@@ -65,10 +65,13 @@ pub(crate) struct Properties {
 /// Which ranks' inputs reach which ranks' outputs.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Flow {
-    /// The operation is no collective: a rank makes it alone, or with the peers that it names.
+    /// The operation is not a collective: a rank makes it alone, or with the peers that it names.
     Alone,
+    /// Every rank's input reaches every rank.
     All,
+    /// Only the root has an input, which reaches every rank.
     FromRoot,
+    /// Every rank's input reaches the root, and only the root has an output.
     ToRoot,
     /// A rank gets the inputs of the lower ranks, and its own.
     InclusivePrefix,
@@ -81,23 +84,24 @@ pub(crate) enum Flow {
 pub(crate) enum Shape {
     /// The operation has no input and no output.
     NoBuffers,
-    /// Neither has blocks, and both are equally long.
+    /// Neither buffer has blocks, and the two are equally long.
     Whole,
     /// The output has a block from each rank.
     Gathers(Lengths),
     /// The input has a block for each rank.
     Scatters(Lengths),
-    /// Both have blocks.
+    /// The input has a block for each rank, and the output has a block from each rank.
     Exchanges(Lengths),
 }
 
 /// How the lengths of the blocks are given.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Lengths {
+    /// All blocks have the same length, which follows from that of the buffer.
     Equal,
-    /// By a layout whose counts are the same on all ranks.
+    /// A layout gives the lengths, and its counts are the same on all ranks.
     Common,
-    /// By a layout, and a rank knows only the lengths of its own messages.
+    /// A layout gives the lengths, and a rank knows only those of the blocks that it sends and receives.
     Private,
 }
 
@@ -130,7 +134,7 @@ impl Operation {
         Properties { flow, shape, reduces }
     }
 
-    /// A load from a table, since every call asks several times and a `match` may become a jump.
+    /// Looks the properties up in a table, since every call asks several times and a `match` may compile to a jump.
     #[inline]
     pub(crate) const fn properties(self) -> Properties {
         const TABLE: [Properties; Operation::ALL.len()] = {
@@ -144,7 +148,7 @@ impl Operation {
         TABLE[self as usize]
     }
 
-    /// Whether it combines the ranks' inputs, and so takes a [`ReduceOp`](crate::ReduceOp).
+    /// Whether the operation combines the ranks' inputs, and so takes a [`ReduceOp`](crate::ReduceOp).
     #[inline]
     pub const fn reduces(self) -> bool {
         self.properties().reduces
@@ -182,7 +186,8 @@ impl Operation {
         has_one_layout && !self.flow().has_root()
     }
 
-    /// Whether it has a single result, all ranks' whole inputs combined. Each rank can then work out a part of that.
+    /// Whether the operation has a single result, which combines all ranks' whole inputs. Each rank can then compute a
+    /// part of that result.
     #[inline]
     pub(crate) fn has_one_reduced_result(self) -> bool {
         let Properties { flow, shape, reduces } = self.properties();
@@ -199,7 +204,7 @@ impl Flow {
         }
     }
 
-    /// The ranks whose inputs go into the output of `rank`. They may include that rank.
+    /// The ranks whose inputs go into the output of `rank`. They may include `rank` itself.
     #[inline]
     pub fn sources(self, rank: usize, ranks: usize, root: usize) -> Range<usize> {
         match self {
@@ -212,7 +217,7 @@ impl Flow {
         }
     }
 
-    /// The ranks whose outputs the input of `rank` goes into. They may include that rank.
+    /// The ranks whose outputs the input of `rank` goes into. They may include `rank` itself.
     #[inline]
     pub fn destinations(self, rank: usize, ranks: usize, root: usize) -> Range<usize> {
         match self {
@@ -225,7 +230,8 @@ impl Flow {
         }
     }
 
-    /// How many ranks, from rank 0 on, a reduction on `rank` combines. That may be on behalf of the root.
+    /// How many ranks, from rank 0 on, a reduction on `rank` combines. A rank that reduces a part on behalf of the root
+    /// combines as many as the root would.
     #[inline]
     pub fn terms(self, rank: usize, ranks: usize) -> usize {
         self.sources(rank, ranks, rank).end
@@ -233,7 +239,7 @@ impl Flow {
 }
 
 impl Shape {
-    /// `None` if no buffer has blocks.
+    /// How the lengths of the blocks are given, or `None` if no buffer has blocks.
     #[inline]
     pub fn lengths(self) -> Option<Lengths> {
         match self {

@@ -1,4 +1,4 @@
-//! What ranks must agree on about a collective, packed small enough to ride in every message header.
+//! What ranks must agree on about a collective, packed small enough to go in every message header.
 
 use std::fmt;
 
@@ -8,7 +8,8 @@ use crate::types::dtype::ReduceOp;
 use crate::types::logical_type::TypeCode;
 use crate::types::operation::{Lengths, Operation, Shape};
 
-/// Three words: sequence number, operation, type and reduce op; the count; root and lineage.
+/// One collective call, in three words. The first has the sequence number, the operation, the type and the reduce op.
+/// The second is the count. The third has the root, or a checksum in its place, and the lineage.
 ///
 /// The lineage is a running hash of all earlier signatures. It exposes a mismatch in which every rank only sent, such
 /// as two roots of one broadcast, at the next call.
@@ -27,8 +28,8 @@ const _: () = assert!(Operation::ALL.len() <= 1 << TYPE_SHIFT && ReduceOp::ALL.l
 const _: () = assert!(SEQUENCE_BITS + OP_SHIFT + OP_BITS <= ON_DEVICE.ilog2());
 
 impl Signature {
-    /// `detail` is the root, or a checksum of the counts where all ranks have the same ones, or that of the lengths of
-    /// a coalesced list.
+    /// Makes a signature with no sequence number yet. `detail` is the root if there is one. Otherwise it is a checksum
+    /// of the layout's counts, where all ranks have the same ones, or of the lengths of a coalesced list.
     #[inline]
     pub fn new(
         operation: Operation,
@@ -42,18 +43,21 @@ impl Signature {
         Self([kinds << SEQUENCE_BITS, count as u64, detail.into()])
     }
 
-    /// Device memory takes another route than host memory, so ranks have to agree on that too.
+    /// Records whether the buffers are on a device. Ranks have to agree on that, since device memory takes another
+    /// route than host memory.
     #[inline]
     pub fn on_device(self, is_on_device: bool) -> Self {
         Self([self.0[0] | if is_on_device { ON_DEVICE } else { 0 }, self.0[1], self.0[2]])
     }
 
-    /// What takes this call's place once it has been turned down. All refusals are alike.
+    /// Returns the signature that replaces this one once its call has been refused. It keeps only the sequence number
+    /// and the lineage, so that all refusals of a call compare equal.
     pub fn refused(self) -> Self {
         Self([REFUSED | self.sequence(), 0, self.0[2] >> 32 << 32])
     }
 
-    /// Places this call right after `previous`. The first call follows the default signature and is number 1.
+    /// Gives this call the sequence number and lineage that follow `previous`. The first call follows the default
+    /// signature and is number 1.
     #[inline]
     pub fn after(self, previous: Self) -> Self {
         let [kinds, count, detail] = self.0;
@@ -67,12 +71,12 @@ impl Signature {
         self.0[0] % (1 << SEQUENCE_BITS)
     }
 
-    /// Whether the two describe the same call, whatever came before it.
+    /// Whether the two signatures describe the same call, ignoring their lineage.
     pub fn same_arguments(self, other: Self) -> bool {
         self.0[..2] == other.0[..2] && self.0[2] as u32 == other.0[2] as u32
     }
 
-    /// `None` for a call that was refused.
+    /// The call's operation, or `None` if the call was refused.
     pub fn operation(self) -> Option<Operation> {
         Operation::ALL.get(self.field(0, TYPE_SHIFT)).copied().filter(|_| self.0[0] & REFUSED == 0)
     }
@@ -82,7 +86,7 @@ impl Signature {
         (self.0[2] >> 32) as u32
     }
 
-    /// What the call has besides its operation and its number, if anything.
+    /// Describes the call's arguments for a message. Returns `None` for a call that has no buffers or was refused.
     pub fn arguments(self) -> Option<String> {
         let operation = self.operation().filter(|operation| operation.shape() != Shape::NoBuffers)?;
         let dtype = TypeCode(self.field(TYPE_SHIFT, TypeCode::BITS) as u8);
@@ -106,6 +110,7 @@ impl Signature {
     }
 }
 
+/// A fast hash for telling calls apart. It is not cryptographic.
 #[inline]
 pub(crate) fn checksum(words: impl IntoIterator<Item = u64>) -> u32 {
     let mix = |hash: u64, word: u64| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);

@@ -1,3 +1,5 @@
+//! The sends and receives that a batch is made of.
+
 use std::marker::PhantomData;
 
 use crate::types::buffer::{Buf, BufMut, Region};
@@ -16,7 +18,7 @@ pub struct Transfer<'a> {
 }
 
 impl<'a> Transfer<'a> {
-    /// The key of messages that carry a collective, which no tag can have.
+    /// The key of messages that carry part of a collective. It lies above every tag.
     pub(crate) const COLLECTIVE_KEY: u64 = 1 << 32;
 
     #[inline]
@@ -24,13 +26,15 @@ impl<'a> Transfer<'a> {
         Self { region, is_send, peer, key: 0, source: None, borrow: PhantomData }
     }
 
+    /// Copies the transfer without its lifetime, for handing it to another thread.
+    ///
     /// # Safety
     /// The copy must be out of use before the borrow of the buffer ends.
     pub(crate) unsafe fn detached(&self) -> Transfer<'static> {
         Transfer { key: self.key, ..Transfer::new(self.region, self.is_send, self.peer) }
     }
 
-    /// Part of a collective.
+    /// Makes a transfer that carries `len` bytes of a collective.
     ///
     /// # Safety
     /// The bytes must be host memory that stays valid for as long as the transfer is in use.
@@ -70,14 +74,15 @@ impl<'a> Transfer<'a> {
     }
 }
 
-/// For backends.
+/// These methods are for backends.
 impl Transfer<'_> {
     /// The other rank, or `None` for [`recv_any`](Self::recv_any).
     pub fn peer(&self) -> Option<usize> {
         self.peer
     }
 
-    /// What a send and a receive must share to match: the tag, or a value above `u32::MAX` for the library's own.
+    /// The value that a send and a receive must share to match. It is the tag, or above `u32::MAX` for the library's
+    /// own messages.
     pub fn key(&self) -> u64 {
         self.key
     }
@@ -100,7 +105,7 @@ impl Transfer<'_> {
     }
 }
 
-/// The transfer that matches the one at `index`, which is between this rank and itself.
+/// Given the `index` of a transfer between this rank and itself, returns the index of the transfer that matches it.
 pub(crate) fn partner_on_self(transfers: &[Transfer<'_>], index: usize) -> Option<usize> {
     let this = &transfers[index];
     let alike = |is_send: bool| {

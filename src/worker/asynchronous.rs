@@ -1,3 +1,5 @@
+//! [`AsyncCommunicator`], which offers a worker's methods as a trait object.
+
 use std::future::Future;
 use std::pin::Pin;
 
@@ -15,15 +17,16 @@ impl Sealed for Worker {}
 
 type Boxed<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
-/// The trait's methods are the worker's. They are written out, and not as `async fn`, so that a call takes its place
-/// in the order when it is made, and not when an executor first polls it.
+/// Declares the trait, and implements each of its methods by the worker's. The implementations are not `async fn`, so
+/// that a call takes its place in the order when it is made, and not when an executor first polls it.
 macro_rules! async_communicator {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty, $buffers:ty;)*) => {
         /// A [`Worker`] as a trait object, for buffers of type `B`. It needs no particular executor. This trait is
         /// sealed.
         ///
-        /// Each method is the worker's of the same name. A call is queued when it is made, not when it is first polled,
-        /// and goes on if its future is dropped. Only a receive is then cancelled, polled or not, and loses no message.
+        /// Each method calls the worker's method of the same name. A call is queued when it is made, not when it is
+        /// first polled, and goes on if its future is dropped. The exception is a receive: dropping its future cancels
+        /// it, polled or not, and loses no message.
         ///
         /// ```
         /// use anyccl::{AsyncCommunicator, ReduceOp, Result};
@@ -104,7 +107,7 @@ macro_rules! async_communicator {
                     Ok(())
                 });
                 Box::pin(async {
-                    // With the queue full this is refused, and the wait is then a blocking one.
+                    // If the queue is full this request is refused, and `into_inner` then blocks the thread instead.
                     let _ = drained.await;
                     Worker::into_inner(*self)
                 })

@@ -1,4 +1,4 @@
-//! The queued operations of a worker.
+//! The methods of a worker that queue a collective.
 
 use super::{OwnedBuffer, Request, Worker};
 use crate::types::buffer::Io;

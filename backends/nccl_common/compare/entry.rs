@@ -13,18 +13,19 @@ use crate::types::error::{Error, error};
 use crate::types::logical_type::TypeCode;
 use crate::types::signature::Signature;
 
-/// What a signature leaves out, and the vendor's choice of algorithm depends on.
+/// How a collective is launched. Its signature leaves this out, but NCCL's choice of algorithm depends on it.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Form {
+pub(crate) struct LaunchOptions {
     /// How many more calls are launched together with this one.
     pub calls_after: usize,
     pub is_premultiplied: bool,
 }
 
+/// A collective, as ranks compare it.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Collective {
     pub signature: Signature,
-    pub form: Form,
+    pub options: LaunchOptions,
 }
 
 /// A transfer, or a block of a collective whose lengths no signature covers.
@@ -32,12 +33,14 @@ pub(crate) struct Collective {
 pub(crate) struct Message {
     pub declared: u8,
     pub elements: u64,
-    /// The sequence number of the latest collective that is made of sends and receives. The vendor matches those and the
-    /// program's by their order alone.
-    pub exchange: u64,
+    /// The sequence number of the latest collective that is made of sends and receives. NCCL matches those and the
+    /// program's own transfers by their order alone, so both ends have to agree on that order.
+    pub last_p2p_collective: u64,
+    /// Whether this is a block of a collective, rather than a transfer.
     pub is_block: bool,
 }
 
+/// One thing that a call adds to the log. A send and a receive have the peer's rank.
 #[derive(Clone, Copy)]
 pub(crate) enum Entry {
     Collective(Collective),
@@ -50,20 +53,21 @@ impl Collective {
         if self.signature != theirs.signature {
             return control::mismatch(rank, self.signature, peer, theirs.signature);
         }
-        let describe = |Form { calls_after, is_premultiplied }| {
+        let describe = |LaunchOptions { calls_after, is_premultiplied }| {
             format!("{} a factor, and {calls_after} more calls", if is_premultiplied { "with" } else { "without" })
         };
-        let (call, ours, theirs) = (self.signature, describe(self.form), describe(theirs.form));
+        let (call, ours, theirs) = (self.signature, describe(self.options), describe(theirs.options));
         error!(Mismatch by peer, "ranks disagree in {call}: rank {rank} made it {ours} together with it, but rank {peer} {theirs}")
     }
 }
 
 impl Message {
-    /// For the receiver, whose message this is.
+    /// Returns the error for a receiver that expected `self`, where `peer` has sent `sent`.
     pub fn mismatch(self, rank: usize, peer: usize, sent: Self) -> Error {
         let contents = |message: Self| Contents { declared: TypeCode(message.declared), elements: message.elements };
-        let (theirs, ours, sequence) = (contents(sent), contents(self), self.exchange.max(sent.exchange));
-        if (self.exchange, self.is_block) != (sent.exchange, sent.is_block) {
+        let (theirs, ours, sequence) =
+            (contents(sent), contents(self), self.last_p2p_collective.max(sent.last_p2p_collective));
+        if (self.last_p2p_collective, self.is_block) != (sent.last_p2p_collective, sent.is_block) {
             error!(Mismatch by peer, "ranks disagree on the order of collective #{sequence} and what rank {peer} sends to rank {rank}")
         } else if self.is_block && self.declared == sent.declared {
             let (sent, expected) = (sent.elements, self.elements);
@@ -74,32 +78,43 @@ impl Message {
     }
 }
 
-/// Turns calls into entries.
+/// Turns calls into log entries.
 pub(crate) struct Describer {
     offsets: OffsetTables,
-    exchange: u64,
+    last_p2p_collective: u64,
 }
 
 impl Describer {
     pub fn new(ranks: usize) -> Self {
-        Self { offsets: OffsetTables::new(ranks), exchange: 0 }
+        Self { offsets: OffsetTables::new(ranks), last_p2p_collective: 0 }
     }
 
-    /// For the group's current call. A collective comes after its blocks, so that it counts as agreed only once they do.
+    /// Passes the entries of `call`, which must be the group's current call, to `record`. A collective comes after its
+    /// blocks, so that it counts as agreed only once they have matched.
     #[inline]
-    pub fn describe(&mut self, context: &Context, call: &Call<'_, '_>, form: Form, mut note: impl FnMut(Entry)) {
+    pub fn describe(
+        &mut self,
+        context: &Context,
+        call: &Call<'_, '_>,
+        options: LaunchOptions,
+        mut record: impl FnMut(Entry),
+    ) {
         let (rank, ranks, signature) = (context.rank(), context.size(), context.signature());
         let is_block = call.operation.is_collective();
         if is_block && Route::of(call.operation) == Route::Transfers {
-            self.exchange = signature.sequence();
+            self.last_p2p_collective = signature.sequence();
         }
-        let exchange = self.exchange;
-        let message =
-            |declared: TypeCode, len: usize| Message { declared: declared.0, elements: len as u64, exchange, is_block };
+        let last_p2p_collective = self.last_p2p_collective;
+        let message = |declared: TypeCode, len: usize| Message {
+            declared: declared.0,
+            elements: len as u64,
+            last_p2p_collective,
+            is_block,
+        };
         for transfer in call.transfers.iter() {
             let make = if transfer.is_send { Entry::Send } else { Entry::Receive };
             if let Some(peer) = transfer.peer.filter(|&peer| peer != rank) {
-                note(make(peer, message(transfer.region.declared, transfer.region.len)));
+                record(make(peer, message(transfer.region.declared, transfer.region.len)));
             }
         }
         if call.operation.is_irregular() {
@@ -107,15 +122,15 @@ impl Describer {
             let block = |bytes: usize| message(call.input.declared, bytes / call.input.dtype.size());
             for peer in (0..ranks).filter(|&peer| peer != rank) {
                 if Pattern::of(call, rank, ranks).destinations.contains(&peer) {
-                    note(Entry::Send(peer, block(input.get(peer).len)));
+                    record(Entry::Send(peer, block(input.get(peer).len)));
                 }
                 if Pattern::of(call, rank, ranks).sources.contains(&peer) {
-                    note(Entry::Receive(peer, block(output.get(peer).len)));
+                    record(Entry::Receive(peer, block(output.get(peer).len)));
                 }
             }
         }
         if is_block {
-            note(Entry::Collective(Collective { signature, form }));
+            record(Entry::Collective(Collective { signature, options }));
         }
     }
 }

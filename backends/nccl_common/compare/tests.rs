@@ -1,15 +1,17 @@
+//! Runs the call logs of a whole job against each other, with reports delivered in any order that links allow.
+
 use std::collections::{BTreeMap, VecDeque};
 
 use proptest::prelude::*;
 
-use super::entry::{Collective, Entry, Form, Message};
-use super::ledger::{Ledger, Report};
+use super::call_log::{CallLog, Report};
+use super::entry::{Collective, Entry, LaunchOptions, Message};
 use crate::types::error::ErrorKind;
 use crate::types::signature::Signature;
 
-/// Ledgers, and links that keep their order.
+/// A call log for each rank, and links between them that keep their reports in order.
 struct Job {
-    ledgers: Vec<Ledger>,
+    logs: Vec<CallLog>,
     links: BTreeMap<(usize, usize), VecDeque<Report>>,
     has_mismatch: bool,
     reports: usize,
@@ -17,12 +19,12 @@ struct Job {
 
 impl Job {
     fn new(ranks: usize) -> Self {
-        let ledgers = (0..ranks).map(|rank| Ledger::new(rank, ranks)).collect();
-        Self { ledgers, links: BTreeMap::new(), has_mismatch: false, reports: 0 }
+        let logs = (0..ranks).map(|rank| CallLog::new(rank, ranks)).collect();
+        Self { logs, links: BTreeMap::new(), has_mismatch: false, reports: 0 }
     }
 
     fn step(&mut self, rank: usize, received: Option<(usize, Report)>) {
-        let reports = self.ledgers[rank].step(received);
+        let reports = self.logs[rank].step(received);
         self.has_mismatch |= reports.as_ref().is_err_and(|error| error.kind() == ErrorKind::Mismatch);
         for (peer, report) in reports.into_iter().flatten() {
             self.links.entry((rank, peer)).or_default().push_back(report);
@@ -30,7 +32,7 @@ impl Job {
         }
     }
 
-    /// Returns whether a report was under way.
+    /// Delivers the oldest report on the link that `choice` picks. Returns whether any report was under way.
     fn deliver(&mut self, choice: usize) -> bool {
         self.links.retain(|_, reports| !reports.is_empty());
         let index = choice % self.links.len().max(1);
@@ -40,25 +42,26 @@ impl Job {
         true
     }
 
-    fn settle(&mut self) {
+    fn deliver_all(&mut self) {
         while self.deliver(0) {}
     }
 
-    /// Each call passes a message round the ring, and is then a collective. One of the two may be odd.
+    /// Records a call that passes a message round the ring and then makes a collective. If `odd` is true the collective
+    /// differs from the other ranks', and if it is false the message does.
     fn call(&mut self, rank: usize, call: u64, odd: Option<bool>) {
-        let (ranks, ledger) = (self.ledgers.len(), &mut self.ledgers[rank]);
+        let (ranks, log) = (self.logs.len(), &mut self.logs[rank]);
         let signature = Signature([call, (odd == Some(true)).into(), 0]);
         let sent = Message { elements: (odd == Some(false)).into(), ..Message::default() };
-        ledger.note(call, Entry::Send((rank + 1) % ranks, sent));
-        ledger.note(call, Entry::Receive((rank + ranks - 1) % ranks, Message::default()));
-        ledger.note(call, Entry::Collective(Collective { signature, form: Form::default() }));
-        if ledger.is_pressing() {
+        log.record(call, Entry::Send((rank + 1) % ranks, sent));
+        log.record(call, Entry::Receive((rank + ranks - 1) % ranks, Message::default()));
+        log.record(call, Entry::Collective(Collective { signature, options: LaunchOptions::default() }));
+        if log.request_step_if_urgent() {
             self.step(rank, None);
         }
     }
 
-    fn hurry(&mut self, rank: usize) {
-        if self.ledgers[rank].hurry() {
+    fn request_verification(&mut self, rank: usize) {
+        if self.logs[rank].request_verification() {
             self.step(rank, None);
         }
     }
@@ -74,7 +77,7 @@ proptest! {
         let (mut job, mut made) = (Job::new(ranks), vec![0; ranks]);
         let first_wrong = odd.map_or(5, |(_, call, _)| call);
         let last_calls = (0..4 * ranks).map(|rank| (0, rank));
-        // One waiting caller is enough, with no step by the clock on any rank.
+        // One waiting caller has to be enough to finish the comparison, with no periodic step on any rank.
         for (event, choice) in events.into_iter().chain(last_calls).chain([(2, ranks - 1)]) {
             let rank = choice % ranks;
             match event {
@@ -84,17 +87,17 @@ proptest! {
                     job.call(rank, made[rank], own.map(|(.., is_collective)| is_collective));
                 }
                 1 => job.step(rank, None),
-                2 => job.hurry(rank),
+                2 => job.request_verification(rank),
                 _ => drop(job.deliver(choice)),
             }
             let first_unsafe = first_wrong.min(made.iter().min().unwrap() + 1);
-            for (ledger, &made) in job.ledgers.iter().zip(&made) {
-                prop_assert!(made < first_unsafe || !ledger.has_verified(first_unsafe));
+            for (log, &made) in job.logs.iter().zip(&made) {
+                prop_assert!(made < first_unsafe || !log.has_verified(first_unsafe));
             }
         }
-        job.settle();
+        job.deliver_all();
         prop_assert_eq!(job.has_mismatch, odd.is_some());
-        prop_assert!(odd.is_some() || job.ledgers[ranks - 1].has_verified(4));
+        prop_assert!(odd.is_some() || job.logs[ranks - 1].has_verified(4));
     }
 }
 
@@ -103,15 +106,15 @@ fn a_rank_learns_when_all_have_finished_with_a_few_reports_for_each() {
     let mut job = Job::new(1000);
     for rank in 0..1000 {
         job.call(rank, 1, None);
-        job.ledgers[rank].note_finished((rank != 999).into());
+        job.logs[rank].record_finished((rank != 999).into());
         job.step(rank, None);
     }
-    job.settle();
-    assert!(job.ledgers.iter().all(|ledger| ledger.has_verified(1) && ledger.late_neighbour().is_some()));
-    assert!(job.ledgers[998].receivers().eq([999]));
-    job.ledgers[999].note_finished(1);
+    job.deliver_all();
+    assert!(job.logs.iter().all(|log| log.has_verified(1) && log.late_neighbour().is_some()));
+    assert!(job.logs[998].receivers().eq([999]));
+    job.logs[999].record_finished(1);
     job.step(999, None);
-    job.settle();
-    assert!(job.ledgers.iter().all(|ledger| ledger.late_neighbour().is_none() && ledger.receivers().count() == 0));
+    job.deliver_all();
+    assert!(job.logs.iter().all(|log| log.late_neighbour().is_none() && log.receivers().count() == 0));
     assert!(job.reports < 10_000, "{}", job.reports);
 }

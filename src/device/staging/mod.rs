@@ -1,45 +1,49 @@
-//! Device buffers on a host backend, through pinned memory that is allocated once.
+//! Staging: runs calls on device buffers over a host backend, by copying them through pinned memory that is allocated
+//! once.
 //!
-//! Every copy is on the caller's stream, which orders the call with the work before and after it. The call blocks
-//! until the stream has produced its input, and returns while the last of its output is still being copied.
+//! [`Staging`] holds a communicator's [`Pinned`] memory, and a [`DeviceCall`] is one call that is using it. Every copy
+//! is on the caller's stream, which orders the call with the work before and after it. The call blocks until the stream
+//! has produced its input, and returns while the last of its output is still being copied.
 
 mod collective;
+mod lengths;
 
 use std::sync::Arc;
 
-pub(crate) use self::collective::Passes;
+pub(crate) use self::collective::Pipeline;
 use crate::bootstrap::config::{self, Config};
 use crate::device::{Allocation, Current, Device, Event, StreamHandle};
-use crate::group::context::Context;
-use crate::group::context::Waiter;
+use crate::group::context::{Context, Waiter};
 use crate::types::buffer::Place;
 use crate::types::error::{Result, error};
 
-/// The pinned memory for each direction, and the number of windows that it is cut into.
+/// The bytes of pinned memory for each direction.
 pub(crate) const PINNED_BYTES: usize = 8 << 20;
+/// The number of windows that sends and receives cut a pinned buffer into.
 pub(crate) const WINDOWS: usize = 16;
 
 /// Pinned memory for one direction, with an event for each window that tells when its last copy is done.
-pub(crate) struct Side {
+pub(crate) struct PinnedBuffer {
     pub memory: Allocation,
     pub events: Vec<Event>,
 }
 
-impl Side {
+impl PinnedBuffer {
     fn new(device: &Arc<Device>) -> Result<Self> {
         let events = (0..WINDOWS).map(|_| device.event()).collect::<Result<_>>()?;
         Ok(Self { memory: device.allocate_pinned(PINNED_BYTES)?, events })
     }
 }
 
+/// The pinned buffers for both directions.
 pub(crate) struct Pinned {
-    pub from_device: Side,
-    pub to_device: Side,
+    pub from_device: PinnedBuffer,
+    pub to_device: PinnedBuffer,
 }
 
 impl Pinned {
     pub fn new(device: &Arc<Device>) -> Result<Self> {
-        Ok(Self { from_device: Side::new(device)?, to_device: Side::new(device)? })
+        Ok(Self { from_device: PinnedBuffer::new(device)?, to_device: PinnedBuffer::new(device)? })
     }
 }
 
@@ -48,13 +52,13 @@ pub(crate) struct DeviceCall<'a> {
     pub context: &'a Context,
     pub current: Current<'a>,
     pub stream: StreamHandle,
-    /// The stream's position at the end of the last call, or at the last `settle`.
+    /// An event that marks the stream's position at the end of the last call, or at the last [`settle`](Self::settle).
     pub mark: &'a Event,
 }
 
 impl DeviceCall<'_> {
     pub fn record(&self, event: &Event) -> Result<()> {
-        // SAFETY: the caller's stream, which its buffers promise is alive.
+        // SAFETY: this is the caller's stream, which has to be alive for as long as the call's buffers are in use.
         unsafe { self.current.record(event, self.stream) }
     }
 
@@ -62,27 +66,33 @@ impl DeviceCall<'_> {
         wait_for(&self.current, event, &mut self.context.waiter())
     }
 
-    /// Waits for all that is on the stream.
+    /// Waits for all the work that is on the stream, up to the call's deadline.
     pub fn settle(&self) -> Result<()> {
         self.record(self.mark).and_then(|()| self.wait(self.mark))
     }
 }
 
 fn wait_for(current: &Current<'_>, event: &Event, waiter: &mut Waiter<'_>) -> Result<()> {
-    // Another thread may be capturing a graph.
-    current.beside_captures(|| waiter.until_device(|| current.has_passed(event)))
+    // Another thread may be capturing a graph, which a query in the usual capture mode would invalidate.
+    current.beside_captures(|| waiter.until_device(|| current.is_complete(event)))
 }
 
-/// Before pinned memory that copies may still be using is freed. This waits for our own device only.
+/// Blocks until `event` is complete, before pinned memory that copies may still be using is freed. It has no deadline,
+/// and depends only on this rank's own device.
 pub(crate) fn wait_out(event: &Event) {
     if let Ok(current) = event.device().enter() {
-        // A capture that hides the event may be this thread's own. HIP's freeing waits for the device anyway.
-        while !current.is_hidden(event) && matches!(current.beside_captures(|| current.has_passed(event)), Ok(false)) {
+        // A capture that prevents the query may be this thread's own, and so never end while we wait. Giving up then is
+        // safe, since HIP waits for the device when it frees memory.
+        while !current.is_masked_by_capture(event)
+            && matches!(current.beside_captures(|| current.is_complete(event)), Ok(false))
+        {
             std::thread::sleep(std::time::Duration::from_micros(200));
         }
     }
 }
 
+/// Returns the stream of `place`, or `Unsupported` if staging cannot use it.
+///
 /// # Safety
 /// The stream of `place` must be live.
 pub(crate) unsafe fn usable_stream(
@@ -92,7 +102,7 @@ pub(crate) unsafe fn usable_stream(
     place: Place,
 ) -> Result<StreamHandle> {
     let (stream, backend) = (device.stream_of(place)?, context.backend());
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises that the stream is live.
     if unsafe { current.is_capturing(stream) }? {
         return Err(error!(
             Unsupported,
@@ -102,19 +112,22 @@ pub(crate) unsafe fn usable_stream(
     Ok(stream)
 }
 
+/// What a communicator keeps for staging.
 pub(crate) struct Staging {
-    /// A job may have many sub-groups that never see a device buffer, so theirs is made on first use.
+    /// A sub-group allocates this on first use, since a job may have many that never see a device buffer.
     pinned: Option<Pinned>,
+    /// Recorded after each call's last copy.
     mark: Event,
-    passes: Passes,
+    pipeline: Pipeline,
 }
 
 impl Staging {
     pub fn new(device: &Arc<Device>, ranks: usize) -> Result<Self> {
-        Ok(Self { pinned: None, mark: device.event()?, passes: Passes::new(ranks) })
+        Ok(Self { pinned: None, mark: device.event()?, pipeline: Pipeline::new(ranks) })
     }
 
-    /// Opens the configured device, if there is one, on all ranks or on none.
+    /// Opens the configured device, if there is one. All ranks call it together, and it fails on all if it fails on
+    /// any.
     pub fn agree(context: &Context, config: &Config) -> Result<Option<Self>> {
         if config.device == config::Device::None {
             return Ok(None);
@@ -145,12 +158,12 @@ impl Staging {
         &mut self,
         context: &Context,
         place: Place,
-        body: impl FnOnce(&DeviceCall<'_>, &Pinned, &mut Passes) -> Result<()>,
+        body: impl FnOnce(&DeviceCall<'_>, &Pinned, &mut Pipeline) -> Result<()>,
     ) -> Result<()> {
-        let Self { pinned, mark, passes } = self;
+        let Self { pinned, mark, pipeline } = self;
         let current = mark.device().enter()?;
         context.start_clock();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the stream is live.
         let stream = unsafe { usable_stream(mark.device(), &current, context, place) }?;
         let pinned = match pinned {
             Some(pinned) => pinned,
@@ -159,10 +172,10 @@ impl Staging {
         let on = DeviceCall { context, current, stream, mark };
         // The last call's copies may be on another stream, and still be using the pinned memory.
         on.wait(mark)?;
-        pinned.to_device.events.iter().chain(&pinned.from_device.events).for_each(Event::note_passed);
-        // This fails for another device's stream, on which copies could be started but not waited for.
+        pinned.to_device.events.iter().chain(&pinned.from_device.events).for_each(Event::mark_complete);
+        // Recording the event rejects a stream of another device, on which copies could be started but not waited for.
         on.record(mark)?;
-        let result = body(&on, pinned, passes);
+        let result = body(&on, pinned, pipeline);
         let marked = on.record(mark);
         result.and(marked)
     }

@@ -54,7 +54,7 @@ struct Details {
     #[serde(with = "wire::Kind")]
     kind: ErrorKind,
     peer: Option<usize>,
-    /// Set once the error has been out of the group that it arose in, unless that is the whole job.
+    /// The faulty rank's number in the whole job. It is set when the error leaves the sub-group that it arose in.
     job_peer: Option<usize>,
     message: String,
 }
@@ -74,6 +74,7 @@ impl Error {
         self
     }
 
+    /// Names the rank at fault by its number in this group, if it is a member, and by its number in the whole job.
     pub(crate) fn with_peers(mut self, in_group: Option<usize>, in_job: usize) -> Self {
         let details = Arc::make_mut(&mut self.0);
         (details.peer, details.job_peer) = (in_group, Some(in_job));
@@ -85,13 +86,14 @@ impl Error {
         self.0.kind
     }
 
-    /// The rank at fault, in the communicator whose call failed. For a mismatch, a rank on the other side of it.
+    /// The rank at fault, in the communicator whose call failed. For a mismatch, it is a rank that disagrees with this
+    /// one.
     pub fn peer(&self) -> Option<usize> {
         self.0.peer
     }
 
-    /// The rank at fault, as it was numbered at [`connect`](crate::connect). This also names a rank outside the
-    /// communicator, whose failure held up one inside it; [`peer`](Self::peer) is then `None`.
+    /// The rank at fault, as it was numbered at [`connect`](crate::connect). This can also name a rank outside the
+    /// communicator, whose failure held up a member; [`peer`](Self::peer) is then `None`.
     pub fn job_peer(&self) -> Option<usize> {
         self.0.job_peer.or(self.0.peer)
     }
@@ -119,13 +121,13 @@ impl Error {
         self
     }
 
-    /// Whether the call was turned down before anything was sent.
+    /// Whether the call was refused before anything was sent, which leaves the communicator usable.
     pub(crate) fn is_refusal(&self) -> bool {
         matches!(self.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported)
     }
 }
 
-// One readable line, because this is what a `main` that returns the error prints.
+// This prints one readable line, because a `main` that returns the error shows its `Debug` form.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {self}", self.kind())
@@ -153,7 +155,7 @@ macro_rules! require {
 }
 pub(crate) use require;
 
-/// Keeps the formatting of a message out of the path that passes its check.
+/// Runs `make` in a cold function, so that formatting a message adds no code to the path on which a check passes.
 #[cold]
 #[inline(never)]
 pub(crate) fn out_of_line(make: impl FnOnce() -> Error) -> Error {

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::{Error, Result, error};
 
-/// For bindings, through which nothing may unwind: runs `body`, and turns its panic into a `Backend` error.
+/// Runs `body`, and turns its panic into a `Backend` error. This is for bindings, out of which nothing may unwind.
 ///
 /// [`Communicator::run`](crate::Communicator::run) already does this, and poisons the communicator too.
 ///

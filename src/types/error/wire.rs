@@ -1,10 +1,11 @@
-//! For `#[serde(with)]`. The public types do not implement serde's traits, which would make the encoding a promise.
+//! Serialises errors, for use with `#[serde(with)]`. The public types do not implement serde's traits, since that would
+//! make the encoding part of the API.
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Arc, Details, Error, ErrorKind};
 
-/// Trace files have these names.
+/// The serialised form of [`ErrorKind`]. Trace files contain these names, so they must not change.
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "ErrorKind")]
 pub(crate) enum Kind {
@@ -18,7 +19,7 @@ pub(crate) enum Kind {
     Backend,
 }
 
-/// An error where there is no field to put the attribute on.
+/// A serialisable wrapper of an error, for places that have no field to put `#[serde(with)]` on.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Sent(#[serde(with = "self")] pub Error);
 

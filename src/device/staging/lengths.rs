@@ -1,3 +1,5 @@
+//! The exchange of block lengths that comes before a staged irregular collective.
+
 use crate::comm::blocks::Blocks;
 use crate::comm::call::Call;
 use crate::comm::pattern::Pattern;
@@ -5,18 +7,21 @@ use crate::group::context::Context;
 use crate::types::buffer::Io;
 use crate::types::error::Result;
 
-/// Compares the lengths of an irregular collective whose blocks will not go whole through a host backend.
-pub(crate) struct Lengths {
-    /// For each rank: the bytes for it, and the most for any.
+/// Compares the ranks' block lengths in `gather_v`, `scatter_v` and `all_to_all_v`. Staging cuts blocks into chunks, so
+/// the host backend never sees their whole lengths, and all ranks have to run the same number of chunks.
+pub(super) struct LengthExchange {
+    /// For each peer, the bytes in the block for that peer and in this rank's longest block. After the exchange, the
+    /// same two numbers from that peer.
     words: Vec<[u64; 2]>,
 }
 
-impl Lengths {
+impl LengthExchange {
     pub fn new(ranks: usize) -> Self {
         Self { words: vec![[0; 2]; ranks] }
     }
 
-    /// Returns the bytes in the longest block of any rank. `run` carries out a collective on the host.
+    /// Exchanges the lengths, and fails if a peer sends another length than this rank expects. Returns the bytes in the
+    /// longest block of any rank. `run` carries out a collective on the host.
     pub fn agree(
         &mut self,
         context: &Context,
