@@ -1,4 +1,4 @@
-//! What reductions promise about their bits: cases V2 to V5.
+//! What reductions promise about their bits: NaN and signed zeros, rounding, averages, and the order of the ranks.
 
 use anyccl::{Communicator, Element, Io, ReduceOp, bf16, f16};
 use rstest::rstest;
@@ -17,7 +17,8 @@ fn assert_all_equal<T: PartialEq>(results: &[T]) {
     assert!(results.iter().all(|result| *result == results[0]), "the ranks' bits differ");
 }
 
-fn rough(rank: usize, count: usize) -> Vec<f32> {
+/// Returns floats whose magnitudes differ from rank to rank, so that their sum depends on the order of the ranks.
+fn order_sensitive(rank: usize, count: usize) -> Vec<f32> {
     (0..count).map(|index| (mix(rank as u64, index as u64) as i32 as f32) * 10f32.powi(rank as i32 % 3 - 9)).collect()
 }
 
@@ -28,7 +29,7 @@ fn v2_nan_wins_and_zeros_are_ordered(#[case] setup: &str) {
     fn check<T: Element + bytemuck::Pod>(comm: &mut dyn Communicator, to: fn(f32) -> T, from: fn(T) -> f32) -> Vec<u8> {
         let mut bits = Vec::new();
         for (odd_one, op) in (0..comm.size()).flat_map(|rank| [(rank, ReduceOp::Min), (rank, ReduceOp::Max)]) {
-            // In a whole tile, a short one and the tail.
+            // These positions lie in a whole tile of the kernels, in a short tile and in the tail.
             let (nans, zeros) = ([3, 65, 74], [4, 66, 73]);
             let (mut values, is_odd) = (vec![to(comm.rank() as f32); 75], comm.rank() == odd_one);
             nans.iter().filter(|_| is_odd).for_each(|&at| values[at] = to(-f32::NAN));
@@ -143,14 +144,15 @@ fn v4_an_integer_avg_is_the_true_mean(#[case] setup: &str, #[values(2, 5)] ranks
 fn v5_exact_order_ignores_size_place_and_backend(#[case] setup: &str) {
     const ROW: usize = 257;
     let serial: Vec<_> =
-        (0..ROW).map(|at| (0..5).map(|rank| rough(rank, ROW)[at]).reduce(|a, b| a + b).unwrap()).collect();
-    let reversed: Vec<_> = (0..ROW).map(|at| (0..5).rev().map(|rank| rough(rank, ROW)[at]).sum::<f32>()).collect();
+        (0..ROW).map(|at| (0..5).map(|rank| order_sensitive(rank, ROW)[at]).reduce(|a, b| a + b).unwrap()).collect();
+    let reversed: Vec<_> =
+        (0..ROW).map(|at| (0..5).rev().map(|rank| order_sensitive(rank, ROW)[at]).sum::<f32>()).collect();
     assert_ne!(serial, reversed, "the data has to be sensitive to order");
     on_threads(&format!("{setup} exact_order=true tune=full"), 5, |comm| {
         for (count, calls) in [(ROW, 1), (16 << 10, 40), (4 << 20, 2)] {
             let mut values = vec![1.0; count];
             let offsets = if count == ROW { vec![0] } else { vec![1, count / 5 - 100, count / 2 + 3, count - ROW] };
-            offsets.iter().for_each(|&at| values[at..at + ROW].copy_from_slice(&rough(comm.rank(), ROW)));
+            offsets.iter().for_each(|&at| values[at..at + ROW].copy_from_slice(&order_sensitive(comm.rank(), ROW)));
             for _ in 0..calls {
                 let sums = reduced(comm, values.clone(), ReduceOp::Sum);
                 assert!(offsets.iter().all(|&at| sums[at..at + ROW] == serial), "{setup} at {count} elements");
@@ -164,7 +166,9 @@ fn v5_exact_order_ignores_size_place_and_backend(#[case] setup: &str) {
 fn all_ranks_and_a_second_run_get_the_same_bits(#[case] setup: &str, #[values(3, 6)] ranks: usize) {
     let run = || {
         on_threads(setup, ranks, |comm| {
-            [100, 200_000].map(|count| rough(comm.rank(), count)).map(|values| reduced(comm, values, ReduceOp::Sum))
+            [100, 200_000]
+                .map(|count| order_sensitive(comm.rank(), count))
+                .map(|values| reduced(comm, values, ReduceOp::Sum))
         })
     };
     assert_all_equal(&[run(), run()].concat());

@@ -24,11 +24,13 @@ fn raw_io(memory: &mut [u32], input: (usize, usize), output: (usize, usize)) -> 
     }
 }
 
+/// Makes a buffer of `f32` at an address where there is no memory.
 fn nowhere(address: usize, len: usize, place: Place) -> BufMut<'static> {
-    // SAFETY: only for calls that are refused without touching the memory.
+    // SAFETY: this is used only in calls that are refused without touching the memory.
     unsafe { BufMut::from_raw(ptr::without_provenance_mut(address), len, DType::F32, place) }
 }
 
+/// Each entry has the words that the error must contain, and a wrong call for two ranks.
 const ATTEMPTS: &[(&str, Attempt)] = &[
     ("all_reduce: the output has 3 elements; expected 4", |c| c.all_reduce(Io::new(&[0; 4], &mut [0; 3]), Sum)),
     ("the output has 5 elements; expected 4", |c| c.all_gather(Io::new(&[0; 2], &mut [0; 5]))),
@@ -155,7 +157,7 @@ fn a_batch_may_not_fill_what_it_also_uses(#[values(0, 20)] unrelated: usize) {
     on_threads("auto", 2, |comm| {
         let (mut memory, peer) = ([7u32; 8], 1 - comm.rank());
         let base = memory.as_mut_ptr();
-        // Each transfer is of two elements: whether it is a send, and where it starts.
+        // Each transfer has two elements, and is given as whether it is a send and where it starts.
         let mut batch = |transfers: &[(bool, usize)]| {
             // SAFETY: all are inside `memory`, and a batch in which they overlap wrongly is refused unread.
             let make = |&(is_send, start): &(bool, usize)| unsafe {
@@ -178,7 +180,7 @@ fn a_batch_may_not_fill_what_it_also_uses(#[values(0, 20)] unrelated: usize) {
     });
 }
 
-/// A backend with a bug, which notes whether it was told to let go of its buffers.
+/// A backend that panics in every call. The flag records whether `abandon` was called.
 struct Panicking(Box<dyn Communicator>, bool);
 
 impl Communicator for Panicking {

@@ -37,7 +37,7 @@ fn small_counts(#[case] setup: &str, #[values(1, 2, 3, 4, 5, 8, 13)] ranks: usiz
     });
 }
 
-/// Long enough for several segments, rounds and laps of every ring.
+/// The counts are large enough for several segments and rounds, and for every ring buffer to wrap around.
 #[apply(host_backends)]
 #[case::shm_copy("shm shm_method=copy")]
 #[case::shm_stream("shm shm_method=stream")]
@@ -152,7 +152,7 @@ fn ranks_as_processes(#[case] setup: &str) {
     Job::start(setup, 3).join_all();
 }
 
-/// The search changes method between these calls, and all ranks have to change together.
+/// The tuner changes the method between these calls, and all ranks have to change together.
 #[rstest]
 fn results_hold_while_shm_tunes_itself(#[values(2, 3)] ranks: usize) {
     on_threads("shm", ranks, |comm| {

@@ -32,7 +32,7 @@ fn device_backends(#[case] setup: &str) {}
 mod groups;
 mod mismatches;
 
-fn is_vendor(comm: &dyn Communicator) -> bool {
+fn is_nccl_or_rccl(comm: &dyn Communicator) -> bool {
     comm.group().backend().ends_with("ccl")
 }
 
@@ -40,7 +40,7 @@ pub fn every_collective(comm: &mut dyn Communicator, gpu: &mut Gpu, setup: &str,
     for (seed, (&count, operation)) in
         (0..).zip(counts.iter().flat_map(|count| COLLECTIVES.map(|operation| (count, operation))))
     {
-        let in_place_works = !(is_vendor(comm) && matches!(operation, AllToAll | AllToAllV));
+        let in_place_works = !(is_nccl_or_rccl(comm) && matches!(operation, AllToAll | AllToAllV));
         for placement in [Apart, Mixed].into_iter().filter(|&placement| placement == Apart || in_place_works) {
             Scenario { dtype: DType::F64, ..Scenario::new(operation, count, placement, seed) }.check_in(
                 Some(gpu),
@@ -53,12 +53,12 @@ pub fn every_collective(comm: &mut dyn Communicator, gpu: &mut Gpu, setup: &str,
 
 pub fn every_reduction(comm: &mut dyn Communicator, gpu: &mut Gpu, setup: &str) {
     for (&dtype, &op) in DType::ALL.iter().flat_map(|dtype| ReduceOp::ALL.iter().map(move |op| (dtype, op))) {
-        let vendor_lacks = matches!(dtype, DType::I16 | DType::U16)
+        let nccl_lacks = matches!(dtype, DType::I16 | DType::U16)
             || op.name().starts_with("bit")
             || (op.name() == "avg" && !dtype.is_float());
         for operation in REDUCTIONS.into_iter().filter(|_| op.accepts(dtype)) {
             let scenario = Scenario { operation, dtype, op, count: 139, placement: InPlace, seed: 3 };
-            if is_vendor(comm) && vendor_lacks && !matches!(operation, Scan | ExclusiveScan) {
+            if is_nccl_or_rccl(comm) && nccl_lacks && !matches!(operation, Scan | ExclusiveScan) {
                 let error = scenario.try_check(Some(gpu), comm, false).unwrap_err();
                 assert_error(&error, ErrorKind::Unsupported, &[dtype.name(), op.name()]);
                 crate::support::scenario::Home::download(gpu);
@@ -69,7 +69,7 @@ pub fn every_reduction(comm: &mut dyn Communicator, gpu: &mut Gpu, setup: &str) 
     }
 }
 
-/// To every rank and to itself, in one batch, and then one at a time.
+/// Checks transfers to every rank and to this rank itself in one batch, and then a single send and receive.
 pub fn transfers(comm: &mut dyn Communicator, gpu: &Gpu) {
     let (rank, ranks) = (comm.rank(), comm.size());
     let message = |from: usize, count: usize| (0..count).map(|index| (index * 31 + from) as u32).collect::<Vec<_>>();
@@ -97,14 +97,14 @@ pub fn transfers(comm: &mut dyn Communicator, gpu: &Gpu) {
 fn conformance(#[case] setup: &str, #[values(1, 2, 3)] ranks: usize) {
     in_each_rank(|| {
         let (mut comm, mut gpu) = gpu::connect(setup);
-        // The last is several passes through the pinned memory.
+        // For two ranks, the last count takes several chunks of the pinned memory.
         every_collective(
             &mut *comm,
             &mut gpu,
             setup,
             if ranks == 2 { &[0, 1, 1000, 400_001] } else { &[0, 1, 7, 20_000] },
         );
-        // A vendor's average multiplies by a reciprocal, which is exact only for a power of two.
+        // NCCL's average multiplies by a reciprocal, which is exact only for a power of two.
         if ranks < 3 {
             every_reduction(&mut *comm, &mut gpu, setup);
         }
@@ -155,7 +155,8 @@ pub fn ordered_with_the_stream(comm: &mut dyn Communicator, gpu: &Gpu) {
     gpu.fill_late(&mut first, 3);
     comm.all_reduce(Io::from_bufs(first.buf(..).unwrap(), second.buf_mut(..).unwrap()), Sum).unwrap();
     comm.all_reduce(second.buf_mut(..).unwrap().into(), Sum).unwrap();
-    // Later work on the stream must not overtake the call, and a buffer has to wait before it changes stream.
+    // Later work on the stream must not overtake the call, and a buffer has to wait for its work before it changes
+    // stream.
     gpu.fill_late(&mut first, 9);
     first.set_stream(&Stream::new(&processes::config()).unwrap()).unwrap();
     comm.all_reduce(first.buf_mut(..).unwrap().into(), Sum).unwrap();
@@ -163,7 +164,7 @@ pub fn ordered_with_the_stream(comm: &mut dyn Communicator, gpu: &Gpu) {
     assert!(
         second.to_vec().unwrap().iter().all(|&sum| sum == 12) && first.to_vec().unwrap().iter().all(|&sum| sum == 18)
     );
-    // Dropped with work pending.
+    // The buffer is then dropped with this work pending.
     gpu.fill_late(&mut second, 1);
 }
 
@@ -186,7 +187,7 @@ fn a_warm_call_allocates_nothing(#[case] setup: &str) {
     in_each_rank(|| {
         let (mut comm, gpu) = gpu::connect(setup);
         let (input, mut output, layout) = (gpu.buffer(&[1f32; 64]), gpu.buffer(&[0f32; 64]), Layout::counts(&[32, 32]));
-        // More calls than the watchdog has events.
+        // The test makes more calls than the watchdog has events.
         let mut calls = |times| {
             for _ in 0..times {
                 let peer = 1 - comm.rank();
@@ -218,7 +219,7 @@ fn calls_can_be_captured_and_a_dead_peer_ends_a_replay(#[case] setup: &str) {
         let (mut comm, gpu) = gpu::connect(setup);
         let mut values = gpu.buffer(&[1i32; 100]);
         comm.all_reduce(values.buf_mut(..).unwrap().into(), Sum).unwrap();
-        // This one is still pending during the capture, so the watchdog is making queries.
+        // This call is still pending during the capture, so the watchdog is making queries.
         sleep(Duration::from_millis(300 * comm.rank() as u64));
         comm.all_reduce(values.buf_mut(..).unwrap().into(), Sum).unwrap();
         let replay = gpu.capture(|| {
@@ -339,7 +340,8 @@ fn a_staged_scan_keeps_its_place_among_the_vendors_calls(#[case] setup: &str) {
     gpu::job(setup, 2).join_all();
 }
 
-/// Says "ready" after the first sum. Only the buffer waits for the stream, as in a program that never synchronises.
+/// Sums until a call fails, and says "ready" after the second sum. Only the buffer waits for the stream, as in a
+/// program that never synchronises.
 pub fn sum_until_failure(comm: &mut dyn Communicator, gpu: &Gpu, timeout: Duration) -> Result<()> {
     let mut values = gpu.buffer(&[0f32; 5000]);
     for round in 0.. {
@@ -373,7 +375,7 @@ fn a_killed_or_stopped_rank_is_named(#[case] setup: &str, #[values(true, false)]
     assert!(start.elapsed() < PATIENCE / 3);
 }
 
-/// Rank 2 runs out of time on rank 0, whose stream only waits for rank 1.
+/// Rank 2 times out waiting for rank 0, whose stream is only waiting for rank 1. So rank 1 is to blame.
 #[rstest]
 #[ignore = "needs GPUs or the stand-ins"]
 fn nccl_blames_no_rank_whose_stream_is_held_up(
@@ -486,7 +488,7 @@ fn nccl_synchronize_waits_for_every_stream() {
     gpu::job("nccl", 1).join_all();
 }
 
-/// The kernel for that leaves out the last of 4,097 elements, from 2.19 to 2.29.3.
+/// From 2.19 to 2.29.3, NCCL's kernel that scales on one rank leaves out the last of 4,097 elements.
 pub fn scale_on_one_rank() {
     let (mut comm, gpu) = gpu::connect("nccl");
     for count in [1, 4096, 4097, 200_001] {

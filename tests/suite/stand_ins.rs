@@ -175,9 +175,10 @@ fn the_stand_in_is_strict() {
         let (mut values, stream) = (gpu.buffer(&[1u8; 8]), gpu.stream.place().stream().addr());
         let (address, mut seen) = (values.buf_mut(..).unwrap().as_mut_ptr(), [0u8; 8]);
 
-        // The kernel reports the fault that a read would be.
+        // The host cannot read device memory. Writing it to a pipe shows that with an error, where a plain read would
+        // crash.
         let (_reader, writer) = std::io::pipe().unwrap();
-        // SAFETY: only the kernel touches the address.
+        // SAFETY: only the operating system touches the address.
         assert_eq!(unsafe { libc::write(std::os::fd::AsRawFd::as_raw_fd(&writer), address, 8) }, -1);
 
         other.make_current();

@@ -1,4 +1,4 @@
-//! Queued calls.
+//! Calls that are queued on a `Worker`: their order, their buffers, their limits and their failures.
 
 use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -13,7 +13,7 @@ use rstest_reuse::apply;
 use crate::support::scenario::{COLLECTIVES, Placement, Scenario};
 use crate::support::{PATIENCE, assert_error, hold_up, host_backends, on_workers};
 
-/// The least that an executor can be. It polls only when woken.
+/// A minimal executor. It polls only when woken, so a lost wake-up fails the test.
 fn block_on<T>(future: impl Future<Output = T>) -> T {
     struct Alarm(mpsc::Sender<()>);
     impl Wake for Alarm {
@@ -79,7 +79,7 @@ fn a_call_goes_on_while_its_caller_does_something_else(#[case] setup: &str) {
     });
 }
 
-/// Counts its drops, and looks at what the call wrote by then.
+/// A buffer that counts its drop, if by then the call has filled it with 2s.
 struct Watched(Vec<u32>, Arc<AtomicUsize>);
 
 impl OwnedBuffer for Watched {
@@ -109,7 +109,7 @@ fn a_dropped_or_forgotten_request_still_completes(#[case] setup: &str) {
         drop(worker.send(buffer(2), peer, 0));
         let mut comm = worker.into_inner().unwrap();
         assert_eq!(freed.load(Ordering::SeqCst), 3);
-        // It has its transfers back, too.
+        // The communicator can make blocking transfers again, since the worker has given its channel back.
         let mut got = [9];
         if peer == 1 { comm.send(Buf::new(&[4]), 1) } else { comm.recv(BufMut::new(&mut got), 0) }.unwrap();
         assert_eq!(got, [if peer == 1 { 9 } else { 4 }]);

@@ -13,7 +13,7 @@ fn a_worker_takes_device_buffers_in_a_group_of_its_own(#[case] setup: &str) {
     in_each_rank(|| {
         let (mut comm, gpu) = gpu::connect(setup);
         let worker = Worker::new(comm.split(Some(0), -(comm.rank() as i64)).unwrap().unwrap()).unwrap();
-        let (rank, peer, is_vendors) = (worker.rank(), 1 - worker.rank(), is_vendor(&*comm));
+        let (rank, peer, is_nccl) = (worker.rank(), 1 - worker.rank(), is_nccl_or_rccl(&*comm));
         let words = |from: usize, count: u32| (0..count).map(|index| 2 * index + from as u32).collect::<Vec<_>>();
         let sum = worker.all_reduce(gpu.buffer(&[rank as u32 + 1; 1000]), ReduceOp::Sum);
         let on_host = worker.recv_any(vec![0; 50_000], 9);
@@ -21,7 +21,7 @@ fn a_worker_takes_device_buffers_in_a_group_of_its_own(#[case] setup: &str) {
         for count in [0, 3, 70_000, 3 << 20] {
             let (empty, full) = (|| gpu.buffer(&vec![0; count as usize]), || gpu.buffer(&words(rank, count)));
             let (incoming, outgoing) = match rank {
-                0 if is_vendors => {
+                0 if is_nccl => {
                     Some(worker.send(full(), peer, 0)).map(|send| (worker.recv(empty(), peer, 0), send)).unwrap()
                 }
                 _ => (worker.recv(empty(), peer, 0), worker.send(full(), peer, 0)),
@@ -35,7 +35,7 @@ fn a_worker_takes_device_buffers_in_a_group_of_its_own(#[case] setup: &str) {
 
         let (tagged, any) =
             (worker.send(gpu.buffer(&words(rank, 9)), peer, 1), worker.recv_any(gpu.buffer(&[0u32; 9]), 1));
-        if is_vendors {
+        if is_nccl {
             for failed in [tagged.wait().unwrap_err(), any.wait().unwrap_err()] {
                 assert_error(failed.error(), ErrorKind::Unsupported, &["match tags or receive from any rank"]);
             }
@@ -53,27 +53,28 @@ fn a_worker_takes_device_buffers_in_a_group_of_its_own(#[case] setup: &str) {
 fn a_dropped_receive_on_a_device_loses_no_message_unnoticed(#[case] setup: &str) {
     in_each_rank(|| {
         let (comm, gpu) = gpu::connect(setup);
-        let (is_vendors, worker) = (is_vendor(&*comm), Worker::new(comm).unwrap());
+        let (is_nccl, worker) = (is_nccl_or_rccl(&*comm), Worker::new(comm).unwrap());
         let message: Vec<u32> = (0..3 << 20).collect();
         let receive = || worker.recv(gpu.buffer(&vec![0u32; message.len()]), 1, 0);
         if worker.rank() == 1 {
             worker.barrier().wait().unwrap();
             let _sent = worker.send(gpu.buffer(&message), 0, 0).wait().unwrap();
             let outcome = worker.barrier().wait();
-            return assert_eq!(outcome.err().map(|failed| failed.error().peer()), is_vendors.then_some(Some(0)));
+            return assert_eq!(outcome.err().map(|failed| failed.error().peer()), is_nccl.then_some(Some(0)));
         }
-        // The first is dropped before any message or its turn has come, and the second once it has its message.
+        // The first receive is dropped before it has started or any message has come, and the second once it has its
+        // message.
         let (hold, barrier) = (hold_up(&worker), worker.barrier());
         drop(awaited(receive()));
         let unread = awaited(receive());
         drop(hold);
         assert!(barrier.wait().is_ok() && unread.wait_timeout(PATIENCE));
-        if is_vendors {
+        if is_nccl {
             worker.synchronize().wait().unwrap();
         }
         drop(unread);
         match receive().wait() {
-            Err(failed) if is_vendors => assert_error(failed.error(), ErrorKind::Aborted, &["cannot be cancelled"]),
+            Err(failed) if is_nccl => assert_error(failed.error(), ErrorKind::Aborted, &["cannot be cancelled"]),
             got => assert!(got.unwrap().to_vec().unwrap() == message && worker.barrier().wait().is_ok()),
         }
     });

@@ -2,7 +2,8 @@
 
 use super::*;
 
-/// Rank `odd` makes another call than the rest, of which rank 0 receives from it.
+/// Rank `odd` makes a call that differs from the other ranks' in `what`. In a gather or a transfer, rank 0 receives
+/// from it.
 fn disagree(comm: &mut dyn Communicator, gpu: &Gpu, what: &str, odd: usize) -> Result<()> {
     let (mut floats, mut integers, is_odd) = (gpu.buffer(&[0f32; 8]), gpu.buffer(&[0i32; 8]), comm.rank() == odd);
     match what {
@@ -20,6 +21,7 @@ fn disagree(comm: &mut dyn Communicator, gpu: &Gpu, what: &str, odd: usize) -> R
     }
 }
 
+/// The words that the error for a difference in `what` must contain.
 fn both_sides(what: &str) -> [&str; 3] {
     match what {
         "op" => ["Mismatch", "sum)", "max)"],
@@ -54,7 +56,7 @@ fn v6_mismatches_show_both_sides(
     gpu::job(setup, 2).expect(0..2, &both_sides(what));
 }
 
-/// More ranks than compare with rank 0 directly, and more calls than a rank's history holds.
+/// The job has more ranks than compare with rank 0 directly, and makes more calls than a rank's history holds.
 #[test]
 #[ignore = "needs GPUs or the stand-ins"]
 fn nccl_synchronize_succeeds_on_no_rank_after_a_mismatch() {
@@ -71,7 +73,7 @@ fn nccl_synchronize_succeeds_on_no_rank_after_a_mismatch() {
     gpu::job("nccl", 6).expect(0..6, &["Mismatch", "#4 (f32", "#4 (i32"]);
 }
 
-/// The vendor makes a gather of sends and receives, so the two messages would each land in the other's buffer.
+/// NCCL makes a gather out of sends and receives, so the two messages would each land in the other's buffer.
 #[test]
 #[ignore = "needs GPUs or the stand-ins"]
 fn nccl_finds_a_message_that_would_pass_for_part_of_a_collective() {

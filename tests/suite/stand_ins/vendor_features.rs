@@ -1,4 +1,4 @@
-//! The vendor's own ways to split, group and scale, and what a framework needs to follow calls.
+//! NCCL's and RCCL's own ways to split, group and scale, and the monitor with which a framework follows calls.
 
 use std::sync::mpsc;
 use std::thread::sleep;

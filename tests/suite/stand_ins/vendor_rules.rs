@@ -8,7 +8,7 @@ use anyccl::Transfer;
 use super::*;
 use crate::support::processes::Signal;
 
-/// The collectives of 2.23, and some of RCCL's, return success while they are still in progress.
+/// The collectives of NCCL 2.23, and some of RCCL's, return success while they are still in progress.
 #[rstest]
 #[case("rccl", "target/stand_ins")]
 #[case("nccl", "target/stand_ins")]
@@ -20,7 +20,7 @@ fn a_call_in_progress_is_seen_through(#[case] setup: &str, #[case] library: &str
         let mut half = comm.split(Some(0), 0).unwrap().unwrap();
         devices::every_collective(&mut *half, &mut gpu, setup, &[1, 5000]);
         assert!(gpu.count(Count::Threads) > 10);
-        // SAFETY: no memory, in a call that is refused.
+        // SAFETY: the buffer is empty, and the call is refused.
         let per_thread = unsafe { BufMut::from_raw(std::ptr::null_mut(), 0, DType::U8, gpu.place_on(2)) };
         assert_error(&comm.broadcast(per_thread, 0).unwrap_err(), ErrorKind::Unsupported, &["per-thread"]);
     });
@@ -77,7 +77,7 @@ fn what_was_sent_to_another_host_outlives_its_sender(
     job.join_all();
 }
 
-/// The vendor's communicator lasts until its peers on the host have ended theirs, which the program must not wait for.
+/// An NCCL communicator lasts until its peers on the host have ended theirs, which the program must not wait for.
 #[test]
 #[ignore = "needs the stand-ins"]
 fn ranks_may_drop_their_groups_at_different_times() {
@@ -91,7 +91,8 @@ fn ranks_may_drop_their_groups_at_different_times() {
     gpu::job("nccl", 2).join_all();
 }
 
-/// The caller is blocked by a full stream, in the vendor's launch or in our own event, or by the vendor connecting.
+/// The caller is blocked by a full stream, in NCCL's launch or in the recording of our own event, or by NCCL while it
+/// connects.
 #[rstest]
 #[ignore = "needs the stand-ins"]
 fn a_caller_that_is_blocked_gets_an_error(
@@ -121,7 +122,8 @@ fn a_caller_that_is_blocked_gets_an_error(
         if blocked_by != "connection" {
             make().unwrap();
         }
-        // A call is two tasks on the stream, so one more decides which of them meets the limit.
+        // A call puts two tasks on the stream, its kernel and its event. One more task decides which of the two finds
+        // the queue full.
         if blocked_by == "event" {
             gpu.fill(&mut other, 1);
         }
@@ -142,7 +144,7 @@ fn a_caller_that_is_blocked_gets_an_error(
     assert!(start.elapsed() < PATIENCE / 3);
 }
 
-/// The vendor connects two ranks in their first transfer, and blocks until both have made it.
+/// NCCL connects two ranks in their first transfer, and blocks until both have made it.
 #[rstest]
 #[ignore = "needs the stand-ins"]
 fn a_first_transfer_blames_the_peer_that_it_waits_for(

@@ -1,4 +1,4 @@
-//! Ranks with a GPU each, real or stand-in.
+//! Starts ranks with a GPU each, real or stand-in, and calls the driver as a framework would.
 
 use std::ffi::{c_int, c_void};
 use std::{env, ptr};
@@ -13,7 +13,8 @@ pub fn in_repository(path: &str) -> std::path::PathBuf {
     std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
-/// The setup's device has no index yet. Each rank gets one that is not its rank, and shares it if there are too few.
+/// Starts the ranks, and sets the device of each. Its index differs from the rank, to catch code that confuses the two.
+/// Ranks share devices if there are too few.
 pub fn start(mut job: Job, setup: &str, ranks: usize) -> Job {
     let gpus = env::var("SUITE_GPUS").map_or(16, |count| count.parse().unwrap());
     for rank in 0..ranks {
@@ -35,13 +36,15 @@ fn is_cuda(setup: &str) -> bool {
     !setup.contains("rocm") && !setup.contains("rccl")
 }
 
-/// All the functions that the tests call take words, and ignore any extra.
+/// Calls a function of a library that is loaded already. All the functions that the tests call take word-sized
+/// arguments, and ignore any extra.
 fn call_in(library: &str, name: &str, [a, b, c, d]: [usize; 4]) -> c_int {
     type Function = unsafe extern "C" fn(usize, usize, usize, usize) -> c_int;
     // SAFETY: the library is loaded already, and each caller passes what its function takes.
     unsafe { libloading::Library::new(library).unwrap().get::<Function>(name).unwrap()(a, b, c, d) }
 }
 
+/// What the stand-in NCCL and RCCL count, in the order of their `stand_in_count`.
 #[cfg(target_os = "linux")]
 pub enum Count {
     Launches,
@@ -73,7 +76,7 @@ impl Gpu {
         self.stream.place().stream().addr()
     }
 
-    /// The device's memory, on the stream with this handle.
+    /// The place of this kind of device memory on the stream whose raw handle is `stream`.
     #[cfg(target_os = "linux")]
     pub fn place_on(&self, stream: usize) -> Place {
         [Place::rocm, Place::cuda][usize::from(self.is_cuda)](ptr::without_provenance_mut(stream))
@@ -91,7 +94,7 @@ impl Gpu {
         }
     }
 
-    /// How often the stand-in NCCL or RCCL has done this in this process.
+    /// How often the stand-in NCCL or RCCL has done `what` in this process.
     #[cfg(target_os = "linux")]
     pub fn count(&self, what: Count) -> c_int {
         call_in(if self.is_cuda { "libnccl.so.2" } else { "librccl.so.1" }, "stand_in_count", [what as usize, 0, 0, 0])
@@ -117,7 +120,7 @@ impl Gpu {
         assert_eq!(self.call("cuMemsetD8Async", [address, byte.into(), buffer.len(), self.raw_stream()]), 0);
     }
 
-    /// The same after a pause on the stream.
+    /// As [`fill`](Self::fill), but after a pause of 300 ms on the stream.
     pub fn fill_late(&self, buffer: &mut DeviceBuffer<u8>, byte: u8) {
         extern "C" fn pause(_: *mut c_void) {
             std::thread::sleep(std::time::Duration::from_millis(300));

@@ -1,7 +1,8 @@
-//! Serial arithmetic on raw bits, written apart from the library's kernels.
+//! The serial reference for reductions. It works on raw bits, and shares no code with the library's kernels.
 
 use anyccl::{DType, ReduceOp, bf16, f16};
 
+/// Hashes a seed and an index to pseudo-random bits.
 pub fn mix(seed: u64, index: u64) -> u64 {
     let mut x = seed.wrapping_mul(0x2545_f491_4f6c_dd1d).wrapping_add(index.wrapping_mul(0x9e37_79b9_7f4a_7c15));
     x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -27,6 +28,7 @@ fn float_value(dtype: DType, bits: u64) -> f64 {
     }
 }
 
+/// Wraps `value` into the range of the integer type `dtype`.
 fn wrapped(dtype: DType, value: i128) -> i128 {
     let unused = 128 - 8 * dtype.size() as u32;
     if matches!(dtype, DType::I8 | DType::I16 | DType::I32 | DType::I64) {
@@ -36,7 +38,8 @@ fn wrapped(dtype: DType, value: i128) -> i128 {
     }
 }
 
-/// Any integer. A float that rounds when combined, or, for a backend that is free to reorder, one that never does.
+/// Makes the bits of an element from `random`. An integer may be any. With `rounds`, a float is one that rounds when
+/// combined. Otherwise it is one that never does, for a backend that is free to reorder.
 pub fn sample(dtype: DType, random: u64, rounds: bool) -> u64 {
     match dtype.is_float() {
         true if rounds => float_bits(dtype, ((random >> 11) as f64 / (1u64 << 53) as f64 - 0.5) * 5.0),

@@ -1,4 +1,5 @@
-//! Any collective as data. Each rank builds its own buffers from it, and works out serially what they must hold.
+//! Describes any collective as data. Each rank builds its own buffers from a scenario, and works out serially what they
+//! must hold.
 
 use anyccl::Operation::{self, *};
 use anyccl::{Buf, BufMut, Communicator, DType, Io, Layout, Place, ReduceOp, Result};
@@ -24,6 +25,7 @@ pub const COLLECTIVES: [Operation; 15] = [
 ];
 pub const REDUCTIONS: [Operation; 6] = [AllReduce, Reduce, ReduceScatter, ReduceScatterV, Scan, ExclusiveScan];
 
+/// Whether a scenario's input and output are separate buffers or the same one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Placement {
     Apart,
@@ -44,21 +46,22 @@ pub struct Scenario {
     pub seed: u64,
 }
 
-/// A buffer at some element offset, with untouchable bytes around it.
+/// A buffer at some element offset, with guard bytes around it that no call may change.
 #[derive(Clone)]
 struct Memory {
     words: Vec<u64>,
     dtype: DType,
     skip: usize,
     len: usize,
-    /// Where a copy of the words is used instead.
+    /// The address and place of a copy of the words, if the call is to use that copy instead.
     elsewhere: Option<(*mut u8, Place)>,
 }
 
-/// Somewhere other than the host for a scenario's buffers.
+/// Memory other than the host's own for a scenario's buffers, such as a GPU's.
 pub trait Home {
+    /// Makes a copy of `words`, and returns its address and place.
     fn upload(&mut self, words: &[u64]) -> (*mut u8, Place);
-    /// In the order of their uploading.
+    /// Returns the contents of all the copies, in the order in which they were uploaded.
     fn download(&mut self) -> Vec<Vec<u64>>;
 }
 
@@ -101,20 +104,20 @@ impl Memory {
     }
 
     fn buf_mut(&mut self) -> BufMut<'_> {
-        // SAFETY: as above.
+        // SAFETY: the elements are inside `words`, which stays borrowed exclusively, or inside its copy.
         unsafe { BufMut::from_raw(self.start().cast(), self.len, self.dtype, self.place()) }
     }
 }
 
 /// A buffer's blocks: back to back, or in reverse order with gaps.
-struct Cut {
+struct Blocks {
     counts: Vec<usize>,
     offsets: Vec<usize>,
     len: usize,
     packed: bool,
 }
 
-impl Cut {
+impl Blocks {
     fn new(counts: Vec<usize>, packed: bool) -> Self {
         let (mut offsets, mut len) = (vec![0; counts.len()], 0);
         for nth in 0..counts.len() {
@@ -143,7 +146,7 @@ impl Scenario {
         self.operation.name().ends_with("_v")
     }
 
-    /// Elements that go from one rank to another.
+    /// How many elements go from rank `from` to rank `to`.
     fn count(&self, from: usize, to: usize) -> usize {
         let key = match self.operation {
             AllGatherV | GatherV => from,
@@ -171,20 +174,20 @@ impl Scenario {
         let root = self.pick(1, ranks);
         let scatters = matches!(operation, ReduceScatter | ReduceScatterV | Scatter | ScatterV | AllToAll | AllToAllV);
         let gathers = matches!(operation, AllGather | AllGatherV | Gather | GatherV | AllToAll | AllToAllV);
-        let gives = rank == root || !matches!(operation, Broadcast | Scatter | ScatterV);
+        let has_input = rank == root || !matches!(operation, Broadcast | Scatter | ScatterV);
         let terms = match operation {
             Scan => rank + 1,
             ExclusiveScan => rank,
             _ => ranks,
         };
-        let takes = terms > 0 && (rank == root || !matches!(operation, Reduce | Gather | GatherV));
+        let has_output = terms > 0 && (rank == root || !matches!(operation, Reduce | Gather | GatherV));
         let in_place = operation == Broadcast
             || self.placement == Placement::InPlace
             || (self.placement == Placement::Mixed && rank % 2 == 1);
 
         let packed = !self.is_v() || self.pick(2 + rank as u64, 2) == 0;
-        let sent = Cut::new((0..ranks).map(|to| self.count(rank, to)).collect(), packed);
-        let received = Cut::new((0..ranks).map(|from| self.count(from, rank)).collect(), packed);
+        let sent = Blocks::new((0..ranks).map(|to| self.count(rank, to)).collect(), packed);
+        let received = Blocks::new((0..ranks).map(|from| self.count(from, rank)).collect(), packed);
         let own = self.count(rank, rank);
         let (input_len, output_len) = (if scatters { sent.len } else { own }, if gathers { received.len } else { own });
         let value = |from: usize, to: usize, index: usize| {
@@ -194,13 +197,13 @@ impl Scenario {
 
         // A buffer that a rank ignores is empty here, which it may be.
         let memory = |len: usize, what: u64| Memory::new(dtype, len, self.pick(what + rank as u64, 67));
-        let mut input = memory(if gives && !in_place { input_len } else { 0 }, 2000);
+        let mut input = memory(if has_input && !in_place { input_len } else { 0 }, 2000);
         let mut output =
-            memory(if in_place { input_len.max(output_len) } else { output_len * usize::from(takes) }, 3000);
+            memory(if in_place { input_len.max(output_len) } else { output_len * usize::from(has_output) }, 3000);
         let source = if in_place { &mut output } else { &mut input };
-        if gives && scatters {
+        if has_input && scatters {
             (0..ranks).for_each(|to| source.write(sent.offsets[to], sent.counts[to], |index| value(rank, to, index)));
-        } else if gives {
+        } else if has_input {
             source.write(if in_place && gathers { received.offsets[rank] } else { 0 }, own, |index| {
                 value(rank, 0, index)
             });
@@ -208,15 +211,15 @@ impl Scenario {
 
         let (input_before, mut expected) = (input.clone(), output.clone());
         let start = if in_place && scatters { sent.offsets[rank] } else { 0 };
-        if takes && gathers {
+        if has_output && gathers {
             for from in 0..ranks {
                 expected.write(received.offsets[from], received.counts[from], |index| value(from, rank, index));
             }
-        } else if takes && REDUCTIONS.contains(&operation) {
+        } else if has_output && REDUCTIONS.contains(&operation) {
             expected.write(start, own, |index| {
                 reference::reduce(dtype, op, (0..terms).map(|from| value(from, rank, index)))
             });
-        } else if takes {
+        } else if has_output {
             expected.write(start, own, |index| value(root, rank, index));
         }
 
