@@ -6,7 +6,8 @@ cd "$(dirname "$0")"
 mkdir -p third_party
 cd third_party
 
-# Runs a fetcher in a scratch folder, which takes its final name only when it is complete.
+# usage: fetch NAME COMMAND...
+# Runs the command in a scratch folder, which is renamed to NAME only when it is complete.
 fetch() {
   local name=$1 pin="${*:2}"
   [[ $(cat "$name/.pin" 2>/dev/null) == "$pin" ]] && return
@@ -22,7 +23,7 @@ wheels() {
   PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --disable-pip-version-check --no-deps --only-binary :all: --target . "$@"
 }
 
-# Unpacks Debian packages, with a package index of our own.
+# Unpacks Debian packages. It keeps its own package index, since updating the system's needs root.
 debs() {
   local apt=(apt-get -qq -o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD/lists" -o Debug::NoLocking=1 -o APT::Sandbox::User="$(id -un)")
   mkdir -p lists/partial
@@ -36,12 +37,12 @@ fetch nccl wheels nvidia-nccl-cu12==2.32.7
 fetch ucx wheels libucx-cu12==1.22.0
 # The oldest release that is supported.
 fetch ucx-1.17 wheels libucx-cu12==1.17.0.post1
-# NVRTC, ptxas and cuda.h.
+# These have NVRTC, ptxas and cuda.h.
 fetch cuda wheels nvidia-cuda-nvrtc-cu12==12.9.86 nvidia-cuda-nvcc-cu12==12.9.86 nvidia-cuda-runtime-cu12==12.9.79
-# Unlike CUDA 12's, this one does not look for its builtins in its own folder.
+# Unlike CUDA 12's NVRTC, this one does not look for its builtins in its own folder.
 fetch nvrtc-13 wheels nvidia-cuda-nvrtc==13.0.88
 
-# A UCX that has to be refused, and HIP, which has no wheel. The release pins their versions: 1.13.1 and 5.2.3.
+# Debian 12 has UCX 1.13.1, which is too old and has to be refused, and HIP 5.2.3, for which there is no wheel.
 if grep -qs '^VERSION_CODENAME=bookworm' /etc/os-release; then
   fetch ucx-1.13 debs libucx0 libnuma1
   fetch hip debs libamdhip64-5 libamdhip64-dev libhsa-runtime64-1 libhsakmt1 libdrm-amdgpu1 libdrm2 libelf1 libnuma1

@@ -18,7 +18,7 @@ LISTING = ROOT / "docs/api.txt"
 
 
 def squeeze(code: str) -> str:
-    """On one line, however it was wrapped."""
+    """Puts code on one line, however it was wrapped."""
     code = re.sub(r"([(<]) ", r"\1", " ".join(code.split()))
     return re.sub(r",? ([)>])", r"\1", code).rstrip(",")
 
@@ -33,7 +33,7 @@ def crate(folder: str) -> Iterator[str]:
 
     for page in (ROOT / "target/doc" / folder).glob("*.*.html"):
         kind, name = page.stem.split(".")
-        # What every type gets from the standard library's blanket implementations says nothing.
+        # The standard library's blanket implementations are left out, since every type has them.
         markup = page.read_text().split('id="blanket-implementations"')[0]
         declaration = text(re.findall(r'<pre class="rust item-decl">(.*?)</pre>', markup, re.DOTALL)[0])
         yield declaration.split(" {")[0]
@@ -49,7 +49,7 @@ def crate(folder: str) -> Iterator[str]:
             elif not is_in_trait_impl or anchor.startswith("associatedtype"):
                 yield f"{name}: {header}"
         if kind == "trait" and "Sealed" not in declaration:
-            # One entry, since a further one would break those who implement it.
+            # All required methods are one entry, since adding one would break the trait's implementers.
             yield f"{name} requires {', '.join(sorted(re.findall(r'<section id=.tymethod.([a-z_]+)', markup)))}"
 
 
@@ -75,7 +75,7 @@ def c() -> Iterator[str]:
 
 def python() -> Iterator[str]:
     def signature(function: ast.FunctionDef, owner: str) -> Iterator[str]:
-        # An entry for each parameter, since one with a default may be added.
+        # Each parameter has its own entry, since adding one that has a default breaks no program.
         given, name = function.args, owner + function.name
         positional = [*given.posonlyargs, *given.args]
         defaults = [None] * (len(positional) - len(given.defaults)) + [*given.defaults, *given.kw_defaults]
@@ -125,7 +125,7 @@ def command() -> Iterator[str]:
 
 
 def setting() -> Iterator[str]:
-    # A unit test keeps that table equal to the code.
+    # A unit test keeps the table in docs/settings.md equal to the code.
     yield from re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
 
 

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# For the scripts that install anyccl in a scratch folder. They share one build, by the oldest Rust that is supported.
+# Shared by the scripts that install anyccl in a scratch folder. They use one build, made with the oldest supported Rust.
 source=$PWD
 scratch=$(mktemp -d)
 prefix=$scratch/moved
@@ -10,10 +10,12 @@ export PIP_CONSTRAINT=$source/tests/constraints.txt
 step() { printf '\n== %s\n' "$*"; }
 
 # usage: has_lines COUNT TEXT
+# Fails unless exactly that many lines of its input contain the text.
 has_lines() {
   local found
+  # grep fails when it counts 0. After a real error it prints no count, so the comparison fails.
   found=$(grep -cF "$2") || true
-  [[ $found == "$1" ]] || { echo "FAILED: $found lines have '$2', and $1 should" >&2 && return 1; }
+  [[ $found == "$1" ]] || { echo "FAILED: $found lines have '$2', and $1 should" >&2; return 1; }
 }
 
 install_with_cmake() {

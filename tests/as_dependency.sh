@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 root=$PWD crate=$PWD/target/dependent
-# For the macros and dependencies that are built already.
+# This reuses the macros and dependencies that are built already.
 export CARGO_TARGET_DIR=$root/target
 mkdir -p "$crate/src"
 cp Cargo.lock "$crate"
@@ -16,8 +16,8 @@ echo "default features: what is not compiled in names its feature"
 depend_on "anyccl = { path = '$root' }"
 cargo run --quiet
 for setting in BACKEND=nccl BACKEND=rccl BACKEND=ucx DEVICE=cuda; do
-  said=$(env "ANYCCL_$setting" cargo run --quiet 2>&1) && exit 1
-  grep -F "the Cargo feature \`${setting#*=}\`" <<<"$said"
+  if output=$(env "ANYCCL_$setting" cargo run --quiet 2>&1); then echo "FAILED: ANYCCL_$setting was accepted"; exit 1; fi
+  grep -F "the Cargo feature \`${setting#*=}\`" <<<"$output"
 done
 
 echo "with the bridge, beside cudarc with dynamic-linking"

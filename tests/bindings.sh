@@ -20,7 +20,9 @@ cmake -S bindings/c/tests/consumer -B "$made" -DCMAKE_PREFIX_PATH="$prefix" >/de
 cmake --build "$made" --parallel 2 >/dev/null
 for backend in shm tcp; do ranks 3 $backend "$made/operations"; done
 ranks 1 auto "$made/bad_input"
-if readelf --dynamic "$made/failures" | grep anyccl; then exit 1; fi
+# This program links the static library.
+needed=$(readelf --dynamic "$made/failures" | grep NEEDED)
+has_lines 0 anyccl <<<"$needed"
 timeout 120 "$made/failures"
 for backend in nccl shm; do ranks 2 $backend "$made/devices" cuda "$ANYCCL_CUDA_LIBRARY/libcuda.so.1"; done
 if [[ -d third_party/hip ]]; then
@@ -32,7 +34,8 @@ fi
 library=$(dirname "$prefix"/lib*/libanyccl.so)
 nm --dynamic --defined-only "$library/libanyccl.so" | has_lines 4 ncclTunerPlugin_v
 export PKG_CONFIG_PATH=$library/pkgconfig LD_LIBRARY_PATH=$library
-read -ra flags < <(pkg-config --cflags --libs anyccl)
+flags_line=$(pkg-config --cflags --libs anyccl)
+read -ra flags <<<"$flags_line"
 cc bindings/c/examples/all_reduce.c -o "$scratch/from_c" "${flags[@]}"
 c++ -x c++ bindings/c/examples/all_reduce.c -o "$scratch/from_c++" "${flags[@]}"
 for program in from_c from_c++; do ranks 2 auto "$scratch/$program" | has_lines 2 'sum is 2.0'; done
@@ -42,8 +45,11 @@ export PATH=$source/third_party/go/bin:$PATH CC=cc CGO_ENABLED=1 GOCACHE=$source
 export GOFLAGS=-buildvcs=false GOEXPERIMENT=cgocheck2
 # Go's cache would keep the paths of an earlier run's installation.
 export CGO_CFLAGS="-I$prefix/include"
-if gofmt -l bindings/go | grep .; then exit 1; fi
+unformatted=$(gofmt -l bindings/go)
+[[ ! $unformatted ]] || { echo "FAILED: gofmt would change $unformatted"; exit 1; }
 go -C bindings/go vet ./...
-go -C bindings/go test -v -timeout 5m . | grep -v '^=== '
+go -C bindings/go test -v -timeout 5m . | tee "$scratch/go.log" | grep -v '^=== '
+# Go succeeds when it finds no test.
+grep -q '^--- PASS' "$scratch/go.log" || { echo "FAILED: no Go test ran"; exit 1; }
 go -C bindings/go build -o "$scratch/from_go" ./example
 ranks 2 auto "$scratch/from_go" | has_lines 2 '[0.5 1]'

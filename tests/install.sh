@@ -24,14 +24,16 @@ cross_toolchain() {
 }
 
 oldest_rust() {
-  conda oldest-rust --no-deps rust{,-std-x86_64-unknown-linux-gnu}="$(sed -n 's/^rust-version = "\(.*\)"/\1.0/p' Cargo.toml)"
+  local version
+  version=$(sed -n 's/^rust-version = "\(.*\)"/\1.0/p' Cargo.toml)
+  conda oldest-rust --no-deps rust{,-std-x86_64-unknown-linux-gnu}="${version:?Cargo.toml has no rust-version}"
 }
 
 older_torch() { conda torch pytorch-cpu=2.13 'libblas=*=*openblas'; }
 
 pip() { target/tools/bin/pip --quiet --disable-pip-version-check "$@"; }
 
-# Its version is not fixed, because this is what a new user gets.
+# This torch has no fixed version, because the newest is what a new user gets.
 newest_torch() {
   [[ -d third_party/python ]] || python3 -m venv --without-pip third_party/python
   pip --python third_party/python install --no-compile --upgrade --constraint tests/constraints.txt torch ml_dtypes mypy numpy
@@ -49,7 +51,7 @@ for part; do
     frameworks)
       newest_torch
       [[ -d third_party/tensorflow ]] || pip install --no-compile --target third_party/tensorflow 'tensorflow-cpu==2.22.*'
-      # They see that torch, and so do not fetch their own.
+      # The frameworks can import the newest torch through this file, so pip fetches no second copy.
       [[ -d third_party/frameworks ]] || python3 -m venv --without-pip third_party/frameworks
       echo "$PWD"/third_party/python/lib/python*/site-packages >"$(echo third_party/frameworks/lib/python*/site-packages)/torch.pth"
       pip --python third_party/frameworks install --no-compile --upgrade accelerate lightning transformers
@@ -60,7 +62,7 @@ for part; do
       cross_toolchain
       CONDA_OVERRIDE_WIN=10 conda windows-python --no-deps --platform win-64 python=3.11 libffi libzlib vc14_runtime
       ;;
-    arm) debian gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user && cross_toolchain ;;
+    arm) debian gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user; cross_toolchain ;;
     type-check) cross_toolchain ;;
     packages) debian cmake git pkg-config; oldest_rust ;;
   esac

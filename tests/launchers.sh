@@ -13,23 +13,30 @@ hostname node0
 printf '127.0.0.1 localhost\n127.0.1.1 node0\n' >$scratch/hosts
 mount --bind $scratch/hosts /etc/hosts
 export ANYCCL_TIMEOUT=60
-# An input that never ends. MPICH's launcher dies of SIGPIPE, and loses the output, if it passes the end on to a finished job.
+# The launchers get an input that never ends. If MPICH's passes the end of its input on to a finished job, it dies of SIGPIPE
+# and loses the output.
 mkfifo $scratch/input
 
-# usage: expect NAME LINES PATTERN COMMAND...
-expect() {
-  local output status=0
-  output=$(timeout 180 "${@:4}" 2>&1 <>$scratch/input) || status=$?
-  if [[ $(grep -o -- "$3" <<<"$output" | wc -l) -lt $2 ]] || [[ $status != 0 && $1 != *refused* ]]; then
-    printf 'FAILED, with status %s: %s\n%s\n' "$status" "$1" "$output" && exit 1
+# usage: check success|failure NAME COUNT PATTERN COMMAND...
+# The command has to end in that way before its timeout, and print the pattern at least that many times.
+check() {
+  local output status=0 outcome
+  output=$(timeout 180 "${@:5}" 2>&1 <>$scratch/input) || status=$?
+  case $status in 0) outcome=success ;; 124) outcome=timeout ;; *) outcome=failure ;; esac
+  if [[ $outcome != "$1" || $(grep -o -- "$4" <<<"$output" | wc -l) -lt $3 ]]; then
+    printf 'FAILED, with status %s: %s\n%s\n' "$status" "$2" "$output"
+    exit 1
   fi
-  echo "ok: $1"
+  echo "ok: $2"
 }
+expect() { check success "$@"; }
+expect_failure() { check failure "$@"; }
 sum_of() { echo "the sums are [^ ]* $1.0"; }
 
 expect "torchrun" 3 "$(sum_of 3)" "$torchrun" --standalone --no-python --nproc-per-node 3 "$program"
 
-# Case S4. In the first attempt rank 0 leaves its entry in the store. In the second it comes last.
+# A restarted job must not use the store entry of its earlier attempt. In the first attempt rank 0 leaves its entry behind.
+# In the second it starts last, so the other ranks find the old entry first.
 cat >$scratch/flaky <<SCRIPT
 #!/bin/sh
 case \$TORCHELASTIC_RESTART_COUNT:\$RANK in 0:1) sleep 1 && exit 1 ;; 1:0) sleep 1 ;; esac
@@ -51,12 +58,12 @@ expect "MPICH" 3 "$(sum_of 3)" mpiexec.mpich -n 3 "$program"
 pod=(env RANK=0 WORLD_SIZE=1 MASTER_ADDR=localhost MASTER_PORT=23456)
 expect "Open MPI in a Kubeflow pod" 2 "$(sum_of 2)" "${pod[@]}" "${ompi[@]}" -n 2 "$program"
 expect "MPICH in a Kubeflow pod" 2 "$(sum_of 2)" "${pod[@]}" mpiexec.mpich -n 2 "$program"
-expect "MPICH with -pmi-port is refused" 1 "gives no size" mpiexec.mpich -pmi-port -n 2 "$program"
+expect_failure "MPICH with -pmi-port is refused" 1 "gives no size" mpiexec.mpich -pmi-port -n 2 "$program"
 expect "MPICH with -pmi-port and a size" 2 "$(sum_of 2)" env ANYCCL_WORLD_SIZE=2 mpiexec.mpich -pmi-port -n 2 "$program"
 expect "MPICH through a wrapper, two jobs at once" 5 "$(sum_of '[23]')" bash -c \
   "mpiexec.mpich -n 2 sh -c '$program; exit \$?' <&0 & mpiexec.mpich -n 3 sh -c '$program; exit \$?' && wait \$!"
 spread=(mpiexec.mpich -launcher fork -hosts "node0:2,localhost:2" -n 4)
-expect "MPICH on two hosts is refused without an address" 1 "set MASTER_ADDR" "${spread[@]}" "$program"
+expect_failure "MPICH on two hosts is refused without an address" 1 "set MASTER_ADDR" "${spread[@]}" "$program"
 expect "MPICH on two hosts" 4 "$(sum_of 4)" "${spread[@]}" -genv ANYCCL_RENDEZVOUS file://$scratch/shared "$program"
 
 export SLURM_CONF=$scratch/slurm.conf
@@ -79,13 +86,13 @@ CONF
 ip address add 10.77.0.254/24 dev switch
 slurmctld -D >$scratch/slurm.log 2>&1 &
 slurmd -D >>$scratch/slurm.log 2>&1 &
-timeout 60 sh -c 'until sinfo --noheader --format %T 2>/dev/null | grep -qx idle; do sleep 0.2; done' || { cat $scratch/slurm.log && exit 1; }
+timeout 60 sh -c 'until sinfo --noheader --format %T 2>/dev/null | grep -qx idle; do sleep 0.2; done' || { cat $scratch/slurm.log; exit 1; }
 expect "Slurm" 4 "$(sum_of 4)" srun --ntasks 4 "$program"
 expect "Slurm with the address and port of a larger job" 3 "$(sum_of 3)" srun --ntasks 3 env -u SLURM_STEP_TASKS_PER_NODE "$program"
 expect "a Slurm allocation without srun is one rank" 1 "$(sum_of 1)" salloc --ntasks 4 "$program"
-expect "Slurm with a stale RANK is refused" 1 "two launchers disagree" "${pod[@]}" srun --ntasks 2 "$program"
+expect_failure "Slurm with a stale RANK is refused" 1 "two launchers disagree" "${pod[@]}" srun --ntasks 2 "$program"
 expect "Open MPI inside Slurm" 3 "$(sum_of 3)" srun --ntasks 1 "${ompi[@]}" --bind-to none -n 3 "$program"
-# The second step's rank 1 calls while the first step's is still to come.
+# Rank 1 of the second step reaches the first step's rank 0, whose own rank 1 has not started yet.
 cat >$scratch/two_steps <<SCRIPT
 #!/bin/bash
 export MASTER_ADDR=127.0.0.1 MASTER_PORT=23457

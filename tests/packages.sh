@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 . tests/as_a_user.sh
 tools=$source/target/tools/bin
 
-# A repository with the files as they are now, committed or not.
+# Users install from a repository. This one has the working tree, committed or not, less the files that were deleted.
 mkdir "$scratch/repository"
 git ls-files -z --cached --others --exclude-standard | tar --create --null --ignore-failed-read --files-from - | tar --extract --directory "$scratch/repository"
 git -C "$scratch/repository" init --quiet
@@ -18,10 +18,10 @@ cd "$scratch"
 
 # usage: on_two_ranks TEXT ANYCCL PROGRAM...
 on_two_ranks() {
-  local said
-  said=$(timeout 120 "$2" run -n 2 -- "${@:3}")
-  echo "$said"
-  has_lines 2 "$1" <<<"$said"
+  local output
+  output=$(timeout 120 "$2" run -n 2 -- "${@:3}")
+  echo "$output"
+  has_lines 2 "$1" <<<"$output"
 }
 bench() { timeout 120 "$1" bench -n 2 -b 1K -e 1K | grep '0 OK'; }
 
@@ -29,7 +29,7 @@ bench() { timeout 120 "$1" bench -n 2 -b 1K -e 1K | grep '0 OK'; }
 new_crate() {
   mkdir -p crate/src
   cp "$source/examples/all_reduce.rs" crate/src/main.rs
-  # For versions that are built already.
+  # The lock file picks the versions that are built already.
   cp "$source/Cargo.lock" crate
   printf 'package = { name = "user", edition = "2024" }\n[dependencies]\nanyccl = { %s }\n' "$1" >crate/Cargo.toml
   cargo build --quiet --manifest-path crate/Cargo.toml
@@ -43,7 +43,8 @@ pip_install() {
   on_two_ranks 42 "$1/bin/anyccl" "$1/bin/python" -c "import anyccl, array; a = array.array('i', [21]); anyccl.connect().all_reduce(a); print(a[0])"
 }
 
-step "cargo install --git, with $(cargo --version)"
+step "cargo install --git"
+cargo --version
 cargo install --quiet --debug --locked --git "$url" --root from-git anyccl-cli
 bench from-git/bin/anyccl
 
@@ -52,7 +53,7 @@ new_crate "git = '$url'"
 
 step "the crates that cargo package makes"
 (cd repository && cargo package --quiet --locked --no-verify --package anyccl --package anyccl-cli --package anyccl-cudarc)
-for crate in "$CARGO_TARGET_DIR"/package/*.crate; do tar --extract --file "$crate" && rm "$crate"; done
+for crate in "$CARGO_TARGET_DIR"/package/*.crate; do tar --extract --file "$crate"; rm "$crate"; done
 new_crate "path = '$(echo "$scratch"/anyccl-[0-9]*)'"
 cargo build --quiet --manifest-path anyccl-cli-*/Cargo.toml --config "patch.crates-io.anyccl.path='$(echo "$scratch"/anyccl-[0-9]*)'"
 bench "$CARGO_TARGET_DIR/debug/anyccl"
@@ -71,6 +72,7 @@ pip_install from-url "git+$url"
 
 step "the CMake install"
 install_with_cmake
-read -ra flags < <(PKG_CONFIG_PATH=$(echo "$prefix"/lib*/pkgconfig) pkg-config --cflags --libs anyccl)
+flags_line=$(PKG_CONFIG_PATH=$(echo "$prefix"/lib*/pkgconfig) pkg-config --cflags --libs anyccl)
+read -ra flags <<<"$flags_line"
 cc "$source/bindings/c/examples/all_reduce.c" -o from_c "${flags[@]}"
 LD_LIBRARY_PATH=$(echo "$prefix"/lib*) on_two_ranks "sum is 2.0" from-git/bin/anyccl ./from_c

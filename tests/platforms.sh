@@ -4,9 +4,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source=$PWD
-# A toolchain that has the other targets. It has only the source of the standard library for MinGW.
+# This toolchain has the other targets. For MinGW it has only the standard library's source, so Cargo builds that too.
 export PATH=$source/third_party/cross/bin:$source/target/tools/bin:$PATH CARGO_TARGET_DIR=$source/target/cross
-# Optimised as the tests are, so that the C library and the wheel share what they can of their build.
+# The C library and the wheel are optimised as the tests are, so that they can share parts of one build.
 export CARGO_PROFILE_DEV_DEBUG=0 CARGO_PROFILE_DEV_OPT_LEVEL=2
 # Debug assertions are slow to compile and to emulate, and the native suites have them.
 export CARGO_PROFILE_DEV_DEBUG_ASSERTIONS=false CARGO_PROFILE_DEV_OVERFLOW_CHECKS=true
@@ -16,7 +16,8 @@ unset "${!ANYCCL_@}" "${!SUITE_@}"
 threads=(--test-threads $((2 * $(nproc))))
 step() { printf '\n== %s\n' "$*"; }
 
-# Passes its input on, and fails unless that has the text.
+# usage: shows TEXT
+# Copies its input to its output, and fails unless some line contains the text.
 shows() { awk -v text="$1" '{ print } index($0, text) { found = 1 } END { exit !found }'; }
 
 windows=x86_64-pc-windows-gnu
@@ -25,7 +26,11 @@ for_windows() {
   CARGO_UNSTABLE_BUILD_STD=std,panic_unwind CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUNNER=/usr/lib/wine/wine64 \
     CARGO_UNSTABLE_FEATURE_UNIFICATION=true CARGO_RESOLVER_FEATURE_UNIFICATION=workspace "$@"
 }
-windows_tests() { for_windows cargo test --locked --target $windows "$@"; }
+windows_cargo_test=(cargo test --locked --target "$windows")
+# usage: windows_tests SELECTION
+windows_tests() {
+  for_windows tests/selections.py run "$1" -- "${windows_cargo_test[@]}" --test suite --test cli -- "${threads[@]}" </dev/null
+}
 wine() { timeout 300 /usr/lib/wine/wine64 "$@"; }
 
 build_windows() {
@@ -39,10 +44,11 @@ build_windows() {
   cmake -S bindings/c/tests/consumer -B "$installed/consumer" "${cross[@]}" -DCMAKE_PREFIX_PATH="$installed" >/dev/null
   cmake --build "$installed/consumer" >/dev/null
   for_windows maturin build --quiet --locked --profile dev --target $windows --out "$installed"
-  windows_tests --no-run --test suite --test cli
+  for_windows "${windows_cargo_test[@]}" --no-run --test suite --test cli
 }
 
-# Wine's server keeps some sockets of killed processes, and then spins on them. This ends only that of our own prefix.
+# Wine's server keeps some sockets of killed processes, and then spins on them. So each step gets a new server.
+# Only the server of this checkout's WINEPREFIX is ended.
 wine_step() {
   step "Wine: $1"
   /usr/lib/wine/wineserver --kill 2>/dev/null || true
@@ -58,18 +64,17 @@ run_windows() {
 
   wine_step "conformance, and run, bench and doctor"
   cp target/stand_ins/windows/bcryptprimitives.dll "$WINEPREFIX/drive_c/windows/system32"
-  windows_tests --test suite --test cli -- "${threads[@]}" conformance:: connecting:: shared_buffers:: windows:: bench_ doctor_ </dev/null
+  windows_tests wine-conformance
 
   wine_step "failures"
-  windows_tests --test suite --test cli -- "${threads[@]}" failures:: transfers::a_send rendezvous:: shrink::survivors_carry_on_after_each_death </dev/null
+  windows_tests wine-failures
   if [[ ${WINE_RUNS_ALL:-} ]]; then
     wine_step "every test"
-    windows_tests -- "${threads[@]}" </dev/null
+    for_windows "${windows_cargo_test[@]}" -- "${threads[@]}" </dev/null
   fi
 
   wine_step "device buffers, with stand-ins for nvcuda.dll and nccl.dll that are found on PATH"
-  WINEPATH=Z:$source/target/stand_ins/windows windows_tests --test suite --test cli -- "${threads[@]}" --ignored \
-    devices::conformance devices::groups --skip rccl --skip rocm --skip ucx </dev/null
+  WINEPATH=Z:$source/target/stand_ins/windows windows_tests wine-devices
 
   step "Wine: a Windows rank and a Linux rank in one job"
   local anyccl=$CARGO_TARGET_DIR/$windows/debug/anyccl.exe folder
@@ -80,8 +85,9 @@ run_windows() {
       RANK=$((1 - linux_rank)) ANYCCL_RENDEZVOUS=file:///Z:$folder wine "$anyccl" bench --op all -e 1M -f 32 --iters 2 </dev/null &
       RANK=$linux_rank ANYCCL_RENDEZVOUS=file://$folder target/debug/anyccl bench --op all -e 1M -f 32 --iters 2
       wait $!
-    ) >"$folder/said"
-    grep -c 'on tcp, 2 ranks' "$folder/said" && grep '0 OK' "$folder/said" || exit 1
+    ) >"$folder/output"
+    grep -c 'on tcp, 2 ranks' "$folder/output"
+    grep '0 OK' "$folder/output"
   done
   rm -r "$folder"
 
@@ -101,28 +107,29 @@ run_windows() {
 }
 
 arm=aarch64-unknown-linux-gnu
-arm_tests() {
-  # The compiler writes the NEON, and does so in full only when it optimises as for a release.
+# The compiler vectorises all the kernels for NEON only when it optimises as for a release.
+arm_cargo_test=(cargo --config profile.dev.package.anyccl.opt-level=3 test --locked --target "$arm" --package anyccl --lib --test suite)
+for_arm() {
   # qemu's default processor has SVE and pointer authentication, and is far slower to emulate.
   CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=qemu-aarch64 \
-    QEMU_CPU=cortex-a72 QEMU_LD_PREFIX=/usr/aarch64-linux-gnu SUITE_EMULATOR=qemu-aarch64 \
-    cargo --config profile.dev.package.anyccl.opt-level=3 test --locked --target $arm --package anyccl --lib --test suite "$@"
+    QEMU_CPU=cortex-a72 QEMU_LD_PREFIX=/usr/aarch64-linux-gnu SUITE_EMULATOR=qemu-aarch64 "$@"
 }
 
 build_arm() {
   step "building for AArch64"
-  arm_tests --no-run
+  for_arm "${arm_cargo_test[@]}" --no-run
 }
 
 run_arm() {
   step "qemu: kernels and conformance on AArch64"
   echo "NOT RUN: shm_method = read, since qemu has no process_vm_readv"
-  arm_tests -- "${threads[@]}" kernels:: arithmetic:: conformance:: --skip _read
+  for_arm tests/selections.py run arm -- "${arm_cargo_test[@]}" -- "${threads[@]}"
   local library code
   library=$(find "$CARGO_TARGET_DIR/$arm/debug/deps" -name 'libanyccl-*.rlib' -printf '%T@ %p\n' | sort -n | tail -1 | cut -d' ' -f2)
+  # objdump may fail on the archive's metadata. If it disassembles nothing, the searches below fail.
   code=$(aarch64-linux-gnu-objdump --disassemble "$library" 2>/dev/null || true)
   for instruction in 'fadd\s+v\S+4s' 'fadd\s+v\S+2d' 'add\s+v\S+16b' 'fcvtl\s+v'; do
-    grep -m1 -E "\s$instruction" <<<"$code" || { echo "FAILED: the kernels have no $instruction" && exit 1; }
+    grep -m1 -E "\s$instruction" <<<"$code" || { echo "FAILED: the kernels have no $instruction"; exit 1; }
   done
 }
 
@@ -138,5 +145,5 @@ build_type-check() {
 
 run_type-check() { :; }
 
-[[ $# -ge 2 && ($1 == build || $1 == run) ]] || { echo "usage: $0 build|run windows|arm|type-check..." >&2 && exit 2; }
+[[ $# -ge 2 && ($1 == build || $1 == run) ]] || { echo "usage: $0 build|run windows|arm|type-check..." >&2; exit 2; }
 for part in "${@:2}"; do "$1_$part"; done

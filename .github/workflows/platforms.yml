@@ -1,3 +1,5 @@
+# Tests the library, the C binding and the wheel natively on Linux, Windows and macOS.
+
 name: Platforms
 
 on:
