@@ -22,7 +22,7 @@ mkfifo $scratch/input
 check() {
   local output status=0 outcome
   output=$(timeout 180 "${@:5}" 2>&1 <>$scratch/input) || status=$?
-  case $status in 0) outcome=success ;; 124) outcome=timeout ;; *) outcome=failure ;; esac
+  case $status in 0) outcome=success ;; 124) outcome=hang ;; *) outcome=failure ;; esac
   if [[ $outcome != "$1" || $(grep -o -- "$4" <<<"$output" | wc -l) -lt $3 ]]; then
     printf 'FAILED, with status %s: %s\n%s\n' "$status" "$2" "$output"
     exit 1

@@ -1,4 +1,4 @@
-//! Case F4: connections that break while calls are queued.
+//! Connections that break while calls are queued.
 
 use std::time::Duration;
 
@@ -6,19 +6,19 @@ use anyccl::{ErrorKind, ReduceOp, Worker};
 use rstest::rstest;
 
 use crate::support::hold_up;
-use crate::support::process_state::{self, Holdings};
+use crate::support::process_state::{self, Resources};
 use crate::support::processes::{Job, Signal, connect, in_each_rank, say, say_error, wait_to_be_killed};
-use crate::support::{Damage, links};
+use crate::support::{LinkFault, links};
 
-/// Shared memory has control links only, and those are made again.
+/// The only connections of an shm job are its control links, which are reopened when they break.
 #[rstest]
-fn broken_control_links_end_no_call_and_hide_no_death(#[values(Damage::Reset, Damage::Close)] damage: Damage) {
+fn broken_control_links_end_no_call_and_hide_no_death(#[values(LinkFault::Reset, LinkFault::Close)] fault: LinkFault) {
     in_each_rank(|| {
         let mut comm = connect();
         for _ in 0..3 {
             comm.barrier().unwrap();
             if comm.rank() == 1 {
-                links::all().iter().for_each(|link| link.suffer(damage));
+                links::all().iter().for_each(|link| link.apply(fault));
                 std::thread::sleep(Duration::from_millis(500));
             }
             assert_eq!(crate::connecting::total(&mut *comm, 1), 3);
@@ -36,18 +36,18 @@ fn broken_control_links_end_no_call_and_hide_no_death(#[values(Damage::Reset, Da
 }
 
 #[rstest]
-#[case::tcp_reset("tcp", Damage::Reset)]
-#[case::tcp_close("tcp", Damage::Close)]
-#[case::hybrid_reset("hybrid hosts=aab", Damage::Reset)]
-#[case::hybrid_silence("hybrid hosts=abb timeout=5", Damage::DropPackets)]
-#[case::tcp_silence("tcp timeout=5", Damage::DropPackets)]
+#[case::tcp_reset("tcp", LinkFault::Reset)]
+#[case::tcp_close("tcp", LinkFault::Close)]
+#[case::hybrid_reset("hybrid hosts=aab", LinkFault::Reset)]
+#[case::hybrid_silence("hybrid hosts=abb timeout=5", LinkFault::DropPackets)]
+#[case::tcp_silence("tcp timeout=5", LinkFault::DropPackets)]
 #[ignore = "needs UCX"]
-#[case::ucx_reset("ucx", Damage::Reset)]
+#[case::ucx_reset("ucx", LinkFault::Reset)]
 #[ignore = "needs UCX"]
-#[case::ucx_close("ucx", Damage::Close)]
-fn f4_every_pending_call_ends_in_an_error(#[case] setup: &str, #[case] damage: Damage) {
+#[case::ucx_close("ucx", LinkFault::Close)]
+fn every_pending_call_ends_in_an_error(#[case] setup: &str, #[case] fault: LinkFault) {
     in_each_rank(|| {
-        let (before, worker) = (Holdings::now(), Worker::new(connect()).unwrap());
+        let (before, worker) = (Resources::now(), Worker::new(connect()).unwrap());
         let (rank, bucket) = (worker.rank(), || vec![1u8; 1 << 20]);
         let listening: Vec<_> = (0..3).map(|peer| worker.recv(bucket(), peer, 0)).collect();
         worker.all_reduce(bucket(), ReduceOp::Max).wait().map(drop).unwrap_or(());
@@ -59,12 +59,12 @@ fn f4_every_pending_call_ends_in_an_error(#[case] setup: &str, #[case] damage: D
         });
         let queued: Vec<_> = (0..20).map(|_| worker.all_reduce(bucket(), ReduceOp::Max)).collect();
         if rank == 1 {
-            links::all().iter().for_each(|link| link.suffer(damage));
+            links::all().iter().for_each(|link| link.apply(fault));
         }
         drop(hold);
         for request in [endless].into_iter().chain(queued).chain(listening) {
             let error = anyccl::Error::from(request.wait().unwrap_err());
-            let expected = if damage == Damage::DropPackets { ErrorKind::Timeout } else { ErrorKind::PeerLost };
+            let expected = if fault == LinkFault::DropPackets { ErrorKind::Timeout } else { ErrorKind::PeerLost };
             assert!(error.kind() == expected || error.kind() == ErrorKind::PeerLost, "{error}");
         }
         let used = process_state::cpu_while_idle();

@@ -10,7 +10,7 @@ use rstest_reuse::apply;
 use crate::support::host_backends;
 use crate::support::processes::{self, Job, connect, in_each_rank};
 
-/// Rank 0 broadcasts, sends `messages` to every other rank, and leaves. The others are busy for `pause` first.
+/// Rank 0 broadcasts, sends `messages` to every other rank, and leaves. The others sleep for `pause` before they receive.
 pub fn send_and_leave(comm: Box<dyn Communicator>, how: &str, (messages, bytes): (u8, usize), pause: Duration) {
     let (mut comm, mut data) = (comm, vec![0u8; bytes]);
     if comm.rank() == 0 {
@@ -48,6 +48,7 @@ fn closing_does_not_wait_for_the_receivers_next_call(#[case] setup: &str) {
         // This opens the link that transfers use.
         let (rank, mut data) = (comm.rank(), [comm.rank() as u8; 20_000]);
         if rank == 0 { comm.recv(BufMut::new(&mut data), 1) } else { comm.send(Buf::new(&data), 0) }.unwrap();
+        assert!(data == [1; 20_000]);
         if rank == 0 {
             comm.send(Buf::new(&[5u8; 20_000]), 1).unwrap();
             let start = std::time::Instant::now();

@@ -53,7 +53,7 @@ fn conformance(
 fn another_user_who_joins_a_job_gets_none_of_its_memory() {
     in_each_rank(|| {
         if processes::config().rank() == 1 {
-            // SAFETY: it takes a plain number.
+            // SAFETY: `setuid` takes no pointer.
             assert_eq!(unsafe { libc::setuid(54_321) }, 0);
         }
         say_error(&anyccl::connect(&processes::config()).unwrap_err());
@@ -62,11 +62,11 @@ fn another_user_who_joins_a_job_gets_none_of_its_memory() {
     Job::start("shm trust_network=true", 2).expect(0..2, &["Unavailable", "another user"]);
 }
 
-/// `SCALE_RANKS` replaces the size. With `--nocapture`, this prints the figures.
+/// `SCALE_RANKS` sets the number of ranks. With `--nocapture`, this prints the time, memory and descriptors used.
 #[rstest]
 #[ignore = "starts 256 processes"]
 fn a_large_job_fits_the_descriptor_limit(#[values("tcp", "shm")] setup: &str) {
-    use crate::support::process_state::{Holdings, kib, limit_descriptors};
+    use crate::support::process_state::{Resources, kib, limit_descriptors};
     in_each_rank(|| {
         limit_descriptors(1024);
         say("started");
@@ -81,9 +81,9 @@ fn a_large_job_fits_the_descriptor_limit(#[values("tcp", "shm")] setup: &str) {
             comm.all_reduce(Io::in_place(&mut data), ReduceOp::Sum).unwrap();
             assert_eq!(data, vec![(0..comm.size() as u32).sum::<u32>(); count]);
         }
-        let mut most = [connecting.as_millis() as u64, own as u64, Holdings::now().descriptors as u64];
+        let mut most = [connecting.as_millis() as u64, own as u64, Resources::now().descriptors as u64];
         comm.all_reduce(Io::in_place(&mut most), ReduceOp::Max).unwrap();
-        // On one host all ranks ask the slowest what it is doing.
+        // On shm, every rank may open a control link to the slowest rank, to ask what it is doing.
         assert!(setup == "shm" || most[2] < 128, "{} descriptors", most[2]);
         say(format_args!(
             "{setup}, {} ranks: at most {} ms to connect, {} KiB, {} descriptors",

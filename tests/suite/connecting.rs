@@ -1,4 +1,4 @@
-//! Forming a job: case S3, disagreements and stores.
+//! Forming a job: choosing a backend, ports that are reused or taken, settings that disagree, and custom stores.
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -74,7 +74,7 @@ fn ranks_that_disagree_are_all_told(#[case] key: &str, #[case] value: &str, #[ca
 }
 
 #[test]
-fn s3_fifty_jobs_on_one_port_and_four_at_once() {
+fn fifty_jobs_on_one_port_and_four_at_once() {
     each_on_a_thread(["shm", "tcp", "shm", "tcp"], |setup| {
         let port = Port::reserve();
         each_on_a_thread(0..3, |rank| {
@@ -86,7 +86,7 @@ fn s3_fifty_jobs_on_one_port_and_four_at_once() {
 }
 
 #[rstest]
-fn s3_a_held_port_is_a_prompt_error(#[values("silent", "talks", "hangs up")] holder: &'static str) {
+fn a_held_port_is_a_prompt_error(#[values("silent", "talks", "hangs up")] holder: &'static str) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (address, start) = (listener.local_addr().unwrap(), Instant::now());
     listener.set_nonblocking(true).unwrap();
@@ -115,9 +115,9 @@ pub fn wait_until(mut condition: impl FnMut() -> bool) {
 }
 
 #[derive(Default)]
-struct OwnStore(Mutex<HashMap<String, Vec<u8>>>);
+struct CustomStore(Mutex<HashMap<String, Vec<u8>>>);
 
-impl Store for OwnStore {
+impl Store for CustomStore {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
         self.0.lock().unwrap().insert(key.into(), value.into());
         Ok(())
@@ -129,8 +129,8 @@ impl Store for OwnStore {
 }
 
 #[test]
-fn a_store_of_ones_own_serves_one_job_after_another() {
-    let store = Arc::new(OwnStore::default());
+fn a_custom_store_serves_one_job_after_another() {
+    let store = Arc::new(CustomStore::default());
     each_on_a_thread(0..3, |rank| {
         for job in 0..3 {
             // The others then find the last job's entry first.

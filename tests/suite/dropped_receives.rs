@@ -18,7 +18,7 @@ pub fn awaited<T, B>(mut request: Request<T, B>) -> Request<T, B> {
 }
 
 #[apply(host_backends)]
-fn it_takes_no_later_message_and_never_times_out(#[case] setup: &str) {
+fn a_dropped_receive_takes_no_later_message_and_never_times_out(#[case] setup: &str) {
     on_workers(setup, 2, |worker| {
         let (peer, rank) = (1 - worker.rank(), worker.rank());
         let (named, waited_for) = (awaited(worker.recv([0], peer, 0)), worker.recv([0], peer, 0));
@@ -34,7 +34,8 @@ fn it_takes_no_later_message_and_never_times_out(#[case] setup: &str) {
     });
 }
 
-/// Rank 0 gets requests that have the messages `[1; count]` to `[3; count]` from `from`, and were being awaited.
+/// Runs `body` on rank 0 with three finished receives, which were being awaited and have not been read. They hold the
+/// messages `[1; count]` to `[3; count]` from the rank `from`.
 fn with_three_unread(setup: &str, from: usize, count: usize, body: impl Fn(Worker, [Request<Vec<u32>>; 3]) + Sync) {
     let (posted, over) = (Barrier::new(2), Barrier::new(2));
     on_workers(setup, 2, |worker| {
@@ -88,8 +89,8 @@ fn a_message_outlasts_the_worker(#[case] setup: &str, #[values(0, 1)] from: usiz
             return assert!(!any.is_done());
         }
         assert_eq!(any.wait().unwrap(), ([2], 1));
-        let misfit = worker.recv([0f32], 1, 7).wait().unwrap_err();
-        assert_error(misfit.error(), ErrorKind::Mismatch, &["rank 1 sent (u32, count 1, tag 7)", "(f32, count 1)"]);
+        let mismatch = worker.recv([0f32], 1, 7).wait().unwrap_err();
+        assert_error(mismatch.error(), ErrorKind::Mismatch, &["rank 1 sent (u32, count 1, tag 7)", "(f32, count 1)"]);
     });
 }
 

@@ -22,7 +22,7 @@ fn built(example: &str) -> PathBuf {
     path
 }
 
-/// What rank 0 prints.
+/// Runs an example, and returns the lines that rank 0 prints.
 fn run(example: &str, setup: &str, ranks: usize) -> Vec<String> {
     let mut job = Job::new(setup, ranks);
     (0..ranks).for_each(|rank| job.start_command(rank, &mut Command::new(built(example))));
@@ -35,7 +35,7 @@ fn every_example_runs(#[case] setup: &str, #[values(1, 3)] ranks: usize) {
     let files = sources.map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
     let names: Vec<_> = files.map(|path| path.file_stem().unwrap().display().to_string()).collect();
     assert!(names.len() > 10);
-    // That one needs a GPU.
+    // The `device` example needs a GPU, and has a test of its own.
     for name in names.into_iter().filter(|name| name != "device") {
         assert!(!run(&name, setup, ranks).is_empty(), "{name} printed nothing");
     }

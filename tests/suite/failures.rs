@@ -1,23 +1,23 @@
-//! Ranks that die, stop, leave or abort, as real processes: cases F1 to F3, F6 and F8.
+//! Ranks that die, stop, leave or abort, as real processes, and the processor time of ranks that wait.
 
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
-use crate::support::processes::Signal;
 use anyccl::{Buf, BufMut, Call, Communicator, ErrorKind, Io, ReduceOp, Result};
 use rstest::rstest;
 use rstest_reuse::apply;
 
 use crate::support::host_backends;
 use crate::support::process_state::cpu_time;
-use crate::support::processes::{self, Job, connect, in_each_rank, say, say_error};
+use crate::support::processes::{self, Job, Signal, connect, in_each_rank, say, say_error};
 use crate::support::{PATIENCE, assert_error, on_threads};
+use crate::transfers::receive_one;
 
-/// Far below the timeout, which is what "at once" can mean on a machine that is running other tests too.
+/// The limit for what should happen at once. It is far below the timeout, but allows for other tests on the same cores.
 const AT_ONCE: Duration = Duration::from_secs(5);
 
-/// Sums `count` elements until that fails, saying "ready" after the first time. Every sum is checked.
+/// Sums `count` elements until that fails, and reports "ready" after the second sum. Every sum is checked.
 fn sum_until_failure(comm: &mut dyn Communicator, count: usize, timeout: Duration) -> Result<()> {
     let (base, ranks) = (env::var("BASE").map_or(1, |base| base.parse().unwrap()), comm.size() as u32);
     for round in 0u32.. {
@@ -36,7 +36,7 @@ fn sum_until_failure(comm: &mut dyn Communicator, count: usize, timeout: Duratio
 }
 
 #[apply(host_backends)]
-fn f1_every_survivor_names_the_killed_rank(
+fn every_survivor_names_the_killed_rank(
     #[case] setup: &str,
     #[values(0, 2)] victim: usize,
     #[values(4, 1 << 20)] count: usize,
@@ -57,7 +57,7 @@ fn f1_every_survivor_names_the_killed_rank(
 
 /// Rank 0 has no link of any kind to rank 3, and waits for a rank that is alive.
 #[apply(host_backends)]
-fn f1_a_death_reaches_ranks_that_never_talk_to_it(#[case] setup: &str) {
+fn a_death_reaches_ranks_that_never_talk_to_it(#[case] setup: &str) {
     in_each_rank(|| {
         let mut comm = connect();
         say("ready");
@@ -73,7 +73,7 @@ fn f1_a_death_reaches_ranks_that_never_talk_to_it(#[case] setup: &str) {
 }
 
 #[apply(host_backends)]
-fn f2_a_stopped_rank_is_named(#[case] setup: &str, #[values(4, 1 << 20)] count: usize) {
+fn a_stopped_rank_is_named(#[case] setup: &str, #[values(4, 1 << 20)] count: usize) {
     in_each_rank(|| say_error(&sum_until_failure(&mut *connect(), count, Duration::from_secs(2)).unwrap_err()));
     let mut job = Job::start(setup, 4);
     job.expect(0..4, &["ready"]);
@@ -87,7 +87,7 @@ fn f2_a_stopped_rank_is_named(#[case] setup: &str, #[values(4, 1 << 20)] count: 
 #[case::outside("outside")]
 #[ignore = "needs UCX"]
 #[case::ucx_ring("ucx algorithm=ring")]
-fn f2_a_rank_that_never_makes_the_call_is_named(#[case] setup: &str) {
+fn a_rank_that_never_makes_the_call_is_named(#[case] setup: &str) {
     let done = std::sync::Barrier::new(6);
     on_threads(setup, 6, |comm| {
         comm.barrier().unwrap();
@@ -103,7 +103,7 @@ fn f2_a_rank_that_never_makes_the_call_is_named(#[case] setup: &str) {
 }
 
 #[rstest]
-fn f2_a_rank_that_never_starts_is_named(#[values(0, 2)] missing: usize) {
+fn a_rank_that_never_starts_is_named(#[values(0, 2)] missing: usize) {
     in_each_rank(|| say_error(&anyccl::connect(&processes::config()).unwrap_err()));
     let (mut job, present) = (Job::new("timeout=2", 4), (0..4).filter(|&rank| rank != missing));
     present.clone().for_each(|rank| job.start_rank(rank));
@@ -114,7 +114,7 @@ fn f2_a_rank_that_never_starts_is_named(#[values(0, 2)] missing: usize) {
 }
 
 #[apply(host_backends)]
-fn f3_abort_and_drop_need_no_peer(#[case] setup: &str) {
+fn abort_and_drop_need_no_peer(#[case] setup: &str) {
     in_each_rank(|| {
         let mut comm = connect();
         say("ready");
@@ -142,7 +142,7 @@ fn f3_abort_and_drop_need_no_peer(#[case] setup: &str) {
 }
 
 #[apply(host_backends)]
-fn f3_an_abort_reaches_the_others_and_all_can_connect_anew(#[case] setup: &str) {
+fn an_abort_reaches_the_others_and_all_can_connect_anew(#[case] setup: &str) {
     in_each_rank(|| {
         let mut comm = connect();
         if comm.rank() == 1 {
@@ -169,7 +169,7 @@ fn a_clean_exit_fails_only_the_calls_that_need_that_rank(#[case] setup: &str) {
                 sleep(Duration::from_millis(500));
                 comm.send(Buf::new(&[7]), 1).unwrap();
             }
-            _ => comm.recv(BufMut::new(&mut [0]), 0).unwrap(),
+            _ => assert_eq!(receive_one(&mut *comm, 0), 7),
         }
         say_error(&comm.barrier().unwrap_err());
     });
@@ -178,7 +178,7 @@ fn a_clean_exit_fails_only_the_calls_that_need_that_rank(#[case] setup: &str) {
     job.join_all();
 }
 
-/// The sender's offer is still in the receiver's inbox when the sender gives up and reuses its buffer.
+/// The sender's request to send is still in the receiver's queue when the sender gives up and reuses its buffer.
 #[rstest]
 #[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 #[case::shm_read("shm shm_method=read")]
@@ -255,7 +255,7 @@ fn a_half_sent_message_crashes_no_other_group(#[case] setup: &str) {
         });
         drop((group, data));
         say("failed");
-        // So that the sender finds both at once: room on the link, and the receiver's goodbye.
+        // The sender sleeps so that it finds both at once: room on the link, and the receiver's notice that it has closed.
         sleep(Duration::from_millis(if rank == 0 { 500 } else { 0 }));
         if let Err(error) = (0..20).try_for_each(|_| comm.barrier()) {
             assert_eq!(setup, "ucx");
@@ -271,7 +271,7 @@ fn a_half_sent_message_crashes_no_other_group(#[case] setup: &str) {
 }
 
 #[apply(host_backends)]
-fn f6_a_killed_job_leaves_nothing_behind(#[case] setup: &str) {
+fn a_killed_job_leaves_nothing_behind(#[case] setup: &str) {
     in_each_rank(|| drop(sum_until_failure(&mut *connect(), 50_000, PATIENCE)));
     let (mut job, folder) = (Job::new(setup, 3), tempfile::tempdir().unwrap());
     ["TMPDIR", "HOME", "XDG_RUNTIME_DIR", "TEMP", "LOCALAPPDATA"]
@@ -302,7 +302,7 @@ fn f6_a_killed_job_leaves_nothing_behind(#[case] setup: &str) {
 }
 
 #[apply(host_backends)]
-fn f8_a_long_wait_uses_little_cpu(#[case] setup: &str) {
+fn a_long_wait_uses_little_cpu(#[case] setup: &str) {
     in_each_rank(|| {
         let mut comm = connect();
         if comm.rank() == 0 {
@@ -311,7 +311,7 @@ fn f8_a_long_wait_uses_little_cpu(#[case] setup: &str) {
         }
         let (start, used_before) = (Instant::now(), cpu_time());
         if comm.rank() == 2 {
-            comm.recv(BufMut::new(&mut [0]), 0).unwrap();
+            assert_eq!(receive_one(&mut *comm, 0), 1);
         }
         comm.barrier().unwrap();
         let (used, waited) = (cpu_time() - used_before, start.elapsed());
@@ -324,7 +324,7 @@ fn f8_a_long_wait_uses_little_cpu(#[case] setup: &str) {
 /// else the machine is doing, where wall time would not.
 #[cfg(target_os = "linux")]
 #[apply(host_backends)]
-fn f8_crowded_ranks_do_not_spin_away_their_slices(#[case] setup: &str) {
+fn oversubscribed_ranks_do_not_spin_through_their_time_slices(#[case] setup: &str) {
     const STEPS: u32 = 2_000;
     in_each_rank(|| {
         let allowed = rustix::thread::sched_getaffinity(None).unwrap();
@@ -336,7 +336,11 @@ fn f8_crowded_ranks_do_not_spin_away_their_slices(#[case] setup: &str) {
         rustix::thread::sched_setaffinity(None, &two).unwrap();
         let mut comm = connect();
         let before = cpu_time();
-        (0..STEPS).for_each(|_| comm.all_reduce(Io::in_place(&mut [1u32; 8]), ReduceOp::Max).unwrap());
+        for step in 0..STEPS {
+            let mut data = [step + comm.rank() as u32; 8];
+            comm.all_reduce(Io::in_place(&mut data), ReduceOp::Max).unwrap();
+            assert_eq!(data, [step + 7; 8]);
+        }
         let per_step = (cpu_time() - before) / STEPS;
         assert!(per_step < Duration::from_micros(400), "{per_step:?} of CPU for each step");
     });

@@ -1,4 +1,4 @@
-//! Case F7: a rank that forks.
+//! A rank that forks. The child cannot use the communicator, and does not disturb its parent's job.
 
 use std::panic::{self, AssertUnwindSafe};
 
@@ -11,7 +11,8 @@ use crate::support::processes::{self, Job, connect, in_each_rank, say, say_error
 use crate::support::scenario::{Placement, Scenario};
 use crate::support::{assert_error, host_backends};
 
-/// The child ends through `exit`, so the library's exit hook runs in it. The parent gets `kept` back.
+/// Forks, and runs `in_child` with `kept` in the child. The parent gets `kept` back, with the child's id. The child ends
+/// through `exit`, so the library's exit hook runs in it.
 pub fn fork<T>(kept: T, in_child: impl FnOnce(T)) -> (T, Pid) {
     // SAFETY: the child uses only the allocator and the library, both of which prepare for a fork.
     match Pid::from_raw(unsafe { libc::fork() }) {
@@ -29,7 +30,7 @@ pub fn assert_refused(error: impl Into<Error>) {
 }
 
 #[apply(host_backends)]
-fn f7_a_child_gets_an_error_and_its_parent_is_unharmed(#[case] setup: &str) {
+fn a_child_gets_an_error_and_its_parent_is_unharmed(#[case] setup: &str) {
     in_each_rank(|| {
         let mut comm = connect();
         let mut worker = Worker::new(comm.split(Some(0), 0).unwrap().unwrap()).unwrap();
@@ -57,7 +58,7 @@ fn f7_a_child_gets_an_error_and_its_parent_is_unharmed(#[case] setup: &str) {
     Job::start(setup, 2).join_all();
 }
 
-/// C and Python hold a pointer into the buffer, as this does.
+/// The test holds a raw pointer into the buffer, as C and Python programs do.
 #[rstest]
 fn a_child_reads_a_shared_buffer_and_keeps_its_writes_to_itself(#[values("shm", "tcp")] setup: &str) {
     in_each_rank(|| {
@@ -81,7 +82,7 @@ fn a_child_reads_a_shared_buffer_and_keeps_its_writes_to_itself(#[values("shm", 
 }
 
 #[apply(host_backends)]
-fn f7_a_sleeping_child_does_not_hide_its_parents_death(#[case] setup: &str) {
+fn a_sleeping_child_does_not_hide_its_parents_death(#[case] setup: &str) {
     in_each_rank(|| {
         let mut comm = connect();
         comm.barrier().unwrap();

@@ -3,17 +3,17 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use crate::support::processes::Signal;
 use anyccl::{Buf, BufMut, Call, Communicator, ErrorKind, Io, ReduceOp, Transfer};
 use rstest::rstest;
 use rstest_reuse::apply;
 
-use crate::support::process_state::Holdings;
-use crate::support::processes::{self, Job, connect, in_each_rank, say, say_error};
+use crate::support::process_state::Resources;
+use crate::support::processes::{self, Job, Signal, connect, in_each_rank, say, say_error};
 use crate::support::scenario::{COLLECTIVES, Placement, Scenario};
 use crate::support::{assert_error, each_on_a_thread, host_backends, on_threads};
+use crate::transfers::receive_one;
 
-/// The job's ranks that are in this group, in order, by their own word.
+/// Returns the job rank of each member of the group, after checking the list against what the members themselves send.
 pub fn members(comm: &mut dyn Communicator) -> Vec<usize> {
     let (own, mut all) = (comm.group().job_rank(comm.rank()).unwrap() as u64, vec![0; comm.size()]);
     comm.all_gather(Io::new(&[own], &mut all)).unwrap();
@@ -22,6 +22,7 @@ pub fn members(comm: &mut dyn Communicator) -> Vec<usize> {
     listed
 }
 
+/// Runs every collective and a ring of transfers, and checks their results.
 pub fn exercise(comm: &mut dyn Communicator, count: usize, seed: u64) {
     COLLECTIVES
         .iter()
@@ -58,7 +59,7 @@ fn split_orders_by_key_and_then_by_rank(#[case] setup: &str) {
 #[apply(host_backends)]
 fn groups_nest_and_outlive_their_parents(#[case] setup: &str) {
     in_each_rank(|| {
-        let (before, mut comm) = (Holdings::now(), connect());
+        let (before, mut comm) = (Resources::now(), connect());
         let own = comm.rank();
         for depth in 0..40 {
             let (rank, size) = (comm.rank(), comm.size());
@@ -110,7 +111,7 @@ fn a_group_on_one_host_gets_shared_memory() {
 
 #[cfg(target_os = "linux")]
 #[apply(host_backends)]
-fn sixty_four_groups_fit_the_descriptor_limit_and_idle_for_free(#[case] setup: &str) {
+fn sixty_four_groups_fit_the_descriptor_limit_and_use_no_cpu_when_idle(#[case] setup: &str) {
     use crate::support::process_state;
 
     in_each_rank(|| {
@@ -133,7 +134,7 @@ fn sixty_four_groups_fit_the_descriptor_limit_and_idle_for_free(#[case] setup: &
         let (each, idle) = ((memory() - before) / 64, process_state::cpu_while_idle());
         say(format_args!(
             "{} descriptors, {each} KiB a group, {idle:?} of CPU in an idle second",
-            Holdings::now().descriptors
+            Resources::now().descriptors
         ));
         assert!(each < 1024 && idle < Duration::from_millis(5), "{each} KiB a group, {idle:?} of CPU");
         comm.barrier().unwrap();
@@ -243,17 +244,17 @@ fn a_clean_exit_is_no_death_in_a_group_that_was_left_earlier(#[case] setup: &str
             return all.send(Buf::new(&[1]), 3).unwrap();
         }
         if rank == 3 {
-            all.recv(BufMut::new(&mut [0]), 0).unwrap();
+            assert_eq!(receive_one(&mut *all, 0), 1);
             std::thread::sleep(Duration::from_millis(300));
-            return (1..8).filter(|&peer| peer != 3).for_each(|peer| comm.send(Buf::new(&[1]), peer).unwrap());
+            return (1..8).filter(|&peer| peer != 3).for_each(|peer| comm.send(Buf::new(&[2]), peer).unwrap());
         }
-        comm.recv(BufMut::new(&mut [0]), 3).unwrap();
+        assert_eq!(receive_one(&mut *comm, 3), 2);
     });
     Job::start(setup, 8).join_all();
 }
 
 #[test]
-fn a_failure_that_was_recovered_from_excuses_no_later_absence() {
+fn a_failure_that_was_recovered_from_is_not_the_cause_of_a_later_timeout() {
     let done = Barrier::new(3);
     on_threads("shm", 3, |comm| {
         if let Some(mut pair) = comm.split((comm.rank() > 0).then_some(0), 0).unwrap() {

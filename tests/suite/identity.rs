@@ -11,7 +11,8 @@ use crate::connecting::{join, total};
 use crate::support::processes::{self, Job, in_each_rank, say, say_error};
 use crate::support::{assert_error, builder, each_on_a_thread};
 
-/// As in a Kubeflow pod, and the other way round. The shell stays as the parent, as a launcher does.
+/// One launcher runs inside another, as `mpirun` does in a Kubeflow pod. A shell plays the inner launcher, and stays as
+/// the rank's parent.
 #[cfg(target_os = "linux")]
 #[rstest]
 #[case::mpirun_in_a_pod(["RANK", "WORLD_SIZE"], ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"])]
@@ -48,7 +49,7 @@ impl Store for OneFile {
 #[case::with_the_same_secret("port", "auto secret=0123456789abcdef", &["Mismatch", "Slurm job 1", "Slurm job 2"])]
 #[case::a_frameworks_store("store", "auto interface=127.0.0.1", &["Mismatch", "Slurm job 1", "Slurm job 2"])]
 #[case::folder("folder", "auto interface=127.0.0.1", &["Timeout", "did not appear", "Slurm job 2"])]
-fn a_rank_of_another_slurm_job_is_turned_away(#[case] place: &str, #[case] setup: &str, #[case] words: &[&str]) {
+fn a_rank_of_another_slurm_job_is_refused(#[case] place: &str, #[case] setup: &str, #[case] words: &[&str]) {
     in_each_rank(|| {
         let (launched, folder) = (processes::config(), PathBuf::from(env::var("FOLDER").unwrap()));
         let own = Config::builder().ignore_launcher().rank(launched.rank()).world_size(2);
@@ -77,7 +78,7 @@ fn a_rank_of_another_slurm_job_is_turned_away(#[case] place: &str, #[case] setup
 }
 
 #[test]
-fn a_rank_of_another_job_is_turned_away_after_a_broadcast() {
+fn a_rank_of_another_job_is_refused_after_a_broadcast() {
     let sent = Arc::new(OnceLock::new());
     let member = |rank, job| {
         let (sent, url) = (Arc::clone(&sent), format!("tcp://127.0.0.1:1?job={job}"));

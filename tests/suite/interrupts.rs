@@ -1,4 +1,4 @@
-//! The program ends a wait from the thread that is waiting.
+//! The `interrupt` callback, with which a program ends a wait from the thread that is waiting.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -30,7 +30,7 @@ fn a_call_is_interrupted(#[values("shm", "tcp")] setup: &str, #[case] call: fn(&
 }
 
 #[test]
-fn a_panic_in_the_check_poisons_the_communicator() {
+fn a_panic_in_the_callback_fails_the_communicator() {
     let is_armed = Arc::new(AtomicBool::new(false));
     let theirs = Arc::clone(&is_armed);
     let config =

@@ -1,4 +1,4 @@
-//! Finding vendors' libraries, which is case S6, and calling the real ones as far as they go with no device.
+//! Finding vendors' libraries, and calling the real ones as far as they go with no device.
 
 use std::fs;
 use std::path::Path;
@@ -14,7 +14,7 @@ fn say_probe(backend: &str) {
     say(backend.probe(&Config::from_env().unwrap()).unwrap_or_else(|error| format!("{error:?}")));
 }
 
-/// One process, with no setting for NCCL and these variables.
+/// Starts a job of one rank with these variables, and with no `ANYCCL_NCCL_LIBRARY` unless they set it.
 fn probe_with(variables: &[(&str, &Path)]) -> Job {
     let mut job = Job::new("auto", 1);
     job.set("ANYCCL_NCCL_LIBRARY", "");
@@ -34,7 +34,7 @@ const OLD: &str = "target/stand_ins/nccl-21205";
 const TOO_OLD: &str = "target/stand_ins/nccl-2604";
 
 #[test]
-fn s6_a_missing_library_lists_what_was_tried() {
+fn a_missing_library_lists_what_was_tried() {
     in_each_rank(|| {
         say(format_args!("{:?}", anyccl::connect(&Config::builder().backend("nccl").build().unwrap()).unwrap_err()))
     });
@@ -45,7 +45,7 @@ fn s6_a_missing_library_lists_what_was_tried() {
 
 #[test]
 #[ignore = "needs the stand-ins, and no real NCCL on the system's path"]
-fn s6_a_copy_that_lacks_a_symbol_is_named_with_its_version() {
+fn a_copy_that_lacks_a_symbol_is_named_with_its_version() {
     in_each_rank(|| say_probe("nccl"));
     let folder = tempfile::tempdir().unwrap();
     let path = install(TOO_OLD, &folder.path().join("lib"));
@@ -61,7 +61,7 @@ fn s6_a_copy_that_lacks_a_symbol_is_named_with_its_version() {
 #[case("CUDA_HOME", "lib64")]
 #[case("LD_LIBRARY_PATH", "")]
 #[ignore = "needs the stand-ins"]
-fn s6_a_library_is_found_with_no_help(#[case] variable: &str, #[case] below: &str) {
+fn a_library_is_found_with_no_help(#[case] variable: &str, #[case] below: &str) {
     in_each_rank(|| say_probe("nccl"));
     let folder = tempfile::tempdir().unwrap();
     let path = install(OLD, &folder.path().join(below));
@@ -70,9 +70,9 @@ fn s6_a_library_is_found_with_no_help(#[case] variable: &str, #[case] below: &st
 
 #[test]
 #[ignore = "needs the stand-ins"]
-fn s6_the_copy_that_the_framework_loaded_is_reused() {
+fn the_copy_that_the_framework_loaded_is_reused() {
     in_each_rank(|| {
-        // SAFETY: a stand-in, which does nothing on loading.
+        // SAFETY: the library is a stand-in, which runs no code when it is loaded.
         let _frameworks = unsafe { libloading::Library::new(in_repository(OLD).join("libnccl.so.2")) }.unwrap();
         say_probe("nccl");
         say(fs::read_to_string("/proc/self/maps").unwrap().contains(&std::env::var("CONDA_PREFIX").unwrap()));

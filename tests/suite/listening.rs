@@ -25,9 +25,10 @@ pub fn listeners(pid: u32) -> Vec<(String, u16)> {
     listening.filter_map(split).collect()
 }
 
-/// Sends each of a process's ports junk, lies about length, and more silent callers than it will keep.
-fn pester(pid: u32) -> Vec<TcpStream> {
-    let greetings: [&[u8]; 6] = [
+/// Connects to each port that a process listens on. Some connections send junk or wrong lengths, and more stay silent
+/// than the process will keep open.
+fn send_junk(pid: u32) -> Vec<TcpStream> {
+    let messages: [&[u8]; 6] = [
         b"GET / HTTP/1.1\r\n\r\n",
         b"accl\xff\xff\xff\xff",
         b"accl\x00\x01\x00\x00half",
@@ -35,16 +36,16 @@ fn pester(pid: u32) -> Vec<TcpStream> {
         b"ac",
         b"accs\x02\x00\x00\x00\x00\x07",
     ];
-    let mut callers = Vec::new();
+    let mut clients = Vec::new();
     for (ip, port) in listeners(pid) {
         assert_eq!(ip, "0100007F", "a job on one host has to listen on loopback only");
-        for greeting in greetings.into_iter().chain([&b""[..]; 70]) {
-            callers.push(TcpStream::connect(("127.0.0.1", port)).unwrap());
-            let _ = callers.last().unwrap().write_all(greeting);
+        for message in messages.into_iter().chain([&b""[..]; 70]) {
+            clients.push(TcpStream::connect(("127.0.0.1", port)).unwrap());
+            let _ = clients.last().unwrap().write_all(message);
         }
     }
-    assert!(!callers.is_empty());
-    callers
+    assert!(!clients.is_empty());
+    clients
 }
 
 #[rstest]
@@ -52,7 +53,7 @@ fn junk_and_silence_neither_break_nor_delay_a_job(#[values("tcp", "tcp secret=01
     in_each_rank(|| {
         let mut comm = processes::connect();
         say("ready");
-        // The data links are opened after this, past the strangers.
+        // The data links are opened after this, while the junk connections are still open.
         wait_until(|| fs::exists(std::env::var("GO").unwrap()).unwrap());
         assert_eq!(total(&mut *comm, 1), 2);
     });
@@ -60,14 +61,14 @@ fn junk_and_silence_neither_break_nor_delay_a_job(#[values("tcp", "tcp secret=01
     job.set("GO", folder.path().join("go").display());
     job.start_rank(0);
     wait_until(|| listeners(job.pid(0)).len() == 3);
-    let (_before, start) = (pester(job.pid(0)), Instant::now());
+    let (_before, start) = (send_junk(job.pid(0)), Instant::now());
     job.start_rank(1);
     job.expect(0..2, &["ready"]);
     assert_eq!(listeners(job.pid(0)).len(), 1, "the store and the rendezvous have to close");
-    let _after = [pester(job.pid(0)), pester(job.pid(1))];
+    let _after = [send_junk(job.pid(0)), send_junk(job.pid(1))];
     fs::write(folder.path().join("go"), "").unwrap();
     job.join_all();
-    assert!(start.elapsed() < Duration::from_secs(9), "a silent caller is dropped only after 10 s");
+    assert!(start.elapsed() < Duration::from_secs(9), "a silent client is dropped only after 10 s");
 }
 
 #[rstest]
@@ -75,7 +76,7 @@ fn a_rank_that_dies_while_the_job_forms_is_named(#[values(0, 1)] victim: usize) 
     in_each_rank(|| say_error(&anyccl::connect(&processes::config()).unwrap_err()));
     let mut job = Job::new("auto", 3);
     (0..2).for_each(|rank| job.start_rank(rank));
-    // Rank 1 listens from just before it hands in its card.
+    // Rank 1 starts to listen just before it introduces itself to rank 0.
     wait_until(|| !listeners(job.pid(1)).is_empty());
     thread::sleep(Duration::from_secs(1));
     job.signal(victim, Signal::KILL);

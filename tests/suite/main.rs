@@ -16,10 +16,10 @@ mod devices;
 mod dropped_receives;
 mod examples;
 mod failures;
+mod footprint;
 #[cfg(unix)]
 mod forking;
 mod groups;
-mod guest;
 mod identity;
 mod interrupts;
 #[cfg(all(all_backends, target_os = "linux"))]

@@ -1,4 +1,4 @@
-//! Case V6: ranks that disagree get an error that shows both sides, and never wrong data.
+//! Ranks that disagree get an error that shows both sides, and never wrong data.
 
 use anyccl::{Buf, BufMut, Call, Communicator, Error, ErrorKind, Io, Layout, LogicalType, ReduceOp, Result};
 use rstest::rstest;
@@ -12,6 +12,7 @@ fn first_error(comm: &mut dyn Communicator, call: Result<()>) -> Error {
     call.and_then(|()| comm.barrier()).expect_err("the mismatch went unnoticed")
 }
 
+/// Makes a call in which rank 1 differs from the others in the way that `what` names.
 fn odd_one_out(comm: &mut dyn Communicator, what: &str, count: usize) -> Result<()> {
     let (odd, rank, ranks) = (comm.rank() == 1, comm.rank(), comm.size());
     let mut data = vec![1.0f32; count + usize::from(odd && what == "count")];
@@ -21,7 +22,7 @@ fn odd_one_out(comm: &mut dyn Communicator, what: &str, count: usize) -> Result<
         "collective" if odd => comm.broadcast(BufMut::new(&mut data), 0),
         "two roots" => comm.broadcast(BufMut::new(&mut data), usize::from(odd)),
         "no root" => comm.broadcast(BufMut::new(&mut data), usize::from(rank == 0)),
-        "two sinks" => comm.reduce(Io::in_place(&mut data), ReduceOp::Sum, usize::from(odd)),
+        "two reduce roots" => comm.reduce(Io::in_place(&mut data), ReduceOp::Sum, usize::from(odd)),
         "counts" => {
             let mut counts = vec![count; ranks];
             counts[usize::from(odd)] += 1;
@@ -43,9 +44,10 @@ fn odd_one_out(comm: &mut dyn Communicator, what: &str, count: usize) -> Result<
 #[case::shm_read("shm shm_method=read")]
 #[case::shm_swap("shm shm_method=swap")]
 #[case::outside("outside")]
-fn v6_collectives(
+fn collectives_that_differ(
     #[case] setup: &str,
-    #[values("count", "type", "op", "collective", "two roots", "no root", "two sinks", "counts", "refusal")] what: &str,
+    #[values("count", "type", "op", "collective", "two roots", "no root", "two reduce roots", "counts", "refusal")]
+    what: &str,
 ) {
     let words: &[&str] = match what {
         "type" => &["(f32", "(i32"],
@@ -53,7 +55,7 @@ fn v6_collectives(
         "collective" => &["all_reduce #2", "broadcast #2"],
         "two roots" => &["root 0", "root 1"],
         "no root" => &["root 0", "root 1"],
-        "two sinks" => &["root 0", "root 1"],
+        "two reduce roots" => &["root 0", "root 1"],
         "counts" => &["all_gather_v #2", "checksum"],
         "refusal" => &["all_reduce #2", "#2 that was refused"],
         _ => &[],
@@ -62,7 +64,7 @@ fn v6_collectives(
         on_threads(setup, ranks, |comm| {
             // Another rank may reach the mismatch, and end the job, before this one has left the barrier.
             let call = comm.barrier().and_then(|()| odd_one_out(comm, what, count));
-            assert!(call.is_err() || what.contains("root") || matches!(what, "collective" | "two sinks"));
+            assert!(call.is_err() || what.contains("root") || what == "collective");
             let error = first_error(comm, call);
             assert_error(&error, ErrorKind::Mismatch, words);
             if what == "count" {
@@ -80,7 +82,7 @@ fn v6_collectives(
 
 #[apply(host_backends)]
 #[case::outside("outside")]
-fn v6_lengths_that_only_two_ranks_know(#[case] setup: &str, #[values(0, 400_000)] count: usize) {
+fn lengths_that_only_two_ranks_know(#[case] setup: &str, #[values(0, 400_000)] count: usize) {
     on_threads(setup, 3, |comm| {
         let input = vec![7u16; count + usize::from(comm.rank() == 2)];
         let counts = vec![count; if comm.rank() == 0 { 3 } else { 0 }];
@@ -93,7 +95,7 @@ fn v6_lengths_that_only_two_ranks_know(#[case] setup: &str, #[values(0, 400_000)
 
 #[apply(host_backends)]
 #[case::outside("outside")]
-fn v6_send_and_recv(#[case] setup: &str, #[values(3, 400_000)] count: usize) {
+fn a_send_and_a_recv_that_differ(#[case] setup: &str, #[values(3, 400_000)] count: usize) {
     for wrong_type in [false, true] {
         on_threads(setup, 2, |comm| {
             let mut got = vec![0i32; count - usize::from(!wrong_type)];
@@ -110,7 +112,7 @@ fn v6_send_and_recv(#[case] setup: &str, #[values(3, 400_000)] count: usize) {
 }
 
 #[apply(host_backends)]
-fn v6_logical_types_in_the_same_bytes(#[case] setup: &str, #[values(false, true)] is_transfer: bool) {
+fn logical_types_in_the_same_bytes(#[case] setup: &str, #[values(false, true)] is_transfer: bool) {
     use LogicalType::*;
     for (types, words) in [
         ([Some(F8E4M3Fn), Some(F8E5M2)], ["(float8_e4m3fn, count 8", "(float8_e5m2, count 8"]),
@@ -136,7 +138,7 @@ fn v6_logical_types_in_the_same_bytes(#[case] setup: &str, #[values(false, true)
 
 #[apply(host_backends)]
 #[case::outside("outside")]
-fn v6_coalesced_lists(#[case] setup: &str) {
+fn coalesced_lists_that_differ(#[case] setup: &str) {
     for theirs in [&[2, 3][..], &[5], &[3, 1, 1]] {
         on_threads(setup, 2, |comm| {
             let (own, mut packed) = ([&[3, 2], theirs][comm.rank()], [1; 5]);

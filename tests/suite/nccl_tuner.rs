@@ -1,5 +1,5 @@
-//! The tuner steers the stand-in NCCL through the plugin. The stand-in's clock counts only planted times, so nothing here
-//! depends on the machine, and its ranks hang if they are steered apart.
+//! The tuner makes the choices of the stand-in NCCL, through the plugin. The stand-in charges a fixed time for each choice
+//! to a simulated clock, so nothing here depends on the machine. Its ranks hang if their choices differ.
 
 use std::path::PathBuf;
 
@@ -12,7 +12,7 @@ use crate::support::gpu::{self, Gpu};
 use crate::support::processes::{Job, in_each_rank, say};
 use crate::support::{builder, each_on_a_thread};
 
-/// Microseconds, from `tests/stand_ins/tuner.h`.
+/// A call's time in microseconds with the best choice, and with NCCL's own, from `tests/stand_ins/tuner.h`.
 const OPTIMUM: usize = 100;
 const UNTUNED: usize = 210;
 
@@ -33,7 +33,7 @@ fn clock(gpu: &Gpu, micros: usize) -> usize {
     gpu.call("stand_in_pass_time", [gpu.stream.place().stream().addr(), micros, 0, 0]) as usize
 }
 
-/// The times of calls, in each of which rank 1 comes late by `delay` of the call's number.
+/// Makes calls, and returns the time of each. Rank 1 comes to call `n` late by `delay(n)` microseconds.
 fn times<T: Element>(
     comm: &mut dyn Communicator,
     gpu: &Gpu,
@@ -50,6 +50,7 @@ fn times<T: Element>(
     (0..calls).map(call).collect()
 }
 
+/// Makes enough calls for the tuner to settle, and returns the median time of later calls.
 fn settled(comm: &mut dyn Communicator, gpu: &Gpu, zero: impl Element, delay: fn(usize) -> usize) -> usize {
     times(comm, gpu, zero, 200, delay);
     let mut later = times(comm, gpu, zero, 41, |_| 0);
@@ -57,10 +58,10 @@ fn settled(comm: &mut dyn Communicator, gpu: &Gpu, zero: impl Element, delay: fn
     later[20]
 }
 
-/// Before version 6 a plugin cannot set the chunk size, which is worth 30.
+/// Before version 6 a plugin cannot set the chunk size, which saves 30 microseconds.
 #[rstest]
 #[ignore = "needs the stand-ins"]
-fn the_planted_optimum_is_found_although_a_rank_comes_late(#[values(3, 4, 5, 6)] version: u32) {
+fn the_optimum_is_found_although_a_rank_comes_late(#[values(3, 4, 5, 6)] version: u32) {
     in_each_rank(|| {
         let (mut comm, gpu) = gpu::connect("nccl");
         let time = settled(&mut *comm, &gpu, 0u32, |call| call * 7919 % 13 * 100);
@@ -80,7 +81,7 @@ fn the_planted_optimum_is_found_although_a_rank_comes_late(#[values(3, 4, 5, 6)]
 #[case("safe", OPTIMUM, UNTUNED)]
 #[case("full", OPTIMUM, OPTIMUM)]
 #[ignore = "needs the stand-ins"]
-fn floats_are_steered_only_under_full(#[case] mode: &str, #[case] of_integers: usize, #[case] of_floats: usize) {
+fn floats_are_tuned_only_under_full(#[case] mode: &str, #[case] of_integers: usize, #[case] of_floats: usize) {
     in_each_rank(|| {
         let (mut comm, gpu) = gpu::connect("nccl");
         assert_eq!(settled(&mut *comm, &gpu, 0u32, |_| 0), of_integers);
@@ -112,7 +113,7 @@ fn all_ranks_change_together_while_the_device_lags() {
 
 #[test]
 #[ignore = "needs the stand-ins"]
-fn each_communicator_of_a_process_is_steered_by_itself_and_gives_all_back() {
+fn each_communicator_of_a_process_is_tuned_by_itself_and_releases_everything() {
     in_each_rank(|| {
         let on =
             |index: usize| Gpu::new("nccl", &builder("nccl").set("device", format!("cuda:{index}")).build().unwrap());
@@ -132,7 +133,7 @@ fn each_communicator_of_a_process_is_steered_by_itself_and_gives_all_back() {
 
 #[test]
 #[ignore = "needs the stand-ins"]
-fn no_rank_is_steered_if_one_lacks_the_plugin() {
+fn no_rank_is_tuned_if_one_lacks_the_plugin() {
     in_each_rank(|| {
         let (mut comm, gpu) = gpu::connect("nccl");
         assert_eq!(times(&mut *comm, &gpu, 0u32, 30, |_| 0), [UNTUNED; 30]);
@@ -146,7 +147,7 @@ fn no_rank_is_steered_if_one_lacks_the_plugin() {
 
 #[test]
 #[ignore = "needs the stand-ins"]
-fn a_profile_spares_the_search() {
+fn a_profile_replaces_the_search() {
     in_each_rank(|| {
         let (mut comm, gpu) = gpu::connect("nccl");
         say(format_args!("{:?}", times(&mut *comm, &gpu, 0u32, 200, |_| 0)));

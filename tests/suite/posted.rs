@@ -3,13 +3,12 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use crate::support::processes::Signal;
 use anyccl::{Buf, BufMut, Channel, ErrorKind, ReduceOp, Transfer, Waiter, Worker};
 use rstest::rstest;
 use rstest_reuse::apply;
 
 use crate::support::process_state;
-use crate::support::processes::{self, Job, connect, in_each_rank};
+use crate::support::processes::{self, Job, Signal, connect, in_each_rank};
 use crate::support::{PATIENCE, assert_error, host_backends, on_workers};
 
 fn message(from: usize, tag: u32) -> Vec<u32> {
@@ -17,7 +16,7 @@ fn message(from: usize, tag: u32) -> Vec<u32> {
     (0..count).map(|index| index ^ tag << 20 ^ (from as u32) << 28).collect()
 }
 
-fn room(tag: u32) -> Vec<u32> {
+fn buffer_for(tag: u32) -> Vec<u32> {
     vec![0; message(0, tag).len()]
 }
 
@@ -26,7 +25,7 @@ fn all_ranks_may_receive_before_they_send_with_tags_in_any_order(#[case] setup: 
     on_workers(setup, ranks, |worker| {
         let pairs = || (0..ranks).flat_map(|peer| (0..10).map(move |tag| (peer, tag)));
         let incoming: Vec<_> =
-            pairs().rev().map(|(from, tag)| (from, tag, worker.recv(room(tag), from, tag))).collect();
+            pairs().rev().map(|(from, tag)| (from, tag, worker.recv(buffer_for(tag), from, tag))).collect();
         let outgoing: Vec<_> = pairs().map(|(to, tag)| worker.send(message(worker.rank(), tag), to, tag)).collect();
         assert!(incoming.into_iter().all(|(from, tag, request)| request.wait().unwrap() == message(from, tag)));
         outgoing.into_iter().for_each(|request| drop(request.wait().unwrap()));
@@ -60,7 +59,7 @@ fn recv_any_takes_from_every_rank(#[case] setup: &str, #[values(1, 4)] tag: u32)
         if worker.rank() > 0 {
             return drop(worker.send(message(worker.rank(), tag), 0, tag).wait().unwrap());
         }
-        let mut got = [(); 3].map(|()| worker.recv_any(room(tag), tag)).map(|request| request.wait().unwrap());
+        let mut got = [(); 3].map(|()| worker.recv_any(buffer_for(tag), tag)).map(|request| request.wait().unwrap());
         got.sort_by_key(|(_, from)| *from);
         assert!(got == [1, 2, 3].map(|from| (message(from, tag), from)));
     });
@@ -71,7 +70,7 @@ fn transfers_progress_while_a_collective_is_stuck(#[case] setup: &str) {
     on_workers(setup, 2, |worker| {
         let early = (worker.rank() == 0).then(|| worker.all_reduce([1], ReduceOp::Sum));
         for tag in 0..5 {
-            let (peer, incoming) = (1 - worker.rank(), worker.recv(room(tag), 1 - worker.rank(), tag));
+            let (peer, incoming) = (1 - worker.rank(), worker.recv(buffer_for(tag), 1 - worker.rank(), tag));
             worker.send(message(worker.rank(), tag), peer, tag).wait().unwrap();
             assert!(incoming.wait().unwrap() == message(peer, tag));
         }
@@ -106,7 +105,7 @@ fn posted_and_blocking_transfers_match_each_other(#[case] setup: &str, #[values(
     on_workers(setup, 2, |worker| {
         let blocking = |comm: &mut dyn anyccl::Communicator, (): &mut ()| {
             for tag in 0..5 {
-                let (sent, mut got) = (message(0, tag), room(tag));
+                let (sent, mut got) = (message(0, tag), buffer_for(tag));
                 let mut both =
                     [Transfer::send(Buf::new(&sent), 1).tag(tag), Transfer::recv_any(BufMut::new(&mut got)).tag(tag)];
                 comm.batch(&mut both)?;
@@ -119,7 +118,7 @@ fn posted_and_blocking_transfers_match_each_other(#[case] setup: &str, #[values(
             0 => blocking(&mut *worker.into_inner().unwrap(), &mut ()).unwrap(),
             _ => {
                 (0..5).for_each(|tag| drop(worker.send(message(1, tag), 0, tag)));
-                assert!((0..5).all(|tag| worker.recv(room(tag), 0, tag).wait().unwrap() == message(0, tag)));
+                assert!((0..5).all(|tag| worker.recv(buffer_for(tag), 0, tag).wait().unwrap() == message(0, tag)));
                 worker.into_inner().unwrap();
             }
         }
@@ -167,10 +166,10 @@ fn bad_transfers_are_errors(#[case] setup: &str) {
 fn an_unmatched_receive_times_out_and_names_its_peer(#[case] setup: &str) {
     let done = Barrier::new(3);
     on_workers(&format!("{setup} timeout=4"), 3, |worker| {
-        let lonely = (worker.rank() == 0).then(|| worker.recv([0], 2, 0));
+        let unmatched = (worker.rank() == 0).then(|| worker.recv([0], 2, 0));
         let exchange = |peer| worker.send([0], peer, 0).wait().and_then(|_| worker.recv([0], peer, 0).wait());
         while worker.rank() < 2 && exchange(1 - worker.rank()).is_ok() {}
-        let failed = lonely.map(|request| request.wait().unwrap_err());
+        let failed = unmatched.map(|request| request.wait().unwrap_err());
         done.wait();
         failed.inspect(|failed| {
             assert_error(failed.error(), ErrorKind::Timeout, &["a posted recv", "rank 2 has not made"])
@@ -211,7 +210,7 @@ fn dropping_a_worker_does_not_wait_for_a_sender_that_has_stopped(#[case] setup: 
     in_each_rank(|| {
         let worker = Worker::new(connect()).unwrap();
         if worker.rank() == 0 {
-            let _offered = worker.send(vec![1u8; 8 << 20], 1, 1);
+            let _pending = worker.send(vec![1u8; 8 << 20], 1, 1);
             worker.send([0], 1, 2).wait().unwrap();
             return processes::signal_self_after(Duration::ZERO, Signal::STOP);
         }
@@ -226,26 +225,26 @@ fn dropping_a_worker_does_not_wait_for_a_sender_that_has_stopped(#[case] setup: 
 }
 
 /// Another crate's communicator, whose channel finishes every send at once and panics over a receive.
-struct Hasty(Box<dyn anyccl::Communicator>);
-struct HastyChannel(Vec<(usize, bool)>);
+struct Custom(Box<dyn anyccl::Communicator>);
+struct CustomChannel(Vec<(usize, bool)>);
 
-impl anyccl::Communicator for Hasty {
+impl anyccl::Communicator for Custom {
     fn group(&self) -> &anyccl::Group {
         self.0.group()
     }
 
     unsafe fn execute(&mut self, call: anyccl::Call<'_, '_>) -> anyccl::Result<()> {
-        // SAFETY: the group is the same.
+        // SAFETY: `group` returns the inner communicator's group, so the call was validated for that communicator.
         unsafe { self.0.execute(call) }
     }
 
     fn channel(&mut self) -> anyccl::Result<Box<dyn Channel>> {
-        Ok(Box::new(HastyChannel(Vec::new())))
+        Ok(Box::new(CustomChannel(Vec::new())))
     }
 }
 
-// SAFETY: it keeps no buffer.
-unsafe impl Channel for HastyChannel {
+// SAFETY: the channel keeps no pointer to a buffer.
+unsafe impl Channel for CustomChannel {
     unsafe fn post(&mut self, _: &mut Waiter<'_>, id: usize, transfer: Transfer<'static>) -> anyccl::Result<()> {
         self.0.push((id, transfer.outgoing().is_some()));
         Ok(())
@@ -265,7 +264,7 @@ unsafe impl Channel for HastyChannel {
 
 #[test]
 fn another_crates_channel_is_driven_and_its_panic_is_an_error() {
-    let worker = Worker::new(Box::new(Hasty(anyccl::connect(&anyccl::Config::default()).unwrap()))).unwrap();
+    let worker = Worker::new(Box::new(Custom(anyccl::connect(&anyccl::Config::default()).unwrap()))).unwrap();
     assert_eq!(worker.send([3], 0, 0).wait().unwrap(), [3]);
     for _ in 0..2 {
         assert_error(worker.recv([0], 0, 0).wait().unwrap_err().error(), ErrorKind::Backend, &["channel panicked"]);
@@ -277,12 +276,12 @@ fn a_transfer_takes_a_timeout_of_its_own(#[case] setup: &str) {
     let over = std::sync::Barrier::new(2);
     on_workers(setup, 2, |worker| {
         if worker.rank() == 0 {
-            let (patient, hasty) = (worker.recv([0u8], 1, 1), worker.recv([0u8], 1, 2));
-            patient.set_timeout(Duration::from_millis(500));
-            patient.set_timeout(Duration::MAX);
-            assert!(!patient.wait_timeout(Duration::from_millis(700)));
-            hasty.set_timeout(Duration::from_millis(100));
-            let failed = hasty.wait();
+            let (long, short) = (worker.recv([0u8], 1, 1), worker.recv([0u8], 1, 2));
+            long.set_timeout(Duration::from_millis(500));
+            long.set_timeout(Duration::MAX);
+            assert!(!long.wait_timeout(Duration::from_millis(700)));
+            short.set_timeout(Duration::from_millis(100));
+            let failed = short.wait();
             over.wait();
             assert_error(failed.unwrap_err().error(), ErrorKind::Timeout, &["100ms", "rank 1"]);
         } else {

@@ -17,7 +17,7 @@ fn member(url: &str, rank: usize, size: usize) -> ConfigBuilder {
     builder("auto interface=127.0.0.1").set("rendezvous", url).rank(rank).world_size(size)
 }
 
-/// Two jobs of different sizes at once, three times over. Their rank 0 comes last.
+/// Forms two jobs of different sizes at once in the same store, three times over. The rank 0 of each starts last.
 fn two_jobs_share(url: &str) {
     each_on_a_thread([("a", 2), ("b", 3)], |(name, size)| {
         each_on_a_thread(0..size, |rank| {
@@ -63,7 +63,7 @@ fn two_rank_zeros_in_one_store_are_told() {
 
 #[rstest]
 #[ignore = "needs IPv6 on loopback"]
-fn s2_the_master_may_be_ipv6_loopback(#[values("::1", "[::1]", "url")] master: &str) {
+fn the_master_may_be_ipv6_loopback(#[values("::1", "[::1]", "url")] master: &str) {
     let port = Port::reserve();
     each_on_a_thread(0..3, |rank| {
         let builder = builder("tcp").rank(rank).world_size(3);
@@ -76,7 +76,7 @@ fn s2_the_master_may_be_ipv6_loopback(#[values("::1", "[::1]", "url")] master: &
 }
 
 #[rstest]
-fn a_broadcast_of_ones_own_is_made_once_by_every_rank(#[values("127.0.0.1", "nonesuch0")] interface: &str) {
+fn a_custom_broadcast_is_made_once_by_every_rank(#[values("127.0.0.1", "nonesuch0")] interface: &str) {
     let shared = Arc::new((Mutex::new(Vec::new()), Barrier::new(3)));
     each_on_a_thread(0..3, |rank| {
         let shared = Arc::clone(&shared);

@@ -35,12 +35,12 @@ fn sweep(setup: &str, resource: Resource, when: &str, amounts: &[usize], words: 
         });
         outcome.map_or_else(|error| say_error(&error), |()| say("fine"));
     });
-    for (turn, spare) in amounts.iter().enumerate() {
+    for (index, spare) in amounts.iter().enumerate() {
         let mut job = Job::new(setup, 3);
         job.set("SPARE", spare);
         job.start_all();
         let heard = job.hear(SHORT_RANK);
-        if turn + 1 == amounts.len() || (turn > 0 && heard == "fine") {
+        if index + 1 == amounts.len() || (index > 0 && heard == "fine") {
             assert_eq!(heard, "fine", "with {spare}");
             continue;
         }
@@ -61,7 +61,7 @@ fn out_of_address_space(#[case] setup: &str, #[values("connect", "split")] when:
     sweep(setup, Resource::As, when, &amounts, "out of address space");
 }
 
-/// Fewer than these, and the rank never reaches the others, who then wait for it until their timeout.
+/// With fewer descriptors than these, the rank never reaches the others, who then wait for it until their timeout.
 #[rstest]
 #[case::shm("shm", "connect", &[7, 8, 9, 10, 11, 12, 64])]
 #[case::shm_split("shm", "split", &[0, 1, 2, 3, 64])]
@@ -72,14 +72,14 @@ fn out_of_descriptors(#[case] setup: &str, #[case] when: &str, #[case] amounts: 
     sweep(setup, Resource::Nofile, when, amounts, "Too many open files");
 }
 
-/// Each amount fails another step of forming the job. A rank that cannot even reach the others is missed by them.
+/// Each amount fails another step of forming the job. If the rank cannot reach the others, they name it at their timeout.
 #[rstest]
 #[case::descriptors(Resource::Nofile, &[1, 2, 3, 4, 5, 6], "Too many open files")]
 #[case::address_space(Resource::As, &[512, 2_000, 3_500, 5_000, 7_000], "ulimit -v")]
-fn almost_none_at_all(
+fn out_of_resources_early_in_connect(
     #[case] resource: Resource,
     #[case] amounts: &[usize],
-    #[case] cure: &str,
+    #[case] hint: &str,
     #[values(0, 2)] short: usize,
 ) {
     in_each_rank(|| {
@@ -92,13 +92,13 @@ fn almost_none_at_all(
     let start = |spare| {
         let mut job = Job::new("shm timeout=4", 3);
         job.set("SPARE", spare);
-        // Otherwise the C library has set aside room for the test's thread already.
+        // Otherwise the C library reserves an arena for the test's thread before the limit is set.
         job.set("MALLOC_ARENA_MAX", 1);
         job.start_all();
         job
     };
     for mut job in amounts.iter().map(start).collect::<Vec<_>>() {
-        job.expect([short], &[cure]);
+        job.expect([short], &[hint]);
         job.expect((0..3).filter(|&rank| rank != short), &[&format!("by Some({short})")]);
     }
 }

@@ -1,4 +1,4 @@
-//! Linux's ways to forbid shared memory or the reading of a peer's: case S5.
+//! Sandboxes in which Linux forbids shared memory, or reading a peer's memory.
 
 use std::os::unix::fs::FileExt;
 
@@ -45,7 +45,7 @@ fn ranks_that_cannot_read_each_other(how: &str, wrapper: &[&str]) {
         restrict(how, processes::config().rank());
         let mut comm = processes::connect();
         assert_eq!(comm.group().backend(), "shm");
-        // Enough calls of a large enough size that the search would try reading, if it thought it could.
+        // With this many calls of this size, the tuner would try single copy if it took that to be allowed.
         for operation in [Operation::AllGather; 100].into_iter().chain(COLLECTIVES) {
             Scenario::new(operation, 20_000, Placement::Apart, 1).check(&mut *comm, true);
         }
@@ -58,11 +58,11 @@ fn ranks_that_cannot_read_each_other(how: &str, wrapper: &[&str]) {
 }
 
 #[rstest]
-fn s5_all_ranks_fall_back_together(#[values("seccomp", "not dumpable")] how: &str) {
+fn all_ranks_fall_back_together(#[values("seccomp", "not dumpable")] how: &str) {
     ranks_that_cannot_read_each_other(how, &[]);
 }
 
-/// Every group meets the refusal in another call. Only rank 1 is refused, or only the others.
+/// Each group is first refused in a different call. With seccomp only rank 1 is refused, and otherwise only the others.
 #[rstest]
 fn a_read_that_stops_being_allowed_is_replaced_in_the_same_call(
     #[values("seccomp", "not dumpable")] how: &str,
@@ -90,7 +90,7 @@ fn a_read_that_stops_being_allowed_is_replaced_in_the_same_call(
     Job::start(setup, 3).join_all();
 }
 
-/// A reduction in place has overwritten part of its input by then. Another thread takes the permission away.
+/// Another thread takes the permission away after a reduction in place has overwritten part of its input.
 #[test]
 fn a_read_that_is_refused_half_way_through_a_reduction_spoils_nothing() {
     use rustix::process::{DumpableBehavior, set_dumpable_behavior};
@@ -103,7 +103,7 @@ fn a_read_that_is_refused_half_way_through_a_reduction_spoils_nothing() {
             data.fill(rank as u8 + 1);
             let (first, last) = (rank << 20, data[rank << 20..].as_mut_ptr().wrapping_add((delay + 1) << 16).addr());
             std::thread::scope(|scope| {
-                // It waits until that much of the result is there.
+                // This thread waits until the result has reached the address `last`.
                 scope.spawn(|| {
                     let mut byte = [0];
                     let memory = std::fs::File::open("/proc/self/mem").unwrap();
@@ -123,12 +123,12 @@ fn a_read_that_is_refused_half_way_through_a_reduction_spoils_nothing() {
 
 #[test]
 #[ignore = "needs unshare and the right to make user namespaces"]
-fn s5_in_user_and_pid_namespaces() {
+fn ranks_fall_back_in_user_and_pid_namespaces() {
     ranks_that_cannot_read_each_other("", &["unshare", "--user", "--map-root-user", "--pid", "--kill-child"]);
 }
 
 #[test]
-fn s5_without_shared_memory_auto_takes_tcp_on_all_ranks() {
+fn without_shared_memory_auto_takes_tcp_on_all_ranks() {
     in_each_rank(|| {
         if processes::config().rank() == 0 {
             forbid(libc::SYS_memfd_create);

@@ -15,7 +15,7 @@ use crate::support::{PATIENCE, assert_error, builder, each_on_a_thread};
 
 const SECRET: &str = "correct-horse-battery-staple";
 
-/// All that the process logs, at any level, from now until `body` ends. It works once in a process.
+/// Returns all that the process logs, at any level, while `body` runs. A process can call this only once.
 pub fn capture_log(body: impl FnOnce()) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
     tracing_subscriber::fmt()
@@ -30,8 +30,8 @@ fn member(rank: usize, port: u16) -> ConfigBuilder {
     builder("tcp").rank(rank).world_size(2).master("127.0.0.1", port)
 }
 
-/// The stranger is refused with a reason, and the job then forms as if it had never come.
-fn refuses(
+/// Checks that a rank with the `wrong` settings is refused with `words`, and that the job then forms with the `right` ones.
+fn assert_refused(
     right: impl Fn(ConfigBuilder) -> ConfigBuilder + Sync,
     wrong: impl Fn(ConfigBuilder) -> ConfigBuilder + Sync,
     words: &[&str],
@@ -56,22 +56,22 @@ fn a_rank_with_the_wrong_secret_is_refused(#[case] right: Option<&str>, #[case] 
     let with = |secret: Option<&str>, builder: ConfigBuilder| {
         secret.iter().fold(builder, |builder, secret| builder.set("secret", secret))
     };
-    refuses(|builder| with(right, builder), |builder| with(wrong, builder), &["ANYCCL_SECRET"]);
+    assert_refused(|builder| with(right, builder), |builder| with(wrong, builder), &["ANYCCL_SECRET"]);
 }
 
-/// Passes one connection on, and returns what its caller and its callee sent.
-fn overhear(listener: &TcpListener, port: u16) -> Option<[Vec<u8>; 2]> {
-    let (caller, callee) = (listener.accept().ok()?.0, TcpStream::connect(("127.0.0.1", port)).ok()?);
+/// Forwards one connection to `port`, and returns what its client and its server sent.
+fn relay(listener: &TcpListener, port: u16) -> Option<[Vec<u8>; 2]> {
+    let (client, server) = (listener.accept().ok()?.0, TcpStream::connect(("127.0.0.1", port)).ok()?);
     let pass = |(mut from, mut to): (&TcpStream, &TcpStream)| {
-        let (mut heard, mut piece) = (Vec::new(), [0; 512]);
+        let (mut bytes, mut piece) = (Vec::new(), [0; 512]);
         while let Ok(count @ 1..) = from.read(&mut piece) {
-            heard.extend(&piece[..count]);
+            bytes.extend(&piece[..count]);
             let _ = to.write_all(&piece[..count]);
         }
         let _ = to.shutdown(Shutdown::Write);
-        heard
+        bytes
     };
-    each_on_a_thread([(&caller, &callee), (&callee, &caller)], pass).try_into().ok()
+    each_on_a_thread([(&client, &server), (&server, &client)], pass).try_into().ok()
 }
 
 fn contains(bytes: &[u8], text: &str) -> bool {
@@ -82,23 +82,23 @@ fn contains(bytes: &[u8], text: &str) -> bool {
 fn the_secret_is_never_sent_or_logged_and_a_proof_works_once() {
     crate::support::processes::in_each_rank(|| {
         let log = capture_log(|| {
-            let (port, tap) = (Port::reserve(), TcpListener::bind("127.0.0.1:0").unwrap());
+            let (port, proxy) = (Port::reserve(), TcpListener::bind("127.0.0.1:0").unwrap());
             let start =
                 |rank, port| thread::spawn(move || join(member(rank, port).set("secret", SECRET).set("world_size", 3)));
-            let mut ranks = vec![start(0, port.number()), start(1, tap.local_addr().unwrap().port())];
+            let mut ranks = vec![start(0, port.number()), start(1, proxy.local_addr().unwrap().port())];
             let has_invitation =
-                |heard: &[Vec<u8>; 2]| heard[1].rsplit(|&byte| byte == b'l').count() > 1 && heard[1].len() > 95;
-            let [said, answered] =
-                std::iter::repeat_with(|| overhear(&tap, port.number())).flatten().find(has_invitation).unwrap();
-            assert!(contains(&said, "invitation") && !contains(&said, SECRET) && !contains(&answered, SECRET));
+                |bytes: &[Vec<u8>; 2]| bytes[1].rsplit(|&byte| byte == b'l').count() > 1 && bytes[1].len() > 95;
+            let [request, response] =
+                std::iter::repeat_with(|| relay(&proxy, port.number())).flatten().find(has_invitation).unwrap();
+            assert!(contains(&request, "invitation") && !contains(&request, SECRET) && !contains(&response, SECRET));
 
             let (mut replay, mut answer) = (TcpStream::connect(("127.0.0.1", port.number())).unwrap(), Vec::new());
-            replay.set_read_timeout(Some(PATIENCE)).and_then(|()| replay.write_all(&said)).unwrap();
+            replay.set_read_timeout(Some(PATIENCE)).and_then(|()| replay.write_all(&request)).unwrap();
             let _ = replay.read_to_end(&mut answer);
             assert!(contains(&answer, "accs") && !contains(&answer, "accl"), "a replay was answered");
 
             let number = port.number();
-            thread::spawn(move || std::iter::repeat_with(|| overhear(&tap, number)).for_each(drop));
+            thread::spawn(move || std::iter::repeat_with(|| relay(&proxy, number)).for_each(drop));
             ranks.push(start(2, number));
             ranks.into_iter().for_each(|rank| drop(rank.join().unwrap().unwrap()));
         });
@@ -123,7 +123,7 @@ mod tls {
     use super::*;
     use crate::support::{on_threads, settings};
 
-    /// A folder with an authority, and a certificate from it.
+    /// Makes a folder with a new certificate authority, and a certificate and key that it has signed.
     fn credentials() -> TempDir {
         let (folder, key, mut parameters) =
             (TempDir::new().unwrap(), KeyPair::generate().unwrap(), CertificateParams::default());
@@ -183,7 +183,7 @@ mod tls {
         let pick = |name| if name == "ours" { &ours } else { &theirs };
         let right = if has_tls { files(&ours, &ours) } else { String::new() };
         let wrong = wrong.split_once(' ').map_or(String::new(), |(own, trusted)| files(pick(own), pick(trusted)));
-        refuses(|builder| with(&right, builder), |builder| with(&wrong, builder), &[says]);
+        assert_refused(|builder| with(&right, builder), |builder| with(&wrong, builder), &[says]);
     }
 
     #[test]

@@ -12,14 +12,14 @@ use crate::support::scenario::{COLLECTIVES, Home, Scenario};
 use crate::support::{assert_error, host_backends, is_exact, on_threads, on_workers};
 
 /// A scenario's input and output, each in a shared buffer or else in an ordinary one.
-struct Shelf {
+struct Buffers {
     shared: [SharedBuffer<u64>; 2],
     ordinary: [Vec<u64>; 2],
     uses_shared: [bool; 2],
     lengths: Vec<usize>,
 }
 
-impl Shelf {
+impl Buffers {
     fn new(comm: &mut dyn Communicator, words: usize) -> Self {
         let words = words + 1000 * comm.rank();
         let shared = [0; 2].map(|_| SharedBuffer::new(comm, words).unwrap());
@@ -32,12 +32,12 @@ impl Shelf {
     }
 }
 
-impl Home for Shelf {
+impl Home for Buffers {
     fn upload(&mut self, words: &[u64]) -> (*mut u8, Place) {
         self.lengths.push(words.len());
-        let room = &mut self.words(self.lengths.len() - 1)[..words.len()];
-        room.copy_from_slice(words);
-        (room.as_mut_ptr().cast(), Place::host())
+        let target = &mut self.words(self.lengths.len() - 1)[..words.len()];
+        target.copy_from_slice(words);
+        (target.as_mut_ptr().cast(), Place::host())
     }
 
     fn download(&mut self) -> Vec<Vec<u64>> {
@@ -55,9 +55,9 @@ impl Home for Shelf {
 #[case("outside", 2)]
 fn every_collective_on_all_some_or_only_the_inputs(#[case] setup: &str, #[case] ranks: usize) {
     on_threads(setup, ranks, |comm| {
-        let (mut shelf, mut seed) = (Shelf::new(comm, 2 * 20_001 * ranks), 0);
+        let (mut buffers, mut seed) = (Buffers::new(comm, 2 * 20_001 * ranks), 0);
         for uses_shared in [[true, true], [true, false], [comm.rank() != 1; 2]] {
-            shelf.uses_shared = uses_shared;
+            buffers.uses_shared = uses_shared;
             for (operation, count) in
                 COLLECTIVES.into_iter().flat_map(|operation| [(operation, 1_025), (operation, 20_001)])
             {
@@ -66,37 +66,37 @@ fn every_collective_on_all_some_or_only_the_inputs(#[case] setup: &str, #[case] 
                     let op = [ReduceOp::Sum, ReduceOp::Avg][seed as usize % 2];
                     let scenario =
                         Scenario { op, dtype: DType::F32, ..Scenario::new(operation, count, placement, seed) };
-                    scenario.check_in(Some(&mut shelf), comm, is_exact(setup));
+                    scenario.check_in(Some(&mut buffers), comm, is_exact(setup));
                 }
             }
         }
     });
 }
 
-/// Staging would make the library's own shared pages real.
+/// A staging copy would touch the library's own shared pages, and so show in the resident memory.
 #[cfg(target_os = "linux")]
 #[test]
 fn a_collective_makes_no_staging_copy_and_a_drop_gives_the_memory_back() {
     use anyccl::Io;
 
-    use crate::support::process_state::{Holdings, kib};
+    use crate::support::process_state::{Resources, kib};
     use crate::support::processes::{Job, connect, in_each_rank};
 
     in_each_rank(|| {
-        let (before, mut comm) = (Holdings::now(), connect());
+        let (before, mut comm) = (Resources::now(), connect());
         let start = kib("RssShmem");
         let mut buffer = SharedBuffer::<f32>::new(&mut *comm, 1 << 20).unwrap();
         buffer.fill(1.0);
         (0..10).for_each(|_| comm.all_reduce(Io::in_place(&mut buffer), ReduceOp::Sum).unwrap());
         assert!(buffer.iter().all(|&sum| sum == 1024.0));
-        // Our own 4 MiB and the peer's, against 4 MiB more for both ranks' slots.
+        // This rank's buffer and the peer's take 4 MiB each. Staging would add 4 MiB for both ranks' slots.
         assert!(kib("RssShmem") - start < (8 << 10) + 1500, "{} KiB", kib("RssShmem") - start);
         drop(buffer);
         comm.barrier().unwrap();
         assert!(kib("RssShmem").saturating_sub(start) < 1500);
 
         (0..30).for_each(|_| drop(SharedBuffer::<u8>::new(&mut *comm, 1).unwrap()));
-        assert!(Holdings::now().shared_mappings <= before.shared_mappings + 3);
+        assert!(Resources::now().shared_mappings <= before.shared_mappings + 3);
         let mut last = SharedBuffer::<u8>::new(&mut *comm, 3).unwrap();
         drop(comm);
         last.fill(7);

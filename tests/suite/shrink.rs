@@ -3,14 +3,13 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::support::processes::Signal;
 use anyccl::{Call, Communicator, ErrorKind, Io, ReduceOp, Result};
 use rstest::rstest;
 use rstest_reuse::apply;
 
 use crate::groups::members;
-use crate::support::process_state::Holdings;
-use crate::support::processes::{self, Job, connect, in_each_rank, say, say_error};
+use crate::support::process_state::Resources;
+use crate::support::processes::{self, Job, Signal, connect, in_each_rank, say, say_error};
 use crate::support::scenario::{Placement, Scenario};
 use crate::support::{assert_error, builder, each_on_a_thread, host_backends, on_threads};
 
@@ -23,7 +22,7 @@ fn sum_until_failure(comm: &mut dyn Communicator) -> Result<()> {
 #[apply(host_backends)]
 fn survivors_carry_on_after_each_death(#[case] setup: &str, #[values([0, 1, 4], [3, 0, 2])] victims: [usize; 3]) {
     in_each_rank(|| {
-        let (before, mut comm) = (Holdings::now(), connect());
+        let (before, mut comm) = (Resources::now(), connect());
         for _ in victims {
             say(format_args!("{:?}", members(&mut *comm)));
             assert_eq!(sum_until_failure(&mut *comm).unwrap_err().kind(), ErrorKind::PeerLost);
@@ -73,9 +72,9 @@ fn a_second_death_during_the_shrink_is_survived(#[case] setup: &str, #[values(1,
         job.start_all();
         job.expect(0..5, &["ready"]);
         job.signal(0, Signal::KILL);
-        let story = job.hear(survivors[0]);
-        assert!(story.starts_with(&format!("{survivors:?}")), "{story}");
-        job.expect(survivors[1..].to_vec(), &[&story]);
+        let report = job.hear(survivors[0]);
+        assert!(report.starts_with(&format!("{survivors:?}")), "{report}");
+        job.expect(survivors[1..].to_vec(), &[&report]);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyccl::{Buf, BufMut, Call, ErrorKind, Io, ReduceOp, Transfer};
+use anyccl::{Buf, BufMut, Call, Communicator, ErrorKind, Io, ReduceOp, Transfer};
 use rstest::rstest;
 use rstest_reuse::apply;
 
@@ -13,6 +13,12 @@ use crate::support::{assert_error, on_threads};
 
 fn message(from: usize, tag: u32, count: usize) -> Vec<u32> {
     (0..count as u32).map(|index| index.wrapping_mul(2_654_435_761) ^ (from as u32) << 8 ^ tag).collect()
+}
+
+pub fn receive_one(comm: &mut dyn Communicator, from: usize) -> i32 {
+    let mut got = [0];
+    comm.recv(BufMut::new(&mut got), from).unwrap();
+    got[0]
 }
 
 #[apply(host_backends)]
@@ -39,7 +45,7 @@ fn messages_of_every_size_arrive_in_order(#[case] setup: &str) {
 
 #[apply(host_backends)]
 #[case::outside("outside")]
-fn f5_a_ring_in_one_batch_finishes(#[case] setup: &str, #[values(1, 4)] ranks: usize) {
+fn a_ring_in_one_batch_finishes(#[case] setup: &str, #[values(1, 4)] ranks: usize) {
     on_threads(setup, ranks, |comm| {
         let (next, previous) = ((comm.rank() + 1) % ranks, (comm.rank() + ranks - 1) % ranks);
         for count in [1, 16 << 20] {
@@ -52,7 +58,7 @@ fn f5_a_ring_in_one_batch_finishes(#[case] setup: &str, #[values(1, 4)] ranks: u
 }
 
 #[apply(host_backends)]
-fn f5_an_unbatched_ring_finishes_or_names_the_peer(#[case] setup: &str) {
+fn an_unbatched_ring_finishes_or_names_the_peer(#[case] setup: &str) {
     let errors = on_threads(setup, 3, |comm| {
         let (next, previous, mut got) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3, [0]);
         comm.send(Buf::new(&[comm.rank() as u32]), next).unwrap();
@@ -145,10 +151,10 @@ fn a_flood_from_one_rank_does_not_block_another(#[case] setup: &str) {
         1 => (0..20_000).for_each(|tag| comm.send(Buf::new(&message(1, tag, 100)), 0).unwrap()),
         2 => {
             sleep(Duration::from_millis(300));
-            comm.send(Buf::new(&[42u8]), 0).unwrap();
+            comm.send(Buf::new(&[42]), 0).unwrap();
         }
         _ => {
-            comm.recv(BufMut::new(&mut [0u8]), 2).unwrap();
+            assert_eq!(receive_one(comm, 2), 42);
             for tag in 0..20_000 {
                 let mut got = [0u32; 100];
                 comm.recv(BufMut::new(&mut got), 1).unwrap();
@@ -204,7 +210,8 @@ fn recv_any_notices_the_end_of_the_last_sender(#[case] setup: &str) {
     });
 }
 
-/// Rank 2 stalls while it fills a cell of rank 0's inbox, on a page fault whose handler sleeps.
+/// Rank 2 stalls while it copies its message into rank 0's inbox, on a page fault whose handler sleeps. Rank 1's
+/// message is then behind an unfinished one.
 #[cfg(target_os = "linux")]
 #[test]
 fn a_stalled_writer_does_not_lose_the_message_behind_it() {
@@ -215,27 +222,37 @@ fn a_stalled_writer_does_not_lose_the_message_behind_it() {
         unsafe { libc::mprotect(PAGE.load(std::sync::atomic::Ordering::Relaxed), 4096, libc::PROT_READ) };
     }
     processes::in_each_rank(|| {
-        let (mut comm, mut got) = (processes::connect(), [9u8; 64]);
+        let mut comm = processes::connect();
+        let sent = message(comm.rank(), 0, 16);
         comm.barrier().unwrap();
         match comm.rank() {
-            0 => (1..3).for_each(|from| comm.recv(BufMut::new(&mut got), from).unwrap()),
+            0 => {
+                for from in 1..3 {
+                    let mut got = vec![0u32; sent.len()];
+                    comm.recv(BufMut::new(&mut got), from).unwrap();
+                    assert_eq!(got, message(from, 0, sent.len()), "from rank {from}");
+                }
+            }
             1 => {
                 sleep(Duration::from_millis(300));
-                comm.send(Buf::new(&got), 0).unwrap();
+                comm.send(Buf::new(&sent), 0).unwrap();
             }
-            // SAFETY: a fresh page, which the handler makes readable at its first use.
+            // SAFETY: the page is new and larger than the message. The handler makes it readable again at the first read.
             _ => unsafe {
                 let page = libc::mmap(
                     std::ptr::null_mut(),
                     4096,
-                    libc::PROT_NONE,
+                    libc::PROT_READ | libc::PROT_WRITE,
                     libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
                     -1,
                     0,
                 );
+                assert_ne!(page, libc::MAP_FAILED);
+                page.cast::<u32>().copy_from(sent.as_ptr(), sent.len());
+                assert_eq!(libc::mprotect(page, 4096, libc::PROT_NONE), 0);
                 PAGE.store(page, std::sync::atomic::Ordering::Relaxed);
                 libc::signal(libc::SIGSEGV, stall as extern "C" fn(i32) as usize);
-                comm.send(Buf::from_raw(page, 64, anyccl::DType::U8, anyccl::Place::host()), 0).unwrap();
+                comm.send(Buf::from_raw(page, sent.len(), anyccl::DType::U32, anyccl::Place::host()), 0).unwrap();
             },
         }
     });

@@ -27,7 +27,7 @@ fn results_hold_with_another_choice_for_every_call(#[case] setup: &str, #[values
     });
 }
 
-/// The sums of numbers that round differently in almost any other order.
+/// Returns the bits of sums of numbers that round differently in almost any other order.
 fn sums(comm: &mut dyn Communicator, operation: Operation, count: usize) -> Vec<u32> {
     let value =
         |index: usize| ((index * 7919 + comm.rank() * 104_729) % 1009) as f32 / 7.0 * 3f32.powi(comm.rank() as i32);
@@ -78,7 +78,8 @@ fn write_profile(setup: &str, ranks: usize, calls: usize) -> (PathBuf, Value) {
     (path, profile)
 }
 
-fn planted(mut profile: Value, method: &str) -> Value {
+/// Replaces the choices of a profile with one for a large all_reduce.
+fn with_choice(mut profile: Value, method: &str) -> Value {
     profile["choices"] = json!([{
         "operation": "all_reduce", "kind": "rounding", "from_bytes": 524_288,
         "method": method, "segment_bytes": 32_768, "depth": 1, "streams_result": false,
@@ -98,7 +99,7 @@ fn a_profile_is_saved_and_used_but_never_changes_a_safe_result() {
         |more: &str| on_threads(&format!("{setup} {more}"), 5, |comm| sums(comm, Operation::AllReduce, 30_000));
     let (untuned, usual) = (first_sums("tune=off"), &profile["choices"][0]["method"]);
     let other = if usual == "two_step" || usual == "direct" { "chunked_ring" } else { "two_step" };
-    fs::write(&path, planted(profile, other).to_string()).unwrap();
+    fs::write(&path, with_choice(profile, other).to_string()).unwrap();
     assert!(first_sums("tune=full") == first_sums(&format!("tune=off algorithm={other}")));
     assert!(first_sums("tune=full") != untuned);
     assert!(first_sums("tune=safe") == untuned && first_sums("tune=off") == untuned);
@@ -122,7 +123,7 @@ fn a_bad_profile_is_ignored_by_all_with_one_warning(#[case] damage: fn(Value) ->
     let folder = tempfile::tempdir().unwrap();
     let setup = setup_with("tcp", folder.path());
     let (path, profile) = write_profile(&setup, 2, 0);
-    fs::write(path, damage(planted(profile, "direct"))).unwrap();
+    fs::write(path, damage(with_choice(profile, "direct"))).unwrap();
     let mut job = Job::start(&setup, 2);
     job.expect([0], &["is ignored", words]);
     job.expect([1], &["warnings: \"\""]);

@@ -38,10 +38,10 @@ fn logged() -> String {
     String::from_utf8_lossy(&LOG.lock().unwrap()).into_owned()
 }
 
-/// Reports as UCX's own code does, through the copy that the backend has loaded.
+/// Logs a message as UCX's own code does, through the copy of UCX that the backend has loaded.
 fn report(level: c_int, text: &std::ffi::CStr) {
     type Dispatch = unsafe extern "C" fn(*const c_char, c_uint, *const c_char, c_int, *mut c_void, *const c_char, ...);
-    // SAFETY: that is the function's type, and its options start with a log component's.
+    // SAFETY: `Dispatch` is the type of `ucs_log_dispatch`, and `ucs_global_opts` starts with a log component's settings.
     unsafe {
         let library = libloading::Library::new("libucs.so.0").unwrap();
         let options = *library.get::<*mut c_void>(b"ucs_global_opts").unwrap();
@@ -91,7 +91,7 @@ fn a_job_that_ends_well_logs_no_warning() {
 
 #[test]
 #[ignore = "needs UCX"]
-fn it_is_told_the_size_of_the_job_and_of_the_host() {
+fn ucx_is_told_the_size_of_the_job_and_of_the_host() {
     in_each_rank(|| {
         record_log(tracing::Level::DEBUG);
         let on_host = if connect().rank() < 2 { 2 } else { 1 };
@@ -139,7 +139,7 @@ fn debian_12s_release_is_refused() {
 /// Otherwise a rank whose `split` fails at its last step would come to `shrink` a whole timeout after the others.
 #[test]
 #[ignore = "needs UCX"]
-fn closing_does_not_wait_for_a_stopped_rank_that_was_only_greeted() {
+fn closing_does_not_wait_for_a_stopped_rank_that_was_sent_no_data() {
     in_each_rank(|| {
         let comm = connect();
         if comm.rank() == 1 {
@@ -149,11 +149,12 @@ fn closing_does_not_wait_for_a_stopped_rank_that_was_only_greeted() {
         drop(comm);
         say("closed");
     });
-    // The job's own deadline comes long before this timeout.
+    // `expect` gives up long before this timeout.
     Job::start("ucx timeout=3600", 2).expect([0], &["closed"]);
 }
 
-/// A blocked queue cannot be made at will, so two ranks wait for each other as they would behind one.
+/// A stopped rank can block a UCX queue that other ranks' messages share. A test cannot cause that at will, so two ranks
+/// wait for each other, as they then would.
 #[test]
 #[ignore = "needs UCX"]
 fn a_stopped_rank_is_blamed_for_what_looks_like_a_deadlock() {

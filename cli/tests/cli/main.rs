@@ -1,10 +1,11 @@
 //! The `anyccl` command, run as a user runs it.
 
+mod bench;
+mod doctor;
+#[cfg_attr(unix, path = "launcher/unix.rs")]
+#[cfg_attr(windows, path = "launcher/windows.rs")]
+mod launcher;
 mod trace;
-#[cfg(unix)]
-mod unix;
-#[cfg(windows)]
-mod windows;
 
 use std::io::Read;
 use std::process::{Child, Command, Stdio};
@@ -14,9 +15,9 @@ use std::{fs, thread};
 use rstest::rstest;
 
 const ANYCCL: &str = env!("CARGO_BIN_EXE_anyccl");
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Killed when dropped, and its ranks with it.
+/// A started command. Dropping it kills the command, whose ranks then end too.
 struct Running(Child);
 
 impl Drop for Running {
@@ -35,7 +36,7 @@ struct Finished {
 fn wait_until(mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < PATIENCE, "waited too long");
+        assert!(start.elapsed() < TIMEOUT, "waited too long");
         thread::sleep(Duration::from_millis(5));
     }
 }
@@ -71,7 +72,7 @@ fn succeed(command: &mut Command) -> String {
 }
 
 #[test]
-fn s3_four_jobs_at_once_get_four_ports() {
+fn four_jobs_at_once_get_four_ports() {
     let jobs = [0; 4].map(|_| start(anyccl("run -n 3 --").args([ANYCCL, "self-test"])));
     for Finished { code, err, .. } in jobs.map(finish) {
         assert_eq!(code, Some(0), "{err}");
@@ -93,103 +94,6 @@ fn s3_four_jobs_at_once_get_four_ports() {
 fn bad_arguments_are_refused_with_the_reason(#[case] arguments: &str, #[case] reason: &str) {
     let Finished { code, out, err } = run(&mut anyccl(arguments));
     assert!(code.is_some_and(|code| code != 0) && out.is_empty() && err.contains(reason), "{out}{err}");
-}
-
-#[test]
-fn bench_prints_a_table() {
-    let table = succeed(&mut anyccl("bench -b 8 -e 8K -f 32 --iters 5"));
-    let rows: Vec<Vec<_>> =
-        table.lines().filter(|line| !line.starts_with('#')).map(|line| line.split_whitespace().collect()).collect();
-    assert!(table.contains("all_reduce f32 sum on shm, 2 ranks") && table.contains("0 OK"), "{table}");
-    let shown: Vec<_> = rows.iter().map(|row| (row[0], row[1], row[5], row.len())).collect();
-    assert_eq!(shown, [("8", "2", "0", 10), ("256", "64", "0", 10), ("8192", "2048", "0", 10)]);
-}
-
-fn json(arguments: &str) -> Vec<serde_json::Value> {
-    serde_json::from_str(&succeed(&mut anyccl(&format!("bench --format json {arguments}")))).unwrap()
-}
-
-#[rstest]
-fn bench_checks_every_operation(#[values("", "--in-place --rewrite")] mode: &str) {
-    let rows = json(&format!("-n 3 --op all --backend shm,tcp -b 12 -e 120000 -f 100 --iters 4 {mode}"));
-    assert_eq!(rows.len(), 2 * (14 * 3 + 1));
-    for row in rows {
-        let number = |field: &str| row[field].as_f64().unwrap();
-        let factor = match row["op"].as_str().unwrap() {
-            "all_reduce" => 4.0 / 3.0,
-            "reduce" | "broadcast" | "send_recv" | "barrier" => 1.0,
-            _ => 2.0 / 3.0,
-        };
-        let near = |a: f64, b: f64| (a - b).abs() < 1e-3 + a * 1e-3;
-        assert!(near(number("algbw_gbs"), number("bytes") / number("time_us") / 1e3), "{row}");
-        assert!(near(number("busbw_gbs"), number("algbw_gbs") * factor), "{row}");
-        assert!(["min_us", "p50_us", "p99_us", "max_us"].map(number).is_sorted() && number("min_us") > 0.0, "{row}");
-        assert_eq!(row["wrong"], 0, "{row}");
-    }
-}
-
-#[rstest]
-#[case("i8,u8,i16,u16,i32,u32,i64,u64,f16,bf16,f32,f64", "sum,prod,min,max,avg", 60)]
-#[case("i8,u64", "bit_and,bit_or,bit_xor", 6)]
-fn bench_checks_every_type_and_reduction(#[case] types: &str, #[case] reductions: &str, #[case] count: usize) {
-    let rows = json(&format!("-n 7 --backend tcp -d {types} -o {reductions} -b 16K -e 16K --iters 1"));
-    assert_eq!(rows.iter().filter(|row| row["wrong"] == 0).count(), count);
-}
-
-#[test]
-fn bench_writes_csv_and_a_plot() {
-    let folder = tempfile::tempdir().unwrap();
-    let plot = folder.path().join("a & plot.svg");
-    let csv = succeed(anyccl("bench --op gather,reduce -e 64 --iters 3 --format csv --plot").arg(&plot));
-    let lines: Vec<_> = csv.lines().collect();
-    assert!(
-        lines[0].starts_with("backend,op,dtype,reduce_op,ranks,in_place,on_device,bytes,count,iters,time_us,"),
-        "{csv}"
-    );
-    assert!(lines.len() == 9 && lines[1].starts_with("shm,gather,f32,,2,false,false,8,2,3,"), "{csv}");
-    let svg = fs::read_to_string(plot).unwrap();
-    assert!(svg.starts_with("<svg") && svg.contains("gather f32 on shm") && svg.contains("reduce f32 sum on shm"));
-}
-
-#[test]
-fn bench_joins_the_job_of_a_launcher() {
-    let output = succeed(anyccl("run -n 3 --").arg(ANYCCL).args("bench -e 8 --iters 2 --format csv".split(' ')));
-    assert!(output.lines().count() == 2 && output.contains("[0] shm,all_reduce,f32,sum,3,"), "{output}");
-}
-
-#[test]
-fn doctor_tests_each_backend() {
-    let report = succeed(&mut anyccl("doctor"));
-    let self_test = report.split_once("Self-test").unwrap().1;
-    assert!(self_test.contains("shm    ok") && self_test.contains("tcp    ok"), "{report}");
-}
-
-#[test]
-fn doctor_reports_a_bad_setting() {
-    let Finished { code, out, .. } = run(anyccl("doctor").env("ANYCCL_TUNE", "fast"));
-    assert!(code == Some(1) && out.contains("ANYCCL_TUNE = \"fast\": expected one of off, safe, full"), "{out}");
-}
-
-#[test]
-fn doctor_lists_what_it_tried() {
-    let report = succeed(anyccl("doctor").env("ANYCCL_RCCL_LIBRARY", "/no/such/librccl.so"));
-    assert!(report.contains("rccl   no  RCCL cannot be used") && report.contains("/no/such/librccl.so"), "{report}");
-}
-
-#[test]
-#[ignore = "needs UCX and two GPUs, or the stand-ins"]
-fn doctor_and_bench_use_the_devices() {
-    let report = succeed(&mut anyccl("doctor"));
-    assert!(
-        report.contains("nccl   ok  NCCL 2.")
-            && report.contains("/libnccl.so.2")
-            && report.contains("ucx    ok  UCX 1."),
-        "{report}"
-    );
-    assert!(report.split_once("Self-test").unwrap().1.contains("nccl   ok"), "{report}");
-    let rows = json("--device cuda --backend auto,shm,ucx --op all -b 4K -e 4K --iters 2");
-    assert!(rows.len() == 45 && rows[0]["backend"] == "nccl");
-    assert!(rows.iter().all(|row| row["wrong"] == 0 && row["on_device"] == true));
 }
 
 #[rstest]

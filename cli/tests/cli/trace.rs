@@ -12,10 +12,10 @@ use tempfile::TempDir;
 
 use crate::{anyccl, run, succeed};
 
-/// No rank leaves before all have finished.
+/// Runs `body` on a thread for each rank, with traces in `folder`. No rank leaves before all have finished.
 fn run_job(folder: &Path, backend: &str, ranks: usize, body: impl Fn(&mut dyn Communicator) + Sync) {
     let config = Config::builder().set("backend", backend).set("algorithm", "ring").set("trace_dir", folder.display());
-    let comms = anyccl::connect_local(&config.timeout(crate::PATIENCE).build().unwrap(), ranks).unwrap();
+    let comms = anyccl::connect_local(&config.timeout(crate::TIMEOUT).build().unwrap(), ranks).unwrap();
     let _comms: Vec<_> = thread::scope(|scope| {
         let start = |mut comm: Box<dyn Communicator>| scope.spawn(|| (body(&mut *comm), comm).1);
         comms.into_iter().map(start).collect::<Vec<_>>().into_iter().map(|thread| thread.join().unwrap()).collect()
@@ -125,7 +125,7 @@ fn a_trace_that_cannot_be_written_hides_no_error() {
     });
 }
 
-/// A copy of the sample files, and their paths in rank order.
+/// Copies the sample trace files, and returns their folder and their paths in rank order.
 fn samples() -> (TempDir, Vec<PathBuf>) {
     let (folder, source) =
         (TempDir::new().unwrap(), Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/formats/trace-v1"));
@@ -193,7 +193,7 @@ fn the_latest_job_is_read_unless_another_is_named() {
     }
 }
 
-/// Each of these took many times its own size to read.
+/// Without limits on what is parsed, each of these files would need many times its size in memory.
 #[cfg(target_os = "linux")]
 #[rstest]
 #[case::short_calls(r#""calls":["#, r#"{"group":0,"operation":"a","state":"b","start_ns":1},"#, 48, "too much to hold")]

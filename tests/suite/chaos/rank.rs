@@ -2,21 +2,21 @@
 
 use std::thread::{self, JoinHandle};
 
-use crate::support::processes::Signal;
 use anyccl::{AbortHandle, Buf, BufMut, Communicator, Io, Operation, Result, Transfer, Worker};
 
 use super::plan::{Action, Fault, Plan};
 use crate::support::firewall;
-use crate::support::process_state::Holdings;
-use crate::support::processes::{self, connect, say};
+use crate::support::process_state::Resources;
+use crate::support::processes::{self, Signal, connect, say};
 use crate::support::scenario::{Placement, Scenario};
 
-enum Layer {
+/// This rank's communicator at one level of the plan.
+enum Handle {
     Blocking(Box<dyn Communicator>),
     Queued(Worker),
 }
 
-impl Layer {
+impl Handle {
     fn call<T: Send + 'static>(
         &mut self,
         body: impl FnOnce(&mut dyn Communicator) -> Result<T> + Send + 'static,
@@ -58,11 +58,11 @@ fn nft(command: &str) {
     assert!(std::process::Command::new("nft").arg(command).status().unwrap().success());
 }
 
-fn strike(plan: &Plan, handle: AbortHandle, processes: Vec<u32>) -> JoinHandle<()> {
+fn inject_fault(plan: &Plan, handle: AbortHandle, processes: Vec<u32>) -> JoinHandle<()> {
     let &Plan { fault, delay, step, .. } = plan;
-    // The program would be over before `nft` had started.
-    if let Fault::Outage(way, verdict, _) = fault {
-        nft(&firewall::cut(way, verdict));
+    // The outage starts on this thread, since the program could otherwise finish before `nft` has started.
+    if let Fault::Outage(direction, verdict, _) = fault {
+        nft(&firewall::cut(direction, verdict));
     }
     thread::spawn(move || match fault {
         Fault::Outage(.., length) => {
@@ -73,15 +73,15 @@ fn strike(plan: &Plan, handle: AbortHandle, processes: Vec<u32>) -> JoinHandle<(
         Fault::Mismatch => {}
         Fault::Abort => (thread::sleep(delay), handle.abort()).1,
         #[cfg(not(target_os = "linux"))]
-        Fault::Cut(_) => unreachable!("{step} {processes:?}"),
+        Fault::BreakLink(_) => unreachable!("{step} {processes:?}"),
         #[cfg(target_os = "linux")]
-        Fault::Cut(damage) => {
+        Fault::BreakLink(link_fault) => {
             thread::sleep(delay);
             let links = crate::support::links::all();
-            let mut turn = links.iter().cycle().skip(step).take(links.len());
-            let (link, far_end) = turn.find_map(|link| Some((link, link.far_end(&processes)?))).unwrap();
+            let mut candidates = links.iter().cycle().skip(step).take(links.len());
+            let (link, far_end) = candidates.find_map(|link| Some((link, link.far_end(&processes)?))).unwrap();
             say(format_args!("cut {far_end}"));
-            link.suffer(damage);
+            link.apply(link_fault);
         }
     })
 }
@@ -93,32 +93,32 @@ fn disagreeing(scenario: Scenario) -> Scenario {
     }
 }
 
-fn follow(plan: &Plan, layers: &mut Vec<Layer>, rank: usize, striker: &mut Option<JoinHandle<()>>) -> Result<()> {
+fn run_steps(plan: &Plan, levels: &mut Vec<Handle>, rank: usize, injector: &mut Option<JoinHandle<()>>) -> Result<()> {
     let ranks = plan.ranks;
-    let processes = layers[0].call(move |comm| {
+    let processes = levels[0].call(move |comm| {
         let mut all = vec![0; ranks];
         comm.all_gather(Io::new(&[std::process::id()], &mut all)).map(|()| all)
     })?;
     for (index, step) in plan.steps.iter().enumerate() {
-        let (layer, is_struck) = (&mut layers[step.layer], (rank, index) == (plan.victim, plan.step));
-        if is_struck {
-            *striker = Some(strike(plan, layer.call(|comm| Ok(comm.abort_handle()))?, processes.clone()));
+        let (level, has_fault) = (&mut levels[step.level], (rank, index) == (plan.victim, plan.step));
+        if has_fault {
+            *injector = Some(inject_fault(plan, level.call(|comm| Ok(comm.abort_handle()))?, processes.clone()));
         }
         match step.action.clone() {
             Action::Collective(scenario) => {
                 let scenario =
-                    if is_struck && plan.fault == Fault::Mismatch { disagreeing(scenario) } else { scenario };
-                layer.call(move |comm| scenario.try_check(None, comm, false))?;
+                    if has_fault && plan.fault == Fault::Mismatch { disagreeing(scenario) } else { scenario };
+                level.call(move |comm| scenario.try_check(None, comm, false))?;
             }
-            Action::Ring(count) => layer.ring(count)?,
+            Action::Ring(count) => level.ring(count)?,
             Action::Split { colors, on_worker } => {
-                let child = layer.call(move |comm| comm.split(Some(colors[rank]), -(rank as i64)))?.unwrap();
-                layers.push(if on_worker { Layer::Queued(Worker::new(child)?) } else { Layer::Blocking(child) });
+                let child = level.call(move |comm| comm.split(Some(colors[rank]), -(rank as i64)))?.unwrap();
+                levels.push(if on_worker { Handle::Queued(Worker::new(child)?) } else { Handle::Blocking(child) });
             }
         }
     }
-    striker.take().map(JoinHandle::join).transpose().unwrap();
-    layers.iter_mut().rev().try_for_each(|layer| layer.call(|comm| comm.barrier()))
+    injector.take().map(JoinHandle::join).transpose().unwrap();
+    levels.iter_mut().rev().try_for_each(|level| level.call(|comm| comm.barrier()))
 }
 
 /// Shrinks until a checked collective succeeds, and returns who is left.
@@ -136,12 +136,12 @@ fn recover(plan: &Plan, mut comm: Box<dyn Communicator>) -> Result<Vec<usize>> {
     }
 }
 
-pub fn play(plan: &Plan) {
-    let (before, comm, mut striker) = (Holdings::now(), connect(), None);
-    let (rank, mut layers) = (comm.rank(), vec![Layer::Blocking(comm)]);
-    let outcome = follow(plan, &mut layers, rank, &mut striker);
-    striker.map(JoinHandle::join).transpose().unwrap();
-    let Some(Layer::Blocking(job)) = layers.into_iter().next() else { unreachable!() };
+pub fn run(plan: &Plan) {
+    let (before, comm, mut injector) = (Resources::now(), connect(), None);
+    let (rank, mut levels) = (comm.rank(), vec![Handle::Blocking(comm)]);
+    let outcome = run_steps(plan, &mut levels, rank, &mut injector);
+    injector.map(JoinHandle::join).transpose().unwrap();
+    let Some(Handle::Blocking(job)) = levels.into_iter().next() else { unreachable!() };
     match outcome {
         Ok(()) => drop(job),
         Err(error) => {

@@ -15,8 +15,8 @@ use crate::listening::listeners;
 use crate::support::network::Network;
 use crate::support::processes::{Job, config, connect, in_each_rank, say, say_error};
 
-/// Each rank says where it listens, once the job works.
-fn work_and_tell() {
+/// Checks that the job works, and reports the addresses that this rank listens on.
+fn work_and_report_listeners() {
     let mut comm = connect();
     exercise(&mut *comm, 1000, 0);
     say(format_args!("{:?}", listeners(std::process::id())));
@@ -27,8 +27,8 @@ fn work_and_tell() {
 #[case::by_address("10.77.0.1")]
 #[case::by_name("node0")]
 #[ignore = "needs root"]
-fn s1_hosts_that_take_their_own_names_for_loopback(#[case] master: &str) {
-    in_each_rank(work_and_tell);
+fn hosts_that_take_their_own_names_for_loopback(#[case] master: &str) {
+    in_each_rank(work_and_report_listeners);
     let (network, mut job) = (Network::new(2), job("auto", 4, master));
     network.run("echo 127.0.1.1 node0 >/run/0; printf '10.77.0.1 node0\\n127.0.1.1 node1\\n' >/run/1");
     (0..4).for_each(|rank| network.start(&mut job, rank, rank % 2, Some(&format!("/run/{}", rank % 2))));
@@ -41,8 +41,8 @@ fn s1_hosts_that_take_their_own_names_for_loopback(#[case] master: &str) {
 #[case::address("fd77::1")]
 #[case::name_whose_first_address_is_not_listening("both")]
 #[ignore = "needs root"]
-fn s2_over_ipv6(#[case] master: &str) {
-    in_each_rank(work_and_tell);
+fn hosts_connect_over_ipv6(#[case] master: &str) {
+    in_each_rank(work_and_report_listeners);
     let (network, mut job) = (Network::new(2), job("auto", 3, master));
     network.run("echo fd77::1 both >/run/0; printf '10.77.0.1 both\\nfd77::1 both\\n' >/run/1");
     (0..3).for_each(|rank| network.start(&mut job, rank, rank.min(1), Some(&format!("/run/{}", rank.min(1)))));
@@ -56,8 +56,8 @@ fn only_the_chosen_interface_and_ports_are_used(#[values("fast", "10.88.0.0/16")
     in_each_rank(|| {
         let mut comm = connect();
         exercise(&mut *comm, 1000, 0);
-        let (doors, ours) = (listeners(std::process::id()), format!("0{}00580A", 1 + comm.rank() / 2));
-        assert!(matches!(&doors[..], [(ip, 50_000..=50_003)] if *ip == ours), "{doors:?}");
+        let (addresses, ours) = (listeners(std::process::id()), format!("0{}00580A", 1 + comm.rank() / 2));
+        assert!(matches!(&addresses[..], [(ip, 50_000..=50_003)] if *ip == ours), "{addresses:?}");
         comm.barrier().unwrap();
     });
     let (network, mut job) =
@@ -79,11 +79,11 @@ fn a_master_on_loopback_says_that_other_hosts_cannot_reach_it() {
     job.expect([0], &["rank 1 did not arrive", "listens on 127.0.0.1, which no other host can reach"]);
 }
 
-/// As with a sub-group of PyTorch's.
+/// The rank 0 of a PyTorch subgroup may be on any host.
 #[test]
 #[ignore = "needs root"]
 fn with_another_store_rank_0_need_not_be_on_the_masters_host() {
-    in_each_rank(work_and_tell);
+    in_each_rank(work_and_report_listeners);
     let (network, mut job) = (Network::new(3), job("auto rendezvous=file:///run/shared", 2, "10.77.0.1"));
     network.start_all(&mut job, &[2, 1]);
     job.expect([0], &["03004D0A"]);
@@ -93,7 +93,7 @@ fn with_another_store_rank_0_need_not_be_on_the_masters_host() {
 #[test]
 #[ignore = "needs root"]
 fn a_shared_folder_is_all_that_hosts_need() {
-    in_each_rank(work_and_tell);
+    in_each_rank(work_and_report_listeners);
     let (network, mut job) = (Network::new(2), job("auto rendezvous=file:///run/shared", 3, ""));
     network.start_all(&mut job, &[1, 0, 1]);
     job.join_all();
@@ -105,7 +105,7 @@ fn the_masters_host_may_be_told_an_address_that_only_it_can_use(
     #[values("localhost", "0.0.0.0")] master: &str,
     #[values("auto", "auto rendezvous=file:///run/shared", "auto interface=eth0")] setup: &str,
 ) {
-    in_each_rank(work_and_tell);
+    in_each_rank(work_and_report_listeners);
     let (network, mut job) = (Network::new(2), job(setup, 4, master));
     // The others cannot reach the address of the master's default route.
     network.run(
@@ -122,7 +122,7 @@ fn the_masters_host_may_be_told_an_address_that_only_it_can_use(
 #[test]
 #[ignore = "needs root"]
 fn rank_0_need_not_be_on_slurms_first_host() {
-    in_each_rank(work_and_tell);
+    in_each_rank(work_and_report_listeners);
     let (network, mut job) = (Network::new(3), job("auto", 4, ""));
     network.run("for n in 0 1 2; do echo 10.77.0.$((n + 1)) node$n; done >/run/names");
     ["RANK", "WORLD_SIZE", "MASTER_PORT"].into_iter().for_each(|name| job.set(name, ""));
@@ -137,14 +137,15 @@ fn rank_0_need_not_be_on_slurms_first_host() {
     job.join_all();
 }
 
-/// As in Kubernetes, for the master itself too. Both jobs are in one test, so that the 30 s pass only once.
+/// In Kubernetes any pod may start late, the master's too, and its name resolves only then. Both jobs are in one test, so
+/// that it waits only once for the warning, which comes after 30 s.
 #[test]
 #[ignore = "needs root"]
 fn ranks_may_start_far_apart_and_say_who_is_missing() {
     in_each_rank(|| {
         let log = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
         log.with_writer(std::io::stdout).init();
-        work_and_tell();
+        work_and_report_listeners();
     });
     let (network, mut late_rank, mut late_master) = (Network::new(2), job("auto", 3, "pod-0"), job("auto", 2, "pod-0"));
     network.run("touch /run/names");
@@ -197,7 +198,7 @@ fn another_host_needs_the_users_key_or_a_setting(
 #[test]
 #[ignore = "needs root"]
 fn rank_0_makes_a_private_key_in_a_new_home() {
-    in_each_rank(work_and_tell);
+    in_each_rank(work_and_report_listeners);
     let (network, mut job, home) = (Network::new(2), job("auto", 2, "10.77.0.1"), tempdir().unwrap());
     job.set("HOME", home.path().display());
     network.start_all(&mut job, &[0, 1]);

@@ -9,15 +9,15 @@ use rstest::rstest;
 use super::job;
 use crate::connecting::total;
 use crate::groups::members;
-use crate::support::firewall::{Verdict, Way};
+use crate::support::firewall::{Direction, Verdict};
 use crate::support::network::Network;
 use crate::support::processes::{connect, in_each_rank, say};
 use crate::support::scenario::{Placement, Scenario};
 
-/// Ranks 2 and 3 are on the host that is cut off. The last rank only waits for a rank that is well.
+/// Ranks 2 and 3 are on the host that is cut off. The last rank only waits for a healthy rank.
 #[rstest]
 #[ignore = "needs root"]
-fn f4_a_silent_host_is_named_whatever_the_timeout_and_left_behind(#[values("auto", "tcp")] setup: &str) {
+fn a_silent_host_is_named_whatever_the_timeout_and_left_behind(#[values("auto", "tcp")] setup: &str) {
     in_each_rank(|| {
         let mut comm = connect();
         let (rank, busy) = (comm.rank(), comm.split((comm.rank() < 5).then_some(0), 0).unwrap());
@@ -86,7 +86,7 @@ fn a_job_survives_90_seconds_of_silence() {
     };
     let mut jobs: Vec<_> = kinds.map(start).collect();
     jobs.iter_mut().for_each(|job| job.expect(0..4, &["ready"]));
-    network.cut_off(2, Way::Both, Verdict::Drop);
+    network.cut_off(2, Direction::Both, Verdict::Drop);
     sleep(OUTAGE);
     network.heal(2);
     for job in &mut jobs {
@@ -95,7 +95,7 @@ fn a_job_survives_90_seconds_of_silence() {
     }
 }
 
-/// The transfer with the earliest deadline is not the one that is held up, and others keep finishing.
+/// The posted transfer with the earliest deadline is not the one that waits for the silent host, and others keep finishing.
 #[test]
 #[ignore = "needs root"]
 fn a_posted_transfer_gives_up_on_a_silent_host_while_others_flow() {
@@ -120,11 +120,11 @@ fn a_posted_transfer_gives_up_on_a_silent_host_while_others_flow() {
     job.set("ANYCCL_TIMEOUT", "1h");
     network.start_all(&mut job, &[0, 1, 2]);
     job.expect(0..3, &["ready"]);
-    network.cut_off(2, Way::Both, Verdict::Drop);
+    network.cut_off(2, Direction::Both, Verdict::Drop);
     job.expect(0..2, &["10.77.0.3", "host_timeout"]);
 }
 
-/// One computes and one is stopped, both for longer than a silent host gets, with their peers' data waiting for them.
+/// One rank computes and another is stopped, both for longer than `host_timeout`, while their peers' data waits for them.
 #[test]
 #[ignore = "needs root"]
 fn a_rank_that_is_only_busy_is_never_declared_dead() {

@@ -1,4 +1,4 @@
-//! After a cut, one side goes on at most, and it is the right one.
+//! Network partitions. At most one side shrinks and goes on, and it is the side with the majority.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use rstest::rstest;
 
 use super::job;
 use crate::groups::members;
-use crate::support::firewall::{Verdict, Way};
+use crate::support::firewall::{Direction, Verdict};
 use crate::support::network::Network;
 use crate::support::processes::{Signal, connect, in_each_rank, say, say_error};
 use crate::support::scenario::{Placement, Scenario};
@@ -33,34 +33,34 @@ fn work_and_shrink(mut comm: Box<dyn Communicator>, mut before_shrinking: impl F
 #[ignore = "needs root"]
 fn a_rank_that_was_left_out_never_goes_on_alone(
     #[values(Verdict::Drop, Verdict::Reject)] verdict: Verdict,
-    #[values(0, 2)] lonely: usize,
+    #[values(0, 2)] isolated: usize,
 ) {
     in_each_rank(|| {
         let go = std::env::var("GO").unwrap();
         work_and_shrink(connect(), |rank| {
-            while rank == lonely && !std::fs::exists(&go).unwrap() {
+            while rank == isolated && !std::fs::exists(&go).unwrap() {
                 sleep(Duration::from_millis(20));
             }
         });
     });
     let (network, mut job) = (Network::new(3), job("tcp timeout=4", 3, "10.77.0.1"));
-    let (folder, others) = (tempfile::tempdir().unwrap(), (0..3).filter(|&rank| rank != lonely).collect::<Vec<_>>());
+    let (folder, others) = (tempfile::tempdir().unwrap(), (0..3).filter(|&rank| rank != isolated).collect::<Vec<_>>());
     job.set("GO", folder.path().join("go").display());
     network.start_all(&mut job, &[0, 1, 2]);
     job.expect(0..3, &["ready"]);
-    network.cut_off(lonely, Way::Both, verdict);
+    network.cut_off(isolated, Direction::Both, verdict);
     job.expect(0..3, &[" by "]);
     job.expect(others.clone(), &[&format!("goes on with {others:?}")]);
     others.into_iter().for_each(|rank| drop(job.join(rank)));
-    network.heal(lonely);
+    network.heal(isolated);
     std::fs::write(folder.path().join("go"), "").unwrap();
-    job.expect([lonely], &["stops"]);
+    job.expect([isolated], &["stops"]);
 }
 
 #[rstest]
 #[ignore = "needs root"]
 fn a_host_that_is_cut_off_one_way_is_the_one_blamed(
-    #[values(Way::In, Way::Out)] way: Way,
+    #[values(Direction::In, Direction::Out)] direction: Direction,
     #[values(0, 3)] host: usize,
 ) {
     in_each_rank(|| work_and_shrink(connect(), |_| ()));
@@ -68,7 +68,7 @@ fn a_host_that_is_cut_off_one_way_is_the_one_blamed(
     let others: Vec<_> = (0..4).filter(|&rank| rank != host).collect();
     network.start_all(&mut job, &[0, 1, 2, 3]);
     job.expect(0..4, &["ready"]);
-    network.cut_off(host, way, Verdict::Drop);
+    network.cut_off(host, direction, Verdict::Drop);
     job.expect(others.clone(), &[&format!("by Some({host})")]);
     job.expect(others.clone(), &[&format!("goes on with {others:?}")]);
     job.expect([host], &[" by "]);

@@ -8,7 +8,7 @@ use crate::connecting::total;
 use crate::support::network::Network;
 use crate::support::processes::{connect, in_each_rank, say};
 
-/// By itself UCX ends an idle connection after 28 s of silence.
+/// With its default keepalive, UCX ends an idle connection after 28 s of silence.
 #[test]
 #[ignore = "needs root"]
 fn an_idle_job_outlasts_ucxs_own_keepalive() {

@@ -20,20 +20,20 @@ unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         COUNT.set(COUNT.get() + 1);
         HELD.fetch_add(layout.size(), Ordering::Relaxed);
-        // SAFETY: passed on.
+        // SAFETY: the caller meets the requirements of this method, which are the same for `System`.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         COUNT.set(COUNT.get() + 1);
         HELD.fetch_add(layout.size(), Ordering::Relaxed);
-        // SAFETY: passed on.
+        // SAFETY: the caller meets the requirements of this method, which are the same for `System`.
         unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
         HELD.fetch_sub(layout.size(), Ordering::Relaxed);
-        // SAFETY: passed on.
+        // SAFETY: the caller meets the requirements of this method, which are the same for `System`.
         unsafe { System.dealloc(ptr, layout) }
     }
 }
@@ -42,6 +42,7 @@ pub fn bytes_held() -> usize {
     HELD.load(Ordering::Relaxed)
 }
 
+/// Returns how many allocations this thread makes while it runs `body`.
 pub fn during(body: impl FnOnce()) -> usize {
     let before = COUNT.get();
     body();

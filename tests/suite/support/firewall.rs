@@ -1,7 +1,7 @@
 //! Commands for `nft` that cut a test host off.
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Way {
+pub enum Direction {
     In,
     Out,
     Both,
@@ -15,8 +15,9 @@ pub enum Verdict {
 
 pub const HEAL: &str = "delete table ip cut";
 
-/// Only a test host has an address in this network, so the rules match nothing anywhere else.
-pub fn cut(way: Way, verdict: Verdict) -> String {
+/// Returns the command that blocks a test host's traffic. Its rules name the test hosts' network, and so match nothing
+/// on any other host.
+pub fn cut(direction: Direction, verdict: Verdict) -> String {
     let chain = |hook: &str, device: &str| {
         let action = match verdict {
             Verdict::Drop => "drop",
@@ -25,7 +26,7 @@ pub fn cut(way: Way, verdict: Verdict) -> String {
         };
         format!("chain {hook} {{ type filter hook {hook} priority 0; {device} eth0 ip daddr 10.77.0.0/24 {action}; }};")
     };
-    let incoming = if way == Way::Out { String::new() } else { chain("input", "iifname") };
-    let outgoing = if way == Way::In { String::new() } else { chain("output", "oifname") };
+    let incoming = if direction == Direction::Out { String::new() } else { chain("input", "iifname") };
+    let outgoing = if direction == Direction::In { String::new() } else { chain("output", "oifname") };
     format!("table ip cut {{ {incoming} {outgoing} }}")
 }

@@ -6,18 +6,19 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use socket2::{SockFilter, SockRef, Socket};
 
-use super::Damage;
+use super::LinkFault;
 
 pub struct Link {
     socket: Socket,
     ends: (SocketAddr, SocketAddr),
 }
 
+/// Returns every TCP connection that this process has open.
 pub fn all() -> Vec<Link> {
     let numbers =
         fs::read_dir("/proc/self/fd").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     let link = |number| {
-        // SAFETY: it is only duplicated, which fails if it has been closed meanwhile.
+        // SAFETY: the descriptor is only duplicated, which fails if it has been closed meanwhile.
         let socket = SockRef::from(&unsafe { BorrowedFd::borrow_raw(number) }).try_clone().ok()?;
         let ends = (socket.local_addr().ok()?.as_socket()?, socket.peer_addr().ok()?.as_socket()?);
         Some(Link { socket, ends })
@@ -26,20 +27,21 @@ pub fn all() -> Vec<Link> {
 }
 
 impl Link {
-    pub fn suffer(&self, damage: Damage) {
-        match damage {
-            Damage::Close => drop(self.socket.shutdown(std::net::Shutdown::Both)),
+    pub fn apply(&self, fault: LinkFault) {
+        match fault {
+            LinkFault::Close => drop(self.socket.shutdown(std::net::Shutdown::Both)),
             // The one instruction is "return 0", which keeps no byte of any packet.
-            Damage::DropPackets => self.socket.attach_filter(&[SockFilter::new(0x06, 0, 0, 0)]).unwrap(),
-            Damage::Reset => {
+            LinkFault::DropPackets => self.socket.attach_filter(&[SockFilter::new(0x06, 0, 0, 0)]).unwrap(),
+            LinkFault::Reset => {
                 let nowhere = libc::sockaddr { sa_family: libc::AF_UNSPEC as _, sa_data: [0; 14] };
-                // SAFETY: the address is as long as it says. Connecting to none resets the connection.
+                // Connecting to an unspecified address resets the connection.
+                // SAFETY: the pointer and the length are those of `nowhere`.
                 unsafe { libc::connect(self.socket.as_raw_fd(), &nowhere, size_of_val(&nowhere) as _) };
             }
         }
     }
 
-    /// What has arrived and has not been read.
+    /// Returns the bytes that have arrived and have not been read.
     #[cfg(feature = "tls")]
     pub fn peek(&self) -> Vec<u8> {
         let mut bytes = vec![0; 4096];
@@ -47,7 +49,7 @@ impl Link {
         bytes[..count].to_vec()
     }
 
-    /// Which of the job's processes has the other end.
+    /// Returns the index, in `processes`, of the process that has the connection's other end.
     pub fn far_end(&self, processes: &[u32]) -> Option<usize> {
         let (table, ports) = (fs::read_to_string("/proc/self/net/tcp").ok()?, [self.ends.1.port(), self.ends.0.port()]);
         let rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());

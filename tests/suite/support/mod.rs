@@ -1,3 +1,7 @@
+//! What the tests share. `on_threads` and `on_workers` run ranks as threads, and `processes::Job` runs them as processes.
+//!
+//! A test describes its job by a setup: a backend and any further settings, as in `tcp algorithm=ring`.
+
 pub mod allocations;
 #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
 pub mod firewall;
@@ -22,7 +26,7 @@ use std::time::Duration;
 
 use anyccl::{Communicator, Config, ConfigBuilder, Error, ErrorKind, Worker};
 
-/// Long enough that only a hang reaches it, even with other tests running on the same cores.
+/// The tests' default timeout. Only a hang reaches it, even with other tests running on the same cores.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
 #[rstest_reuse::template]
@@ -34,12 +38,12 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 #[case::ucx("ucx")]
 pub fn host_backends(#[case] setup: &str) {}
 
-/// With `hosts=aba` in a setup, the ranks take these host ids in turn.
+/// Returns a rank's host id, if the setup gives any. With `hosts=aba`, the ranks take the ids a, b and a in turn.
 pub fn host_id(setup: &str, rank: usize) -> Option<char> {
     setup.split_whitespace().find_map(|word| word.strip_prefix("hosts="))?.chars().cycle().nth(rank)
 }
 
-/// A backend and any further settings, as in `tcp algorithm=ring`.
+/// Returns a setup's settings as keys and values, with the backend among them.
 pub fn settings(setup: &str) -> impl Iterator<Item = (&str, &str)> {
     setup
         .split_whitespace()
@@ -77,7 +81,7 @@ pub fn on_workers<T: Send>(setup: &str, ranks: usize, body: impl Fn(Worker) -> T
     each_on_a_thread(connect_all(setup, ranks), |comm| body(Worker::new(comm).unwrap()))
 }
 
-/// Keeps the worker from its later calls until the result is dropped.
+/// Blocks the worker, so that calls queued later do not start until the returned value is dropped.
 pub fn hold_up(worker: &Worker) -> std::sync::mpsc::Sender<()> {
     let (hold, gate) = std::sync::mpsc::channel();
     drop(worker.submit(gate, |_, gate| gate.recv().or(Ok(()))));
@@ -85,16 +89,16 @@ pub fn hold_up(worker: &Worker) -> std::sync::mpsc::Sender<()> {
 }
 
 pub fn each_on_a_thread<I: Send, T: Send>(items: impl IntoIterator<Item = I>, body: impl Fn(I) -> T + Sync) -> Vec<T> {
-    let places: Vec<_> = items.into_iter().map(|item| (Mutex::new(Some(item)), Mutex::new(None))).collect();
-    on_numbered_threads(places.len(), &|number| {
-        let (item, result) = &places[number];
+    let slots: Vec<_> = items.into_iter().map(|item| (Mutex::new(Some(item)), Mutex::new(None))).collect();
+    on_numbered_threads(slots.len(), &|number| {
+        let (item, result) = &slots[number];
         let item = item.lock().unwrap().take().unwrap();
         *result.lock().unwrap() = Some(body(item));
     });
-    places.into_iter().map(|(_, result)| result.into_inner().unwrap().unwrap()).collect()
+    slots.into_iter().map(|(_, result)| result.into_inner().unwrap().unwrap()).collect()
 }
 
-/// Not generic, since a copy of `spawn` for every test would be a quarter of the suite's code.
+/// This is not generic, since a copy of `spawn` for every test would be a quarter of the suite's code.
 fn on_numbered_threads(count: usize, body: &(dyn Fn(usize) + Sync)) {
     thread::scope(|scope| {
         let threads: Vec<_> = (0..count).map(|number| scope.spawn(move || body(number))).collect();
@@ -110,9 +114,9 @@ pub fn assert_error(error: &Error, kind: ErrorKind, words: &[&str]) {
     }
 }
 
-/// What a network may do to a connection.
+/// A way in which a network can break a connection.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Damage {
+pub enum LinkFault {
     Reset,
     Close,
     #[cfg(target_os = "linux")]

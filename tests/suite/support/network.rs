@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 
-use super::firewall::{self, Verdict, Way};
+use super::firewall::{self, Direction, Verdict};
 use super::processes::Job;
 
 pub struct Network(Child);
@@ -17,34 +17,35 @@ impl Network {
         Self(holder)
     }
 
-    fn entry(&self) -> [String; 5] {
+    /// Returns the command prefix that enters the namespace of the switch.
+    fn nsenter(&self) -> [String; 5] {
         ["nsenter", "--net", "--mount", "--target", &self.0.id().to_string()].map(String::from)
     }
 
-    /// Runs a script beside the switch.
+    /// Runs a shell script in the namespace of the switch, from which `ip netns` reaches every host.
     pub fn run(&self, script: &str) {
-        let [program, arguments @ ..] = self.entry();
+        let [program, arguments @ ..] = self.nsenter();
         assert!(Command::new(program).args(arguments).args(["sh", "-ec", script]).status().unwrap().success());
     }
 
-    pub fn cut_off(&self, host: usize, way: Way, verdict: Verdict) {
-        self.run(&format!("ip netns exec host{host} nft '{}'", firewall::cut(way, verdict)));
+    pub fn cut_off(&self, host: usize, direction: Direction, verdict: Verdict) {
+        self.run(&format!("ip netns exec host{host} nft '{}'", firewall::cut(direction, verdict)));
     }
 
     pub fn heal(&self, host: usize) {
         self.run(&format!("ip netns exec host{host} nft '{}'", firewall::HEAL));
     }
 
-    /// With `names`, the rank's `/etc/hosts` is that file.
+    /// Starts a rank on a host. If `names` is given, that file replaces the rank's `/etc/hosts`.
     pub fn start(&self, job: &mut Job, rank: usize, host: usize, names: Option<&str>) {
-        let (entry, host) = (self.entry(), format!("host{host}"));
+        let (nsenter, host) = (self.nsenter(), format!("host{host}"));
         let script =
             names.map_or("exec \"$@\"".into(), |file| format!("mount --bind {file} /etc/hosts && exec \"$@\""));
         let rest = ["ip", "netns", "exec", &host, "sh", "-c", &script, "sh"];
-        job.start_rank_under(rank, &entry.iter().map(String::as_str).chain(rest).collect::<Vec<_>>());
+        job.start_rank_under(rank, &nsenter.iter().map(String::as_str).chain(rest).collect::<Vec<_>>());
     }
 
-    /// Rank `r` is on host `hosts[r]`.
+    /// Starts each rank `r` on the host `hosts[r]`.
     pub fn start_all(&self, job: &mut Job, hosts: &[usize]) {
         hosts.iter().enumerate().for_each(|(rank, &host)| self.start(job, rank, host, None));
     }

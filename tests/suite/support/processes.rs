@@ -1,5 +1,5 @@
-//! Ranks as real processes. Each is this test binary again, running only the calling test, which then takes the
-//! rank's part instead of going on.
+//! Ranks as real processes. Each rank is this test binary, started again to run only the calling test. There
+//! `in_each_rank` runs the rank's code and exits. A rank reports to the test with `say`, and the test reads with `Job::hear`.
 
 use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
@@ -18,7 +18,8 @@ use super::{PATIENCE, system};
 const IN_RANK: &str = "SUITE_IN_RANK";
 const MARK: &str = "rank says: ";
 
-/// A port that nobody else is given while this lives, but that rank 0 can listen on. It is found as `anyccl run` does.
+/// A reserved port. Nobody else is given it while this value lives, but rank 0 can listen on it. `anyccl run` reserves its
+/// port in the same way.
 pub struct Port(Socket);
 
 impl Port {
@@ -39,10 +40,10 @@ impl Port {
     }
 }
 
-/// To be called first in a test that starts processes. In those, it runs `body` and exits.
+/// Runs `body` and exits if this process is a rank, and otherwise does nothing. A test that starts ranks calls it first.
 pub fn in_each_rank(body: impl FnOnce()) {
     if env::var_os(IN_RANK).is_some() {
-        // UCX leaves its sockets open across exec, so these may belong to other tests, whose links a rank must not break.
+        // UCX leaves its sockets open across exec, so a rank may inherit those of other tests, and must not break them.
         #[cfg(target_os = "linux")]
         // SAFETY: this process has opened nothing of its own yet.
         unsafe {
@@ -61,7 +62,7 @@ pub fn connect() -> Box<dyn Communicator> {
     anyccl::connect(&config()).unwrap()
 }
 
-/// A line for [`Job::hear`].
+/// Reports a line to the test, which reads it with [`Job::hear`].
 pub fn say(text: impl std::fmt::Display) {
     println!("\n{MARK}{text}");
 }
@@ -70,7 +71,7 @@ pub fn say_error(error: &Error) {
     say(format_args!("{:?} by {:?}: {error}", error.kind(), error.peer()));
 }
 
-/// The C library's, which on Windows Rust's own does not go through.
+/// Exits through the C library, so that exit hooks run. On Windows, `process::exit` would skip them.
 pub fn exit() -> ! {
     unsafe extern "C" {
         safe fn exit(status: i32) -> !;
@@ -92,7 +93,7 @@ struct Rank {
     lines: Receiver<String>,
 }
 
-/// Dropping it kills the processes that it started.
+/// A job whose ranks are processes. Dropping it kills them.
 pub struct Job {
     pub port: Port,
     setup: String,
@@ -130,7 +131,7 @@ impl Job {
 
     /// `wrapper` is a program, and its arguments, that runs the rest of the command line.
     pub fn start_rank_under(&mut self, rank: usize, wrapper: &[&str]) {
-        // For a kernel that cannot start this program by itself.
+        // A test binary for another architecture has to be started through its emulator.
         let emulator = env::var_os("SUITE_EMULATOR").map(PathBuf::from);
         let words: Vec<_> =
             wrapper.iter().map(PathBuf::from).chain(emulator).chain([env::current_exe().unwrap()]).collect();
@@ -165,7 +166,7 @@ impl Job {
         }
     }
 
-    /// The next thing that a rank says.
+    /// Waits for the next line that a rank reports with [`say`].
     #[track_caller]
     pub fn hear(&mut self, rank: usize) -> String {
         loop {
@@ -175,7 +176,7 @@ impl Job {
         }
     }
 
-    /// Checks that the next thing that each of `ranks` says has all of `words` in it.
+    /// Checks that the next line that each of `ranks` reports contains all of `words`.
     #[track_caller]
     pub fn expect(&mut self, ranks: impl IntoIterator<Item = usize>, words: &[&str]) {
         for rank in ranks {

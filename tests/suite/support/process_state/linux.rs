@@ -1,3 +1,5 @@
+//! This process's memory, descriptors and threads, from `/proc`.
+
 use std::fs;
 use std::time::{Duration, Instant};
 
@@ -11,27 +13,27 @@ pub fn kib(field: &str) -> usize {
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Holdings {
+pub struct Resources {
     pub descriptors: usize,
     pub threads: usize,
     pub shared_mappings: usize,
 }
 
-impl Holdings {
+impl Resources {
     pub fn now() -> Self {
         let count = |folder| fs::read_dir(folder).unwrap().count();
         let shared_mappings = fs::read_to_string("/proc/self/maps").unwrap().matches(" rw-s ").count();
         Self { descriptors: count("/proc/self/fd"), threads: count("/proc/self/task"), shared_mappings }
     }
 
-    /// A thread is listed for a moment after it has been joined.
+    /// Checks that the process holds the same again. It retries, since a thread stays listed for a moment after its join.
     #[track_caller]
     pub fn assert_restored(&self) {
         let start = Instant::now();
         while Self::now() != *self && start.elapsed() < Duration::from_secs(5) {
             std::thread::sleep(Duration::from_millis(5));
         }
-        assert_eq!(Self::now(), *self, "something was not given back");
+        assert_eq!(Self::now(), *self, "something was not released");
     }
 }
 

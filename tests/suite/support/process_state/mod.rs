@@ -1,4 +1,4 @@
-//! What this process holds, as the kernel tells it.
+//! The resources that this process holds and uses, as the kernel reports them. `Resources` is a snapshot for finding leaks.
 
 #[cfg(target_os = "linux")]
 mod linux;
@@ -6,7 +6,7 @@ mod linux;
 use std::time::Duration;
 
 #[cfg(target_os = "linux")]
-pub use self::linux::{Holdings, kib, limit_descriptors, status};
+pub use self::linux::{Resources, kib, limit_descriptors, status};
 pub use super::system::cpu_time;
 
 /// The processor time that all threads use while this one sleeps for a second.
@@ -17,15 +17,15 @@ pub fn cpu_while_idle() -> Duration {
 }
 
 #[cfg(not(target_os = "linux"))]
-pub struct Holdings;
+pub struct Resources;
 
 #[cfg(not(target_os = "linux"))]
-impl Holdings {
+impl Resources {
     pub fn now() -> Self {
         Self
     }
 
     pub fn assert_restored(&self) {
-        eprintln!("NOT CHECKED: what was given back, which only Linux lists");
+        eprintln!("NOT CHECKED: leaks of descriptors, threads and mappings, which only Linux lists");
     }
 }

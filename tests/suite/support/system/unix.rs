@@ -1,3 +1,5 @@
+//! Signals and processor time on Unix.
+
 use std::process::Child;
 use std::time::Duration;
 
@@ -9,8 +11,8 @@ pub fn signal(child: &Child, signal: Signal) {
 }
 
 pub fn signal_self(signal: Signal) {
-    // To this very thread, which would otherwise run on for a moment.
-    // SAFETY: it takes a plain number.
+    // `raise` signals this thread. After a signal to the process, the thread could run on for a moment.
+    // SAFETY: `raise` takes no pointer.
     unsafe { libc::raise(signal.as_raw()) };
 }
 

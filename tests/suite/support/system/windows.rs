@@ -1,3 +1,5 @@
+//! Windows' equivalents of signals, and processor time.
+
 use std::os::windows::io::{AsRawHandle, RawHandle};
 use std::process::Child;
 use std::time::Duration;
@@ -19,11 +21,12 @@ unsafe extern "system" {
 }
 
 fn send(process: RawHandle, signal: Signal) {
-    // Wine 8 may keep a killed process's sockets open, if it was busy with them. So its control thread gets to fall asleep.
+    // Wine 8 may keep a killed process's sockets open, if it was busy with them. So the kill waits until the
+    // process's control thread is asleep.
     if matches!(signal, Signal::KILL) && std::env::var_os("WINEPREFIX").is_some() {
         std::thread::sleep(Duration::from_millis(300));
     }
-    // SAFETY: each takes a handle, which it checks.
+    // SAFETY: each function takes only a handle, which the kernel checks.
     assert!(unsafe {
         match signal {
             Signal::KILL => TerminateProcess(process, 9) != 0,
@@ -38,13 +41,13 @@ pub fn signal(child: &Child, signal: Signal) {
 }
 
 pub fn signal_self(signal: Signal) {
-    // SAFETY: it returns a constant.
+    // SAFETY: `GetCurrentProcess` takes no argument, and returns a constant.
     send(unsafe { GetCurrentProcess() }, signal);
 }
 
 pub fn cpu_time() -> Duration {
     let [mut born, mut ended, mut kernel, mut user] = Default::default();
-    // SAFETY: it fills in the four times.
+    // SAFETY: the four pointers are to local variables, which the function fills in.
     assert_ne!(unsafe { GetProcessTimes(GetCurrentProcess(), &mut born, &mut ended, &mut kernel, &mut user) }, 0);
     let ticks = [kernel, user].map(|time| u64::from(time.dwHighDateTime) << 32 | u64::from(time.dwLowDateTime));
     Duration::from_nanos(100 * (ticks[0] + ticks[1]))

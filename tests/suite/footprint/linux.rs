@@ -10,7 +10,7 @@ use rstest_reuse::apply;
 
 use super::every_operation;
 use crate::support::host_backends;
-use crate::support::process_state::{Holdings, kib, limit_descriptors, status};
+use crate::support::process_state::{Resources, kib, limit_descriptors, status};
 use crate::support::processes::{Job, connect, in_each_rank};
 
 fn repeat_every_operation(comm: &mut dyn Communicator, block: usize, times: usize) {
@@ -36,14 +36,14 @@ fn own_memory_stays_under_64_mib_on_8_ranks(#[case] setup: &str) {
 }
 
 #[apply(host_backends)]
-fn drop_gives_everything_back_and_no_handler_is_installed(#[case] setup: &str) {
+fn drop_releases_everything_and_no_handler_is_installed(#[case] setup: &str) {
     in_each_rank(|| {
         let signals = || ["SigCgt", "SigIgn"].map(status);
-        let (before, handlers) = (Holdings::now(), signals());
+        let (before, handlers) = (Resources::now(), signals());
         for fails in [false, true] {
             let mut comm = connect();
             repeat_every_operation(&mut *comm, 10_000, 1);
-            let (during, handle) = (Holdings::now(), comm.abort_handle());
+            let (during, handle) = (Resources::now(), comm.abort_handle());
             assert!(during.descriptors > before.descriptors && signals() == handlers);
             if fails {
                 assert!(comm.broadcast(BufMut::new(&mut [0]), (comm.rank() + 1) % 3).is_err());
@@ -117,7 +117,7 @@ fn a_program_at_its_descriptor_limit_keeps_its_job() {
         if comm.rank() == 0 {
             limit_descriptors(64);
             let _all: Vec<_> = std::iter::from_fn(|| fs::File::open("/dev/null").ok()).collect();
-            // Long enough for rank 1 to ask what we are doing.
+            // This is long enough for rank 1 to ask what this rank is doing.
             thread::sleep(Duration::from_millis(500));
         }
         comm.barrier().unwrap();

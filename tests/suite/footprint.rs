@@ -1,4 +1,5 @@
-//! The library is a guest in someone's process: what it takes, it bounds and gives back.
+//! What the library takes from the process that it runs in: allocations, memory, descriptors, threads and signals.
+//! Each has to be bounded, and released when the communicator is dropped.
 
 #[cfg(target_os = "linux")]
 mod linux;
@@ -11,7 +12,7 @@ use rstest_reuse::apply;
 use crate::support::host_backends;
 use crate::support::{allocations, on_threads};
 
-/// Every operation once. The buffers are equally long, and `counts` cuts them evenly.
+/// Runs every operation once. The two buffers have the same length, and `counts` divides them evenly.
 fn every_operation(comm: &mut dyn Communicator, input: &[f32], output: &mut [f32], counts: &[usize]) {
     let (rank, ranks, block, layout) = (comm.rank(), comm.size(), counts[0], Layout::counts(counts));
     let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
@@ -36,7 +37,7 @@ fn every_operation(comm: &mut dyn Communicator, input: &[f32], output: &mut [f32
 #[apply(host_backends)]
 #[case::tcp_exact_order("tcp exact_order=true")]
 fn a_warm_call_allocates_nothing(#[case] setup: &str, #[values(2, 5)] ranks: usize) {
-    // An algorithm's first call opens its links. A restless tuner has been through all of them within ten.
+    // An algorithm's first call opens its links. With `tune=restless`, ten calls use every algorithm.
     // On the other backends, timing decides which call first fills a new algorithm's queues.
     let (mode, warm_up) = match ranks {
         2 => ("safe", 2),

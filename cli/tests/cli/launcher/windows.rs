@@ -8,9 +8,10 @@ use std::{env, thread};
 
 use rstest::rstest;
 
-use crate::{PATIENCE, Running, anyccl, finish, start, succeed, wait_until};
+use crate::{Running, TIMEOUT, anyccl, finish, start, succeed, wait_until};
 
-/// A rank starts a child. Each of the two holds a port for as long as it lives, and says which.
+/// Starts three ranks that each start a child and sleep. Each of those processes holds a port for as long as it lives.
+/// Returns the launcher and the ports.
 fn sleepers(folder: &Path, status_of_rank_1: Option<i32>) -> (Running, Vec<u16>) {
     let (program, name) = (env::current_exe().unwrap(), thread::current().name().unwrap().to_owned());
     let arguments = ["--exact", &name, "--nocapture"];
@@ -29,7 +30,7 @@ fn sleepers(folder: &Path, status_of_rank_1: Option<i32>) -> (Running, Vec<u16>)
             wait_until(|| std::fs::exists(env::var("GO").unwrap()).unwrap());
             std::process::exit(status);
         }
-        thread::sleep(2 * PATIENCE);
+        thread::sleep(2 * TIMEOUT);
         std::process::exit(0);
     }
     let go = folder.join("go");
@@ -58,11 +59,11 @@ fn run_labels_output_and_sets_torchruns_variables() {
 #[rstest]
 #[case(7, "rank 1 exited with code 7", 7)]
 #[case(0xc000_0100_u32 as i32, "rank 1 ended with status 0xc0000100", 255)]
-fn run_names_the_failed_rank_and_ends_the_rest(#[case] status: i32, #[case] said: &str, #[case] code: i32) {
+fn run_names_the_failed_rank_and_ends_the_rest(#[case] status: i32, #[case] message: &str, #[case] code: i32) {
     let folder = tempfile::tempdir().unwrap();
     let (running, ports) = sleepers(folder.path(), Some(status));
     let finished = finish(running);
-    assert!(finished.err.contains(said) && finished.code == Some(code), "{:?} {}", finished.code, finished.err);
+    assert!(finished.err.contains(message) && finished.code == Some(code), "{:?} {}", finished.code, finished.err);
     wait_until(|| !ports.iter().any(|&port| is_held(port)));
 }
 

@@ -14,7 +14,7 @@ fn shell(ranks: usize, script: &str) -> Command {
     command
 }
 
-/// Starts ranks that each say their own and a child's process id, and then sleep.
+/// Starts ranks that each start a child and sleep. Returns the launcher, and the ids of all those processes.
 fn sleepers(ranks: usize, before: &str, after: &str) -> (Running, Vec<String>) {
     let mut running = start(&mut shell(ranks, &format!("{before} sleep 600 & echo $$ $!; {after} wait")));
     let mut output = BufReader::new(running.0.stdout.take().unwrap());
@@ -61,10 +61,10 @@ fn run_passes_arguments_as_they_are() {
 #[rstest]
 #[case("exit 7", "rank 1 exited with code 7", 7)]
 #[case("kill -SEGV $$", "rank 1 was killed by SIGSEGV", 139)]
-fn run_names_the_failed_rank_and_ends_the_rest(#[case] failure: &str, #[case] said: &str, #[case] code: i32) {
+fn run_names_the_failed_rank_and_ends_the_rest(#[case] failure: &str, #[case] message: &str, #[case] code: i32) {
     let (running, pids) = sleepers(3, "trap '' TERM;", &format!("[ $RANK = 1 ] && {failure};"));
     let finished = finish(running);
-    assert!(finished.err.contains(said), "{}", finished.err);
+    assert!(finished.err.contains(message), "{}", finished.err);
     assert_eq!(finished.code, Some(code));
     assert_all_end(&pids);
 }
@@ -83,17 +83,4 @@ fn nothing_outlives_a_killed_launcher() {
     let (running, pids) = sleepers(2, "", "");
     drop(running);
     assert_all_end(&pids);
-}
-
-/// A limit on file sizes also applies to shared memory.
-#[cfg(target_os = "linux")]
-#[test]
-fn doctor_says_why_a_backend_does_not_work() {
-    let report =
-        succeed(Command::new("sh").args(["-c", "trap '' XFSZ; ulimit -f 1; exec \"$0\" doctor", crate::ANYCCL]));
-    assert!(
-        report.contains("shm    no  cannot create shared memory") && report.contains("use the tcp backend"),
-        "{report}"
-    );
-    assert!(report.split_once("Self-test").unwrap().1.contains("tcp    ok"), "{report}");
 }
