@@ -153,8 +153,8 @@ fn closing_does_not_wait_for_a_stopped_rank_that_was_sent_no_data() {
     Job::start("ucx timeout=3600", 2).expect([0], &["closed"]);
 }
 
-/// A stopped rank can block a UCX queue that other ranks' messages share. A test cannot cause that at will, so two ranks
-/// wait for each other, as they then would.
+/// A sender that stops while it writes to a rank's UCX queue blocks that queue for all. A test cannot cause that at
+/// will, so two ranks wait for each other, as they then would.
 #[test]
 #[ignore = "needs UCX"]
 fn a_stopped_rank_is_blamed_for_what_looks_like_a_deadlock() {
