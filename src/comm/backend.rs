@@ -13,6 +13,15 @@ pub trait Backend: Send + Sync {
     /// The value of the `backend` setting that selects this one.
     fn name(&self) -> &str;
 
+    /// The names of this backend's own settings, made of lower-case letters, digits and `_`. Read them with
+    /// [`Config::backend_setting`].
+    ///
+    /// The setting `rails` of a backend named `fabric` has the key `fabric.rails` in the builder and the config file,
+    /// and the variable `ANYCCL_FABRIC_RAILS`. [`connect`](crate::connect) refuses a key that is not declared here.
+    fn settings(&self) -> &[&str] {
+        &[]
+    }
+
     /// Says whether this backend can work on this machine, without other ranks: what it found, or else why not and
     /// what to do about it.
     fn probe(&self, _config: &Config) -> Result<String> {
@@ -34,7 +43,10 @@ pub(crate) fn connect_first(
     let mut outcome = Err(error!(Unavailable, "there is no backend"));
     let mut passed_over = Some(passed_over);
     for backend in candidates {
-        outcome = backend.connect(group(backend.name()), config);
+        outcome = backend.connect(group(backend.name()), config).map_err(|error| {
+            let may_be_a_setting = error.is_refusal() || error.kind() == ErrorKind::Unavailable;
+            if may_be_a_setting { config.name_file_for_backend(backend.name(), error) } else { error }
+        });
         match &outcome {
             Err(reason) if reason.kind() == ErrorKind::Unavailable => {
                 tracing::info!("no {}: {reason}", backend.name());

@@ -1,9 +1,10 @@
 //! The backends that there are, by name. Only this module imports the built-in ones.
 
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
 use crate::backends as built_in;
-use crate::bootstrap::config::{Config, Device};
+use crate::bootstrap::config::{BackendKey, Config, Device, Key};
 use crate::comm::backend::Backend;
 use crate::platform::sync::lock;
 use crate::types::error::{Result, error, require};
@@ -39,7 +40,9 @@ pub fn backends() -> Vec<Arc<dyn Backend>> {
 }
 
 /// Makes a backend available to the `backend` setting, for the rest of the process. Its name must be new, and made of
-/// lower-case letters, digits, `_` and `-`.
+/// lower-case letters, digits, `_` and `-`. No two [settings](Backend::settings) may have the same variable.
+///
+/// Call it before [`connect`](crate::connect). The [`Config`] may be built before or after.
 pub fn register(backend: impl Backend + 'static) -> Result<()> {
     let name = backend.name();
     let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-'));
@@ -48,13 +51,38 @@ pub fn register(backend: impl Backend + 'static) -> Result<()> {
     let is_taken = BUILT_IN_NAMES.iter().chain(&["auto"]).any(|&other| other == name)
         || registered.iter().any(|other| other.name() == name);
     require!(!is_taken, "the backend name {name:?} is taken");
+    check_declared_settings(&backend, &registered)?;
     registered.push(Arc::new(backend));
     Ok(())
 }
 
-/// The backends that the settings allow, best first.
+/// The keys of the settings that `backend` declares.
+fn declared_keys(backend: &dyn Backend) -> Result<Vec<BackendKey>> {
+    backend.settings().iter().map(|setting| BackendKey::parse(&format!("{}.{setting}", backend.name()))).collect()
+}
+
+/// Refuses a new backend if the variable of one of its settings would also set something else.
+fn check_declared_settings(backend: &dyn Backend, registered: &[Arc<dyn Backend>]) -> Result<()> {
+    let others = registered.iter().map(|other| declared_keys(&**other)).collect::<Result<Vec<_>>>()?;
+    let mut taken: HashSet<_> = others.iter().flatten().map(BackendKey::variable).collect();
+    for key in declared_keys(backend)? {
+        let is_free = !key.has_built_in_variable() && taken.insert(key.variable());
+        require!(is_free, "the setting {key} needs another name, since the variable {} is taken", key.variable());
+    }
+    Ok(())
+}
+
+/// Checks the keys of backends' own settings, and returns the backends that the settings allow, best first.
 pub(crate) fn candidates(config: &Config) -> Result<Vec<Arc<dyn Backend>>> {
-    let (all, name) = (backends(), config.backend.as_str());
+    let all = backends();
+    let found = find(&all, config).map_err(|error| config.origins.name_file(&[Key::Backend], error))?;
+    let declarations = all.iter().map(|backend| Ok((backend.name(), declared_keys(&**backend)?)));
+    config.backend_settings.check(&declarations.collect::<Result<Vec<_>>>()?).map(|()| found)
+}
+
+/// Looks the `backend` setting up in `all`. `auto` gives several, best first.
+fn find(all: &[Arc<dyn Backend>], config: &Config) -> Result<Vec<Arc<dyn Backend>>> {
+    let name = config.backend.as_str();
     let wanted: &[&str] = match (name, config.device) {
         ("auto", Device::Cuda(_)) if !config.exact_order => &["nccl", "shm", "hybrid", "tcp"],
         ("auto", Device::Rocm(_)) if !config.exact_order => &["rccl", "shm", "hybrid", "tcp"],
@@ -77,5 +105,6 @@ pub(crate) fn candidates(config: &Config) -> Result<Vec<Arc<dyn Backend>>> {
         ));
     }
     let choices: Vec<_> = all.iter().map(|backend| backend.name()).collect();
-    Err(error!(InvalidArgument, "backend (ANYCCL_BACKEND) = {name:?}: expected one of auto, {}", choices.join(", ")))
+    let origin = config.origins.describe(Key::Backend);
+    Err(error!(InvalidArgument, "{origin} = {name:?}: expected one of auto, {}", choices.join(", ")))
 }

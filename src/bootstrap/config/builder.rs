@@ -9,24 +9,16 @@ use std::time::Duration;
 
 use strum::VariantArray;
 
-use super::keys::{Key, clean};
+use super::backend_settings::{BackendKey, BackendSettings, is_built_in_variable};
+use super::keys::{FILE_VARIABLE, Key, VARIABLE_PREFIX, clean};
 use super::launcher::{self, Launch};
+use super::origins::{Origin, Origins, RawValue};
 use super::{Config, Device, Interrupt, Meeting, file, values};
 use crate::bootstrap::store::Store;
 use crate::platform::os::{files, process};
 use crate::types::error::{Result, error, require};
 
-const FILE_VARIABLE: &str = "ANYCCL_CONFIG";
-/// The Python package reads this one itself, before it loads the library.
-const REPLACE_GLOO_VARIABLE: &str = "ANYCCL_REPLACE_GLOO";
-
 type Environment = HashMap<OsString, OsString>;
-
-/// A value, and the name to show if it is wrong.
-struct Found {
-    text: String,
-    origin: String,
-}
 
 /// Builds a [`Config`]. Values are checked by [`build`](Self::build).
 ///
@@ -47,6 +39,9 @@ pub struct ConfigBuilder {
 
 impl ConfigBuilder {
     /// Sets any setting by its key, in the form that it has in the environment.
+    ///
+    /// The key of a [backend's own setting](crate::Backend::settings) is `BACKEND.NAME`. Such a setting is checked
+    /// when connecting, and not by [`build`](Self::build).
     pub fn set(mut self, key: &str, value: impl fmt::Display) -> Self {
         self.settings.push((key.into(), value.to_string()));
         self
@@ -123,8 +118,8 @@ impl ConfigBuilder {
     /// # Ok::<(), anyccl::Error>(())
     /// ```
     pub fn lookup(&self, key: &str) -> Result<Option<(String, String)>> {
-        let (mut found, _) = self.gather(&process::environment().collect())?;
-        Ok(found.remove(&Key::named(key)?).map(|Found { text, origin }| (clean(&text).into(), origin)))
+        let (given, _) = self.gather(&process::environment().collect())?;
+        Ok(given.get(key)?.map(|RawValue { text, origin }| (clean(text).into(), origin.to_string())))
     }
 
     /// Fills in what was not set from the environment, the file and the defaults, and checks every value.
@@ -132,90 +127,151 @@ impl ConfigBuilder {
         self.build_with(&process::environment().collect())
     }
 
-    /// Each setting that is given anywhere, from the source with the highest precedence.
-    fn gather(&self, environment: &Environment) -> Result<(HashMap<Key, Found>, Launch)> {
-        let mut found = HashMap::new();
+    /// Collects the text of every setting that is given anywhere, from the source with the highest precedence.
+    fn gather(&self, environment: &Environment) -> Result<(RawSettings, Launch)> {
+        let mut given = RawSettings::default();
         if let Some(path) = self.file.clone().or_else(|| variable(environment, FILE_VARIABLE).map(PathBuf::from)) {
-            let source = format!("config file {}", path.display());
-            let expanded = path.to_str().map(|text| values::path(text, home(environment).as_deref()));
-            let path = expanded.unwrap_or(Ok(path)).map_err(|error| error.during(&source))?;
-            for (name, text) in file::read(&path).map_err(|error| error.during(&source))? {
-                let key = Key::named(&name).map_err(|error| error.during(&source))?;
-                let earlier = found.insert(key, Found { text, origin: format!("{source}: {name}") });
-                require!(earlier.is_none(), "{source}: {key} is set twice");
-            }
+            let shown = path.display().to_string();
+            given.read_file(path, environment).map_err(|error| error.during(format_args!("config file {shown}")))?;
         }
+        let from_variable = |name: String, text| RawValue { text, origin: Origin::Variable(name) };
         let launcher_variable = |name: &str| variable(environment, name).filter(|_| !self.ignores_launcher);
         let mut launch = Launch::detect(&launcher_variable);
         let launcher_keys = [Key::Rank, Key::WorldSize, Key::LocalRank, Key::MasterAddr, Key::MasterPort];
         let launcher_names = launch.variables.into_iter().chain(["MASTER_ADDR", "MASTER_PORT"]);
         for (key, name) in launcher_keys.into_iter().zip(launcher_names) {
-            found.extend(launcher_variable(name).map(|text| (key, Found { text, origin: name.into() })));
+            given.built_in.extend(launcher_variable(name).map(|text| (key, from_variable(name.into(), text))));
         }
-        let mut own = HashMap::new();
+        let mut explicit = RawSettings::default();
         for &key in Key::VARIANTS {
-            let origin = format!("ANYCCL_{}", key.name().to_ascii_uppercase());
-            own.extend(variable(environment, &origin).map(|text| (key, Found { text, origin })));
+            let name = format!("{VARIABLE_PREFIX}{}", key.name().to_ascii_uppercase());
+            explicit.built_in.extend(variable(environment, &name).map(|text| (key, from_variable(name, text))));
         }
-        for (origin, text) in self.settings.iter().cloned() {
-            own.insert(Key::named(&origin)?, Found { text, origin });
+        for (key, text) in self.settings.iter().cloned() {
+            explicit.insert(&key, RawValue { text, origin: Origin::Builder { key: key.clone() } })?;
         }
-        if own.contains_key(&Key::Rank) && own.contains_key(&Key::WorldSize) {
+        if explicit.built_in.contains_key(&Key::Rank) && explicit.built_in.contains_key(&Key::WorldSize) {
             launch.conflict = None;
         }
-        found.extend(own);
-        Ok((found, launch))
+        given.built_in.extend(explicit.built_in);
+        given.backends.keyed.extend(explicit.backends.keyed);
+        for name in other_variables(environment) {
+            let value = variable(environment, name).map(|text| (name.into(), from_variable(name.into(), text)));
+            given.backends.variables.extend(value);
+        }
+        Ok((given, launch))
     }
 
     fn build_with(self, environment: &Environment) -> Result<Config> {
-        warn_of_unknown_variables(environment);
-        let (found, mut launch) = self.gather(environment)?;
-        let mut config = Config { home: home(environment), interrupt: self.interrupt, ..Config::default() };
+        // Unknown variables are reported at connect, once the backends are known. If building fails there is no
+        // connect, and a misspelt variable may be the cause.
+        self.resolve(environment).inspect_err(|_| {
+            other_variables(environment).for_each(|name| tracing::warn!("{name} is not a built-in setting"))
+        })
+    }
+
+    /// Parses the gathered settings, fills in what follows from the launcher, and checks them against each other.
+    fn resolve(self, environment: &Environment) -> Result<Config> {
+        let (RawSettings { built_in: given, backends }, mut launch) = self.gather(environment)?;
+        let mut config = Config {
+            home: home(environment),
+            interrupt: self.interrupt,
+            backend_settings: backends,
+            origins: Origins(given.iter().map(|(&key, value)| (key, value.origin.clone())).collect()),
+            ..Config::default()
+        };
         config.profile_dir = files::cache_folder(|name| variable(environment, name)).map(|cache| cache.join("anyccl"));
         for key in Key::VARIANTS {
-            if let Some(Found { text, origin }) = found.get(key) {
+            if let Some(RawValue { text, origin }) = given.get(key) {
                 key.apply(clean(text), &mut config)
                     .map_err(|error| error.during(format!("{origin} = {}", key.show(text))))?;
             }
         }
-        let origin = |key| found.get(&key).map(|found| found.origin.as_str());
         if let Some(conflict) = launch.conflict.take() {
             return Err(conflict);
         }
-        if let Some(missing) = launch.missing_size.take().filter(|_| origin(Key::WorldSize).is_none()) {
+        if let Some(missing) = launch.missing_size.take().filter(|_| !given.contains_key(&Key::WorldSize)) {
             return Err(missing);
         }
-        let is_whole_job = launch.size.is_none() || origin(Key::WorldSize) == Some(launch.variables[1]);
+        let is_from =
+            |key, name: &str| given.get(&key).is_some_and(|value| value.origin == Origin::Variable(name.into()));
+        let is_whole_job = launch.size.is_none() || is_from(Key::WorldSize, launch.variables[1]);
         config.is_one_host = is_whole_job && launch.local_size == Some(config.world_size);
+        let is_port_inherited = is_from(Key::MasterPort, "MASTER_PORT");
         match self.meeting {
             Some(meeting) => config.meeting = meeting,
-            None if found.contains_key(&Key::Rendezvous) => {}
-            None if launch.serves_store && origin(Key::MasterPort) == Some("MASTER_PORT") => {
-                config.meeting = Meeting::Torchrun
-            }
-            None => fill_in_address(&mut config, &launch, origin(Key::MasterPort) == Some("MASTER_PORT")),
+            None if given.contains_key(&Key::Rendezvous) => {}
+            None if launch.serves_store && is_port_inherited => config.meeting = Meeting::Torchrun,
+            None => fill_in_address(&mut config, &launch, is_port_inherited),
         }
         identify_job(&mut config, launch, environment);
-        let tls_files = config.tls.iter().flatten().count();
-        require!(matches!(tls_files, 0 | 3), "only some of tls_cert, tls_key and tls_ca are set; expected all three");
         config.device = match (config.backend.as_str(), config.device) {
             ("nccl", Device::None) => Device::Cuda(None),
             ("rccl", Device::None) => Device::Rocm(None),
-            ("nccl", Device::Rocm(_)) => {
-                return Err(error!(InvalidArgument, "device is rocm; expected cuda with backend nccl"));
-            }
-            ("rccl", Device::Cuda(_)) => {
-                return Err(error!(InvalidArgument, "device is cuda; expected rocm with backend rccl"));
-            }
             (_, device) => device,
         };
-        let Config { rank, world_size, .. } = config;
-        require!(rank < world_size, "RANK is {rank}; expected a number below WORLD_SIZE, which is {world_size}");
-        if world_size > 1 && !found.contains_key(&Key::Rank) {
-            return Err(error!(InvalidArgument, "WORLD_SIZE is {world_size}, but RANK is not set"));
-        }
-        Ok(config)
+        check_combinations(&config, given.contains_key(&Key::Rank)).map(|()| config)
     }
+}
+
+/// The unchecked text of settings.
+#[derive(Default)]
+struct RawSettings {
+    built_in: HashMap<Key, RawValue>,
+    backends: BackendSettings,
+}
+
+impl RawSettings {
+    /// Returns the value that `key` had before. A key with a dot in it is a backend's.
+    fn insert(&mut self, key: &str, value: RawValue) -> Result<Option<RawValue>> {
+        Ok(match key.contains('.') {
+            true => self.backends.keyed.insert(BackendKey::parse(key)?, value),
+            false => self.built_in.insert(Key::named(key)?, value),
+        })
+    }
+
+    fn get(&self, key: &str) -> Result<Option<&RawValue>> {
+        Ok(match key.contains('.') {
+            true => self.backends.get(&BackendKey::parse(key)?),
+            false => self.built_in.get(&Key::named(key)?),
+        })
+    }
+
+    fn read_file(&mut self, path: PathBuf, environment: &Environment) -> Result<()> {
+        let shown = path.display().to_string();
+        let expanded = path.to_str().map(|text| values::path(text, home(environment).as_deref()));
+        for (key, text) in file::read(&expanded.unwrap_or(Ok(path))?)? {
+            let origin = Origin::File { path: shown.clone(), key: key.clone() };
+            let earlier = self.insert(&key, RawValue { text, origin })?;
+            require!(earlier.is_none(), "{} is set twice", key.to_ascii_lowercase());
+        }
+        Ok(())
+    }
+}
+
+/// Refuses settings that are each valid, but do not fit together.
+fn check_combinations(config: &Config, is_rank_given: bool) -> Result<()> {
+    let &Config { rank, world_size, .. } = config;
+    let (keys, message): (&[Key], String) = match (config.backend.as_str(), config.device) {
+        _ if !matches!(config.tls.iter().flatten().count(), 0 | 3) => {
+            (&Key::TLS, "only some of tls_cert, tls_key and tls_ca are set; expected all three".into())
+        }
+        ("nccl", Device::Rocm(_)) => {
+            (&[Key::Backend, Key::Device], "device is rocm; expected cuda with backend nccl".into())
+        }
+        ("rccl", Device::Cuda(_)) => {
+            (&[Key::Backend, Key::Device], "device is cuda; expected rocm with backend rccl".into())
+        }
+        _ if rank >= world_size => (
+            &[Key::Rank, Key::WorldSize],
+            format!("RANK is {rank}; expected a number below WORLD_SIZE, which is {world_size}"),
+        ),
+        _ if world_size > 1 && !is_rank_given => {
+            (&[Key::WorldSize], format!("WORLD_SIZE is {world_size}, but RANK is not set"))
+        }
+        _ => return Ok(()),
+    };
+    Err(config.origins.name_file(keys, error!(InvalidArgument, "{message}")))
 }
 
 /// For launchers that set no `MASTER_ADDR` and `MASTER_PORT`.
@@ -266,17 +322,15 @@ fn variable(environment: &Environment, name: &str) -> Option<String> {
     Some(clean(&text).to_owned()).filter(|text| !text.is_empty())
 }
 
-fn warn_of_unknown_variables(environment: &Environment) {
-    let others = [FILE_VARIABLE, REPLACE_GLOO_VARIABLE];
-    for name in environment.keys().filter_map(|name| name.to_str()).filter(|name| !others.contains(name)) {
-        if let Some(Err(unknown)) = name.strip_prefix("ANYCCL_").map(Key::named) {
-            tracing::warn!("{name} is ignored: {unknown}");
-        }
-    }
+/// The names of the `ANYCCL_` variables that are not built in. Each is a backend's setting or a mistake.
+fn other_variables(environment: &Environment) -> impl Iterator<Item = &str> {
+    let names = environment.keys().filter_map(|name| name.to_str());
+    names.filter(|name| name.starts_with(VARIABLE_PREFIX) && !is_built_in_variable(name))
 }
 
 impl fmt::Debug for ConfigBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The value of any key that is not built in is hidden like the secret.
         let show =
             |(key, text): &(String, String)| format!("{key} = {}", Key::named(key).unwrap_or(Key::Secret).show(text));
         f.debug_struct("ConfigBuilder")

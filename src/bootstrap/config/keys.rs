@@ -4,6 +4,12 @@ use super::{Config, MAX_RANKS, Secret, meeting, values};
 use crate::types::error::{Result, require};
 use crate::types::names;
 
+pub(super) const VARIABLE_PREFIX: &str = "ANYCCL_";
+pub(super) const FILE_VARIABLE: &str = "ANYCCL_CONFIG";
+/// The `ANYCCL_` variables that are not settings. The Python package reads the second before it loads the library.
+pub(super) const RESERVED_VARIABLES: [&str; 2] = [FILE_VARIABLE, "ANYCCL_REPLACE_GLOO"];
+
+/// A built-in setting.
 #[allow(clippy::enum_variant_names, reason = "each is the name of its setting")]
 #[derive(
     Clone,
@@ -18,7 +24,7 @@ use crate::types::names;
     strum::IntoStaticStr,
 )]
 #[strum(serialize_all = "snake_case")]
-pub(super) enum Key {
+pub(crate) enum Key {
     Rank,
     WorldSize,
     LocalRank,
@@ -55,10 +61,35 @@ pub(super) enum Key {
 }
 
 impl Key {
+    pub const TLS: [Self; 3] = [Self::TlsCert, Self::TlsKey, Self::TlsCa];
+    /// The settings that say where to find rank 0.
+    pub const RENDEZVOUS: [Self; 3] = [Self::Rendezvous, Self::MasterAddr, Self::MasterPort];
+    /// The settings that can make a backend refuse to connect.
+    pub const FOR_BACKENDS: [Self; 13] = [
+        Self::Backend,
+        Self::Network,
+        Self::Device,
+        Self::LocalRank,
+        Self::HostId,
+        Self::ExactOrder,
+        Self::ShmMethod,
+        Self::NcclLibrary,
+        Self::RcclLibrary,
+        Self::UcxLibrary,
+        Self::CudaLibrary,
+        Self::HipLibrary,
+        Self::NvrtcLibrary,
+    ];
+
     pub fn name(self) -> &'static str {
         self.into()
     }
 
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        <Self as strum::VariantNames>::VARIANTS.iter().copied()
+    }
+
+    /// Parses `text` as this setting's value, and stores it in `config`.
     pub fn apply(self, text: &str, config: &mut Config) -> Result<()> {
         let path = || values::path(text, config.home.as_deref());
         match self {
@@ -113,7 +144,9 @@ impl Key {
     }
 
     pub fn named(name: &str) -> Result<Self> {
-        names::parse(clean(name)).map_err(|expected| expected.during(format_args!("unknown setting {name:?}")))
+        names::parse(clean(name)).map_err(|expected| {
+            expected.during(format_args!("unknown setting {name:?}")).noting("or BACKEND.NAME, for a backend's own")
+        })
     }
 }
 

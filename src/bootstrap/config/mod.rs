@@ -1,5 +1,6 @@
 //! Settings: the builder, then the environment, then a TOML file, then defaults.
 
+mod backend_settings;
 mod builder;
 mod file;
 mod identity;
@@ -7,21 +8,27 @@ mod interrupt;
 mod keys;
 mod launcher;
 mod meeting;
+mod origins;
 mod values;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::time::Duration;
 
+pub(crate) use self::backend_settings::BackendKey;
+use self::backend_settings::BackendSettings;
 pub use self::builder::ConfigBuilder;
 pub(crate) use self::identity::JobIdentity;
 pub(crate) use self::interrupt::Interrupt;
+pub(crate) use self::keys::Key;
 pub(crate) use self::meeting::{Meeting, Secret};
+use self::origins::Origins;
 pub(crate) use self::values::{Algorithm, Device, Network, ShmMethod, Tune};
 use crate::bootstrap::net::{Guard, Interface};
-use crate::types::error::Result;
+use crate::types::error::{Error, Result, error};
 
 /// The most ranks in one job.
 pub(crate) const MAX_RANKS: usize = 8192;
@@ -66,6 +73,8 @@ pub struct Config {
     pub(crate) network: Network,
     pub(crate) radix: usize,
     pub(crate) interrupt: Interrupt,
+    pub(crate) backend_settings: BackendSettings,
+    pub(crate) origins: Origins,
 }
 
 impl Config {
@@ -117,6 +126,32 @@ impl Config {
         self.profile_dir.as_deref()
     }
 
+    /// For backends: the value of one of a backend's own [settings](crate::Backend::settings), or `None` if it is not
+    /// set. `key` has the form `BACKEND.NAME`.
+    ///
+    /// Text that does not parse as a `T` is an `InvalidArgument` that names the setting and the variable or file that
+    /// has it. The message leaves the text out, since it may be a secret.
+    ///
+    /// ```
+    /// let config = anyccl::Config::builder().set("fabric.rails", 4).build()?;
+    /// assert_eq!(config.backend_setting::<u8>("fabric.rails")?, Some(4));
+    /// assert_eq!(config.backend_setting::<String>("fabric.token")?, None);
+    /// # Ok::<(), anyccl::Error>(())
+    /// ```
+    pub fn backend_setting<T: FromStr<Err: fmt::Display>>(&self, key: &str) -> Result<Option<T>> {
+        let key = BackendKey::parse(key)?;
+        let Some(value) = self.backend_settings.get(&key) else { return Ok(None) };
+        let invalid = |cause| error!(InvalidArgument, "{}: not a valid value for {key}: {cause}", value.origin);
+        keys::clean(&value.text).parse().map(Some).map_err(invalid)
+    }
+
+    /// Adds the config file's path to the error with which `backend` has refused to connect, if the file has a setting
+    /// that backends act on.
+    pub(crate) fn name_file_for_backend(&self, backend: &str, error: Error) -> Error {
+        let suspects = self.origins.of(&Key::FOR_BACKENDS).chain(self.backend_settings.origins_for(backend));
+        origins::name_file(suspects, error)
+    }
+
     pub(crate) fn has_tls(&self) -> bool {
         self.tls[0].is_some()
     }
@@ -124,6 +159,7 @@ impl Config {
     pub(crate) fn guard(&self) -> Result<Guard> {
         let tls = if let [Some(cert), Some(key), Some(ca)] = &self.tls { Some([&**cert, key, ca]) } else { None };
         Guard::new(self.secret.as_ref().map(|secret| secret.0.as_str()), tls)
+            .map_err(|error| self.origins.name_file(&Key::TLS, error))
     }
 
     /// The settings that must be the same on every rank.
@@ -178,6 +214,8 @@ impl Default for Config {
             network: Network::Tcp,
             radix: 4,
             interrupt: Interrupt::default(),
+            backend_settings: BackendSettings::default(),
+            origins: Origins::default(),
         }
     }
 }

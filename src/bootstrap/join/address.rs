@@ -6,8 +6,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Reminder;
-use crate::bootstrap::config::Config;
-use crate::bootstrap::net::{self, Guard, Listener};
+use crate::bootstrap::config::{Config, Key};
+use crate::bootstrap::net::{self, Guard, Interface, Listener};
 use crate::bootstrap::store;
 use crate::platform::os::socket;
 use crate::types::error::{Result, error};
@@ -22,6 +22,11 @@ pub(super) fn is_relative(ip: IpAddr) -> bool {
     ip.is_loopback() || ip.is_unspecified()
 }
 
+/// This host's address on the `interface` setting's network.
+pub(super) fn on_interface(config: &Config, interface: &Interface, prefers_v6: bool) -> Result<IpAddr> {
+    interface.address(prefers_v6).map_err(|error| config.origins.name_file(&[Key::Interface], error))
+}
+
 /// Listens on a port that the settings allow.
 pub(super) fn open_listener(config: &Config, ip: IpAddr, guard: &Guard) -> Result<Listener> {
     let ports = config.port_range.clone().unwrap_or(0..=0);
@@ -32,9 +37,12 @@ pub(super) fn open_listener(config: &Config, ip: IpAddr, guard: &Guard) -> Resul
         Some(Listener::open(SocketAddr::new(ip, port), guard.clone())).filter(|listener| !is_taken(listener))
     });
     let (first, last) = ports.into_inner();
-    let opened =
-        opened.ok_or_else(|| error!(Unavailable, "port_range = {first}-{last} has no free port on {ip}; widen it"))?;
-    opened.map_err(|cause| error!(Backend, "cannot listen on {ip}: {cause}"))
+    let opened = opened.ok_or_else(|| {
+        let full = error!(Unavailable, "port_range = {first}-{last} has no free port on {ip}; widen it");
+        config.origins.name_file(&[Key::PortRange], full)
+    })?;
+    opened
+        .map_err(|cause| config.origins.name_file(&[Key::Interface], error!(Backend, "cannot listen on {ip}: {cause}")))
 }
 
 /// A pod's own name appears only some time after it has started.
@@ -88,12 +96,15 @@ pub(super) fn open_master(
     // itself. Neither is what the other hosts will call.
     let has_other_name = host.parse::<IpAddr>().is_err() && ips.iter().any(IpAddr::is_loopback) && !config.is_one_host;
     let open_outward = || {
-        let ip = config.interface.as_ref().map_or_else(|| every_address(host), |interface| interface.address(false))?;
+        let ip = config
+            .interface
+            .as_ref()
+            .map_or_else(|| every_address(host), |interface| on_interface(config, interface, false))?;
         open(&[ip]).ok_or_else(foreign)?
     };
     match &config.interface {
         None if has_other_name => Ok(vec![open_outward()?]),
-        Some(interface) if has_other_name && !interface.address(false)?.is_loopback() => {
+        Some(interface) if has_other_name && !on_interface(config, interface, false)?.is_loopback() => {
             Ok(vec![open(&ips).ok_or_else(foreign)??, open_outward()?])
         }
         _ => match open(&ips) {
@@ -108,7 +119,7 @@ pub(super) fn open_master(
 pub(super) fn of_rank_0(config: &Config, served_at: Option<IpAddr>, deadline: Instant) -> Result<IpAddr> {
     let Config { interface, master_addr, is_one_host, .. } = config;
     let host = match (interface, served_at, master_addr) {
-        (Some(interface), ..) => return interface.address(served_at.is_some_and(|ip| ip.is_ipv6())),
+        (Some(interface), ..) => return on_interface(config, interface, served_at.is_some_and(|ip| ip.is_ipv6())),
         (_, Some(ip), _) if ip.is_loopback() || !is_one_host => return Ok(ip),
         _ if *is_one_host => return Ok(Ipv4Addr::LOCALHOST.into()),
         (.., None) => return net::outward_address(),

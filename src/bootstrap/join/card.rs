@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::{PROTOCOL_VERSION, Venue, address, or_default};
-use crate::bootstrap::config::JobIdentity;
+use crate::bootstrap::config::{JobIdentity, Key};
 use crate::bootstrap::net::{FramedStream, Guard, Listener};
 use crate::platform::os::machine;
 use crate::platform::os::resources;
@@ -73,7 +73,10 @@ impl Entry {
     /// For a rank that has listened on loopback only, in a job that has turned out to span hosts.
     pub fn listen_on(&mut self, venue: &Venue<'_>, ip: IpAddr) {
         let opened = match venue.config.interface {
-            Some(_) => Err(error!(Unavailable, "interface is loopback, but the job has several hosts")),
+            Some(_) => {
+                let error = error!(Unavailable, "interface is loopback, but the job has several hosts");
+                Err(venue.config.origins.name_file(&[Key::Interface], error))
+            }
             None => self.open(venue, ip),
         };
         self.record(opened);

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::card::Entry;
-use super::{Answer, Invitation, REREAD_EVERY, Reminder, Roster, Venue, host_number, warn_of};
+use super::{Answer, Invitation, REREAD_EVERY, Reminder, Roster, Venue, address, host_number, warn_of};
 use crate::bootstrap::net::{self, FramedStream, Guard, Listener};
 use crate::platform::os::socket::{self, Watch};
 use crate::types::error::{Error, OrFail, Result, error};
@@ -116,7 +116,7 @@ impl Visit<'_> {
     /// The address that reaches rank 0 is the one at which the others can reach us, whatever our name resolves to.
     fn own_address(&self, channel: &FramedStream) -> Option<Result<IpAddr>> {
         if let Some(interface) = &self.venue.config.interface {
-            return Some(interface.address(self.address.is_ipv6()));
+            return Some(address::on_interface(self.venue.config, interface, self.address.is_ipv6()));
         }
         // Windows tells it only once it has connected.
         let own = channel.stream().local_addr().ok().map(|own| own.ip()).filter(|ip| !ip.is_unspecified());

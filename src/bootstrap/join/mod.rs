@@ -22,12 +22,12 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use self::ticket::Ticket;
 use self::venue::Venue;
-use crate::bootstrap::config::{Config, Meeting};
+use crate::bootstrap::config::{Config, Key, Meeting};
 use crate::bootstrap::net::Listener;
 use crate::bootstrap::store::BroadcastStore;
 use crate::platform::os::machine;
 use crate::platform::sync;
-use crate::types::error::{Error, Result, error};
+use crate::types::error::{Error, ErrorKind, Result, error};
 use crate::types::signature::checksum;
 
 const REREAD_EVERY: Duration = Duration::from_millis(250);
@@ -111,6 +111,28 @@ fn warn_of(absence: &str) {
 
 /// Meets the other ranks. Returns the roster, and the listener that it lists for this rank.
 pub(crate) fn join(config: &Config, start: Instant) -> Result<(Roster, Listener)> {
+    try_join(config, start).map_err(|error| config.origins.name_file(&suspect_settings(config, &error), error))
+}
+
+/// The settings that may have caused a failure to join, where the code that failed has not named one.
+fn suspect_settings(config: &Config, error: &Error) -> Vec<Key> {
+    let message = error.to_string();
+    let mut shared = config.shared_settings().into_iter().map(|(name, _)| name);
+    let differing = shared.find(|name| message.starts_with(&format!("connect: {name} is ")));
+    match (error.kind(), differing) {
+        (ErrorKind::Mismatch, Some(name)) => Key::named(&name).into_iter().collect(),
+        (ErrorKind::Mismatch, None) => {
+            [[Key::Rank, Key::Secret, Key::TrustNetwork], Key::TLS, Key::RENDEZVOUS].concat()
+        }
+        (ErrorKind::Timeout, _) => [&[Key::WorldSize, Key::Timeout, Key::Interface], &Key::RENDEZVOUS[..]].concat(),
+        // An address is malformed, or is missing in a job of several ranks.
+        (ErrorKind::InvalidArgument, _) => [&[Key::WorldSize], &Key::RENDEZVOUS[..]].concat(),
+        (ErrorKind::Unavailable, _) => Key::RENDEZVOUS.into(),
+        _ => Vec::new(),
+    }
+}
+
+fn try_join(config: &Config, start: Instant) -> Result<(Roster, Listener)> {
     let venue = Venue::open(config, sync::deadline(start, config.timeout))?;
     let (roster, listeners) = if config.rank == 0 { host::host(&venue) } else { guest::visit(&venue) }?;
     let listed = listeners.into_iter().find(|listener| roster.addresses.get(config.rank) == Some(&listener.address()));

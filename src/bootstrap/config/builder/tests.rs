@@ -62,7 +62,8 @@ fn a_file_reads_the_same_however_it_was_saved() {
     let windows = format!("\u{feff}{}", SAMPLE.replace('\n', "\r\n"));
     let shouted = SAMPLE.replace("backend = \"tcp\"", "  Backend   =  \" TCP \"").replace("2.5s", "2500 MS");
     let utf16: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for bytes in [windows.as_bytes(), shouted.as_bytes(), &utf16] {
+    let big_endian: Vec<_> = windows.encode_utf16().flat_map(u16::to_be_bytes).collect();
+    for bytes in [windows.as_bytes(), shouted.as_bytes(), &utf16, &big_endian] {
         assert_eq!(format!("{:?}", with_file(bytes, Config::builder(), &[]).unwrap()), expected);
     }
 }
@@ -125,6 +126,7 @@ fn a_bad_value_names_key_value_and_choices(#[case] name: &str, #[case] value: &s
 #[case(b"[anyccl]\ntune = 'off'", &["anyccl has type table"])]
 #[case(b"\nbackend = tcp", &["not valid TOML", "line 2"])]
 #[case(b"host_id = '\xe9'", &["UTF-8"])]
+#[case(b"\xff\xfe#\0\n", &["UTF-8"])]
 #[case(&[b' '; (1 << 20) + 1], &["1 MiB"])]
 fn a_bad_file_says_what_is_wrong(#[case] bytes: &[u8], #[case] words: &[&str]) {
     assert_refused(with_file(bytes, Config::builder(), &[]), words);
