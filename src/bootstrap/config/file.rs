@@ -6,7 +6,7 @@ use std::path::Path;
 
 use toml::{Table, Value};
 
-use crate::types::error::{Result, error, require};
+use crate::types::error::{Error, Result, error, require};
 
 const FORMAT_VERSION: &str = "1";
 const MAX_BYTES: u64 = 1 << 20;
@@ -20,12 +20,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<(String, String)>> {
     // This follows a byte order mark: Windows editors add one, and PowerShell's `>` writes UTF-16.
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     require!(!is_malformed, "is not valid Unicode text; save it as UTF-8");
-    // The parser's own report quotes the line, which may hold the secret.
-    let table: Table = text.parse().map_err(|cause: toml::de::Error| {
-        let line =
-            1 + text.bytes().take(cause.span().map_or(0, |span| span.start)).filter(|&byte| byte == b'\n').count();
-        error!(InvalidArgument, "is not valid TOML: line {line}: {}", cause.message())
-    })?;
+    let table: Table = text.parse().map_err(|cause| syntax_error(&text, &cause))?;
 
     let mut settings = Vec::new();
     for (key, value) in table {
@@ -51,6 +46,17 @@ pub(super) fn read(path: &Path) -> Result<Vec<(String, String)>> {
         }
     }
     Ok(settings)
+}
+
+/// Gives the line's number but not its text, which the parser's own report quotes and which may hold the secret.
+fn syntax_error(text: &str, cause: &toml::de::Error) -> Error {
+    let index = text.bytes().take(cause.span().map_or(0, |span| span.start)).filter(|&byte| byte == b'\n').count();
+    let error = error!(InvalidArgument, "is not valid TOML: line {}: {}", index + 1, cause.message());
+    // A line that is pasted from a web page may look right and still have a no-break space in it.
+    match text.lines().nth(index).unwrap_or_default().chars().find(|c| c.is_whitespace() && !c.is_ascii()) {
+        Some(space) => error.noting(format_args!("replace U+{:04X} in that line with a plain space", u32::from(space))),
+        None => error,
+    }
 }
 
 /// The value as an environment variable would hold it. `expected` completes the error for a list, a table or a date.

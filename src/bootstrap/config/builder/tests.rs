@@ -125,6 +125,7 @@ fn a_bad_value_names_key_value_and_choices(#[case] name: &str, #[case] value: &s
 #[case(b"tune = 'off'\nTUNE = 'full'", &["tune is set twice"])]
 #[case(b"[anyccl]\ntune = 'off'", &["anyccl has type table"])]
 #[case(b"\nbackend = tcp", &["not valid TOML", "line 2"])]
+#[case("\nbackend =\u{a0}'tcp'".as_bytes(), &["line 2", "U+00A0", "plain space"])]
 #[case(b"host_id = '\xe9'", &["UTF-8"])]
 #[case(b"\xff\xfe#\0\n", &["UTF-8"])]
 #[case(&[b' '; (1 << 20) + 1], &["1 MiB"])]
