@@ -1,3 +1,5 @@
+//! The trait that every backend implements, and the choice among several candidates.
+
 use std::sync::Arc;
 
 use crate::bootstrap::config::Config;
@@ -8,7 +10,7 @@ use crate::types::error::{Error, ErrorKind, Result, error};
 /// A way to move data between ranks. Write one in your own crate and [`register`](crate::register) it.
 ///
 /// The library forms the job, validates calls, and spreads failures. A backend has to carry out batches of transfers,
-/// and can leave every collective to [`Fallback`](crate::Fallback).
+/// and can leave every collective to [`Fallback`](crate::Fallback). `docs/writing-a-backend.md` walks through one.
 pub trait Backend: Send + Sync {
     /// The value of the `backend` setting that selects this one.
     fn name(&self) -> &str;
@@ -32,8 +34,8 @@ pub trait Backend: Send + Sync {
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>>;
 }
 
-/// Connects the first of `candidates` that is not `Unavailable`. A built-in backend is that on all ranks or on none, so
-/// all go on to the same one. `passed_over` is told why the first was not taken.
+/// Connects the first of `candidates` that is not `Unavailable`. A built-in backend is unavailable on all ranks or on
+/// none, so all ranks go on to the same candidate. `passed_over` is called with the first such error.
 pub(crate) fn connect_first(
     candidates: &[Arc<dyn Backend>],
     config: &Config,

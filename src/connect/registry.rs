@@ -1,4 +1,4 @@
-//! The backends that there are, by name. Only this module imports the built-in ones.
+//! Finds backends by name, whether built in or registered. Only this module imports the built-in ones.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
@@ -9,7 +9,8 @@ use crate::comm::backend::Backend;
 use crate::platform::sync::lock;
 use crate::types::error::{Result, error, require};
 
-/// Each is also the name of its Cargo feature, but `hybrid`, which comes with the first two.
+/// The built-in backends' names. Each is also the name of a Cargo feature, except `hybrid`, which needs `shm` and
+/// `tcp`.
 const BUILT_IN_NAMES: [&str; 6] = ["shm", "tcp", "hybrid", "ucx", "nccl", "rccl"];
 
 static REGISTERED: Mutex<Vec<Arc<dyn Backend>>> = Mutex::new(Vec::new());

@@ -1,3 +1,5 @@
+//! A ready-made `tracing` subscriber, for the command line and the bindings.
+
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 

@@ -1,8 +1,9 @@
-//! Allocations that are large enough to fail by themselves. Rust's usual ones would then abort the process.
+//! Fallible allocation, for buffers so large that they may not fit. Rust's usual allocation would then abort the
+//! process.
 
 use crate::types::error::{Error, Result, error};
 
-/// What has to be left after a large allocation, so that the small ones which follow, and cannot fail, find room.
+/// The memory that has to be left after a large allocation, so that the small infallible ones after it succeed.
 const HEADROOM: usize = 1 << 20;
 
 #[cold]
@@ -14,7 +15,7 @@ fn shortage(bytes: usize, purpose: &str) -> Error {
 pub(crate) fn check_room(bytes: usize, purpose: &str) -> Result<()> {
     let mut trial = Vec::<u8>::new();
     let has_room = trial.try_reserve_exact(bytes.saturating_add(HEADROOM)).is_ok();
-    // The optimiser may take an allocation that is never used to succeed.
+    // Without this, the optimiser may remove the unused allocation and assume that it succeeded.
     drop(std::hint::black_box(trial));
     if has_room { Ok(()) } else { Err(shortage(bytes, purpose)) }
 }

@@ -1,3 +1,5 @@
+//! Locking and deadline helpers that cannot panic.
+
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -6,7 +8,7 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// `start + limit`, for any limit. Ten years stand in for more.
+/// Returns `start + limit`. The limit is capped at ten years, so that the sum cannot overflow.
 pub(crate) fn deadline(start: Instant, limit: Duration) -> Instant {
     start + limit.min(Duration::from_secs(10 * 365 * 86_400))
 }

@@ -82,12 +82,12 @@ impl ConfigBuilder {
         Self { file: Some(path.into()), ..self }
     }
 
-    /// Meets the other ranks through this store, instead of the built-in one on the master port.
+    /// Finds the other ranks through this store, instead of the built-in one on the master port.
     pub fn store(self, store: Arc<dyn Store>) -> Self {
         Self { meeting: Some(Meeting::Store(store)), ..self }
     }
 
-    /// Meets the other ranks through a broadcast that the program already has, such as MPI's.
+    /// Finds the other ranks through a broadcast that the program already has, such as MPI's.
     ///
     /// [`connect`](crate::connect) calls it once on every rank of a job of several, with a buffer of the same small
     /// length. It has to copy rank 0's buffer to all the others. No timeout applies while it runs.
@@ -274,7 +274,7 @@ fn check_combinations(config: &Config, is_rank_given: bool) -> Result<()> {
     Err(config.origins.name_file(keys, error!(InvalidArgument, "{message}")))
 }
 
-/// For launchers that set no `MASTER_ADDR` and `MASTER_PORT`.
+/// Chooses where the ranks find each other under a launcher that sets no `MASTER_ADDR` and `MASTER_PORT`.
 fn fill_in_address(config: &mut Config, launch: &Launch, is_port_inherited: bool) {
     let has_port = config.master_port.is_some() && !(launch.has_outer_address && is_port_inherited);
     let (hosts, port) = launch.step.as_ref().map_or((&[][..], None), |(hosts, port)| (hosts, Some(*port)));
@@ -288,13 +288,15 @@ fn fill_in_address(config: &mut Config, launch: &Launch, is_port_inherited: bool
         None if config.master_addr.is_none() && !config.is_one_host => config.meeting = Meeting::Unknown,
         None => {}
     }
-    // Slurm may sort its list, and scripts take the first host from it just as we do.
+    // Rank 0 need not be on the first host, since Slurm may sort its list. That also holds when a script has set
+    // `MASTER_ADDR` to the first host.
     if let Some((_, others)) = hosts.split_first().filter(|(first, _)| Some(*first) == config.master_addr.as_ref()) {
         config.other_hosts = others.to_vec();
     }
 }
 
-/// This also reads the variables of a launcher that is otherwise ignored, since the framework's ranks come from it.
+/// Names the job, so that its ranks can be told from another job's. This reads a launcher's variables even under
+/// `ignore_launcher`, since a framework's ranks come from that launcher too.
 fn identify_job(config: &mut Config, launch: Launch, environment: &Environment) {
     let variable = |name: &str| variable(environment, name);
     config.job.aliases = launcher::jobs_with(config.rank, config.world_size, &variable);
@@ -316,7 +318,7 @@ fn home(environment: &Environment) -> Option<PathBuf> {
     variable(environment, files::HOME_VARIABLE).map(PathBuf::from).or_else(std::env::home_dir)
 }
 
-/// An empty variable counts as unset, as job scripts expect.
+/// The trimmed text of a variable. An empty one counts as unset, as job scripts expect.
 fn variable(environment: &Environment, name: &str) -> Option<String> {
     let text = environment.get(&OsString::from(name))?.to_string_lossy();
     Some(clean(&text).to_owned()).filter(|text| !text.is_empty())

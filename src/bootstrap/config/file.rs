@@ -1,4 +1,4 @@
-//! The TOML file of settings.
+//! Reads the TOML file of settings.
 
 use std::fs::File;
 use std::io::Read;

@@ -1,4 +1,4 @@
-//! What tells the ranks of one job from those of another that meets in the same place.
+//! Tells the ranks of one job from those of another that uses the same port or store.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,18 +6,20 @@ use crate::types::signature::checksum;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct JobIdentity {
-    /// The same on all ranks of the job: from `?job=` or the launcher. May be empty.
+    /// The job's name, from `?job=` or the launcher. It is the same on all ranks, and may be empty.
     pub name: String,
-    /// Further names, each after the launcher that gave it. Some ranks may lack them, so only a difference counts.
+    /// Further names, as pairs of a launcher and its name for the job. Some ranks may lack them, so only a difference
+    /// counts.
     pub aliases: Vec<(String, String)>,
 }
 
+/// Whether a name can be used as it is in a key or a file's name.
 pub(super) fn is_plain(name: &str) -> bool {
     name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
 }
 
 impl JobIdentity {
-    /// The names of the two jobs, ours first, if they are two.
+    /// If the identities are of different jobs, returns the names that differ, this one's first.
     pub fn difference(&self, other: &Self) -> Option<[String; 2]> {
         if self.name != other.name {
             return Some([self.to_string(), other.to_string()]);

@@ -1,3 +1,5 @@
+//! Lets the program end a long wait, as on Ctrl-C.
+
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -5,13 +7,15 @@ use std::time::Duration;
 
 use crate::types::error::{Result, error};
 
-/// The program's way to end a wait from the thread that is waiting.
+/// The program's callback, if it has set one, which a waiting thread calls to learn whether to give up.
 #[derive(Clone, Default)]
 pub(crate) struct Interrupt(pub(super) Option<Arc<dyn Fn() -> bool + Send + Sync>>);
 
 impl Interrupt {
+    /// How often a waiting thread calls the callback.
     pub const ASK_EVERY: Duration = Duration::from_millis(50);
 
+    /// Fails with `Aborted` if the callback returns true or panics.
     pub fn check(&self, rank: usize) -> Result<()> {
         match &self.0 {
             // Unwinding through a call would leave its buffers lent to peers and queues.

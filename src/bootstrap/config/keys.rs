@@ -1,6 +1,6 @@
-//! The settings by name, and what each makes of its text.
+//! The names of the built-in settings, and how each one's text is parsed and shown.
 
-use super::{Config, MAX_RANKS, Secret, meeting, values};
+use super::{Config, MAX_RANKS, Secret, rendezvous, values};
 use crate::types::error::{Result, require};
 use crate::types::names;
 
@@ -98,7 +98,7 @@ impl Key {
             Self::LocalRank => config.local_rank = Some(values::number(text, 0..=MAX_RANKS - 1)?),
             Self::MasterAddr => config.master_addr = Some(values::host(text)?),
             Self::MasterPort => config.master_port = Some(values::port(text)?),
-            Self::Rendezvous => meeting::apply_url(text, config)?,
+            Self::Rendezvous => rendezvous::apply_url(text, config)?,
             Self::Interface => config.interface = Some(text.parse()?),
             Self::PortRange => config.port_range = Some(values::ports(text)?),
             Self::Secret => {
@@ -136,7 +136,7 @@ impl Key {
         Ok(())
     }
 
-    /// A value as a message may show it.
+    /// Quotes a value for a message, or hides it if it may hold a secret.
     pub fn show(self, text: &str) -> String {
         let is_hidden = self == Self::Secret
             || (self == Self::Rendezvous && (text.contains('@') || text.to_ascii_lowercase().contains("redis")));
@@ -150,6 +150,7 @@ impl Key {
     }
 }
 
+/// Trims spaces, and the byte order mark that a value may bring from a file.
 pub(super) fn clean(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
 }

@@ -1,4 +1,5 @@
-//! What launchers tell a rank. They nest, and all values come from the innermost.
+//! Reads the variables that launchers such as torchrun, mpirun and srun set. Launchers can be nested, and all values
+//! then come from the innermost.
 
 use super::MAX_RANKS;
 use crate::platform::os::process;
@@ -9,59 +10,59 @@ type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// The variables of one kind of launcher. Of several names for a value, the first that is set counts.
 #[derive(PartialEq)]
-struct Family {
+struct LauncherKind {
     name: &'static str,
-    /// Any of these shows that the family is present.
-    signs: &'static [&'static str],
+    /// If any of these variables is set, this kind of launcher is present.
+    markers: &'static [&'static str],
     ranks: &'static [&'static str],
     sizes: &'static [&'static str],
     local_rank: &'static str,
     local_size: &'static str,
 }
 
-const TORCHRUN: Family = Family {
+const TORCHRUN: LauncherKind = LauncherKind {
     name: "torchrun or a script",
-    signs: &["RANK", "WORLD_SIZE"],
+    markers: &["RANK", "WORLD_SIZE"],
     ranks: &["RANK"],
     sizes: &["WORLD_SIZE"],
     local_rank: "LOCAL_RANK",
     local_size: "LOCAL_WORLD_SIZE",
 };
-const OPEN_MPI: Family = Family {
+const OPEN_MPI: LauncherKind = LauncherKind {
     name: "Open MPI",
-    signs: &["OMPI_COMM_WORLD_RANK"],
+    markers: &["OMPI_COMM_WORLD_RANK"],
     ranks: &["OMPI_COMM_WORLD_RANK"],
     sizes: &["OMPI_COMM_WORLD_SIZE"],
     local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
     local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
 };
 /// `srun --mpi=pmi2` sets `PMI_RANK` too, but not the local rank. With `-pmi-port` there is `PMI_ID`, and no size.
-const HYDRA: Family = Family {
+const HYDRA: LauncherKind = LauncherKind {
     name: "mpiexec",
-    signs: &["MPI_LOCALRANKID"],
+    markers: &["MPI_LOCALRANKID"],
     ranks: &["PMI_ID", "PMI_RANK"],
     sizes: &["PMI_SIZE"],
     local_rank: "MPI_LOCALRANKID",
     local_size: "MPI_LOCALNRANKS",
 };
 /// A batch script has `SLURM_PROCID` and `SLURM_NTASKS` too, but a program that it runs without `srun` is alone.
-const SLURM: Family = Family {
+const SLURM: LauncherKind = LauncherKind {
     name: "Slurm",
-    signs: &["SLURM_STEP_NODELIST"],
+    markers: &["SLURM_STEP_NODELIST"],
     ranks: &["SLURM_PROCID"],
     sizes: &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"],
     local_rank: "SLURM_LOCALID",
     local_size: "SLURM_STEP_TASKS_PER_NODE",
 };
-const OTHER_PMI: Family = Family { name: "a PMI launcher", signs: &["PMI_RANK", "PMI_ID"], ..HYDRA };
-const PMIX: Family =
-    Family { name: "a PMIx launcher", signs: &["PMIX_RANK"], ranks: &["PMIX_RANK"], sizes: &[], ..HYDRA };
+const OTHER_PMI: LauncherKind = LauncherKind { name: "a PMI launcher", markers: &["PMI_RANK", "PMI_ID"], ..HYDRA };
+const PMIX: LauncherKind =
+    LauncherKind { name: "a PMIx launcher", markers: &["PMIX_RANK"], ranks: &["PMIX_RANK"], sizes: &[], ..HYDRA };
 
 /// A launcher whose variables this process has.
 #[derive(Clone)]
 struct Launcher {
-    family: &'static Family,
-    /// Each is a variable and its text.
+    kind: &'static LauncherKind,
+    /// The rank and the size, each as the name of its variable and its text.
     rank: Option<(&'static str, String)>,
     size: Option<(&'static str, String)>,
 }
@@ -71,9 +72,9 @@ fn number(given: &Option<(&str, String)>) -> Option<usize> {
 }
 
 impl Launcher {
-    fn find(family: &'static Family, variable: Lookup<'_>) -> Option<Self> {
+    fn find(kind: &'static LauncherKind, variable: Lookup<'_>) -> Option<Self> {
         let first = |names: &[&'static str]| names.iter().find_map(|&name| Some((name, variable(name)?)));
-        first(family.signs).map(|_| Self { family, rank: first(family.ranks), size: first(family.sizes) })
+        first(kind.markers).map(|_| Self { kind, rank: first(kind.ranks), size: first(kind.sizes) })
     }
 
     fn is_complete(&self) -> bool {
@@ -89,28 +90,29 @@ impl Launcher {
         self.rank.iter().chain(&self.size)
     }
 
-    /// How many processes in a row, from this one upwards, were started with these values. They have passed through
-    /// more processes if they are from an outer launcher.
-    fn age(&self, ancestors: &[Vec<String>]) -> usize {
+    /// How many processes in a row, from this one up through its ancestors, were started with this launcher's rank and
+    /// size. An outer launcher's variables have passed through more processes.
+    fn inheritance_depth(&self, ancestors: &[Vec<String>]) -> usize {
         let entries: Vec<_> = self.variables().map(|(name, text)| format!("{name}={text}")).collect();
         ancestors.iter().take_while(|inherited| entries.iter().all(|entry| inherited.contains(entry))).count()
     }
 
-    /// For when the ancestors do not tell. MPI's launchers use `srun` to start their daemons, and `torchrun` is started
-    /// once on each host by the others. A bare `RANK` may come from a script on either side of a launcher.
+    /// Decides the nesting when the ancestors do not show it. MPI's launchers use `srun` to start their daemons, and
+    /// `torchrun` is started once on each host by the others. A bare `RANK` may come from a script on either side of a
+    /// launcher.
     fn is_known_to_be_inside(&self, other: &Self, variable: Lookup<'_>) -> bool {
-        match *self.family {
+        match *self.kind {
             TORCHRUN => {
                 ["TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"].into_iter().any(|name| variable(name).is_some())
             }
-            OPEN_MPI | HYDRA => *other.family == SLURM,
+            OPEN_MPI | HYDRA => *other.kind == SLURM,
             _ => false,
         }
     }
 
-    /// The same on all the ranks that it has started, and on no others.
+    /// The launcher's name for the job, which is the same on all the ranks that it has started, and on no others.
     fn job(&self, variable: Lookup<'_>) -> Option<String> {
-        match *self.family {
+        match *self.kind {
             TORCHRUN => torchrun_job(variable),
             OPEN_MPI | PMIX => variable("PMIX_NAMESPACE").map(|id| format!("MPI job {id}")),
             SLURM => Some(format!("{}.{}", slurm_job(variable)?, variable("SLURM_STEP_ID").unwrap_or_default())),
@@ -120,16 +122,16 @@ impl Launcher {
 
     fn describe(&self) -> String {
         let variables: Vec<_> = self.variables().map(|(name, text)| format!("{name}={text}")).collect();
-        format!("{} ({})", self.family.name, variables.join(" "))
+        format!("{} ({})", self.kind.name, variables.join(" "))
     }
 }
 
-/// Every job with a static rendezvous has the id `none`.
+/// Names torchrun's job. The id `none` does not count, since every job with a static rendezvous has it.
 fn torchrun_job(variable: Lookup<'_>) -> Option<String> {
     variable("TORCHELASTIC_RUN_ID").filter(|id| id != "none").map(|id| format!("torchrun job {id}"))
 }
 
-/// The parts of a heterogeneous job have an id each, and all know that of the first.
+/// Names the Slurm job. The parts of a heterogeneous job have an id each, so they all use that of the first part.
 fn slurm_job(variable: Lookup<'_>) -> Option<String> {
     let id = variable("SLURM_JOB_ID_HET_GROUP_0").or_else(|| variable("SLURM_JOB_ID"))?;
     Some(format!("Slurm job {id}"))
@@ -137,7 +139,7 @@ fn slurm_job(variable: Lookup<'_>) -> Option<String> {
 
 /// All the launchers that are present, in the order in which those that agree are preferred.
 fn launchers(variable: Lookup<'_>) -> Vec<Launcher> {
-    let find = |family| Launcher::find(family, variable);
+    let find = |kind| Launcher::find(kind, variable);
     let (open_mpi, hydra, slurm) = (find(&OPEN_MPI), find(&HYDRA), find(&SLURM));
     let other = find(&OTHER_PMI).filter(|_| hydra.is_none());
     let mut found: Vec<_> = [open_mpi, hydra, slurm, other].into_iter().flatten().collect();
@@ -146,16 +148,16 @@ fn launchers(variable: Lookup<'_>) -> Vec<Launcher> {
     find(&TORCHRUN).into_iter().chain(found).collect()
 }
 
-/// The innermost of `all`, and one that disagrees with it and might just as well be.
+/// Returns the innermost of `all`, and any launcher that disagrees with it and could equally be the innermost.
 fn innermost<'a>(all: &'a [Launcher], variable: Lookup<'_>) -> Option<(&'a Launcher, Option<&'a Launcher>)> {
     let ancestors = if all.len() > 1 { process::inherited_environments() } else { Vec::new() };
-    let least = all.iter().map(|launcher| launcher.age(&ancestors)).min()?;
-    let mut newest = all.iter().filter(|launcher| launcher.age(&ancestors) == least);
+    let least = all.iter().map(|launcher| launcher.inheritance_depth(&ancestors)).min()?;
+    let mut newest = all.iter().filter(|launcher| launcher.inheritance_depth(&ancestors) == least);
     let first = newest.next()?;
-    let rival = newest.find(|other| !first.agrees_with(other) && !first.is_known_to_be_inside(other, variable));
+    let conflicting = newest.find(|other| !first.agrees_with(other) && !first.is_known_to_be_inside(other, variable));
     // A script may have copied only one of a launcher's two values.
     let complete = all.iter().find(|other| other.is_complete() && !first.is_complete() && first.agrees_with(other));
-    Some((complete.filter(|_| *first.family == TORCHRUN).unwrap_or(first), rival))
+    Some((complete.filter(|_| *first.kind == TORCHRUN).unwrap_or(first), conflicting))
 }
 
 /// What the innermost launcher says.
@@ -163,62 +165,63 @@ fn innermost<'a>(all: &'a [Launcher], variable: Lookup<'_>) -> Option<(&'a Launc
 pub(super) struct Launch {
     /// The variables that hold the rank, the size and the local rank.
     pub variables: [&'static str; 3],
-    /// Why those cannot be relied on.
+    /// The error to report if two launchers disagree.
     pub conflict: Option<Error>,
-    /// What to say if the size is not given in another way either.
+    /// The error to report if the launcher gives no size and no setting does either.
     pub missing_size: Option<Error>,
     pub size: Option<usize>,
     pub local_size: Option<usize>,
     /// The launcher's own name for the job, and that of the Slurm job around it.
     pub job: Option<String>,
     pub allocation: Option<String>,
-    /// Whether it is no mistake that there is no `MASTER_ADDR`.
+    /// Whether this kind of launcher sets no `MASTER_ADDR`, so that its absence is no mistake.
     pub lacks_address: bool,
     /// Whether `MASTER_ADDR` and `MASTER_PORT` belong to another job, around this one.
     pub has_outer_address: bool,
     /// If Slurm has placed the ranks: the step's hosts, and a port for it.
     pub step: Option<(Vec<String>, u16)>,
+    /// Whether torchrun's agent serves a store on the master port.
     pub serves_store: bool,
 }
 
 impl Launch {
     pub fn detect(variable: Lookup<'_>) -> Self {
         let (all, allocation) = (launchers(variable), slurm_job(variable));
-        let Some((inner, rival)) = innermost(&all, variable) else {
+        let Some((inner, conflicting)) = innermost(&all, variable) else {
             return Self { variables: ["RANK", "WORLD_SIZE", "LOCAL_RANK"], allocation, ..Self::default() };
         };
-        let (family, name) = (inner.family, |given: &Option<(&'static str, _)>| given.as_ref().map_or("", |it| it.0));
-        let conflict = |rival: &Launcher| {
+        let (kind, name) = (inner.kind, |given: &Option<(&'static str, _)>| given.as_ref().map_or("", |it| it.0));
+        let conflict = |conflicting: &Launcher| {
             error!(
                 InvalidArgument,
                 "two launchers disagree, and it cannot be told which started this process: {} and {}; unset the \
                  variables of the outer one, or set ANYCCL_RANK and ANYCCL_WORLD_SIZE",
                 inner.describe(),
-                rival.describe()
+                conflicting.describe()
             )
         };
-        let size_variable = if *family == TORCHRUN { "WORLD_SIZE" } else { "ANYCCL_WORLD_SIZE" };
+        let size_variable = if *kind == TORCHRUN { "WORLD_SIZE" } else { "ANYCCL_WORLD_SIZE" };
         let missing_size = || {
             error!(InvalidArgument, "{} gives no size; set {size_variable} to the number of ranks", inner.describe())
         };
         let step = |slurm: &Launcher| {
             let hash = checksum(slurm.job(variable).unwrap_or_default().bytes().map(u64::from));
-            // Below the ports that the kernel hands out by itself.
+            // The range is below the ephemeral ports, which the kernel hands out by itself.
             Some((expand_hosts(&variable("SLURM_STEP_NODELIST")?), 20_000 + (hash % 10_000) as u16))
         };
-        let is_script = *family == TORCHRUN;
+        let is_script = *kind == TORCHRUN;
         Self {
-            variables: [name(&inner.rank), name(&inner.size), family.local_rank],
-            conflict: rival.map(conflict),
+            variables: [name(&inner.rank), name(&inner.size), kind.local_rank],
+            conflict: conflicting.map(conflict),
             missing_size: inner.size.is_none().then(missing_size),
             size: number(&inner.size),
-            local_size: variable(family.local_size).and_then(|count| count.parse().ok()),
+            local_size: variable(kind.local_size).and_then(|count| count.parse().ok()),
             job: inner.job(variable),
             allocation,
             lacks_address: !is_script,
-            has_outer_address: !is_script && *all[0].family == TORCHRUN && all[0].is_complete(),
-            step: (all.iter().find(|slurm| *slurm.family == SLURM))
-                .filter(|slurm| *family == SLURM || (is_script && slurm.agrees_with(inner)))
+            has_outer_address: !is_script && *all[0].kind == TORCHRUN && all[0].is_complete(),
+            step: (all.iter().find(|slurm| *slurm.kind == SLURM))
+                .filter(|slurm| *kind == SLURM || (is_script && slurm.agrees_with(inner)))
                 .and_then(step),
             serves_store: is_script
                 && variable("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|value| value.eq_ignore_ascii_case("true")),
@@ -230,9 +233,9 @@ impl Launch {
 /// have taken them from it.
 pub(super) fn jobs_with(rank: usize, size: usize, variable: Lookup<'_>) -> Vec<(String, String)> {
     let fits = |launcher: &Launcher| (number(&launcher.rank), number(&launcher.size)) == (Some(rank), Some(size));
-    let job = |launcher: Launcher| match *launcher.family {
+    let job = |launcher: Launcher| match *launcher.kind {
         HYDRA => Some((HYDRA.name.into(), format!("the job of the mpiexec at {}", process::launcher_address()?))),
-        _ => Some((launcher.family.name.into(), launcher.job(variable)?)),
+        _ => Some((launcher.kind.name.into(), launcher.job(variable)?)),
     };
     launchers(variable).into_iter().filter(fits).filter_map(job).collect()
 }
@@ -268,7 +271,7 @@ fn expand_pattern(mut rest: &str) -> Vec<String> {
     hosts.into_iter().map(|host| host + rest).collect()
 }
 
-/// Keeps the zeros in front, as in `08-10`.
+/// Expands a range such as `08-10`, keeping the leading zeros.
 fn expand_range(range: &str) -> Option<impl Iterator<Item = String>> {
     let (first, last) = range.split_once('-').unwrap_or((range, range));
     let width = first.len().min(64);

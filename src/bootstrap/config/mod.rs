@@ -1,4 +1,7 @@
-//! Settings: the builder, then the environment, then a TOML file, then defaults.
+//! The settings. Each comes from the builder, or else the environment, a TOML file, or its default.
+//!
+//! [`ConfigBuilder`] gathers and checks them, and makes a [`Config`]. [`Key`] lists the built-in settings, and
+//! [`BackendSettings`] holds those of backends from other crates.
 
 mod backend_settings;
 mod builder;
@@ -7,8 +10,8 @@ mod identity;
 mod interrupt;
 mod keys;
 mod launcher;
-mod meeting;
 mod origins;
+mod rendezvous;
 mod values;
 
 use std::collections::BTreeMap;
@@ -24,8 +27,8 @@ pub use self::builder::ConfigBuilder;
 pub(crate) use self::identity::JobIdentity;
 pub(crate) use self::interrupt::Interrupt;
 pub(crate) use self::keys::Key;
-pub(crate) use self::meeting::{Meeting, Secret};
 use self::origins::Origins;
+pub(crate) use self::rendezvous::{Meeting, Secret};
 pub(crate) use self::values::{Algorithm, Device, Network, ShmMethod, Tune};
 use crate::bootstrap::net::{Guard, Interface};
 use crate::types::error::{Error, Result, error};
@@ -55,20 +58,20 @@ pub struct Config {
     pub(crate) compare_calls: bool,
     pub(crate) trace_dir: Option<PathBuf>,
     pub(crate) profile_dir: Option<PathBuf>,
-    /// Files or folders, by setting.
+    /// The file or folder that the user has named for a vendor's library, by the name of its setting.
     pub(crate) libraries: BTreeMap<&'static str, PathBuf>,
     pub(crate) meeting: Meeting,
     pub(crate) job: JobIdentity,
-    /// Where rank 0 may be, if not on the master's host.
+    /// Other hosts on which rank 0 may be, if it is not on `master_addr`'s.
     pub(crate) other_hosts: Vec<String>,
     pub(crate) home: Option<PathBuf>,
-    /// Whether the launcher says that all ranks are here.
+    /// Whether the launcher says that all ranks are on this host.
     pub(crate) is_one_host: bool,
     pub(crate) interface: Option<Interface>,
     pub(crate) port_range: Option<RangeInclusive<u16>>,
     pub(crate) secret: Option<Secret>,
     pub(crate) trust_network: bool,
-    /// The certificate, the key and the authority: all or none.
+    /// The files of the certificate, the key and the authority. Either all or none are set.
     pub(crate) tls: [Option<PathBuf>; 3],
     pub(crate) network: Network,
     pub(crate) radix: usize,
@@ -156,6 +159,7 @@ impl Config {
         self.tls[0].is_some()
     }
 
+    /// Loads the credentials that the `secret` and TLS settings give.
     pub(crate) fn guard(&self) -> Result<Guard> {
         let tls = if let [Some(cert), Some(key), Some(ca)] = &self.tls { Some([&**cert, key, ca]) } else { None };
         Guard::new(self.secret.as_ref().map(|secret| secret.0.as_str()), tls)

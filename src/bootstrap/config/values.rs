@@ -14,7 +14,7 @@ pub(crate) enum Tune {
     Off,
     Safe,
     Full,
-    /// As `Safe`, but with another choice for every call. It is for tests.
+    /// Like `Safe`, but makes a different choice for every call. It is meant for tests.
     Restless,
 }
 
@@ -60,11 +60,11 @@ pub(crate) enum Network {
 #[strum(serialize_all = "snake_case")]
 pub(crate) enum ShmMethod {
     Auto,
-    /// Through shared slots, with ordinary stores.
+    /// Copies through shared slots, with ordinary stores.
     Copy,
-    /// Through shared slots, with stores that bypass the cache.
+    /// Copies through shared slots, with stores that bypass the cache.
     Stream,
-    /// Through memory that each two ranks hand back and forth.
+    /// Copies through pair buffers, which two ranks take turns to write.
     Swap,
     /// The receiver reads the sender's own buffer through the kernel.
     Read,
@@ -131,7 +131,7 @@ pub(super) fn switch(text: &str) -> Result<bool> {
 pub(super) fn duration(text: &str) -> Result<Duration> {
     let found = match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        // In lower case, since to humantime `10M` is ten months.
+        // The text is put in lower case, since humantime reads `10M` as ten months.
         Err(_) => humantime::parse_duration(&text.to_ascii_lowercase()).ok(),
     };
     let found = found.filter(|duration| !duration.is_zero());
@@ -157,7 +157,8 @@ pub(super) fn ports(text: &str) -> Result<RangeInclusive<u16>> {
         .ok_or_else(|| error!(InvalidArgument, "expected a first and a last port, such as 50000-50100"))
 }
 
-/// No shell expands what is in a file or in quotes, and a folder that is named `~` is never what was meant.
+/// Reads a path, and expands a leading `~` or its equivalent. No shell expands what is in a file or in quotes, and a
+/// folder that is named `~` is never what was meant.
 pub(super) fn path(text: &str, home: Option<&Path>) -> Result<PathBuf> {
     require!(!text.is_empty(), "expected a path");
     let (first, rest) = text.split_once(is_separator).unwrap_or((text, ""));

@@ -1,24 +1,24 @@
-//! Where a rank listens while the job forms.
+//! Chooses the addresses and ports on which a rank listens while the job forms.
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::Reminder;
+use super::WaitWarning;
 use crate::bootstrap::config::{Config, Key};
 use crate::bootstrap::net::{self, Guard, Interface, Listener};
 use crate::bootstrap::store;
 use crate::platform::os::socket;
 use crate::types::error::{Result, error};
 
-/// Windows denies the ports that it has reserved, as for Hyper-V.
+/// Whether a bind has failed because of its port. Windows denies the ports that it has reserved, as for Hyper-V.
 fn is_port_taken(cause: &io::Error) -> bool {
     matches!(cause.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied)
 }
 
-/// Whether an address means another host on every host.
-pub(super) fn is_relative(ip: IpAddr) -> bool {
+/// Whether an address refers to whichever host uses it, so that it is of no use to other hosts.
+pub(super) fn is_host_local(ip: IpAddr) -> bool {
     ip.is_loopback() || ip.is_unspecified()
 }
 
@@ -45,12 +45,12 @@ pub(super) fn open_listener(config: &Config, ip: IpAddr, guard: &Guard) -> Resul
         .map_err(|cause| config.origins.name_file(&[Key::Interface], error!(Backend, "cannot listen on {ip}: {cause}")))
 }
 
-/// A pod's own name appears only some time after it has started.
-fn resolve_patiently(config: &Config, host: &str, deadline: Instant) -> Result<Vec<IpAddr>> {
-    let mut reminder = Reminder::after(Duration::ZERO);
+/// Resolves `host`, retrying until `deadline`. A Kubernetes pod's name appears only some time after it has started.
+fn resolve_with_retries(config: &Config, host: &str, deadline: Instant) -> Result<Vec<IpAddr>> {
+    let mut warning = WaitWarning::after(Duration::ZERO);
     loop {
         match store::resolve(host, 0) {
-            Err(error) if Instant::now() < deadline => reminder.warn_if_due(|| error.to_string()),
+            Err(error) if Instant::now() < deadline => warning.warn_if_due(|| error.to_string()),
             resolved => return Ok(resolved?.iter().map(SocketAddr::ip).collect()),
         }
         thread::sleep(Duration::from_millis(200));
@@ -58,13 +58,13 @@ fn resolve_patiently(config: &Config, host: &str, deadline: Instant) -> Result<V
     }
 }
 
-/// For a rank 0 that does not know by which of its addresses the others will call: the one that stands for all.
-fn every_address(master: &str) -> Result<IpAddr> {
+/// `0.0.0.0` or `::`, for a root that does not know by which of its addresses the clients will reach it.
+fn wildcard_address(master: &str) -> Result<IpAddr> {
     let is_v6 = master.parse::<Ipv6Addr>().is_ok() || net::outward_address()?.is_ipv6();
     Ok(if is_v6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() })
 }
 
-/// `None` if the address is not this host's.
+/// Listens on `address`. Returns `None` if the address is not this host's.
 fn try_to_listen(address: SocketAddr, guard: &Guard) -> Option<Result<Listener>> {
     match Listener::open(address, guard.clone()) {
         Ok(listener) => Some(Ok(listener)),
@@ -91,15 +91,15 @@ pub(super) fn open_master(
     let foreign =
         || error!(Unavailable, "cannot listen on {host} port {port}: MASTER_ADDR must be an address of rank 0's host");
     let open = |ips: &[IpAddr]| ips.iter().find_map(|&ip| try_to_listen(SocketAddr::new(ip, port), guard));
-    let ips = resolve_patiently(config, host, deadline)?;
-    // `localhost` is what some launchers tell the master alone, and Debian makes a host's own name mean 127.0.1.1 to
-    // itself. Neither is what the other hosts will call.
+    let ips = resolve_with_retries(config, host, deadline)?;
+    // Some launchers give `localhost` to the master's host only, and Debian resolves a host's own name to 127.0.1.1. In
+    // both cases the other hosts connect to a different address.
     let has_other_name = host.parse::<IpAddr>().is_err() && ips.iter().any(IpAddr::is_loopback) && !config.is_one_host;
     let open_outward = || {
         let ip = config
             .interface
             .as_ref()
-            .map_or_else(|| every_address(host), |interface| on_interface(config, interface, false))?;
+            .map_or_else(|| wildcard_address(host), |interface| on_interface(config, interface, false))?;
         open(&[ip]).ok_or_else(foreign)?
     };
     match &config.interface {
@@ -108,14 +108,14 @@ pub(super) fn open_master(
             Ok(vec![open(&ips).ok_or_else(foreign)??, open_outward()?])
         }
         _ => match open(&ips) {
-            None if !config.other_hosts.is_empty() => Ok(vec![open(&[every_address(host)?]).ok_or_else(foreign)??]),
+            None if !config.other_hosts.is_empty() => Ok(vec![open(&[wildcard_address(host)?]).ok_or_else(foreign)??]),
             opened => Ok(vec![opened.ok_or_else(foreign)??]),
         },
     }
 }
 
-/// The address at which rank 0 takes in the others, which may be the one that stands for all. `served_at` is that of the
-/// built-in store.
+/// The address on which the root accepts clients, which may be the wildcard. `served_at` is where the built-in store
+/// listens, if it is in use.
 pub(super) fn of_rank_0(config: &Config, served_at: Option<IpAddr>, deadline: Instant) -> Result<IpAddr> {
     let Config { interface, master_addr, is_one_host, .. } = config;
     let host = match (interface, served_at, master_addr) {
@@ -125,11 +125,12 @@ pub(super) fn of_rank_0(config: &Config, served_at: Option<IpAddr>, deadline: In
         (.., None) => return net::outward_address(),
         (.., Some(host)) => host,
     };
-    let ips = resolve_patiently(config, host, deadline)?;
-    if ips.iter().copied().any(is_relative) {
-        return every_address(host);
+    let ips = resolve_with_retries(config, host, deadline)?;
+    if ips.iter().copied().any(is_host_local) {
+        return wildcard_address(host);
     }
-    // With a store of its own, rank 0 may be on any host. The others reach it as they reach the master.
+    // With any other store, the root may be on any host. The clients reach it over the network that `MASTER_ADDR` is
+    // on.
     let own = ips.iter().find_map(|&ip| try_to_listen(SocketAddr::new(ip, 0), &Guard::default())).transpose()?;
     (own.map(|listener| listener.address().ip()).or_else(|| ips.into_iter().find_map(net::address_towards)))
         .ok_or_else(|| error!(Unavailable, "this host has no route to MASTER_ADDR, which is {host}"))

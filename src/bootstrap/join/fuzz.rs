@@ -1,4 +1,4 @@
-//! Sends damaged frames, headers included, to what reads the messages of joining and of the store.
+//! Feeds damaged frames, headers included, to the decoders of the join protocol and the built-in store.
 
 use std::io::Write;
 use std::net::{Shutdown, TcpStream};
@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use proptest::prelude::*;
 use serde::de::DeserializeOwned;
 
-use super::card::{Card, Entry};
-use super::{Answer, Invitation, Roster, Ticket};
+use super::request::{JoinRequest, LocalEndpoints};
+use super::{BootstrapHandle, JoinReply, PublishedSecret, Roster};
 use crate::bootstrap::config::Config;
 use crate::bootstrap::net::{self, FramedStream, fuzz::damaged};
 use crate::platform::os::socket;
@@ -16,20 +16,24 @@ use crate::types::error::error;
 
 fn messages() -> Vec<Vec<u8>> {
     let address = ([127, 0, 0, 1], 9).into();
-    let card = super::Venue::open(&Config { rank: 1, master_port: Some(9), ..Config::default() }, Instant::now())
-        .map(|venue| net::encode(&Entry::new(&venue, 5, &venue.guard, Ok([127, 0, 0, 1].into())).card));
+    let request =
+        super::Rendezvous::open(&Config { rank: 1, master_port: Some(9), ..Config::default() }, Instant::now()).map(
+            |rendezvous| {
+                net::encode(&LocalEndpoints::new(&rendezvous, 5, &rendezvous.guard, Ok([127, 0, 0, 1].into())).request)
+            },
+        );
     let roster = Roster { job: 5, addresses: vec![address; 2], hosts: vec![0, 0] };
-    let answers = [
-        Answer::Seated,
-        Answer::Complete(roster),
-        Answer::Failed(error!(Mismatch by 1, "x")),
-        Answer::Waiting("x".into()),
-        Answer::ListenOn([10, 0, 0, 1].into()),
+    let replies = [
+        JoinReply::Accepted,
+        JoinReply::Complete(roster),
+        JoinReply::Failed(error!(Mismatch by 1, "x")),
+        JoinReply::Waiting("x".into()),
+        JoinReply::ListenOn([10, 0, 0, 1].into()),
     ];
-    let invitation =
-        Invitation { id: 5, address, ticket: Ticket::Sealed(vec![[1, 2]]), everywhere: Some((3, address)) };
-    let others = [net::encode(&invitation), net::encode(&"key"), net::encode(&Some(vec![1u8, 2]))];
-    card.into_iter().chain(answers.iter().map(net::encode)).chain(others).collect()
+    let handle =
+        BootstrapHandle { id: 5, address, secret: PublishedSecret::Sealed(vec![[1, 2]]), wildcard: Some((3, address)) };
+    let others = [net::encode(&handle), net::encode(&"key"), net::encode(&Some(vec![1u8, 2]))];
+    request.into_iter().chain(replies.iter().map(net::encode)).chain(others).collect()
 }
 
 fn round_trips<T: DeserializeOwned + serde::Serialize>(bytes: &[u8]) -> bool {
@@ -40,13 +44,13 @@ fn round_trips<T: DeserializeOwned + serde::Serialize>(bytes: &[u8]) -> bool {
 proptest! {
     #[test]
     fn fuzz_messages_are_decoded_or_refused(bytes in damaged(messages())) {
-        prop_assert!(round_trips::<Card>(&bytes) && round_trips::<Answer>(&bytes) && round_trips::<Invitation>(&bytes));
+        prop_assert!(round_trips::<JoinRequest>(&bytes) && round_trips::<JoinReply>(&bytes) && round_trips::<BootstrapHandle>(&bytes));
         prop_assert!(round_trips::<String>(&bytes) && round_trips::<Option<Vec<u8>>>(&bytes));
     }
 }
 
 proptest! {
-    // These take a connection each.
+    // Each case opens a connection, so there are few.
     #![proptest_config(ProptestConfig::with_cases(32))]
 
     #[test]
@@ -60,8 +64,9 @@ proptest! {
         let mut caller = TcpStream::connect(listener.local_addr()?)?;
         caller.write_all(&frames.concat()).and_then(|()| caller.shutdown(Shutdown::Write))?;
         listener.set_nonblocking(false)?;
-        let (mut channel, deadline) = (FramedStream::new(socket::accept(&listener)?, &Default::default(), None)?, Instant::now() + Duration::from_secs(20));
-        let read = || channel.receive_by::<Answer>(FramedStream::STRANGER_LIMIT, deadline);
+        let mut stream = FramedStream::new(socket::accept(&listener)?, &Default::default(), None)?;
+        let deadline = Instant::now() + Duration::from_secs(20);
+        let read = || stream.receive_by::<JoinReply>(FramedStream::STRANGER_LIMIT, deadline);
         prop_assert!(std::iter::repeat_with(read).take(frames.len() + 1).any(|answer| answer.is_err()));
     }
 }

@@ -1,18 +1,19 @@
-//! Forming a job. Rank 0 posts an invitation in the store; the others bring it their cards and get the roster back.
+//! Forms a job. Rank 0, the [`root`], publishes a [`BootstrapHandle`] in the store. Every other rank, a [`client`],
+//! reads it, sends the root a join [`request`], and gets the [`Roster`] back.
 //!
-//! Each invitation has a fresh id and admits ranks only while its job forms, so whatever is left in a store leads nowhere.
+//! Each handle has a fresh id and admits ranks only while its job forms, so a stale entry in a store does no harm.
 
 mod address;
-mod card;
+mod client;
 #[cfg(test)]
 mod fuzz;
-mod guest;
-mod host;
-mod keys;
+mod key_files;
+mod rendezvous;
+mod request;
+mod root;
+mod secret;
 #[cfg(test)]
 mod tests;
-mod ticket;
-mod venue;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -20,8 +21,8 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use self::ticket::Ticket;
-use self::venue::Venue;
+use self::rendezvous::Rendezvous;
+use self::secret::PublishedSecret;
 use crate::bootstrap::config::{Config, Key, Meeting};
 use crate::bootstrap::net::Listener;
 use crate::bootstrap::store::BroadcastStore;
@@ -30,14 +31,15 @@ use crate::platform::sync;
 use crate::types::error::{Error, ErrorKind, Result, error};
 use crate::types::signature::checksum;
 
+/// How often a waiting rank reads the store again, in case another root has published a handle.
 const REREAD_EVERY: Duration = Duration::from_millis(250);
-/// Raised with every change to what ranks send each other, over any backend.
+/// Raise this with every change to what ranks send each other, over any backend.
 const PROTOCOL_VERSION: u32 = 2;
 
-/// Who is in the job, as every rank knows it.
+/// The job's ranks and their addresses. Every rank has the same roster.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Roster {
-    /// Known to the job's ranks only, and never in a store.
+    /// The job's random id. Only its ranks know it, and it is never put in a store.
     pub job: u128,
     /// Where each rank's control thread listens.
     pub addresses: Vec<SocketAddr>,
@@ -46,50 +48,56 @@ pub(crate) struct Roster {
 }
 
 impl Roster {
+    /// The roster of a job of one rank, which listens nowhere.
     pub fn alone() -> Result<Self> {
         Ok(Self { job: crate::bootstrap::net::nonce()?, addresses: Vec::new(), hosts: vec![0] })
     }
 }
 
-// These messages and the card must stay readable across protocol versions, so that a difference in version can be
+// These messages and `JoinRequest` must stay readable across protocol versions, so that a difference in version can be
 // reported. New fields go at the end, and are read with `or_default`.
 
 fn or_default<'de, T: Deserialize<'de> + Default, D: Deserializer<'de>>(input: D) -> std::result::Result<T, D::Error> {
     Ok(T::deserialize(input).unwrap_or_default())
 }
 
+/// What the root publishes in the store so that clients can reach it, like NCCL's unique id.
 #[derive(Serialize, Deserialize, PartialEq)]
-struct Invitation {
+struct BootstrapHandle {
     id: u128,
     address: SocketAddr,
     #[serde(deserialize_with = "or_default")]
-    ticket: Ticket,
-    /// If rank 0 listens on all its addresses, so that `address` is only a guess: its [`host_number`], and the address
-    /// for the ranks on that host.
+    secret: PublishedSecret,
+    /// Set if the root listens on the wildcard address, which makes `address` only a guess. It holds the root's
+    /// [`host_hash`], and the address for the clients on that host.
     #[serde(deserialize_with = "or_default")]
-    everywhere: Option<(u32, SocketAddr)>,
+    wildcard: Option<(u32, SocketAddr)>,
 }
 
-fn host_number() -> u32 {
+/// A number that is equal for processes on the same host.
+fn host_hash() -> u32 {
     checksum(machine::fingerprint().bytes().map(u64::from))
 }
 
+/// What the root sends to a client that has made a join request.
 #[derive(Serialize, Deserialize)]
-enum Answer {
-    Seated,
+enum JoinReply {
+    /// The request is valid. The result follows once all ranks have arrived.
+    Accepted,
     Complete(Roster),
     Failed(#[serde(with = "crate::types::error::wire")] Error),
-    /// Who is still missing.
+    /// The text says which ranks are still missing, for the client to log.
     Waiting(String),
-    /// The rank is to listen on this address too, and to send its card again.
+    /// Tells the client to listen on this address too, and to send its request again.
     ListenOn(IpAddr),
 }
 
-/// Falls due once, when a rank has waited so long that its user should hear why.
-struct Reminder(Option<Instant>);
+/// A timer that fires once, when a rank has waited so long that its user should be told why.
+struct WaitWarning(Option<Instant>);
 
-impl Reminder {
-    /// Never due if the rank has waited that long already, since it has then said so.
+impl WaitWarning {
+    /// Starts the timer for a rank that has `waited` already. If that is past the limit, the rank has logged its
+    /// warning, and the timer never fires.
     fn after(waited: Duration) -> Self {
         Self(Duration::from_secs(30).checked_sub(waited).map(|left| Instant::now() + left))
     }
@@ -98,18 +106,18 @@ impl Reminder {
         self.0.take_if(|due| Instant::now() >= *due).is_some()
     }
 
-    fn warn_if_due(&mut self, absence: impl FnOnce() -> String) {
+    fn warn_if_due(&mut self, missing_ranks: impl FnOnce() -> String) {
         if self.take_if_due() {
-            warn_of(&absence());
+            warn_still_waiting(&missing_ranks());
         }
     }
 }
 
-fn warn_of(absence: &str) {
-    tracing::warn!("connect is still waiting: {absence}");
+fn warn_still_waiting(missing_ranks: &str) {
+    tracing::warn!("connect is still waiting: {missing_ranks}");
 }
 
-/// Meets the other ranks. Returns the roster, and the listener that it lists for this rank.
+/// Forms the job with the other ranks. Returns the roster, and the listener whose address it has for this rank.
 pub(crate) fn join(config: &Config, start: Instant) -> Result<(Roster, Listener)> {
     try_join(config, start).map_err(|error| config.origins.name_file(&suspect_settings(config, &error), error))
 }
@@ -133,8 +141,8 @@ fn suspect_settings(config: &Config, error: &Error) -> Vec<Key> {
 }
 
 fn try_join(config: &Config, start: Instant) -> Result<(Roster, Listener)> {
-    let venue = Venue::open(config, sync::deadline(start, config.timeout))?;
-    let (roster, listeners) = if config.rank == 0 { host::host(&venue) } else { guest::visit(&venue) }?;
+    let rendezvous = Rendezvous::open(config, sync::deadline(start, config.timeout))?;
+    let (roster, listeners) = if config.rank == 0 { root::run(&rendezvous) } else { client::run(&rendezvous) }?;
     let listed = listeners.into_iter().find(|listener| roster.addresses.get(config.rank) == Some(&listener.address()));
     match listed {
         Some(mut listener)
@@ -147,7 +155,8 @@ fn try_join(config: &Config, start: Instant) -> Result<(Roster, Listener)> {
     }
 }
 
-/// For a rank that cannot even try. The others may be waiting for it in a broadcast, where no timeout applies.
+/// Does what a rank must still do if it fails before joining: it takes part in the program's broadcast, where the other
+/// ranks would otherwise wait with no timeout.
 pub(crate) fn stay_away(config: &Config) {
     if let (Meeting::Broadcast(broadcast), 2..) = (&config.meeting, config.world_size) {
         drop(BroadcastStore::new(Arc::clone(broadcast)));

@@ -1,3 +1,5 @@
+//! A non-blocking TCP connection with optional TLS, and the means to close it from another thread.
+
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
@@ -6,10 +8,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 #[cfg(feature = "tls")]
 use super::tls::Session;
 use crate::platform::os::poll::PollSet;
-use crate::platform::os::socket::{self, Stream};
+use crate::platform::os::socket::{self, ConnectedSocket};
 
 struct Shared {
-    socket: Stream,
+    socket: ConnectedSocket,
     /// Whether a [`Closer`] may have discarded input, which would leave a gap in what is read after it.
     is_closing: AtomicBool,
 }
@@ -23,7 +25,7 @@ impl Closer {
     }
 
     /// Ends reading and writing. Returns whether the socket can be dropped without losing what was written; until then,
-    /// call it again. Input that met a dropped socket would reset the connection, and that discards the output too.
+    /// call it again. Input that arrives at a dropped socket resets the connection, which discards unsent output too.
     pub fn close(&self) -> bool {
         self.0.is_closing.store(true, Ordering::SeqCst);
         self.stop_writing();
@@ -40,7 +42,7 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn plain(socket: Stream) -> Self {
+    pub(super) fn plain(socket: ConnectedSocket) -> Self {
         Self {
             shared: Arc::new(Shared { socket, is_closing: AtomicBool::new(false) }),
             #[cfg(feature = "tls")]
@@ -57,7 +59,8 @@ impl Connection {
         Closer(Arc::clone(&self.shared))
     }
 
-    /// Bytes that count as written are with the kernel. After `WouldBlock`, the next write must start with the same ones.
+    /// Writes what the socket will take. Bytes that are reported as written have reached the kernel. After
+    /// `WouldBlock`, the next write must start with the same bytes.
     #[inline]
     pub fn write(&mut self, pieces: &[IoSlice<'_>]) -> io::Result<usize> {
         #[cfg(feature = "tls")]
@@ -74,7 +77,7 @@ impl Connection {
             return tls.read(&self.shared.socket, pieces);
         }
         let read = socket::receive(self.socket(), pieces);
-        // TLS finds such a gap by itself.
+        // A `Closer` may have discarded input before this read. TLS detects such a gap by itself.
         if self.shared.is_closing.load(Ordering::SeqCst) { Err(io::ErrorKind::NotConnected.into()) } else { read }
     }
 

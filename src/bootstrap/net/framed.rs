@@ -1,3 +1,5 @@
+//! Sends and receives serialised messages over a connection, once it is authenticated.
+
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::Instant;
@@ -6,28 +8,30 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Connection;
-use super::guard::{Gate, Guard, Word, denial};
+use super::auth::{AuthMessage, Guard, Handshake, auth_error};
 use crate::platform::os::poll::PollSet;
-use crate::platform::os::socket::{self, Stream, Watch};
+use crate::platform::os::socket::{self, ConnectedSocket, Watch};
 
 const MAGIC: [u8; 4] = *b"accl";
-/// Of the frames that prove the secret.
-const GATE_MAGIC: [u8; 4] = *b"accs";
+/// Starts the frames of the handshake, in place of `MAGIC`.
+const AUTH_MAGIC: [u8; 4] = *b"accs";
 const HEADER: usize = 8;
-/// How a TLS alert and a TLS greeting start.
+/// The first bytes of a TLS alert and of a TLS hello, which show that only the other side uses TLS.
 const TLS_STARTS: [[u8; 2]; 2] = [[0x15, 3], [0x16, 3]];
 
-/// A non-blocking connection that carries frames: the magic, a 32-bit length and a postcard-encoded value. With a
-/// secret, none goes either way until both sides have proved it.
+/// A non-blocking connection that carries frames: the magic, a 32-bit length and a postcard-encoded value. If there is
+/// a secret, no frame but the handshake's is sent or accepted until both sides have proved it.
 pub(crate) struct FramedStream {
     connection: Connection,
-    gate: Gate,
+    handshake: Handshake,
     incoming: Vec<u8>,
     outgoing: Vec<u8>,
-    held_back: Vec<u8>,
-    /// Why a write failed, unless the other side hung up after its last words. A later read would not tell.
+    /// The frames that wait for the handshake to finish.
+    deferred: Vec<u8>,
+    /// Why a write has failed, kept because a later read would not report it. A hang-up is not kept, so that the other
+    /// side's last frames can still be read.
     write_error: Option<io::Error>,
-    has_spoken: bool,
+    has_begun_handshake: bool,
 }
 
 fn frame(magic: [u8; 4], value: &impl Serialize) -> impl Iterator<Item = u8> {
@@ -38,22 +42,23 @@ fn frame(magic: [u8; 4], value: &impl Serialize) -> impl Iterator<Item = u8> {
 impl FramedStream {
     /// The largest frame from a rank of the job. It fits the last step of an exchange in the largest job.
     pub const MEMBER_LIMIT: usize = 80 << 20;
-    /// The largest frame from a stranger.
+    /// The largest frame from a peer that has not yet shown that it is a rank of the job.
     pub const STRANGER_LIMIT: usize = 4096;
 
-    /// `callee` is given by the side that dials.
-    pub fn new(socket: Stream, guard: &Guard, callee: Option<IpAddr>) -> io::Result<Self> {
-        let ((connection, gate), (incoming, held_back, write_error)) =
+    /// Wraps a new socket. The caller passes the `callee`'s address, and the callee `None`.
+    pub fn new(socket: ConnectedSocket, guard: &Guard, callee: Option<IpAddr>) -> io::Result<Self> {
+        let ((connection, handshake), (incoming, deferred, write_error)) =
             (guard.wrap(socket, callee)?, Default::default());
-        let outgoing = gate.first_word().iter().flat_map(|word| frame(GATE_MAGIC, word)).collect();
-        Ok(Self { connection, gate, incoming, outgoing, held_back, write_error, has_spoken: false })
+        let outgoing = handshake.first_message().iter().flat_map(|message| frame(AUTH_MAGIC, message)).collect();
+        Ok(Self { connection, handshake, incoming, outgoing, deferred, write_error, has_begun_handshake: false })
     }
 
     pub fn dial(address: SocketAddr, guard: &Guard) -> io::Result<Self> {
         Self::new(socket::dial(address, None)?, guard, Some(address.ip()))
     }
 
-    /// A host that never answers is then given up as soon as one that stops to.
+    /// Dials with keepalive set from the start, so that a host that never answers is given up as soon as one that stops
+    /// answering would be.
     pub fn dial_watched(address: SocketAddr, guard: &Guard, watch: Watch) -> io::Result<Self> {
         Self::new(socket::dial(address, Some(watch))?, guard, Some(address.ip()))
     }
@@ -62,32 +67,33 @@ impl FramedStream {
         self.connection.socket()
     }
 
-    /// Nothing past the last frame has been read, so the connection can go on in another protocol.
+    /// Gives up the framing. Nothing past the last frame has been read, so the connection can go on in another
+    /// protocol.
     pub fn into_connection(self) -> Connection {
         self.connection
     }
 
     /// Whether the other side has begun a proof or a TLS handshake.
-    pub fn has_spoken(&self) -> bool {
+    pub fn has_begun_handshake(&self) -> bool {
         #[cfg(feature = "tls")]
         if self.connection.tls.as_ref().is_some_and(|tls| tls.has_begun()) {
             return true;
         }
-        self.has_spoken
+        self.has_begun_handshake
     }
 
     pub fn has_unsent(&self) -> bool {
-        !(self.outgoing.is_empty() && self.held_back.is_empty())
+        !(self.outgoing.is_empty() && self.deferred.is_empty())
     }
 
     /// Queues a frame and writes what the socket will take. A broken connection shows when reading, where it
     /// comes after whatever the peer said last.
     pub fn send(&mut self, value: &impl Serialize) {
-        if self.gate.is_open() { &mut self.outgoing } else { &mut self.held_back }.extend(frame(MAGIC, value));
+        if self.handshake.is_done() { &mut self.outgoing } else { &mut self.deferred }.extend(frame(MAGIC, value));
         let _ = self.flush();
     }
 
-    /// Returns whether everything that may go has been written.
+    /// Writes queued frames. Returns whether all are written, not counting those that wait for the handshake.
     pub fn flush(&mut self) -> io::Result<bool> {
         while !self.outgoing.is_empty() {
             match self.connection.write(&[IoSlice::new(&self.outgoing)]) {
@@ -111,28 +117,28 @@ impl FramedStream {
         loop {
             let _ = self.flush();
             self.write_error.take().map_or(Ok(()), Err)?;
-            let limit = if self.gate.is_open() { limit } else { Self::STRANGER_LIMIT };
+            let limit = if self.handshake.is_done() { limit } else { Self::STRANGER_LIMIT };
             let Some(bytes) = self.read_frame(limit)? else { return Ok(None) };
-            let (is_word, body) = (bytes.starts_with(&GATE_MAGIC), &bytes[HEADER..]);
-            if !is_word && self.gate.is_open() {
+            let (is_auth, body) = (bytes.starts_with(&AUTH_MAGIC), &bytes[HEADER..]);
+            if !is_auth && self.handshake.is_done() {
                 return super::decode(body).map(Some).ok_or(ErrorKind::InvalidData.into());
             }
-            let word = super::decode(body).filter(|_| is_word).ok_or_else(denial);
-            let answer = word.and_then(|word| self.gate.hear(word)).map_err(|_| self.refuse())?;
-            self.has_spoken = true;
-            self.outgoing.extend(answer.iter().flat_map(|word| frame(GATE_MAGIC, word)));
-            if self.gate.is_open() {
-                self.outgoing.append(&mut self.held_back);
+            let message = super::decode(body).filter(|_| is_auth).ok_or_else(auth_error);
+            let answer = message.and_then(|message| self.handshake.handle(message)).map_err(|_| self.refuse())?;
+            self.has_begun_handshake = true;
+            self.outgoing.extend(answer.iter().flat_map(|message| frame(AUTH_MAGIC, message)));
+            if self.handshake.is_done() {
+                self.outgoing.append(&mut self.deferred);
             }
         }
     }
 
-    /// Says so first, since the other side may be a rank with a wrong setting.
+    /// Tells the other side that it is refused, since it may be a rank with a wrong setting, and returns the error.
     fn refuse(&mut self) -> io::Error {
-        self.outgoing.extend(frame(GATE_MAGIC, &Word::Refusal));
+        self.outgoing.extend(frame(AUTH_MAGIC, &AuthMessage::Refusal));
         let _ = self.flush();
         socket::discard_input(self.stream());
-        denial()
+        auth_error()
     }
 
     fn read_frame(&mut self, limit: usize) -> io::Result<Option<Vec<u8>>> {
@@ -144,7 +150,7 @@ impl FramedStream {
             let length = self.incoming.get(MAGIC.len()..).and_then(|rest| rest.first_chunk());
             let length = length.map(|&bytes| u32::from_le_bytes(bytes) as usize);
             let is_framed =
-                [MAGIC, GATE_MAGIC].iter().any(|magic| magic.starts_with(&self.incoming[..have.min(MAGIC.len())]));
+                [MAGIC, AUTH_MAGIC].iter().any(|magic| magic.starts_with(&self.incoming[..have.min(MAGIC.len())]));
             if !is_framed || length.is_some_and(|length| length > limit) {
                 return Err(ErrorKind::InvalidData.into());
             }

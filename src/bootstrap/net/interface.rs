@@ -7,6 +7,7 @@ use ipnet::IpNet;
 
 use crate::types::error::{Error, OrFail, Result, error, require};
 
+/// The value of the `interface` setting.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Interface {
     Named(String),
@@ -26,14 +27,15 @@ impl FromStr for Interface {
     }
 }
 
-/// A link-local address means nothing to another host without its scope.
+/// This host's addresses with their interfaces' names. Link-local ones are left out, since they mean nothing to another
+/// host without their scope.
 fn addresses() -> Result<Vec<(String, IpAddr)>> {
     let all = if_addrs::get_if_addrs().or_fail("list the network interfaces")?.into_iter();
     Ok(all.filter(|found| !found.is_link_local()).map(|found| (found.name.clone(), found.ip())).collect())
 }
 
 impl Interface {
-    /// Of several addresses, one of the family given is preferred.
+    /// This host's address on the interface. If it has both IPv4 and IPv6, `prefers_v6` chooses.
     pub fn address(&self, prefers_v6: bool) -> Result<IpAddr> {
         let (all, is_meant) = (addresses()?, |(name, ip): &&(String, IpAddr)| match self {
             Self::Named(wanted) => name == wanted,
@@ -50,7 +52,7 @@ impl Interface {
     }
 }
 
-/// Where this host reaches its own listener. Not every system lets one call the address that stands for all.
+/// The address at which this host can connect to its own listener. Not every system can connect to the wildcard.
 pub(crate) fn callable(listener: SocketAddr) -> SocketAddr {
     match listener.ip() {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => (Ipv4Addr::LOCALHOST, listener.port()).into(),
@@ -69,7 +71,7 @@ pub(crate) fn address_towards(far: IpAddr) -> Option<IpAddr> {
 
 /// The address of the default route, or else any that another host might reach.
 pub(crate) fn outward_address() -> Result<IpAddr> {
-    // These two are reserved for examples, and are nobody's.
+    // These two addresses are reserved for documentation, so only the default route leads to them.
     let routed =
         address_towards([192, 0, 2, 1].into()).or_else(|| address_towards([0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into()));
     let any = addresses()?.into_iter().map(|found| found.1).min_by_key(|ip| (ip.is_loopback(), ip.is_ipv6()));

@@ -1,3 +1,5 @@
+//! Accepts connections, with a bound on the time and memory that unauthenticated ones can take.
+
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
@@ -9,13 +11,14 @@ use super::{FramedStream, Guard};
 use crate::platform::os::poll::PollSet;
 use crate::platform::os::socket::{self, ListeningSocket};
 
-/// Callers that have said nothing, and those that are proving themselves. Past either number the oldest of that kind is
-/// dropped; a rank would call again.
+/// The most connections that have sent nothing yet. Past this number the oldest is dropped; a rank would dial again.
 const MAX_WAITING: usize = 64;
+/// The most connections in the middle of a handshake. Past this number the oldest of those is dropped.
 const MAX_PROVING: usize = 256;
-const PATIENCE: Duration = Duration::from_secs(10);
+const FIRST_FRAME_WITHIN: Duration = Duration::from_secs(10);
 
-/// A listener that lets a connection in once its first frame has arrived. Junk and silence hold up nobody else.
+/// A listener that hands over a connection once its first frame has arrived. One that sends junk or nothing holds up no
+/// other.
 pub(crate) struct Listener {
     listening: ListeningSocket,
     address: SocketAddr,
@@ -36,28 +39,29 @@ impl Listener {
     /// Adds the listener's sockets, and returns how soon [`admit`](Self::admit) is due even if none becomes ready.
     pub fn watch(&self, poll: &mut PollSet) -> Option<Duration> {
         poll.add(&*self.listening, true, false);
-        for (channel, _) in &self.waiting {
-            channel.watch(poll);
+        for (stream, _) in &self.waiting {
+            stream.watch(poll);
         }
-        self.waiting.front().map(|(_, since)| PATIENCE.saturating_sub(since.elapsed()))
+        self.waiting.front().map(|(_, since)| FIRST_FRAME_WITHIN.saturating_sub(since.elapsed()))
     }
 
-    /// The callers whose first frame is complete. Fails only when this process cannot take another connection.
+    /// Returns the connections whose first frame has arrived, each with that frame. Fails only when this process cannot
+    /// take another connection.
     pub fn admit<T: DeserializeOwned>(&mut self) -> io::Result<Vec<(T, FramedStream)>> {
         let mut admitted = Vec::new();
-        for (channel, since) in std::mem::take(&mut self.waiting) {
-            self.listen_to(channel, since, &mut admitted);
+        for (stream, since) in std::mem::take(&mut self.waiting) {
+            self.read_first_frame(stream, since, &mut admitted);
         }
         // Bounded, so that a flood of callers cannot starve the owner's other work.
         for _ in 0..MAX_WAITING {
             match socket::accept(&self.listening) {
-                Ok(stream) => {
-                    let prepared = stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true));
-                    if let Ok(channel) = prepared.and_then(|()| FramedStream::new(stream, &self.guard, None)) {
-                        self.listen_to(channel, Instant::now(), &mut admitted);
+                Ok(socket) => {
+                    let prepared = socket.set_nonblocking(true).and_then(|()| socket.set_nodelay(true));
+                    if let Ok(stream) = prepared.and_then(|()| FramedStream::new(socket, &self.guard, None)) {
+                        self.read_first_frame(stream, Instant::now(), &mut admitted);
                     }
                 }
-                // The kernel reports this before it looks whether anyone is calling.
+                // The kernel reports a shortage of descriptors even when no connection is pending.
                 Err(error) if socket::is_exhaustion(&error) && self.has_caller() => {
                     if self.waiting.pop_front().is_none() && admitted.is_empty() {
                         return Err(error);
@@ -76,22 +80,23 @@ impl Listener {
         poll.is_ready(position)
     }
 
-    fn listen_to<T: DeserializeOwned>(
+    fn read_first_frame<T: DeserializeOwned>(
         &mut self,
-        mut channel: FramedStream,
+        mut stream: FramedStream,
         since: Instant,
         to: &mut Vec<(T, FramedStream)>,
     ) {
-        match channel.receive(FramedStream::STRANGER_LIMIT) {
-            Ok(Some(greeting)) => to.push((greeting, channel)),
-            Ok(None) if since.elapsed() < PATIENCE => {
-                let mut alike =
-                    (0..self.waiting.len()).filter(|&at| self.waiting[at].0.has_spoken() == channel.has_spoken());
-                let (oldest, limit) = (alike.next(), if channel.has_spoken() { MAX_PROVING } else { MAX_WAITING });
+        match stream.receive(FramedStream::STRANGER_LIMIT) {
+            Ok(Some(frame)) => to.push((frame, stream)),
+            Ok(None) if since.elapsed() < FIRST_FRAME_WITHIN => {
+                let mut alike = (0..self.waiting.len())
+                    .filter(|&at| self.waiting[at].0.has_begun_handshake() == stream.has_begun_handshake());
+                let (oldest, limit) =
+                    (alike.next(), if stream.has_begun_handshake() { MAX_PROVING } else { MAX_WAITING });
                 if let Some(oldest) = oldest.filter(|_| 1 + alike.count() >= limit) {
                     self.waiting.remove(oldest);
                 }
-                self.waiting.push_back((channel, since));
+                self.waiting.push_back((stream, since));
             }
             _ => tracing::debug!(listener = %self.address, "dropped a connection that did not introduce itself"),
         }

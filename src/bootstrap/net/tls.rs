@@ -28,20 +28,20 @@ fn certificates(path: &Path) -> std::result::Result<Vec<CertificateDer<'static>>
 
 impl Tls {
     pub fn load([certificate, key, authority]: [&Path; 3]) -> Result<Self> {
-        let unfit = |setting: &str, path: &Path, cause: &dyn std::fmt::Display| {
+        let invalid = |setting: &str, path: &Path, cause: &dyn std::fmt::Display| {
             error!(InvalidArgument, "{setting} = {path:?}: {cause}; expected a PEM file that fits the other two")
         };
-        let chain = certificates(certificate).map_err(|cause| unfit("tls_cert", certificate, &cause))?;
+        let chain = certificates(certificate).map_err(|cause| invalid("tls_cert", certificate, &cause))?;
         // The parser's own message could quote the key.
-        let private = PrivateKeyDer::from_pem_file(key).map_err(|_| unfit("tls_key", key, &"no key can be read"))?;
+        let private = PrivateKeyDer::from_pem_file(key).map_err(|_| invalid("tls_key", key, &"no key can be read"))?;
         let mut roots = RootCertStore::empty();
         let added = certificates(authority).and_then(|all| Ok(all.into_iter().try_for_each(|root| roots.add(root))?));
-        added.map_err(|cause| unfit("tls_ca", authority, &cause))?;
+        added.map_err(|cause| invalid("tls_ca", authority, &cause))?;
 
         #[allow(deprecated, reason = "the other provider adds post-quantum key exchange, but is a far larger C build")]
         let (roots, provider) = (Arc::new(roots), Arc::new(crypto::ring::default_provider()));
         let callers = WebPkiClientVerifier::builder_with_provider(Arc::clone(&roots), Arc::clone(&provider)).build();
-        let callers = callers.map_err(|cause| unfit("tls_ca", authority, &cause))?;
+        let callers = callers.map_err(|cause| invalid("tls_ca", authority, &cause))?;
         let callees = Arc::new(AnyName { roots, algorithms: provider.signature_verification_algorithms });
         let build = || {
             let versions = [&rustls::version::TLS13];
@@ -54,10 +54,10 @@ impl Tls {
             server.send_tls13_tickets = 0;
             Ok(Self { client: Arc::new(client), server: Arc::new(server) })
         };
-        build().map_err(|cause: rustls::Error| unfit("tls_key", key, &cause))
+        build().map_err(|cause: rustls::Error| invalid("tls_key", key, &cause))
     }
 
-    /// `callee` is given by the side that dials.
+    /// Starts a session. The caller passes the `callee`'s address, and the callee `None`.
     pub fn start(&self, callee: Option<IpAddr>) -> io::Result<Box<Session>> {
         let state = match callee {
             Some(ip) => ClientConnection::new(Arc::clone(&self.client), ip.into()).map(Into::into),
@@ -67,13 +67,14 @@ impl Tls {
     }
 }
 
+/// Accepts a server's certificate from the job's authority, whatever names it has.
 #[derive(Debug)]
 struct AnyName {
     roots: Arc<RootCertStore>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-type Verdict<T> = std::result::Result<T, rustls::Error>;
+type TlsResult<T> = std::result::Result<T, rustls::Error>;
 
 impl ServerCertVerifier for AnyName {
     fn verify_server_cert(
@@ -83,7 +84,7 @@ impl ServerCertVerifier for AnyName {
         _: &ServerName<'_>,
         _: &[u8],
         now: UnixTime,
-    ) -> Verdict<ServerCertVerified> {
+    ) -> TlsResult<ServerCertVerified> {
         let own = ParsedCertificate::try_from(own)?;
         rustls::client::verify_server_cert_signed_by_trust_anchor(
             &own,
@@ -100,7 +101,7 @@ impl ServerCertVerifier for AnyName {
         _: &[u8],
         _: &CertificateDer<'_>,
         _: &DigitallySignedStruct,
-    ) -> Verdict<HandshakeSignatureValid> {
+    ) -> TlsResult<HandshakeSignatureValid> {
         Err(rustls::Error::General("TLS 1.2 is not offered".into()))
     }
 
@@ -109,7 +110,7 @@ impl ServerCertVerifier for AnyName {
         message: &[u8],
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
-    ) -> Verdict<HandshakeSignatureValid> {
+    ) -> TlsResult<HandshakeSignatureValid> {
         crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
     }
 
@@ -118,7 +119,7 @@ impl ServerCertVerifier for AnyName {
     }
 }
 
-/// The socket as rustls wants it.
+/// Gives a socket the `Read` and `Write` that rustls needs, without raising SIGPIPE.
 struct Raw<'a>(&'a TcpStream);
 
 impl Read for Raw<'_> {
@@ -143,8 +144,10 @@ impl Write for Raw<'_> {
 
 pub(super) struct Session {
     state: rustls::Connection,
-    /// Bytes that have been encrypted, and are not yet reported as written. Nothing would send them between calls.
+    /// How many bytes have been encrypted but not yet reported as written. They are reported only once the kernel has
+    /// them, since nothing would send them between calls.
     unconfirmed: usize,
+    /// Whether rustls holds decrypted bytes that have not been read.
     has_unread: bool,
 }
 
@@ -156,7 +159,7 @@ impl Session {
         Ok(())
     }
 
-    /// Takes in what has arrived, and answers it.
+    /// Reads the records that have arrived, and sends any replies that TLS requires.
     fn fill(&mut self, socket: &TcpStream) -> io::Result<()> {
         if self.state.read_tls(&mut Raw(socket))? == 0 {
             return Err(ErrorKind::UnexpectedEof.into());
@@ -207,7 +210,8 @@ impl Session {
         }
     }
 
-    /// What to watch the socket for. Room to write stands in for bytes that have been taken off it already.
+    /// Whether to poll the socket for reading and for writing. Bytes that rustls has buffered do not make the socket
+    /// readable, so it is then polled for writing, which ends the wait at once.
     pub fn interest(&self, reads: bool, writes: bool) -> (bool, bool) {
         match self.state.is_handshaking() {
             true => (true, self.state.wants_write()),

@@ -1,4 +1,4 @@
-//! A program's own broadcast, standing in for a store with one value. Each rank makes it exactly once.
+//! Adapts a program's own broadcast into a store with one value. Each rank makes the broadcast exactly once.
 
 use std::sync::{Arc, OnceLock};
 
@@ -7,7 +7,7 @@ use crate::types::error::{Result, error};
 
 pub(crate) type Broadcast = dyn Fn(&mut [u8]) -> Result<()> + Send + Sync;
 
-/// The value's length, and then the value.
+/// The size of the broadcast's buffer, which holds one byte for the value's length and then the value.
 const BYTES: usize = 128;
 
 pub(crate) struct BroadcastStore {

@@ -1,4 +1,4 @@
-//! A folder that all ranks can see, with a file for each key.
+//! A store in a folder that all ranks can see, with a file for each key.
 
 use std::fs;
 use std::io::{ErrorKind, Read};
@@ -12,6 +12,7 @@ use crate::types::error::{Result, error};
 
 pub(crate) struct FileStore {
     folder: PathBuf,
+    /// The last key and value that were set. The file is removed on drop if it still holds that value.
     written: Mutex<Option<(String, Vec<u8>)>>,
 }
 
@@ -25,7 +26,7 @@ impl FileStore {
     }
 
     fn failure(&self, cause: std::io::Error) -> crate::types::error::Error {
-        error!(Unavailable, "cannot use the folder {} to meet the other ranks: {cause}", self.folder.display())
+        error!(Unavailable, "cannot use the folder {} for the rendezvous: {cause}", self.folder.display())
     }
 }
 
@@ -39,7 +40,7 @@ impl Store for FileStore {
     fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
         // Opening the folder makes NFS forget that the file was not there a moment ago.
         let (_, mut value) = (fs::read_dir(&self.folder), Vec::new());
-        match files::patiently(|| fs::File::open(self.path(key)))
+        match files::retry_if_busy(|| fs::File::open(self.path(key)))
             .and_then(|file| file.take(MAX_VALUE).read_to_end(&mut value))
         {
             Ok(_) => Ok(Some(value)),

@@ -1,4 +1,7 @@
-//! Where the ranks of a new job find rank 0.
+//! The key-value stores in which the ranks of a new job find rank 0's address.
+//!
+//! [`Store`] is the interface. The built-in store is a [`TcpServer`] on rank 0, and the other files each adapt a
+//! service that the user already has.
 
 mod broadcast;
 mod file;
@@ -19,10 +22,11 @@ pub(crate) use self::torch::TorchStore;
 use crate::platform::sync::lock;
 use crate::types::error::{Error, Result};
 
-/// No value of ours is nearly this long.
+/// The most bytes that are read for a value. anyccl's own values are far shorter.
 const MAX_VALUE: u64 = 4096;
 
-/// A key-value store that all ranks of a job can reach. Implement it to meet through a service that you already have.
+/// A key-value store that all ranks of a job can reach. Implement it to rendezvous through a service that you already
+/// have.
 ///
 /// It is used only while connecting. Rank 0 sets one small value and the others poll for it. A value left by an
 /// earlier job does no harm, but two jobs that connect at the same time need separate stores or key prefixes.
@@ -37,7 +41,7 @@ pub trait Store: Send + Sync {
     fn get(&self, key: &str) -> Result<Option<Vec<u8>>>;
 }
 
-/// For ranks that are threads of one process.
+/// A store in memory. It serves ranks that are threads of one process, and holds the built-in store's values.
 #[derive(Default)]
 pub(crate) struct MemoryStore {
     values: Mutex<HashMap<String, Vec<u8>>>,

@@ -1,4 +1,4 @@
-//! A Redis server. A key is deleted once the job has formed, and expires if its writer has crashed.
+//! A store in a Redis server. A key is deleted once the job has formed, and expires if its writer has crashed.
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -13,9 +13,10 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 
 pub(crate) struct RedisStore {
     connection: Mutex<Connection>,
-    /// Without the password.
+    /// The server's address for messages, without the password.
     address: String,
     lifetime: Duration,
+    /// The last key and value that were set. The key is deleted on drop if it still holds that value.
     written: Mutex<Option<(String, Vec<u8>)>>,
 }
 

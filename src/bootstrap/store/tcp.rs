@@ -18,11 +18,12 @@ use crate::types::error::{OrFail, Result, error};
 /// How long a listener may accept our requests without answering one before it is taken for another program.
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 
-/// For a host at which rank 0 only may be, so that one behind a firewall does not hold up the search.
+/// The time limit for a host on which rank 0 may or may not be, so that one behind a firewall does not hold up the
+/// search.
 const GUESS_WITHIN: Duration = Duration::from_secs(1);
 
 pub(crate) struct TcpServer {
-    served: Arc<Served>,
+    state: Arc<ServerState>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -34,6 +35,7 @@ pub(crate) struct TcpClient {
     search: Mutex<Search>,
 }
 
+/// The state of a client's search for the host that serves the store.
 struct Search {
     /// Since when something at the master's address has taken requests without answering.
     ignored_since: Option<Instant>,
@@ -42,7 +44,7 @@ struct Search {
     answered_at: Option<IpAddr>,
 }
 
-struct Served {
+struct ServerState {
     values: MemoryStore,
     stop: AtomicBool,
     waker: Waker,
@@ -56,43 +58,43 @@ pub(crate) fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
 impl TcpServer {
     pub fn start(listeners: Vec<Listener>) -> Result<Self> {
         let waker = Waker::new().or_fail("start the store")?;
-        let served = Arc::new(Served { values: MemoryStore::default(), stop: AtomicBool::new(false), waker });
-        let shared = Arc::clone(&served);
+        let state = Arc::new(ServerState { values: MemoryStore::default(), stop: AtomicBool::new(false), waker });
+        let shared = Arc::clone(&state);
         let thread =
             process::spawn_quiet("anyccl-store", move || shared.answer(listeners)).or_fail("start the store")?;
-        Ok(Self { served, thread: Some(thread) })
+        Ok(Self { state, thread: Some(thread) })
     }
 }
 
 impl Store for TcpServer {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.served.values.set(key, value)
+        self.state.values.set(key, value)
     }
 
     fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        self.served.values.get(key)
+        self.state.values.get(key)
     }
 }
 
 impl Drop for TcpServer {
     fn drop(&mut self) {
-        self.served.stop.store(true, Ordering::Release);
-        self.served.waker.wake();
+        self.state.stop.store(true, Ordering::Release);
+        self.state.waker.wake();
         drop(self.thread.take().map(JoinHandle::join));
     }
 }
 
-impl Served {
+impl ServerState {
     fn answer(&self, mut listeners: Vec<Listener>) {
         let mut poll = PollSet::default();
         while !self.stop.load(Ordering::Acquire) {
             match listeners.iter_mut().map(Listener::admit::<String>).collect::<io::Result<Vec<_>>>() {
                 Ok(requests) => {
-                    for (key, mut channel) in requests.into_iter().flatten() {
-                        channel.send(&self.values.get(&key).unwrap_or_default());
+                    for (key, mut stream) in requests.into_iter().flatten() {
+                        stream.send(&self.values.get(&key).unwrap_or_default());
                     }
                 }
-                // Out of descriptors. The rendezvous beside us reports that; until then, do not spin.
+                // The process is out of descriptors. The root's own listener reports that; until then, do not spin.
                 Err(_) => thread::sleep(Duration::from_millis(10)),
             }
             poll.clear();
@@ -112,21 +114,21 @@ enum Reply {
 }
 
 fn request(address: SocketAddr, guard: &Guard, key: &str, deadline: Instant) -> io::Result<Reply> {
-    let mut channel = match FramedStream::dial(net::callable(address), guard) {
-        Ok(channel) => channel,
+    let mut stream = match FramedStream::dial(net::callable(address), guard) {
+        Ok(stream) => stream,
         Err(error) if socket::is_exhaustion(&error) => return Err(error),
         Err(_) => return Ok(Reply::NobodyListens),
     };
-    channel.send(&key);
-    // A moment past the deadline, so that the last attempt is a real one.
+    stream.send(&key);
+    // The limit may be a moment past the deadline, so that the last attempt has time to succeed.
     let limit = deadline.clamp(Instant::now() + Duration::from_millis(50), Instant::now() + ANSWER_WITHIN);
-    let connected_at_once = socket::is_connected(channel.stream());
-    Ok(match channel.receive_by(FramedStream::STRANGER_LIMIT, limit) {
+    let connected_at_once = socket::is_connected(stream.stream());
+    Ok(match stream.receive_by(FramedStream::STRANGER_LIMIT, limit) {
         Ok(Some(value)) => Reply::Value(value),
         Err(error) if error.kind() == ErrorKind::PermissionDenied => Reply::Denied(error),
         Err(error) if error.kind() == ErrorKind::InvalidData => Reply::Junk,
         Err(error) if matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof) => Reply::Ignored,
-        _ if connected_at_once || socket::is_connected(channel.stream()) => Reply::Ignored,
+        _ if connected_at_once || socket::is_connected(stream.stream()) => Reply::Ignored,
         _ => Reply::NobodyListens,
     })
 }
@@ -152,13 +154,13 @@ impl TcpClient {
         }
     }
 
-    fn ask_master(&self, key: &str, search: &mut Search) -> Result<Option<Found>> {
+    fn ask_master(&self, key: &str, search: &mut Search) -> Result<Option<RootReply>> {
         let since = search.ignored_since.take().unwrap_or_else(Instant::now);
         // The name may appear only once rank 0 has started.
         for address in resolve(&self.host, self.port).unwrap_or_default() {
             match self.ask(address, key, self.deadline)? {
                 Reply::Value(value) => return Ok(Some((address.ip(), value))),
-                // The store of a job that has just formed also hangs up like this, but only once.
+                // The store of a job that has just formed also hangs up without answering, but only once.
                 Reply::Ignored if since.elapsed() < ANSWER_WITHIN => search.ignored_since = Some(since),
                 Reply::Ignored | Reply::Junk => {
                     return Err(error!(
@@ -172,8 +174,8 @@ impl TcpClient {
         Ok(None)
     }
 
-    /// Stays with a host that answers.
-    fn ask_another(&self, key: &str, search: &mut Search) -> Result<Option<Found>> {
+    /// Asks the next of the other hosts. A host that answers is asked again the next time.
+    fn ask_another(&self, key: &str, search: &mut Search) -> Result<Option<RootReply>> {
         let Some((host, addresses)) = search.others.front_mut() else { return Ok(None) };
         if addresses.is_empty() {
             *addresses = resolve(host, self.port).unwrap_or_default();
@@ -188,8 +190,8 @@ impl TcpClient {
     }
 }
 
-/// Where rank 0 has answered, and with what.
-type Found = (IpAddr, Option<Vec<u8>>);
+/// The address at which rank 0 has answered, and the value that it gave.
+type RootReply = (IpAddr, Option<Vec<u8>>);
 
 impl Store for TcpClient {
     fn set(&self, _: &str, _: &[u8]) -> Result<()> {

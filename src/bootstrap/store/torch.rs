@@ -18,7 +18,7 @@ const VALIDATE: u8 = 0;
 const SET: u8 = 1;
 const GET: u8 = 3;
 const CHECK: u8 = 5;
-const PASSWORD: u32 = 0x3c85_f7ce;
+const VALIDATION_MAGIC: u32 = 0x3c85_f7ce;
 const READY: u8 = 0;
 
 pub(crate) struct TorchStore {
@@ -31,7 +31,7 @@ fn string(bytes: &[u8]) -> Vec<u8> {
 }
 
 impl TorchStore {
-    /// The agent listens before it starts any rank.
+    /// Connects without retrying, since the agent listens before it starts any rank.
     pub fn open(host: &str, port: u16) -> Result<Self> {
         let (place, mut outcome) = (format!("{host} port {port}"), Err(io::ErrorKind::NotFound.into()));
         for address in resolve(host, port)? {
@@ -40,7 +40,7 @@ impl TorchStore {
         }
         let greeted = outcome.and_then(|mut stream| {
             stream.set_nodelay(true).and_then(|()| stream.set_read_timeout(Some(ANSWER_WITHIN)))?;
-            stream.write_all(&[&[VALIDATE][..], &PASSWORD.to_ne_bytes()].concat()).map(|()| stream)
+            stream.write_all(&[&[VALIDATE][..], &VALIDATION_MAGIC.to_ne_bytes()].concat()).map(|()| stream)
         });
         Ok(Self { stream: Mutex::new(greeted.map_err(|cause| Self::failure(&place, &cause))?), place })
     }

@@ -6,7 +6,8 @@ use std::process::{Command, Stdio};
 
 use super::table::Declaration;
 
-/// Pointers are compared without `const`, which vendors use unevenly and which changes no call.
+/// The start of the C++ source. It compares pointers without `const`, which vendors use unevenly and which changes no
+/// call.
 const PRELUDE: &str = "
 #include <cstdarg>
 #include <cstddef>
@@ -23,9 +24,10 @@ template <class T> struct Plain<T*> { using type = plain<T>*; };
 template <class R, class... A> struct Plain<R(A...)> { using type = plain<R>(plain<A>...); };
 ";
 
+/// A C++ source file of static assertions about one vendor's headers.
 pub(crate) struct HeaderCheck {
     source: String,
-    /// Picks this vendor's among a declaration's names.
+    /// The prefixes that pick this vendor's name from the several that a declaration has.
     prefixes: &'static [&'static str],
 }
 
@@ -87,7 +89,7 @@ impl HeaderCheck {
         }
     }
 
-    /// `folders` are below the repository's root.
+    /// Compiles the source. The include `folders` are relative to the repository's root.
     fn compile(&self, folders: &[&str]) -> Result<(), String> {
         let root = Path::new(env!("CARGO_MANIFEST_DIR"));
         let mut compiler = Command::new("g++");
@@ -109,7 +111,8 @@ impl HeaderCheck {
         if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
     }
 
-    /// Also shows that the check can fail, by declaring `known` with a parameter that no function has.
+    /// Panics unless all assertions hold. It also shows that the check can fail, by declaring the function `known` with
+    /// a parameter that no function has.
     pub fn run(mut self, folders: &[&str], known: &'static [&'static str]) {
         self.compile(folders).unwrap_or_else(|errors| panic!("{errors}\n{}", self.source));
         self.functions(&[Declaration { names: known, parameters: &["double"], result: "()" }]);

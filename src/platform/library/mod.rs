@@ -1,8 +1,11 @@
 //! Finds and loads vendors' libraries at run time.
+//!
+//! A [`Wanted`] says where to look for a library, and loads it as a [`Library`]. The macros in [`table`] declare its
+//! functions.
 
 #[cfg(test)]
 pub(crate) mod header_check;
-mod places;
+mod search_path;
 pub(crate) mod table;
 
 use std::collections::BTreeMap;
@@ -15,24 +18,27 @@ use crate::types::error::{Result, error};
 /// The files or folders that the user has named, by the name of the setting.
 pub(crate) type LibraryPaths = BTreeMap<&'static str, PathBuf>;
 
-/// A library, and where it tends to be.
+/// Describes a vendor's library and the places where it is usually installed.
 pub(crate) struct Wanted {
+    /// The library's name in messages.
     pub title: &'static str,
     /// The setting that gives its file or folder.
     pub setting: &'static str,
-    /// For all systems, best first.
+    /// The names of its file on all operating systems, best first.
     pub files: &'static [&'static str],
-    /// Below `site-packages`.
+    /// The folders below `site-packages` in which pip installs it.
     pub pip_folders: &'static [&'static str],
-    /// The variables that name the vendor's folder, and its usual place.
+    /// The variables that may name the vendor's installation folder, and that folder's usual path.
     pub homes: (&'static [&'static str], &'static str),
+    /// How to get the library, for the error that says it is missing.
     pub remedy: &'static str,
 }
 
+/// A loaded library.
 pub(crate) struct Library {
     handle: Handle,
     pub path: PathBuf,
-    /// Whether the program had it before we asked.
+    /// Whether the process had loaded the library before anyccl looked for it.
     pub was_loaded: bool,
 }
 
@@ -42,7 +48,8 @@ impl Library {
         Some(Self { handle: Handle::open(&path).ok()?, path, was_loaded: true })
     }
 
-    /// Loads the libraries in the same folder whose names start so, for a library that would not look there itself.
+    /// Loads the libraries in the same folder whose names start with `prefix`, for a library that needs them but would
+    /// not look there itself.
     pub fn load_neighbours(&self, prefix: &str) {
         let entries = self.path.parent().and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
         entries
@@ -74,26 +81,27 @@ impl Wanted {
         self.own_files().map(|file| folder.join(file)).collect()
     }
 
-    /// Tries the setting; or else a copy that is loaded already; or else pip, conda, the vendor's folders and the
-    /// system's path. `accept` says why a copy will not do. Nothing else is tried after either of the first two,
-    /// since one is the user's word and two copies in a process may clash.
+    /// Loads the library from the path that `paths` has for its setting; or else uses a copy that is loaded already; or
+    /// else searches pip, conda, the vendor's folders and the system's path. `accept` gets each copy that loads, and
+    /// returns its functions or why it will not do. There is no search after either of the first two: a path is the
+    /// user's explicit choice, and two copies in one process may clash.
     pub fn load<T>(
         &self,
-        settings: &LibraryPaths,
+        paths: &LibraryPaths,
         accept: impl Fn(&Library) -> std::result::Result<T, String>,
     ) -> Result<(Library, T)> {
         let before = dynamic::loaded();
-        let candidates = match (settings.get(self.setting), before.iter().find(|path| self.matches(path))) {
+        let candidates = match (paths.get(self.setting), before.iter().find(|path| self.matches(path))) {
             (Some(folder), _) if folder.is_dir() => self.files_in(folder),
             (Some(path), _) | (None, Some(path)) => vec![path.clone()],
-            (None, None) => places::folders(self).iter().flat_map(|folder| self.files_in(folder)).collect(),
+            (None, None) => search_path::folders(self).iter().flat_map(|folder| self.files_in(folder)).collect(),
         };
         let (mut rejected, mut searched) = (Vec::new(), Vec::<String>::new());
         for candidate in candidates {
             let folder = candidate.parent().filter(|folder| !folder.as_os_str().is_empty());
             match Handle::open(&candidate) {
                 Ok(handle) => {
-                    // The system's path gives no folder, but the loader knows it now.
+                    // A file from the system's path has no folder yet, so ask the loader where it was found.
                     let opened =
                         || dynamic::loaded().into_iter().rfind(|path| path.file_name() == candidate.file_name());
                     let path = folder.map_or_else(opened, |_| None).unwrap_or(candidate);
@@ -110,9 +118,7 @@ impl Wanted {
                 Err(reason) if folder.is_none() && !reason.starts_with(&*candidate.to_string_lossy()) => {
                     rejected.push(reason)
                 }
-                Err(_) if settings.get(self.setting) == Some(&candidate) => {
-                    searched.push(candidate.display().to_string())
-                }
+                Err(_) if paths.get(self.setting) == Some(&candidate) => searched.push(candidate.display().to_string()),
                 Err(_) => searched
                     .push(folder.map_or("the system's library path".into(), |folder| folder.display().to_string())),
             }
@@ -127,9 +133,11 @@ impl Wanted {
     }
 }
 
+/// Copies a vendor's C string, trimmed. Null gives an empty string.
+///
 /// # Safety
 /// `text` must be null or a C string.
 pub(crate) unsafe fn text(text: *const c_char) -> String {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that a pointer that is not null is a C string.
     if text.is_null() { String::new() } else { unsafe { CStr::from_ptr(text) }.to_string_lossy().trim().into() }
 }

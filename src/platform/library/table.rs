@@ -1,4 +1,4 @@
-//! Tables of a vendor's C functions.
+//! Macros that declare a vendor's C functions, handles and enums.
 
 /// A C function as this crate declares it, for the test that compares it with the vendor's header.
 #[cfg(test)]
@@ -65,9 +65,10 @@ macro_rules! handles {
         #[repr(transparent)]
         pub(crate) struct $name(pub *mut std::ffi::c_void);
 
-        // SAFETY: a handle is only a name. Whatever owns one keeps to its library's rules about threads.
+        // SAFETY: the pointer is never dereferenced here. Whatever owns a handle keeps to its library's rules about
+        // threads.
         unsafe impl Send for $name {}
-        // SAFETY: as above.
+        // SAFETY: sharing a handle only lets other threads copy the pointer.
         unsafe impl Sync for $name {}
 
         impl Default for $name {

@@ -1,5 +1,7 @@
-//! Everything that differs between operating systems. Each of `unix` and `windows` has the same modules, with the same
-//! items.
+//! Everything that differs between operating systems: files, sockets, polling, processes and shared memory.
+//!
+//! `unix` and `windows` have the same modules with the same items, and one of them is compiled as `system`. The other
+//! files here build on it.
 
 #[cfg(not(any(target_os = "linux", target_os = "macos", windows)))]
 compile_error!("anyccl runs on Linux, Windows and macOS");

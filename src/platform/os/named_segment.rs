@@ -1,10 +1,11 @@
-//! Where segments have names, a process opens one by itself, and there is nothing to post.
+//! The passing of segments on systems where they have names. A process opens a segment by its name, so no descriptor is
+//! sent.
 
 use std::io;
 
 pub(crate) use super::system::segment::Segment;
 
-/// The steps, as an error names them.
+/// What was being attempted, for error messages.
 pub(crate) const CREATE: &str = "create shared memory";
 pub(crate) const PASS: &str = "open another rank's shared memory";
 
@@ -14,6 +15,7 @@ impl Segment {
     }
 }
 
+/// Stands in for the socket over which Linux passes a segment's descriptor.
 pub(crate) struct DescriptorSocket;
 
 impl DescriptorSocket {
@@ -21,7 +23,7 @@ impl DescriptorSocket {
         Ok(Self)
     }
 
-    /// The segment's maker must still hold it.
+    /// Opens the segment by its name. The process that created it must still hold it.
     pub fn collect(&self, _password: u128, segment_name: u128) -> io::Result<Segment> {
         Segment::open(segment_name)
     }

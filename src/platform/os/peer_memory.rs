@@ -20,7 +20,7 @@ pub(crate) fn read(pid: u32, address: u64, into: &mut [u8]) -> io::Result<()> {
     Ok(())
 }
 
-/// Elsewhere this is a debugger's call, which macOS forbids and Windows' virus scanners object to.
+/// Always fails. Outside Linux this needs a debugger's call, which macOS forbids and Windows' virus scanners object to.
 #[cfg(not(target_os = "linux"))]
 pub(crate) fn read(_: u32, _: u64, _: &mut [u8]) -> io::Result<()> {
     Err(io::Error::new(io::ErrorKind::Unsupported, "only Linux has that"))

@@ -34,7 +34,8 @@ impl PollSet {
     }
 }
 
-/// Rounded up, since a wait that ended early would be tried again with no time at all.
+/// Converts a limit to milliseconds. It rounds up, since a wait that ended early would be repeated with a limit of
+/// zero.
 #[cfg(not(target_os = "linux"))]
 pub(super) fn milliseconds(limit: Duration) -> i32 {
     limit.as_nanos().div_ceil(1_000_000).min(i32::MAX as u128) as i32
@@ -65,7 +66,7 @@ impl Waker {
 
 #[cfg(not(target_os = "linux"))]
 impl Waker {
-    /// A socket that is connected to itself, and so hears nobody else.
+    /// Opens a UDP socket that is connected to itself, and so receives from nobody else.
     pub fn new() -> io::Result<Self> {
         let socket = std::net::UdpSocket::bind((std::net::Ipv4Addr::LOCALHOST, 0))?;
         socket.connect(socket.local_addr()?)?;
@@ -73,7 +74,7 @@ impl Waker {
     }
 
     pub fn wake(&self) {
-        // It is lost only when the queue is full, and then the thread wakes anyway.
+        // The datagram is lost only when the queue is full, and then the thread wakes anyway.
         let _ = self.0.send(&[0]);
     }
 

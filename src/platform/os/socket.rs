@@ -1,4 +1,4 @@
-//! Non-blocking TCP sockets, which report their troubles as Linux's do.
+//! Non-blocking TCP sockets, which report errors on every system as they do on Linux.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -6,16 +6,16 @@ use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
 
-use super::fork::Private;
+use super::fork::TrackedSocket;
 pub(crate) use super::system::socket::{is_delivered, is_exhaustion, was_closed_by_owner};
 use super::system::{poll, socket as system};
 
-/// The most to give to one read or write. macOS refuses 2 GiB, and Windows would hold on to all of it.
+/// The most bytes to pass to one read or write. macOS refuses 2 GiB, and Windows would buffer all of it.
 #[cfg(feature = "tcp")]
 pub(crate) const LONGEST_PIECE: usize = 16 << 20;
 
-pub(crate) type Stream = Private<TcpStream>;
-pub(crate) type ListeningSocket = Private<TcpListener>;
+pub(crate) type ConnectedSocket = TrackedSocket<TcpStream>;
+pub(crate) type ListeningSocket = TrackedSocket<TcpListener>;
 
 pub(crate) fn listen(address: SocketAddr) -> io::Result<ListeningSocket> {
     let listening = ListeningSocket::open(|| system::create(address).map(Into::into))?;
@@ -24,14 +24,14 @@ pub(crate) fn listen(address: SocketAddr) -> io::Result<ListeningSocket> {
     Ok(listening)
 }
 
-pub(crate) fn accept(listening: &ListeningSocket) -> io::Result<Stream> {
-    Private::open(|| SockRef::from(&**listening).accept().map(|(stream, _)| stream.into()))
+pub(crate) fn accept(listening: &ListeningSocket) -> io::Result<ConnectedSocket> {
+    TrackedSocket::open(|| SockRef::from(&**listening).accept().map(|(stream, _)| stream.into()))
 }
 
-/// Starts to connect. Until that is done, reads and writes would block; if it fails, they give the reason.
-/// It applies [`watch`] first, since Windows would refuse that while it is connecting.
-pub(crate) fn dial(address: SocketAddr, watched: Option<Watch>) -> io::Result<Stream> {
-    let stream = Stream::open(|| system::create(address).map(Into::into))?;
+/// Starts to connect. Until that is done, reads and writes would block; if it fails, they give the reason. Keepalive is
+/// set first, since Windows refuses to set it on a socket that is connecting.
+pub(crate) fn dial(address: SocketAddr, watched: Option<Watch>) -> io::Result<ConnectedSocket> {
+    let stream = ConnectedSocket::open(|| system::create(address).map(Into::into))?;
     stream.set_nodelay(true)?;
     let _ = watched.map(|how| watch(&stream, how));
     system::start_connecting(&stream, address)?;
@@ -42,24 +42,25 @@ pub(crate) fn dial(address: SocketAddr, watched: Option<Watch>) -> io::Result<St
     Ok(stream)
 }
 
-/// Having a peer's address is not enough, since Windows tells that from the start.
+/// Whether the connection is established. This polls, since Windows gives a peer's address while still connecting.
 pub(crate) fn is_connected(stream: &TcpStream) -> bool {
     let mut entries = [poll::entry(stream, false, true)];
     poll::wait(&mut entries, Some(Duration::ZERO));
     entries[0].revents == entries[0].events
 }
 
-/// When the kernel gives a connection up for a host's silence. A stopped or busy process still answers, through its kernel.
+/// The TCP keepalive policy, which says when the kernel drops a connection to a silent host. A stopped or busy process
+/// is not silent, since its kernel still answers.
 #[derive(Clone, Copy)]
 pub(crate) enum Watch {
-    /// After about this long.
+    /// Drops the connection after about this long.
     Control(Duration),
-    /// Not before this long, and never for a receiver that leaves its window shut.
+    /// Keeps the connection for at least this long, and never drops it because the receiver's window is full.
     Data(Duration),
 }
 
 pub(crate) fn watch(stream: &TcpStream, watch: Watch) -> io::Result<()> {
-    /// Linux takes no more.
+    /// The longest keepalive interval that Linux accepts.
     const LONGEST_INTERVAL: Duration = Duration::from_secs(32767);
     /// An idle data link is probed at least this often, so that no firewall forgets it.
     const DATA_IDLE: Duration = Duration::from_secs(15);
@@ -79,7 +80,7 @@ pub(crate) fn watch(stream: &TcpStream, watch: Watch) -> io::Result<()> {
     }
 }
 
-/// Whether closing the socket, also by the death of this process, resets the connection instead of sending a FIN.
+/// Sets whether closing the socket, also by the death of this process, resets the connection instead of sending a FIN.
 pub(crate) fn reset_on_close(stream: &TcpStream, resets: bool) {
     let _ = SockRef::from(stream).set_linger(resets.then_some(Duration::ZERO));
 }
@@ -103,8 +104,9 @@ pub(crate) fn receive(mut stream: &TcpStream, pieces: &mut [IoSliceMut<'_>]) -> 
     .map_err(|error| explain(stream, error))
 }
 
-/// Other systems say "not connected" both while they are connecting and after that has failed. A write that follows a
-/// refusal may also look like a reset, and only a refusal confirms a death.
+/// Turns an error into the one that Linux would give. Other systems say "not connected" both while connecting and after
+/// that has failed. A write after a refused connection may also look like a reset, and the difference matters because
+/// only a refusal confirms that a rank is dead.
 #[inline]
 fn explain(stream: &TcpStream, error: io::Error) -> io::Error {
     if cfg!(target_os = "linux") {
@@ -115,11 +117,12 @@ fn explain(stream: &TcpStream, error: io::Error) -> io::Error {
         ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => stream.take_error().ok().flatten().unwrap_or(error),
         _ => error,
     };
-    // Windows' word for a write that was answered with a reset.
+    // Windows reports a write that was answered with a reset as an abort.
     if error.kind() == ErrorKind::ConnectionAborted { ErrorKind::ConnectionReset.into() } else { error }
 }
 
-/// Loopback has no congestion to control, and an algorithm that paces its packets, such as BBR, only slows it down.
+/// Chooses plain congestion control for loopback, where an algorithm that paces its packets, such as BBR, only slows
+/// the data down.
 #[cfg(feature = "tcp")]
 pub(crate) fn tune_for_data(stream: &TcpStream) {
     if stream.peer_addr().is_ok_and(|address| address.ip().is_loopback()) {

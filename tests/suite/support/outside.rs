@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex, Once, Weak};
 
 use anyccl::{Backend, Call, Communicator, Config, DType, Error, ErrorKind, Fallback, Group, Result, Transfer, Waiter};
 
-/// By sender, receiver and key.
+/// The messages in flight, with a queue for each sender, receiver and key.
 type Queues = Mutex<HashMap<(usize, usize, u64), VecDeque<(DType, Vec<u8>)>>>;
 
+/// Every rank puts its queues here, and all ranks of a group then use those of their rank 0.
 static JOBS: Mutex<Vec<Weak<Queues>>> = Mutex::new(Vec::new());
 
 pub fn register() {

@@ -1,4 +1,5 @@
-//! These variables are not the process's own, so its ancestors tell nothing of which launcher is the inner one.
+//! Tests of launchers' variables. They are not in the process's real environment, so its ancestors do not show which
+//! launcher is the inner one.
 
 use rstest::rstest;
 

@@ -1,3 +1,5 @@
+//! Tests of the sources of settings, their precedence and their errors.
+
 use rstest::rstest;
 
 use strum::VariantArray;

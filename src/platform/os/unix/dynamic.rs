@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 
-/// What the name of a library's file has in it.
+/// The extension of a library's file, which a version may follow.
 pub(crate) const SUFFIX: &str = ".so";
-/// Where a vendor's or conda's folder has its libraries.
+/// The subfolders in which a vendor's or conda's installation keeps its libraries.
 pub(crate) const FOLDERS: &[&str] = &["lib64", "lib"];
-/// The variable with further folders, if the system's own search does not take them in.
+/// A variable that lists further folders, if the system's own search does not use it.
 pub(crate) const SEARCH_PATH: Option<&str> = None;
 pub(crate) const PYTHON: &str = "python3";
 
@@ -18,7 +18,7 @@ pub(crate) const PYTHON: &str = "python3";
 pub(crate) struct Handle(&'static Library);
 
 impl Handle {
-    /// A name with no folder is looked for on the system's path.
+    /// Loads a library. A name with no folder is looked for on the system's path.
     pub fn open(path: &Path) -> Result<Self, String> {
         // SAFETY: loading runs the library's initialisers, which is what configuring or installing it asks for.
         match unsafe { Library::open(Some(path), RTLD_LAZY | RTLD_LOCAL) } {
@@ -27,7 +27,7 @@ impl Handle {
         }
     }
 
-    /// Looks in the library and in those that it depends on.
+    /// Finds a symbol in the library or in one that it depends on.
     pub fn symbol(self, name: &str) -> Option<*mut c_void> {
         // SAFETY: the address is only returned, not used as any type.
         unsafe { self.0.get::<*mut c_void>(name) }

@@ -1,3 +1,5 @@
+//! Private files and the user's standard folders on Unix.
+
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
@@ -18,7 +20,7 @@ pub(crate) fn check_private(file: &fs::Metadata) -> io::Result<()> {
     }
 }
 
-/// Its parent has to be there.
+/// Creates a folder that only this user can use. Its parent has to exist.
 pub(crate) fn create_private_folder(path: &Path) -> io::Result<()> {
     // Under `sudo`, the home may be that of a user who could then never use the folder.
     let parent = fs::metadata(path.parent().unwrap_or(path))?;
@@ -28,9 +30,10 @@ pub(crate) fn create_private_folder(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
-/// The same for all of this user's processes on this host. Launchers may give each rank a `TMPDIR` of its own.
+/// A private folder that is the same for all of this user's processes on this host. It ignores `TMPDIR`, since
+/// launchers may give each rank its own.
 pub(crate) fn private_folder() -> io::Result<PathBuf> {
-    // A container with a read-only root can still write to the second.
+    // A container with a read-only root can still write to `/dev/shm`.
     private_folder_in("/tmp").or_else(|cause| private_folder_in("/dev/shm").or(Err(cause)))
 }
 
@@ -52,12 +55,12 @@ pub(crate) fn cache_folder(variable: impl Fn(&str) -> Option<String>) -> Option<
     variable("XDG_CACHE_HOME").or_else(|| variable("HOME").map(|home| home + "/.cache")).map(PathBuf::from)
 }
 
-/// For what follows `file://`, if that is absolute.
+/// The path that follows `file://` in a URL, or `None` if it is not absolute.
 pub(crate) fn path_of_url(rest: &str) -> Option<PathBuf> {
     rest.starts_with('/').then(|| rest.into())
 }
 
-/// No other process's use of a file is ever in the way.
-pub(crate) fn patiently<T>(attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
+/// Runs `attempt` once. On Unix, another process's use of a file never makes it fail.
+pub(crate) fn retry_if_busy<T>(attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
     attempt()
 }

@@ -1,4 +1,5 @@
-//! A forked child has our memory and descriptors, but none of our threads, and is no rank of the job.
+//! Keeps a forked child from disturbing the job. The child has this process's memory and descriptors, but none of its
+//! threads, and is not a rank.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -12,7 +13,8 @@ use std::sync::{Mutex, MutexGuard, Once};
 use crate::platform::sync::lock;
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
-/// Held while a socket is opened or closed, and across a fork, so that the child's list is exact.
+/// The open sockets. The lock is held while one is opened or closed, and across a fork, so that the child's list is
+/// exact.
 static SOCKETS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
 thread_local! {
@@ -30,7 +32,7 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Ordering::Relaxed);
     if let Some(mut sockets) = HELD.take().map(ManuallyDrop::into_inner) {
-        // Not freed, since the allocator may not be ready in the child yet.
+        // The set is leaked, since the allocator may not be usable in the child yet.
         for &socket in ManuallyDrop::new(std::mem::take(&mut *sockets)).iter() {
             // SAFETY: the descriptor is one of ours, and its owner neither uses nor closes it in this process.
             unsafe { libc::close(socket) };
@@ -38,7 +40,7 @@ extern "C" fn in_child() {
     }
 }
 
-/// The process that made something.
+/// Identifies the process that created a value, so that a forked child can tell that it only inherited the value.
 #[derive(Clone, Copy)]
 pub(crate) struct Birth(u32);
 
@@ -50,7 +52,7 @@ impl Birth {
         Self(FORKS.load(Ordering::Relaxed))
     }
 
-    /// False in a forked child.
+    /// Whether this is still the same process, and not a forked child of it.
     #[inline]
     pub fn is_here(self) -> bool {
         self.0 == FORKS.load(Ordering::Relaxed)
@@ -88,20 +90,20 @@ impl<T> DerefMut for NotInherited<T> {
 impl<T> Drop for NotInherited<T> {
     fn drop(&mut self) {
         if self.birth.is_here() {
-            // SAFETY: this is its last use.
+            // SAFETY: the field is dropped only here, and is not used afterwards.
             unsafe { ManuallyDrop::drop(&mut self.value) };
         }
     }
 }
 
 /// A socket that is closed in a forked child. Otherwise the child would hide its parent's death from the peers.
-pub(crate) struct Private<S: AsFd> {
+pub(crate) struct TrackedSocket<S: AsFd> {
     socket: ManuallyDrop<S>,
     birth: Birth,
 }
 
-impl<S: AsFd> Private<S> {
-    /// `open` must not block.
+impl<S: AsFd> TrackedSocket<S> {
+    /// Opens a socket and lists it. `open` must not block, since a fork waits for it.
     pub fn open(open: impl FnOnce() -> io::Result<S>) -> io::Result<Self> {
         let (birth, mut sockets) = (Birth::here(), lock(&SOCKETS));
         let socket = open()?;
@@ -110,7 +112,7 @@ impl<S: AsFd> Private<S> {
     }
 }
 
-impl<S: AsFd> Deref for Private<S> {
+impl<S: AsFd> Deref for TrackedSocket<S> {
     type Target = S;
 
     #[inline]
@@ -119,12 +121,12 @@ impl<S: AsFd> Deref for Private<S> {
     }
 }
 
-impl<S: AsFd> Drop for Private<S> {
+impl<S: AsFd> Drop for TrackedSocket<S> {
     fn drop(&mut self) {
         if self.birth.is_here() {
             let mut sockets = lock(&SOCKETS);
             sockets.remove(&self.socket.as_fd().as_raw_fd());
-            // SAFETY: this is its last use.
+            // SAFETY: the field is dropped only here, and is not used afterwards.
             unsafe { ManuallyDrop::drop(&mut self.socket) };
         }
     }

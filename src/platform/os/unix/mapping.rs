@@ -1,3 +1,5 @@
+//! Maps shared memory on Unix.
+
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -6,15 +8,16 @@ use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 
 use super::kernel::inheritance::Inheritance;
 
-/// A view of a segment, which starts on a page.
+/// A segment of shared memory as it is mapped in this process. It starts on a page boundary.
 pub(crate) struct Mapping {
-    // First, so that a child is no longer given the range once it is unmapped.
+    // This is dropped first, so that a child never inherits a range that has been unmapped.
     _inheritance: Inheritance,
     memory: MmapRaw,
 }
 
 impl Mapping {
-    /// A forked child can use the whole pages in `inherited`, and keeps what it writes there to itself.
+    /// Maps `bytes` of `file`. A forked child can use the whole pages in `inherited`, and keeps what it writes there to
+    /// itself.
     pub(super) fn new(file: &OwnedFd, bytes: usize, inherited: Range<usize>) -> io::Result<Self> {
         // Touching memory past the end would be a bus error.
         if (rustix::fs::fstat(file)?.st_size as u64) < bytes as u64 || inherited.end > bytes {
@@ -54,7 +57,7 @@ impl Mapping {
         let advice = UncheckedAdvice::Remove;
         #[cfg(target_os = "macos")]
         let advice = UncheckedAdvice::Free;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that the range is inside the mapping and that its content is not needed.
         let _ = unsafe { self.memory.unchecked_advise_range(advice, range.start, range.len()) };
     }
 }

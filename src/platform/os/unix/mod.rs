@@ -1,3 +1,7 @@
+//! The system calls that Linux and macOS share.
+//!
+//! What differs between the two is in `linux` and `macos`, one of which is compiled as `kernel`.
+
 #[cfg(loads_libraries)]
 pub(crate) mod dynamic;
 pub(super) mod files;

@@ -1,3 +1,5 @@
+//! Waits for sockets with `poll`, or on Linux with `ppoll`, whose limit is finer than a millisecond.
+
 pub(crate) use std::os::fd::AsRawFd as Source;
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! The process that the library is a guest in.
+//! Threads, exit hooks, and what can be learnt about the processes that launched this one.
 
 use std::mem::MaybeUninit;
 use std::thread::{Builder, JoinHandle};
@@ -11,7 +11,7 @@ pub(crate) fn spawn_quiet<T: Send + 'static>(
 ) -> io::Result<JoinHandle<T>> {
     check_room_for_thread(0)?;
     with_signals_blocked(|| Builder::new().name(name.into()).spawn(body)).map_err(|cause| match cause.kind() {
-        // The system's own words for this suggest that trying again would help.
+        // The system's own message for this wrongly suggests that trying again would help.
         io::ErrorKind::WouldBlock => io::Error::other("out of threads or memory; raise `ulimit -u` or `ulimit -v`"),
         _ => cause,
     })
@@ -31,7 +31,8 @@ pub(crate) fn check_room_for_thread(extra: usize) -> io::Result<()> {
     if is_granted { Ok(()) } else { Err(shortage()) }
 }
 
-/// Threads that `start` makes inherit the mask, so there is no moment at which they could take a signal.
+/// Runs `start` with all signals blocked. Threads that it spawns inherit the mask, so there is no moment at which they
+/// could take a signal.
 pub(crate) fn with_signals_blocked<T>(start: impl FnOnce() -> T) -> T {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: `sigfillset` initialises `all`, and `pthread_sigmask` initialises `before`.
@@ -51,14 +52,14 @@ pub(crate) fn at_exit(hook: extern "C" fn()) {
     unsafe { libc::atexit(hook) };
 }
 
-/// The same for the ranks that one `mpiexec` has started on this host. It made the socket that they talk to it over,
-/// which a wrapper script passes on.
+/// The process id of the launcher, which is the same for the ranks that one `mpiexec` has started on this host. It is
+/// read from the PMI socket if there is one, since a wrapper script passes that on, and is otherwise the parent's.
 pub(crate) fn launcher_id() -> u32 {
     let descriptor = std::env::var("PMI_FD").ok().and_then(|text| text.parse().ok()).filter(|&number| number >= 0);
     descriptor.and_then(super::kernel::process_behind).unwrap_or_else(std::os::unix::process::parent_id)
 }
 
-/// Where `mpiexec` itself listens, which it tells its proxy on each host. No two jobs have the same.
+/// The address on which `mpiexec` listens, from the arguments of its proxy on this host. No two jobs have the same.
 pub(crate) fn launcher_address() -> Option<String> {
     super::kernel::arguments_of(launcher_id())?.into_iter().skip_while(|word| word != "--control-port").nth(1)
 }

@@ -1,3 +1,5 @@
+//! The socket options and error codes of Linux and macOS.
+
 use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::AsRawFd;
@@ -26,6 +28,7 @@ pub(crate) fn start_connecting(stream: &TcpStream, address: SocketAddr) -> io::R
     }
 }
 
+/// Makes the kernel drop the connection once data has gone unacknowledged for `limit`.
 #[cfg(target_os = "linux")]
 pub(crate) fn limit_resending(stream: &TcpStream, limit: Duration) -> io::Result<()> {
     SockRef::from(stream).set_tcp_user_timeout(Some(limit))
@@ -35,7 +38,7 @@ pub(crate) fn limit_resending(stream: &TcpStream, limit: Duration) -> io::Result
 pub(crate) fn limit_resending(stream: &TcpStream, limit: Duration) -> io::Result<()> {
     const TCP_RXT_CONNDROPTIME: i32 = 0x80;
     let (socket, seconds) = (stream.as_raw_fd(), limit.as_secs() as i32);
-    // SAFETY: it reads the one number.
+    // SAFETY: the call reads four bytes, which is the size of `seconds`.
     match unsafe { libc::setsockopt(socket, libc::IPPROTO_TCP, TCP_RXT_CONNDROPTIME, (&raw const seconds).cast(), 4) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
@@ -47,7 +50,8 @@ pub(crate) fn is_exhaustion(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS))
 }
 
-/// The kernel goes on for many minutes by itself. Linux's own setting would also end a link whose receiver is only busy.
+/// Does nothing, since the kernel retransmits for many minutes by default. Setting `TCP_USER_TIMEOUT` would also end a
+/// connection whose receiver is only busy.
 pub(crate) fn keep_resending(_: &TcpStream, _: Duration) -> io::Result<()> {
     Ok(())
 }
@@ -62,10 +66,10 @@ pub(crate) fn was_closed_by_owner(stream: &TcpStream, cause: &io::Error) -> bool
 /// Whether the other side's kernel has all that was written, or the connection is over. `None` if the system cannot tell.
 pub(crate) fn is_delivered(stream: &TcpStream, is_shut_down: bool) -> Option<bool> {
     let mut bytes: libc::c_int = 0;
-    // SAFETY: it writes the one number.
+    // SAFETY: the call writes one `int`, to `bytes`.
     #[cfg(target_os = "linux")]
     let outcome = unsafe { libc::ioctl(stream.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
-    // SAFETY: as above.
+    // SAFETY: the call writes at most four bytes, which is the size of `bytes`.
     #[cfg(target_os = "macos")]
     let outcome = unsafe {
         libc::getsockopt(stream.as_raw_fd(), libc::SOL_SOCKET, libc::SO_NWRITE, (&raw mut bytes).cast(), &mut 4)

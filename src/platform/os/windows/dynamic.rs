@@ -9,11 +9,11 @@ use windows_sys::Win32::System::LibraryLoader::GetModuleFileNameW;
 use windows_sys::Win32::System::ProcessStatus::K32EnumProcessModules;
 use windows_sys::Win32::System::Threading::GetCurrentProcess;
 
-/// What the name of a library's file has in it.
+/// The extension of a library's file, which a version may follow.
 pub(crate) const SUFFIX: &str = ".dll";
-/// Where a vendor's or conda's folder has its libraries.
+/// The subfolders in which a vendor's or conda's installation keeps its libraries.
 pub(crate) const FOLDERS: &[&str] = &["bin", r"bin\x64", r"Library\bin"];
-/// The variable with further folders, if the system's own search does not take them in.
+/// A variable that lists further folders, if the system's own search does not use it.
 pub(crate) const SEARCH_PATH: Option<&str> = Some("PATH");
 pub(crate) const PYTHON: &str = "python.exe";
 
@@ -21,10 +21,11 @@ pub(crate) const PYTHON: &str = "python.exe";
 pub(crate) struct Handle(&'static Library);
 
 impl Handle {
-    /// A name with no folder is looked for beside the program and in the system's folder, but not in the current one.
+    /// Loads a library. A name with no folder is looked for beside the program and in the system's folder, but not in
+    /// the current one.
     pub fn open(path: &Path) -> Result<Self, String> {
         let (file, flags) = match path.parent().is_some_and(|folder| !folder.as_os_str().is_empty()) {
-            // Its dependencies may be beside it.
+            // This flag makes the loader look for the library's dependencies beside it.
             true => (path::absolute(path).map_err(|cause| cause.to_string())?, LOAD_WITH_ALTERED_SEARCH_PATH),
             false => (path.to_owned(), LOAD_LIBRARY_SEARCH_DEFAULT_DIRS),
         };
@@ -44,12 +45,12 @@ impl Handle {
 /// The files of all libraries in the process.
 pub(crate) fn loaded() -> Vec<PathBuf> {
     let (mut modules, mut bytes, mut name) = (vec![std::ptr::null_mut(); 4096], 0, vec![0; 1 << 15]);
-    // SAFETY: it writes at most as many bytes as it is told that there are.
+    // SAFETY: the call writes at most the given number of bytes, which is the size of `modules`.
     unsafe {
         K32EnumProcessModules(GetCurrentProcess(), modules.as_mut_ptr(), size_of_val(&*modules) as u32, &mut bytes)
     };
     let file_of = |module| {
-        // SAFETY: as above, in characters. For a module that has been unloaded meanwhile, it writes none.
+        // SAFETY: the call writes at most `name.len()` characters, and none for a module that has been unloaded.
         let length = unsafe { GetModuleFileNameW(module, name.as_mut_ptr(), name.len() as u32) };
         OsString::from_wide(&name[..length as usize]).into()
     };

@@ -1,3 +1,5 @@
+//! Private files and the user's standard folders on Windows.
+
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -7,22 +9,22 @@ use windows_sys::Win32::Foundation::{ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATIO
 
 pub(crate) const HOME_VARIABLE: &str = "USERPROFILE";
 
-/// It is as private as its folder, whose access list it inherits.
+/// Creates a file that is as private as its folder, whose access list it inherits.
 pub(crate) fn create_private(path: &Path) -> io::Result<File> {
     File::create_new(path)
 }
 
-/// A user's profile is closed to other users, and so is what it holds.
+/// Checks only that this is a file. A user's profile is closed to other users, and so is everything in it.
 pub(crate) fn check_private(file: &fs::Metadata) -> io::Result<()> {
     if file.is_file() { Ok(()) } else { Err(io::Error::other("it is not a file")) }
 }
 
-/// Its parent has to be there.
+/// Creates a folder that only this user can use. Its parent has to exist.
 pub(crate) fn create_private_folder(path: &Path) -> io::Result<()> {
     fs::metadata(path.parent().unwrap_or(path)).and_then(|_| fs::create_dir_all(path))
 }
 
-/// The same for all of this user's processes on this host.
+/// A private folder that is the same for all of this user's processes on this host.
 pub(crate) fn private_folder() -> io::Result<PathBuf> {
     let folder = cache_folder(|name| std::env::var(name).ok()).ok_or(io::Error::other("LOCALAPPDATA is not set"))?;
     let path = folder.join(r"anyccl\jobs");
@@ -33,7 +35,8 @@ pub(crate) fn cache_folder(variable: impl Fn(&str) -> Option<String>) -> Option<
     variable("LOCALAPPDATA").map(PathBuf::from)
 }
 
-/// For what follows `file://`, if that is absolute: `/C:/jobs`, `C:\jobs`, or `//server/share` after any slashes.
+/// The path that follows `file://` in a URL, or `None` if it is not absolute. It may be `/C:/jobs`, `C:\jobs`, or
+/// `//server/share` after any slashes.
 pub(crate) fn path_of_url(rest: &str) -> Option<PathBuf> {
     let bare = rest.trim_start_matches('/');
     let path =
@@ -41,8 +44,9 @@ pub(crate) fn path_of_url(rest: &str) -> Option<PathBuf> {
     path.is_absolute().then_some(path)
 }
 
-/// Tries for up to a second, since a file cannot be replaced while it is read, nor opened while it is replaced.
-pub(crate) fn patiently<T>(attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
+/// Retries `attempt` for up to a second, since a file cannot be replaced while it is read, nor opened while it is
+/// replaced.
+pub(crate) fn retry_if_busy<T>(attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
     let is_busy = |code| matches!(code as u32, ERROR_ACCESS_DENIED | ERROR_SHARING_VIOLATION);
     for _ in 0..50 {
         match attempt() {

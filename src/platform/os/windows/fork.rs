@@ -1,5 +1,6 @@
-//! Windows cannot fork, and starts programs without our sockets, so there is nothing to guard against. Sockets
-//! are listed for another reason: a process that ends with one open resets it, and the peer loses what it had not read.
+//! The Windows counterparts of the types that guard against `fork`. Windows cannot fork, and child processes do not
+//! inherit these sockets, so most do nothing. Sockets are tracked for another reason: a process that ends with one open
+//! resets it, and the peer loses what it had not read.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -51,15 +52,16 @@ impl<T> DerefMut for NotInherited<T> {
     }
 }
 
-pub(crate) struct Private<S: AsRawSocket>(S);
+/// A socket that is shut down in good order when the process exits.
+pub(crate) struct TrackedSocket<S: AsRawSocket>(S);
 
-impl<S: AsRawSocket> Private<S> {
+impl<S: AsRawSocket> TrackedSocket<S> {
     pub fn open(open: impl FnOnce() -> io::Result<S>) -> io::Result<Self> {
         open().inspect(|socket| _ = lock(&SOCKETS).insert(socket.as_raw_socket())).map(Self)
     }
 }
 
-impl<S: AsRawSocket> Deref for Private<S> {
+impl<S: AsRawSocket> Deref for TrackedSocket<S> {
     type Target = S;
 
     #[inline]
@@ -68,7 +70,7 @@ impl<S: AsRawSocket> Deref for Private<S> {
     }
 }
 
-impl<S: AsRawSocket> Drop for Private<S> {
+impl<S: AsRawSocket> Drop for TrackedSocket<S> {
     fn drop(&mut self) {
         lock(&SOCKETS).remove(&self.0.as_raw_socket());
     }
@@ -76,7 +78,7 @@ impl<S: AsRawSocket> Drop for Private<S> {
 
 pub(super) fn shut_down_sockets() {
     for &socket in lock(&SOCKETS).iter() {
-        // SAFETY: it is ours, and open for as long as it is listed.
+        // SAFETY: a socket is open for as long as it is listed, and the list is locked.
         unsafe { shutdown(socket as _, SD_SEND) };
     }
 }

@@ -1,5 +1,5 @@
-//! `WaitOnAddress` works only inside a process. So there is a named event for each value of the word, which exists
-//! while someone sleeps on that value.
+//! Sleeping and waking across processes. `WaitOnAddress` works only inside a process, so there is a named event for
+//! each value of the word, which exists while someone sleeps on that value.
 
 use std::os::windows::io::AsRawHandle;
 use std::ptr::null;
@@ -11,14 +11,14 @@ use windows_sys::Win32::System::Threading::{
     SetEvent, SetWaitableTimer, TIMER_ALL_ACCESS, WaitForMultipleObjects,
 };
 
-use super::win32::{own, wide};
+use super::win32::{own_handle, wide};
 use crate::platform::os::poll::milliseconds;
 
 /// A word to sleep on, in memory that several processes share. All zeros are a valid one.
 #[repr(C)]
 pub(crate) struct Futex {
     pub word: AtomicU32,
-    /// Tells this word's events from another's. Whoever first needs it draws it.
+    /// A random number that tells this word's events from another's. The first process that needs it sets it.
     key: AtomicU64,
 }
 
@@ -33,32 +33,32 @@ impl Futex {
     pub fn wait(&self, expected: u32, limit: Duration) {
         let name = self.event_name(expected);
         // SAFETY: the name ends in a zero, and the handle is new.
-        let Ok(event) = (unsafe { own(CreateEventW(null(), 1, 0, name.as_ptr())) }) else {
+        let Ok(event) = (unsafe { own_handle(CreateEventW(null(), 1, 0, name.as_ptr())) }) else {
             return std::thread::sleep(limit);
         };
-        // A waker that found no event had changed the word before it looked.
+        // A waker changes the word before it looks for the event. So if it found none, the load below sees the change.
         fence(Ordering::SeqCst);
         if self.word.load(Ordering::Relaxed) != expected {
             return;
         }
-        // The wait's own limit would last to the next clock tick, which may be 16 ms away.
+        // A precise timer ends the wait, whose own limit would last to the next clock tick, up to 16 ms away.
         let (precise, due) = (CREATE_WAITABLE_TIMER_HIGH_RESOLUTION, -((limit.as_nanos() / 100) as i64));
         // SAFETY: the timer's handle is new, `due` is only read, and both handles are open throughout the wait.
         unsafe {
-            let timer = own(CreateWaitableTimerExW(null(), null(), precise, TIMER_ALL_ACCESS)).ok();
+            let timer = own_handle(CreateWaitableTimerExW(null(), null(), precise, TIMER_ALL_ACCESS)).ok();
             let timer = timer.filter(|timer| SetWaitableTimer(timer.as_raw_handle(), &due, 0, None, null(), 0) != 0);
             let handles = [&event, timer.as_ref().unwrap_or(&event)].map(AsRawHandle::as_raw_handle);
             WaitForMultipleObjects(1 + u32::from(timer.is_some()), handles.as_ptr(), 0, milliseconds(limit) as u32);
         }
     }
 
-    /// To be called after changing the word from `former`.
+    /// Wakes all that sleep on the value `former`. Call it after changing the word from that value.
     pub fn wake_all(&self, former: u32) {
         let name = self.event_name(former);
         fence(Ordering::SeqCst);
         // SAFETY: the name ends in a zero, and the handle is new.
         let _ = unsafe {
-            own(OpenEventW(EVENT_MODIFY_STATE, 0, name.as_ptr())).map(|event| SetEvent(event.as_raw_handle()))
+            own_handle(OpenEventW(EVENT_MODIFY_STATE, 0, name.as_ptr())).map(|event| SetEvent(event.as_raw_handle()))
         };
     }
 }

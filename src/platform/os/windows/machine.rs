@@ -1,3 +1,5 @@
+//! Describes and identifies this host.
+
 use std::os::windows::ffi::OsStringExt;
 
 use windows_sys::Win32::System::RemoteDesktop::ProcessIdToSessionId;
@@ -7,15 +9,16 @@ use windows_sys::Win32::System::Threading::{ALL_PROCESSOR_GROUPS, GetActiveProce
 /// The kind and number of processors, whichever of them this process is bound to.
 pub(crate) fn describe() -> String {
     let name = std::env::var("PROCESSOR_IDENTIFIER").unwrap_or_else(|_| std::env::consts::ARCH.into());
-    // SAFETY: it takes a plain number.
+    // SAFETY: the call takes no pointer, and has no preconditions.
     format!("{name}, {} processors", unsafe { GetActiveProcessorCount(ALL_PROCESSOR_GROUPS) })
 }
 
-/// Equal for processes that share a computer and a session, and so the names of segments and events.
+/// Identifies the host. The text is equal for processes that share a computer and a session, and so the names of
+/// segments and events.
 pub(crate) fn fingerprint() -> String {
     let (mut name, mut session) = ([0; 512], 0);
     let mut length = name.len() as u32;
-    // SAFETY: the first writes at most `length` characters, and the second one number.
+    // SAFETY: the first call writes at most `length` characters to `name`, and the second one number to `session`.
     unsafe {
         GetComputerNameExW(ComputerNamePhysicalDnsFullyQualified, name.as_mut_ptr(), &mut length);
         ProcessIdToSessionId(std::process::id(), &mut session);

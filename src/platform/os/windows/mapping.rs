@@ -1,3 +1,5 @@
+//! Maps shared memory on Windows.
+
 use std::io;
 use std::ops::Range;
 use std::os::windows::io::{AsRawHandle, OwnedHandle};
@@ -6,15 +8,15 @@ use windows_sys::Win32::System::Memory::{
     FILE_MAP_WRITE, MEM_RESET, MEMORY_MAPPED_VIEW_ADDRESS, MapViewOfFile, PAGE_READWRITE, UnmapViewOfFile, VirtualAlloc,
 };
 
-/// A view of a segment, which starts on a page.
+/// A segment of shared memory as it is mapped in this process. It starts on a page boundary.
 pub(crate) struct Mapping {
     start: *mut u8,
     bytes: usize,
 }
 
-// SAFETY: it only gives out raw pointers, and any thread may unmap it.
+// SAFETY: a mapping only gives out raw pointers, and any thread may unmap it.
 unsafe impl Send for Mapping {}
-// SAFETY: as above.
+// SAFETY: a shared reference gives access only to raw pointers and the length.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
@@ -34,7 +36,7 @@ impl Mapping {
         self.bytes
     }
 
-    /// Windows cannot take the page faults of a range at once.
+    /// Does nothing, since Windows cannot take the page faults of a range at once.
     pub fn fault_in(&self, _: Range<usize>, _writes: bool) {}
 
     /// Gives whole pages back to the system, in every process. They stay mapped, and may then hold anything.
@@ -42,7 +44,7 @@ impl Mapping {
     /// # Safety
     /// The range must be inside the mapping, and nothing may rely on what it holds.
     pub unsafe fn discard(&self, range: Range<usize>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that the range is inside the mapping and that its content is not needed.
         unsafe { VirtualAlloc(self.start.add(range.start).cast(), range.len(), MEM_RESET, PAGE_READWRITE) };
     }
 }

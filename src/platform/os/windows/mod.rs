@@ -1,3 +1,7 @@
+//! The system calls of Windows.
+//!
+//! Each module has the same items as its counterpart in `unix`, and `win32` has the helpers that they share.
+
 #[cfg(loads_libraries)]
 pub(crate) mod dynamic;
 pub(super) mod files;

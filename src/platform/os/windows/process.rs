@@ -1,4 +1,4 @@
-//! The process that the library is a guest in.
+//! Threads, exit hooks, and what can be learnt about the processes that launched this one.
 
 use std::ffi::OsString;
 use std::io;
@@ -14,9 +14,9 @@ use windows_sys::Win32::System::LibraryLoader::{
     GetProcAddress,
 };
 
-use super::win32::own;
+use super::win32::own_handle;
 
-/// Ctrl-C comes on a thread of its own, so no other has signals to keep off.
+/// Starts a thread. Windows delivers Ctrl-C on a thread of its own, so there are no signals to block.
 pub(crate) fn spawn_quiet<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
@@ -24,7 +24,7 @@ pub(crate) fn spawn_quiet<T: Send + 'static>(
     with_signals_blocked(|| Builder::new().name(name.into()).spawn(body))
 }
 
-/// Windows has no limit on a process's address space.
+/// Always succeeds, since Windows has no limit on a process's address space.
 pub(crate) fn check_room_for_thread(_: usize) -> io::Result<()> {
     Ok(())
 }
@@ -65,8 +65,9 @@ pub(crate) fn at_exit(hook: extern "C" fn()) {
 
 type Register = unsafe extern "C" fn(extern "C" fn()) -> i32;
 
-/// The same for the ranks that one `mpiexec` has started on this host. It is their nearest ancestor but for wrappers,
-/// such as a batch file, or a virtual environment's Python, which starts the real one.
+/// The process id of the launcher, which is the same for the ranks that one `mpiexec` has started on this host. It is
+/// the nearest ancestor that is not a wrapper, such as a batch file or a virtual environment's Python, which starts the
+/// real one.
 pub(crate) fn launcher_id() -> u32 {
     let processes = list_processes();
     let parent = |child: &PROCESSENTRY32W| processes.iter().find(|it| it.th32ProcessID == child.th32ParentProcessID);
@@ -75,17 +76,17 @@ pub(crate) fn launcher_id() -> u32 {
         ["python", "py.exe", "cmd.exe"].iter().any(|wrapper| name.starts_with(wrapper))
     };
     let own = processes.iter().find(|process| process.th32ProcessID == std::process::id());
-    // Bounded, since a dead parent's id may have passed to a descendant.
+    // The walk is bounded, since a dead parent's id may have passed to a descendant and made a cycle.
     let line = std::iter::successors(own, |child| parent(child).filter(is_wrapper)).take(8);
     line.last().map_or(0, |outermost| outermost.th32ParentProcessID)
 }
 
-/// Windows has no documented way to read another process's arguments.
+/// Always `None`, since Windows has no documented way to read another process's arguments.
 pub(crate) fn launcher_address() -> Option<String> {
     None
 }
 
-/// Nor its environment.
+/// Always empty, since Windows has no documented way to read another process's environment.
 pub(crate) fn inherited_environments() -> Vec<Vec<String>> {
     Vec::new()
 }
@@ -95,7 +96,7 @@ fn list_processes() -> Vec<PROCESSENTRY32W> {
     entry.dwSize = size_of_val(&entry) as u32;
     // SAFETY: the handle is new, and the entry has its size filled in.
     unsafe {
-        let Ok(snapshot) = own(CreateToolhelp32Snapshot(TH32CS_SNAPPROCESS, 0)) else { return all };
+        let Ok(snapshot) = own_handle(CreateToolhelp32Snapshot(TH32CS_SNAPPROCESS, 0)) else { return all };
         let mut is_filled = Process32FirstW(snapshot.as_raw_handle(), &mut entry) != 0;
         while is_filled {
             all.push(entry);
@@ -105,7 +106,7 @@ fn list_processes() -> Vec<PROCESSENTRY32W> {
     all
 }
 
-/// With the names in upper case, since Windows ignores theirs.
+/// The environment, with the names in upper case, since Windows ignores their case.
 pub(crate) fn environment() -> impl Iterator<Item = (OsString, OsString)> {
     std::env::vars_os().map(|(name, value)| (name.to_ascii_uppercase(), value))
 }

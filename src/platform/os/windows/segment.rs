@@ -1,4 +1,5 @@
-//! Sections that the paging file backs. One is gone when the last process that holds it is.
+//! Shared memory on Windows: named sections that the paging file backs. A section is freed when the last process that
+//! holds it ends.
 
 use std::io;
 use std::ops::Range;
@@ -8,7 +9,7 @@ use windows_sys::Win32::Foundation::{ERROR_ALREADY_EXISTS, GetLastError, INVALID
 use windows_sys::Win32::System::Memory::{CreateFileMappingW, FILE_MAP_WRITE, OpenFileMappingW, PAGE_READWRITE};
 
 use super::mapping::Mapping;
-use super::win32::{own, wide};
+use super::win32::{own_handle, wide};
 
 /// Zeroed memory that processes of the same logon can open. The default access list keeps other users out.
 pub(crate) struct Segment(OwnedHandle);
@@ -24,7 +25,7 @@ impl Segment {
         let (handle, remark) = unsafe {
             let handle =
                 CreateFileMappingW(INVALID_HANDLE_VALUE, std::ptr::null(), PAGE_READWRITE, high, low, path.as_ptr());
-            (own(handle)?, GetLastError())
+            (own_handle(handle)?, GetLastError())
         };
         if remark == ERROR_ALREADY_EXISTS { Err(io::ErrorKind::AlreadyExists.into()) } else { Ok(Self(handle)) }
     }
@@ -32,7 +33,7 @@ impl Segment {
     pub fn open(name: u128) -> io::Result<Self> {
         let path = path(name);
         // SAFETY: the name ends in a zero, and the handle is new.
-        unsafe { own(OpenFileMappingW(FILE_MAP_WRITE, 0, path.as_ptr())) }.map(Self)
+        unsafe { own_handle(OpenFileMappingW(FILE_MAP_WRITE, 0, path.as_ptr())) }.map(Self)
     }
 
     pub fn map(&self, bytes: usize, _inherited: Range<usize>) -> io::Result<Mapping> {

@@ -5,17 +5,19 @@ use std::os::windows::io::{FromRawHandle, OwnedHandle, RawHandle};
 
 use windows_sys::Win32::Foundation::INVALID_HANDLE_VALUE;
 
+/// Takes ownership of a new handle, or returns the error of the call that failed to open it.
+///
 /// # Safety
 /// `handle` must be what a function that opens one has just returned.
-pub(super) unsafe fn own(handle: RawHandle) -> io::Result<OwnedHandle> {
+pub(super) unsafe fn own_handle(handle: RawHandle) -> io::Result<OwnedHandle> {
     if handle.is_null() || handle == INVALID_HANDLE_VALUE {
         return Err(io::Error::last_os_error());
     }
-    // SAFETY: it is open, and nothing else owns it.
+    // SAFETY: the handle is valid, and the caller guarantees that nothing else owns it.
     Ok(unsafe { OwnedHandle::from_raw_handle(handle) })
 }
 
-/// A name of up to 63 bytes and the zeros that end it, made without allocating.
+/// Formats an ASCII name of up to 63 bytes as UTF-16 that ends in a zero, without allocating.
 #[cfg(feature = "shm")]
 pub(super) fn wide(name: std::fmt::Arguments<'_>) -> [u16; 64] {
     let mut bytes = [0; 64];

@@ -1,4 +1,4 @@
-//! What `/proc` tells of the processes that led to this one.
+//! Reads the environments and arguments of this process's ancestors from `/proc`.
 
 use std::fs;
 
@@ -9,13 +9,13 @@ fn strings(process: u32, file: &str) -> Option<Vec<String>> {
 }
 
 fn parent(process: u32) -> Option<u32> {
-    // The program's name comes before, in brackets, and may hold any character.
+    // The fields are counted from the last `)`, since the program's name before it may hold any character.
     let status = fs::read(format!("/proc/{process}/stat")).ok()?;
     String::from_utf8_lossy(&status).rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()
 }
 
 pub(crate) fn inherited_environments() -> Vec<Vec<String>> {
-    // As `/proc` numbers it, which may be mounted from another namespace of process ids.
+    // This process's id is taken from `/proc`, which may be mounted from another namespace of process ids.
     let own = fs::read_link("/proc/self").ok().and_then(|link| link.to_str()?.parse().ok());
     let line = std::iter::successors(own, |&process| parent(process)).take(64);
     line.map_while(|process| strings(process, "environ")).collect()

@@ -1,3 +1,5 @@
+//! Sleeping and waking across processes, with Linux's futex.
+
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
@@ -15,7 +17,7 @@ impl Futex {
         let _ = futex::wait(&self.word, Flags::empty(), expected, Some(&Timespec::try_from(limit).unwrap_or_default()));
     }
 
-    /// To be called after changing the word from `_former`.
+    /// Wakes all sleepers. Call it after changing the word; only Windows needs its `_former` value.
     pub fn wake_all(&self, _former: u32) {
         let _ = futex::wake(&self.word, Flags::empty(), i32::MAX as u32);
     }

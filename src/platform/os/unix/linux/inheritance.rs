@@ -17,11 +17,11 @@ use crate::platform::sync::lock;
 struct View {
     start: usize,
     bytes: usize,
-    /// Where a child moves it to.
+    /// The address to which a child moves the view.
     target: usize,
 }
 
-/// Held across a fork, so that the child's list is exact.
+/// All views. The lock is held across a fork, so that the child's list is exact.
 static VIEWS: Mutex<Vec<View>> = Mutex::new(Vec::new());
 
 thread_local! {
@@ -48,14 +48,14 @@ extern "C" fn in_child() {
     }
 }
 
-/// The address of the view, if there is one.
+/// Owns the view that is prepared for forked children, and holds its address. It is `None` if they inherit nothing.
 pub(in crate::platform::os) struct Inheritance(Option<usize>);
 
 impl Inheritance {
     /// # Safety
     /// `part` must be whole pages of `memory`, which must map `file` from its start and outlive the result.
     pub unsafe fn new(file: &OwnedFd, memory: &MmapRaw, part: Range<usize>) -> io::Result<Self> {
-        // A child has no use for the rest, and would keep it alive after the job.
+        // A child has no use for the rest of the mapping, and would keep it alive after the job.
         memory.advise(Advice::DontFork)?;
         if part.is_empty() {
             return Ok(Self(None));
@@ -63,7 +63,7 @@ impl Inheritance {
         static HOOKS: Once = Once::new();
         // SAFETY: the C library forgets the hooks if this library is unloaded.
         HOOKS.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) });
-        // The part holds its place in the child until the view is moved there.
+        // The child inherits the part itself too, which reserves its addresses until the view is moved there.
         memory.advise_range(Advice::DoFork, part.start, part.len())?;
         let (flags, offset) = (libc::MAP_PRIVATE | libc::MAP_NORESERVE, part.start as libc::off_t);
         // SAFETY: the kernel picks unused addresses. With no access allowed, the view takes no memory.

@@ -1,3 +1,7 @@
+//! What Linux does differently from macOS: anonymous shared memory, futexes, and `/proc`.
+//!
+//! The functions here identify the process at the other end of a Unix socket.
+
 mod ancestors;
 #[cfg(feature = "shm")]
 pub(crate) mod futex;
@@ -12,10 +16,10 @@ use std::os::fd::RawFd;
 
 pub(super) use self::ancestors::{arguments_of, inherited_environments};
 
-/// Who is at the other end of a local socket.
+/// The process and user at the other end of a Unix socket.
 pub(super) fn peer_of(socket: RawFd) -> io::Result<libc::ucred> {
     let (mut peer, mut length) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
-    // SAFETY: it writes at most `length` bytes, and fails for a descriptor that is no open socket.
+    // SAFETY: the call writes at most `length` bytes, and fails for a descriptor that is not an open socket.
     match unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length) }
     {
         0 => Ok(peer),

@@ -15,7 +15,7 @@ use rustix::net::{
 
 use crate::platform::os::mapping::Mapping;
 
-/// The steps, as an error names them.
+/// What was being attempted, for error messages.
 pub(crate) const CREATE: &str = "create shared memory (memfd_create)";
 pub(crate) const PASS: &str = "pass shared memory over a Unix socket";
 
@@ -35,7 +35,8 @@ impl Segment {
         Mapping::new(&self.0, bytes, inherited)
     }
 
-    /// Leaves the segment in the named descriptor socket, without waiting for its owner, who has to be this user.
+    /// Sends the segment's descriptor to the named socket, without waiting for it to be received. The socket's owner
+    /// has to be this user.
     pub fn post(&self, name: u128, password: u128) -> io::Result<()> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
@@ -53,7 +54,8 @@ impl Segment {
     }
 }
 
-/// Where a process receives a segment. Any local user can see the name, so a password tells ours from theirs.
+/// The Unix socket on which a process receives a segment's descriptor. Any local user can see its name, so a sender has
+/// to give a password.
 pub(crate) struct DescriptorSocket(UnixListener);
 
 impl DescriptorSocket {
@@ -62,7 +64,7 @@ impl DescriptorSocket {
         listener.set_nonblocking(true).map(|()| Self(listener))
     }
 
-    /// Takes the segment that was already posted with this password.
+    /// Receives the segment that has already been sent with this password. Other connections are dropped.
     pub fn collect(&self, password: u128, _segment_name: u128) -> io::Result<Segment> {
         loop {
             let (mut given, (caller, _)) = ([0; 16], self.0.accept()?);
@@ -77,7 +79,7 @@ impl DescriptorSocket {
                     RecvAncillaryMessage::ScmRights(mut files) => files.next(),
                     _ => None,
                 });
-                // The kernel drops a descriptor that it has no number for, and delivers the rest.
+                // If this process has no free descriptor, the kernel drops the one that was sent and delivers the rest.
                 return file.map(Segment).ok_or_else(|| rustix::io::Errno::MFILE.into());
             }
         }

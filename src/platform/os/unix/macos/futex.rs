@@ -1,4 +1,4 @@
-//! These calls came with macOS 14.4.
+//! Sleeping and waking across processes, with `os_sync_wait_on_address`, which needs macOS 14.4.
 
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
@@ -14,13 +14,13 @@ impl Futex {
     pub fn wait(&self, expected: u32, limit: Duration) {
         let (word, nanos) = (self.word.as_ptr().cast(), (limit.as_nanos() as u64).max(1));
         let (flags, clock) = (libc::OS_SYNC_WAIT_ON_ADDRESS_SHARED, libc::OS_CLOCK_MACH_ABSOLUTE_TIME);
-        // SAFETY: it only reads the word, which is aligned and has that size.
+        // SAFETY: the call only reads the word, which is aligned and has four bytes.
         unsafe { libc::os_sync_wait_on_address_with_timeout(word, expected.into(), 4, flags, clock, nanos) };
     }
 
-    /// To be called after changing the word from `_former`.
+    /// Wakes all sleepers. Call it after changing the word; only Windows needs its `_former` value.
     pub fn wake_all(&self, _former: u32) {
-        // SAFETY: the address is only a name for the sleepers.
+        // SAFETY: the call uses the address only to find the sleepers, and does not access it.
         unsafe {
             libc::os_sync_wake_by_address_all(self.word.as_ptr().cast(), 4, libc::OS_SYNC_WAKE_BY_ADDRESS_SHARED)
         };

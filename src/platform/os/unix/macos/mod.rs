@@ -1,3 +1,7 @@
+//! What macOS does differently from Linux: named shared memory, its own futex, and no `/proc`.
+//!
+//! The functions here would find the launcher among this process's ancestors, and report nothing.
+
 #[cfg(feature = "shm")]
 pub(crate) mod futex;
 #[cfg(feature = "shm")]
@@ -6,7 +10,7 @@ pub(crate) mod machine;
 #[cfg(feature = "shm")]
 pub(crate) mod segment;
 
-/// macOS tells only who used a socket last, which may be this process.
+/// Always `None`. macOS tells only which process used a socket last, which may be this one.
 pub(super) fn process_behind(_: std::os::fd::RawFd) -> Option<u32> {
     None
 }

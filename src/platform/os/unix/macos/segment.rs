@@ -12,11 +12,11 @@ use crate::platform::os::mapping::Mapping;
 /// Zeroed memory that this user's processes can open.
 pub(crate) struct Segment {
     file: OwnedFd,
-    /// For its maker.
+    /// The name to unlink on drop. Only the process that created the segment has it.
     path: Option<String>,
 }
 
-/// A name may have 31 characters.
+/// The segment's name for `shm_open`, shortened to the 31 characters that macOS allows.
 fn path(name: u128) -> String {
     format!("/anyccl-{:022x}", name >> 40)
 }

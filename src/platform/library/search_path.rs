@@ -6,7 +6,7 @@ use std::{env, fs};
 use super::Wanted;
 use crate::platform::os::dynamic;
 
-/// A relative folder would load code from wherever the program happens to be run.
+/// The absolute folders in a variable. A relative one would load code from wherever the program happens to be run.
 fn variable(name: &str) -> Vec<PathBuf> {
     env::split_paths(&env::var_os(name).unwrap_or_default()).filter(|path| path.is_absolute()).collect()
 }
@@ -24,13 +24,14 @@ fn site_packages(prefix: &Path) -> Vec<PathBuf> {
     folders
 }
 
-/// In the order to try them. An empty one stands for the system's path.
+/// The folders to search for a library, in order. An empty path stands for the system's own search.
 pub(super) fn folders(wanted: &Wanted) -> Vec<PathBuf> {
     // A program is in a prefix's `bin` or `Scripts`, or, as Python is on Windows, in the prefix itself.
     let prefixes_of = |program: PathBuf| program.ancestors().skip(1).take(2).map(Path::to_owned).collect::<Vec<_>>();
     let python =
         variable("PATH").into_iter().map(|folder| folder.join(dynamic::PYTHON)).find(|python| python.is_file());
-    // The program may be a virtual environment's Python, which is a link to another. Its first argument tells.
+    // A virtual environment's Python is a link to another, which `current_exe` follows. The first argument still has
+    // the link's path.
     let started_as = env::args_os().next().map(PathBuf::from).filter(|path| path.is_absolute());
     let programs = [started_as, env::current_exe().ok(), python].into_iter().flatten().flat_map(prefixes_of);
     let user = variable("HOME").into_iter().map(|home| home.join(".local"));

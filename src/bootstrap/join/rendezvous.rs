@@ -1,10 +1,10 @@
-//! Opens the store that the settings name, and keeps the invitation in it.
+//! Opens the store that the settings name, and publishes or fetches the root's handle in it.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Invitation, address};
+use super::{BootstrapHandle, address};
 use crate::bootstrap::config::{Config, Meeting};
 use crate::bootstrap::net::{self, Guard};
 use crate::bootstrap::store::{self, BroadcastStore, FileStore, Store, TcpClient, TcpServer, TorchStore};
@@ -12,18 +12,19 @@ use crate::platform::os::files;
 use crate::platform::os::resources;
 use crate::types::error::{Result, error};
 
-pub(super) struct Venue<'a> {
+/// One rank's access to the store while the job forms.
+pub(super) struct Rendezvous<'a> {
     pub config: &'a Config,
-    /// With the secret that the user has set, if any.
+    /// Authenticates connections with the `secret` setting, if there is one.
     pub guard: Guard,
     pub deadline: Instant,
     store: Arc<dyn Store>,
-    /// Of the invitation.
+    /// The key under which the handle is stored.
     key: String,
-    /// For rank 0 with the built-in store: where that listens.
+    /// The address on which the built-in store listens, if this rank serves it.
     pub served_at: Option<IpAddr>,
-    /// For the other ranks with that store.
-    client: Option<Arc<TcpClient>>,
+    /// The same object as `store`, if this rank is a client of the built-in store.
+    store_client: Option<Arc<TcpClient>>,
 }
 
 fn master(config: &Config) -> Result<(&str, u16)> {
@@ -34,17 +35,17 @@ fn master(config: &Config) -> Result<(&str, u16)> {
     Ok((config.master_addr.as_deref().unwrap_or("127.0.0.1"), port))
 }
 
-impl<'a> Venue<'a> {
+impl<'a> Rendezvous<'a> {
     pub fn open(config: &'a Config, deadline: Instant) -> Result<Self> {
-        // First, so that whatever else fails, this rank takes part in the broadcast.
+        // This comes first, so that this rank takes part in the broadcast whatever else fails.
         let own: Option<Arc<dyn Store>> = match &config.meeting {
             Meeting::Store(store) => Some(Arc::clone(store)),
             Meeting::Broadcast(broadcast) => Some(Arc::new(BroadcastStore::new(Arc::clone(broadcast)))),
             _ => None,
         };
-        // Without one, a name would seem not to resolve.
+        // Without a free descriptor, a host's name would only seem not to resolve.
         resources::require_descriptors(1).map_err(|error| error.with_peer(config.rank).during("connect"))?;
-        let (guard, mut served_at, mut client) = (config.guard()?, None, None);
+        let (guard, mut served_at, mut store_client) = (config.guard()?, None, None);
         let store: Arc<dyn Store> = match (own, &config.meeting) {
             (Some(store), _) => store,
             (_, Meeting::Master) if config.rank == 0 => {
@@ -54,14 +55,14 @@ impl<'a> Venue<'a> {
             }
             (_, Meeting::Master) => {
                 let store = TcpClient::new(master(config)?, &config.other_hosts, guard.clone(), deadline);
-                client.insert(Arc::new(store)).clone()
+                store_client.insert(Arc::new(store)).clone()
             }
             (_, Meeting::Torchrun) => {
                 master(config).and_then(|(host, port)| TorchStore::open(host, port)).map(Arc::new)?
             }
             (_, Meeting::Folder(folder)) => Arc::new(FileStore::new(folder.clone())),
             (_, Meeting::Private) => {
-                let unusable = |cause| error!(Unavailable, "cannot meet on this host: {cause}; set MASTER_PORT");
+                let unusable = |cause| error!(Unavailable, "cannot rendezvous on this host: {cause}; set MASTER_PORT");
                 Arc::new(FileStore::new(files::private_folder().map_err(unusable)?))
             }
             #[cfg(feature = "redis")]
@@ -81,24 +82,26 @@ impl<'a> Venue<'a> {
                 ));
             }
         };
-        // The built-in store belongs to one job, and a rank of another has to get far enough to be told so.
+        // The key in the built-in store has no job name, so that a rank of another job reaches the root and is told of
+        // the mix-up. Keys are spelt the same in every release, so that a difference in version can be reported.
         let name = config.job.as_key();
         let has_name = !name.is_empty() && !matches!(config.meeting, Meeting::Master);
         let key = if has_name { format!("anyccl/{name}/invitation") } else { "anyccl/invitation".into() };
-        Ok(Self { config, guard, deadline, store, key, served_at, client })
+        Ok(Self { config, guard, deadline, store, key, served_at, store_client })
     }
 
-    pub fn invitation(&self) -> Result<Option<Invitation>> {
+    pub fn fetch(&self) -> Result<Option<BootstrapHandle>> {
         Ok(self.store.get(&self.key)?.and_then(|bytes| net::decode(&bytes)))
     }
 
-    pub fn post(&self, invitation: &Invitation) -> Result<()> {
-        self.store.set(&self.key, &net::encode(invitation))
+    pub fn publish(&self, handle: &BootstrapHandle) -> Result<()> {
+        self.store.set(&self.key, &net::encode(handle))
     }
 
-    /// Empties the entry, unless it is another's by now. If that fails, what is left admits nobody either.
-    pub fn withdraw(&self, invitation: &Invitation) {
-        if self.invitation().is_ok_and(|posted| posted.as_ref() == Some(invitation)) {
+    /// Empties the store's entry, unless another root has replaced it. A failure is harmless, since a stale handle
+    /// admits nobody.
+    pub fn withdraw(&self, handle: &BootstrapHandle) {
+        if self.fetch().is_ok_and(|published| published.as_ref() == Some(handle)) {
             let _ = self.store.set(&self.key, &[]);
         }
     }
@@ -107,8 +110,8 @@ impl<'a> Venue<'a> {
         self.config.interrupt.check(self.config.rank).map_err(|error| error.during("connect"))
     }
 
-    /// Where a guest has looked for rank 0.
-    pub fn place(&self) -> String {
+    /// Says where a client has looked for the root, as the end of a sentence.
+    pub fn describe_location(&self) -> String {
         match (&self.config.meeting, master(self.config)) {
             (Meeting::Master, Ok((host, port))) if store::resolve(host, port).is_err() => {
                 format!("at {host}, which does not resolve")
@@ -122,14 +125,14 @@ impl<'a> Venue<'a> {
         }
     }
 
-    /// The addresses of the master's host, as another host knows them.
+    /// The addresses of the master's host that are usable from other hosts.
     pub fn master_addresses(&self) -> Vec<IpAddr> {
-        let mut ips = match (&self.client, &self.config.master_addr) {
-            (Some(client), _) => Vec::from_iter(client.answered_at()),
+        let mut ips = match (&self.store_client, &self.config.master_addr) {
+            (Some(store_client), _) => Vec::from_iter(store_client.answered_at()),
             (_, Some(host)) => store::resolve(host, 0).unwrap_or_default().iter().map(SocketAddr::ip).collect(),
             _ => Vec::new(),
         };
-        ips.retain(|&ip| !address::is_relative(ip));
+        ips.retain(|&ip| !address::is_host_local(ip));
         ips
     }
 }

@@ -1,4 +1,4 @@
-//! Where the ranks of a job find each other.
+//! The kinds of store in which the ranks of a job can find each other, and the URLs that name them.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -19,6 +19,7 @@ impl fmt::Debug for Secret {
     }
 }
 
+/// The store that the ranks use. Its `Debug` form completes a message, as in "did not appear in Redis".
 #[derive(Clone)]
 pub(crate) enum Meeting {
     /// The store that rank 0 serves on the master port.
@@ -49,6 +50,7 @@ impl fmt::Debug for Meeting {
     }
 }
 
+/// Parses the `rendezvous` setting into `config`.
 pub(super) fn apply_url(url: &str, config: &mut Config) -> Result<()> {
     let expected =
         || error!(InvalidArgument, "expected tcp://HOST:PORT, file:///FOLDER or redis://HOST, and perhaps ?job=NAME");
