@@ -1,3 +1,5 @@
+//! The trait that every backend implements, and the choice among several candidates.
+
 use std::sync::Arc;
 
 use crate::bootstrap::config::Config;
@@ -8,10 +10,19 @@ use crate::types::error::{Error, ErrorKind, Result, error};
 /// A way to move data between ranks. Write one in your own crate and [`register`](crate::register) it.
 ///
 /// The library forms the job, validates calls, and spreads failures. A backend has to carry out batches of transfers,
-/// and can leave every collective to [`Fallback`](crate::Fallback).
+/// and can leave every collective to [`Fallback`](crate::Fallback). `docs/writing-a-backend.md` walks through one.
 pub trait Backend: Send + Sync {
     /// The value of the `backend` setting that selects this one.
     fn name(&self) -> &str;
+
+    /// The names of this backend's own settings, made of lower-case letters, digits and `_`. Read them with
+    /// [`Config::backend_setting`].
+    ///
+    /// The setting `rails` of a backend named `fabric` has the key `fabric.rails` in the builder and the config file,
+    /// and the variable `ANYCCL_FABRIC_RAILS`. [`connect`](crate::connect) refuses a key that is not declared here.
+    fn settings(&self) -> &[&str] {
+        &[]
+    }
 
     /// Says whether this backend can work on this machine, without other ranks: what it found, or else why not and
     /// what to do about it.
@@ -23,8 +34,8 @@ pub trait Backend: Send + Sync {
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>>;
 }
 
-/// Connects the first of `candidates` that is not `Unavailable`. A built-in backend is that on all ranks or on none, so
-/// all go on to the same one. `passed_over` is told why the first was not taken.
+/// Connects the first of `candidates` that is not `Unavailable`. A built-in backend is unavailable on all ranks or on
+/// none, so all ranks go on to the same candidate. `passed_over` is called with the first such error.
 pub(crate) fn connect_first(
     candidates: &[Arc<dyn Backend>],
     config: &Config,
@@ -34,7 +45,10 @@ pub(crate) fn connect_first(
     let mut outcome = Err(error!(Unavailable, "there is no backend"));
     let mut passed_over = Some(passed_over);
     for backend in candidates {
-        outcome = backend.connect(group(backend.name()), config);
+        outcome = backend.connect(group(backend.name()), config).map_err(|error| {
+            let may_be_a_setting = error.is_refusal() || error.kind() == ErrorKind::Unavailable;
+            if may_be_a_setting { config.name_file_for_backend(backend.name(), error) } else { error }
+        });
         match &outcome {
             Err(reason) if reason.kind() == ErrorKind::Unavailable => {
                 tracing::info!("no {}: {reason}", backend.name());

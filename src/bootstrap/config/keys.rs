@@ -1,9 +1,15 @@
-//! The settings by name, and what each makes of its text.
+//! The names of the built-in settings, and how each one's text is parsed and shown.
 
-use super::{Config, MAX_RANKS, Secret, meeting, values};
+use super::{Config, MAX_RANKS, Secret, rendezvous, values};
 use crate::types::error::{Result, require};
 use crate::types::names;
 
+pub(super) const VARIABLE_PREFIX: &str = "ANYCCL_";
+pub(super) const FILE_VARIABLE: &str = "ANYCCL_CONFIG";
+/// The `ANYCCL_` variables that are not settings. The Python package reads the second before it loads the library.
+pub(super) const RESERVED_VARIABLES: [&str; 2] = [FILE_VARIABLE, "ANYCCL_REPLACE_GLOO"];
+
+/// A built-in setting.
 #[allow(clippy::enum_variant_names, reason = "each is the name of its setting")]
 #[derive(
     Clone,
@@ -18,7 +24,7 @@ use crate::types::names;
     strum::IntoStaticStr,
 )]
 #[strum(serialize_all = "snake_case")]
-pub(super) enum Key {
+pub(crate) enum Key {
     Rank,
     WorldSize,
     LocalRank,
@@ -55,10 +61,35 @@ pub(super) enum Key {
 }
 
 impl Key {
+    pub const TLS: [Self; 3] = [Self::TlsCert, Self::TlsKey, Self::TlsCa];
+    /// The settings that say where to find rank 0.
+    pub const RENDEZVOUS: [Self; 3] = [Self::Rendezvous, Self::MasterAddr, Self::MasterPort];
+    /// The settings that can make a backend refuse to connect.
+    pub const FOR_BACKENDS: [Self; 13] = [
+        Self::Backend,
+        Self::Network,
+        Self::Device,
+        Self::LocalRank,
+        Self::HostId,
+        Self::ExactOrder,
+        Self::ShmMethod,
+        Self::NcclLibrary,
+        Self::RcclLibrary,
+        Self::UcxLibrary,
+        Self::CudaLibrary,
+        Self::HipLibrary,
+        Self::NvrtcLibrary,
+    ];
+
     pub fn name(self) -> &'static str {
         self.into()
     }
 
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        <Self as strum::VariantNames>::VARIANTS.iter().copied()
+    }
+
+    /// Parses `text` as this setting's value, and stores it in `config`.
     pub fn apply(self, text: &str, config: &mut Config) -> Result<()> {
         let path = || values::path(text, config.home.as_deref());
         match self {
@@ -67,7 +98,7 @@ impl Key {
             Self::LocalRank => config.local_rank = Some(values::number(text, 0..=MAX_RANKS - 1)?),
             Self::MasterAddr => config.master_addr = Some(values::host(text)?),
             Self::MasterPort => config.master_port = Some(values::port(text)?),
-            Self::Rendezvous => meeting::apply_url(text, config)?,
+            Self::Rendezvous => rendezvous::apply_url(text, config)?,
             Self::Interface => config.interface = Some(text.parse()?),
             Self::PortRange => config.port_range = Some(values::ports(text)?),
             Self::Secret => {
@@ -105,7 +136,7 @@ impl Key {
         Ok(())
     }
 
-    /// A value as a message may show it.
+    /// Quotes a value for a message, or hides it if it may hold a secret.
     pub fn show(self, text: &str) -> String {
         let is_hidden = self == Self::Secret
             || (self == Self::Rendezvous && (text.contains('@') || text.to_ascii_lowercase().contains("redis")));
@@ -113,10 +144,13 @@ impl Key {
     }
 
     pub fn named(name: &str) -> Result<Self> {
-        names::parse(clean(name)).map_err(|expected| expected.during(format_args!("unknown setting {name:?}")))
+        names::parse(clean(name)).map_err(|expected| {
+            expected.during(format_args!("unknown setting {name:?}")).noting("or BACKEND.NAME, for a backend's own")
+        })
     }
 }
 
+/// Trims spaces, and the byte order mark that a value may bring from a file.
 pub(super) fn clean(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
 }
