@@ -125,13 +125,13 @@ impl<B: HostBackend, W: Wire> HostCommunicator<B, W> {
                 (call.operation == Operation::Batch).then(|| reclaim(&mut self.mailbox, &self.slot)).transpose()?;
             // SAFETY: the call is validated, and its buffers promise that their stream is alive.
             return unsafe {
-                staging.run(&group.context, call.place(), |on, pinned, passes| match mailbox {
+                staging.run(&group.context, call.place(), |on, pinned, pipeline| match mailbox {
                     Some(mailbox) => {
                         let mut windows = Windows { on, pinned, positions: &mut Positions::default() };
                         mailbox.run(&mut windows, &group.context, call.transfers)
                     }
                     None => (backend.device_collective(on, call))
-                        .unwrap_or_else(|| passes.run(on, pinned, call, |call| backend.collective(group, &call))),
+                        .unwrap_or_else(|| pipeline.run(on, pinned, call, |call| backend.collective(group, &call))),
                 })
             };
         }

@@ -2,12 +2,12 @@
 
 use super::nccl_common::Vendor;
 use crate::device::runtime::CUDA_HOMES;
-use crate::platform::library::Wanted;
+use crate::platform::library::LibrarySpec;
 use crate::types::device_kind::DeviceKind;
 
 pub(crate) const NCCL: Vendor = Vendor {
     device: DeviceKind::Cuda,
-    library: Wanted {
+    library: LibrarySpec {
         title: "NCCL",
         setting: "nccl_library",
         files: &["libnccl.so.2", "libnccl.so", "nccl.dll", "libnccl.dll"],

@@ -2,12 +2,12 @@
 
 use super::nccl_common::Vendor;
 use crate::device::runtime::ROCM_HOMES;
-use crate::platform::library::Wanted;
+use crate::platform::library::LibrarySpec;
 use crate::types::device_kind::DeviceKind;
 
 pub(crate) const RCCL: Vendor = Vendor {
     device: DeviceKind::Rocm,
-    library: Wanted {
+    library: LibrarySpec {
         title: "RCCL",
         setting: "rccl_library",
         files: &["librccl.so.1", "librccl.so", "rccl.dll"],

@@ -9,10 +9,10 @@ use std::sync::{Arc, Condvar, Mutex, Once, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use super::health_check::{HealthChecker, obstacle};
-use super::watch::Watch;
+use super::state::CommState;
 use crate::backends::sys::nccl::Code;
 use crate::group::context::Context;
-use crate::platform::os::fork::Birth;
+use crate::platform::os::fork::OwnerProcess;
 use crate::platform::os::process;
 use crate::platform::sync::{self, lock};
 use crate::types::error::{Result, error};
@@ -43,13 +43,13 @@ pub(super) struct Lifecycle {
     stage: Mutex<(Stage, bool)>,
     changed: Condvar,
     timeout: Duration,
-    birth: Birth,
+    owner_process: OwnerProcess,
 }
 
 impl Lifecycle {
     pub fn new(context: &Context) -> Self {
         let stage = Mutex::new((Stage::Open, false));
-        Self { stage, changed: Condvar::new(), timeout: context.timeout(), birth: Birth::here() }
+        Self { stage, changed: Condvar::new(), timeout: context.timeout(), owner_process: OwnerProcess::current() }
     }
 
     pub fn advance(&self, to: Stage) {
@@ -114,7 +114,8 @@ pub(super) fn close_at_exit(lifecycle: &Arc<Lifecycle>) {
     extern "C" fn close_all() {
         // In a forked child the lock may be held for ever, by a thread that is not there.
         let Ok(open) = OPEN.try_lock() else { return };
-        let own: Vec<_> = open.iter().filter_map(Weak::upgrade).filter(|lifecycle| lifecycle.birth.is_here()).collect();
+        let own: Vec<_> =
+            open.iter().filter_map(Weak::upgrade).filter(|lifecycle| lifecycle.owner_process.is_current()).collect();
         own.iter().for_each(|lifecycle| lifecycle.advance(Stage::Closing));
         own.iter().filter(|lifecycle| lifecycle.close(Stage::Drained)).for_each(|lifecycle| lifecycle.await_end());
     }
@@ -128,18 +129,18 @@ pub(super) fn close_at_exit(lifecycle: &Arc<Lifecycle>) {
 
 /// Waits up to the timeout for the pending calls, and then for their receivers. Returns whether all data was delivered.
 pub(super) fn drain(checker: &mut HealthChecker<'_>) -> Result<bool> {
-    let (watch, context) = (checker.watch, checker.context);
+    let (state, context) = (checker.state, checker.context);
     let (health, rank, timeout) = (&context.control().health, context.rank(), context.timeout());
     let deadline = sync::deadline(Instant::now(), timeout);
     let pause = || {
-        watch.update_log(|log| log.request_verification() || (log.has_unreported() && log.request_step()));
+        state.update_log(|log| log.request_verification() || (log.has_unreported() && log.request_step()));
         std::thread::sleep(POLL_EVERY);
         Instant::now() < deadline
     };
     // A `shrink` has already waited for the pending calls.
     if !health.has_only_withdrawn() {
-        let mut are_replays_over = watch.await_replays()?;
-        while checker.check()? || !are_replays_over()? || watch.comparer.log().has_unreported() {
+        let mut are_replays_over = state.await_replays()?;
+        while checker.check()? || !are_replays_over()? || state.comparer.log().has_unreported() {
             if !pause() {
                 return Err(error!(
                     Aborted by rank,
@@ -148,9 +149,9 @@ pub(super) fn drain(checker: &mut HealthChecker<'_>) -> Result<bool> {
             }
         }
     }
-    let sequence = watch.pending().last_collective.and_then(|call| call.sequence());
+    let sequence = state.pending().last_collective.and_then(|call| call.sequence());
     loop {
-        let log = watch.comparer.log();
+        let log = state.comparer.log();
         let (receivers, late, has_unreported) =
             (Vec::from_iter(log.receivers()), log.late_neighbour(), log.has_unreported());
         drop(log);
@@ -167,7 +168,7 @@ pub(super) fn drain(checker: &mut HealthChecker<'_>) -> Result<bool> {
 }
 
 /// Destroys the NCCL communicator if `outcome` says that all data was delivered, and otherwise aborts it.
-pub(super) fn destroy_or_abort(watch: &Watch, context: Context, lifecycle: &Lifecycle, outcome: Result<bool>) {
+pub(super) fn destroy_or_abort(state: &CommState, context: Context, lifecycle: &Lifecycle, outcome: Result<bool>) {
     let spans_hosts =
         context.control().hosts.iter().any(|&host| host != 0) || std::env::var_os("NCCL_HOSTID").is_some();
     if let Err(error) = &outcome {
@@ -177,13 +178,13 @@ pub(super) fn destroy_or_abort(watch: &Watch, context: Context, lifecycle: &Life
     }
     // This has to come before the program's failure handler, which may call `exit`, whose hook waits for this stage.
     lifecycle.advance(Stage::Drained);
-    outcome.as_ref().err().inspect(|error| watch.report(&context, error));
+    outcome.as_ref().err().inspect(|error| state.report(&context, error));
     // NCCL may block this thread for a long time, which must not keep the rank in the job.
     drop(context);
     lifecycle.advance(Stage::Released);
-    let (api, has_graphs) = (&watch.handle.library.api, watch.pending().has_graphs);
+    let (api, has_graphs) = (&state.handle.library.api, state.pending().has_graphs);
     // SAFETY: the communicator has been taken out of its handle, so no other thread can start a call on it.
-    watch.handle.take(has_graphs).inspect(|&comm| unsafe {
+    state.handle.take(has_graphs).inspect(|&comm| unsafe {
         if !matches!(outcome, Ok(true)) {
             (api.abort)(comm);
             return;
@@ -198,6 +199,6 @@ pub(super) fn destroy_or_abort(watch: &Watch, context: Context, lifecycle: &Life
         }
         (api.destroy)(comm);
     });
-    let rest = (lock(&watch.child).take(), lock(&watch.spare_byte).take());
+    let rest = (lock(&state.child).take(), lock(&state.barrier_buffer).take(), lock(&state.staging).take());
     drop(rest);
 }

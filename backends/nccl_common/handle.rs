@@ -27,7 +27,7 @@ pub(super) struct Handle {
 }
 
 /// A lock guard on the communicator, which gives its holder the right to call NCCL with it.
-pub(super) struct Turn<'a> {
+pub(super) struct LockedComm<'a> {
     handle: &'a Handle,
     pub comm: Comm,
     _guard: MutexGuard<'a, ()>,
@@ -47,14 +47,14 @@ impl Handle {
         Ok(())
     }
 
-    fn with_guard<'a>(&'a self, guard: MutexGuard<'a, ()>) -> Option<Turn<'a>> {
+    fn with_guard<'a>(&'a self, guard: MutexGuard<'a, ()>) -> Option<LockedComm<'a>> {
         let comm = Comm(self.comm.load(Ordering::Acquire));
-        (!comm.0.is_null()).then_some(Turn { handle: self, comm, _guard: guard })
+        (!comm.0.is_null()).then_some(LockedComm { handle: self, comm, _guard: guard })
     }
 
     /// Locks the communicator. Fails if this rank has failed or the communicator has ended.
     #[inline]
-    pub fn lock(&self, context: &Context) -> Result<Turn<'_>> {
+    pub fn lock(&self, context: &Context) -> Result<LockedComm<'_>> {
         self.with_guard(lock(&self.mutex)).filter(|_| context.own_failure().is_none()).ok_or_else(|| ended(context))
     }
 
@@ -100,7 +100,7 @@ fn ended(context: &Context) -> Error {
     context.own_failure().unwrap_or_else(|| error!(Aborted by context.rank(), "the process is exiting"))
 }
 
-impl Turn<'_> {
+impl LockedComm<'_> {
     /// Checks NCCL's asynchronous error. Returns false while a non-blocking communicator is still working on a call.
     #[inline]
     fn is_ready(&self, context: &Context) -> Result<bool> {
@@ -156,7 +156,7 @@ impl Drop for AbortOnDrop {
         if comm != Comm::default() {
             // SAFETY: nothing else has this communicator. An abort may wait for other processes, so it gets a thread of
             // its own.
-            drop(crate::platform::os::process::spawn_quiet("anyccl-abort", move || unsafe { abort(comm) }));
+            drop(crate::platform::os::process::spawn_without_signals("anyccl-abort", move || unsafe { abort(comm) }));
         }
     }
 }

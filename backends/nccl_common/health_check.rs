@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use super::pending::WatchedCall;
-use super::watch::Watch;
+use super::state::CommState;
 use crate::device::Current;
 use crate::group::context::Context;
 use crate::group::control::{Awaited, Track};
@@ -20,7 +20,7 @@ const REQUEST_STATUS_EVERY: Duration = Duration::from_millis(500);
 
 /// Runs the watchdog's checks, and holds what they remember from one round to the next.
 pub(super) struct HealthChecker<'a> {
-    pub watch: &'a Watch,
+    pub state: &'a CommState,
     pub context: &'a Context,
     pub current: Current<'a>,
     /// The number of the oldest call, and when it was first seen to be the oldest. Time spent behind other calls does
@@ -34,24 +34,24 @@ pub(super) struct HealthChecker<'a> {
 }
 
 impl<'a> HealthChecker<'a> {
-    pub fn new(watch: &'a Watch, context: &'a Context, current: Current<'a>) -> Self {
+    pub fn new(state: &'a CommState, context: &'a Context, current: Current<'a>) -> Self {
         let now = Instant::now();
-        Self { watch, context, current, oldest: (0, now), peer_gone_since: None, status_requested: now, reported: now }
+        Self { state, context, current, oldest: (0, now), peer_gone_since: None, status_requested: now, reported: now }
     }
 
     /// Checks the job, the NCCL communicator and the oldest call. Returns whether any call is unfinished or
     /// unconfirmed.
     pub fn check(&mut self) -> Result<bool> {
-        let (watch, context, control) = (self.watch, self.context, self.context.control());
+        let (state, context, control) = (self.state, self.context, self.context.control());
         context.own_failure().map_or(Ok(()), Err)?;
-        watch.handle.check(context)?;
-        watch.retire(&self.current)?;
+        state.handle.check(context)?;
+        state.retire(&self.current)?;
         if self.reported.elapsed() >= REPORT_EVERY {
-            watch.update_log(|log| log.has_unreported() && log.request_step());
+            state.update_log(|log| log.has_unreported() && log.request_step());
             self.reported = Instant::now();
         }
-        let is_masked_by_capture = watch.pending().is_masked_by_capture(&self.current);
-        let Some(WatchedCall { number, call, peer }) = watch.oldest() else {
+        let is_masked_by_capture = state.pending().is_masked_by_capture(&self.current);
+        let Some(WatchedCall { number, call, peer }) = state.oldest() else {
             control.set_awaited(Track::Stream, None, false);
             return Ok(false);
         };
@@ -80,7 +80,7 @@ impl<'a> HealthChecker<'a> {
     /// has had time to arrive.
     fn departed_peer_error(&mut self, peer: usize) -> Option<Error> {
         let cause = self.context.control().health.obstacle(Awaited::Rank(peer), None)?;
-        let is_absent = self.watch.comparer.log().absent_peers().any(|absent| absent == peer);
+        let is_absent = self.state.comparer.log().absent_peers().any(|absent| absent == peer);
         (is_absent && self.peer_gone_since.get_or_insert_with(Instant::now).elapsed() >= REPORT_EVERY).then_some(cause)
     }
 }

@@ -3,7 +3,7 @@
 //! NCCL connects ranks lazily: in their first collective, and in their first transfer in each direction. A wait inside
 //! NCCL cannot be interrupted, and ending it takes an abort from another thread.
 
-use super::watch::Watch;
+use super::state::CommState;
 use crate::comm::call::Call;
 use crate::group::context::Context;
 use crate::types::error::Result;
@@ -36,15 +36,21 @@ impl LazyConnections {
     /// Waits until the peers have made their sides of `call`, if it is the first of its kind. The call must be in the
     /// call log, with this `number`.
     #[inline]
-    pub fn await_peers(&mut self, watch: &Watch, context: &Context, call: &Call<'_, '_>, number: u64) -> Result<()> {
+    pub fn await_peers(
+        &mut self,
+        state: &CommState,
+        context: &Context,
+        call: &Call<'_, '_>,
+        number: u64,
+    ) -> Result<()> {
         let is_collective = call.operation != Operation::Batch;
         let needed = || call.transfers.iter().filter_map(|transfer| self.needed_by(transfer));
         if if is_collective { self.has_made_collective && !self.waits_always } else { needed().next().is_none() } {
             return Ok(());
         }
-        watch.update_log(|log| log.request_verification());
-        watch.wait(context, || {
-            let log = watch.comparer.log();
+        state.update_log(|log| log.request_verification());
+        state.wait(context, || {
+            let log = state.comparer.log();
             Ok(if is_collective {
                 log.has_verified(number)
             } else {

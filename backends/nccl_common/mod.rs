@@ -3,7 +3,7 @@
 //! An [`NcclCommunicator`] hands host buffers to a host backend. It enqueues a device call on the caller's stream
 //! ([`enqueue`]), or stages it through the host if NCCL has no function for it ([`staged`]). NCCL has no timeouts and
 //! compares no arguments, so a [`Watchdog`] thread times the [`pending`] calls, and the ranks [`compare`] their calls
-//! on their control threads. The state that those threads share with the caller is a [`Watch`].
+//! on their control threads. The state that those threads share with the caller is a [`CommState`].
 
 mod closing;
 mod compare;
@@ -16,8 +16,8 @@ mod pending;
 mod plugin;
 mod setup;
 mod staged;
+mod state;
 mod tuning;
-mod watch;
 mod watchdog;
 
 use std::sync::Arc;
@@ -27,11 +27,10 @@ use self::compare::{Describer, LaunchOptions};
 use self::enqueue::{Enqueuer, Route};
 use self::lazy_connect::LazyConnections;
 use self::library::NcclLibrary;
-use self::staged::Staged;
-use self::tuning::{Site, Tuning};
-use self::watch::Watch;
+use self::state::CommState;
+use self::tuning::{LaunchContext, Tuning};
 use self::watchdog::Watchdog;
-use crate::bootstrap::config::{self, Config};
+use crate::bootstrap::config::{Config, DeviceSetting};
 use crate::comm::backend::{self, Backend};
 use crate::comm::call::Call;
 use crate::comm::channel::Channel;
@@ -39,7 +38,8 @@ use crate::comm::communicator::{Communicator, admit, guarded};
 use crate::comm::device_calls::DeviceCalls;
 use crate::comm::group::Group;
 use crate::device::runtime::Runtime;
-use crate::platform::library::Wanted;
+use crate::group::context::Context;
+use crate::platform::library::LibrarySpec;
 use crate::platform::os::fork::NotInherited;
 use crate::types::device_kind::{DeviceKind, DeviceProperties};
 use crate::types::error::{Error, Result};
@@ -48,7 +48,7 @@ use crate::types::operation::Operation;
 /// What tells NCCL and RCCL apart: the kind of device, and where to find the library.
 pub(crate) struct Vendor {
     pub device: DeviceKind,
-    pub library: Wanted,
+    pub library: LibrarySpec,
 }
 
 pub(crate) struct NcclBackend {
@@ -72,15 +72,15 @@ impl Backend for NcclBackend {
 
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
         let (library, device) = setup::prepare(self.vendor, &group, config)?;
-        let on_host = Config { device: config::Device::None, ..config.clone() };
+        let on_host = Config { device: DeviceSetting::NONE, ..config.clone() };
         let host = backend::connect_first(&self.hosts, &on_host, |_| group.clone_view(), |_| ())?;
-        let watchdog = Watchdog::start(Watch::new(library, device, &group)?, &group.context)?;
+        let watchdog = Watchdog::start(CommState::new(library, device, &group)?, &group.context)?;
         // A failure from here on has to be announced, or the watchdog would take its own drop for a clean end.
         let announce = |error: &_| group.context.announce(error);
-        setup::initialise(&watchdog.watch, &group).inspect_err(announce)?;
+        setup::initialise(&watchdog.state, &group).inspect_err(announce)?;
         let is_tunable = self.vendor.device.properties().has_tuner_plugin;
         let tuning =
-            if is_tunable { Tuning::agree(&watchdog.watch, &group, config).inspect_err(announce)? } else { None };
+            if is_tunable { Tuning::agree(&watchdog.state, &group, config).inspect_err(announce)? } else { None };
         Ok(Box::new(NcclCommunicator {
             _cleanup: NotInherited::new(watchdog.cleanup_guard()),
             watchdog: NotInherited::new(watchdog),
@@ -88,7 +88,7 @@ impl Backend for NcclBackend {
             describer: Describer::new(group.size()),
             connections: LazyConnections::new(group.size(), config.compare_calls),
             tuning: NotInherited::new(tuning),
-            staged: NotInherited::new(None),
+            staging_view: NotInherited::new(group.context.clone_view()),
             host,
         }))
     }
@@ -102,8 +102,8 @@ struct NcclCommunicator {
     describer: Describer,
     connections: LazyConnections,
     tuning: NotInherited<Option<Tuning>>,
-    /// This is made for the first call that has to be staged.
-    staged: NotInherited<Option<Staged>>,
+    /// A second view of the group, since the host backend's own cannot be borrowed while that backend makes a call.
+    staging_view: NotInherited<Context>,
     host: Box<dyn Communicator>,
     _cleanup: NotInherited<CleanupGuard>,
 }
@@ -112,12 +112,12 @@ impl NcclCommunicator {
     /// Refuses the group's current call, or records it in the call log as part of the next launch.
     #[inline]
     fn accept(&mut self, call: &Call<'_, '_>, calls_after: usize) -> Result<()> {
-        let (watch, group) = (&self.watchdog.watch, self.host.group());
-        watch.device.stream_of(call.place())?;
-        self.enqueuer.check_supported(&watch.handle.library, call)?;
+        let (state, group) = (&self.watchdog.state, self.host.group());
+        state.device.stream_of(call.place())?;
+        self.enqueuer.check_supported(&state.handle.library, call)?;
         let (number, options) =
-            (watch.calls_made() + 1, LaunchOptions { calls_after, is_premultiplied: call.factor.is_some() });
-        watch.update_log(|log| {
+            (state.calls_made() + 1, LaunchOptions { calls_after, is_premultiplied: call.factor.is_some() });
+        state.update_log(|log| {
             self.describer.describe(&group.context, call, options, |entry| log.record(number, entry));
             log.request_step_if_urgent()
         });
@@ -130,22 +130,22 @@ impl NcclCommunicator {
     /// `calls` must not be empty. All must be validated and accepted, and in the same place on the device.
     #[inline]
     unsafe fn launch(&mut self, calls: &[Call<'_, '_>]) -> Result<()> {
-        let (watch, group, first) = (&*self.watchdog.watch, self.host.group(), &calls[0]);
-        let (stream, current) = (watch.device.stream_of(first.place())?, watch.device.enter()?);
+        let (state, group, first) = (&*self.watchdog.state, self.host.group(), &calls[0]);
+        let (stream, current) = (state.device.stream_of(first.place())?, state.device.enter()?);
         // SAFETY: the calls are validated, and their buffers promise that the stream is live.
         let is_captured = unsafe { current.is_capturing(stream) }?;
         let peer = first.transfers.first().and_then(|transfer| transfer.peer).filter(|&peer| peer != group.rank());
         let only_peer = peer.filter(|_| first.transfers.iter().all(|transfer| transfer.peer == peer));
 
         // The watchdog times the call from here on, since NCCL may block while it connects, and so may a full stream.
-        let (mut pending, snapshot) = (watch.pending(), group.context.snapshot());
+        let (mut pending, snapshot) = (state.pending(), group.context.snapshot());
         if pending.is_out_of_events() {
             drop(pending);
-            current.beside_captures(|| watch.retire(&current))?;
-            pending = watch.pending();
+            current.with_relaxed_capture(|| state.retire(&current))?;
+            pending = state.pending();
         }
         let recording =
-            pending.begin_enqueue(&watch.device, (!is_captured).then_some(stream), (snapshot, only_peer))?;
+            pending.begin_enqueue(&state.device, (!is_captured).then_some(stream), (snapshot, only_peer))?;
         let (number, was_idle) = (pending.made, std::mem::take(&mut pending.is_idle));
         match first.operation {
             Operation::Batch => (pending.last_batch, pending.last_batch_number) = (Some(snapshot), number),
@@ -156,16 +156,16 @@ impl NcclCommunicator {
         if was_idle {
             self.watchdog.wake();
         }
-        self.connections.await_peers(watch, &group.context, first, number)?;
+        self.connections.await_peers(state, &group.context, first, number)?;
 
-        let turn = watch.handle.lock(&group.context)?;
+        let turn = state.handle.lock(&group.context)?;
         // SAFETY: the calls are validated and accepted, their stream is live, and we hold the communicator's lock.
-        let business = unsafe {
+        let agreement = unsafe {
             let mut enqueue =
-                || self.enqueuer.enqueue(&watch.handle.library, (turn.comm, stream), &group.context, calls);
+                || self.enqueuer.enqueue(&state.handle.library, (turn.comm, stream), &group.context, calls);
             match (&mut *self.tuning, calls) {
                 (Some(tuning), [call]) => {
-                    let site = &Site { watch, turn: &turn, current: &current, stream, group };
+                    let site = &LaunchContext { state, turn: &turn, current: &current, stream, group };
                     tuning.enqueue(site, (call, is_captured), enqueue)?
                 }
                 _ => turn.finish(enqueue(), &group.context).map(|()| None)?,
@@ -174,35 +174,21 @@ impl NcclCommunicator {
         drop(turn);
         // SAFETY: the stream is live, and `Pending` does not retire the event of a call that is still being enqueued.
         recording.map(|recording| unsafe { current.record_prepared(recording) }).transpose()?;
-        watch.pending().end_enqueue();
+        state.pending().end_enqueue();
         // An abort that ended a blocked call may have made it look like a success.
         group.context.own_failure().map_or(Ok(()), Err)?;
-        business
+        agreement
             .zip(self.tuning.as_mut())
-            .map_or(Ok(()), |(business, tuning)| tuning.settle(business, &mut *self.host, watch))
-    }
-
-    /// Runs a collective that NCCL lacks through the host backend.
-    ///
-    /// # Safety
-    /// As for [`Staged::run`].
-    #[inline(never)]
-    unsafe fn stage(&mut self, call: &Call<'_, '_>) -> Result<()> {
-        let staged = match &mut *self.staged {
-            Some(staged) => staged,
-            none => none.insert(Staged::new(&self.watchdog.watch, &self.host.group().context)?),
-        };
-        // SAFETY: the caller makes the promise that `Staged::run` needs.
-        unsafe { staged.run(&mut *self.host, call) }
+            .map_or(Ok(()), |(agreement, tuning)| tuning.reach_agreement(agreement, &mut *self.host, state))
     }
 
     /// Carries out `synchronize`: waits until all device calls and graph replays have finished and been verified.
     fn wait_for_device(&self) -> Result<()> {
-        let (watch, group) = (&self.watchdog.watch, self.host.group());
+        let (state, group) = (&self.watchdog.state, self.host.group());
         group.context.start_clock();
-        watch.wait_for_calls(&group.context)?;
-        watch.wait(&group.context, watch.await_replays()?)?;
-        watch.handle.check(&group.context)?;
+        state.wait_for_calls(&group.context)?;
+        state.wait(&group.context, state.await_replays()?)?;
+        state.handle.check(&group.context)?;
         group.context.own_failure().or_else(|| group.context.control().health.fatal()).map_or(Ok(()), Err)
     }
 
@@ -230,7 +216,9 @@ impl Communicator for NcclCommunicator {
             match call.operation {
                 Operation::Synchronize => self.wait_for_device(),
                 _ if call.place().is_host() => return self.host.execute(call),
-                operation if Route::of(operation) == Route::Host => self.stage(&call),
+                operation if Route::of(operation) == Route::Host => {
+                    staged::run(&self.watchdog.state, &self.staging_view, &mut *self.host, &call)
+                }
                 _ => self.accept(&call, 0).and_then(|()| self.launch(std::slice::from_ref(&call))),
             }
         };

@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use super::Vendor;
 use super::handle::AbortOnDrop;
 use super::library::NcclLibrary;
-use super::watch::Watch;
+use super::state::CommState;
 use crate::backends::sys::nccl::{Code, Comm, UniqueId};
 use crate::bootstrap::config::Config;
 use crate::comm::group::Group;
@@ -49,13 +49,13 @@ pub(super) fn prepare(vendor: &Vendor, group: &Group, config: &Config) -> Result
 }
 
 /// Gives the handle its NCCL communicator: the one that a `split` has made, or else a new one.
-pub(super) fn initialise(watch: &Watch, group: &Group) -> Result<()> {
+pub(super) fn initialise(state: &CommState, group: &Group) -> Result<()> {
     let made = group.device().take_inherited().and_then(|inherited| inherited.downcast().ok());
-    watch.handle.adopt(made.map_or_else(|| create(watch, group), |made| Ok(*made))?, &group.context)
+    state.handle.adopt(made.map_or_else(|| create(state, group), |made| Ok(*made))?, &group.context)
 }
 
-fn create(watch: &Watch, group: &Group) -> Result<AbortOnDrop> {
-    let (library, _current) = (&watch.handle.library, watch.device.enter()?);
+fn create(state: &CommState, group: &Group) -> Result<AbortOnDrop> {
+    let (library, _current) = (&state.handle.library, state.device.enter()?);
     let (api, mut id) = (library.api, UniqueId([0; _]));
     // SAFETY: the call writes one id.
     let code = if group.rank() == 0 { unsafe { (api.unique_id)(&mut id) } } else { Code::SUCCESS };
@@ -74,7 +74,7 @@ fn create(watch: &Watch, group: &Group) -> Result<AbortOnDrop> {
     // `ncclCommInitRank` blocks, and NCCL has no safe way to end it. So it is called on a thread that can be left
     // behind.
     let (rank, ranks) = (group.rank() as c_int, group.size() as c_int);
-    let (device, (sender, outcome)) = (Arc::clone(&watch.device), mpsc::channel());
+    let (device, (sender, outcome)) = (Arc::clone(&state.device), mpsc::channel());
     let init = move || {
         let made = device.enter().map(|_current| {
             let mut comm = Comm::default();
@@ -87,7 +87,7 @@ fn create(watch: &Watch, group: &Group) -> Result<AbortOnDrop> {
         drop(device);
         drop(sender.send(made));
     };
-    process::spawn_quiet("anyccl-init", init).or_fail("start a thread")?;
+    process::spawn_without_signals("anyccl-init", init).or_fail("start a thread")?;
     let mut made = Err(Code::IN_PROGRESS);
     group.waiter().until_device(|| Ok(outcome.try_recv().ok().transpose()?.map(|outcome| made = outcome).is_some()))?;
     made.map_err(|code| group.context.blame_vendor_error(library.failure(code)))

@@ -3,9 +3,9 @@
 
 use std::collections::HashMap;
 
-use super::handle::Turn as LockedComm;
+use super::handle::LockedComm;
 use super::plugin::{self, Plugin, Query};
-use super::watch::Watch;
+use super::state::CommState;
 use crate::backends::sys::nccl::{Code, DataType, RedOp};
 use crate::bootstrap::config::{Config, Tune};
 use crate::coll::tune::{Space, Tuner, Turn};
@@ -49,8 +49,8 @@ pub(super) struct Tuning {
 }
 
 /// The communicator, device and stream on which a call is being enqueued.
-pub(super) struct Site<'a> {
-    pub watch: &'a Watch,
+pub(super) struct LaunchContext<'a> {
+    pub state: &'a CommState,
     pub turn: &'a LockedComm<'a>,
     pub current: &'a Current<'a>,
     pub stream: StreamHandle,
@@ -71,7 +71,7 @@ fn max_over_ranks(host: &mut dyn Communicator, numbers: &mut [u64]) -> Result<()
     unsafe { host.execute(Call::all_reduce(Io::in_place(numbers), ReduceOp::Max)) }
 }
 
-impl Site<'_> {
+impl LaunchContext<'_> {
     fn finish(&self, code: Code) -> Result<()> {
         self.turn.finish(code, &self.group.context)
     }
@@ -81,8 +81,8 @@ impl Site<'_> {
     /// # Safety
     /// The stream must be live.
     unsafe fn stream_barrier(&self) -> Result<()> {
-        let Some(byte) = lock(&self.watch.spare_byte).as_ref().map(|byte| byte.ptr().cast()) else { return Ok(()) };
-        let (all_reduce, comm) = (self.watch.handle.library.api.all_reduce, self.turn.comm);
+        let Some(byte) = lock(&self.state.barrier_buffer).as_ref().map(|byte| byte.ptr().cast()) else { return Ok(()) };
+        let (all_reduce, comm) = (self.state.handle.library.api.all_reduce, self.turn.comm);
         // SAFETY: the caller promises a live stream. The byte is freed only after the communicator has ended.
         let code = unsafe { all_reduce(byte, byte, 1, DataType::U8, RedOp::MAX, comm, self.stream) };
         self.finish(code)
@@ -91,7 +91,7 @@ impl Site<'_> {
 
 impl Tuning {
     /// Sets up tuning on all ranks, or returns `None` on all. The vendor's communicator must exist.
-    pub fn agree(watch: &Watch, group: &Group, config: &Config) -> Result<Option<Self>> {
+    pub fn agree(state: &CommState, group: &Group, config: &Config) -> Result<Option<Self>> {
         let plugin = Plugin::find().filter(|_| config.tune != Tune::Off && group.size() > 1);
         let rank_without_plugin = group.context.agree(Ok(plugin.is_some()))?.iter().position(|has| !has);
         let Some(plugin) = plugin else { return Ok(None) };
@@ -101,7 +101,7 @@ impl Tuning {
             );
             return Ok(None);
         }
-        *lock(&watch.spare_byte) = Some(watch.device.allocate(1)?);
+        *lock(&state.barrier_buffer) = Some(state.device.allocate(1)?);
         let (tuner, may_reorder) = (Tuner::new(config.tune, group.tuning_cache()), config.tune == Tune::Full);
         Ok(Some(Self {
             plugin,
@@ -122,7 +122,7 @@ impl Tuning {
     /// The stream must be live.
     pub unsafe fn enqueue(
         &mut self,
-        launch: &Site<'_>,
+        launch: &LaunchContext<'_>,
         (call, is_captured): (&Call<'_, '_>, bool),
         enqueue: impl FnOnce() -> Code,
     ) -> Result<Option<Agreement>> {
@@ -134,7 +134,7 @@ impl Tuning {
         let case =
             Case::new(call.operation, if is_rounding { Kind::DeviceRounding } else { Kind::Device }, query.block);
         let plugin = self.plugin;
-        let enqueue_with = |launch: &Site<'_>, choice| {
+        let enqueue_with = |launch: &LaunchContext<'_>, choice| {
             let (outcome, costs) = plugin.apply_choice(launch.turn.comm, query, choice, || launch.finish(enqueue()));
             outcome.map(|()| costs)
         };
@@ -158,7 +158,7 @@ impl Tuning {
         }
         let tuned = self.tuner.begin(case, query.block, || state.space.clone());
         if tuned.is_timed() {
-            let new = || launch.watch.device.timed_event();
+            let new = || launch.state.device.timed_event();
             let events = self.spare_events.pop().map_or_else(|| Result::Ok([new()?, new()?]), Ok)?;
             // SAFETY: the caller promises a live stream.
             unsafe {
@@ -176,22 +176,27 @@ impl Tuning {
     }
 
     /// Reaches an agreement that [`enqueue`](Self::enqueue) asked for, by an all_reduce on the `host` backend.
-    pub fn settle(&mut self, agreement: Agreement, host: &mut dyn Communicator, watch: &Watch) -> Result<()> {
+    pub fn reach_agreement(
+        &mut self,
+        agreement: Agreement,
+        host: &mut dyn Communicator,
+        state: &CommState,
+    ) -> Result<()> {
         let case = match agreement {
             Agreement::Times(case) => case,
             Agreement::Costs(case, mut costs) => {
                 max_over_ranks(host, &mut *costs)?;
-                let space = plugin::space(&costs, watch.handle.library.version);
+                let space = plugin::space(&costs, state.handle.library.version);
                 self.cases
                     .insert(case, space.map(|space| CaseState { space, timed: Vec::new(), calls_since_trial: None }));
                 return Ok(());
             }
         };
-        let Some(Some(state)) = self.cases.get_mut(&case) else { return Ok(()) };
-        let current = watch.device.enter()?;
+        let Some(Some(trial)) = self.cases.get_mut(&case) else { return Ok(()) };
+        let current = state.device.enter()?;
         self.times.clear();
-        current.beside_captures(|| {
-            state.timed.iter().try_for_each(|TimedCall { tuned, events: [start, end] }| {
+        current.with_relaxed_capture(|| {
+            trial.timed.iter().try_for_each(|TimedCall { tuned, events: [start, end] }| {
                 current
                     .time_between(start, end)
                     .map(|time| self.times.push(time.map_or(u64::MAX, |time| tuned.scale(time))))
@@ -200,8 +205,8 @@ impl Tuning {
         max_over_ranks(host, &mut self.times)?;
         if !self.times.contains(&u64::MAX) {
             self.tuner.conclude(case, &self.times);
-            self.spare_events.extend(state.timed.drain(..).map(|timed| timed.events));
-            state.calls_since_trial = None;
+            self.spare_events.extend(trial.timed.drain(..).map(|timed| timed.events));
+            trial.calls_since_trial = None;
         }
         Ok(())
     }

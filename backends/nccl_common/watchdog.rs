@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::closing::{self, CleanupGuard, Lifecycle, Stage};
 use super::compare::CallLog;
 use super::health_check::{CHECK_EVERY, HealthChecker};
-use super::watch::Watch;
+use super::state::CommState;
 use crate::group::context::Context;
 use crate::platform::os::process;
 use crate::types::error::{Error, OrFail, Result};
@@ -19,8 +19,8 @@ const CHECK_IDLE_EVERY: Duration = Duration::from_secs(1);
 fn watch_until_closed(checker: &mut HealthChecker<'_>, lifecycle: &Lifecycle) -> Result<()> {
     let (mut pause, mut made) = (CHECK_EVERY, 0);
     while !lifecycle.sleep(pause) && !checker.context.control().health.has_only_withdrawn() {
-        let is_busy = checker.check()? || CallLog::has_unreported(&checker.watch.comparer.log());
-        let mut pending = checker.watch.pending();
+        let is_busy = checker.check()? || CallLog::has_unreported(&checker.state.comparer.log());
+        let mut pending = checker.state.pending();
         let was_used = std::mem::replace(&mut made, pending.made) != made;
         pending.is_idle = !is_busy && !was_used && !pending.has_graphs;
         pause = if pending.is_idle { CHECK_IDLE_EVERY } else { CHECK_EVERY };
@@ -28,37 +28,37 @@ fn watch_until_closed(checker: &mut HealthChecker<'_>, lifecycle: &Lifecycle) ->
     Ok(())
 }
 
-fn run(watch: &Watch, context: Context, lifecycle: &Lifecycle) {
+fn run(state: &CommState, context: Context, lifecycle: &Lifecycle) {
     // The device stays current for as long as this thread calls NCCL.
-    let _current = watch.device.enter();
-    let outcome = watch.device.enter().and_then(|current| {
+    let _current = state.device.enter();
+    let outcome = state.device.enter().and_then(|current| {
         current.ignore_captures_on_this_thread()?;
-        let mut checker = HealthChecker::new(watch, &context, current);
+        let mut checker = HealthChecker::new(state, &context, current);
         let watched = watch_until_closed(&mut checker, lifecycle);
         // A `shrink` may begin between the loop's test for one and its checks, which then see it as a failure.
         watched.or_else(|error| if context.control().health.has_only_withdrawn() { Ok(()) } else { Err(error) })?;
         closing::drain(&mut checker)
     });
-    closing::destroy_or_abort(watch, context, lifecycle, outcome);
+    closing::destroy_or_abort(state, context, lifecycle, outcome);
 }
 
 /// The caller's handle on the watchdog thread. Dropping it closes the communicator.
 pub(super) struct Watchdog {
-    pub watch: Arc<Watch>,
+    pub state: Arc<CommState>,
     lifecycle: Arc<Lifecycle>,
 }
 
 impl Watchdog {
-    pub fn start(watch: Arc<Watch>, context: &Context) -> Result<Self> {
+    pub fn start(state: Arc<CommState>, context: &Context) -> Result<Self> {
         let lifecycle = Arc::new(Lifecycle::new(context));
-        let (shared, stages, own) = (Arc::clone(&watch), Arc::clone(&lifecycle), context.clone_view());
+        let (shared, stages, own) = (Arc::clone(&state), Arc::clone(&lifecycle), context.clone_view());
         let body = move || {
             run(&shared, own, &stages);
             drop(shared);
             stages.advance(Stage::Ended);
         };
-        process::spawn_quiet("anyccl-watchdog", body).or_fail("start the watchdog")?;
-        Ok(Self { watch, lifecycle })
+        process::spawn_without_signals("anyccl-watchdog", body).or_fail("start the watchdog")?;
+        Ok(Self { state, lifecycle })
     }
 
     /// Registers the exit hook, and returns the guard that waits for NCCL's cleanup. Call it once the NCCL communicator
@@ -75,10 +75,10 @@ impl Watchdog {
     /// Reports a failure that the caller has found, and has the thread abort the NCCL communicator.
     #[cold]
     pub fn fail(&self, context: &Context, error: &Error) {
-        self.watch.report(context, error);
+        self.state.report(context, error);
         self.wake();
         // Otherwise NCCL's own thread could still launch the call, on buffers that the program has freed.
-        if self.watch.handle.library.is_non_blocking() {
+        if self.state.handle.library.is_non_blocking() {
             self.lifecycle.await_abort();
         }
     }
@@ -87,7 +87,7 @@ impl Watchdog {
 impl Drop for Watchdog {
     fn drop(&mut self) {
         if !self.lifecycle.close(Stage::Released) {
-            self.watch.control.leave();
+            self.state.control.leave();
         }
     }
 }

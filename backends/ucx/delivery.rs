@@ -11,12 +11,12 @@ use super::endpoints::Endpoints;
 use super::requester::{LockedRequester, Request, Requester};
 use crate::backends::sys::ucp::Status;
 use crate::group::context::Context;
-use crate::platform::os::fork::Birth;
+use crate::platform::os::fork::OwnerProcess;
 use crate::platform::os::process;
 use crate::platform::sync::lock;
 use crate::types::error::ErrorKind;
 
-static OPEN: Mutex<Vec<(Birth, Weak<Endpoints>)>> = Mutex::new(Vec::new());
+static OPEN: Mutex<Vec<(OwnerProcess, Weak<Endpoints>)>> = Mutex::new(Vec::new());
 
 /// Registers `endpoints` for delivery at exit, in case the program exits without dropping its communicator.
 pub(super) fn deliver_at_exit(endpoints: &Arc<Endpoints>) {
@@ -25,19 +25,23 @@ pub(super) fn deliver_at_exit(endpoints: &Arc<Endpoints>) {
     HOOK.call_once(|| process::at_exit(deliver_all));
     let mut open = lock(&OPEN);
     open.retain(|(_, other)| other.strong_count() > 0);
-    open.push((Birth::here(), Arc::downgrade(endpoints)));
+    open.push((OwnerProcess::current(), Arc::downgrade(endpoints)));
 }
 
 extern "C" fn deliver_all() {
     // In a forked child the lock may be held for ever, by a thread that is not there.
     let Ok(open) = OPEN.try_lock() else { return };
-    let own: Vec<_> = open.iter().filter(|(birth, _)| birth.is_here()).filter_map(|(_, weak)| weak.upgrade()).collect();
+    let own: Vec<_> = open
+        .iter()
+        .filter(|(owner_process, _)| owner_process.is_current())
+        .filter_map(|(_, weak)| weak.upgrade())
+        .collect();
     if own.is_empty() {
         return;
     }
     // The work is done on a new thread, since this one's thread-local variables have been destroyed, and a log
     // subscriber may need its own.
-    let thread = process::spawn_quiet("anyccl-exit", move || {
+    let thread = process::spawn_without_signals("anyccl-exit", move || {
         // Nothing is closed, since other threads may still be in calls.
         let reachable = own.into_iter().filter(|endpoints| endpoints.shared.can_be_locked());
         let mut requesters: Vec<_> = reachable.map(|endpoints| ManuallyDrop::new(Requester::new(endpoints))).collect();

@@ -69,7 +69,7 @@ impl Compute for Steps<'_> {
         unsafe { self.gpu.kernels.fold((&self.call.current, self.call.stream), to, terms, kind, divisor) }
     }
 
-    fn settle(&mut self) -> Result<()> {
-        if std::mem::take(&mut self.is_pending) { self.call.settle() } else { Ok(()) }
+    fn synchronize(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.is_pending) { self.call.synchronize() } else { Ok(()) }
     }
 }

@@ -6,12 +6,12 @@ use std::sync::Mutex;
 use super::log;
 use crate::backends::sys::ucp::{Ucp, Version};
 use crate::bootstrap::config::Config;
-use crate::platform::library::{Library, Wanted};
+use crate::platform::library::{Library, LibrarySpec};
 use crate::platform::os::process;
 use crate::platform::sync::lock;
 use crate::types::error::{OrFail, Result, error};
 
-const UCX: Wanted = Wanted {
+const UCX: LibrarySpec = LibrarySpec {
     title: "UCX",
     setting: "ucx_library",
     files: &["libucp.so.0", "libucp.so"],
@@ -54,7 +54,8 @@ pub(super) fn load(config: &Config) -> Result<(Ucp, String)> {
     let _guard = lock(&ONE_AT_A_TIME);
     // UCX is loaded on a thread of its own, because loading also replaces the thread's signal stack.
     let config = config.clone();
-    let loader =
-        process::spawn_quiet("anyccl-load", move || UCX.load(&config.libraries, accept).map(|(_, loaded)| loaded));
+    let loader = process::spawn_without_signals("anyccl-load", move || {
+        UCX.load(&config.libraries, accept).map(|(_, loaded)| loaded)
+    });
     loader.or_fail("start a thread")?.join().map_err(|_| error!(Backend, "loading UCX panicked"))?
 }

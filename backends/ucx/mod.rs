@@ -31,7 +31,7 @@ use self::rounds::Rounds;
 use self::shared_worker::SharedWorker;
 use self::streams::Streams;
 use crate::backends::host::{self, HostBackend};
-use crate::bootstrap::config::{Config, Device};
+use crate::bootstrap::config::Config;
 use crate::coll::compute::HostCompute;
 use crate::coll::{Executor, Stepwise};
 use crate::comm::backend::Backend;
@@ -39,6 +39,8 @@ use crate::comm::call::Call;
 use crate::comm::communicator::Communicator;
 use crate::comm::group::Group;
 use crate::platform::os::resources;
+#[cfg(feature = "cuda")]
+use crate::types::device_kind::DeviceKind;
 use crate::types::error::Result;
 
 pub(crate) struct UcxBackend;
@@ -75,7 +77,7 @@ fn connect(group: &Group, config: &Config) -> Result<(Rounds, Streams, bool)> {
     });
     let (shared, progress, group_id) = group.context.agree_on(prepared)?;
     let peers = group.context.agree(Ok(((shared.address.clone(), group_id), shared.moves_cuda)))?;
-    let moves_cuda = matches!(config.device, Device::Cuda(_)) && peers.iter().all(|peer| peer.1);
+    let moves_cuda = config.device.kind == Some(DeviceKind::Cuda) && peers.iter().all(|peer| peer.1);
     let requester =
         Endpoints::connect(shared, progress, &group.context, peers.into_iter().map(|peer| peer.0).collect())?;
     // A zero-copy message has to be received whole, which staging cannot do.

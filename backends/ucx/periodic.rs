@@ -13,7 +13,7 @@ pub(super) struct PeriodicThread(Option<(Sender<()>, JoinHandle<()>)>);
 impl PeriodicThread {
     pub fn spawn(name: &str, interval: Duration, mut work: impl FnMut() + Send + 'static) -> Result<Self> {
         let (stop, stopped) = mpsc::channel();
-        let thread = process::spawn_quiet(name, move || {
+        let thread = process::spawn_without_signals(name, move || {
             while stopped.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
                 work();
             }

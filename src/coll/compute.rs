@@ -6,10 +6,10 @@ use crate::platform::kernels::{self, Reduction, Sources, Stores, Terms};
 use crate::types::dtype::{DType, ReduceOp};
 use crate::types::error::Result;
 
-/// Carries out local steps in one kind of memory. A step may still be running until the next [`settle`](Self::settle).
+/// Carries out local steps in one kind of memory. A step may still be running until the next [`synchronize`](Self::synchronize).
 ///
 /// The unsafe methods require of their ranges what [`Reduction::fold`] does. The ranges must be in this kind of memory,
-/// and stay valid until the next `settle`.
+/// and stay valid until the next `synchronize`.
 pub(crate) trait Compute {
     /// Returns [`SCRATCH_BYTES`] bytes of scratch memory, aligned to a cache line.
     fn scratch(&mut self) -> *mut u8;
@@ -26,7 +26,7 @@ pub(crate) trait Compute {
     ) -> Result<()>;
 
     /// Waits until the steps so far are done, so that the network may touch the memory.
-    fn settle(&mut self) -> Result<()> {
+    fn synchronize(&mut self) -> Result<()> {
         Ok(())
     }
 }

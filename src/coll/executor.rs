@@ -219,7 +219,7 @@ impl Runner {
                 }
             }
             if !(self.sends.is_empty() && self.recvs.is_empty()) {
-                compute.settle()?;
+                compute.synchronize()?;
                 waiter.progress = CallProgress::Segments { done: oldest, of: segments };
                 // SAFETY: every span is inside a validated buffer or a scratch slot, and no schedule receives into a
                 // block that the same round uses otherwise, which its symbolic test proves. Segments share no memory.

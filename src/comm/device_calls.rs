@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use crate::group::context::{Context, check_process};
-use crate::platform::os::fork::Birth;
+use crate::platform::os::fork::OwnerProcess;
 use crate::platform::sync::lock;
 use crate::types::error::{Error, Result};
 
@@ -43,36 +43,36 @@ pub(crate) struct DeviceState {
 #[derive(Clone)]
 pub struct DeviceMonitor {
     calls: Arc<dyn DeviceCalls>,
-    birth: Birth,
+    owner_process: OwnerProcess,
 }
 
 impl DeviceMonitor {
-    pub(super) fn new(calls: Arc<dyn DeviceCalls>, birth: Birth) -> Self {
-        Self { calls, birth }
+    pub(super) fn new(calls: Arc<dyn DeviceCalls>, owner_process: OwnerProcess) -> Self {
+        Self { calls, owner_process }
     }
 
     /// Returns a mark that stands for the device calls made so far, for [`has_finished`](Self::has_finished).
     pub fn mark(&self) -> Result<u64> {
-        check_process(self.birth).map(|()| self.calls.calls_made())
+        check_process(self.owner_process).map(|()| self.calls.calls_made())
     }
 
     /// Whether the calls up to `mark` have finished and their results are valid. It does not cover a graph's replays.
     pub fn has_finished(&self, mark: u64) -> Result<bool> {
-        check_process(self.birth).and_then(|()| self.calls.has_finished(mark))
+        check_process(self.owner_process).and_then(|()| self.calls.has_finished(mark))
     }
 
     /// Fails if the communicator has failed while some result on the device was still unconfirmed, and so may be
     /// garbage.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        if self.birth.is_here() { self.calls.check() } else { Ok(()) }
+        if self.owner_process.is_current() { self.calls.check() } else { Ok(()) }
     }
 
     /// Sets a handler that is called when [`check`](Self::check) begins to fail, unless the cause is this rank's own
     /// abort or drop. The handler runs on any thread, before this rank lets its streams go on, and may end the process.
     /// It replaces an earlier one.
     pub fn on_failure(&self, handler: impl FnOnce(&Error) + Send + 'static) {
-        if self.birth.is_here() {
+        if self.owner_process.is_current() {
             self.calls.on_failure(Box::new(handler));
         }
     }

@@ -9,6 +9,7 @@ use super::allocations::Allocations;
 use super::communicator::Communicator;
 use super::device_calls::{DeviceMonitor, DeviceState};
 use super::tuning::{self, TuningCache};
+use crate::bootstrap::config::Key;
 use crate::group::context::{Context, Waiter};
 use crate::types::error::{Result, error};
 
@@ -74,8 +75,9 @@ impl Group {
     /// on rank 0. Later groups with the same backend, hardware and layout then start from those choices.
     pub fn write_profile(&self) -> Result<PathBuf> {
         self.context.check_process()?;
-        let folder = self.context.control().node.profile_dir.as_ref();
-        tuning::write(self.tuning_cache(), folder.ok_or_else(|| error!(InvalidArgument, "profile_dir is not set"))?)
+        let node = &self.context.control().node;
+        let folder = node.profile_dir.as_ref().ok_or_else(|| error!(InvalidArgument, "profile_dir is not set"))?;
+        tuning::write(self.tuning_cache(), folder).map_err(|error| node.origins.name_file(&[Key::ProfileDir], error))
     }
 
     /// For backends: returns the means to wait during the current call. Make one for each call, as it holds the
@@ -93,7 +95,7 @@ impl Group {
     /// Returns a monitor of this group's device calls, if the backend is `nccl` or `rccl`. Other backends need none,
     /// since they find a call's failure before the call returns.
     pub fn device_monitor(&self) -> Option<DeviceMonitor> {
-        self.device().calls().map(|calls| DeviceMonitor::new(calls, self.context.birth()))
+        self.device().calls().map(|calls| DeviceMonitor::new(calls, self.context.owner_process()))
     }
 }
 

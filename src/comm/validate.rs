@@ -39,7 +39,8 @@ pub(crate) fn validate(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Res
     match call.operation {
         Operation::Synchronize => Ok(None),
         Operation::Batch => check_batch(call.transfers, rank, size).map(|()| None),
-        _ => check_collective(call, rank, size).map(Some),
+        other if other.is_collective() => check_collective(call, rank, size).map(Some),
+        other => Err(error!(Unsupported, "nothing is known of the arguments of {other}")),
     }
 }
 

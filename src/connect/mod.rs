@@ -9,7 +9,7 @@ use std::thread;
 use std::time::Instant;
 
 pub use self::registry::{backends, register};
-use crate::bootstrap::config::{Config, Device, MAX_RANKS, Meeting, Network};
+use crate::bootstrap::config::{Config, MAX_RANKS, Network, StoreKind};
 use crate::bootstrap::join::{self, Roster};
 use crate::bootstrap::store::MemoryStore;
 use crate::comm::backend;
@@ -18,12 +18,13 @@ use crate::comm::group::Group;
 use crate::comm::regroup;
 use crate::group::context::Context;
 use crate::group::control::{GroupGuard, Membership, NodeGuard};
+use crate::types::device_kind::DeviceKind;
 use crate::types::error::{Error, OrFail, Result, error, require};
 
 /// Joins the job that `config` describes. Returns once all its ranks have, or fails at the timeout.
 pub fn connect(config: &Config) -> Result<Box<dyn Communicator>> {
     let (start, mut candidates) =
-        (Instant::now(), registry::candidates(config).inspect_err(|_| join::stay_away(config))?);
+        (Instant::now(), registry::candidates(config).inspect_err(|_| join::abandon(config))?);
     let (roster, listener) = match config.world_size {
         1 => (Roster::alone()?, None),
         _ => join::join(config, start).map(|(roster, listener)| (roster, Some(listener)))?,
@@ -32,13 +33,17 @@ pub fn connect(config: &Config) -> Result<Box<dyn Communicator>> {
     let guard = GroupGuard::new(NodeGuard::start(config, roster, listener)?, membership, config.rank);
     // The store has done its work, and a program's own may hold much.
     let (settings, common) =
-        (Config { meeting: Meeting::Master, ..config.clone() }, Arc::new(OnceLock::<Vec<_>>::new()));
+        (Config { store_kind: StoreKind::Master, ..config.clone() }, Arc::new(OnceLock::<Vec<_>>::new()));
     let backends = Arc::clone(&common);
     let connector = move |group: &Group| {
         let (candidates, mut reason) = (backends.get().map_or(&[][..], Vec::as_slice), None);
         let passed_over = |error: &Error| reason = Some(error.to_string());
         let communicator = backend::connect_first(candidates, &settings, |name| group.for_backend(name), passed_over)?;
-        warn_of_staging(communicator.group(), &settings, reason.filter(|_| candidates[0].name().ends_with("ccl")));
+        warn_of_staging(
+            communicator.group(),
+            &settings,
+            reason.filter(|_| DeviceKind::of_backend(candidates[0].name()).is_some()),
+        );
         Ok(communicator)
     };
     let group = Group::new(Context::new(guard, config.timeout, start), Arc::new(connector));
@@ -64,9 +69,9 @@ pub fn connect(config: &Config) -> Result<Box<dyn Communicator>> {
 fn warn_of_staging(group: &Group, config: &Config, reason: Option<String>) {
     // A framework connects a job for each of its groups.
     static ONCE: Once = Once::new();
-    let is_staged = config.backend == "auto" && config.has_device() && group.device_monitor().is_none();
+    let Some(vendor) = config.device.kind.map(|kind| kind.properties().backend) else { return };
+    let is_staged = config.backend == "auto" && group.device_monitor().is_none();
     if is_staged && group.rank() == 0 && group.size() > 1 && group.context.control().membership.is_whole_job() {
-        let vendor = if matches!(config.device, Device::Cuda(_)) { "nccl" } else { "rccl" };
         let reason = reason.unwrap_or_else(|| match config.exact_order {
             true => format!("{vendor} cannot reduce in exact_order"),
             false => format!("some rank was built without the Cargo feature `{vendor}`"),
@@ -91,8 +96,8 @@ fn warn_of_staging(group: &Group, config: &Config, reason: Option<String>) {
 pub fn connect_local(config: &Config, ranks: usize) -> Result<Vec<Box<dyn Communicator>>> {
     require!((1..=MAX_RANKS).contains(&ranks), "there are {ranks} ranks; expected 1 to {MAX_RANKS}");
     let store = Arc::new(MemoryStore::default());
-    let meeting = Meeting::Store(store.clone());
-    let job = Config { world_size: ranks, meeting, is_one_host: true, interface: None, ..config.clone() };
+    let store_kind = StoreKind::Store(store.clone());
+    let job = Config { world_size: ranks, store_kind, is_one_host: true, interface: None, ..config.clone() };
     let record = |error: Error| drop(store.failure.set(error));
     let communicators = thread::scope(|scope| {
         let start = |rank| {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
 use crate::backends as built_in;
-use crate::bootstrap::config::{BackendKey, Config, Device, Key};
+use crate::bootstrap::config::{BackendKey, Config, Key};
 use crate::comm::backend::Backend;
 use crate::platform::sync::lock;
 use crate::types::error::{Result, error, require};
@@ -84,9 +84,8 @@ pub(crate) fn candidates(config: &Config) -> Result<Vec<Arc<dyn Backend>>> {
 /// Looks the `backend` setting up in `all`. `auto` gives several, best first.
 fn find(all: &[Arc<dyn Backend>], config: &Config) -> Result<Vec<Arc<dyn Backend>>> {
     let name = config.backend.as_str();
-    let wanted: &[&str] = match (name, config.device) {
-        ("auto", Device::Cuda(_)) if !config.exact_order => &["nccl", "shm", "hybrid", "tcp"],
-        ("auto", Device::Rocm(_)) if !config.exact_order => &["rccl", "shm", "hybrid", "tcp"],
+    let wanted: &[&str] = match (name, config.device.kind) {
+        ("auto", Some(kind)) if !config.exact_order => &[kind.properties().backend, "shm", "hybrid", "tcp"],
         ("auto", _) => &["shm", "hybrid", "tcp"],
         _ => &[name],
     };

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::resources::{Event, PreparedRecord};
-use super::runtime::{Device, Flavour};
+use super::runtime::{Device, VendorApi};
 use super::sys::{Address, CaptureMode, CaptureStatus, Context, Driver, Status, StreamHandle};
 use crate::comm::blocks::Span;
 use crate::types::error::Result;
@@ -25,9 +25,9 @@ impl Device {
         let (ours, mut theirs) = ((self.context, self.index as c_int), (self.context, self.index as c_int));
         // SAFETY: each call writes one value.
         let status = unsafe {
-            match &self.runtime.flavour {
-                Flavour::Cuda(cuda) => (cuda.current)(&mut theirs.0),
-                Flavour::Hip(hip) => (hip.current)(&mut theirs.1),
+            match &self.runtime.vendor_api {
+                VendorApi::Cuda(cuda) => (cuda.current)(&mut theirs.0),
+                VendorApi::Hip(hip) => (hip.current)(&mut theirs.1),
             }
         };
         self.runtime.check(status, "get the current device")?;
@@ -40,9 +40,9 @@ impl Device {
     fn switch_to(&self, (context, index): (Context, c_int)) -> Status {
         // SAFETY: the context is ours, or the one that the thread had a moment ago.
         unsafe {
-            match &self.runtime.flavour {
-                Flavour::Cuda(cuda) => (cuda.set_current)(context),
-                Flavour::Hip(hip) => (hip.set_current)(index),
+            match &self.runtime.vendor_api {
+                VendorApi::Cuda(cuda) => (cuda.set_current)(context),
+                VendorApi::Hip(hip) => (hip.set_current)(index),
             }
         }
     }
@@ -126,7 +126,7 @@ impl Current<'_> {
     /// recorded.
     pub fn is_masked_by_capture(&self, event: &Event) -> bool {
         let (runtime, mut capture) = (&self.device.runtime, CaptureStatus::NONE);
-        if matches!(runtime.flavour, Flavour::Hip(_))
+        if matches!(runtime.vendor_api, VendorApi::Hip(_))
             && event.is_pending.load(Relaxed)
             && let stream @ StreamHandle(raw) = StreamHandle(event.stream.load(Relaxed))
             && !raw.is_null()
@@ -184,7 +184,7 @@ impl Current<'_> {
 
     /// Runs `queries` in the relaxed capture mode, so that they invalidate no graph that is being captured. It is for
     /// the program's threads, whose mode it restores.
-    pub fn beside_captures<T>(&self, queries: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn with_relaxed_capture<T>(&self, queries: impl FnOnce() -> Result<T>) -> Result<T> {
         let (theirs, outcome) = (self.swap_capture_mode(CaptureMode::RELAXED)?, queries());
         self.swap_capture_mode(theirs).and(outcome)
     }

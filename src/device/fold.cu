@@ -3,7 +3,7 @@
 
 typedef unsigned long long u64;
 
-// These are in the order of `ReduceOp`.
+// `Arguments::new` in kernels.rs numbers them in this order.
 enum Op { Sum, Prod, Min, Max, Avg, BitAnd, BitOr, BitXor };
 
 // Term i is `own` if i is `own_position`, and otherwise `others + i * stride`. Mirrors `Arguments` in kernels.rs.

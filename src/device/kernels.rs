@@ -4,7 +4,7 @@ use std::ffi::{CString, c_uint};
 use std::ptr;
 use std::sync::{Arc, Mutex};
 
-use super::runtime::Flavour;
+use super::runtime::VendorApi;
 use super::sys::{Attribute, CudaOnly, Function, Module};
 use super::{Current, Device, StreamHandle, nvrtc};
 use crate::bootstrap::config::Config;
@@ -43,7 +43,17 @@ impl Arguments {
             own_position: terms.own_position as c_uint,
             terms: terms.count as c_uint,
             divisor: divisor as c_uint,
-            op: op as c_uint,
+            // These are the numbers of `Op` in `fold.cu`.
+            op: match op {
+                ReduceOp::Sum => 0,
+                ReduceOp::Prod => 1,
+                ReduceOp::Min => 2,
+                ReduceOp::Max => 3,
+                ReduceOp::Avg => 4,
+                ReduceOp::BitAnd => 5,
+                ReduceOp::BitOr => 6,
+                ReduceOp::BitXor => 7,
+            },
         }
     }
 }
@@ -71,7 +81,7 @@ fn machine_code(config: &Config, architecture: String) -> Result<Vec<u8>> {
 
 impl Kernels {
     pub fn load(device: &Arc<Device>, config: &Config) -> Result<Self> {
-        let &Flavour::Cuda(api) = &device.runtime.flavour else {
+        let &VendorApi::Cuda(api) = &device.runtime.vendor_api else {
             return Err(error!(Unavailable, "the kernels are for CUDA only"));
         };
         let (current, mut version, mut module) = (device.enter()?, [0; 2], Module::default());
@@ -144,7 +154,7 @@ mod tests {
     use super::*;
     use crate::device::{DeviceBuffer, Stream};
     use crate::platform::kernels::{Reduction, Stores};
-    use crate::platform::os::dynamic::Handle;
+    use crate::platform::os::dynamic::LibraryHandle;
 
     fn succeed(command: &mut Command) {
         let output = command.output().unwrap();
@@ -206,7 +216,7 @@ mod tests {
                 .args(["-O1", "-shared", "-fPIC", source, "-o"])
                 .arg(&library),
         );
-        let library = Handle::open(&library).unwrap();
+        let library = LibraryHandle::open(&library).unwrap();
         const BYTES: usize = 1 << 17;
         let input = noise(3 * BYTES / 8);
         let others = input.as_ptr().cast::<u8>();

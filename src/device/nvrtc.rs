@@ -6,10 +6,10 @@ use std::ptr;
 use super::runtime::CUDA_HOMES;
 use crate::bootstrap::config::Config;
 use crate::platform::library::table::{codes, function_table, handles};
-use crate::platform::library::{self, Wanted};
+use crate::platform::library::{self, LibrarySpec};
 use crate::types::error::{OrFail, Result, error};
 
-const NVRTC: Wanted = Wanted {
+const NVRTC: LibrarySpec = LibrarySpec {
     title: "NVRTC",
     setting: "nvrtc_library",
     files: &[

@@ -4,8 +4,8 @@ use std::ffi::{c_char, c_int};
 use std::sync::Arc;
 
 use super::sys::{Context, CudaOnly, Driver, HipOnly, Status, Uuid};
-use crate::bootstrap::config::{self, Config};
-use crate::platform::library::{self, Library, Wanted};
+use crate::bootstrap::config::Config;
+use crate::platform::library::{self, Library, LibrarySpec};
 use crate::types::device_kind::DeviceKind;
 use crate::types::error::{Error, ErrorKind, Result, error};
 
@@ -13,7 +13,7 @@ pub(crate) const CUDA_HOMES: (&[&str], &str) = (&["CUDA_HOME", "CUDA_PATH"], "/u
 pub(crate) const ROCM_HOMES: (&[&str], &str) = (&["ROCM_PATH", "ROCM_HOME", "HIP_PATH"], "/opt/rocm");
 
 /// The driver's library belongs to the kernel module, so no environment has a copy that works.
-const CUDA: Wanted = Wanted {
+const CUDA: LibrarySpec = LibrarySpec {
     title: "the CUDA driver",
     setting: "cuda_library",
     files: &["libcuda.so.1", "nvcuda.dll"],
@@ -21,7 +21,7 @@ const CUDA: Wanted = Wanted {
     homes: (&[], ""),
     remedy: "install NVIDIA's driver",
 };
-const HIP: Wanted = Wanted {
+const HIP: LibrarySpec = LibrarySpec {
     title: "HIP",
     setting: "hip_library",
     files: &[
@@ -38,14 +38,14 @@ const HIP: Wanted = Wanted {
     remedy: "install ROCm",
 };
 
-pub(super) enum Flavour {
+pub(super) enum VendorApi {
     Cuda(CudaOnly),
     Hip(HipOnly),
 }
 
 pub(crate) struct Runtime {
     pub(super) api: Driver,
-    pub(super) flavour: Flavour,
+    pub(super) vendor_api: VendorApi,
     pub kind: DeviceKind,
     /// Its path and version.
     pub description: String,
@@ -56,11 +56,11 @@ impl Runtime {
     /// Fails unless there is a device.
     pub fn load(kind: DeviceKind, config: &Config) -> Result<Self> {
         let (wanted, extras): (_, fn(&Library) -> _) = match kind {
-            DeviceKind::Cuda => (CUDA, |library| CudaOnly::load(library).map(Flavour::Cuda)),
-            DeviceKind::Rocm => (HIP, |library| HipOnly::load(library).map(Flavour::Hip)),
+            DeviceKind::Cuda => (CUDA, |library| CudaOnly::load(library).map(VendorApi::Cuda)),
+            DeviceKind::Rocm => (HIP, |library| HipOnly::load(library).map(VendorApi::Hip)),
         };
         let tables = |library: &Library| Ok((extras(library)?, Driver::load(library)?));
-        let (library, (flavour, api)) = wanted.load(&config.libraries, tables)?;
+        let (library, (vendor_api, api)) = wanted.load(&config.libraries, tables)?;
         let (mut version, mut count) = (0, 0);
         // SAFETY: each call writes one integer, and the count is asked for only after initialising.
         let status = unsafe {
@@ -75,7 +75,7 @@ impl Runtime {
             DeviceKind::Cuda => format!("CUDA driver {}.{} at {path}", version / 1000, version % 1000 / 10),
             DeviceKind::Rocm => format!("HIP {}.{} at {path}", version / 10_000_000, version / 100_000 % 100),
         };
-        let runtime = Self { api, flavour, kind, description, devices: count as usize };
+        let runtime = Self { api, vendor_api, kind, description, devices: count as usize };
         if status != Status::SUCCESS || count < 1 {
             let (found, reason) = (&runtime.description, runtime.name_of(status));
             return Err(error!(
@@ -90,9 +90,9 @@ impl Runtime {
         let mut name: *const c_char = std::ptr::null();
         // SAFETY: both give null or a static string, for any code.
         unsafe {
-            match &self.flavour {
-                Flavour::Cuda(cuda) => _ = (cuda.error_name)(status, &mut name),
-                Flavour::Hip(hip) => name = (hip.error_name)(status),
+            match &self.vendor_api {
+                VendorApi::Cuda(cuda) => _ = (cuda.error_name)(status, &mut name),
+                VendorApi::Hip(hip) => name = (hip.error_name)(status),
             }
             format!("{}, code {}", library::text(name), status.0)
         }
@@ -120,13 +120,12 @@ pub(crate) struct Device {
 impl Device {
     /// The device that the settings name.
     pub fn open(config: &Config) -> Result<Arc<Self>> {
-        let index = config.device_index(config.local_rank());
-        let index = index.ok_or_else(|| error!(InvalidArgument, "device is none; expected cuda or rocm"))?;
-        let kind = if matches!(config.device, config::Device::Cuda(_)) { DeviceKind::Cuda } else { DeviceKind::Rocm };
+        let chosen = config.device.kind.zip(config.device_index(config.local_rank()));
+        let (kind, index) = chosen.ok_or_else(|| error!(InvalidArgument, "device is none; expected cuda or rocm"))?;
         config.device.require_feature()?;
         let runtime = Runtime::load(kind, config)?;
         if index >= runtime.devices {
-            let (vendor, count) = (config.device.vendor(), runtime.devices);
+            let (vendor, count) = (config.device.name(), runtime.devices);
             return Err(error!(
                 Unavailable,
                 "there is no device {vendor}:{index}, only {count}; set device = {vendor}:N"
@@ -135,8 +134,8 @@ impl Device {
         let (mut handle, mut context) = (0, Context::default());
         // SAFETY: the runtime is initialised, and each call writes one value.
         let status = unsafe {
-            match ((runtime.api.get)(&mut handle, index as c_int), &runtime.flavour) {
-                (Status::SUCCESS, Flavour::Cuda(cuda)) => (cuda.retain)(&mut context, handle),
+            match ((runtime.api.get)(&mut handle, index as c_int), &runtime.vendor_api) {
+                (Status::SUCCESS, VendorApi::Cuda(cuda)) => (cuda.retain)(&mut context, handle),
                 (status, _) => status,
             }
         };
@@ -168,7 +167,7 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        if let Flavour::Cuda(cuda) = &self.runtime.flavour {
+        if let VendorApi::Cuda(cuda) = &self.runtime.vendor_api {
             // SAFETY: this undoes our one `retain`, and everything made in the context holds the device.
             unsafe { (cuda.release)(self.handle) };
         }

@@ -1,6 +1,8 @@
 //! The kinds of accelerator, and the one table that says how they differ.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::VariantArray)]
+use strum::VariantArray;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, VariantArray)]
 pub(crate) enum DeviceKind {
     Cuda,
     Rocm,
@@ -23,6 +25,11 @@ pub(crate) struct DeviceProperties {
 }
 
 impl DeviceKind {
+    /// The kind whose own collective library is behind the backend with this name.
+    pub fn of_backend(name: &str) -> Option<Self> {
+        Self::VARIANTS.iter().copied().find(|kind| kind.properties().backend == name)
+    }
+
     pub const fn properties(self) -> DeviceProperties {
         match self {
             Self::Cuda => DeviceProperties {

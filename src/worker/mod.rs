@@ -104,7 +104,10 @@ impl Worker {
                 for_thread.with_communicator(|communicator| job(communicator, &for_thread));
             }
         };
-        Ok(Self { shared, thread: Some(process::spawn_quiet("anyccl-worker", serve).or_fail("start a thread")?) })
+        Ok(Self {
+            shared,
+            thread: Some(process::spawn_without_signals("anyccl-worker", serve).or_fail("start a thread")?),
+        })
     }
 
     /// This rank, from 0.
@@ -160,7 +163,7 @@ impl Worker {
     /// # Ok::<(), anyccl::Error>(())
     /// ```
     pub fn blocking<T>(&self, calls: impl FnOnce(&mut dyn Communicator) -> Result<T>) -> Result<T> {
-        check_process(self.shared.control.node.birth)?;
+        check_process(self.shared.control.node.owner_process)?;
         require!(
             !self.shared.communicator.is_held_by_this_thread() && !self.shared.posted.is_own_thread(),
             "blocking cannot be called from one of the worker's own calls or wakers"
@@ -172,7 +175,7 @@ impl Worker {
     /// Waits for all calls and transfers to end, and gives the communicator back. This fails only in a forked child, or
     /// inside one of the worker's own calls.
     pub fn into_inner(mut self) -> Result<Box<dyn Communicator>> {
-        check_process(self.shared.control.node.birth)?;
+        check_process(self.shared.control.node.owner_process)?;
         if self.thread.as_ref().is_some_and(|thread| !is_current(thread)) && !self.shared.posted.is_own_thread() {
             self.shared.calls.wait_until_idle(Duration::MAX);
             self.shared.posted.wait_until_idle();
@@ -192,7 +195,7 @@ impl Worker {
     {
         let (request, promise) = Request::new();
         if let Err(refusal) =
-            check_process(self.shared.control.node.birth).and_then(|()| self.shared.calls.admit(1, "calls"))
+            check_process(self.shared.control.node.owner_process).and_then(|()| self.shared.calls.admit(1, "calls"))
         {
             promise.complete(Err(Failed::new(refusal, buffers)));
             return request;
@@ -219,7 +222,7 @@ impl Worker {
     /// is a forked child or one of those threads, or the worker has stopped already.
     fn stop(&mut self) -> Option<Box<dyn Communicator>> {
         let (thread, Shared { calls, posted, communicator, control }) = (self.thread.take()?, &*self.shared);
-        if !control.node.birth.is_here() {
+        if !control.node.owner_process.is_current() {
             std::mem::forget((thread, Arc::clone(&self.shared)));
             return None;
         }

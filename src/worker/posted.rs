@@ -73,7 +73,7 @@ impl PostedTransfers {
         *state = match std::mem::replace(&mut *state, Self::stopped()) {
             ThreadState::Unstarted(channel, context) => {
                 let commands = Arc::clone(&self.commands);
-                let thread = process::spawn_quiet("anyccl-post", move || {
+                let thread = process::spawn_without_signals("anyccl-post", move || {
                     ProgressThread::new(channel, &context, &commands).run()
                 });
                 thread.or_fail("start a thread").map_or_else(ThreadState::Unavailable, ThreadState::Running)

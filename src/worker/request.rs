@@ -11,7 +11,7 @@ use std::{fmt, mem, panic};
 use super::commands::TransferHandle;
 use super::dropped::Completion;
 use crate::group::context::check_process;
-use crate::platform::os::fork::Birth;
+use crate::platform::os::fork::OwnerProcess;
 use crate::platform::sync::lock;
 use crate::types::error::{Error, error};
 
@@ -97,7 +97,7 @@ struct Shared<T, B> {
 #[must_use = "the call goes on, but its result and its error are lost"]
 pub struct Request<T, B = T> {
     shared: Arc<Shared<T, B>>,
-    birth: Birth,
+    owner_process: OwnerProcess,
     /// Only a posted transfer has a handle.
     pub(super) handle: Option<TransferHandle>,
     /// What to do if the program drops the request after waiting for it. Only a receive has this, until it has given
@@ -151,7 +151,14 @@ impl<T, B> Request<T, B> {
         let shared = Arc::new(Shared { state, finished: Condvar::new(), completion: OnceLock::new() });
         let promise = Promise(Arc::clone(&shared));
         (
-            Self { shared, birth: Birth::here(), handle: None, on_drop: None, is_awaited: false, has_wait_expired },
+            Self {
+                shared,
+                owner_process: OwnerProcess::current(),
+                handle: None,
+                on_drop: None,
+                is_awaited: false,
+                has_wait_expired,
+            },
             promise,
         )
     }
@@ -170,7 +177,7 @@ impl<T, B> Request<T, B> {
 
     fn ends_within(&self, limit: Duration) -> bool {
         let wait = || self.shared.finished.wait_timeout_while(lock(&self.shared.state), limit, State::is_pending);
-        !self.birth.is_here() || !wait().unwrap_or_else(PoisonError::into_inner).0.is_pending()
+        !self.owner_process.is_current() || !wait().unwrap_or_else(PoisonError::into_inner).0.is_pending()
     }
 
     /// Waits for the call to end, which its timeout makes sure of.
@@ -184,17 +191,17 @@ impl<T, B> Request<T, B> {
     /// Takes back a posted receive that no message has matched yet. It then fails with `Aborted`, and the communicator
     /// stays usable. Any other call goes on, since its peers may have begun theirs.
     pub fn cancel(&self) {
-        self.handle.as_ref().filter(|_| self.birth.is_here()).inspect(|handle| handle.cancel());
+        self.handle.as_ref().filter(|_| self.owner_process.is_current()).inspect(|handle| handle.cancel());
     }
 
     /// Gives a posted transfer another timeout, counted from now. It does nothing to a queued call, which takes its own
     /// from [`Call::timeout`](crate::Call::timeout).
     pub fn set_timeout(&self, timeout: Duration) {
-        self.handle.as_ref().filter(|_| self.birth.is_here()).inspect(|handle| handle.set_timeout(timeout));
+        self.handle.as_ref().filter(|_| self.owner_process.is_current()).inspect(|handle| handle.set_timeout(timeout));
     }
 
     fn check_process(&self) -> Result<(), Failed<B>> {
-        check_process(self.birth).map_err(|error| Failed { error, buffers: None })
+        check_process(self.owner_process).map_err(|error| Failed { error, buffers: None })
     }
 }
 
@@ -219,7 +226,7 @@ impl<T, B> Future for Request<T, B> {
 impl<T, B> Drop for Request<T, B> {
     fn drop(&mut self) {
         let is_given_up = self.is_awaited || *self.has_wait_expired.get_mut();
-        if let Some(on_drop) = self.on_drop.take().filter(|_| is_given_up && self.birth.is_here()) {
+        if let Some(on_drop) = self.on_drop.take().filter(|_| is_given_up && self.owner_process.is_current()) {
             on_drop(Unclaimed(Arc::clone(&self.shared)));
         }
     }

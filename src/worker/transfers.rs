@@ -84,7 +84,7 @@ impl Worker {
             };
             promise.complete(outcome);
         });
-        let checked = check_process(control.node.birth).and_then(|()| check_transfer(&transfer, self.size()));
+        let checked = check_process(control.node.owner_process).and_then(|()| check_transfer(&transfer, self.size()));
         if let Err(refusal) = checked.and_then(|()| check_stream(transfer.region.place)).and_then(|()| posted.admit(1))
         {
             finish(Err(refusal));

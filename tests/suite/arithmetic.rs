@@ -25,7 +25,7 @@ fn order_sensitive(rank: usize, count: usize) -> Vec<f32> {
 #[apply(host_backends)]
 #[case::tcp_ring("tcp algorithm=ring")]
 #[case::outside("outside")]
-fn v2_nan_wins_and_zeros_are_ordered(#[case] setup: &str) {
+fn nan_wins_and_zeros_are_ordered(#[case] setup: &str) {
     fn check<T: Element + bytemuck::Pod>(comm: &mut dyn Communicator, to: fn(f32) -> T, from: fn(T) -> f32) -> Vec<u8> {
         let mut bits = Vec::new();
         for (odd_one, op) in (0..comm.size()).flat_map(|rank| [(rank, ReduceOp::Min), (rank, ReduceOp::Max)]) {
@@ -59,7 +59,7 @@ fn v2_nan_wins_and_zeros_are_ordered(#[case] setup: &str) {
 #[case::outside_exact_order("outside exact_order=true")]
 #[ignore = "needs UCX"]
 #[case::ucx_exact_order("ucx exact_order=true")]
-fn v3_bf16_rounds_once(#[case] setup: &str) {
+fn bf16_rounds_once(#[case] setup: &str) {
     on_threads(setup, 8, |comm| {
         for (big, count) in (0..8).flat_map(|big| [(big, 1), (big, 40_000)]) {
             let values = vec![bf16::from_f32(if comm.rank() == big { 256.0 } else { 1.0 }); count];
@@ -70,7 +70,7 @@ fn v3_bf16_rounds_once(#[case] setup: &str) {
 
 #[apply(host_backends)]
 #[case::outside("outside")]
-fn v4_avg_divides_once(#[case] setup: &str, #[values(3, 300_000)] count: usize) {
+fn avg_divides_once(#[case] setup: &str, #[values(3, 300_000)] count: usize) {
     on_threads(setup, 3, |comm| {
         let input = vec![[1.0f32, 2.0, 6.0][comm.rank()]; count];
         assert_eq!(reduced(comm, input.clone(), ReduceOp::Avg), vec![3.0; count]);
@@ -88,7 +88,7 @@ fn v4_avg_divides_once(#[case] setup: &str, #[values(3, 300_000)] count: usize) 
 #[apply(host_backends)]
 #[case::tcp_ring("tcp algorithm=ring")]
 #[case::outside("outside")]
-fn v4_a_16_bit_avg_does_not_overflow(#[case] setup: &str, #[values(2, 5)] ranks: usize) {
+fn a_16_bit_avg_does_not_overflow(#[case] setup: &str, #[values(2, 5)] ranks: usize) {
     on_threads(setup, ranks, |comm| {
         for count in [1, 100_000] {
             let values = vec![f16::from_f32(60000.0); count];
@@ -105,7 +105,7 @@ fn v4_a_16_bit_avg_does_not_overflow(#[case] setup: &str, #[values(2, 5)] ranks:
 #[case::tcp_tree("tcp algorithm=tree")]
 #[case::tcp_restless("tcp tune=restless")]
 #[case::outside("outside")]
-fn v4_an_integer_avg_is_the_true_mean(#[case] setup: &str, #[values(2, 5)] ranks: usize) {
+fn an_integer_avg_is_the_true_mean(#[case] setup: &str, #[values(2, 5)] ranks: usize) {
     fn check<T: Element + PartialEq + Into<i128> + TryFrom<i128>>(comm: &mut dyn Communicator, least: T, most: T) {
         let (least, most, ranks) = (least.into(), most.into(), comm.size());
         let value = |rank: usize, at: usize| match at % 5 {
@@ -141,7 +141,7 @@ fn v4_an_integer_avg_is_the_true_mean(#[case] setup: &str, #[values(2, 5)] ranks
 
 #[apply(host_backends)]
 #[case::outside("outside")]
-fn v5_exact_order_ignores_size_place_and_backend(#[case] setup: &str) {
+fn exact_order_ignores_size_place_and_backend(#[case] setup: &str) {
     const ROW: usize = 257;
     let serial: Vec<_> =
         (0..ROW).map(|at| (0..5).map(|rank| order_sensitive(rank, ROW)[at]).reduce(|a, b| a + b).unwrap()).collect();

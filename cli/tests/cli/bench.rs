@@ -24,12 +24,12 @@ pub fn json_rows(arguments: &str) -> Vec<serde_json::Value> {
 #[rstest]
 fn checks_every_operation(#[values("", "--in-place --rewrite")] mode: &str) {
     let rows = json_rows(&format!("-n 3 --op all --backend shm,tcp -b 12 -e 120000 -f 100 --iters 4 {mode}"));
-    assert_eq!(rows.len(), 2 * (14 * 3 + 1));
+    assert_eq!(rows.len(), 2 * (16 * 3 + 1));
     for row in rows {
         let number = |field: &str| row[field].as_f64().unwrap();
         let factor = match row["op"].as_str().unwrap() {
             "all_reduce" => 4.0 / 3.0,
-            "reduce" | "broadcast" | "send_recv" | "barrier" => 1.0,
+            "reduce" | "scan" | "exclusive_scan" | "broadcast" | "send_recv" | "barrier" => 1.0,
             _ => 2.0 / 3.0,
         };
         let near = |a: f64, b: f64| (a - b).abs() < 1e-3 + a * 1e-3;

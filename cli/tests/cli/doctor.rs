@@ -34,7 +34,7 @@ fn doctor_and_bench_use_the_devices() {
     );
     assert!(report.split_once("Self-test").unwrap().1.contains("nccl   ok"), "{report}");
     let rows = json_rows("--device cuda --backend auto,shm,ucx --op all -b 4K -e 4K --iters 2");
-    assert!(rows.len() == 45 && rows[0]["backend"] == "nccl");
+    assert!(rows.len() == 51 && rows[0]["backend"] == "nccl");
     assert!(rows.iter().all(|row| row["wrong"] == 0 && row["on_device"] == true));
 }
 

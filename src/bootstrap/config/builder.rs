@@ -13,9 +13,10 @@ use super::backend_settings::{BackendKey, BackendSettings, is_built_in_variable}
 use super::keys::{FILE_VARIABLE, Key, VARIABLE_PREFIX, clean};
 use super::launcher::{self, Launch};
 use super::origins::{Origin, Origins, RawValue};
-use super::{Config, Device, Interrupt, Meeting, file, values};
+use super::{Config, Interrupt, StoreKind, file, values};
 use crate::bootstrap::store::Store;
 use crate::platform::os::{files, process};
+use crate::types::device_kind::DeviceKind;
 use crate::types::error::{Result, error, require};
 
 type Environment = HashMap<OsString, OsString>;
@@ -32,7 +33,7 @@ type Environment = HashMap<OsString, OsString>;
 pub struct ConfigBuilder {
     settings: Vec<(String, String)>,
     file: Option<PathBuf>,
-    meeting: Option<Meeting>,
+    store_kind: Option<StoreKind>,
     interrupt: Interrupt,
     ignores_launcher: bool,
 }
@@ -84,7 +85,7 @@ impl ConfigBuilder {
 
     /// Finds the other ranks through this store, instead of the built-in one on the master port.
     pub fn store(self, store: Arc<dyn Store>) -> Self {
-        Self { meeting: Some(Meeting::Store(store)), ..self }
+        Self { store_kind: Some(StoreKind::Store(store)), ..self }
     }
 
     /// Finds the other ranks through a broadcast that the program already has, such as MPI's.
@@ -92,7 +93,7 @@ impl ConfigBuilder {
     /// [`connect`](crate::connect) calls it once on every rank of a job of several, with a buffer of the same small
     /// length. It has to copy rank 0's buffer to all the others. No timeout applies while it runs.
     pub fn broadcast(self, broadcast: impl Fn(&mut [u8]) -> Result<()> + Send + Sync + 'static) -> Self {
-        Self { meeting: Some(Meeting::Broadcast(Arc::new(broadcast))), ..self }
+        Self { store_kind: Some(StoreKind::Broadcast(Arc::new(broadcast))), ..self }
     }
 
     /// Lets the program end a long wait, say on Ctrl-C, in [`connect`](crate::connect) or in any later call.
@@ -198,18 +199,14 @@ impl ConfigBuilder {
         let is_whole_job = launch.size.is_none() || is_from(Key::WorldSize, launch.variables[1]);
         config.is_one_host = is_whole_job && launch.local_size == Some(config.world_size);
         let is_port_inherited = is_from(Key::MasterPort, "MASTER_PORT");
-        match self.meeting {
-            Some(meeting) => config.meeting = meeting,
+        match self.store_kind {
+            Some(store_kind) => config.store_kind = store_kind,
             None if given.contains_key(&Key::Rendezvous) => {}
-            None if launch.serves_store && is_port_inherited => config.meeting = Meeting::Torchrun,
+            None if launch.serves_store && is_port_inherited => config.store_kind = StoreKind::Torchrun,
             None => fill_in_address(&mut config, &launch, is_port_inherited),
         }
         identify_job(&mut config, launch, environment);
-        config.device = match (config.backend.as_str(), config.device) {
-            ("nccl", Device::None) => Device::Cuda(None),
-            ("rccl", Device::None) => Device::Rocm(None),
-            (_, device) => device,
-        };
+        config.device.kind = config.device.kind.or(DeviceKind::of_backend(&config.backend));
         check_combinations(&config, given.contains_key(&Key::Rank)).map(|()| config)
     }
 }
@@ -252,15 +249,13 @@ impl RawSettings {
 /// Refuses settings that are each valid, but do not fit together.
 fn check_combinations(config: &Config, is_rank_given: bool) -> Result<()> {
     let &Config { rank, world_size, .. } = config;
-    let (keys, message): (&[Key], String) = match (config.backend.as_str(), config.device) {
+    let (keys, message): (&[Key], String) = match DeviceKind::of_backend(&config.backend) {
         _ if !matches!(config.tls.iter().flatten().count(), 0 | 3) => {
             (&Key::TLS, "only some of tls_cert, tls_key and tls_ca are set; expected all three".into())
         }
-        ("nccl", Device::Rocm(_)) => {
-            (&[Key::Backend, Key::Device], "device is rocm; expected cuda with backend nccl".into())
-        }
-        ("rccl", Device::Cuda(_)) => {
-            (&[Key::Backend, Key::Device], "device is cuda; expected rocm with backend rccl".into())
+        Some(needed) if config.device.kind != Some(needed) => {
+            let (given, needed, backend) = (config.device.name(), needed.properties().name, &config.backend);
+            (&[Key::Backend, Key::Device], format!("device is {given}; expected {needed} with backend {backend}"))
         }
         _ if rank >= world_size => (
             &[Key::Rank, Key::WorldSize],
@@ -280,12 +275,12 @@ fn fill_in_address(config: &mut Config, launch: &Launch, is_port_inherited: bool
     let (hosts, port) = launch.step.as_ref().map_or((&[][..], None), |(hosts, port)| (hosts, Some(*port)));
     match hosts.first() {
         _ if !launch.lacks_address => {}
-        _ if config.is_one_host && !has_port => config.meeting = Meeting::Private,
+        _ if config.is_one_host && !has_port => config.store_kind = StoreKind::Private,
         Some(host) => {
             config.master_addr.get_or_insert_with(|| host.clone());
             config.master_port = config.master_port.or(port);
         }
-        None if config.master_addr.is_none() && !config.is_one_host => config.meeting = Meeting::Unknown,
+        None if config.master_addr.is_none() && !config.is_one_host => config.store_kind = StoreKind::Unknown,
         None => {}
     }
     // Rank 0 need not be on the first host, since Slurm may sort its list. That also holds when a script has set
@@ -306,10 +301,10 @@ fn identify_job(config: &mut Config, launch: Launch, environment: &Environment) 
     config.job.aliases.extend(launcher::allocations(&variable));
     // A program may join the ranks of several launches into one job.
     let own = launch.job.filter(|_| launch.size.is_none_or(|size| size >= config.world_size));
-    config.job.name = own.unwrap_or_else(|| match config.meeting {
-        Meeting::Private => process::launcher_id().to_string(),
+    config.job.name = own.unwrap_or_else(|| match config.store_kind {
+        StoreKind::Private => process::launcher_id().to_string(),
         // Jobs that share a store need a key each.
-        Meeting::Folder(_) | Meeting::Redis(_) | Meeting::Store(_) => launch.allocation.unwrap_or_default(),
+        StoreKind::Folder(_) | StoreKind::Redis(_) | StoreKind::Store(_) => launch.allocation.unwrap_or_default(),
         _ => String::new(),
     });
 }

@@ -13,7 +13,7 @@ pub(crate) struct Interrupt(pub(super) Option<Arc<dyn Fn() -> bool + Send + Sync
 
 impl Interrupt {
     /// How often a waiting thread calls the callback.
-    pub const ASK_EVERY: Duration = Duration::from_millis(50);
+    pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
     /// Fails with `Aborted` if the callback returns true or panics.
     pub fn check(&self, rank: usize) -> Result<()> {

@@ -27,10 +27,10 @@ pub use self::builder::ConfigBuilder;
 pub(crate) use self::identity::JobIdentity;
 pub(crate) use self::interrupt::Interrupt;
 pub(crate) use self::keys::Key;
-use self::origins::Origins;
-pub(crate) use self::rendezvous::{Meeting, Secret};
-pub(crate) use self::values::{Algorithm, Device, Network, ShmMethod, Tune};
-use crate::bootstrap::net::{Guard, Interface};
+pub(crate) use self::origins::Origins;
+pub(crate) use self::rendezvous::{Secret, StoreKind};
+pub(crate) use self::values::{Algorithm, DeviceSetting, Network, ShmMethod, Tune};
+use crate::bootstrap::net::{Authenticator, Interface};
 use crate::types::error::{Error, Result, error};
 
 /// The most ranks in one job.
@@ -47,7 +47,7 @@ pub struct Config {
     pub(crate) master_addr: Option<String>,
     pub(crate) master_port: Option<u16>,
     pub(crate) backend: String,
-    pub(crate) device: Device,
+    pub(crate) device: DeviceSetting,
     pub(crate) host_id: Option<String>,
     pub(crate) timeout: Duration,
     pub(crate) host_timeout: Duration,
@@ -60,7 +60,7 @@ pub struct Config {
     pub(crate) profile_dir: Option<PathBuf>,
     /// The file or folder that the user has named for a vendor's library, by the name of its setting.
     pub(crate) libraries: BTreeMap<&'static str, PathBuf>,
-    pub(crate) meeting: Meeting,
+    pub(crate) store_kind: StoreKind,
     pub(crate) job: JobIdentity,
     /// Other hosts on which rank 0 may be, if it is not on `master_addr`'s.
     pub(crate) other_hosts: Vec<String>,
@@ -113,15 +113,12 @@ impl Config {
 
     /// Whether a device is set, or follows from the backend.
     pub fn has_device(&self) -> bool {
-        self.device != Device::None
+        self.device.kind.is_some()
     }
 
     /// The index of the device that a rank with this local rank uses, if there is a device.
     pub fn device_index(&self, local_rank: usize) -> Option<usize> {
-        match self.device {
-            Device::None => None,
-            Device::Cuda(index) | Device::Rocm(index) => Some(index.unwrap_or(local_rank)),
-        }
+        self.device.kind.map(|_| self.device.index.unwrap_or(local_rank))
     }
 
     /// Where tuning profiles are kept, if anywhere.
@@ -160,9 +157,9 @@ impl Config {
     }
 
     /// Loads the credentials that the `secret` and TLS settings give.
-    pub(crate) fn guard(&self) -> Result<Guard> {
+    pub(crate) fn auth(&self) -> Result<Authenticator> {
         let tls = if let [Some(cert), Some(key), Some(ca)] = &self.tls { Some([&**cert, key, ca]) } else { None };
-        Guard::new(self.secret.as_ref().map(|secret| secret.0.as_str()), tls)
+        Authenticator::new(self.secret.as_ref().map(|secret| secret.0.as_str()), tls)
             .map_err(|error| self.origins.name_file(&Key::TLS, error))
     }
 
@@ -171,7 +168,7 @@ impl Config {
         let settings: [(&str, &dyn fmt::Display); _] = [
             ("world_size", &self.world_size),
             ("backend", &self.backend),
-            ("device", &self.device.vendor()),
+            ("device", &self.device.name()),
             ("exact_order", &self.exact_order),
             ("tune", &self.tune),
             ("algorithm", &self.algorithm),
@@ -193,7 +190,7 @@ impl Default for Config {
             master_addr: None,
             master_port: None,
             backend: "auto".into(),
-            device: Device::None,
+            device: DeviceSetting::NONE,
             host_id: None,
             timeout: Duration::from_secs(600),
             host_timeout: Duration::from_secs(120),
@@ -205,7 +202,7 @@ impl Default for Config {
             trace_dir: None,
             profile_dir: None,
             libraries: BTreeMap::new(),
-            meeting: Meeting::Master,
+            store_kind: StoreKind::Master,
             job: JobIdentity::default(),
             other_hosts: Vec::new(),
             home: None,

@@ -21,7 +21,7 @@ impl fmt::Debug for Secret {
 
 /// The store that the ranks use. Its `Debug` form completes a message, as in "did not appear in Redis".
 #[derive(Clone)]
-pub(crate) enum Meeting {
+pub(crate) enum StoreKind {
     /// The store that rank 0 serves on the master port.
     Master,
     /// The store that torchrun serves there.
@@ -36,7 +36,7 @@ pub(crate) enum Meeting {
     Broadcast(Arc<Broadcast>),
 }
 
-impl fmt::Debug for Meeting {
+impl fmt::Debug for StoreKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Master => f.write_str("on the master port"),
@@ -64,17 +64,17 @@ pub(super) fn apply_url(url: &str, config: &mut Config) -> Result<()> {
         config.job.name = name.into();
     }
     let (scheme, rest) = url.split_once("://").ok_or_else(expected)?;
-    config.meeting = match scheme.to_ascii_lowercase().as_str() {
+    config.store_kind = match scheme.to_ascii_lowercase().as_str() {
         "tcp" => {
             let (host, port) = rest.trim_end_matches('/').rsplit_once(':').ok_or_else(expected)?;
             (config.master_addr, config.master_port) = (Some(values::host(host)?), Some(values::port(port)?));
-            Meeting::Master
+            StoreKind::Master
         }
         "file" if rest.trim_start_matches('/').starts_with(['~', '$']) || rest.contains("%USERPROFILE%") => {
-            Meeting::Folder(values::path(rest.trim_start_matches('/'), config.home.as_deref())?)
+            StoreKind::Folder(values::path(rest.trim_start_matches('/'), config.home.as_deref())?)
         }
-        "file" => Meeting::Folder(files::path_of_url(rest).ok_or_else(expected)?),
-        "redis" => Meeting::Redis(Secret(format!("redis://{rest}"))),
+        "file" => StoreKind::Folder(files::path_of_url(rest).ok_or_else(expected)?),
+        "redis" => StoreKind::Redis(Secret(format!("redis://{rest}"))),
         _ => return Err(expected()),
     };
     Ok(())

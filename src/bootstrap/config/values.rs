@@ -5,7 +5,10 @@ use std::path::{Path, PathBuf, is_separator};
 use std::str::FromStr;
 use std::time::Duration;
 
+use strum::VariantArray;
+
 use crate::platform::os::files::HOME_VARIABLE;
+use crate::types::device_kind::{DeviceKind, DeviceProperties};
 use crate::types::error::{Error, Result, error, require};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::VariantArray, strum::VariantNames)]
@@ -70,47 +73,46 @@ pub(crate) enum ShmMethod {
     Read,
 }
 
-/// The accelerator that a rank uses, with its index if one was given.
+/// The accelerator that a rank uses, if any, with its index if one was given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Device {
-    None,
-    Cuda(Option<usize>),
-    Rocm(Option<usize>),
+pub(crate) struct DeviceSetting {
+    pub kind: Option<DeviceKind>,
+    pub index: Option<usize>,
 }
 
-impl Device {
+impl DeviceSetting {
+    pub const NONE: Self = Self { kind: None, index: None };
+
     pub fn require_feature(self) -> Result<()> {
-        match self {
-            Self::None => Ok(()),
-            Self::Cuda(_) if cfg!(feature = "cuda") => Ok(()),
-            Self::Rocm(_) if cfg!(feature = "rocm") => Ok(()),
-            _ => Err(error!(
+        match self.kind.map(DeviceKind::properties).filter(|properties| !properties.is_compiled_in) {
+            Some(DeviceProperties { name, .. }) => Err(error!(
                 Unavailable,
-                "device = {0} is not compiled in; build anyccl with the Cargo feature `{0}`",
-                self.vendor()
+                "device = {name} is not compiled in; build anyccl with the Cargo feature `{name}`"
             )),
+            None => Ok(()),
         }
     }
 
-    pub fn vendor(self) -> &'static str {
-        match self {
-            Self::None => "none",
-            Self::Cuda(_) => "cuda",
-            Self::Rocm(_) => "rocm",
-        }
+    /// The setting's value without the index.
+    pub fn name(self) -> &'static str {
+        self.kind.map_or("none", |kind| kind.properties().name)
     }
 }
 
-impl FromStr for Device {
+impl FromStr for DeviceSetting {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (vendor, index) = text.split_once(':').map_or((text, None), |(vendor, index)| (vendor, Some(index)));
-        match (vendor.trim().to_ascii_lowercase().as_str(), index.map(|index| index.trim().parse()).transpose()) {
-            ("none", Ok(None)) => Ok(Self::None),
-            ("cuda", Ok(index)) => Ok(Self::Cuda(index)),
-            ("rocm", Ok(index)) => Ok(Self::Rocm(index)),
-            _ => Err(error!(InvalidArgument, "expected one of none, cuda, cuda:N, rocm, rocm:N")),
+        let (name, index) = text.split_once(':').map_or((text, None), |(name, index)| (name, Some(index)));
+        let (name, kinds) = (name.trim().to_ascii_lowercase(), DeviceKind::VARIANTS.iter().copied());
+        let kind = kinds.clone().find(|kind| kind.properties().name == name);
+        match (kind, index.map(|index| index.trim().parse()).transpose()) {
+            (None, Ok(None)) if name == "none" => Ok(Self::NONE),
+            (Some(_), Ok(index)) => Ok(Self { kind, index }),
+            _ => {
+                let forms: Vec<_> = kinds.map(|kind| format!("{0}, {0}:N", kind.properties().name)).collect();
+                Err(error!(InvalidArgument, "expected one of none, {}", forms.join(", ")))
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::WaitWarning;
 use crate::bootstrap::config::{Config, Key};
-use crate::bootstrap::net::{self, Guard, Interface, Listener};
+use crate::bootstrap::net::{self, Authenticator, Interface, Listener};
 use crate::bootstrap::store;
 use crate::platform::os::socket;
 use crate::types::error::{Result, error};
@@ -28,13 +28,13 @@ pub(super) fn on_interface(config: &Config, interface: &Interface, prefers_v6: b
 }
 
 /// Listens on a port that the settings allow.
-pub(super) fn open_listener(config: &Config, ip: IpAddr, guard: &Guard) -> Result<Listener> {
+pub(super) fn open_listener(config: &Config, ip: IpAddr, auth: &Authenticator) -> Result<Listener> {
     let ports = config.port_range.clone().unwrap_or(0..=0);
     // Ranks on one host would otherwise all try the same ports first.
     let mut turn = ports.clone().cycle().skip(net::nonce()? as usize % ports.len()).take(ports.len());
     let is_taken = |opened: &io::Result<Listener>| opened.as_ref().is_err_and(is_port_taken);
     let opened = turn.find_map(|port| {
-        Some(Listener::open(SocketAddr::new(ip, port), guard.clone())).filter(|listener| !is_taken(listener))
+        Some(Listener::open(SocketAddr::new(ip, port), auth.clone())).filter(|listener| !is_taken(listener))
     });
     let (first, last) = ports.into_inner();
     let opened = opened.ok_or_else(|| {
@@ -65,8 +65,8 @@ fn wildcard_address(master: &str) -> Result<IpAddr> {
 }
 
 /// Listens on `address`. Returns `None` if the address is not this host's.
-fn try_to_listen(address: SocketAddr, guard: &Guard) -> Option<Result<Listener>> {
-    match Listener::open(address, guard.clone()) {
+fn try_to_listen(address: SocketAddr, auth: &Authenticator) -> Option<Result<Listener>> {
+    match Listener::open(address, auth.clone()) {
         Ok(listener) => Some(Ok(listener)),
         Err(cause) if is_port_taken(&cause) => {
             Some(Err(error!(Unavailable, "cannot listen on {address}: {cause}; choose another MASTER_PORT")))
@@ -85,12 +85,12 @@ fn try_to_listen(address: SocketAddr, guard: &Guard) -> Option<Result<Listener>>
 pub(super) fn open_master(
     config: &Config,
     (host, port): (&str, u16),
-    guard: &Guard,
+    auth: &Authenticator,
     deadline: Instant,
 ) -> Result<Vec<Listener>> {
     let foreign =
         || error!(Unavailable, "cannot listen on {host} port {port}: MASTER_ADDR must be an address of rank 0's host");
-    let open = |ips: &[IpAddr]| ips.iter().find_map(|&ip| try_to_listen(SocketAddr::new(ip, port), guard));
+    let open = |ips: &[IpAddr]| ips.iter().find_map(|&ip| try_to_listen(SocketAddr::new(ip, port), auth));
     let ips = resolve_with_retries(config, host, deadline)?;
     // Some launchers give `localhost` to the master's host only, and Debian resolves a host's own name to 127.0.1.1. In
     // both cases the other hosts connect to a different address.
@@ -131,7 +131,8 @@ pub(super) fn of_rank_0(config: &Config, served_at: Option<IpAddr>, deadline: In
     }
     // With any other store, the root may be on any host. The clients reach it over the network that `MASTER_ADDR` is
     // on.
-    let own = ips.iter().find_map(|&ip| try_to_listen(SocketAddr::new(ip, 0), &Guard::default())).transpose()?;
+    let own =
+        ips.iter().find_map(|&ip| try_to_listen(SocketAddr::new(ip, 0), &Authenticator::default())).transpose()?;
     (own.map(|listener| listener.address().ip()).or_else(|| ips.into_iter().find_map(net::address_towards)))
         .ok_or_else(|| error!(Unavailable, "this host has no route to MASTER_ADDR, which is {host}"))
 }

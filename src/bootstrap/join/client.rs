@@ -8,8 +8,8 @@ use super::request::LocalEndpoints;
 use super::{
     BootstrapHandle, JoinReply, REREAD_EVERY, Rendezvous, Roster, WaitWarning, address, host_hash, warn_still_waiting,
 };
-use crate::bootstrap::net::{self, FramedStream, Guard, Listener};
-use crate::platform::os::socket::{self, Watch};
+use crate::bootstrap::net::{self, Authenticator, FramedStream, Listener};
+use crate::platform::os::socket::{self, Keepalive};
 use crate::types::error::{Error, OrFail, Result, error};
 
 /// How long a client waits past its deadline. At that deadline the root reports which ranks are missing, which is a
@@ -68,13 +68,13 @@ pub(super) fn run(rendezvous: &Rendezvous<'_>) -> Result<(Roster, Vec<Listener>)
 }
 
 fn try_handle(rendezvous: &Rendezvous<'_>, handle: &BootstrapHandle, warning: &mut WaitWarning) -> Result<Outcome> {
-    let (guard, refusal_reason) = match handle.secret.recover(rendezvous.config, &rendezvous.guard, handle.id) {
-        Ok(guard) => (guard, None),
+    let (auth, refusal_reason) = match handle.secret.recover(rendezvous.config, &rendezvous.auth, handle.id) {
+        Ok(auth) => (auth, None),
         // Connecting with a wrong secret shows whether the handle is stale, and lets the root report this rank.
-        Err(refusal_reason) => (rendezvous.guard.with_secret(&net::nonce()?.to_le_bytes()), Some(refusal_reason)),
+        Err(refusal_reason) => (rendezvous.auth.with_secret(&net::nonce()?.to_le_bytes()), Some(refusal_reason)),
     };
     for address in addresses_of_rank_0(rendezvous, handle) {
-        match (Attempt { rendezvous, handle, address, guard: &guard, refusal_reason: refusal_reason.as_deref() })
+        match (Attempt { rendezvous, handle, address, auth: &auth, refusal_reason: refusal_reason.as_deref() })
             .run(warning)?
         {
             Outcome::NoRoot => {}
@@ -102,19 +102,20 @@ struct Attempt<'a> {
     rendezvous: &'a Rendezvous<'a>,
     handle: &'a BootstrapHandle,
     address: SocketAddr,
-    guard: &'a Guard,
+    auth: &'a Authenticator,
     /// Why the root will refuse this rank, if that is known in advance.
     refusal_reason: Option<&'a str>,
 }
 
 impl Attempt<'_> {
     fn run(&self, warning: &mut WaitWarning) -> Result<Outcome> {
-        let mut stream = match FramedStream::dial_watched(self.address, self.guard, Watch::Control(REDIAL_AFTER)) {
-            Err(error) if !socket::is_exhaustion(&error) => return Ok(Outcome::NoRoot),
-            dialled => dialled.or_fail("connect to rank 0")?,
-        };
+        let mut stream =
+            match FramedStream::dial_with_keepalive(self.address, self.auth, Keepalive::Control(REDIAL_AFTER)) {
+                Err(error) if !socket::is_exhaustion(&error) => return Ok(Outcome::NoRoot),
+                dialled => dialled.or_fail("connect to rank 0")?,
+            };
         let Some(ip) = self.own_address(&stream) else { return Ok(Outcome::NoRoot) };
-        let endpoints = LocalEndpoints::new(self.rendezvous, self.handle.id, self.guard, ip);
+        let endpoints = LocalEndpoints::new(self.rendezvous, self.handle.id, self.auth, ip);
         stream.send(&endpoints.request);
         // A rank that has failed stays connected only so that the other ranks learn why.
         let failure = endpoints.failure();
@@ -147,7 +148,7 @@ impl Attempt<'_> {
             rendezvous.check_interrupt()?;
             match stream.receive_by(FramedStream::MEMBER_LIMIT, give_up.min(Instant::now() + REREAD_EVERY)) {
                 Ok(Some(JoinReply::Accepted)) => {
-                    let _ = socket::watch(stream.stream(), Watch::Control(rendezvous.config.host_timeout));
+                    let _ = socket::set_keepalive(stream.stream(), Keepalive::Control(rendezvous.config.host_timeout));
                     accepted = true;
                 }
                 Ok(Some(JoinReply::Waiting(missing_ranks))) => warn_still_waiting(&missing_ranks),

@@ -19,7 +19,7 @@ fn messages() -> Vec<Vec<u8>> {
     let request =
         super::Rendezvous::open(&Config { rank: 1, master_port: Some(9), ..Config::default() }, Instant::now()).map(
             |rendezvous| {
-                net::encode(&LocalEndpoints::new(&rendezvous, 5, &rendezvous.guard, Ok([127, 0, 0, 1].into())).request)
+                net::encode(&LocalEndpoints::new(&rendezvous, 5, &rendezvous.auth, Ok([127, 0, 0, 1].into())).request)
             },
         );
     let roster = Roster { job: 5, addresses: vec![address; 2], hosts: vec![0, 0] };
@@ -66,7 +66,7 @@ proptest! {
         listener.set_nonblocking(false)?;
         let mut stream = FramedStream::new(socket::accept(&listener)?, &Default::default(), None)?;
         let deadline = Instant::now() + Duration::from_secs(20);
-        let read = || stream.receive_by::<JoinReply>(FramedStream::STRANGER_LIMIT, deadline);
+        let read = || stream.receive_by::<JoinReply>(FramedStream::UNTRUSTED_LIMIT, deadline);
         prop_assert!(std::iter::repeat_with(read).take(frames.len() + 1).any(|answer| answer.is_err()));
     }
 }

@@ -23,7 +23,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use self::rendezvous::Rendezvous;
 use self::secret::PublishedSecret;
-use crate::bootstrap::config::{Config, Key, Meeting};
+use crate::bootstrap::config::{Config, Key, StoreKind};
 use crate::bootstrap::net::Listener;
 use crate::bootstrap::store::BroadcastStore;
 use crate::platform::os::machine;
@@ -148,7 +148,7 @@ fn try_join(config: &Config, start: Instant) -> Result<(Roster, Listener)> {
         Some(mut listener)
             if roster.addresses.len() == config.world_size && roster.hosts.len() == config.world_size =>
         {
-            listener.guard = listener.guard.for_job(roster.job);
+            listener.auth = listener.auth.for_job(roster.job);
             Ok((roster, listener))
         }
         _ => Err(error!(Backend by 0, "rank 0 sent a roster that does not fit this job")),
@@ -157,8 +157,8 @@ fn try_join(config: &Config, start: Instant) -> Result<(Roster, Listener)> {
 
 /// Does what a rank must still do if it fails before joining: it takes part in the program's broadcast, where the other
 /// ranks would otherwise wait with no timeout.
-pub(crate) fn stay_away(config: &Config) {
-    if let (Meeting::Broadcast(broadcast), 2..) = (&config.meeting, config.world_size) {
+pub(crate) fn abandon(config: &Config) {
+    if let (StoreKind::Broadcast(broadcast), 2..) = (&config.store_kind, config.world_size) {
         drop(BroadcastStore::new(Arc::clone(broadcast)));
     }
 }

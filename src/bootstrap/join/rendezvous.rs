@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::{BootstrapHandle, address};
-use crate::bootstrap::config::{Config, Meeting};
-use crate::bootstrap::net::{self, Guard};
+use crate::bootstrap::config::{Config, StoreKind};
+use crate::bootstrap::net::{self, Authenticator};
 use crate::bootstrap::store::{self, BroadcastStore, FileStore, Store, TcpClient, TcpServer, TorchStore};
 use crate::platform::os::files;
 use crate::platform::os::resources;
@@ -16,7 +16,7 @@ use crate::types::error::{Result, error};
 pub(super) struct Rendezvous<'a> {
     pub config: &'a Config,
     /// Authenticates connections with the `secret` setting, if there is one.
-    pub guard: Guard,
+    pub auth: Authenticator,
     pub deadline: Instant,
     store: Arc<dyn Store>,
     /// The key under which the handle is stored.
@@ -38,37 +38,37 @@ fn master(config: &Config) -> Result<(&str, u16)> {
 impl<'a> Rendezvous<'a> {
     pub fn open(config: &'a Config, deadline: Instant) -> Result<Self> {
         // This comes first, so that this rank takes part in the broadcast whatever else fails.
-        let own: Option<Arc<dyn Store>> = match &config.meeting {
-            Meeting::Store(store) => Some(Arc::clone(store)),
-            Meeting::Broadcast(broadcast) => Some(Arc::new(BroadcastStore::new(Arc::clone(broadcast)))),
+        let own: Option<Arc<dyn Store>> = match &config.store_kind {
+            StoreKind::Store(store) => Some(Arc::clone(store)),
+            StoreKind::Broadcast(broadcast) => Some(Arc::new(BroadcastStore::new(Arc::clone(broadcast)))),
             _ => None,
         };
         // Without a free descriptor, a host's name would only seem not to resolve.
         resources::require_descriptors(1).map_err(|error| error.with_peer(config.rank).during("connect"))?;
-        let (guard, mut served_at, mut store_client) = (config.guard()?, None, None);
-        let store: Arc<dyn Store> = match (own, &config.meeting) {
+        let (auth, mut served_at, mut store_client) = (config.auth()?, None, None);
+        let store: Arc<dyn Store> = match (own, &config.store_kind) {
             (Some(store), _) => store,
-            (_, Meeting::Master) if config.rank == 0 => {
-                let listeners = address::open_master(config, master(config)?, &guard, deadline)?;
+            (_, StoreKind::Master) if config.rank == 0 => {
+                let listeners = address::open_master(config, master(config)?, &auth, deadline)?;
                 served_at = listeners.last().map(|listener| listener.address().ip());
                 Arc::new(TcpServer::start(listeners)?)
             }
-            (_, Meeting::Master) => {
-                let store = TcpClient::new(master(config)?, &config.other_hosts, guard.clone(), deadline);
+            (_, StoreKind::Master) => {
+                let store = TcpClient::new(master(config)?, &config.other_hosts, auth.clone(), deadline);
                 store_client.insert(Arc::new(store)).clone()
             }
-            (_, Meeting::Torchrun) => {
+            (_, StoreKind::Torchrun) => {
                 master(config).and_then(|(host, port)| TorchStore::open(host, port)).map(Arc::new)?
             }
-            (_, Meeting::Folder(folder)) => Arc::new(FileStore::new(folder.clone())),
-            (_, Meeting::Private) => {
+            (_, StoreKind::Folder(folder)) => Arc::new(FileStore::new(folder.clone())),
+            (_, StoreKind::Private) => {
                 let unusable = |cause| error!(Unavailable, "cannot rendezvous on this host: {cause}; set MASTER_PORT");
                 Arc::new(FileStore::new(files::private_folder().map_err(unusable)?))
             }
             #[cfg(feature = "redis")]
-            (_, Meeting::Redis(url)) => Arc::new(store::RedisStore::open(&url.0, config.timeout)?),
+            (_, StoreKind::Redis(url)) => Arc::new(store::RedisStore::open(&url.0, config.timeout)?),
             #[cfg(not(feature = "redis"))]
-            (_, Meeting::Redis(_)) => {
+            (_, StoreKind::Redis(_)) => {
                 return Err(error!(
                     Unavailable,
                     "redis:// is not compiled in; build anyccl with the Cargo feature `redis`"
@@ -85,9 +85,9 @@ impl<'a> Rendezvous<'a> {
         // The key in the built-in store has no job name, so that a rank of another job reaches the root and is told of
         // the mix-up. Keys are spelt the same in every release, so that a difference in version can be reported.
         let name = config.job.as_key();
-        let has_name = !name.is_empty() && !matches!(config.meeting, Meeting::Master);
+        let has_name = !name.is_empty() && !matches!(config.store_kind, StoreKind::Master);
         let key = if has_name { format!("anyccl/{name}/invitation") } else { "anyccl/invitation".into() };
-        Ok(Self { config, guard, deadline, store, key, served_at, store_client })
+        Ok(Self { config, auth, deadline, store, key, served_at, store_client })
     }
 
     pub fn fetch(&self) -> Result<Option<BootstrapHandle>> {
@@ -112,16 +112,16 @@ impl<'a> Rendezvous<'a> {
 
     /// Says where a client has looked for the root, as the end of a sentence.
     pub fn describe_location(&self) -> String {
-        match (&self.config.meeting, master(self.config)) {
-            (Meeting::Master, Ok((host, port))) if store::resolve(host, port).is_err() => {
+        match (&self.config.store_kind, master(self.config)) {
+            (StoreKind::Master, Ok((host, port))) if store::resolve(host, port).is_err() => {
                 format!("at {host}, which does not resolve")
             }
-            (Meeting::Master, Ok((host, port))) if self.config.other_hosts.is_empty() => {
+            (StoreKind::Master, Ok((host, port))) if self.config.other_hosts.is_empty() => {
                 format!("at {host} port {port}")
             }
-            (Meeting::Master, Ok((host, port))) => format!("at {host} or another host of the step, on port {port}"),
-            (meeting, _) if self.config.job.name.is_empty() => format!("{meeting:?}"),
-            (meeting, _) => format!("{meeting:?}, for {}", self.config.job),
+            (StoreKind::Master, Ok((host, port))) => format!("at {host} or another host of the step, on port {port}"),
+            (store_kind, _) if self.config.job.name.is_empty() => format!("{store_kind:?}"),
+            (store_kind, _) => format!("{store_kind:?}, for {}", self.config.job),
         }
     }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{PROTOCOL_VERSION, Rendezvous, address, or_default};
 use crate::bootstrap::config::{JobIdentity, Key};
-use crate::bootstrap::net::{FramedStream, Guard, Listener};
+use crate::bootstrap::net::{Authenticator, FramedStream, Listener};
 use crate::platform::os::machine;
 use crate::platform::os::resources;
 use crate::types::error::wire::Sent;
@@ -39,13 +39,13 @@ pub(super) struct JoinRequest {
 pub(super) struct LocalEndpoints {
     pub request: JoinRequest,
     pub listeners: Vec<Listener>,
-    guard: Guard,
+    auth: Authenticator,
 }
 
 impl LocalEndpoints {
     /// Opens the listeners. Whether the job spans hosts is not known yet, so there may be one on `ip` and one on
     /// loopback; the unused one is closed later. A failure is recorded in the request, so that all ranks learn of it.
-    pub fn new(rendezvous: &Rendezvous<'_>, handle_id: u128, guard: &Guard, ip: Result<IpAddr>) -> Self {
+    pub fn new(rendezvous: &Rendezvous<'_>, handle_id: u128, auth: &Authenticator, ip: Result<IpAddr>) -> Self {
         let &Rendezvous { config, deadline, .. } = rendezvous;
         let mut settings = vec![("protocol version".into(), PROTOCOL_VERSION.to_string())];
         settings.extend(config.shared_settings());
@@ -62,7 +62,7 @@ impl LocalEndpoints {
             waited: config.timeout.saturating_sub(time_left),
             failure: None,
         };
-        let mut endpoints = Self { request, listeners: Vec::new(), guard: guard.clone() };
+        let mut endpoints = Self { request, listeners: Vec::new(), auth: auth.clone() };
         let prepared = ip.and_then(|ip| {
             if !ip.is_loopback() && config.interface.is_none() {
                 endpoints.open(rendezvous, Ipv4Addr::LOCALHOST.into())?;
@@ -90,7 +90,7 @@ impl LocalEndpoints {
     }
 
     fn open(&mut self, rendezvous: &Rendezvous<'_>, ip: IpAddr) -> Result<()> {
-        let listener = address::open_listener(rendezvous.config, ip, &self.guard)?;
+        let listener = address::open_listener(rendezvous.config, ip, &self.auth)?;
         self.request.addresses.insert(0, listener.address());
         self.listeners.push(listener);
         Ok(())
@@ -98,7 +98,7 @@ impl LocalEndpoints {
 
     fn record(&mut self, outcome: Result<()>) {
         if let Err(error) = outcome {
-            let (rank, error) = (self.request.rank, error.shortened(FramedStream::STRANGER_LIMIT / 2));
+            let (rank, error) = (self.request.rank, error.shortened(FramedStream::UNTRUSTED_LIMIT / 2));
             self.request.failure = Some(Sent(error.with_peer(rank).during(format_args!("connect: on rank {rank}"))));
         }
     }

@@ -20,17 +20,15 @@ const LINGER: Duration = Duration::from_secs(2);
 pub(super) fn run(rendezvous: &Rendezvous<'_>) -> Result<(Roster, Vec<Listener>)> {
     let &Rendezvous { config, deadline, .. } = rendezvous;
     let (id, ip) = (net::nonce()?, address::of_rank_0(config, rendezvous.served_at, deadline)?);
-    let (secret, guard) = PublishedSecret::generate(config, &rendezvous.guard, id)?;
-    let listener = address::open_listener(config, ip, &guard)?;
+    let (secret, auth) = PublishedSecret::generate(config, &rendezvous.auth, id)?;
+    let listener = address::open_listener(config, ip, &auth)?;
     let local = net::callable(listener.address());
     let (address, wildcard) = match ip.is_unspecified() {
         true => (SocketAddr::new(net::outward_address()?, local.port()), Some((host_hash(), local))),
         false => (local, None),
     };
-    let (handle, own) = (
-        BootstrapHandle { id, address, secret, wildcard },
-        LocalEndpoints::new(rendezvous, id, &guard, Ok(local.ip())),
-    );
+    let (handle, own) =
+        (BootstrapHandle { id, address, secret, wildcard }, LocalEndpoints::new(rendezvous, id, &auth, Ok(local.ip())));
     rendezvous.publish(&handle)?;
 
     let mut root = Root {
@@ -135,7 +133,7 @@ impl Root<'_> {
             let advice = "if they are of two jobs, give each its own ?job= in the rendezvous";
             self.fail(error!(Mismatch by 0, "connect: two processes claim to be rank 0; {advice}"));
         }
-        if self.listener.guard.has_refused() {
+        if self.listener.auth.has_refused() {
             self.note_refusal(match self.handle.secret {
                 PublishedSecret::Sealed(_) => {
                     format!("a caller that does not share this user's key file; if it is a rank, {REMEDIES}")
@@ -165,7 +163,7 @@ impl Root<'_> {
     /// that it has died.
     fn read_from(&mut self, rank: usize) {
         let Some(client) = self.clients.get_mut(&rank) else { return };
-        match client.stream.receive::<JoinRequest>(FramedStream::STRANGER_LIMIT) {
+        match client.stream.receive::<JoinRequest>(FramedStream::UNTRUSTED_LIMIT) {
             Ok(None) => {}
             Ok(Some(JoinRequest { failure: Some(failure), .. })) => self.fail(failure.0),
             Ok(Some(request)) if self.rebinding.remove(&rank) => client.request.addresses = request.addresses,
@@ -194,7 +192,7 @@ impl Root<'_> {
         if let Some(failure) = &self.failure {
             return stream.send(&JoinReply::Failed(failure.clone()));
         }
-        let _ = socket::watch(stream.stream(), socket::Watch::Control(self.rendezvous.config.host_timeout));
+        let _ = socket::set_keepalive(stream.stream(), socket::Keepalive::Control(self.rendezvous.config.host_timeout));
         stream.send(&JoinReply::Accepted);
         self.deadline = self.deadline.min(sync::deadline(Instant::now(), request.time_left));
         self.clients.insert(request.rank, Client { warning: WaitWarning::after(request.waited), request, stream });

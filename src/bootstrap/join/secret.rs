@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::key_files::KeyFiles;
-use crate::bootstrap::config::{Config, Meeting};
-use crate::bootstrap::net::{self, Guard};
+use crate::bootstrap::config::{Config, StoreKind};
+use crate::bootstrap::net::{self, Authenticator};
 use crate::platform::os::resources;
 use crate::types::error::{Result, error};
 
@@ -27,7 +27,7 @@ pub(super) enum PublishedSecret {
 /// Whether the store may hold the secret in the clear. Anyone may read the built-in store, or pose as it, unless TLS
 /// protects it.
 fn is_store_trusted(config: &Config) -> bool {
-    !matches!(config.meeting, Meeting::Master) || config.trust_network || config.has_tls()
+    !matches!(config.store_kind, StoreKind::Master) || config.trust_network || config.has_tls()
 }
 
 /// Derives the check value and the mask from a key, for one handle. The label is part of the protocol.
@@ -36,15 +36,15 @@ fn seal_of(key: &[u8], handle_id: u128) -> [u128; 2] {
 }
 
 impl PublishedSecret {
-    /// Makes the secret, unless the user has set one. Also returns a copy of `guard` that uses it.
-    pub fn generate(config: &Config, guard: &Guard, handle_id: u128) -> Result<(Self, Guard)> {
+    /// Makes the secret, unless the user has set one. Also returns a copy of `auth` that uses it.
+    pub fn generate(config: &Config, auth: &Authenticator, handle_id: u128) -> Result<(Self, Authenticator)> {
         if config.secret.is_some() {
-            return Ok((Self::Omitted, guard.clone()));
+            return Ok((Self::Omitted, auth.clone()));
         }
         let secret = net::nonce()?;
-        let guard = guard.with_secret(&secret.to_le_bytes());
+        let auth = auth.with_secret(&secret.to_le_bytes());
         if is_store_trusted(config) {
-            return Ok((Self::Plain(secret), guard));
+            return Ok((Self::Plain(secret), auth));
         }
         let KeyFiles { found, home_state } = KeyFiles::load(config);
         if found.is_empty() {
@@ -52,13 +52,18 @@ impl PublishedSecret {
             return Err(error!(Unavailable, "connect: there is no place for a key file, and {home_state}; {REMEDIES}"));
         }
         let seals = found.iter().map(|key| seal_of(key, handle_id)).map(|[check, mask]| [check, secret ^ mask]);
-        Ok((Self::Sealed(seals.collect()), guard))
+        Ok((Self::Sealed(seals.collect()), auth))
     }
 
-    /// Returns a copy of `guard` that uses the root's secret, or else why this rank cannot get that secret.
-    pub fn recover(&self, config: &Config, guard: &Guard, handle_id: u128) -> std::result::Result<Guard, String> {
+    /// Returns a copy of `auth` that uses the root's secret, or else why this rank cannot get that secret.
+    pub fn recover(
+        &self,
+        config: &Config,
+        auth: &Authenticator,
+        handle_id: u128,
+    ) -> std::result::Result<Authenticator, String> {
         let secret = match self {
-            _ if config.secret.is_some() => return Ok(guard.clone()),
+            _ if config.secret.is_some() => return Ok(auth.clone()),
             Self::Omitted => return Err("rank 0 has a secret (ANYCCL_SECRET), and this rank has none".into()),
             Self::Plain(secret) if is_store_trusted(config) => *secret,
             Self::Plain(_) => return Err(format!("only rank 0 trusts the network; {REMEDIES}")),
@@ -70,6 +75,6 @@ impl PublishedSecret {
                     .ok_or_else(|| format!("they share no key file ({home_state}); {REMEDIES}"))?
             }
         };
-        Ok(guard.with_secret(&secret.to_le_bytes()))
+        Ok(auth.with_secret(&secret.to_le_bytes()))
     }
 }

@@ -8,8 +8,8 @@ use crate::bootstrap::net::FramedStream;
 use crate::bootstrap::store::MemoryStore;
 use crate::types::error::ErrorKind;
 
-fn two_ranks(meeting: Meeting) -> Config {
-    Config { world_size: 2, meeting, is_one_host: true, timeout: Duration::from_secs(60), ..Config::default() }
+fn two_ranks(store_kind: StoreKind) -> Config {
+    Config { world_size: 2, store_kind, is_one_host: true, timeout: Duration::from_secs(60), ..Config::default() }
 }
 
 fn await_handle(rendezvous: &Rendezvous<'_>) -> BootstrapHandle {
@@ -19,17 +19,17 @@ fn await_handle(rendezvous: &Rendezvous<'_>) -> BootstrapHandle {
 
 #[test]
 fn a_rank_of_another_protocol_version_is_told_and_so_is_rank_0() {
-    let (start, meeting) = (Instant::now(), Meeting::Store(Arc::new(MemoryStore::default())));
-    let config = two_ranks(meeting);
+    let (start, store_kind) = (Instant::now(), StoreKind::Store(Arc::new(MemoryStore::default())));
+    let config = two_ranks(store_kind);
     let (client, deadline) = (Config { rank: 1, ..config.clone() }, start + config.timeout);
     let root = thread::spawn(move || join(&config, start).map(drop).unwrap_err());
 
     let rendezvous = Rendezvous::open(&client, deadline).unwrap();
     let BootstrapHandle { id, address, secret, .. } = await_handle(&rendezvous);
-    let guard = secret.recover(&client, &rendezvous.guard, id).unwrap();
+    let auth = secret.recover(&client, &rendezvous.auth, id).unwrap();
     let (mut request, mut stream) = (
-        LocalEndpoints::new(&rendezvous, id, &guard, Ok(address.ip())).request,
-        FramedStream::dial(address, &guard).unwrap(),
+        LocalEndpoints::new(&rendezvous, id, &auth, Ok(address.ip())).request,
+        FramedStream::dial(address, &auth).unwrap(),
     );
     request.settings = vec![("protocol version".into(), "77".into()), ("a later setting".into(), "x".into())];
     stream.send(&request);
@@ -44,8 +44,8 @@ fn a_rank_of_another_protocol_version_is_told_and_so_is_rank_0() {
 
 #[test]
 fn the_secret_from_the_store_opens_nothing_once_the_job_has_formed() {
-    let (start, meeting) = (Instant::now(), Meeting::Store(Arc::new(MemoryStore::default())));
-    let config = two_ranks(meeting);
+    let (start, store_kind) = (Instant::now(), StoreKind::Store(Arc::new(MemoryStore::default())));
+    let config = two_ranks(store_kind);
     let (client, deadline) = (Config { rank: 1, ..config.clone() }, start + config.timeout);
     let root = thread::spawn(move || join(&config, start).unwrap());
     let rendezvous = Rendezvous::open(&client, deadline).unwrap();
@@ -53,10 +53,10 @@ fn the_secret_from_the_store_opens_nothing_once_the_job_has_formed() {
     let ((_, own_listener), (_, mut listener)) = (join(&client, start).unwrap(), root.join().unwrap());
     assert!(rendezvous.fetch().unwrap().is_none());
 
-    let mut is_admitted = |guard| {
-        let mut stream = FramedStream::dial(listener.address(), guard).unwrap();
+    let mut is_admitted = |auth| {
+        let mut stream = FramedStream::dial(listener.address(), auth).unwrap();
         stream.send(&7u8);
-        while stream.receive::<()>(FramedStream::STRANGER_LIMIT).is_ok() {
+        while stream.receive::<()>(FramedStream::UNTRUSTED_LIMIT).is_ok() {
             assert!(Instant::now() < deadline);
             if !listener.admit::<u8>().unwrap().is_empty() {
                 return true;
@@ -64,6 +64,6 @@ fn the_secret_from_the_store_opens_nothing_once_the_job_has_formed() {
         }
         false
     };
-    let guards = [own_listener.guard, secret.recover(&client, &rendezvous.guard, id).unwrap(), Default::default()];
+    let guards = [own_listener.auth, secret.recover(&client, &rendezvous.auth, id).unwrap(), Default::default()];
     assert_eq!(guards.each_ref().map(&mut is_admitted), [true, false, false]);
 }

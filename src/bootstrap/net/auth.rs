@@ -37,13 +37,13 @@ pub(crate) fn derive_key(key: &[u8], purpose: &str, nonce: u128) -> [u8; 32] {
 
 /// The credentials with which connections are authenticated: a secret, TLS certificates, both or neither.
 #[derive(Clone, Default)]
-pub(crate) struct Guard {
+pub(crate) struct Authenticator {
     secret: Option<Arc<HmacKey>>,
     #[cfg(feature = "tls")]
     tls: Option<Arc<super::tls::Tls>>,
 }
 
-impl Guard {
+impl Authenticator {
     /// `tls` has the files of this rank's certificate, its key, and the authority.
     pub fn new(secret: Option<&str>, tls: Option<[&Path; 3]>) -> Result<Self> {
         #[cfg(not(feature = "tls"))]
@@ -62,9 +62,9 @@ impl Guard {
 
     /// A copy with the same TLS settings and another secret.
     pub fn with_secret(&self, secret: &[u8]) -> Self {
-        let mut guard = self.clone();
-        guard.secret = Some(shared(secret));
-        guard
+        let mut auth = self.clone();
+        auth.secret = Some(shared(secret));
+        auth
     }
 
     /// A copy for the connections of a job that has formed. Its secret also depends on `job`, which only the job's

@@ -8,9 +8,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Connection;
-use super::auth::{AuthMessage, Guard, Handshake, auth_error};
+use super::auth::{AuthMessage, Authenticator, Handshake, auth_error};
 use crate::platform::os::poll::PollSet;
-use crate::platform::os::socket::{self, ConnectedSocket, Watch};
+use crate::platform::os::socket::{self, ConnectedSocket, Keepalive};
 
 const MAGIC: [u8; 4] = *b"accl";
 /// Starts the frames of the handshake, in place of `MAGIC`.
@@ -43,24 +43,24 @@ impl FramedStream {
     /// The largest frame from a rank of the job. It fits the last step of an exchange in the largest job.
     pub const MEMBER_LIMIT: usize = 80 << 20;
     /// The largest frame from a peer that has not yet shown that it is a rank of the job.
-    pub const STRANGER_LIMIT: usize = 4096;
+    pub const UNTRUSTED_LIMIT: usize = 4096;
 
     /// Wraps a new socket. The caller passes the `callee`'s address, and the callee `None`.
-    pub fn new(socket: ConnectedSocket, guard: &Guard, callee: Option<IpAddr>) -> io::Result<Self> {
+    pub fn new(socket: ConnectedSocket, auth: &Authenticator, callee: Option<IpAddr>) -> io::Result<Self> {
         let ((connection, handshake), (incoming, deferred, write_error)) =
-            (guard.wrap(socket, callee)?, Default::default());
+            (auth.wrap(socket, callee)?, Default::default());
         let outgoing = handshake.first_message().iter().flat_map(|message| frame(AUTH_MAGIC, message)).collect();
         Ok(Self { connection, handshake, incoming, outgoing, deferred, write_error, has_begun_handshake: false })
     }
 
-    pub fn dial(address: SocketAddr, guard: &Guard) -> io::Result<Self> {
-        Self::new(socket::dial(address, None)?, guard, Some(address.ip()))
+    pub fn dial(address: SocketAddr, auth: &Authenticator) -> io::Result<Self> {
+        Self::new(socket::dial(address, None)?, auth, Some(address.ip()))
     }
 
     /// Dials with keepalive set from the start, so that a host that never answers is given up as soon as one that stops
     /// answering would be.
-    pub fn dial_watched(address: SocketAddr, guard: &Guard, watch: Watch) -> io::Result<Self> {
-        Self::new(socket::dial(address, Some(watch))?, guard, Some(address.ip()))
+    pub fn dial_with_keepalive(address: SocketAddr, auth: &Authenticator, keepalive: Keepalive) -> io::Result<Self> {
+        Self::new(socket::dial(address, Some(keepalive))?, auth, Some(address.ip()))
     }
 
     pub fn stream(&self) -> &TcpStream {
@@ -117,7 +117,7 @@ impl FramedStream {
         loop {
             let _ = self.flush();
             self.write_error.take().map_or(Ok(()), Err)?;
-            let limit = if self.handshake.is_done() { limit } else { Self::STRANGER_LIMIT };
+            let limit = if self.handshake.is_done() { limit } else { Self::UNTRUSTED_LIMIT };
             let Some(bytes) = self.read_frame(limit)? else { return Ok(None) };
             let (is_auth, body) = (bytes.starts_with(&AUTH_MAGIC), &bytes[HEADER..]);
             if !is_auth && self.handshake.is_done() {

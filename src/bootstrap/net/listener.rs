@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 
-use super::{FramedStream, Guard};
+use super::{Authenticator, FramedStream};
 use crate::platform::os::poll::PollSet;
 use crate::platform::os::socket::{self, ListeningSocket};
 
@@ -22,14 +22,14 @@ const FIRST_FRAME_WITHIN: Duration = Duration::from_secs(10);
 pub(crate) struct Listener {
     listening: ListeningSocket,
     address: SocketAddr,
-    pub guard: Guard,
+    pub auth: Authenticator,
     waiting: VecDeque<(FramedStream, Instant)>,
 }
 
 impl Listener {
-    pub fn open(address: SocketAddr, guard: Guard) -> io::Result<Self> {
+    pub fn open(address: SocketAddr, auth: Authenticator) -> io::Result<Self> {
         let listening = socket::listen(address)?;
-        Ok(Self { address: listening.local_addr()?, listening, guard, waiting: VecDeque::new() })
+        Ok(Self { address: listening.local_addr()?, listening, auth, waiting: VecDeque::new() })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -57,7 +57,7 @@ impl Listener {
             match socket::accept(&self.listening) {
                 Ok(socket) => {
                     let prepared = socket.set_nonblocking(true).and_then(|()| socket.set_nodelay(true));
-                    if let Ok(stream) = prepared.and_then(|()| FramedStream::new(socket, &self.guard, None)) {
+                    if let Ok(stream) = prepared.and_then(|()| FramedStream::new(socket, &self.auth, None)) {
                         self.read_first_frame(stream, Instant::now(), &mut admitted);
                     }
                 }
@@ -86,7 +86,7 @@ impl Listener {
         since: Instant,
         to: &mut Vec<(T, FramedStream)>,
     ) {
-        match stream.receive(FramedStream::STRANGER_LIMIT) {
+        match stream.receive(FramedStream::UNTRUSTED_LIMIT) {
             Ok(Some(frame)) => to.push((frame, stream)),
             Ok(None) if since.elapsed() < FIRST_FRAME_WITHIN => {
                 let mut alike = (0..self.waiting.len())

@@ -1,7 +1,7 @@
 //! Small framed messages over TCP, for everything off the data path.
 //!
 //! A [`Connection`] is a byte stream, with or without TLS, and a [`FramedStream`] carries messages over one. A
-//! [`Listener`] accepts them, and a [`Guard`] authenticates them. The side that dials is the caller, and the other side
+//! [`Listener`] accepts them, and a [`Authenticator`] authenticates them. The side that dials is the caller, and the other side
 //! is the callee.
 
 mod auth;
@@ -14,7 +14,7 @@ mod listener;
 #[cfg(feature = "tls")]
 mod tls;
 
-pub(crate) use self::auth::{Guard, derive_key};
+pub(crate) use self::auth::{Authenticator, derive_key};
 pub(crate) use self::connection::{Closer, Connection};
 pub(crate) use self::framed::FramedStream;
 pub(crate) use self::interface::{Interface, address_towards, callable, outward_address};

@@ -9,7 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::{MemoryStore, Store};
-use crate::bootstrap::net::{self, FramedStream, Guard, Listener};
+use crate::bootstrap::net::{self, Authenticator, FramedStream, Listener};
 use crate::platform::os::poll::{PollSet, Waker};
 use crate::platform::os::{process, socket};
 use crate::platform::sync::lock;
@@ -30,7 +30,7 @@ pub(crate) struct TcpServer {
 pub(crate) struct TcpClient {
     host: String,
     port: u16,
-    guard: Guard,
+    auth: Authenticator,
     deadline: Instant,
     search: Mutex<Search>,
 }
@@ -60,8 +60,8 @@ impl TcpServer {
         let waker = Waker::new().or_fail("start the store")?;
         let state = Arc::new(ServerState { values: MemoryStore::default(), stop: AtomicBool::new(false), waker });
         let shared = Arc::clone(&state);
-        let thread =
-            process::spawn_quiet("anyccl-store", move || shared.answer(listeners)).or_fail("start the store")?;
+        let thread = process::spawn_without_signals("anyccl-store", move || shared.answer(listeners))
+            .or_fail("start the store")?;
         Ok(Self { state, thread: Some(thread) })
     }
 }
@@ -113,8 +113,8 @@ enum Reply {
     Denied(io::Error),
 }
 
-fn request(address: SocketAddr, guard: &Guard, key: &str, deadline: Instant) -> io::Result<Reply> {
-    let mut stream = match FramedStream::dial(net::callable(address), guard) {
+fn request(address: SocketAddr, auth: &Authenticator, key: &str, deadline: Instant) -> io::Result<Reply> {
+    let mut stream = match FramedStream::dial(net::callable(address), auth) {
         Ok(stream) => stream,
         Err(error) if socket::is_exhaustion(&error) => return Err(error),
         Err(_) => return Ok(Reply::NobodyListens),
@@ -123,7 +123,7 @@ fn request(address: SocketAddr, guard: &Guard, key: &str, deadline: Instant) -> 
     // The limit may be a moment past the deadline, so that the last attempt has time to succeed.
     let limit = deadline.clamp(Instant::now() + Duration::from_millis(50), Instant::now() + ANSWER_WITHIN);
     let connected_at_once = socket::is_connected(stream.stream());
-    Ok(match stream.receive_by(FramedStream::STRANGER_LIMIT, limit) {
+    Ok(match stream.receive_by(FramedStream::UNTRUSTED_LIMIT, limit) {
         Ok(Some(value)) => Reply::Value(value),
         Err(error) if error.kind() == ErrorKind::PermissionDenied => Reply::Denied(error),
         Err(error) if error.kind() == ErrorKind::InvalidData => Reply::Junk,
@@ -134,10 +134,10 @@ fn request(address: SocketAddr, guard: &Guard, key: &str, deadline: Instant) -> 
 }
 
 impl TcpClient {
-    pub fn new((host, port): (&str, u16), other_hosts: &[String], guard: Guard, deadline: Instant) -> Self {
+    pub fn new((host, port): (&str, u16), other_hosts: &[String], auth: Authenticator, deadline: Instant) -> Self {
         let others = other_hosts.iter().map(|host| (host.clone(), Vec::new())).collect();
         let search = Mutex::new(Search { ignored_since: None, others, answered_at: None });
-        Self { host: host.into(), port, guard, deadline, search }
+        Self { host: host.into(), port, auth, deadline, search }
     }
 
     /// The address at which rank 0 last answered.
@@ -146,7 +146,7 @@ impl TcpClient {
     }
 
     fn ask(&self, address: SocketAddr, key: &str, deadline: Instant) -> Result<Reply> {
-        match request(address, &self.guard, key, deadline).or_fail(format_args!("connect to {address}"))? {
+        match request(address, &self.auth, key, deadline).or_fail(format_args!("connect to {address}"))? {
             Reply::Denied(cause) => Err(
                 error!(Mismatch by 0, "connect: rank 0 at {address} and this rank do not admit each other: {cause}"),
             ),

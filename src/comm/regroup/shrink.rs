@@ -106,7 +106,7 @@ impl Shrink<'_> {
             if control.aborts() != self.aborts {
                 return Err(error!(Aborted by rank, "rank {rank} aborted the communicator"));
             }
-            if last_interrupt_check.elapsed() >= Interrupt::ASK_EVERY {
+            if last_interrupt_check.elapsed() >= Interrupt::POLL_INTERVAL {
                 control.node.interrupt.check(rank)?;
                 last_interrupt_check = Instant::now();
             }

@@ -11,7 +11,7 @@ use crate::comm::allocations::{SharedAllocation, Table};
 use crate::comm::communicator::Communicator;
 use crate::comm::group::Group;
 #[cfg(feature = "shm")]
-use crate::platform::os::fork::Birth;
+use crate::platform::os::fork::OwnerProcess;
 use crate::types::dtype::Element;
 use crate::types::error::{Result, error};
 use crate::types::operation::Operation;
@@ -21,7 +21,7 @@ const MAX_BYTES: usize = 1 << 40;
 enum Storage {
     Ordinary(Vec<u64>),
     #[cfg(feature = "shm")]
-    Shared(Arc<SharedAllocation>, Birth),
+    Shared(Arc<SharedAllocation>, OwnerProcess),
 }
 
 /// A slice that the other ranks on the host can read where it is, so that a collective on it makes no staging copy.
@@ -78,7 +78,7 @@ impl<T: Element> SharedBuffer<T> {
         match self.storage {
             Storage::Ordinary(_) => false,
             #[cfg(feature = "shm")]
-            Storage::Shared(_, birth) => !birth.is_here(),
+            Storage::Shared(_, owner_process) => !owner_process.is_current(),
         }
     }
 
@@ -91,7 +91,7 @@ impl<T: Element> SharedBuffer<T> {
 fn allocate(group: &Group, bytes: usize) -> Result<Storage> {
     #[cfg(feature = "shm")]
     if group.backend() == "shm" {
-        return share(group, bytes).map(|allocation| Storage::Shared(allocation, Birth::here()));
+        return share(group, bytes).map(|allocation| Storage::Shared(allocation, OwnerProcess::current()));
     }
     group.context.agree_in_collective(())?;
     let mut words = Vec::new();

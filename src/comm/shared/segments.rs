@@ -50,7 +50,7 @@ pub(crate) fn share(group: &Group, bytes: usize, inherited: Range<usize>) -> Res
     let create_and_send = || {
         let (segment, name) = create(bytes)?;
         let mut locals = addresses.iter().enumerate().filter(|(rank, _)| group.host_of(*rank) == leader);
-        locals.try_for_each(|(_, &(address, password))| or_unavailable(segment.post(address, password), PASS))?;
+        locals.try_for_each(|(_, &(address, password))| or_unavailable(segment.send_to(address, password), PASS))?;
         Ok((segment, name))
     };
     // The creator keeps the segment open until all ranks have received it.
@@ -59,7 +59,7 @@ pub(crate) fn share(group: &Group, bytes: usize, inherited: Range<usize>) -> Res
         .context
         .agree(created.as_ref().map(|created| created.as_ref().map(|created| created.1)).map_err(Clone::clone))?;
     let name = leader.and_then(|creator| names[creator]).unwrap_or_default();
-    let segment = or_unavailable(socket.collect(password, name), PASS);
+    let segment = or_unavailable(socket.receive(password, name), PASS);
     group.context.agree_on(segment.and_then(|segment| or_unavailable(segment.map(bytes, inherited), MAP)))
 }
 
@@ -67,7 +67,7 @@ pub(crate) fn share(group: &Group, bytes: usize, inherited: Range<usize>) -> Res
 pub(crate) fn probe() -> Result<String> {
     const BYTES: usize = 4096;
     let ((socket, address, password), (segment, name)) = (open_descriptor_socket()?, create(BYTES)?);
-    or_unavailable(segment.post(address, password), PASS)?;
-    or_unavailable(or_unavailable(socket.collect(password, name), PASS)?.map(BYTES, 0..0), MAP)?;
+    or_unavailable(segment.send_to(address, password), PASS)?;
+    or_unavailable(or_unavailable(socket.receive(password, name), PASS)?.map(BYTES, 0..0), MAP)?;
     Ok("can create, pass and map shared memory".into())
 }

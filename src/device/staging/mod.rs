@@ -11,7 +11,7 @@ mod lengths;
 use std::sync::Arc;
 
 pub(crate) use self::collective::Pipeline;
-use crate::bootstrap::config::{self, Config};
+use crate::bootstrap::config::Config;
 use crate::device::{Allocation, Current, Device, Event, StreamHandle};
 use crate::group::context::{Context, Waiter};
 use crate::types::buffer::Place;
@@ -52,8 +52,8 @@ pub(crate) struct DeviceCall<'a> {
     pub context: &'a Context,
     pub current: Current<'a>,
     pub stream: StreamHandle,
-    /// An event that marks the stream's position at the end of the last call, or at the last [`settle`](Self::settle).
-    pub mark: &'a Event,
+    /// An event that marks the stream's position at the end of the last call, or at the last [`synchronize`](Self::synchronize).
+    pub fence: &'a Event,
 }
 
 impl DeviceCall<'_> {
@@ -67,24 +67,24 @@ impl DeviceCall<'_> {
     }
 
     /// Waits for all the work that is on the stream, up to the call's deadline.
-    pub fn settle(&self) -> Result<()> {
-        self.record(self.mark).and_then(|()| self.wait(self.mark))
+    pub fn synchronize(&self) -> Result<()> {
+        self.record(self.fence).and_then(|()| self.wait(self.fence))
     }
 }
 
 fn wait_for(current: &Current<'_>, event: &Event, waiter: &mut Waiter<'_>) -> Result<()> {
     // Another thread may be capturing a graph, which a query in the usual capture mode would invalidate.
-    current.beside_captures(|| waiter.until_device(|| current.is_complete(event)))
+    current.with_relaxed_capture(|| waiter.until_device(|| current.is_complete(event)))
 }
 
 /// Blocks until `event` is complete, before pinned memory that copies may still be using is freed. It has no deadline,
 /// and depends only on this rank's own device.
-pub(crate) fn wait_out(event: &Event) {
+pub(crate) fn block_until_complete(event: &Event) {
     if let Ok(current) = event.device().enter() {
         // A capture that prevents the query may be this thread's own, and so never end while we wait. Giving up then is
         // safe, since HIP waits for the device when it frees memory.
         while !current.is_masked_by_capture(event)
-            && matches!(current.beside_captures(|| current.is_complete(event)), Ok(false))
+            && matches!(current.with_relaxed_capture(|| current.is_complete(event)), Ok(false))
         {
             std::thread::sleep(std::time::Duration::from_micros(200));
         }
@@ -117,19 +117,19 @@ pub(crate) struct Staging {
     /// A sub-group allocates this on first use, since a job may have many that never see a device buffer.
     pinned: Option<Pinned>,
     /// Recorded after each call's last copy.
-    mark: Event,
+    fence: Event,
     pipeline: Pipeline,
 }
 
 impl Staging {
     pub fn new(device: &Arc<Device>, ranks: usize) -> Result<Self> {
-        Ok(Self { pinned: None, mark: device.event()?, pipeline: Pipeline::new(ranks) })
+        Ok(Self { pinned: None, fence: device.event()?, pipeline: Pipeline::new(ranks) })
     }
 
     /// Opens the configured device, if there is one. All ranks call it together, and it fails on all if it fails on
     /// any.
     pub fn agree(context: &Context, config: &Config) -> Result<Option<Self>> {
-        if config.device == config::Device::None {
+        if !config.has_device() {
             return Ok(None);
         }
         let staging = Device::open(config).and_then(|device| {
@@ -142,12 +142,12 @@ impl Staging {
     }
 
     pub fn device(&self) -> &Arc<Device> {
-        self.mark.device()
+        self.fence.device()
     }
 
     /// Waits until the copies of all earlier calls are done.
     pub fn synchronize(&self, context: &Context) -> Result<()> {
-        wait_for(&self.device().enter()?, &self.mark, &mut context.waiter())
+        wait_for(&self.device().enter()?, &self.fence, &mut context.waiter())
     }
 
     /// Runs `body` once earlier calls are done with the pinned memory, and marks where its copies end on the stream.
@@ -160,29 +160,29 @@ impl Staging {
         place: Place,
         body: impl FnOnce(&DeviceCall<'_>, &Pinned, &mut Pipeline) -> Result<()>,
     ) -> Result<()> {
-        let Self { pinned, mark, pipeline } = self;
-        let current = mark.device().enter()?;
+        let Self { pinned, fence, pipeline } = self;
+        let current = fence.device().enter()?;
         context.start_clock();
         // SAFETY: the caller promises that the stream is live.
-        let stream = unsafe { usable_stream(mark.device(), &current, context, place) }?;
+        let stream = unsafe { usable_stream(fence.device(), &current, context, place) }?;
         let pinned = match pinned {
             Some(pinned) => pinned,
-            none => none.insert(Pinned::new(mark.device())?),
+            none => none.insert(Pinned::new(fence.device())?),
         };
-        let on = DeviceCall { context, current, stream, mark };
+        let on = DeviceCall { context, current, stream, fence };
         // The last call's copies may be on another stream, and still be using the pinned memory.
-        on.wait(mark)?;
+        on.wait(fence)?;
         pinned.to_device.events.iter().chain(&pinned.from_device.events).for_each(Event::mark_complete);
         // Recording the event rejects a stream of another device, on which copies could be started but not waited for.
-        on.record(mark)?;
+        on.record(fence)?;
         let result = body(&on, pinned, pipeline);
-        let marked = on.record(mark);
+        let marked = on.record(fence);
         result.and(marked)
     }
 }
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        wait_out(&self.mark);
+        block_until_complete(&self.fence);
     }
 }

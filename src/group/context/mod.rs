@@ -20,7 +20,7 @@ use self::backoff::Backoff;
 pub(crate) use self::progress::CallProgress;
 pub use self::wait::Waiter;
 use crate::group::control::{Awaited, Control, GroupGuard, Membership, Reservation, Track};
-use crate::platform::os::fork::Birth;
+use crate::platform::os::fork::OwnerProcess;
 use crate::types::error::{Error, ErrorKind, Result, require};
 use crate::types::signature::Signature;
 
@@ -29,7 +29,7 @@ pub(crate) struct Context {
     guard: Arc<GroupGuard>,
     /// A copy of the guard's `control`. Every call reads it, and this copy saves following a pointer.
     control: Arc<Control>,
-    birth: Birth,
+    owner_process: OwnerProcess,
     track: Track,
     backend: String,
     rank: usize,
@@ -79,7 +79,7 @@ impl Context {
         Self {
             rank: guard.control.health.rank,
             size: guard.control.membership.members.by_rank.len(),
-            birth: guard.control.node.birth,
+            owner_process: guard.control.node.owner_process,
             control: Arc::clone(&guard.control),
             guard: Arc::new(guard),
             track: Track::Calls,
@@ -119,8 +119,8 @@ impl Context {
         self.control.membership.members.by_rank.get(rank).map(|member| member.node)
     }
 
-    pub(crate) fn birth(&self) -> Birth {
-        self.birth
+    pub(crate) fn owner_process(&self) -> OwnerProcess {
+        self.owner_process
     }
 
     /// Returns a second context for the same group, at the same call, for another backend or thread.
@@ -242,7 +242,7 @@ impl Context {
 
     #[inline]
     pub(crate) fn check_process(&self) -> Result<()> {
-        check_process(self.birth)
+        check_process(self.owner_process)
     }
 
     #[inline]
@@ -307,8 +307,11 @@ impl Context {
 
 /// Fails in a child that was forked after `birth`.
 #[inline]
-pub(crate) fn check_process(birth: Birth) -> Result<()> {
-    require!(birth.is_here(), "this is a forked child, and the communicator belongs to its parent; connect anew here");
+pub(crate) fn check_process(owner_process: OwnerProcess) -> Result<()> {
+    require!(
+        owner_process.is_current(),
+        "this is a forked child, and the communicator belongs to its parent; connect anew here"
+    );
     Ok(())
 }
 

@@ -194,7 +194,7 @@ impl<'g> Waiter<'g> {
         {
             return Err(context.blame_host(peer));
         }
-        if now >= *self.next_interrupt_check.get_or_insert(now + Interrupt::ASK_EVERY) {
+        if now >= *self.next_interrupt_check.get_or_insert(now + Interrupt::POLL_INTERVAL) {
             self.next_interrupt_check = None;
             control.node.interrupt.check(context.rank)?;
         }

@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use super::group::Control;
 use super::handshake::{Hello, HelloReply, Purpose};
 use super::node::Node;
-use crate::bootstrap::net::{self, FramedStream, Guard, fuzz::damaged};
+use crate::bootstrap::net::{self, Authenticator, FramedStream, fuzz::damaged};
 use crate::group::consensus::{AcceptorState, Decision, PaxosMessage, Promise, Reachability, ShrinkInput};
 use crate::group::failure::{
     Frame, LinkHeader, Member, Message, Notice, Packet, Payload, Scope, Status, VoteMessage, WaitState,
@@ -66,7 +66,7 @@ const SECRET: &str = "0123456789abcdef";
 
 /// Dials rank 0 as rank 2, and returns the link with the reply.
 fn dial(node: &Node<Control>, to: usize, purpose: Purpose) -> (FramedStream, Option<HelloReply>) {
-    let guard = Guard::new(Some(SECRET), None).unwrap().for_job(node.roster.job);
+    let guard = Authenticator::new(Some(SECRET), None).unwrap().for_job(node.roster.job);
     let mut framed = FramedStream::dial(node.roster.addresses[0], &guard).unwrap();
     framed.send(&Hello { job: node.roster.job, from: 2, to, purpose });
     let answer = framed.receive_by(FramedStream::MEMBER_LIMIT, Instant::now() + Duration::from_secs(20));

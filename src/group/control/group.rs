@@ -98,7 +98,7 @@ impl Control {
 
     /// Leaves this group and tells its other ranks. It does nothing the second time, or in a forked child.
     pub fn leave(self: &Arc<Self>) {
-        if self.node.birth.is_here() {
+        if self.node.owner_process.is_current() {
             self.failure_cause().inspect(|cause| self.health.withdraw(cause.clone()));
             if self.node.groups.remove(self.context_id(), self.health.has_failed()) {
                 self.node.command(Command::Leave(Arc::clone(self)));
@@ -145,7 +145,7 @@ impl Control {
 
     /// Fails the group with `reason`, and also a child group that is still connecting.
     pub fn abort(self: &Arc<Self>, reason: Error) {
-        if self.node.birth.is_here() {
+        if self.node.owner_process.is_current() {
             self.aborts.fetch_add(1, Ordering::SeqCst);
             self.fail(reason.clone(), None);
             self.node.command(Command::WriteTrace);

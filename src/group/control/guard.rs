@@ -29,7 +29,7 @@ extern "C" fn leave_all() {
 
 /// Leaves every group, says goodbye and ends the control thread.
 fn leave_job(node: &Node<Control>) {
-    if node.birth.is_here() {
+    if node.owner_process.is_current() {
         node.groups.live().iter().for_each(Control::leave);
         node.command(Command::Stop);
         drop(lock(&node.thread).take().map(JoinHandle::join));
@@ -51,7 +51,7 @@ impl NodeGuard {
         let first = Arc::new(Self(Arc::clone(&node))).reserve();
         if let Some(listener) = listener {
             let shared = Arc::clone(&node);
-            let thread = process::spawn_quiet("anyccl-control", move || thread::run(&shared, listener));
+            let thread = process::spawn_without_signals("anyccl-control", move || thread::run(&shared, listener));
             *lock(&node.thread) = Some(thread.or_fail("start the control thread")?);
 
             static HOOK: Once = Once::new();

@@ -136,7 +136,7 @@ impl Health {
 
 impl Drop for Health {
     fn drop(&mut self) {
-        if self.monitor.birth.is_here() {
+        if self.monitor.owner_process.is_current() {
             self.monitor.change(|machine| machine.forget(self.context_id));
         }
     }

@@ -111,7 +111,7 @@ impl Opening {
             return false;
         }
         if let Some((framed, _)) = attempt.as_mut().filter(|attempt| poll.is_ready(attempt.1)) {
-            match framed.receive(FramedStream::STRANGER_LIMIT) {
+            match framed.receive(FramedStream::UNTRUSTED_LIMIT) {
                 Ok(None) => {}
                 Ok(Some(reply @ (HelloReply::Accepted | HelloReply::Never))) => {
                     let accepted = attempt.take().filter(|_| reply == HelloReply::Accepted);
@@ -158,7 +158,7 @@ pub(super) fn accept(node: &Node<Control>, from: Member, context_id: u64, id: u8
     if control.lanes.is_dialling(peer, id) && node.rank < from.node {
         return framed.send(&HelloReply::Later);
     }
-    let _ = socket::watch(framed.stream(), socket::Watch::Data(node.host_timeout));
+    let _ = socket::set_keepalive(framed.stream(), socket::Keepalive::Data(node.host_timeout));
     framed.send(&HelloReply::Accepted);
     control.lanes.settle(peer, id, Some(framed.into_connection()));
 }

@@ -62,7 +62,7 @@ impl Outgoing {
 
     /// Reads the peer's reply and reports what has changed. Returns whether the link is still open.
     fn read(&mut self, mut report: impl FnMut(Event)) -> bool {
-        let reply = self.framed.receive::<HelloReply>(FramedStream::STRANGER_LIMIT);
+        let reply = self.framed.receive::<HelloReply>(FramedStream::UNTRUSTED_LIMIT);
         self.set_reset_on_close(self.framed.has_unsent());
         if self.last_update.is_none() && socket::is_connected(self.framed.stream()) {
             self.note_update(LinkUpdate::Connected, &mut report);

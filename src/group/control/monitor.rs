@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use crate::group::failure::{Action, Machine};
-use crate::platform::os::fork::Birth;
+use crate::platform::os::fork::OwnerProcess;
 use crate::platform::os::poll::Waker;
 use crate::platform::sync::lock;
 
@@ -13,14 +13,14 @@ use crate::platform::sync::lock;
 pub(super) struct Monitor {
     machine: Mutex<Machine>,
     epoch: Instant,
-    pub birth: Birth,
+    pub owner_process: OwnerProcess,
     /// Wakes the control thread, which a job of one rank does not have.
     pub waker: Option<Waker>,
 }
 
 impl Monitor {
     pub fn new(machine: Machine, waker: Option<Waker>) -> Self {
-        Self { machine: Mutex::new(machine), epoch: Instant::now(), birth: Birth::here(), waker }
+        Self { machine: Mutex::new(machine), epoch: Instant::now(), owner_process: OwnerProcess::current(), waker }
     }
 
     pub fn read<T>(&self, read: impl FnOnce(&Machine) -> T) -> T {

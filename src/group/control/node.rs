@@ -6,11 +6,11 @@ use std::time::Duration;
 use super::command::Command;
 use super::group_table::GroupTable;
 use super::monitor::Monitor;
-use crate::bootstrap::config::{Config, Interrupt};
+use crate::bootstrap::config::{Config, Interrupt, Origins};
 use crate::bootstrap::join::Roster;
 use crate::group::failure::Machine;
 use crate::group::trace::TraceFolder;
-use crate::platform::os::fork::Birth;
+use crate::platform::os::fork::OwnerProcess;
 use crate::platform::os::poll::Waker;
 use crate::platform::sync::lock;
 
@@ -21,12 +21,14 @@ pub(crate) struct Node<G> {
     /// The rank in the job.
     pub rank: usize,
     pub roster: Roster,
-    pub birth: Birth,
+    pub owner_process: OwnerProcess,
     pub interrupt: Interrupt,
     /// How long leaving may wait for what has been sent to arrive.
     pub(super) timeout: Duration,
     pub host_timeout: Duration,
     pub profile_dir: Option<PathBuf>,
+    /// Where the settings came from, for errors about their folders.
+    pub origins: Origins,
     pub(super) traces: Option<TraceFolder>,
     pub(super) commands: Mutex<Vec<Command<G>>>,
     pub(super) groups: GroupTable<G>,
@@ -43,11 +45,12 @@ impl<G> Node<G> {
             rank: config.rank,
             traces: config.trace_dir.as_deref().map(|folder| TraceFolder::new(folder, roster.job, config.rank)),
             roster,
-            birth: Birth::here(),
+            owner_process: OwnerProcess::current(),
             interrupt: config.interrupt.clone(),
             timeout: config.timeout,
             host_timeout: config.host_timeout,
             profile_dir: config.profile_dir.clone(),
+            origins: config.origins.clone(),
             commands: Mutex::new(Vec::with_capacity(64)),
             groups: GroupTable::new(),
             monitor: Arc::new(Monitor::new(machine, waker)),

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use super::group::Control;
 use super::node::Node;
+use crate::bootstrap::config::Key;
 use crate::group::failure::WaitState;
 use crate::group::trace::{Failure, GroupTrace};
 use crate::types::error::{Result, error};
@@ -30,7 +31,8 @@ impl Node<Control> {
     pub fn write_trace(&self) -> Result<PathBuf> {
         let unset = || error!(InvalidArgument, "trace_dir (ANYCCL_TRACE_DIR) is not set; expected a folder");
         let groups = || self.groups.all().iter().map(|control| control.trace()).collect();
-        self.traces.as_ref().ok_or_else(unset)?.write(self.roster.hosts.len(), groups)
+        let written = self.traces.as_ref().ok_or_else(unset)?.write(self.roster.hosts.len(), groups);
+        written.map_err(|error| self.origins.name_file(&[Key::TraceDir], error))
     }
 
     /// Writes the trace, if a folder is set. An error is only logged, since it must not hide the failure that the trace

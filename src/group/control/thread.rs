@@ -39,7 +39,7 @@ struct Thread<'a> {
 pub(super) fn run(node: &Node<Control>, mut listener: Listener) {
     let Some(waker) = &node.monitor.waker else { return };
     let (links, lanes, silent, actions, is_trace_due, stopping) = Default::default();
-    let (dialler, router) = (Dialler::new(node, listener.guard.clone()), Router::new(node));
+    let (dialler, router) = (Dialler::new(node, listener.auth.clone()), Router::new(node));
     let mut thread = Thread { node, dialler, router, links, lanes, silent, actions, is_trace_due, stopping };
     let (mut poll, mut commands) = (PollSet::default(), Vec::with_capacity(64));
     loop {
@@ -205,7 +205,7 @@ impl Thread<'_> {
         match purpose {
             Purpose::Control(header) => {
                 if self.node.monitor.run(|machine| machine.accept_link(node, header)) {
-                    let _ = socket::watch(framed.stream(), watch_for(self.node, purpose));
+                    let _ = socket::set_keepalive(framed.stream(), watch_for(self.node, purpose));
                     self.links.add_incoming(node, framed);
                 }
             }

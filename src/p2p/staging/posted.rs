@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::windows::{Positions, Windows};
-use crate::device::staging::{DeviceCall, Pinned, usable_stream, wait_out};
+use crate::device::staging::{DeviceCall, Pinned, block_until_complete, usable_stream};
 use crate::device::{Device, Event, OwnedStream};
 use crate::group::context::Context;
 use crate::types::buffer::Place;
@@ -16,7 +16,7 @@ struct Resources {
     pinned: Pinned,
     positions: Positions,
     stream: OwnedStream,
-    mark: Event,
+    fence: Event,
 }
 
 pub(crate) struct PostedStaging {
@@ -50,11 +50,11 @@ impl PostedStaging {
             Some(resources) => resources,
             none => {
                 current.ignore_captures_on_this_thread()?;
-                let (pinned, stream, mark) = (Pinned::new(device)?, device.stream()?, device.event()?);
-                none.insert(Resources { pinned, positions: Positions::default(), stream, mark })
+                let (pinned, stream, fence) = (Pinned::new(device)?, device.stream()?, device.event()?);
+                none.insert(Resources { pinned, positions: Positions::default(), stream, fence })
             }
         };
-        DeviceCall { context, current, stream, mark: &resources.mark }.settle()
+        DeviceCall { context, current, stream, fence: &resources.fence }.synchronize()
     }
 
     pub fn with_windows<T>(
@@ -62,19 +62,19 @@ impl PostedStaging {
         context: &Context,
         body: impl FnOnce(&mut Windows<'_>) -> Result<T>,
     ) -> Result<T> {
-        let Resources { pinned, positions, stream, mark } =
+        let Resources { pinned, positions, stream, fence } =
             self.resources.as_mut().ok_or_else(|| error!(Backend, "no transfer is on a device"))?;
-        let on = DeviceCall { context, current: self.device.enter()?, stream: stream.handle(), mark };
+        let on = DeviceCall { context, current: self.device.enter()?, stream: stream.handle(), fence };
         body(&mut Windows { on: &on, pinned, positions })
     }
 }
 
 impl Drop for PostedStaging {
     fn drop(&mut self) {
-        if let (Some(Resources { stream, mark, .. }), Ok(current)) = (&self.resources, self.device.enter()) {
+        if let (Some(Resources { stream, fence, .. }), Ok(current)) = (&self.resources, self.device.enter()) {
             // SAFETY: the stream is ours.
-            let _ = unsafe { current.record(mark, stream.handle()) };
-            wait_out(mark);
+            let _ = unsafe { current.record(fence, stream.handle()) };
+            block_until_complete(fence);
         }
     }
 }

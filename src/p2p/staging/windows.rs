@@ -34,7 +34,7 @@ impl Windows<'_> {
     /// Their addresses may come again with other contents.
     pub fn release(&mut self) -> Result<()> {
         self.positions.cached = Default::default();
-        self.on.settle()
+        self.on.synchronize()
     }
 
     /// The window that has, or will have, a copy of `span`. The window with index `keep` is not reused for it.
@@ -114,6 +114,6 @@ impl Access for Windows<'_> {
     }
 
     fn synchronize(&mut self) -> Result<()> {
-        self.on.settle()
+        self.on.synchronize()
     }
 }

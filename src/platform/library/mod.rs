@@ -1,6 +1,6 @@
 //! Finds and loads vendors' libraries at run time.
 //!
-//! A [`Wanted`] says where to look for a library, and loads it as a [`Library`]. The macros in [`table`] declare its
+//! A [`LibrarySpec`] says where to look for a library, and loads it as a [`Library`]. The macros in [`table`] declare its
 //! functions.
 
 #[cfg(test)]
@@ -12,14 +12,14 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_void};
 use std::path::{Path, PathBuf};
 
-use crate::platform::os::dynamic::{self, Handle};
+use crate::platform::os::dynamic::{self, LibraryHandle};
 use crate::types::error::{Result, error};
 
 /// The files or folders that the user has named, by the name of the setting.
 pub(crate) type LibraryPaths = BTreeMap<&'static str, PathBuf>;
 
 /// Describes a vendor's library and the places where it is usually installed.
-pub(crate) struct Wanted {
+pub(crate) struct LibrarySpec {
     /// The library's name in messages.
     pub title: &'static str,
     /// The setting that gives its file or folder.
@@ -36,7 +36,7 @@ pub(crate) struct Wanted {
 
 /// A loaded library.
 pub(crate) struct Library {
-    handle: Handle,
+    handle: LibraryHandle,
     pub path: PathBuf,
     /// Whether the process had loaded the library before anyccl looked for it.
     pub was_loaded: bool,
@@ -45,7 +45,7 @@ pub(crate) struct Library {
 impl Library {
     #[cfg(nccl_common)]
     pub fn already_loaded(path: PathBuf) -> Option<Self> {
-        Some(Self { handle: Handle::open(&path).ok()?, path, was_loaded: true })
+        Some(Self { handle: LibraryHandle::open(&path).ok()?, path, was_loaded: true })
     }
 
     /// Loads the libraries in the same folder whose names start with `prefix`, for a library that needs them but would
@@ -54,7 +54,7 @@ impl Library {
         let entries = self.path.parent().and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
         entries
             .filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
-            .for_each(|entry| _ = Handle::open(&entry.path()));
+            .for_each(|entry| _ = LibraryHandle::open(&entry.path()));
     }
 
     /// The address of the first of `names` that exists.
@@ -64,7 +64,7 @@ impl Library {
     }
 }
 
-impl Wanted {
+impl LibrarySpec {
     fn own_files(&self) -> impl Iterator<Item = &'static str> {
         self.files.iter().copied().filter(|file| file.contains(dynamic::SUFFIX))
     }
@@ -99,7 +99,7 @@ impl Wanted {
         let (mut rejected, mut searched) = (Vec::new(), Vec::<String>::new());
         for candidate in candidates {
             let folder = candidate.parent().filter(|folder| !folder.as_os_str().is_empty());
-            match Handle::open(&candidate) {
+            match LibraryHandle::open(&candidate) {
                 Ok(handle) => {
                     // A file from the system's path has no folder yet, so ask the loader where it was found.
                     let opened =

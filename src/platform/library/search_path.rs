@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use super::Wanted;
+use super::LibrarySpec;
 use crate::platform::os::dynamic;
 
 /// The absolute folders in a variable. A relative one would load code from wherever the program happens to be run.
@@ -25,7 +25,7 @@ fn site_packages(prefix: &Path) -> Vec<PathBuf> {
 }
 
 /// The folders to search for a library, in order. An empty path stands for the system's own search.
-pub(super) fn folders(wanted: &Wanted) -> Vec<PathBuf> {
+pub(super) fn folders(wanted: &LibrarySpec) -> Vec<PathBuf> {
     // A program is in a prefix's `bin` or `Scripts`, or, as Python is on Windows, in the prefix itself.
     let prefixes_of = |program: PathBuf| program.ancestors().skip(1).take(2).map(Path::to_owned).collect::<Vec<_>>();
     let python =

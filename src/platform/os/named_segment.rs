@@ -10,7 +10,7 @@ pub(crate) const CREATE: &str = "create shared memory";
 pub(crate) const PASS: &str = "open another rank's shared memory";
 
 impl Segment {
-    pub fn post(&self, _descriptor_socket: u128, _password: u128) -> io::Result<()> {
+    pub fn send_to(&self, _descriptor_socket: u128, _password: u128) -> io::Result<()> {
         Ok(())
     }
 }
@@ -24,7 +24,7 @@ impl DescriptorSocket {
     }
 
     /// Opens the segment by its name. The process that created it must still hold it.
-    pub fn collect(&self, _password: u128, segment_name: u128) -> io::Result<Segment> {
+    pub fn receive(&self, _password: u128, segment_name: u128) -> io::Result<Segment> {
         Segment::open(segment_name)
     }
 }

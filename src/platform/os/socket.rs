@@ -30,10 +30,10 @@ pub(crate) fn accept(listening: &ListeningSocket) -> io::Result<ConnectedSocket>
 
 /// Starts to connect. Until that is done, reads and writes would block; if it fails, they give the reason. Keepalive is
 /// set first, since Windows refuses to set it on a socket that is connecting.
-pub(crate) fn dial(address: SocketAddr, watched: Option<Watch>) -> io::Result<ConnectedSocket> {
+pub(crate) fn dial(address: SocketAddr, keepalive: Option<Keepalive>) -> io::Result<ConnectedSocket> {
     let stream = ConnectedSocket::open(|| system::create(address).map(Into::into))?;
     stream.set_nodelay(true)?;
-    let _ = watched.map(|how| watch(&stream, how));
+    let _ = keepalive.map(|how| set_keepalive(&stream, how));
     system::start_connecting(&stream, address)?;
     // With nothing listening on a local port, the kernel may pick that same port and connect the socket to itself.
     if stream.local_addr().is_ok_and(|own| own == address) {
@@ -52,31 +52,31 @@ pub(crate) fn is_connected(stream: &TcpStream) -> bool {
 /// The TCP keepalive policy, which says when the kernel drops a connection to a silent host. A stopped or busy process
 /// is not silent, since its kernel still answers.
 #[derive(Clone, Copy)]
-pub(crate) enum Watch {
+pub(crate) enum Keepalive {
     /// Drops the connection after about this long.
     Control(Duration),
     /// Keeps the connection for at least this long, and never drops it because the receiver's window is full.
     Data(Duration),
 }
 
-pub(crate) fn watch(stream: &TcpStream, watch: Watch) -> io::Result<()> {
+pub(crate) fn set_keepalive(stream: &TcpStream, keepalive: Keepalive) -> io::Result<()> {
     /// The longest keepalive interval that Linux accepts.
     const LONGEST_INTERVAL: Duration = Duration::from_secs(32767);
     /// An idle data link is probed at least this often, so that no firewall forgets it.
     const DATA_IDLE: Duration = Duration::from_secs(15);
-    let (idle, interval, retries) = match watch {
-        Watch::Control(limit) => {
+    let (idle, interval, retries) = match keepalive {
+        Keepalive::Control(limit) => {
             let quarter = (limit / 4).max(Duration::from_secs(1));
             (quarter, quarter, 3)
         }
-        Watch::Data(limit) => (DATA_IDLE, (limit / 4).max(DATA_IDLE), 9),
+        Keepalive::Data(limit) => (DATA_IDLE, (limit / 4).max(DATA_IDLE), 9),
     };
     let probes =
         TcpKeepalive::new().with_time(idle.min(LONGEST_INTERVAL)).with_interval(interval.min(LONGEST_INTERVAL));
     SockRef::from(stream).set_tcp_keepalive(&probes.with_retries(retries))?;
-    match watch {
-        Watch::Control(limit) => system::limit_resending(stream, limit),
-        Watch::Data(limit) => system::keep_resending(stream, limit.saturating_mul(2)),
+    match keepalive {
+        Keepalive::Control(limit) => system::limit_resending(stream, limit),
+        Keepalive::Data(limit) => system::keep_resending(stream, limit.saturating_mul(2)),
     }
 }
 

@@ -107,7 +107,7 @@ fn survivors_shrink_and_go_on_with_their_devices(#[case] setup: &str) {
 
 #[cfg(unix)]
 #[apply(device_backends)]
-fn f7_a_forked_child_leaves_the_device_alone(#[case] setup: &str) {
+fn a_forked_child_leaves_the_device_alone(#[case] setup: &str) {
     in_each_rank(|| {
         let (comm, mut gpu) = gpu::connect(setup);
         let (mut comm, child) =

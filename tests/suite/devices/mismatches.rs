@@ -37,7 +37,7 @@ fn both_sides(what: &str) -> [&str; 3] {
 #[case::nccl_before_the_call("nccl compare_calls=on")]
 #[case::shm_cuda("shm")]
 #[ignore = "needs GPUs or the stand-ins"]
-fn v6_mismatches_show_both_sides(
+fn mismatches_show_both_sides(
     #[case] setup: &str,
     #[values("type", "op", "count", "place", "length", "transfer")] what: &str,
 ) {

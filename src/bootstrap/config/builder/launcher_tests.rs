@@ -42,14 +42,14 @@ fn the_innermost_launcher_counts(
     #[case] place: &str,
 ) {
     let config = launched(variables);
-    let meeting = match config.meeting {
-        Meeting::Master => "Master",
-        Meeting::Torchrun => "Torchrun",
-        Meeting::Private => "Private",
+    let store_kind = match config.store_kind {
+        StoreKind::Master => "Master",
+        StoreKind::Torchrun => "Torchrun",
+        StoreKind::Private => "Private",
         _ => "Unknown",
     };
     assert_eq!((config.rank, config.world_size, config.local_rank), identity);
-    assert_eq!(format!("{meeting} {}", config.master_addr.unwrap_or_default()).trim(), place);
+    assert_eq!(format!("{store_kind} {}", config.master_addr.unwrap_or_default()).trim(), place);
 }
 
 #[test]

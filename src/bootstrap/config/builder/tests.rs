@@ -31,14 +31,17 @@ fn the_version_1_file_opens_whole() {
     let config = with_file(SAMPLE, Config::builder(), &[]).unwrap();
     assert_eq!((config.rank, config.world_size, config.local_rank()), (1, 4, 0));
     assert_eq!((config.master_addr.as_deref(), config.master_port), (Some("node-0.example"), Some(29500)));
-    assert!(matches!(&config.meeting, Meeting::Redis(url) if url.0 == "redis://:sesame@cache.example/2"));
+    assert!(matches!(&config.store_kind, StoreKind::Redis(url) if url.0 == "redis://:sesame@cache.example/2"));
     assert_eq!((config.job.name.as_str(), config.port_range.clone()), ("run-7", Some(50_000..=50_100)));
     assert_eq!((config.interface.clone(), config.radix, config.network), ("10.1.0.0/16".parse().ok(), 8, Network::Ucx));
     assert_eq!(config.secret.as_ref().unwrap().0, "only an example of a secret");
     assert_eq!(config.tls, ["rank.pem", "rank.key", "ca.pem"].map(|file| Some(PathBuf::from("/etc/job").join(file))));
     assert_eq!(config.trace_dir, Some("/var/log/traces".into()));
     assert_eq!((config.backend.as_str(), config.host_id.as_deref()), ("tcp", Some("rack-7")));
-    assert_eq!((config.device, config.timeout), (values::Device::Cuda(Some(1)), Duration::from_millis(2500)));
+    assert_eq!(
+        (config.device.name(), config.device.index, config.timeout),
+        ("cuda", Some(1), Duration::from_millis(2500))
+    );
     assert_eq!((config.exact_order, config.tune), (true, Tune::Off));
     assert_eq!((config.algorithm, config.shm_method), (values::Algorithm::Ring, ShmMethod::Copy));
     assert!(config.compare_calls && config.libraries.len() == 6);
@@ -195,11 +198,11 @@ fn a_path_may_start_with_the_home_folder(#[values("~", "$HOME", "${HOME}", "%USE
     std::fs::write(folder.path().join("a.toml"), format!("{lines}rendezvous = 'file://{home}/rendezvous'")).unwrap();
     let variables =
         [(files::HOME_VARIABLE, folder.path().to_str().unwrap()), (FILE_VARIABLE, &format!("{home}/a.toml"))];
-    let Config { trace_dir, profile_dir, tls: [cert, key, ca], mut libraries, meeting, .. } =
+    let Config { trace_dir, profile_dir, tls: [cert, key, ca], mut libraries, store_kind, .. } =
         build(Config::builder(), &variables).unwrap();
     let paths = [trace_dir, profile_dir, cert, key, ca, libraries.remove("ucx_library")];
     assert_eq!(paths, keys.map(|key| Some(folder.path().join(key))));
-    assert!(matches!(meeting, Meeting::Folder(path) if path == folder.path().join("rendezvous")));
+    assert!(matches!(store_kind, StoreKind::Folder(path) if path == folder.path().join("rendezvous")));
 }
 
 #[test]

@@ -15,9 +15,9 @@ pub(crate) const SEARCH_PATH: Option<&str> = None;
 pub(crate) const PYTHON: &str = "python3";
 
 #[derive(Clone, Copy)]
-pub(crate) struct Handle(&'static Library);
+pub(crate) struct LibraryHandle(&'static Library);
 
-impl Handle {
+impl LibraryHandle {
     /// Loads a library. A name with no folder is looked for on the system's path.
     pub fn open(path: &Path) -> Result<Self, String> {
         // SAFETY: loading runs the library's initialisers, which is what configuring or installing it asks for.

@@ -42,10 +42,10 @@ extern "C" fn in_child() {
 
 /// Identifies the process that created a value, so that a forked child can tell that it only inherited the value.
 #[derive(Clone, Copy)]
-pub(crate) struct Birth(u32);
+pub(crate) struct OwnerProcess(u32);
 
-impl Birth {
-    pub fn here() -> Self {
+impl OwnerProcess {
+    pub fn current() -> Self {
         static HOOKS: Once = Once::new();
         // SAFETY: the C library forgets the hooks if this library is unloaded.
         HOOKS.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) });
@@ -54,7 +54,7 @@ impl Birth {
 
     /// Whether this is still the same process, and not a forked child of it.
     #[inline]
-    pub fn is_here(self) -> bool {
+    pub fn is_current(self) -> bool {
         self.0 == FORKS.load(Ordering::Relaxed)
     }
 }
@@ -62,12 +62,12 @@ impl Birth {
 /// A value that a forked child leaks, since dropping it there would wait for absent threads or disturb the parent.
 pub(crate) struct NotInherited<T> {
     value: ManuallyDrop<T>,
-    birth: Birth,
+    owner_process: OwnerProcess,
 }
 
 impl<T> NotInherited<T> {
     pub fn new(value: T) -> Self {
-        Self { value: ManuallyDrop::new(value), birth: Birth::here() }
+        Self { value: ManuallyDrop::new(value), owner_process: OwnerProcess::current() }
     }
 }
 
@@ -89,7 +89,7 @@ impl<T> DerefMut for NotInherited<T> {
 
 impl<T> Drop for NotInherited<T> {
     fn drop(&mut self) {
-        if self.birth.is_here() {
+        if self.owner_process.is_current() {
             // SAFETY: the field is dropped only here, and is not used afterwards.
             unsafe { ManuallyDrop::drop(&mut self.value) };
         }
@@ -99,16 +99,16 @@ impl<T> Drop for NotInherited<T> {
 /// A socket that is closed in a forked child. Otherwise the child would hide its parent's death from the peers.
 pub(crate) struct TrackedSocket<S: AsFd> {
     socket: ManuallyDrop<S>,
-    birth: Birth,
+    owner_process: OwnerProcess,
 }
 
 impl<S: AsFd> TrackedSocket<S> {
     /// Opens a socket and lists it. `open` must not block, since a fork waits for it.
     pub fn open(open: impl FnOnce() -> io::Result<S>) -> io::Result<Self> {
-        let (birth, mut sockets) = (Birth::here(), lock(&SOCKETS));
+        let (owner_process, mut sockets) = (OwnerProcess::current(), lock(&SOCKETS));
         let socket = open()?;
         sockets.insert(socket.as_fd().as_raw_fd());
-        Ok(Self { socket: ManuallyDrop::new(socket), birth })
+        Ok(Self { socket: ManuallyDrop::new(socket), owner_process })
     }
 }
 
@@ -123,7 +123,7 @@ impl<S: AsFd> Deref for TrackedSocket<S> {
 
 impl<S: AsFd> Drop for TrackedSocket<S> {
     fn drop(&mut self) {
-        if self.birth.is_here() {
+        if self.owner_process.is_current() {
             let mut sockets = lock(&SOCKETS);
             sockets.remove(&self.socket.as_fd().as_raw_fd());
             // SAFETY: the field is dropped only here, and is not used afterwards.

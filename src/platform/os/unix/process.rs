@@ -5,7 +5,7 @@ use std::thread::{Builder, JoinHandle};
 use std::{io, ptr};
 
 /// Starts a thread that takes none of the program's signals.
-pub(crate) fn spawn_quiet<T: Send + 'static>(
+pub(crate) fn spawn_without_signals<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {

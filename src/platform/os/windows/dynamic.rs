@@ -18,9 +18,9 @@ pub(crate) const SEARCH_PATH: Option<&str> = Some("PATH");
 pub(crate) const PYTHON: &str = "python.exe";
 
 #[derive(Clone, Copy)]
-pub(crate) struct Handle(&'static Library);
+pub(crate) struct LibraryHandle(&'static Library);
 
-impl Handle {
+impl LibraryHandle {
     /// Loads a library. A name with no folder is looked for beside the program and in the system's folder, but not in
     /// the current one.
     pub fn open(path: &Path) -> Result<Self, String> {

@@ -15,15 +15,15 @@ use crate::platform::sync::lock;
 static SOCKETS: Mutex<BTreeSet<RawSocket>> = Mutex::new(BTreeSet::new());
 
 #[derive(Clone, Copy)]
-pub(crate) struct Birth;
+pub(crate) struct OwnerProcess;
 
-impl Birth {
-    pub fn here() -> Self {
+impl OwnerProcess {
+    pub fn current() -> Self {
         Self
     }
 
     #[inline]
-    pub fn is_here(self) -> bool {
+    pub fn is_current(self) -> bool {
         true
     }
 }

@@ -17,7 +17,7 @@ use windows_sys::Win32::System::LibraryLoader::{
 use super::win32::own_handle;
 
 /// Starts a thread. Windows delivers Ctrl-C on a thread of its own, so there are no signals to block.
-pub(crate) fn spawn_quiet<T: Send + 'static>(
+pub(crate) fn spawn_without_signals<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {

@@ -37,7 +37,7 @@ impl Segment {
 
     /// Sends the segment's descriptor to the named socket, without waiting for it to be received. The socket's owner
     /// has to be this user.
-    pub fn post(&self, name: u128, password: u128) -> io::Result<()> {
+    pub fn send_to(&self, name: u128, password: u128) -> io::Result<()> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
         rustix::net::connect(&socket, &SocketAddrUnix::new_abstract_name(socket_name(name).as_bytes())?)?;
@@ -65,7 +65,7 @@ impl DescriptorSocket {
     }
 
     /// Receives the segment that has already been sent with this password. Other connections are dropped.
-    pub fn collect(&self, password: u128, _segment_name: u128) -> io::Result<Segment> {
+    pub fn receive(&self, password: u128, _segment_name: u128) -> io::Result<Segment> {
         loop {
             let (mut given, (caller, _)) = ([0; 16], self.0.accept()?);
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];

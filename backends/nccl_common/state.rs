@@ -11,6 +11,7 @@ use super::pending::{Pending, WatchedCall};
 use crate::backends::sys::nccl::{Comm, NO_COLOR};
 use crate::comm::device_calls::{DeviceCalls, FailureHandler, Inherited};
 use crate::comm::group::Group;
+use crate::device::staging::Staging;
 use crate::device::{Allocation, Current, Device};
 use crate::group::context::Context;
 use crate::group::control::Control;
@@ -18,7 +19,7 @@ use crate::platform::os::process;
 use crate::platform::sync::lock;
 use crate::types::error::{Error, ErrorKind, OrFail, Result, error};
 
-pub(super) struct Watch {
+pub(super) struct CommState {
     pub handle: Handle,
     pub device: Arc<Device>,
     pub control: Arc<Control>,
@@ -26,21 +27,24 @@ pub(super) struct Watch {
     pending: Mutex<Pending>,
     /// The buffer of the all-reduce that the tuner uses as a barrier. The watchdog thread frees it after the NCCL
     /// communicator, since freeing waits for the device.
-    pub spare_byte: Mutex<Option<Allocation>>,
+    pub barrier_buffer: Mutex<Option<Allocation>>,
+    /// The pinned memory of staged calls, made for the first one. It is freed on that thread for the same reason.
+    pub staging: Mutex<Option<Staging>>,
     /// Where `ncclCommSplit` writes the new communicator. If the split fails, the parent's abort still writes to the
     /// child, and NCCL's thread may still write here, so this is ended after the parent.
     pub child: Mutex<Option<Box<AbortOnDrop>>>,
     handler: Mutex<Option<FailureHandler>>,
 }
 
-impl Watch {
+impl CommState {
     pub fn new(library: NcclLibrary, device: Arc<Device>, group: &Group) -> Result<Arc<Self>> {
         let (pending, control) = (Mutex::new(Pending::new(&device)?), Arc::clone(group.context.control()));
-        let (handle, comparer, (spare_byte, child, handler)) =
+        let (handle, comparer, (barrier_buffer, staging, child, handler)) =
             (Handle::new(library), Comparer::start(&control), Default::default());
-        let watch = Arc::new(Self { handle, device, control, comparer, pending, spare_byte, child, handler });
-        group.device().set_calls(Arc::downgrade(&watch) as _);
-        Ok(watch)
+        let state =
+            Arc::new(Self { handle, device, control, comparer, pending, barrier_buffer, staging, child, handler });
+        group.device().set_calls(Arc::downgrade(&state) as _);
+        Ok(state)
     }
 
     #[inline]
@@ -104,7 +108,7 @@ impl Watch {
     /// Whether the first `calls` calls have finished, and every rank that has a part in them has made the same ones.
     fn are_valid(&self, calls: u64) -> Result<bool> {
         let current = self.device.enter()?;
-        let is_finished = current.beside_captures(|| self.retire(&current))? >= calls;
+        let is_finished = current.with_relaxed_capture(|| self.retire(&current))? >= calls;
         let mut is_verified = false;
         self.update_log(|log| {
             is_verified = log.has_verified(calls);
@@ -122,7 +126,7 @@ impl Watch {
     /// stream, so the wait is for the whole device, on a thread that can be left behind.
     pub fn await_replays(&self) -> Result<impl FnMut() -> Result<bool>> {
         let (device, has_graphs) = (Arc::clone(&self.device), self.pending().has_graphs);
-        let start = || process::spawn_quiet("anyccl-sync", move || device.enter()?.synchronize());
+        let start = || process::spawn_without_signals("anyccl-sync", move || device.enter()?.synchronize());
         let mut thread = has_graphs.then(start).transpose().or_fail("start a thread")?;
         Ok(move || match thread.take_if(|thread| thread.is_finished()).map(|thread| thread.join()) {
             Some(outcome) => outcome.unwrap_or_else(|_| Err(error!(Backend, "a thread panicked"))).map(|()| true),
@@ -146,7 +150,7 @@ impl Watch {
     }
 }
 
-impl DeviceCalls for Watch {
+impl DeviceCalls for CommState {
     fn calls_made(&self) -> u64 {
         self.pending().made
     }
@@ -167,7 +171,7 @@ impl DeviceCalls for Watch {
     /// `ncclCommSplit` needs no call to be outstanding. A collective will end, since all ranks have got past it, but a
     /// transfer or a replay may be waiting for something that comes after the split.
     fn can_split(&self) -> bool {
-        let is_idle = || self.device.enter().and_then(|current| current.beside_captures(|| self.retire(&current)));
+        let is_idle = || self.device.enter().and_then(|current| current.with_relaxed_capture(|| self.retire(&current)));
         // With shared resources, an abort of either communicator would end the other's kernels, and nothing would show
         // it.
         let shares_abort = std::env::var("NCCL_COMM_SPLIT_SHARE_RESOURCES").is_ok_and(|value| value.trim() != "0");
