@@ -11,7 +11,7 @@ use super::map::{DEEPEST, SLOT_BYTES};
 use crate::bootstrap::config::{Config, ShmMethod};
 use crate::coll::tune::{self, Space};
 use crate::comm::tuning::{Case, Choice, Kind};
-use crate::platform::kernels::{self, Stores};
+use crate::platform::kernels::{Preferences, Stores};
 use crate::types::operation::{Flow, Operation, Properties};
 
 /// Below this, a call is mostly latency, and ordinary stores have the least.
@@ -126,6 +126,7 @@ impl Methods {
         // Where ranks only give or only take, the giver runs ahead anyway.
         let is_one_way = is_batch || (flow.has_root() && !reduces);
         let has_root = kind == Kind::Plain && flow.has_root();
+        let favours_pair_buffers = Preferences::current().favours_pair_buffers;
 
         let [whole, split]: [&[Method]; 2] = match (kind, forced) {
             (Kind::Shared, _) => [&[Whole], &[Method::Split]],
@@ -137,8 +138,8 @@ impl Methods {
             (_, ShmMethod::Swap) => [&[Swap], &[SplitSwap]],
             _ if is_small => [&[Copy], &[SplitCopy]],
             // A tray comes back only if something flows the other way.
-            _ if kernels::lines_migrate() && has_root => [&[Copy, Swap, Stream], &[SplitSwap, SplitCopy, SplitStream]],
-            _ if kernels::lines_migrate() => [&[Swap, Copy, Stream], &[SplitSwap, SplitCopy, SplitStream]],
+            _ if favours_pair_buffers && has_root => [&[Copy, Swap, Stream], &[SplitSwap, SplitCopy, SplitStream]],
+            _ if favours_pair_buffers => [&[Swap, Copy, Stream], &[SplitSwap, SplitCopy, SplitStream]],
             _ if Stores::for_result(bytes) == Stores::Streaming => {
                 [&[Stream, Copy, Swap], &[SplitStream, SplitCopy, SplitSwap]]
             }

@@ -1,4 +1,5 @@
 use super::isa::{self, Isa, LINE, Level};
+use super::processor::{CopyRoutine, Preferences};
 
 /// How a kernel writes its result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,26 +27,30 @@ impl Stores {
         if is_streaming { Self::Streaming } else { Self::Cached }
     }
 
-    /// How to write, through the cache, to memory that a peer has lately read. Asking ahead gains 11% on Ice Lake.
+    /// How to write, through the cache, to memory that a peer has lately read.
     #[cfg(feature = "shm")]
     #[inline]
     pub fn for_peer() -> Self {
-        if isa::lines_migrate() { Self::Reclaiming } else { Self::Cached }
+        if Preferences::current().prefetches_what_peer_read { Self::Reclaiming } else { Self::Cached }
     }
 
-    /// These stores, for a copy of `bytes` bytes that a peer has just written. Asking ahead gains up to 13% on Emerald Rapids.
+    /// These stores, for a copy of `bytes` bytes that a peer has just written.
     #[cfg(feature = "shm")]
     #[inline]
     pub fn reading_peer(self, bytes: usize) -> Self {
-        if self == Self::Cached && bytes >= Self::FETCH_FROM && isa::lines_migrate() { Self::Fetching } else { self }
+        if self == Self::Cached && bytes >= Self::FETCH_FROM && Preferences::current().prefetches_what_peer_wrote {
+            Self::Fetching
+        } else {
+            self
+        }
     }
 
     /// Whether a result that is needed here and by peers is best made here, and then copied with these stores. What was streamed
-    /// out of the cache is slow to read back. And Zen 5 copies to a peer faster than it folds, by 5 to 15% of a call.
+    /// out of the cache is slow to read back.
     #[cfg(feature = "shm")]
     #[inline]
     pub fn copies_to_peer(self) -> bool {
-        self == Self::Streaming || isa::is_zen_5()
+        self == Self::Streaming || Preferences::current().folds_locally_first
     }
 
     /// How to write part of a result that has `bytes` bytes in all.
@@ -55,9 +60,7 @@ impl Stores {
     }
 }
 
-/// From here up, the C library's copy may use `rep movsb`, which on AMD's Zen 3 is ten times slower when the target is
-/// 1 to 31 bytes past the source within a page, as it often is between large buffers. On Intel's, it beats our loop.
-/// So it does on Zen 5, by up to twice where another core has read the target, and there we do not leave it to the library.
+/// From this many bytes, the C library's copy may use `rep movsb`, and whether that is best depends on the processor.
 const OWN_LOOP_FROM: usize = 2048;
 /// Read whole before any of it is written. On Intel's Ice Lake, a load waits for a streaming store to the same place
 /// within another page, which at those same distances makes a plain loop three times slower.
@@ -72,11 +75,13 @@ pub(crate) unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, stores: St
     if bytes == 0 || std::ptr::eq(to, from) {
         return;
     }
+    // The routine is compared twice, since a `match` on it compiles to a table of jumps.
+    let routine = || Preferences::current().long_copy;
     // SAFETY: the caller's promise.
     unsafe {
-        if stores == Stores::Cached && (bytes < OWN_LOOP_FROM || !isa::is_amd()) {
+        if stores == Stores::Cached && (bytes < OWN_LOOP_FROM || routine() == CopyRoutine::Library) {
             to.copy_from_nonoverlapping(from, bytes);
-        } else if stores == Stores::Cached && isa::is_zen_5() {
+        } else if stores == Stores::Cached && routine() == CopyRoutine::RepMovsb {
             isa::move_string(to, from, bytes);
         } else {
             by_own_loop(to, from, bytes, stores);
@@ -133,7 +138,8 @@ unsafe fn by_lines<I: Isa>(to: *mut u8, from: *const u8, bytes: usize, stores: S
             }
             Stores::Streaming => {
                 let singles = tail - (tail - head) % STREAMED_TILE;
-                let fetches_until = if isa::is_zen_5() { singles } else { 0 };
+                let prefetches = singles > isa::FAR_AHEAD && Preferences::current().prefetches_in_streaming_copies;
+                let fetches_until = if prefetches { singles } else { 0 };
                 for at in (head..singles).step_by(STREAMED_TILE) {
                     if at + isa::FAR_AHEAD < fetches_until {
                         isa::read_ahead(from.add(at + isa::FAR_AHEAD), STREAMED_TILE);

@@ -11,6 +11,8 @@ use half::f16;
 #[cfg(not(target_arch = "aarch64"))]
 use half::slice::HalfFloatSliceExt;
 
+use super::processor::Preferences;
+
 /// Bytes in a cache line, and the unit of streaming stores.
 pub(super) const LINE: usize = 64;
 
@@ -39,31 +41,6 @@ impl Level {
         }
         Self::Baseline
     }
-}
-
-/// Only AMD's designs have SSE4a.
-#[inline]
-pub(super) fn is_amd() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return is_x86_feature_detected!("sse4a");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
-}
-
-/// Or later. It is the first of AMD's designs with AVX-VNNI.
-#[inline]
-pub(super) fn is_zen_5() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return is_amd() && is_x86_feature_detected!("avxvnni");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
-}
-
-/// Whether a core is known to take a changed line away from another when it reads it, as Intel's do.
-#[cfg(feature = "shm")]
-#[inline]
-pub(crate) fn lines_migrate() -> bool {
-    cfg!(target_arch = "x86_64") && !is_amd()
 }
 
 /// Every method is unsafe because it may use instructions that the caller has to have detected.
@@ -194,13 +171,17 @@ pub(super) fn finish_streaming() {
 /// The least that a fold fetches ahead of its reads. A copy within one core is faster left to the processor's own prefetcher.
 pub(super) const READ_AHEAD: usize = 1024;
 
-/// Zen 5 can have this much under way. Between ranks that share no cache, a fold gains up to 35% by it, and a streaming copy 20%.
+/// The furthest that any kernel prefetches ahead of its reads. Zen 5 can have this many bytes under way.
 pub(super) const FAR_AHEAD: usize = 4096;
 
 /// How far ahead a fold of this many sources fetches. It must all fit the first-level cache.
 #[inline]
 pub(super) fn fold_ahead(sources: usize) -> usize {
-    if is_zen_5() { ((16 << 10) / sources).clamp(READ_AHEAD, FAR_AHEAD) } else { READ_AHEAD }
+    if Preferences::current().prefetches_far_in_folds {
+        ((16 << 10) / sources).clamp(READ_AHEAD, FAR_AHEAD)
+    } else {
+        READ_AHEAD
+    }
 }
 
 /// Hints that the `bytes` at `from` will soon be read.

@@ -3,11 +3,14 @@
 mod copy;
 mod isa;
 mod number;
+mod processor;
 mod reduce;
 
 pub(crate) use self::copy::{Stores, copy};
 #[cfg(feature = "shm")]
-pub(crate) use self::isa::{lines_migrate, prefetch_for_write};
+pub(crate) use self::isa::prefetch_for_write;
+#[cfg(feature = "shm")]
+pub(crate) use self::processor::Preferences;
 pub(crate) use self::reduce::{Reduction, Sources, Terms};
 
 #[cfg(test)]
