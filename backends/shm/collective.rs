@@ -3,8 +3,9 @@
 use super::direct::Peers;
 use super::ring::Ring;
 use super::rounds::Rounds;
+use super::state::Host;
 use super::trays::Trays;
-use super::{Host, large, small};
+use super::{large, small};
 use crate::comm::blocks::OffsetTables;
 use crate::comm::call::Call;
 use crate::comm::group::Group;

@@ -1,7 +1,7 @@
 //! The path for shared buffers. Ranks say where their inputs are, and read each other's with no copy in between.
 
+use super::abandon;
 use super::large::Exchange;
-use super::lending;
 use super::method::Method;
 use crate::comm::allocations::Table;
 use crate::comm::blocks::Span;
@@ -107,7 +107,7 @@ impl Exchange<'_> {
                 }
             }
         }
-        lending::confirm(self.rounds.map(), self.rounds.context(), self.others(read))?;
+        abandon::confirm(self.rounds.map(), self.rounds.context(), self.others(read))?;
         // This round tells the others that we have done with their buffers.
         self.rounds.finish();
         if self.is_read() { self.rounds.settle() } else { Ok(()) }

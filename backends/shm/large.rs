@@ -1,24 +1,15 @@
-//! A collective that is large or irregular: the ranks agree on its lengths and on a method, and may lend their buffers.
+//! The state of a large or irregular collective, and the steps that its paths have in common.
 
 use std::ops::Range;
 
-use super::direct::Peers;
-use super::lending::Lending;
-use super::map::SLOT_BYTES;
-use super::method::{Method, Methods, SMALL_BELOW};
 use super::rounds::Rounds;
 use super::trays::Trays;
-use crate::coll::tune::Tuner;
-use crate::comm::allocations::Allocations;
 use crate::comm::blocks::{Blocks, Span};
 use crate::comm::call::Call;
 use crate::comm::pattern::Pattern;
-use crate::comm::tuning::{Case, Choice, Kind};
 use crate::platform::kernels::{self, Reduction, Sources, Stores};
 use crate::types::error::Result;
 
-/// Of the others' slots for one round. With many ranks, each reads too little of them to map them all.
-const MOST_FAULTED_IN: usize = 2 << 20;
 /// How much of its own block a rank copies before it looks again for the peer that it waits for.
 const WHILE_WAITING: usize = 32 << 10;
 
@@ -55,77 +46,6 @@ impl<'a> Exchange<'a> {
         Self { rounds, trays, sources, rank, ranks, pattern, input, output, reduction, result_stores, was_denied }
     }
 
-    #[inline(never)]
-    pub unsafe fn run(
-        &mut self,
-        call: &Call<'_, '_>,
-        (methods, tuner): (Methods, &mut Tuner),
-        (lending, allocations): (&Option<Lending>, &Allocations),
-        (peers, faulted): (&mut Peers, &mut usize),
-    ) -> Result<()> {
-        let (operation, mut longest) = (call.operation, self.input.longest().max(self.output.longest()));
-        if self.ranks == 1 {
-            // SAFETY: the caller's promise.
-            unsafe { self.keep_own(0, usize::MAX) };
-            return Ok(());
-        }
-        if operation.is_irregular() {
-            longest = self.agree_on_lengths(call.input.dtype.size())?;
-        }
-        let table = allocations.table().filter(|_| longest >= SMALL_BELOW);
-        let shared = table.as_ref().map_or(Ok(None), |table| self.find_peers(call, table, peers))?;
-        let reach = longest.saturating_mul(if self.pattern.scatters { self.ranks - 1 } else { 1 }).min(SLOT_BYTES);
-        if reach > *faulted && longest >= SMALL_BELOW && shared.is_none() {
-            *faulted = reach.next_power_of_two();
-            self.fault_in(*faulted)?;
-        }
-        let case = Case::new(operation, shared.unwrap_or(Kind::Plain), longest);
-        // SAFETY: the caller's promise. All ranks that pass the check of signatures take the same path.
-        let carry_out = |this: &mut Self, choice| unsafe {
-            match shared {
-                Some(_) => this.read_directly(call.root, peers, choice),
-                None => this.relay(call, longest, lending, choice),
-            }
-        };
-        tuner.run((case, longest), |_| methods.space(case), self, Self::agree_on_longest, carry_out)
-    }
-
-    /// Page faults would otherwise count against whichever method the tuner tries first.
-    #[cold]
-    fn fault_in(&mut self, bytes: usize) -> Result<()> {
-        self.rounds.map().fault_in(self.rank, bytes, true);
-        // Owners go first, so that each page is near the core that writes it.
-        self.agree_on_longest(&mut [0])?;
-        let peers = self.others(0..self.ranks).take(MOST_FAULTED_IN / bytes);
-        peers.for_each(|peer| self.rounds.map().fault_in(peer, bytes, false));
-        Ok(())
-    }
-
-    #[inline]
-    unsafe fn relay(
-        &mut self,
-        call: &Call<'_, '_>,
-        longest: usize,
-        lending: &Option<Lending>,
-        choice: Choice,
-    ) -> Result<()> {
-        let overwrites = call.in_place && call.operation.overwrites_what_others_need();
-        let method = Method::of(choice);
-        self.result_stores = Stores::new(choice.streams_result);
-        // SAFETY: passed on from `run`.
-        unsafe {
-            match (lending.as_ref().filter(|_| method.lends(longest)), self.reduction) {
-                (Some(lending), Some(reduction)) => {
-                    let rest = self.fold_lent(lending, reduction, longest, choice, call.in_place)?;
-                    rest.map_or(Ok(()), |from| self.through_slots(from..longest, choice))
-                }
-                (Some(lending), None) if self.copy_lent(lending, overwrites)? => Ok(()),
-                _ if method.splits() => self.split_reduction(call.root, choice),
-                _ => self.through_slots(0..longest, choice),
-            }
-        }
-    }
-
     /// The other ranks of a range, starting after this one, so that not all turn to the same peer first.
     #[inline]
     pub fn others(&self, range: Range<usize>) -> impl Iterator<Item = usize> + use<> {
@@ -160,32 +80,5 @@ impl<'a> Exchange<'a> {
     /// The word that `peer` published about our block, and the one for all.
     pub fn take_words(&mut self, peer: usize) -> Result<(u64, u64)> {
         Ok((self.rounds.receive_word(peer, 1 + self.rank)?, self.rounds.receive_word(peer, 0)?))
-    }
-
-    /// A round in which each of the tuner's times becomes the longest of all ranks'.
-    fn agree_on_longest(&mut self, times: &mut [u64]) -> Result<()> {
-        self.rounds.publish_words(times.iter().copied())?;
-        for peer in self.others(0..self.ranks) {
-            for (at, time) in times.iter_mut().enumerate() {
-                *time = self.rounds.receive_word(peer, at)?.max(*time);
-            }
-        }
-        self.rounds.finish();
-        Ok(())
-    }
-
-    /// A round in which ranks that know only their own lengths compare them, and all learn the longest.
-    fn agree_on_lengths(&mut self, element: usize) -> Result<usize> {
-        let mut longest = self.input.longest();
-        self.give_words(|block| block.len as u64, longest as u64)?;
-        for peer in self.others(0..self.ranks) {
-            let ((sent, their_longest), expected) = (self.take_words(peer)?, self.output.get(peer).len);
-            if self.pattern.sources.contains(&peer) && sent != expected as u64 {
-                return Err(self.rounds.context().blame_length(peer, sent / element as u64, expected / element));
-            }
-            longest = longest.max(their_longest as usize);
-        }
-        self.rounds.finish();
-        Ok(longest)
     }
 }

@@ -1,46 +1,14 @@
 //! Reading a peer's own buffer through the kernel, which saves a copy. Nothing is ever written to one.
 
 use std::io;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
+use super::abandon;
 use super::map::Map;
 use crate::bootstrap::config::ShmMethod;
 use crate::bootstrap::net;
 use crate::group::context::Context;
 use crate::platform::os::peer_memory;
 use crate::types::error::{ErrorKind, Result, error};
-
-/// Where the ranks of a host note that the kernel has refused a read, as it does once one has dropped privileges.
-#[repr(C)]
-pub(super) struct Denials {
-    has_any: AtomicU32,
-    /// The first round of a collective that had one, with its bits flipped, so that 0 means none.
-    first_round: AtomicU64,
-}
-
-impl Denials {
-    #[inline]
-    pub fn of(map: &Map) -> &Self {
-        &map.of(0).denials.0
-    }
-
-    /// Ranks may see this at different times, so only a transfer can go by it.
-    #[inline]
-    pub fn has_any(&self) -> bool {
-        self.has_any.load(Ordering::Relaxed) != 0
-    }
-
-    /// To be called before finishing that round.
-    pub fn note_round(&self, round: u64) {
-        self.first_round.fetch_max(!round, Ordering::Relaxed);
-    }
-
-    /// The first of the rounds before `end` that had one. It is the same on all ranks once all have finished those.
-    #[inline]
-    pub fn first_before(&self, end: u64) -> Option<u64> {
-        Some(!self.first_round.load(Ordering::Relaxed)).filter(|&round| round < end)
-    }
-}
 
 /// Proof that every rank could read every other on its host when they connected.
 #[derive(Clone)]
@@ -90,11 +58,11 @@ impl Lending {
     pub fn fetch(&self, map: &Map, context: &Context, peer: usize, address: u64, into: &mut [u8]) -> Result<bool> {
         use io::ErrorKind::{OutOfMemory, PermissionDenied, Unsupported};
         let read = peer_memory::read(self.processes[peer], address, into);
-        confirm(map, context, [peer].into_iter())?;
+        abandon::confirm(map, context, [peer].into_iter())?;
         match read {
             Ok(()) => Ok(true),
             Err(cause) if matches!(cause.kind(), PermissionDenied | Unsupported | OutOfMemory) => {
-                if Denials::of(map).has_any.swap(1, Ordering::Relaxed) == 0 {
+                if map.denials().note() {
                     tracing::info!(
                         "all ranks now copy through shared slots: cannot read rank {peer}'s memory: {cause}"
                     );
@@ -104,18 +72,4 @@ impl Lending {
             Err(cause) => Err(context.blame_link(peer, cause)),
         }
     }
-}
-
-/// To be called after reading from the buffers of `peers`. Makes sure that they were still in the call.
-pub(super) fn confirm(map: &Map, context: &Context, mut peers: impl Iterator<Item = usize>) -> Result<()> {
-    fence(Ordering::SeqCst);
-    let gone = peers.find(|&peer| map.of(peer).withdrawn.0.load(Ordering::Relaxed) != 0);
-    gone.map_or(Ok(()), |peer| Err(context.blame_link(peer, "it gave up the call")))
-}
-
-/// To be called before a failed call returns its buffers to the program.
-#[cold]
-pub(super) fn withdraw(map: &Map, rank: usize) {
-    map.of(rank).withdrawn.0.store(1, Ordering::Relaxed);
-    fence(Ordering::SeqCst);
 }

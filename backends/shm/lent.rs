@@ -4,7 +4,7 @@
 //! note once all have finished reading, so all of them move the rest through the slots.
 
 use super::large::Exchange;
-use super::lending::{Denials, Lending};
+use super::lending::Lending;
 use super::slots::Lanes;
 use crate::comm::blocks::Span;
 use crate::comm::tuning::Choice;
@@ -84,7 +84,7 @@ impl Exchange<'_> {
         let map = self.rounds.map();
         // SAFETY: the caller's promise.
         if !lending.fetch(map, self.rounds.context(), peer, address, unsafe { &mut *into.raw_bytes() })? {
-            Denials::of(map).note_round(self.rounds.round());
+            map.denials().note_round(self.rounds.round());
         }
         Ok(())
     }
@@ -92,7 +92,7 @@ impl Exchange<'_> {
     /// Returns the first round so far in which some rank was refused a read.
     fn await_readers(&mut self) -> Result<Option<u64>> {
         self.rounds.settle()?;
-        let first = Denials::of(self.rounds.map()).first_before(self.rounds.round());
+        let first = self.rounds.map().denials().first_before(self.rounds.round());
         self.was_denied = first.is_some();
         Ok(first)
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
 use super::bell::Bell;
 use super::inbox::InboxWords;
-use super::lending::Denials;
+use super::refusals::Denials;
 use super::ring::RingWords;
 use super::trays::TRAYS;
 use crate::comm::group::Group;
@@ -137,6 +137,11 @@ impl Map {
         let (owner, other) = if (one < other) == (tray < TRAYS / 2) { (one, other) } else { (other, one) };
         let lanes = self.of(owner).trays[tray % (TRAYS / 2)].0.get().cast::<u8>();
         lanes.wrapping_add(lane_of(owner, other) * self.tray_bytes)
+    }
+
+    #[inline]
+    pub fn denials(&self) -> &Denials {
+        &self.of(0).denials.0
     }
 
     #[inline]

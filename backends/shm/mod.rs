@@ -1,33 +1,32 @@
 //! Shared memory, for ranks on one host. Collectives go through each rank's slots and trays, and transfers through
 //! each rank's inbox, so the memory grows with the number of ranks and not with its square.
 
+mod abandon;
+mod atomic;
 mod bell;
 mod collective;
 mod direct;
+mod dispatch;
 mod inbox;
 mod large;
 mod lending;
 mod lent;
 mod map;
 mod method;
+mod refusals;
 mod ring;
 mod rounds;
 mod slots;
 mod small;
+mod state;
 mod trays;
 mod wire;
 
-// The loom tests compile `ring` and `inbox` against their own.
-use std::sync::atomic;
-
 use self::collective::Collectives;
-use self::lending::Lending;
-use self::map::Map;
-use self::method::Methods;
+use self::state::Host;
 pub(super) use self::wire::Inboxes;
 use crate::backends::host::{self, HostBackend};
 use crate::bootstrap::config::Config;
-use crate::coll::tune::Tuner;
 use crate::comm::backend::Backend;
 use crate::comm::call::Call;
 use crate::comm::communicator::Communicator;
@@ -59,33 +58,6 @@ impl Backend for ShmBackend {
     }
 }
 
-/// What collectives and transfers both need.
-#[derive(Clone)]
-struct Host {
-    map: Map,
-    lending: Option<Lending>,
-    methods: Methods,
-    tuner: Tuner,
-}
-
-impl Host {
-    fn connect(group: &Group, config: &Config) -> Result<Self> {
-        let (map, lending) = (Map::share(group)?, Lending::agree(&group.context, config.shm_method)?);
-        let (methods, tuner) = (
-            Methods::new(config, lending.is_some(), group.size()),
-            Tuner::new(config.tune, group.tuning_cache()).sensing_latency(),
-        );
-        Ok(Self { map, lending, methods, tuner })
-    }
-
-    /// For when the kernel no longer lets the ranks read each other's memory.
-    #[cold]
-    fn stop_lending(&mut self) {
-        (self.lending, self.methods) = (None, self.methods.without_lending());
-        self.tuner.forget_spaces();
-    }
-}
-
 /// A wire to the ranks on this host. All ranks of the group call it together.
 pub(super) fn inboxes(group: &Group, config: &Config) -> Result<Inboxes> {
     Ok(Inboxes::new(Host::connect(group, config)?, group.rank(), group.size()))
@@ -104,6 +76,6 @@ impl HostBackend for Shm {
     }
 
     fn abandon(&mut self, group: &Group) {
-        lending::withdraw(&self.host.map, group.rank());
+        abandon::withdraw(&self.host.map, group.rank());
     }
 }

@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use strum::VariantArray;
 
+use super::abandon;
 use super::inbox::{RANK_BITS, Reader, Writer};
-use super::lending::Denials;
 use super::map::{CELL_BYTES, Cell, Inbox, Map};
 use super::method::{Method, SMALL_BELOW};
-use super::{Host, lending};
+use super::state::Host;
 use crate::bootstrap::config::MAX_RANKS;
 use crate::coll::tune::Turn;
 use crate::comm::tuning::{Case, Kind};
@@ -193,7 +193,7 @@ impl Wire for Inboxes {
             (self.class, self.turn, self.method) = (0, None, Method::Copy);
             return;
         };
-        if self.host.lending.is_some() && Denials::of(&self.host.map).has_any() {
+        if self.host.lending.is_some() && self.host.map.denials().has_any() {
             self.host.stop_lending();
         }
         let Host { methods, tuner, .. } = &mut self.host;
@@ -211,7 +211,7 @@ impl Wire for Inboxes {
     }
 
     fn abandon(&mut self) {
-        lending::withdraw(&self.host.map, self.rank);
+        abandon::withdraw(&self.host.map, self.rank);
     }
 
     #[inline]
