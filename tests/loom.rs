@@ -1,23 +1,23 @@
-//! Explores the interleavings of the shared-memory protocols. Their source is compiled here against loom's
-//! atomics, and loom reports any access to a slot, tray or cell that the protocol has not ordered.
+//! Explores the interleavings of the shared-memory protocols. Their source is compiled here against loom's atomics, and
+//! loom reports any access to a slot, pair buffer or cell that the protocol has not ordered.
 #![cfg(unix)]
 
-#[path = "../backends/shm/inbox.rs"]
+#[path = "../backends/shm/fifo.rs"]
 #[allow(dead_code, reason = "the backend uses the rest")]
-mod inbox;
+mod fifo;
+#[path = "../backends/shm/pair_buffers.rs"]
+mod pair_buffers;
 #[path = "../backends/shm/ring.rs"]
 mod ring;
-#[path = "../backends/shm/trays.rs"]
-mod trays;
 
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::sync::atomic::{self, AtomicU64};
 use loom::thread;
 
-use self::inbox::{InboxWords, Reader, Writer};
-use self::ring::{Ring, RingWords};
-use self::trays::{TRAYS, Trays};
+use self::fifo::{FifoWords, Reader, Writer};
+use self::pair_buffers::{PAIR_BUFFERS, PairBuffers};
+use self::ring::{RingWords, SlotRing};
 
 #[derive(Default)]
 struct Slot {
@@ -35,7 +35,7 @@ impl Slot {
     }
 
     fn read(&self) -> u64 {
-        // SAFETY: as above.
+        // SAFETY: loom fails the test if this races.
         self.data.with(|data| unsafe { *data })
     }
 }
@@ -74,13 +74,13 @@ fn explore<S: Default + Send + Sync + 'static>(threads: usize, body: fn(&S, usiz
 struct Rings {
     slots: [[Slot; 2]; 3],
     finished: [AtomicU64; 3],
-    /// Stands for a buffer that rank 0 lends.
-    lent: Slot,
+    /// Stands for rank 0's own buffer, which a peer reads by single copy.
+    exposed: Slot,
 }
 
 impl RingWords for Rings {
     const SLOTS: u64 = 2;
-    const LEAD: u64 = 1;
+    const MAX_AHEAD: u64 = 1;
 
     fn stamp(&self, rank: usize, slot: usize) -> &AtomicU64 {
         &self.slots[rank][slot].stamp
@@ -92,19 +92,19 @@ impl RingWords for Rings {
 }
 
 impl Rings {
-    fn write(&self, ring: &mut Ring, rank: usize, ahead: u64, value: u64) -> Option<()> {
-        until(|| ring.reader_in_the_way(self, ahead).is_none().then_some(()))?;
+    fn write(&self, ring: &mut SlotRing, rank: usize, ahead: u64, value: u64) -> Option<()> {
+        until(|| ring.blocking_reader(self, ahead).is_none().then_some(()))?;
         self.slots[rank][ring.slot::<Self>(ahead)].write(value);
         Some(())
     }
 
-    fn read(&self, ring: &mut Ring, peer: usize) -> Option<u64> {
+    fn read(&self, ring: &mut SlotRing, peer: usize) -> Option<u64> {
         until(|| ring.has_arrived(self, peer).then_some(()))?;
         Some(self.slots[peer][ring.slot::<Self>(0)].read())
     }
 
     fn broadcasts(&self, rank: usize, ranks: usize, roots: &[usize]) -> Option<()> {
-        let mut ring = Ring::new(rank, ranks);
+        let mut ring = SlotRing::new(rank, ranks);
         for (round, &root) in (1..).zip(roots) {
             if rank == root {
                 self.write(&mut ring, rank, 0, round)?;
@@ -126,12 +126,12 @@ fn a_root_never_laps_its_reader() {
 #[test]
 fn a_rank_that_publishes_ahead_is_not_taken_to_have_finished() {
     explore(2, |rings: &Rings, rank| {
-        let (mut ring, mut given) = (Ring::new(rank, 2), 0);
+        let (mut ring, mut sent) = (SlotRing::new(rank, 2), 0);
         for round in 0..3 {
-            while given < 3 && given <= round + Rings::LEAD * rank as u64 {
-                rings.write(&mut ring, rank, given - round, given + 1)?;
-                ring.publish(rings, given - round);
-                given += 1;
+            while sent < 3 && sent <= round + Rings::MAX_AHEAD * rank as u64 {
+                rings.write(&mut ring, rank, sent - round, sent + 1)?;
+                ring.publish(rings, sent - round);
+                sent += 1;
             }
             assert_eq!(rings.read(&mut ring, 1 - rank)?, round + 1);
             ring.finish(rings);
@@ -149,7 +149,7 @@ fn a_root_waits_for_all_its_readers() {
 #[test]
 fn exchanges_may_write_a_round_ahead() {
     explore(2, |rings: &Rings, rank| {
-        let mut ring = Ring::new(rank, 2);
+        let mut ring = SlotRing::new(rank, 2);
         for pass in [10, 20] {
             rings.write(&mut ring, rank, 0, pass)?;
             ring.publish(rings, 0);
@@ -167,33 +167,34 @@ fn exchanges_may_write_a_round_ahead() {
 #[test]
 fn a_lent_buffer_comes_back_only_after_its_reader() {
     explore(2, |rings: &Rings, rank| {
-        let mut ring = Ring::new(rank, 2);
+        let mut ring = SlotRing::new(rank, 2);
         if rank == 0 {
-            rings.lent.write(7);
+            rings.exposed.write(7);
             ring.publish(rings, 0);
             ring.finish(rings);
             until(|| ring.straggler(rings).is_none().then_some(()))?;
-            rings.lent.write(8);
+            rings.exposed.write(8);
         } else {
             until(|| ring.has_arrived(rings, 0).then_some(()))?;
-            assert_eq!(rings.lent.read(), 7);
+            assert_eq!(rings.exposed.read(), 7);
             ring.finish(rings);
         }
         Some(())
     });
 }
 
-/// With more slots than trays, as in the backend, so that waiting for a slot does not guard a tray.
+/// Two ranks' shared memory. As in the backend, there are more slots than pair buffers, so waiting for a slot does not
+/// also protect a pair buffer.
 #[derive(Default)]
 struct Pair {
     stamps: [[AtomicU64; 8]; 2],
     finished: [AtomicU64; 2],
-    trays: [Slot; TRAYS],
+    pair_buffers: [Slot; PAIR_BUFFERS],
 }
 
 impl RingWords for Pair {
     const SLOTS: u64 = 8;
-    const LEAD: u64 = 3;
+    const MAX_AHEAD: u64 = 3;
 
     fn stamp(&self, rank: usize, slot: usize) -> &AtomicU64 {
         &self.stamps[rank][slot]
@@ -207,23 +208,25 @@ impl RingWords for Pair {
 const BOTH: &[usize] = &[0, 1];
 
 impl Pair {
-    /// A call is the ranks that give, and its stretches. Returns how often this rank filled a tray that it had filled last.
+    /// Runs `calls`, each given as the ranks that send and the number of chunks. Returns how often this rank wrote a
+    /// pair buffer that it had also been the last to write, with no read in between.
     fn swap(&self, rank: usize, calls: &[(&[usize], u64)]) -> Option<usize> {
-        let (mut ring, mut trays, peer, mut refills) = (Ring::new(rank, 2), Trays::new(rank, 2), 1 - rank, 0);
-        for &(givers, stretches) in calls {
-            let first = trays.begin(stretches);
-            let mut to_give = (first..first + stretches).filter(|_| givers.contains(&rank)).peekable();
-            for stretch in first..first + stretches {
-                while let Some(given) = to_give.next_if(|&given| given <= stretch + trays::LEAD) {
-                    let (tray, rounds) = trays.fill(peer, given, ring.round() + given - stretch);
+        let (mut ring, mut pair_buffers, peer, mut refills) =
+            (SlotRing::new(rank, 2), PairBuffers::new(rank, 2), 1 - rank, 0);
+        for &(senders, chunks) in calls {
+            let first = pair_buffers.begin(chunks);
+            let mut to_send = (first..first + chunks).filter(|_| senders.contains(&rank)).peekable();
+            for chunk in first..first + chunks {
+                while let Some(sent) = to_send.next_if(|&sent| sent <= chunk + pair_buffers::MAX_AHEAD) {
+                    let (buffer, rounds) = pair_buffers.for_send(peer, sent, ring.round() + sent - chunk);
                     until(|| ring.has_finished(self, peer, rounds).then_some(()))?;
-                    self.trays[tray].write(given + 1);
-                    ring.publish(self, given - stretch);
+                    self.pair_buffers[buffer].write(sent + 1);
+                    ring.publish(self, sent - chunk);
                     refills += usize::from(rounds != 0);
                 }
-                if givers.contains(&peer) {
+                if senders.contains(&peer) {
                     until(|| ring.has_arrived(self, peer).then_some(()))?;
-                    assert_eq!(self.trays[trays.empty(peer, stretch)].read(), stretch + 1);
+                    assert_eq!(self.pair_buffers[pair_buffers.for_receive(peer, chunk)].read(), chunk + 1);
                 }
                 ring.finish(self);
             }
@@ -252,13 +255,13 @@ fn exchanges_and_replies_fill_the_trays_that_they_emptied() {
 }
 
 #[derive(Default)]
-struct Inbox {
+struct Fifo {
     claimed: AtomicU64,
     released: AtomicU64,
     cells: [Slot; 2],
 }
 
-impl InboxWords for Inbox {
+impl FifoWords for Fifo {
     const CELLS: u64 = 2;
 
     fn claimed(&self) -> &AtomicU64 {
@@ -276,19 +279,19 @@ impl InboxWords for Inbox {
 
 #[test]
 fn an_inbox_keeps_each_writers_order_and_loses_nothing() {
-    explore(3, |inbox: &Inbox, index| {
+    explore(3, |fifo: &Fifo, index| {
         let mut writer = Writer::default();
         for &value in [&[][..], &[11, 12], &[21]][index] {
-            let ticket = until(|| writer.claim(inbox, index))?;
-            inbox.cells[ticket.cell::<Inbox>()].write(value);
-            Writer::post(inbox, ticket);
+            let ticket = until(|| writer.claim(fifo, index))?;
+            fifo.cells[ticket.cell::<Fifo>()].write(value);
+            Writer::post(fifo, ticket);
         }
         if index == 0 {
             let mut reader = Reader::default();
             let mut got = [0; 3];
             for value in &mut got {
-                *value = inbox.cells[until(|| reader.front(inbox))?.cell::<Inbox>()].read();
-                reader.release(inbox);
+                *value = fifo.cells[until(|| reader.front(fifo))?.cell::<Fifo>()].read();
+                reader.release(fifo);
             }
             got.sort_by_key(|value| value / 10);
             assert_eq!(got, [11, 12, 21]);
@@ -300,18 +303,18 @@ fn an_inbox_keeps_each_writers_order_and_loses_nothing() {
 #[test]
 fn an_inbox_names_a_writer_that_stops_right_after_its_claim() {
     loom::model(|| {
-        let (inbox, mut reader) = (Inbox::default(), Reader::default());
-        let claim = |rank| Writer::default().claim(&inbox, rank).unwrap();
-        assert_eq!(reader.laggard(&inbox), None);
+        let (fifo, mut reader) = (Fifo::default(), Reader::default());
+        let claim = |rank| Writer::default().claim(&fifo, rank).unwrap();
+        assert_eq!(reader.unposted_writer(&fifo), None);
         let first = claim(7);
-        assert_eq!(reader.laggard(&inbox), Some(7));
-        Writer::post(&inbox, claim(3));
-        assert!(reader.front(&inbox).is_none());
-        assert_eq!(reader.laggard(&inbox), Some(7));
-        Writer::post(&inbox, first);
-        (0..2).for_each(|_| reader.release(&inbox));
-        assert_eq!(reader.laggard(&inbox), None);
+        assert_eq!(reader.unposted_writer(&fifo), Some(7));
+        Writer::post(&fifo, claim(3));
+        assert!(reader.front(&fifo).is_none());
+        assert_eq!(reader.unposted_writer(&fifo), Some(7));
+        Writer::post(&fifo, first);
+        (0..2).for_each(|_| reader.release(&fifo));
+        assert_eq!(reader.unposted_writer(&fifo), None);
         claim(65_535);
-        assert_eq!(reader.laggard(&inbox), Some(65_535));
+        assert_eq!(reader.unposted_writer(&fifo), Some(65_535));
     });
 }

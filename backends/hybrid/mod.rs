@@ -37,7 +37,7 @@ impl Backend for HybridBackend {
         if hosts.is_none() && config.backend != self.name() && config.network == Network::Tcp {
             return Err(error!(Unavailable, "the ranks are all on one host, or each on its own"));
         }
-        let local = [shm::inboxes(&group, config)?, shm::inboxes(&group, config)?];
+        let local = [shm::connect_wire(&group, config)?, shm::connect_wire(&group, config)?];
         let executor = Executor::new(config, &group).over_hosts(hosts);
         match config.network {
             Network::Tcp => assemble(executor, local, tcp::links(&group), group, config),
@@ -54,7 +54,7 @@ impl Backend for HybridBackend {
 
 fn assemble(
     executor: Executor,
-    [for_rounds, for_transfers]: [shm::Inboxes; 2],
+    [for_rounds, for_transfers]: [shm::ShmWire; 2],
     (rounds, streams): (impl Stepwise + Send + 'static, impl Wire),
     group: Group,
     config: &Config,

@@ -2,7 +2,7 @@
 //! through a mailbox in shared memory. Both kinds progress together.
 
 use super::shm_sleep_limit;
-use crate::backends::shm::Inboxes;
+use crate::backends::shm::ShmWire;
 use crate::coll::{Header, Piece, Stepwise, Transport};
 use crate::comm::blocks::Span;
 use crate::group::context::Waiter;
@@ -12,7 +12,7 @@ use crate::types::transfer::Transfer;
 
 pub(super) struct HybridRounds<F> {
     remote: F,
-    local: Mailbox<Inboxes>,
+    local: Mailbox<ShmWire>,
     is_local: Vec<bool>,
     /// The round's sends to other hosts, and its receives from them.
     remote_pieces: [Vec<Piece>; 2],
@@ -24,7 +24,7 @@ pub(super) struct HybridRounds<F> {
 }
 
 impl<F: Stepwise> HybridRounds<F> {
-    pub fn new(local: Inboxes, remote: F, is_local: Vec<bool>) -> Self {
+    pub fn new(local: ShmWire, remote: F, is_local: Vec<bool>) -> Self {
         let (remote_pieces, transfers, headers) = Default::default();
         Self { remote, local: Mailbox::new(local, is_local.len()), is_local, remote_pieces, transfers, headers }
     }

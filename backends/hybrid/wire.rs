@@ -6,7 +6,7 @@ use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use super::shm_sleep_limit;
-use crate::backends::shm::Inboxes;
+use crate::backends::shm::ShmWire;
 use crate::group::context::Context;
 use crate::group::context::Waiter;
 use crate::group::control::Awaited;
@@ -15,7 +15,7 @@ use crate::types::error::Result;
 use crate::types::transfer::Transfer;
 
 pub(super) struct HybridWire<W> {
-    pub local: Inboxes,
+    pub local: ShmWire,
     pub remote: W,
     pub is_local: Vec<bool>,
 }

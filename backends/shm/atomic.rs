@@ -1,3 +1,3 @@
-//! The atomics of the protocols in `ring` and `inbox`. `tests/loom.rs` compiles those files against loom's instead.
+//! The atomics that `ring` and `fifo` use. `tests/loom.rs` compiles those two files with loom's atomics instead.
 
 pub(super) use std::sync::atomic::{AtomicU64, Ordering};

@@ -1,11 +1,13 @@
-//! The direct paths. A rank writes its data once, and whoever needs it copies or folds it from there.
+//! The entry point of collectives. They need no schedule here: a rank writes its data once, and each rank that needs
+//! the data copies or folds it from there.
 
-use super::direct::Peers;
-use super::ring::Ring;
+use super::direct::PeerBuffers;
+use super::large::LargeCall;
+use super::pair_buffers::PairBuffers;
+use super::ring::SlotRing;
 use super::rounds::Rounds;
-use super::state::Host;
-use super::trays::Trays;
-use super::{large, small};
+use super::small;
+use super::state::ShmState;
 use crate::comm::blocks::OffsetTables;
 use crate::comm::call::Call;
 use crate::comm::group::Group;
@@ -15,23 +17,23 @@ use crate::types::error::Result;
 
 /// What a rank keeps between collectives.
 pub(super) struct Collectives {
-    ring: Ring,
-    trays: Trays,
+    ring: SlotRing,
+    pair_buffers: PairBuffers,
     offsets: OffsetTables,
     sources: Sources,
-    peers: Peers,
-    /// How much of each slot has had its page faults.
+    peers: PeerBuffers,
+    /// The bytes at the start of each slot whose pages have been faulted in.
     faulted: usize,
 }
 
 impl Collectives {
     pub fn new(rank: usize, ranks: usize) -> Self {
         Self {
-            ring: Ring::new(rank, ranks),
-            trays: Trays::new(rank, ranks),
+            ring: SlotRing::new(rank, ranks),
+            pair_buffers: PairBuffers::new(rank, ranks),
             offsets: OffsetTables::new(ranks),
             sources: Sources::new(ranks),
-            peers: Peers::new(ranks),
+            peers: PeerBuffers::new(ranks),
             faulted: 0,
         }
     }
@@ -39,25 +41,26 @@ impl Collectives {
     /// # Safety
     /// `call` must be a validated collective on host memory.
     #[inline]
-    pub unsafe fn run(&mut self, host: &mut Host, group: &Group, call: &Call<'_, '_>) -> Result<()> {
+    pub unsafe fn run(&mut self, state: &mut ShmState, group: &Group, call: &Call<'_, '_>) -> Result<()> {
         let context = &group.context;
         let pattern = Pattern::of(call, context.rank(), context.size());
-        let mut rounds = Rounds::new(&mut self.ring, &host.map, context);
+        let mut rounds = Rounds::new(&mut self.ring, &state.map, context);
         // SAFETY: the caller's promise.
         unsafe {
             if let Some(block) = small::block_bytes(call, &pattern) {
                 return small::run(&mut rounds, &mut self.sources, call, &pattern, block);
             }
             let blocks = self.offsets.cut(call, pattern.ranks);
-            let mut exchange = large::Exchange::new(rounds, &mut self.trays, &mut self.sources, call, pattern, blocks);
-            exchange.run(
+            let mut large_call =
+                LargeCall::new(rounds, &mut self.pair_buffers, &mut self.sources, call, pattern, blocks);
+            large_call.run(
                 call,
-                (host.methods, &mut host.tuner),
-                (&host.lending, group.allocations()),
+                (state.methods, &mut state.tuner),
+                (&state.cma, group.allocations()),
                 (&mut self.peers, &mut self.faulted),
             )?;
-            if exchange.was_denied {
-                host.stop_lending();
+            if large_call.was_read_refused {
+                state.disable_single_copy();
             }
         }
         Ok(())

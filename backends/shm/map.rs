@@ -1,14 +1,14 @@
-//! The layout of the shared segment: one [`Region`] for each rank, all zero at first.
+//! The layout of the shared segment: one [`RankArea`] for each rank, all zero at first.
 
 use std::cell::UnsafeCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
-use super::bell::Bell;
-use super::inbox::InboxWords;
-use super::refusals::Denials;
+use super::event_count::EventCount;
+use super::fifo::FifoWords;
+use super::pair_buffers::PAIR_BUFFERS;
+use super::refusals::RefusedReads;
 use super::ring::RingWords;
-use super::trays::TRAYS;
 use crate::comm::group::Group;
 use crate::comm::shared::segments;
 use crate::platform::os::mapping::Mapping;
@@ -16,18 +16,20 @@ use crate::platform::os::resources;
 use crate::types::error::Result;
 
 const SLOTS: usize = 8;
-/// The logarithm of the most rounds that are under way at once.
-pub(super) const DEEPEST: u8 = 2;
+/// The base-2 logarithm of the most rounds that are under way at once.
+pub(super) const MAX_DEPTH: u8 = 2;
 const CELLS: usize = 16;
-/// Bytes of data in a slot and in a cell, when it starts on a cache line of its own.
+/// The bytes of data that a slot holds, when the data starts on a cache line of its own.
 pub(super) const SLOT_BYTES: usize = 256 << 10;
+/// The most bytes of a message's body that go in one cell.
 pub(super) const CELL_BYTES: usize = 64 << 10;
 
-/// Two cache lines, since processors fetch them in pairs.
+/// Gives a value two cache lines to itself, since processors fetch lines in pairs.
 #[repr(C, align(128))]
-pub(super) struct Apart<T>(pub T);
+pub(super) struct CachePadded<T>(pub T);
 
-/// Small data follows the header in the same cache line, so that one transfer between cores brings both.
+/// What one rank publishes in one round of a collective. Small data follows the header in the same cache line, so that
+/// one transfer between cores brings both.
 #[repr(C, align(128))]
 pub(super) struct Slot {
     stamp: AtomicU64,
@@ -36,25 +38,27 @@ pub(super) struct Slot {
 }
 
 impl Slot {
-    /// Where `bytes` bytes of data go.
+    /// The address at which data of this length starts. Data too long for the first two cache lines starts on the
+    /// second.
     #[inline]
     pub fn data(&self, bytes: usize) -> *mut u8 {
         self.data.get().cast::<u8>().wrapping_add(if bytes <= 96 { 0 } else { 32 })
     }
 }
 
+/// One element of a FIFO, which holds part of one sender's byte stream.
 #[repr(C, align(128))]
 pub(super) struct Cell {
     stamp: AtomicU64,
     pub sender: AtomicU16,
-    /// The size class of the sender's batch, or 0, and the method that it has for it.
-    pub example: [AtomicU8; 2],
+    /// The size class of the sender's batch, or 0 if that is not tuned, and then the sender's method for it.
+    pub tuning: [AtomicU8; 2],
     pub len: AtomicU32,
     data: UnsafeCell<[u8; Cell::CAPACITY]>,
 }
 
 impl Cell {
-    /// With room for a frame's head.
+    /// A cell has room for a frame's head as well as the body.
     pub const CAPACITY: usize = 112 + CELL_BYTES;
 
     #[inline]
@@ -62,65 +66,77 @@ impl Cell {
         self.data.get().cast()
     }
 
+    /// The bytes of data in the cell. Another process wrote the length, so it is capped at the capacity.
     #[inline]
     pub fn filled(&self) -> usize {
         (self.len.load(Ordering::Relaxed) as usize).min(Self::CAPACITY)
     }
 }
 
+/// The queue through which one rank receives transfers from all the others.
 #[repr(C)]
-pub(super) struct Inbox {
-    claimed: Apart<AtomicU64>,
-    released: Apart<AtomicU64>,
-    pub filled: Apart<Bell>,
-    pub emptied: Apart<Bell>,
+pub(super) struct Fifo {
+    claimed: CachePadded<AtomicU64>,
+    released: CachePadded<AtomicU64>,
+    /// Notified when a writer posts a cell.
+    pub filled: CachePadded<EventCount>,
+    /// Notified when the owner releases a cell.
+    pub emptied: CachePadded<EventCount>,
     pub cells: [Cell; CELLS],
 }
 
+/// One rank's part of the shared segment.
 #[repr(C, align(4096))]
-pub(super) struct Region {
-    finished: Apart<AtomicU64>,
-    /// Rung when the rank publishes a slot or finishes a round.
-    pub bell: Apart<Bell>,
-    /// Set once the rank has failed, and so no longer answers for the buffers that it lent.
-    pub withdrawn: Apart<AtomicU32>,
-    /// Only rank 0's is used.
-    pub denials: Apart<Denials>,
+pub(super) struct RankArea {
+    finished: CachePadded<AtomicU64>,
+    /// Notified when the rank publishes a slot or finishes a round.
+    pub progress: CachePadded<EventCount>,
+    /// Set once the rank's call has failed, after which peers cannot trust what they read from its own buffers.
+    pub abandoned: CachePadded<AtomicU32>,
+    /// All ranks use the record in rank 0's area.
+    pub refused_reads: CachePadded<RefusedReads>,
     pub slots: [Slot; SLOTS],
-    pub inbox: Inbox,
-    /// Half of the trays that the rank has with each other one.
-    trays: [Apart<UnsafeCell<[u8; SLOT_BYTES]>>; TRAYS / 2],
+    pub fifo: Fifo,
+    /// Half of the pair buffers that the rank has with each other rank. Each element has a section for every peer.
+    pair_buffers: [CachePadded<UnsafeCell<[u8; SLOT_BYTES]>>; PAIR_BUFFERS / 2],
 }
 
-/// The bytes in each of `count` equal lanes of a slot. That is a whole number of elements of any type.
+/// The bytes in each of `count` equal sections of a slot. The result is a whole number of elements of any type.
 #[inline]
-pub(super) fn lane_bytes(count: usize) -> usize {
+pub(super) fn section_bytes(count: usize) -> usize {
     let most = SLOT_BYTES / count;
     most - most % if most < 64 { 8 } else { 64 }
 }
 
-/// Which of the lanes that `owner` has for the other ranks is that of `other`.
+/// The index of the section for `other`, when `owner` has one for each rank but itself.
 #[inline]
-pub(super) fn lane_of(owner: usize, other: usize) -> usize {
+pub(super) fn section_of(owner: usize, other: usize) -> usize {
     other - usize::from(other > owner)
 }
 
+/// This process's mapping of the shared segment.
 #[derive(Clone)]
 pub(super) struct Map {
     memory: Arc<Mapping>,
-    /// The address of the memory, which is then one load away.
+    /// The address of `memory`, kept here so that reading it takes one load and not two.
     start: usize,
     ranks: usize,
-    tray_bytes: usize,
+    pair_buffer_bytes: usize,
 }
 
 impl Map {
-    /// It has a region for every rank, but the buffers of other hosts' ranks are never touched.
+    /// Makes the segment and maps it, together with the other ranks. It has an area for every rank of the group, but
+    /// the buffers of other hosts' ranks are never touched.
     pub fn share(group: &Group) -> Result<Self> {
         let ranks = group.size();
-        let memory = Arc::new(segments::share(group, ranks * size_of::<Region>(), 0..0)?);
+        let memory = Arc::new(segments::share(group, ranks * size_of::<RankArea>(), 0..0)?);
         resources::require_address_space()?;
-        Ok(Self { start: memory.start().expose_provenance(), memory, ranks, tray_bytes: lane_bytes(ranks.max(2) - 1) })
+        Ok(Self {
+            start: memory.start().expose_provenance(),
+            memory,
+            ranks,
+            pair_buffer_bytes: section_bytes(ranks.max(2) - 1),
+        })
     }
 
     /// Takes the page faults for the first `bytes` of each of a rank's slots now, if the system can.
@@ -131,32 +147,33 @@ impl Map {
         }
     }
 
-    /// One of the trays of two ranks. It holds as much as a slot's lane for each other rank does.
+    /// The address of pair buffer number `buffer` of two ranks. It is as long as a section of a slot that has one for
+    /// each other rank.
     #[inline]
-    pub fn tray(&self, one: usize, other: usize, tray: usize) -> *mut u8 {
-        let (owner, other) = if (one < other) == (tray < TRAYS / 2) { (one, other) } else { (other, one) };
-        let lanes = self.of(owner).trays[tray % (TRAYS / 2)].0.get().cast::<u8>();
-        lanes.wrapping_add(lane_of(owner, other) * self.tray_bytes)
+    pub fn pair_buffer(&self, one: usize, other: usize, buffer: usize) -> *mut u8 {
+        let (owner, other) = if (one < other) == (buffer < PAIR_BUFFERS / 2) { (one, other) } else { (other, one) };
+        let sections = self.of(owner).pair_buffers[buffer % (PAIR_BUFFERS / 2)].0.get().cast::<u8>();
+        sections.wrapping_add(section_of(owner, other) * self.pair_buffer_bytes)
     }
 
     #[inline]
-    pub fn denials(&self) -> &Denials {
-        &self.of(0).denials.0
+    pub fn refused_reads(&self) -> &RefusedReads {
+        &self.of(0).refused_reads.0
     }
 
     #[inline]
-    pub fn of(&self, rank: usize) -> &Region {
-        // SAFETY: the mapping is page-aligned and holds this many regions. Any bits are a valid region, and all of it
-        // is atomic or in an `UnsafeCell`, so other processes may change it under a shared reference.
-        let regions: &[Region] =
+    pub fn of(&self, rank: usize) -> &RankArea {
+        // SAFETY: the mapping is page-aligned and holds this many areas. Any bits are a valid area, and all of it is
+        // atomic or in an `UnsafeCell`, so other processes may change it under a shared reference.
+        let areas: &[RankArea] =
             unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(self.start), self.ranks) };
-        &regions[rank]
+        &areas[rank]
     }
 }
 
 impl RingWords for Map {
     const SLOTS: u64 = SLOTS as u64;
-    const LEAD: u64 = (1 << DEEPEST) - 1;
+    const MAX_AHEAD: u64 = (1 << MAX_DEPTH) - 1;
 
     #[inline]
     fn stamp(&self, rank: usize, slot: usize) -> &AtomicU64 {
@@ -169,7 +186,7 @@ impl RingWords for Map {
     }
 }
 
-impl InboxWords for Inbox {
+impl FifoWords for Fifo {
     const CELLS: u64 = CELLS as u64;
 
     #[inline]

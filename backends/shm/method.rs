@@ -1,33 +1,36 @@
-//! The ways in which data can cross between cores. None changes a result's bits.
+//! The methods by which data can cross between cores. None changes a result's bits.
 //!
 //! Which is fastest depends on whether the ranks share a cache, and in a virtual machine that changes while the job
-//! runs. So this only lists the ways that suit a call, for the tuner.
+//! runs. So this file only lists the methods that suit a call, and the tuner chooses among them.
 
 use std::ops::RangeInclusive;
 
 use strum::VariantArray;
 
-use super::map::{DEEPEST, SLOT_BYTES};
+use super::map::{MAX_DEPTH, SLOT_BYTES};
 use crate::bootstrap::config::{Config, ShmMethod};
 use crate::coll::tune::{self, Space};
 use crate::comm::tuning::{Case, Choice, Kind};
 use crate::platform::kernels::{Preferences, Stores};
 use crate::types::operation::{Flow, Operation, Properties};
 
-/// Below this, a call is mostly latency, and ordinary stores have the least.
+/// With fewer bytes than this, a call's time is mostly latency, which is lowest with ordinary stores.
 pub(super) const SMALL_BELOW: usize = 4 << 10;
-/// Below this, a system call costs more than the copy that it saves.
-const LEND_FROM: usize = 16 << 10;
+/// With fewer bytes than this, a system call costs more than the copy that it saves.
+const SINGLE_COPY_FROM: usize = 16 << 10;
 /// A reduction over fewer bytes than this, on all ranks together, is not worth a second round.
 const SPLIT_FROM: usize = 16 << 10;
-/// Over more than this, more than two ranks always split it, or the work of each would grow with their number.
+/// A reduction over more bytes than this, on all ranks together, is always split if there are more than two ranks.
+/// Otherwise the work of each rank would grow with their number.
 const WHOLE_UP_TO: usize = 256 << 10;
+/// The tuner's segment is the base-2 logarithm of the bytes in a chunk.
 const LONGEST_SEGMENT: u8 = SLOT_BYTES.ilog2() as u8;
 const SEGMENTS: RangeInclusive<u8> = 13..=LONGEST_SEGMENT;
-/// Long enough to hide the latency of a round, and short enough that a few stay in a core's own cache.
+/// Chunks of this length hide the latency of a round, and a few of them still fit a core's own cache.
 const USUAL_SEGMENT: u8 = 16;
 
-/// A rank that only takes is idle until the first segment has been given, so that should be a small part of the block.
+/// The segment to start with for a block of `bytes` in a collective with a root. A rank that only receives is idle
+/// until the first chunk has been sent, so that chunk should be a small part of the block.
 fn one_way_segment(bytes: usize) -> u8 {
     match bytes >> 10 {
         ..128 => 14,
@@ -36,6 +39,7 @@ fn one_way_segment(bytes: usize) -> u8 {
     }
 }
 
+/// Tuning profiles store these names, in snake case.
 #[derive(
     Clone,
     Copy,
@@ -50,18 +54,23 @@ fn one_way_segment(bytes: usize) -> u8 {
 )]
 #[strum(serialize_all = "snake_case")]
 pub(super) enum Method {
+    /// Copies through the slots with ordinary stores.
     Copy,
+    /// Copies through the slots with streaming stores, which bypass the cache.
     Stream,
-    #[strum(serialize = "read")]
-    Lend,
-    /// Through trays, where the others go through slots.
+    /// Reads the sender's own buffer through the kernel, which is a single copy.
+    Read,
+    /// Copies through pair buffers.
     Swap,
-    /// Each rank folds one block of a reduction, and a second round spreads the results.
+    /// Like `Copy`, but each rank folds one block of a reduction, and a second round distributes the results.
     SplitCopy,
+    /// Like `SplitCopy`, with streaming stores.
     SplitStream,
+    /// Like `SplitCopy`, with pair buffers in the first round.
     SplitSwap,
-    /// These two are for shared buffers.
+    /// Each rank reads all that it needs from the others' shared buffers.
     Whole,
+    /// Each rank folds one block of a reduction from the others' shared buffers, and then reads their results.
     Split,
 }
 
@@ -82,8 +91,8 @@ impl Method {
     }
 
     #[inline]
-    pub fn lends(self, bytes: usize) -> bool {
-        self == Self::Lend && bytes >= LEND_FROM
+    pub fn is_single_copy(self, bytes: usize) -> bool {
+        self == Self::Read && bytes >= SINGLE_COPY_FROM
     }
 
     #[inline]
@@ -92,38 +101,41 @@ impl Method {
     }
 
     #[inline]
-    pub fn swaps(self) -> bool {
+    pub fn uses_pair_buffers(self) -> bool {
         matches!(self, Self::Swap | Self::SplitSwap)
     }
 }
 
+/// What decides which methods a group may use.
 #[derive(Clone, Copy)]
 pub(super) struct Methods {
     forced: ShmMethod,
-    can_lend: bool,
+    has_single_copy: bool,
     ranks: usize,
 }
 
 impl Methods {
-    pub fn new(config: &Config, can_lend: bool, ranks: usize) -> Self {
-        Self { forced: config.shm_method, can_lend, ranks }
+    pub fn new(config: &Config, has_single_copy: bool, ranks: usize) -> Self {
+        Self { forced: config.shm_method, has_single_copy, ranks }
     }
 
-    pub fn without_lending(self) -> Self {
+    pub fn without_single_copy(self) -> Self {
         let forced = if self.forced == ShmMethod::Read { ShmMethod::Copy } else { self.forced };
-        Self { forced, can_lend: false, ..self }
+        Self { forced, has_single_copy: false, ..self }
     }
 
-    /// It depends only on what all ranks share.
+    /// The choices that the tuner may try for `case`. They depend only on what all ranks share, so all get the same
+    /// list.
     #[cold]
     pub fn space(self, case: Case) -> Space {
         use Method::*;
-        let (Self { forced, can_lend, ranks }, Case { operation, kind, .. }, bytes) = (self, case, case.least_bytes());
+        let (Self { forced, has_single_copy, ranks }, Case { operation, kind, .. }, bytes) =
+            (self, case, case.least_bytes());
         let (can_split, total) = (operation.has_one_reduced_result(), bytes.saturating_mul(ranks));
         let (Properties { flow, shape, reduces }, is_batch) = (operation.properties(), operation == Operation::Batch);
         let is_small = bytes < SMALL_BELOW;
 
-        // Where ranks only give or only take, the giver runs ahead anyway.
+        // Where each rank only sends or only receives, the sender runs ahead without being told to pipeline.
         let is_one_way = is_batch || (flow.has_root() && !reduces);
         let has_root = kind == Kind::Plain && flow.has_root();
         let favours_pair_buffers = Preferences::current().favours_pair_buffers;
@@ -132,12 +144,12 @@ impl Methods {
             (Kind::Shared, _) => [&[Whole], &[Method::Split]],
             (Kind::SharedInPlace, _) => [&[], &[Method::Split]],
             (_, ShmMethod::Stream) => [&[Stream], &[SplitStream]],
-            (_, ShmMethod::Read) => [&[Lend], &[SplitCopy]],
+            (_, ShmMethod::Read) => [&[Read], &[SplitCopy]],
             (_, ShmMethod::Copy) => [&[Copy], &[SplitCopy]],
             (_, ShmMethod::Swap) if is_batch => [&[Copy], &[]],
             (_, ShmMethod::Swap) => [&[Swap], &[SplitSwap]],
             _ if is_small => [&[Copy], &[SplitCopy]],
-            // A tray comes back only if something flows the other way.
+            // A pair buffer returns to the sender's cache only if data also flows the other way.
             _ if favours_pair_buffers && has_root => [&[Copy, Swap, Stream], &[SplitSwap, SplitCopy, SplitStream]],
             _ if favours_pair_buffers => [&[Swap, Copy, Stream], &[SplitSwap, SplitCopy, SplitStream]],
             _ if Stores::for_result(bytes) == Stores::Streaming => {
@@ -153,18 +165,22 @@ impl Methods {
             _ if is_small => whole.to_vec(),
             _ => [whole, split].concat(),
         };
-        // A block for many readers would have to be written to a tray for each.
+        // A block with many readers would have to be written to a pair buffer for each of them.
         let has_many_readers = ranks > 2 && flow != Flow::ToRoot && !shape.has_blocks().0;
         if forced == ShmMethod::Auto && (has_many_readers || is_batch) {
             methods.retain(|&method| method != Swap);
         }
-        if (kind, forced) == (Kind::Plain, ShmMethod::Auto) && can_lend && !must_split && Lend.lends(bytes) {
-            methods.push(Lend);
+        if (kind, forced) == (Kind::Plain, ShmMethod::Auto)
+            && has_single_copy
+            && !must_split
+            && Read.is_single_copy(bytes)
+        {
+            methods.push(Read);
         }
 
-        let has_segments = |method: Method| method != Whole && (reduces || !method.lends(bytes)) && !is_batch;
+        let has_segments = |method: Method| method != Whole && (reduces || !method.is_single_copy(bytes)) && !is_batch;
         let describe = |method: Method| tune::Method {
-            caches_result: method.lends(bytes),
+            caches_result: method.is_single_copy(bytes),
             ..tune::Method::new(method as u8, method.into(), has_segments(method))
         };
         let gathers = shape.has_blocks().1;
@@ -179,6 +195,6 @@ impl Methods {
         let segment = if has_root { one_way_segment(bytes) } else { USUAL_SEGMENT };
         let space = Space::new(case, methods.into_iter().map(describe).collect(), SEGMENTS, segment, result);
         let usual = Choice { depth: has_pipeline.into(), ..space.usual };
-        Space { depths: 0..=if has_pipeline { DEEPEST } else { 0 }, usual, ..space }
+        Space { depths: 0..=if has_pipeline { MAX_DEPTH } else { 0 }, usual, ..space }
     }
 }

@@ -1,30 +1,36 @@
-//! Shared memory, for ranks on one host. Collectives go through each rank's slots and trays, and transfers through
-//! each rank's inbox, so the memory grows with the number of ranks and not with its square.
+//! Shared memory, for ranks on one host. Collectives go through each rank's slots and pair buffers, and transfers
+//! through each rank's FIFO, so the memory grows with the number of ranks and not with its square.
+//!
+//! - `map` lays out the shared segment. `ring`, `pair_buffers` and `fifo` are the lock-free protocols on it.
+//! - [`Collectives`] runs a small collective by the path in `small`. For a large one, `dispatch` picks a path: `slots`,
+//!   `single_copy`, or `direct` for shared buffers.
+//! - [`ShmWire`] carries transfers for the mailbox.
+//! - `method` lists the ways to move data, among which the tuner chooses.
 
 mod abandon;
 mod atomic;
-mod bell;
+mod cma;
 mod collective;
 mod direct;
 mod dispatch;
-mod inbox;
+mod event_count;
+mod fifo;
 mod large;
-mod lending;
-mod lent;
 mod map;
 mod method;
+mod pair_buffers;
 mod refusals;
 mod ring;
 mod rounds;
+mod single_copy;
 mod slots;
 mod small;
 mod state;
-mod trays;
 mod wire;
 
 use self::collective::Collectives;
-use self::state::Host;
-pub(super) use self::wire::Inboxes;
+use self::state::ShmState;
+pub(super) use self::wire::ShmWire;
 use crate::backends::host::{self, HostBackend};
 use crate::bootstrap::config::Config;
 use crate::comm::backend::Backend;
@@ -48,23 +54,24 @@ impl Backend for ShmBackend {
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
         let (rank, ranks) = (group.rank(), group.size());
         if let Some(far) = (0..ranks).find(|&rank| group.host_of(rank) != Some(0)) {
-            return Err(
-                error!(Unavailable by far, "shm needs all ranks on one host, but rank {far} is not on rank 0's; use auto"),
-            );
+            return Err(error!(
+                Unavailable by far,
+                "shm needs all ranks on one host, but rank {far} is not on rank 0's; use auto"
+            ));
         }
-        let host = Host::connect(&group, config)?;
-        let wire = Inboxes::new(host.clone(), rank, ranks);
-        host::communicator(Shm { host, collectives: Collectives::new(rank, ranks) }, wire, group, config)
+        let state = ShmState::connect(&group, config)?;
+        let wire = ShmWire::new(state.clone(), rank, ranks);
+        host::communicator(Shm { state, collectives: Collectives::new(rank, ranks) }, wire, group, config)
     }
 }
 
-/// A wire to the ranks on this host. All ranks of the group call it together.
-pub(super) fn inboxes(group: &Group, config: &Config) -> Result<Inboxes> {
-    Ok(Inboxes::new(Host::connect(group, config)?, group.rank(), group.size()))
+/// Makes a wire to the ranks on this host, with a segment of its own. All ranks of the group call this together.
+pub(super) fn connect_wire(group: &Group, config: &Config) -> Result<ShmWire> {
+    Ok(ShmWire::new(ShmState::connect(group, config)?, group.rank(), group.size()))
 }
 
 struct Shm {
-    host: Host,
+    state: ShmState,
     collectives: Collectives,
 }
 
@@ -72,10 +79,10 @@ impl HostBackend for Shm {
     #[inline]
     unsafe fn collective(&mut self, group: &Group, call: &Call<'_, '_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.collectives.run(&mut self.host, group, call) }
+        unsafe { self.collectives.run(&mut self.state, group, call) }
     }
 
     fn abandon(&mut self, group: &Group) {
-        abandon::withdraw(&self.host.map, group.rank());
+        abandon::mark(&self.state.map, group.rank());
     }
 }

@@ -4,11 +4,11 @@
 
 use super::atomic::{AtomicU64, Ordering};
 
-/// The shared words, which all start at 0.
+/// The words in shared memory that the protocol uses. They all start at 0.
 pub trait RingWords {
     const SLOTS: u64;
     /// The most rounds that a rank may publish ahead of the one that it is in.
-    const LEAD: u64;
+    const MAX_AHEAD: u64;
 
     /// One more than the round that this slot was last published for.
     fn stamp(&self, rank: usize, slot: usize) -> &AtomicU64;
@@ -17,16 +17,17 @@ pub trait RingWords {
     fn finished(&self, rank: usize) -> &AtomicU64;
 }
 
-/// One rank's position.
-pub struct Ring {
+/// One rank's position in the rounds, and what it knows of the other ranks' positions.
+pub struct SlotRing {
     rank: usize,
     round: u64,
-    /// Rounds that each rank is known to have finished, and that all are. They save most reads of shared lines.
+    /// The number of rounds that each rank is known to have finished. This saves most reads of shared cache lines.
     known: Vec<u64>,
+    /// The number of rounds that all ranks are known to have finished.
     known_of_all: u64,
 }
 
-impl Ring {
+impl SlotRing {
     pub fn new(rank: usize, ranks: usize) -> Self {
         Self { rank, round: 0, known: vec![0; ranks], known_of_all: 0 }
     }
@@ -42,9 +43,9 @@ impl Ring {
         ((self.round + ahead) % W::SLOTS) as usize
     }
 
-    /// A rank that may still be reading our slot for the round `ahead`. With none, that slot may be written.
+    /// A rank that may still be reading our slot for the round `ahead`. If there is none, that slot may be written.
     #[inline]
-    pub fn reader_in_the_way<W: RingWords>(&mut self, words: &W, ahead: u64) -> Option<usize> {
+    pub fn blocking_reader<W: RingWords>(&mut self, words: &W, ahead: u64) -> Option<usize> {
         self.behind(words, (self.round + ahead + 1).saturating_sub(W::SLOTS))
     }
 
@@ -54,6 +55,7 @@ impl Ring {
         self.behind(words, self.round)
     }
 
+    /// A rank that has finished fewer than `rounds` rounds, if there is one.
     #[inline]
     fn behind<W: RingWords>(&mut self, words: &W, rounds: u64) -> Option<usize> {
         if self.known_of_all >= rounds {
@@ -82,7 +84,7 @@ impl Ring {
 
     #[inline]
     pub fn publish<W: RingWords>(&self, words: &W, ahead: u64) {
-        debug_assert!(ahead <= W::LEAD);
+        debug_assert!(ahead <= W::MAX_AHEAD);
         words.stamp(self.rank, self.slot::<W>(ahead)).store(self.round + ahead + 1, Ordering::Release);
     }
 
@@ -91,7 +93,7 @@ impl Ring {
     pub fn has_arrived<W: RingWords>(&mut self, words: &W, peer: usize) -> bool {
         let arrived = words.stamp(peer, self.slot::<W>(0)).load(Ordering::Acquire) == self.round + 1;
         if arrived {
-            self.known[peer] = self.known[peer].max(self.round.saturating_sub(W::LEAD));
+            self.known[peer] = self.known[peer].max(self.round.saturating_sub(W::MAX_AHEAD));
         }
         arrived
     }

@@ -3,8 +3,8 @@
 use std::sync::atomic::Ordering;
 
 use super::map::{Map, SLOT_BYTES, Slot};
-use super::ring::Ring;
-use super::trays::Trays;
+use super::pair_buffers::PairBuffers;
+use super::ring::SlotRing;
 use crate::group::context::Context;
 use crate::group::context::Waiter;
 use crate::group::control::Awaited;
@@ -14,8 +14,9 @@ use crate::types::signature::Signature;
 
 const WORDS: usize = SLOT_BYTES / size_of::<u64>();
 
+/// One rank's access to the slots, for the length of one collective.
 pub(super) struct Rounds<'a> {
-    ring: &'a mut Ring,
+    ring: &'a mut SlotRing,
     map: &'a Map,
     rank: usize,
     signature: Signature,
@@ -24,7 +25,7 @@ pub(super) struct Rounds<'a> {
 
 impl<'a> Rounds<'a> {
     #[inline]
-    pub fn new(ring: &'a mut Ring, map: &'a Map, context: &'a Context) -> Self {
+    pub fn new(ring: &'a mut SlotRing, map: &'a Map, context: &'a Context) -> Self {
         Self { ring, map, rank: context.rank(), signature: context.signature(), waiter: context.waiter() }
     }
 
@@ -41,19 +42,20 @@ impl<'a> Rounds<'a> {
         self.waiter.context()
     }
 
-    /// Takes back from its last readers' caches the start of a slot that we will soon write, while we wait anyway.
+    /// Prefetches, for writing, the start of the slot that we will write two rounds from now. That takes it out of its
+    /// last readers' caches at a time when we would be waiting anyway.
     #[inline]
-    pub fn prepare(&self, bytes: usize) {
+    pub fn prefetch_slot(&self, bytes: usize) {
         let slot = self.slot(self.rank, 2);
         kernels::prefetch_for_write(std::ptr::from_ref(slot).cast(), slot.data(bytes).wrapping_add(bytes));
     }
 
-    /// Waits for as long as `holdup` names a rank.
+    /// Waits for as long as `awaited` names a rank.
     #[inline(always)]
-    fn wait(&mut self, mut holdup: impl FnMut(&mut Ring, &Map) -> Option<usize>) -> Result<()> {
-        while let Some(peer) = holdup(self.ring, self.map) {
+    fn wait(&mut self, mut awaited: impl FnMut(&mut SlotRing, &Map) -> Option<usize>) -> Result<()> {
+        while let Some(peer) = awaited(self.ring, self.map) {
             if let Some(limit) = self.waiter.pause(|| Awaited::Rank(peer), 1)? {
-                self.map.of(peer).bell.0.sleep(limit, || holdup(self.ring, self.map) != Some(peer));
+                self.map.of(peer).progress.0.sleep(limit, || awaited(self.ring, self.map) != Some(peer));
             }
         }
         self.waiter.progressed();
@@ -65,25 +67,26 @@ impl<'a> Rounds<'a> {
         &self.map.of(rank).slots[self.ring.slot::<Map>(ahead)]
     }
 
-    /// Our slot for the round `ahead` after this one, once it may be written.
+    /// Waits until our slot for the round `ahead` after this one may be written, and returns it.
     #[inline]
     pub fn claim(&mut self, ahead: u64) -> Result<&'a Slot> {
-        self.wait(|ring, map| ring.reader_in_the_way(map, ahead))?;
+        self.wait(|ring, map| ring.blocking_reader(map, ahead))?;
         Ok(self.slot(self.rank, ahead))
     }
 
-    /// A tray for `reader` to take from in the round `ahead`, once it may be written, and whether we were the last to read it.
+    /// Waits until the pair buffer for a chunk that `reader` receives in the round `ahead` may be written. Returns its
+    /// address, and whether we were the last to read it, in which case it is likely to be in our cache.
     #[inline]
-    pub fn claim_tray(
+    pub fn claim_pair_buffer(
         &mut self,
-        trays: &mut Trays,
+        pair_buffers: &mut PairBuffers,
         reader: usize,
-        stretch: u64,
+        chunk: u64,
         ahead: u64,
     ) -> Result<(*mut u8, bool)> {
-        let (tray, rounds) = trays.fill(reader, stretch, self.ring.round() + ahead);
+        let (buffer, rounds) = pair_buffers.for_send(reader, chunk, self.ring.round() + ahead);
         self.wait(|ring, map| (!ring.has_finished(map, reader, rounds)).then_some(reader))?;
-        Ok((self.map.tray(self.rank, reader, tray), rounds == 0))
+        Ok((self.map.pair_buffer(self.rank, reader, buffer), rounds == 0))
     }
 
     /// Publishes a slot that has been claimed.
@@ -93,14 +96,15 @@ impl<'a> Rounds<'a> {
             word.store(value, Ordering::Relaxed);
         }
         self.ring.publish(self.map, ahead);
-        self.map.of(self.rank).bell.0.ring();
+        self.map.of(self.rank).progress.0.notify();
     }
 
     pub fn has_arrived(&mut self, peer: usize) -> bool {
         self.ring.has_arrived(self.map, peer)
     }
 
-    /// The slot of `peer`, once it has published one for the same call as ours.
+    /// Waits until `peer` has published its slot for this round, and returns that. Fails if the peer is in a different
+    /// call.
     #[inline(always)]
     pub fn receive(&mut self, peer: usize) -> Result<&'a Slot> {
         self.wait(|ring, map| (!ring.has_arrived(map, peer)).then_some(peer))?;
@@ -112,7 +116,7 @@ impl<'a> Rounds<'a> {
         Ok(slot)
     }
 
-    /// Claims, fills and publishes our slot. It has room for more words than a job has ranks.
+    /// Claims our slot, writes `words` to it and publishes it. A slot has room for more words than a job has ranks.
     pub fn publish_words(&mut self, words: impl Iterator<Item = u64>) -> Result<()> {
         let data = self.claim(0)?.data(0).cast::<u64>();
         // SAFETY: the slot is ours, its data is aligned, and the words are cut to fit.
@@ -121,6 +125,7 @@ impl<'a> Rounds<'a> {
         Ok(())
     }
 
+    /// Word number `at` of those that `peer` publishes in this round.
     pub fn receive_word(&mut self, peer: usize, at: usize) -> Result<u64> {
         let data = self.receive(peer)?.data(0).cast::<u64>();
         // SAFETY: the slot has arrived, its data is aligned, and the word is inside it.
@@ -130,11 +135,11 @@ impl<'a> Rounds<'a> {
     #[inline]
     pub fn finish(&mut self) {
         self.ring.finish(self.map);
-        self.map.of(self.rank).bell.0.ring();
+        self.map.of(self.rank).progress.0.notify();
     }
 
     /// Waits until every rank has finished the rounds that we have.
-    pub fn settle(&mut self) -> Result<()> {
+    pub fn wait_for_all(&mut self) -> Result<()> {
         self.wait(|ring, map| ring.straggler(map))
     }
 }

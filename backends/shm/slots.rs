@@ -1,209 +1,231 @@
-//! Moves a large collective through the slots or the trays, a stretch at a time.
+//! Moves a large collective through the slots or the pair buffers, one chunk of each block at a time.
 
 use std::ops::Range;
 
-use super::large::Exchange;
+use super::large::LargeCall;
 use super::map::{self, SLOT_BYTES, Slot};
 use super::method::Method;
+use super::pair_buffers::{self, PairBuffers};
 use super::rounds::Rounds;
-use super::trays::{self, Trays};
 use crate::comm::blocks::Span;
 use crate::comm::tuning::Choice;
 use crate::platform::kernels::{self, Reduction, Stores};
 use crate::types::error::Result;
 
-/// How one round's data lies in a slot: a lane for each other rank, or one for all.
+/// Where one round's chunks lie. A slot is cut into a section for each other rank, or has one section that all read.
 #[derive(Clone, Copy)]
-pub(super) struct Lanes {
+pub(super) struct ChunkLayout {
+    /// The number of sections in a slot.
     count: usize,
+    /// The bytes in a section, and so in a whole chunk.
     pub width: usize,
-    /// If the lanes are in trays instead: the number of the call's first stretch.
-    first_stretch: Option<u64>,
-    /// The first rank that is given anything, and the one after the last.
+    /// The number of the call's first chunk, if the chunks go in pair buffers and not in the slot.
+    first_chunk: Option<u64>,
+    /// The first rank that is sent anything, and the one after the last.
     readers: (usize, usize),
 }
 
-impl Lanes {
-    /// As wide as `longest` needs, and as the segment and a slot allow. A width is a whole number of elements of any type.
+impl ChunkLayout {
+    /// Makes sections as wide as `longest` needs, within the tuner's segment length and the room in a slot. A width is
+    /// a whole number of elements of any type.
     #[inline]
     pub fn new(count: usize, longest: usize, choice: Choice) -> Self {
         let width = longest.max(1).next_multiple_of(if longest < 64 { 8 } else { 64 }).min(8.max(1 << choice.segment));
-        let width = if width * count <= SLOT_BYTES { width } else { map::lane_bytes(count) };
-        Self { count, width, first_stretch: None, readers: (0, 0) }
+        let width = if width * count <= SLOT_BYTES { width } else { map::section_bytes(count) };
+        Self { count, width, first_chunk: None, readers: (0, 0) }
     }
 
-    /// The number of the stretch that starts at `offset`, if it is in trays.
+    /// The number of the chunk that starts at `offset`, if the chunks go in pair buffers.
     #[inline]
-    fn stretch(self, offset: usize) -> Option<u64> {
-        self.first_stretch.map(|first| first + (offset / self.width) as u64)
+    fn chunk(self, offset: usize) -> Option<u64> {
+        self.first_chunk.map(|first| first + (offset / self.width) as u64)
     }
 
-    /// What `writer` gave `reader` in this round, once that has arrived.
+    /// Waits for the chunk that `writer` sends to `reader` in this round, and returns its address.
     #[inline(always)]
     fn receive(
         self,
-        (rounds, trays): (&mut Rounds<'_>, &mut Trays),
+        (rounds, pair_buffers): (&mut Rounds<'_>, &mut PairBuffers),
         writer: usize,
         reader: usize,
         offset: usize,
     ) -> Result<*mut u8> {
         let slot = rounds.receive(writer)?;
-        Ok(match self.stretch(offset) {
-            Some(stretch) => rounds.map().tray(writer, reader, trays.empty(writer, stretch)),
+        Ok(match self.chunk(offset) {
+            Some(chunk) => rounds.map().pair_buffer(writer, reader, pair_buffers.for_receive(writer, chunk)),
             None => self.locate(slot, writer, reader),
         })
     }
 
-    /// Where `writer` puts what is for `reader`.
+    /// The section of `writer`'s slot that holds the chunk for `reader`.
     #[inline]
     pub fn locate(self, slot: &Slot, writer: usize, reader: usize) -> *mut u8 {
-        let lane = if self.count == 1 { 0 } else { map::lane_of(writer, reader) };
-        slot.data(self.count * self.width).wrapping_add(lane * self.width)
+        let section = if self.count == 1 { 0 } else { map::section_of(writer, reader) };
+        slot.data(self.count * self.width).wrapping_add(section * self.width)
     }
 }
 
-impl Exchange<'_> {
-    /// To be called once in a call, by every rank.
+impl LargeCall<'_> {
+    /// Lays out the call's chunks. `is_per_reader` says that each reader gets different data. Every rank has to call
+    /// this exactly once in a call, so that all number the chunks alike.
     #[inline]
-    fn lanes(&mut self, is_personal: bool, readers: Range<usize>, longest: usize, choice: Choice) -> Lanes {
-        let swaps = Method::of(choice).swaps();
-        let lanes = Lanes::new(if is_personal || swaps { self.ranks - 1 } else { 1 }, longest, choice);
-        let first_stretch = swaps.then(|| self.trays.begin(longest.max(1).div_ceil(lanes.width) as u64));
-        Lanes { first_stretch, readers: (readers.start, readers.end), ..lanes }
+    fn chunk_layout(
+        &mut self,
+        is_per_reader: bool,
+        readers: Range<usize>,
+        longest: usize,
+        choice: Choice,
+    ) -> ChunkLayout {
+        let uses_pair_buffers = Method::of(choice).uses_pair_buffers();
+        let layout =
+            ChunkLayout::new(if is_per_reader || uses_pair_buffers { self.ranks - 1 } else { 1 }, longest, choice);
+        let first_chunk =
+            uses_pair_buffers.then(|| self.pair_buffers.begin(longest.max(1).div_ceil(layout.width) as u64));
+        ChunkLayout { first_chunk, readers: (readers.start, readers.end), ..layout }
     }
 
-    /// Fills our lanes for the round `ahead` with the stretch of each block that starts at `offset`, and publishes them.
+    /// Writes the chunk at `offset` of each reader's block, and publishes them for the round `ahead`.
     #[inline]
-    unsafe fn give(&mut self, lanes: Lanes, offset: usize, ahead: u64, stores: Stores) -> Result<()> {
+    unsafe fn send_chunks(&mut self, layout: ChunkLayout, offset: usize, ahead: u64, stores: Stores) -> Result<()> {
         let slot = self.rounds.claim(ahead)?;
-        for reader in self.others(lanes.readers.0..lanes.readers.1).take(lanes.count) {
-            let Span { ptr, len } = self.input.get(reader).window(offset, lanes.width);
-            let (to, is_cached) = match lanes.stretch(offset) {
-                Some(stretch) => self.rounds.claim_tray(self.trays, reader, stretch, ahead)?,
-                None => (lanes.locate(slot, self.rank, reader), false),
+        for reader in self.others(layout.readers.0..layout.readers.1).take(layout.count) {
+            let Span { ptr, len } = self.input.get(reader).window(offset, layout.width);
+            let (to, is_cached) = match layout.chunk(offset) {
+                Some(chunk) => self.rounds.claim_pair_buffer(self.pair_buffers, reader, chunk, ahead)?,
+                None => (layout.locate(slot, self.rank, reader), false),
             };
-            // SAFETY: the lane has been claimed, and a window is no wider.
+            // SAFETY: the section or pair buffer has been claimed, and the window is no wider than it.
             unsafe { kernels::copy(to, ptr, len, if is_cached { Stores::Cached } else { stores }) };
         }
         self.rounds.publish(ahead);
         Ok(())
     }
 
-    /// Folds what every rank gave us in this round, in rank order.
+    /// Folds the chunks that the ranks send us in this round into `to`, in rank order.
     #[inline]
     unsafe fn fold(
         &mut self,
         reduction: Reduction,
-        lanes: Lanes,
+        layout: ChunkLayout,
         offset: usize,
         to: *mut u8,
         stores: Stores,
     ) -> Result<()> {
-        let (rank, own) = (self.rank, self.input.get(self.rank).window(offset, lanes.width));
+        let (rank, own) = (self.rank, self.input.get(self.rank).window(offset, layout.width));
         let sources = self.sources.list(self.pattern.terms);
         for (peer, source) in sources.iter_mut().enumerate() {
-            let state = (&mut self.rounds, &mut *self.trays);
-            *source = if peer == rank { own.ptr } else { lanes.receive(state, peer, rank, offset)? };
+            let state = (&mut self.rounds, &mut *self.pair_buffers);
+            *source = if peer == rank { own.ptr } else { layout.receive(state, peer, rank, offset)? };
         }
-        // SAFETY: every lane has arrived and stays until we finish the round. `to` is the caller's to write.
+        // SAFETY: every chunk has arrived, and stays until we finish the round. The caller may write to `to`.
         unsafe { reduction.fold(to, sources, own.len, self.pattern.terms, stores) };
         Ok(())
     }
 
-    /// Copies what the ranks that we take from gave us in this round.
+    /// Copies the chunks that the other ranks send us in this round into the output.
     #[inline]
-    unsafe fn take(&mut self, lanes: Lanes, offset: usize) -> Result<()> {
+    unsafe fn receive_chunks(&mut self, layout: ChunkLayout, offset: usize) -> Result<()> {
         for peer in self.others(self.pattern.sources.clone()) {
-            let from = lanes.receive((&mut self.rounds, self.trays), peer, self.rank, offset)?;
-            let Span { ptr, len } = self.output.get(peer).window(offset, lanes.width);
-            // SAFETY: the lane stays until we finish the round, and the window is inside the output.
+            let from = layout.receive((&mut self.rounds, self.pair_buffers), peer, self.rank, offset)?;
+            let Span { ptr, len } = self.output.get(peer).window(offset, layout.width);
+            // SAFETY: the chunk stays until we finish the round, and the window is inside the output.
             unsafe { kernels::copy(ptr, from, len, self.result_stores.reading_peer(len)) };
         }
         Ok(())
     }
 
-    /// Any collective, a stretch of every block in each round. A stretch is given before it is overwritten, so this
-    /// works in place. `part` ends where the longest block does. With trays it has to start at 0.
+    /// Runs any collective, moving one chunk of every block in each round. A chunk is sent before it is overwritten, so
+    /// this works in place.
+    ///
+    /// `part` is the range of bytes to move in each block. It ends where the longest block does, and with pair buffers
+    /// it has to start at 0.
     #[inline]
     pub unsafe fn through_slots(&mut self, part: Range<usize>, choice: Choice) -> Result<()> {
         let Range { start, end: longest } = part;
         let stores = Method::of(choice).stores(longest);
-        let lanes = self.lanes(self.pattern.scatters, self.pattern.destinations.clone(), longest, choice);
-        let lead = ((1 << choice.depth) - 1).min(lanes.first_stretch.map_or(u64::MAX, |_| trays::LEAD));
-        let (mut offset, mut given, mut ahead, mut kept) = (start, start, 0, start);
+        let layout = self.chunk_layout(self.pattern.scatters, self.pattern.destinations.clone(), longest, choice);
+        let max_ahead = ((1 << choice.depth) - 1).min(layout.first_chunk.map_or(u64::MAX, |_| pair_buffers::MAX_AHEAD));
+        let (mut offset, mut sent, mut ahead, mut copied) = (start, start, 0, start);
         loop {
-            // SAFETY: passed on from `run`.
+            // SAFETY: the caller promises a validated call on host memory.
             unsafe {
-                while self.pattern.sends && given < longest.max(1) && ahead <= lead {
-                    self.give(lanes, given, ahead, stores)?;
-                    (given, ahead) = (given + lanes.width, ahead + 1);
+                while self.pattern.sends && sent < longest.max(1) && ahead <= max_ahead {
+                    self.send_chunks(layout, sent, ahead, stores)?;
+                    (sent, ahead) = (sent + layout.width, ahead + 1);
                 }
                 match self.reduction {
                     Some(_) if self.pattern.sources.is_empty() => {}
                     Some(reduction) => {
-                        let to = self.output.get(self.rank).window(offset, lanes.width).ptr;
-                        self.fold(reduction, lanes, offset, to, self.result_stores)?;
+                        let to = self.output.get(self.rank).window(offset, layout.width).ptr;
+                        self.fold(reduction, layout, offset, to, self.result_stores)?;
                     }
                     None => {
                         if self.pattern.sends {
-                            // Giving it has just brought it into the cache.
-                            self.keep_own(offset, lanes.width);
-                            kept = offset + lanes.width;
+                            // Sending this chunk has just brought it into the cache.
+                            self.copy_own_block(offset, layout.width);
+                            copied = offset + layout.width;
                         } else if let Some(peer) = self.others(self.pattern.sources.clone()).next() {
-                            self.keep_own_until(peer, &mut kept);
+                            self.copy_own_block_until(peer, &mut copied);
                         }
-                        self.take(lanes, offset)?;
+                        self.receive_chunks(layout, offset)?;
                     }
                 }
             }
             self.rounds.finish();
-            (offset, ahead) = (offset + lanes.width, ahead.saturating_sub(1));
+            (offset, ahead) = (offset + layout.width, ahead.saturating_sub(1));
             if offset >= longest {
                 if self.reduction.is_none() {
-                    // SAFETY: passed on from `run`.
-                    unsafe { self.keep_own(kept, usize::MAX) };
+                    // SAFETY: the caller promises a validated call on host memory.
+                    unsafe { self.copy_own_block(copied, usize::MAX) };
                 }
                 return Ok(());
             }
         }
     }
 
-    /// `all_reduce` or `reduce` with the work split: each rank folds one block, and the next round spreads the results.
+    /// Runs `all_reduce` or `reduce` as a reduce-scatter and a gather, chunk by chunk: each rank folds one block, and
+    /// in the next round sends its result to the ranks that need it.
     pub unsafe fn split_reduction(&mut self, root: Option<usize>, choice: Choice) -> Result<()> {
         let Some(reduction) = self.reduction else { return Ok(()) };
         let stores = Method::of(choice).stores(self.input.bytes());
         (self.input, self.output) = (self.input.cut_evenly(self.ranks), self.output.cut_evenly(self.ranks));
         let longest = self.input.longest();
-        let parts = self.lanes(true, 0..self.ranks, longest, choice);
-        let results = Lanes { count: 1, first_stretch: None, ..parts };
+        let parts = self.chunk_layout(true, 0..self.ranks, longest, choice);
+        let results = ChunkLayout { count: 1, first_chunk: None, ..parts };
         for offset in (0..longest.max(1)).step_by(parts.width) {
-            let kept = self.output.get(self.rank).window(offset, parts.width);
-            // SAFETY: passed on from `run`. The next round's slot is claimed before it is written.
+            let own_output = self.output.get(self.rank).window(offset, parts.width);
+            // SAFETY: the caller promises a validated call on host memory. The next round's slot is claimed before it
+            // is written.
             unsafe {
                 if offset == 0 || choice.depth == 0 {
-                    self.give(parts, offset, 0, stores)?;
+                    self.send_chunks(parts, offset, 0, stores)?;
                 }
-                // A stretch takes two rounds, so the ring has room for no deeper pipeline than this.
+                // A chunk takes two rounds, so the ring has room for no deeper pipeline than this.
                 if choice.depth > 0 && offset + parts.width < longest {
-                    self.give(parts, offset + parts.width, 2, stores)?;
+                    self.send_chunks(parts, offset + parts.width, 2, stores)?;
                 }
                 if root == Some(self.rank) {
-                    self.fold(reduction, parts, offset, kept.ptr, self.result_stores)?;
+                    self.fold(reduction, parts, offset, own_output.ptr, self.result_stores)?;
                     self.rounds.finish();
                 } else {
                     let shared = results.locate(self.rounds.claim(1)?, 0, 0);
-                    let via_output = root.is_none() && stores.copies_to_peer();
+                    let via_output = root.is_none() && stores.folds_locally_first();
                     if via_output {
-                        self.fold(reduction, parts, offset, kept.ptr, Stores::Cached)?;
-                        kernels::copy(shared, kept.ptr, kept.len, stores);
+                        self.fold(reduction, parts, offset, own_output.ptr, Stores::Cached)?;
+                        kernels::copy(shared, own_output.ptr, own_output.len, stores);
                     } else {
                         self.fold(reduction, parts, offset, shared, stores)?;
                     }
                     self.rounds.finish();
                     self.rounds.publish(0);
-                    kernels::copy(kept.ptr, shared, if via_output { 0 } else { kept.len }, self.result_stores);
+                    kernels::copy(
+                        own_output.ptr,
+                        shared,
+                        if via_output { 0 } else { own_output.len },
+                        self.result_stores,
+                    );
                 }
-                self.take(results, offset)?;
+                self.receive_chunks(results, offset)?;
             }
             self.rounds.finish();
         }

@@ -1,5 +1,5 @@
-//! The path for a small, regular collective, where every instruction shows. A rank puts its whole input in its slot,
-//! and the others take their part of it.
+//! The path for a small, regular collective, where every instruction shows in the latency. A rank puts its whole input
+//! in its slot, and each of the others reads its own part of that.
 
 use super::method::SMALL_BELOW;
 use super::rounds::Rounds;
@@ -31,36 +31,41 @@ pub(super) unsafe fn run(
     pattern: &Pattern,
     block: usize,
 ) -> Result<()> {
-    let &Pattern { rank, ranks, sends, scatters, terms, sources: ref takes, .. } = pattern;
+    let &Pattern { rank, ranks, sends, scatters, terms, sources: ref source_ranks, .. } = pattern;
     let (input, output) = (call.input.ptr, call.output.ptr);
-    let (given, our_part) = if scatters { (block * ranks, block * rank) } else { (block, 0) };
-    // SAFETY: whoever gives has an input of `given` bytes, which fits a slot, and whoever takes has an output with a
-    // block for each rank that it copies from. A slot stays until the round is finished. In place, our own block is
-    // both its source and its destination, and all others were given before they are overwritten.
+    let (sent_bytes, our_part) = if scatters { (block * ranks, block * rank) } else { (block, 0) };
+    // SAFETY: a sender has an input of `sent_bytes` bytes, which fits a slot, and a receiver has an output with a block
+    // for each rank that it copies from. A slot stays unchanged until the round is finished. In place, our own block is
+    // both its source and its destination, and all others were sent before they are overwritten.
     unsafe {
         if sends {
-            kernels::copy(rounds.claim(0)?.data(given), input, given, Stores::Cached);
+            kernels::copy(rounds.claim(0)?.data(sent_bytes), input, sent_bytes, Stores::Cached);
             rounds.publish(0);
         }
-        rounds.prepare(given);
+        rounds.prefetch_slot(sent_bytes);
         let own = input.wrapping_add(our_part);
         match call.op {
-            Some(_) if takes.is_empty() => {}
+            Some(_) if source_ranks.is_empty() => {}
             Some(op) => {
                 let reduction = Reduction::new(call.input.dtype, op);
                 let sources = sources.list(terms);
                 for (peer, source) in sources.iter_mut().enumerate() {
-                    *source = if peer == rank { own } else { rounds.receive(peer)?.data(given).add(our_part) };
+                    *source = if peer == rank { own } else { rounds.receive(peer)?.data(sent_bytes).add(our_part) };
                 }
                 reduction.fold(output, sources, block, terms, Stores::Cached);
             }
             None => {
-                let to = |peer: usize| output.wrapping_add((peer - takes.start) * block);
-                if takes.contains(&rank) {
+                let to = |peer: usize| output.wrapping_add((peer - source_ranks.start) * block);
+                if source_ranks.contains(&rank) {
                     kernels::copy(to(rank), own, block, Stores::Cached);
                 }
-                for peer in takes.clone().filter(|&peer| peer != rank) {
-                    kernels::copy(to(peer), rounds.receive(peer)?.data(given).add(our_part), block, Stores::Cached);
+                for peer in source_ranks.clone().filter(|&peer| peer != rank) {
+                    kernels::copy(
+                        to(peer),
+                        rounds.receive(peer)?.data(sent_bytes).add(our_part),
+                        block,
+                        Stores::Cached,
+                    );
                 }
             }
         }

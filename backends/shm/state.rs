@@ -1,6 +1,6 @@
 //! The state that collectives and transfers both need.
 
-use super::lending::Lending;
+use super::cma::Cma;
 use super::map::Map;
 use super::method::Methods;
 use crate::bootstrap::config::Config;
@@ -8,29 +8,30 @@ use crate::coll::tune::Tuner;
 use crate::comm::group::Group;
 use crate::types::error::Result;
 
-/// What collectives and transfers both need.
+/// Collectives and transfers each have a clone of this. The clones share the segment, but each has its own tuner.
 #[derive(Clone)]
-pub(super) struct Host {
+pub(super) struct ShmState {
     pub map: Map,
-    pub lending: Option<Lending>,
+    /// This is `None` if the ranks do not use single copy.
+    pub cma: Option<Cma>,
     pub methods: Methods,
     pub tuner: Tuner,
 }
 
-impl Host {
+impl ShmState {
     pub fn connect(group: &Group, config: &Config) -> Result<Self> {
-        let (map, lending) = (Map::share(group)?, Lending::agree(&group.context, config.shm_method)?);
+        let (map, cma) = (Map::share(group)?, Cma::agree(&group.context, config.shm_method)?);
         let (methods, tuner) = (
-            Methods::new(config, lending.is_some(), group.size()),
+            Methods::new(config, cma.is_some(), group.size()),
             Tuner::new(config.tune, group.tuning_cache()).sensing_latency(),
         );
-        Ok(Self { map, lending, methods, tuner })
+        Ok(Self { map, cma, methods, tuner })
     }
 
-    /// For when the kernel no longer lets the ranks read each other's memory.
+    /// Stops using single copy, once the kernel no longer lets the ranks read each other's memory.
     #[cold]
-    pub fn stop_lending(&mut self) {
-        (self.lending, self.methods) = (None, self.methods.without_lending());
+    pub fn disable_single_copy(&mut self) {
+        (self.cma, self.methods) = (None, self.methods.without_single_copy());
         self.tuner.forget_spaces();
     }
 }

@@ -1,26 +1,30 @@
-use super::isa::{self, Isa, LINE, Level};
+//! Copies between buffers in host memory, through the cache or past it.
+
+use super::isa::{self, Isa, IsaLevel, LINE};
 use super::processor::{CopyRoutine, Preferences};
 
 /// How a kernel writes its result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stores {
+    /// Ordinary stores, through the cache.
     Cached,
-    /// Cached, asking ahead for lines that another core still holds.
+    /// Ordinary stores, with prefetches of the target, which another core still has in its cache.
     #[cfg(feature = "shm")]
-    Reclaiming,
-    /// Cached, asking ahead for the source, which another core has just written.
+    PrefetchingTarget,
+    /// Ordinary stores, with prefetches of the source, which another core has just written.
     #[cfg(feature = "shm")]
-    Fetching,
-    /// Past the cache: faster when the result is too large to stay there, or its reader shares no cache with us.
+    PrefetchingSource,
+    /// Non-temporal stores, which bypass the cache. They are faster when the result is too large to stay there, or when
+    /// its reader shares no cache with us.
     Streaming,
 }
 
 impl Stores {
     /// A result this large would push itself out of a core's share of the cache before anyone reads it.
     const BEYOND_CACHE: usize = 16 << 20;
-    /// A shorter copy is faster by the C library.
+    /// The C library makes a shorter copy faster than a loop that prefetches its source.
     #[cfg(feature = "shm")]
-    const FETCH_FROM: usize = 16 << 10;
+    const PREFETCH_SOURCE_FROM: usize = 16 << 10;
 
     #[inline]
     pub fn new(is_streaming: bool) -> Self {
@@ -31,25 +35,29 @@ impl Stores {
     #[cfg(feature = "shm")]
     #[inline]
     pub fn for_peer() -> Self {
-        if Preferences::current().prefetches_what_peer_read { Self::Reclaiming } else { Self::Cached }
+        if Preferences::current().prefetches_what_peer_read { Self::PrefetchingTarget } else { Self::Cached }
     }
 
-    /// These stores, for a copy of `bytes` bytes that a peer has just written.
+    /// Adapts these stores to a copy of `bytes` bytes that a peer has just written.
     #[cfg(feature = "shm")]
     #[inline]
     pub fn reading_peer(self, bytes: usize) -> Self {
-        if self == Self::Cached && bytes >= Self::FETCH_FROM && Preferences::current().prefetches_what_peer_wrote {
-            Self::Fetching
+        if self == Self::Cached
+            && bytes >= Self::PREFETCH_SOURCE_FROM
+            && Preferences::current().prefetches_what_peer_wrote
+        {
+            Self::PrefetchingSource
         } else {
             self
         }
     }
 
-    /// Whether a result that is needed here and by peers is best made here, and then copied with these stores. What was streamed
-    /// out of the cache is slow to read back.
+    /// Whether a result that both this rank and its peers need is best folded into this rank's output, and then copied
+    /// to shared memory with these stores. It always is with streaming stores, since what they write is slow to read
+    /// back.
     #[cfg(feature = "shm")]
     #[inline]
-    pub fn copies_to_peer(self) -> bool {
+    pub fn folds_locally_first(self) -> bool {
         self == Self::Streaming || Preferences::current().folds_locally_first
     }
 
@@ -62,8 +70,9 @@ impl Stores {
 
 /// From this many bytes, the C library's copy may use `rep movsb`, and whether that is best depends on the processor.
 const OWN_LOOP_FROM: usize = 2048;
-/// Read whole before any of it is written. On Intel's Ice Lake, a load waits for a streaming store to the same place
-/// within another page, which at those same distances makes a plain loop three times slower.
+/// A streaming copy reads this many bytes before it writes any of them. On Intel's Ice Lake, a load waits for a
+/// streaming store to the same offset in another page. That makes a plain loop three times slower when the target is a
+/// few bytes past the source within a page.
 const STREAMED_TILE: usize = 512;
 
 /// Copies `bytes` bytes, unless the two pointers are equal.
@@ -82,21 +91,22 @@ pub(crate) unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, stores: St
         if stores == Stores::Cached && (bytes < OWN_LOOP_FROM || routine() == CopyRoutine::Library) {
             to.copy_from_nonoverlapping(from, bytes);
         } else if stores == Stores::Cached && routine() == CopyRoutine::RepMovsb {
-            isa::move_string(to, from, bytes);
+            isa::rep_movsb(to, from, bytes);
         } else {
             by_own_loop(to, from, bytes, stores);
         }
     }
 }
 
+/// Copies with the best vector instructions that the processor has. The ranges must be valid and disjoint.
 #[inline]
 pub(super) unsafe fn by_own_loop(to: *mut u8, from: *const u8, bytes: usize, stores: Stores) {
-    // SAFETY: passed on from `copy`, and each instruction set is used only once detected.
+    // SAFETY: the caller promises valid and disjoint ranges, and each instruction set is used only once detected.
     unsafe {
-        match Level::best() {
-            Level::Baseline => by_lines::<isa::Baseline>(to, from, bytes, stores),
+        match IsaLevel::best() {
+            IsaLevel::Baseline => by_lines::<isa::Baseline>(to, from, bytes, stores),
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 | Level::Avx512 => by_lines_avx2(to, from, bytes, stores),
+            IsaLevel::Avx2 | IsaLevel::Avx512 => by_lines_avx2(to, from, bytes, stores),
         }
     }
 }
@@ -104,7 +114,7 @@ pub(super) unsafe fn by_own_loop(to: *mut u8, from: *const u8, bytes: usize, sto
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 unsafe fn by_lines_avx2(to: *mut u8, from: *const u8, bytes: usize, stores: Stores) {
-    // SAFETY: passed on from `copy`.
+    // SAFETY: the caller promises valid and disjoint ranges, and has detected AVX2.
     unsafe { by_lines::<isa::Avx>(to, from, bytes, stores) }
 }
 
@@ -112,37 +122,42 @@ unsafe fn by_lines_avx2(to: *mut u8, from: *const u8, bytes: usize, stores: Stor
 unsafe fn by_lines<I: Isa>(to: *mut u8, from: *const u8, bytes: usize, stores: Stores) {
     let head = (to.addr().wrapping_neg() % LINE).min(bytes);
     let tail = head + (bytes - head) / LINE * LINE;
-    // SAFETY: the three parts tile the ranges that `copy` was given, and the middle one starts on a line of `to`.
+    // SAFETY: the head, the whole lines and the tail together make up the caller's ranges, and the whole lines are
+    // aligned in `to`.
     unsafe {
         to.add(tail).copy_from_nonoverlapping(from.add(tail), bytes - tail);
         match stores {
             Stores::Cached => I::copy_lines(to.add(head), from.add(head), tail - head),
             #[cfg(feature = "shm")]
-            Stores::Reclaiming => {
-                isa::prefetch_for_write(to.add(head), to.add(tail.min(head + isa::READ_AHEAD)));
+            Stores::PrefetchingTarget => {
+                isa::prefetch_for_write(to.add(head), to.add(tail.min(head + isa::PREFETCH_DISTANCE)));
                 for at in (head..tail).step_by(LINE) {
-                    if at + isa::READ_AHEAD < tail {
-                        isa::prefetch_for_write(to.add(at + isa::READ_AHEAD), to.add(at + isa::READ_AHEAD + 1));
+                    if at + isa::PREFETCH_DISTANCE < tail {
+                        isa::prefetch_for_write(
+                            to.add(at + isa::PREFETCH_DISTANCE),
+                            to.add(at + isa::PREFETCH_DISTANCE + 1),
+                        );
                     }
                     I::copy_lines(to.add(at), from.add(at), LINE);
                 }
             }
             #[cfg(feature = "shm")]
-            Stores::Fetching => {
+            Stores::PrefetchingSource => {
                 for at in (head..tail).step_by(LINE) {
-                    if at + isa::FETCH_AHEAD < tail {
-                        isa::fetch_from_peer(from.add(at + isa::FETCH_AHEAD));
+                    if at + isa::PEER_PREFETCH_DISTANCE < tail {
+                        isa::prefetch_to_l2(from.add(at + isa::PEER_PREFETCH_DISTANCE));
                     }
                     I::copy_lines(to.add(at), from.add(at), LINE);
                 }
             }
             Stores::Streaming => {
                 let singles = tail - (tail - head) % STREAMED_TILE;
-                let prefetches = singles > isa::FAR_AHEAD && Preferences::current().prefetches_in_streaming_copies;
-                let fetches_until = if prefetches { singles } else { 0 };
+                let prefetches =
+                    singles > isa::FAR_PREFETCH_DISTANCE && Preferences::current().prefetches_in_streaming_copies;
+                let prefetch_until = if prefetches { singles } else { 0 };
                 for at in (head..singles).step_by(STREAMED_TILE) {
-                    if at + isa::FAR_AHEAD < fetches_until {
-                        isa::read_ahead(from.add(at + isa::FAR_AHEAD), STREAMED_TILE);
+                    if at + isa::FAR_PREFETCH_DISTANCE < prefetch_until {
+                        isa::prefetch(from.add(at + isa::FAR_PREFETCH_DISTANCE), STREAMED_TILE);
                     }
                     let tile = from.add(at).cast::<[u8; STREAMED_TILE]>().read();
                     for line in (0..STREAMED_TILE).step_by(LINE) {

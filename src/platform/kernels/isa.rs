@@ -1,4 +1,5 @@
-//! What differs between instruction sets. The compiler vectorises all the rest from one source.
+//! The operations that differ between instruction sets. The compiler vectorises the rest of the kernels from one
+//! source.
 
 #[cfg(target_arch = "aarch64")]
 use std::arch::{
@@ -16,8 +17,9 @@ use super::processor::Preferences;
 /// Bytes in a cache line, and the unit of streaming stores.
 pub(super) const LINE: usize = 64;
 
+/// The instruction sets that the kernels are compiled for, from the oldest to the newest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Level {
+pub(super) enum IsaLevel {
     /// SSE2 on x86-64, NEON on AArch64.
     Baseline,
     #[cfg(target_arch = "x86_64")]
@@ -26,10 +28,10 @@ pub(super) enum Level {
     Avx512,
 }
 
-impl Level {
+impl IsaLevel {
     #[inline]
     pub fn best() -> Self {
-        static BEST: LazyLock<Level> = LazyLock::new(Level::detect);
+        static BEST: LazyLock<IsaLevel> = LazyLock::new(IsaLevel::detect);
         *BEST
     }
 
@@ -43,7 +45,7 @@ impl Level {
     }
 }
 
-/// Every method is unsafe because it may use instructions that the caller has to have detected.
+/// The operations of one instruction set. Every method is unsafe because the caller has to have detected that set.
 pub(super) trait Isa {
     unsafe fn widen<const N: usize>(halves: [f16; N]) -> [f32; N];
     unsafe fn narrow<const N: usize>(floats: [f32; N]) -> [f16; N];
@@ -60,7 +62,7 @@ pub(super) trait Isa {
 
 pub(super) struct Baseline;
 
-/// Converts `LANES` elements at a time, with zeros after the last.
+/// Converts `LANES` elements at a time. The last vector is padded with zeros.
 #[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
 #[inline(always)]
 fn by_lanes<From: Copy + Default, To: Copy + Default, const N: usize, const LANES: usize>(
@@ -97,7 +99,7 @@ impl Isa for Baseline {
         by_lanes(floats, |lanes: [f32; 4]| {
             let (narrow, wide): (uint16x4_t, float32x4_t);
             wide = bytemuck::cast(lanes);
-            // SAFETY: as above.
+            // SAFETY: every AArch64 has this instruction, and it touches only the two registers.
             unsafe {
                 asm!("fcvtn {:v}.4h, {:v}.4s", lateout(vreg) narrow, in(vreg) wide, options(pure, nomem, nostack))
             };
@@ -137,12 +139,12 @@ impl Isa for Baseline {
     }
 }
 
-/// Copies by the processor's own instruction for that, where there is one.
+/// Copies with x86's instruction `rep movsb`, or with the C library on other processors.
 ///
 /// # Safety
 /// Both ranges must be valid, and disjoint.
 #[inline(always)]
-pub(super) unsafe fn move_string(to: *mut u8, from: *const u8, bytes: usize) {
+pub(super) unsafe fn rep_movsb(to: *mut u8, from: *const u8, bytes: usize) {
     // SAFETY: the caller's promise. The direction flag is clear on entry, and later stores are ordered after these.
     unsafe {
         #[cfg(target_arch = "x86_64")]
@@ -168,26 +170,27 @@ pub(super) fn finish_streaming() {
     };
 }
 
-/// The least that a fold fetches ahead of its reads. A copy within one core is faster left to the processor's own prefetcher.
-pub(super) const READ_AHEAD: usize = 1024;
+/// The least distance, in bytes, at which a fold prefetches its sources, and the distance at which a copy prefetches
+/// its target. A copy within one core is faster left to the processor's own prefetcher.
+pub(super) const PREFETCH_DISTANCE: usize = 1024;
 
 /// The furthest that any kernel prefetches ahead of its reads. Zen 5 can have this many bytes under way.
-pub(super) const FAR_AHEAD: usize = 4096;
+pub(super) const FAR_PREFETCH_DISTANCE: usize = 4096;
 
-/// How far ahead a fold of this many sources fetches. It must all fit the first-level cache.
+/// How far ahead a fold of this many sources prefetches. All that is prefetched must fit the first-level cache.
 #[inline]
-pub(super) fn fold_ahead(sources: usize) -> usize {
+pub(super) fn fold_prefetch_distance(sources: usize) -> usize {
     if Preferences::current().prefetches_far_in_folds {
-        ((16 << 10) / sources).clamp(READ_AHEAD, FAR_AHEAD)
+        ((16 << 10) / sources).clamp(PREFETCH_DISTANCE, FAR_PREFETCH_DISTANCE)
     } else {
-        READ_AHEAD
+        PREFETCH_DISTANCE
     }
 }
 
 /// Hints that the `bytes` at `from` will soon be read.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-pub(super) fn read_ahead(from: *const u8, bytes: usize) {
+pub(super) fn prefetch(from: *const u8, bytes: usize) {
     #[cfg(target_arch = "x86_64")]
     for at in (0..bytes).step_by(LINE) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
@@ -196,15 +199,15 @@ pub(super) fn read_ahead(from: *const u8, bytes: usize) {
     }
 }
 
-/// How far ahead of its reads a copy fetches what another core holds.
+/// How far ahead of its reads a copy prefetches a source that is in another core's cache.
 #[cfg(feature = "shm")]
-pub(super) const FETCH_AHEAD: usize = 2048;
+pub(super) const PEER_PREFETCH_DISTANCE: usize = 2048;
 
-/// Hints at a line that will be read. It goes to the second-level cache, which can have more lines under way than the first.
+/// Prefetches a line into the second-level cache, which can have more lines under way than the first.
 #[cfg(feature = "shm")]
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-pub(super) fn fetch_from_peer(line: *const u8) {
+pub(super) fn prefetch_to_l2(line: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a hint, which cannot fault and changes no state.
     unsafe {
@@ -224,7 +227,7 @@ pub(crate) fn prefetch_for_write(start: *const u8, end: *const u8) {
             std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
         };
         #[cfg(target_arch = "aarch64")]
-        // SAFETY: as above.
+        // SAFETY: a hint, which cannot fault and changes no state.
         unsafe {
             std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
         };

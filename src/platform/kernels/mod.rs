@@ -1,4 +1,8 @@
-//! The loops that touch every byte. The best instruction set is picked at run time, so a default build is fast.
+//! The loops on the host that touch every byte: [`copy()`] and [`Reduction`]. [`Stores`] says how they write their
+//! result.
+//!
+//! The best instruction set is picked at run time, in `isa`, so a default build is fast. The choices that depend on the
+//! processor's family are in `processor`.
 
 mod copy;
 mod isa;

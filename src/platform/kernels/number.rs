@@ -21,7 +21,7 @@ pub(super) trait Dividend: Accumulator {
 pub(super) trait Stored: Copy {
     type Wide: Accumulator;
 
-    /// What an average multiplies each term by, and later undoes, to keep the sum finite.
+    /// The factor by which an average scales each term to keep the sum finite, and the factor that undoes the scaling.
     const HEADROOM: Option<(Self::Wide, Self::Wide)> = None;
 
     /// # Safety
@@ -35,7 +35,7 @@ pub(super) trait Stored: Copy {
     unsafe fn narrow<I: Isa, const N: usize>(values: [Self::Wide; N]) -> [Self; N];
 }
 
-/// `array::map` that is sure to be inlined, and so compiled for the caller's instruction set.
+/// Works like `array::map`, but is sure to be inlined, and so to be compiled for the caller's instruction set.
 #[inline(always)]
 pub(super) fn each<T: Copy, U: Copy, const N: usize>(values: [T; N], change: impl Fn(T) -> U) -> [U; N] {
     let mut changed = [change(values[0]); N];
@@ -46,7 +46,7 @@ pub(super) fn each<T: Copy, U: Copy, const N: usize>(values: [T; N], change: imp
 }
 
 macro_rules! stored_as_itself {
-    ($type:ty, $tidy:expr) => {
+    ($type:ty, $canonical:expr) => {
         impl Stored for $type {
             type Wide = Self;
 
@@ -57,7 +57,7 @@ macro_rules! stored_as_itself {
 
             #[inline(always)]
             unsafe fn narrow<I: Isa, const N: usize>(values: [Self; N]) -> [Self; N] {
-                each(values, $tidy)
+                each(values, $canonical)
             }
         }
     };
@@ -100,7 +100,7 @@ impl Dividend for i128 {
     }
 }
 
-/// An integer that is added up in a type wide enough for the sum of 65,536 of them, so that their average is the true one.
+/// An integer that is added up in a type wide enough for the sum of 65,536 of them, so that their average is exact.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub(super) struct Widened<T>(T);

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use super::copy::Stores;
-use super::isa::{self, Isa, LINE, Level};
+use super::isa::{self, Isa, IsaLevel, LINE};
 use super::number::{Accumulator, Dividend, Stored, Widened, each};
 use crate::types::dtype::{DType, ReduceOp};
 
@@ -25,18 +25,20 @@ impl Sources {
         Self(vec![std::ptr::null(); ranks])
     }
 
-    /// An entry for each of `ranks`, all to be filled in.
+    /// A list with an entry for each of `ranks` ranks. The caller has to fill in every entry that it uses.
     #[inline]
     pub fn list(&mut self, ranks: usize) -> &mut [*const u8] {
         &mut self.0[..ranks]
     }
 }
 
-/// The sources of a fold, when all but one lie at even distances. Unlike a list, this can be handed to a GPU.
+/// The sources of a fold, when all but one lie `stride` bytes apart. Unlike a list, this can be handed to a GPU.
 #[derive(Clone, Copy)]
 pub(crate) struct Terms {
+    /// The one source that lies elsewhere, which is term number `own_position`.
     pub own: *const u8,
     pub own_position: usize,
+    /// Any other term `n` is at `others + n * stride`.
     pub others: *const u8,
     pub stride: usize,
     pub count: usize,
@@ -54,9 +56,9 @@ impl Terms {
     }
 }
 
-type Kernel = unsafe fn(&Job<'_>);
+type Kernel = unsafe fn(&FoldArgs<'_>);
 
-struct Job<'a> {
+struct FoldArgs<'a> {
     to: *mut u8,
     sources: &'a [*const u8],
     count: usize,
@@ -65,30 +67,31 @@ struct Job<'a> {
 }
 
 impl Reduction {
-    /// A bitwise operation on floats, which validation refuses, would act on their bits.
+    /// Picks the kernel for this processor. A bitwise operation on floats, which validation refuses, would act on their
+    /// bits.
     #[inline]
     pub fn new(dtype: DType, op: ReduceOp) -> Self {
-        Self::at_level(dtype, op, Level::best())
+        Self::at_level(dtype, op, IsaLevel::best())
     }
 
     /// `level` must be at most [`Level::best`].
-    pub(super) fn at_level(dtype: DType, op: ReduceOp, level: Level) -> Self {
-        // Lanes are chosen so that the partial results fill four AVX2 registers.
+    pub(super) fn at_level(dtype: DType, op: ReduceOp, level: IsaLevel) -> Self {
+        // The numbers of elements in a tile are chosen so that the partial results fill four AVX2 registers.
         macro_rules! by_type {
-            ($rule:ty, $i8:ty, $i16:ty, $i32:ty, $i64:ty) => {
+            ($operator:ty, $i8:ty, $i16:ty, $i32:ty, $i64:ty) => {
                 match dtype {
-                    DType::I8 => kernel::<$i8, $rule, 128>(level),
-                    DType::U8 => kernel::<u8, $rule, 128>(level),
-                    DType::I16 => kernel::<$i16, $rule, 64>(level),
-                    DType::U16 => kernel::<u16, $rule, 64>(level),
-                    DType::I32 => kernel::<$i32, $rule, 32>(level),
-                    DType::U32 => kernel::<u32, $rule, 32>(level),
-                    DType::I64 => kernel::<$i64, $rule, 16>(level),
-                    DType::U64 => kernel::<u64, $rule, 16>(level),
-                    DType::F16 => kernel::<f16, $rule, 32>(level),
-                    DType::BF16 => kernel::<bf16, $rule, 32>(level),
-                    DType::F32 => kernel::<f32, $rule, 32>(level),
-                    DType::F64 => kernel::<f64, $rule, 16>(level),
+                    DType::I8 => kernel::<$i8, $operator, 128>(level),
+                    DType::U8 => kernel::<u8, $operator, 128>(level),
+                    DType::I16 => kernel::<$i16, $operator, 64>(level),
+                    DType::U16 => kernel::<u16, $operator, 64>(level),
+                    DType::I32 => kernel::<$i32, $operator, 32>(level),
+                    DType::U32 => kernel::<u32, $operator, 32>(level),
+                    DType::I64 => kernel::<$i64, $operator, 16>(level),
+                    DType::U64 => kernel::<u64, $operator, 16>(level),
+                    DType::F16 => kernel::<f16, $operator, 32>(level),
+                    DType::BF16 => kernel::<bf16, $operator, 32>(level),
+                    DType::F32 => kernel::<f32, $operator, 32>(level),
+                    DType::F64 => kernel::<f64, $operator, 16>(level),
                 }
             };
         }
@@ -107,7 +110,8 @@ impl Reduction {
     }
 
     /// Folds `bytes` bytes of each source, first to last, into `to`. An average divides by `divisor`, which is the
-    /// number of ranks for a final result and 1 for a partial one. Integers have no room for a partial one.
+    /// number of ranks for a final result and 1 for a partial one. An average of integers cannot be partial, since
+    /// their type has no room for the sum.
     ///
     /// # Safety
     /// All ranges must be valid and aligned for the type. Each source must be the same as `to` or disjoint from it.
@@ -115,11 +119,12 @@ impl Reduction {
     pub unsafe fn fold(self, to: *mut u8, sources: &[*const u8], bytes: usize, divisor: usize, stores: Stores) {
         let count = bytes >> self.element_size.trailing_zeros();
         // SAFETY: the caller's promise, and the kernel's instruction set was detected.
-        unsafe { (self.kernel)(&Job { to, sources, count, divisor: divisor as u32, stores }) }
+        unsafe { (self.kernel)(&FoldArgs { to, sources, count, divisor: divisor as u32, stores }) }
     }
 }
 
-trait Rule<A> {
+/// A reduction operator, on partial results of type `A`.
+trait Operator<A> {
     const AVERAGES: bool = false;
     fn combine(left: A, right: A) -> A;
 
@@ -129,11 +134,11 @@ trait Rule<A> {
     }
 }
 
-macro_rules! rules {
+macro_rules! operators {
     ($($name:ident $(<$generic:ident>)? for $type:ty: $combine:expr;)+) => {$(
         struct $name;
 
-        impl$(<$generic: Accumulator>)? Rule<$type> for $name {
+        impl$(<$generic: Accumulator>)? Operator<$type> for $name {
             #[inline(always)]
             fn combine(left: $type, right: $type) -> $type {
                 $combine(left, right)
@@ -142,7 +147,7 @@ macro_rules! rules {
     )+};
 }
 
-rules! {
+operators! {
     Sum<A> for A: A::sum;
     Product<A> for A: A::product;
     Least<A> for A: A::least;
@@ -154,7 +159,7 @@ rules! {
 
 struct Average;
 
-impl<A: Dividend> Rule<A> for Average {
+impl<A: Dividend> Operator<A> for Average {
     const AVERAGES: bool = true;
 
     #[inline(always)]
@@ -168,8 +173,9 @@ impl<A: Dividend> Rule<A> for Average {
     }
 }
 
-/// A tile of integers is one cache line, the least that can be streamed, since their partial results are wider.
-fn average(dtype: DType, level: Level) -> Kernel {
+/// The kernel for an average. A tile of integers is only one cache line, the least that can be streamed, since their
+/// partial results are wider than they are.
+fn average(dtype: DType, level: IsaLevel) -> Kernel {
     match dtype {
         DType::I8 => kernel::<Widened<i8>, Average, 64>(level),
         DType::U8 => kernel::<Widened<u8>, Average, 64>(level),
@@ -186,23 +192,24 @@ fn average(dtype: DType, level: Level) -> Kernel {
     }
 }
 
-fn kernel<T: Stored, R: Rule<T::Wide>, const N: usize>(level: Level) -> Kernel {
+/// The kernel that folds tiles of `N` elements, compiled for the instruction set `level`.
+fn kernel<T: Stored, R: Operator<T::Wide>, const N: usize>(level: IsaLevel) -> Kernel {
     macro_rules! compiled_for {
         ($isa:ty $(, $features:literal)?) => {{
             $(#[target_feature(enable = $features)])?
-            unsafe fn compiled<T: Stored, R: Rule<T::Wide>, const N: usize>(job: &Job<'_>) {
-                // SAFETY: passed on from `Reduction::fold`.
-                unsafe { run::<$isa, T, R, N>(job) }
+            unsafe fn compiled<T: Stored, R: Operator<T::Wide>, const N: usize>(args: &FoldArgs<'_>) {
+                // SAFETY: the caller of `Reduction::fold` promises valid ranges, and this instruction set was detected.
+                unsafe { run::<$isa, T, R, N>(args) }
             }
             compiled::<T, R, N>
         }};
     }
     match level {
-        Level::Baseline => compiled_for!(isa::Baseline),
+        IsaLevel::Baseline => compiled_for!(isa::Baseline),
         #[cfg(target_arch = "x86_64")]
-        Level::Avx2 => compiled_for!(isa::Avx, "avx2,f16c"),
+        IsaLevel::Avx2 => compiled_for!(isa::Avx, "avx2,f16c"),
         #[cfg(target_arch = "x86_64")]
-        Level::Avx512 => compiled_for!(isa::Avx512, "avx2,f16c,avx512bw,avx512dq,avx512vl"),
+        IsaLevel::Avx512 => compiled_for!(isa::Avx512, "avx2,f16c,avx512bw,avx512dq,avx512vl"),
     }
 }
 
@@ -210,10 +217,10 @@ const SHORT_TILE: usize = 8;
 /// From this many bytes, stores that straddle two lines cost more than single elements at the start do.
 const ALIGN_FROM: usize = 4096;
 
-/// Whole tiles of `N` elements, then short tiles, with single elements at both ends.
+/// Folds whole tiles of `N` elements and then short tiles, with single elements at both ends.
 #[inline(always)]
-unsafe fn run<I: Isa, T: Stored, R: Rule<T::Wide>, const N: usize>(job: &Job<'_>) {
-    let &Job { to, sources, count, divisor, stores } = job;
+unsafe fn run<I: Isa, T: Stored, R: Operator<T::Wide>, const N: usize>(args: &FoldArgs<'_>) {
+    let &FoldArgs { to, sources, count, divisor, stores } = args;
     let Some((&first, rest)) = sources.split_first() else { return };
     let (to, streaming) = (to.cast::<T>(), stores == Stores::Streaming);
     let head = if streaming || count * size_of::<T>() >= ALIGN_FROM {
@@ -222,19 +229,19 @@ unsafe fn run<I: Isa, T: Stored, R: Rule<T::Wide>, const N: usize>(job: &Job<'_>
         0
     };
     let tail = head + (count - head) / N * N;
-    let fetch =
-        |start: usize, bytes| sources.iter().for_each(|source| isa::read_ahead(source.wrapping_add(start), bytes));
-    let (bytes, mut ahead) = (count * size_of::<T>(), isa::READ_AHEAD);
+    let prefetch =
+        |start: usize, bytes| sources.iter().for_each(|source| isa::prefetch(source.wrapping_add(start), bytes));
+    let (bytes, mut ahead) = (count * size_of::<T>(), isa::PREFETCH_DISTANCE);
     if bytes > ahead {
-        ahead = isa::fold_ahead(sources.len());
-        fetch(isa::READ_AHEAD, ahead.min(bytes) - isa::READ_AHEAD);
+        ahead = isa::fold_prefetch_distance(sources.len());
+        prefetch(isa::PREFETCH_DISTANCE, ahead.min(bytes) - isa::PREFETCH_DISTANCE);
     }
     // SAFETY: every index is below `count`. A tile is read in full before it is written, so `to` may be a source.
     // When streaming, tiles start on a line of `to` and are whole lines long.
     unsafe {
         for at in (head..tail).step_by(N) {
             if (tail - at) * size_of::<T>() > ahead {
-                fetch(at * size_of::<T>() + ahead, size_of::<[T; N]>());
+                prefetch(at * size_of::<T>() + ahead, size_of::<[T; N]>());
             }
             let tile = fold_tile::<I, T, R, N>(first, rest, at, divisor);
             if streaming {
@@ -259,7 +266,7 @@ unsafe fn run<I: Isa, T: Stored, R: Rule<T::Wide>, const N: usize>(job: &Job<'_>
 }
 
 #[inline(always)]
-unsafe fn fold_tile<I: Isa, T: Stored, R: Rule<T::Wide>, const N: usize>(
+unsafe fn fold_tile<I: Isa, T: Stored, R: Operator<T::Wide>, const N: usize>(
     first: *const u8,
     rest: &[*const u8],
     at: usize,
@@ -268,7 +275,7 @@ unsafe fn fold_tile<I: Isa, T: Stored, R: Rule<T::Wide>, const N: usize>(
     // SAFETY: `run` keeps the tile inside every source.
     let mut total = unsafe { load::<I, T, R, N>(first, at) };
     for &source in rest {
-        // SAFETY: as above.
+        // SAFETY: `run` keeps the tile inside every source.
         let next = unsafe { load::<I, T, R, N>(source, at) };
         for lane in 0..N {
             total[lane] = R::combine(total[lane], next[lane]);
@@ -285,7 +292,7 @@ unsafe fn fold_tile<I: Isa, T: Stored, R: Rule<T::Wide>, const N: usize>(
 }
 
 #[inline(always)]
-unsafe fn load<I: Isa, T: Stored, R: Rule<T::Wide>, const N: usize>(source: *const u8, at: usize) -> [T::Wide; N] {
+unsafe fn load<I: Isa, T: Stored, R: Operator<T::Wide>, const N: usize>(source: *const u8, at: usize) -> [T::Wide; N] {
     // SAFETY: the caller keeps the tile inside the source, and `I` was detected.
     let values = unsafe { T::widen::<I, N>(source.cast::<T>().add(at).cast::<[T; N]>().read()) };
     match T::HEADROOM {

@@ -1,19 +1,19 @@
 //! Every instruction set that this machine has must give the same bits, whatever the length, offset and kind of store.
 
 use super::copy::by_own_loop;
-use super::isa::{Level, move_string};
+use super::isa::{IsaLevel, rep_movsb};
 use super::*;
 use crate::types::dtype::{DType, ReduceOp};
 
-fn levels() -> impl Iterator<Item = Level> {
+fn levels() -> impl Iterator<Item = IsaLevel> {
     #[cfg(target_arch = "x86_64")]
-    let all = [Level::Baseline, Level::Avx2, Level::Avx512];
+    let all = [IsaLevel::Baseline, IsaLevel::Avx2, IsaLevel::Avx512];
     #[cfg(not(target_arch = "x86_64"))]
-    let all = [Level::Baseline];
-    all.into_iter().filter(|&level| level <= Level::best())
+    let all = [IsaLevel::Baseline];
+    all.into_iter().filter(|&level| level <= IsaLevel::best())
 }
 
-/// Any bits at all, so floats include NaNs, infinities and subnormals.
+/// Pseudo-random words. Any bits can occur, so read as floats they include NaNs, infinities and subnormals.
 fn noise(seed: u64, words: usize) -> Vec<u64> {
     let step = |x: &u64| Some((x ^ x >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(1));
     std::iter::successors(Some(seed), step).skip(3).take(words).collect()
@@ -30,7 +30,7 @@ fn tiles_agree_with_single_elements() {
             unsafe { reduction.fold(output.as_mut_ptr().cast::<u8>().add(start), &sources, bytes, 3, stores) };
         };
         for (start, count) in [(0, 0), (0, 7), (1, 128), (5, 391)] {
-            let (mut expected, plain) = (vec![0; 400], Reduction::at_level(dtype, op, Level::Baseline));
+            let (mut expected, plain) = (vec![0; 400], Reduction::at_level(dtype, op, IsaLevel::Baseline));
             (start..start + count).for_each(|at| fold(plain, &mut expected, at, 1, Stores::Cached));
             for (level, stores) in levels().flat_map(|level| [(level, Stores::Cached), (level, Stores::Streaming)]) {
                 let mut got = vec![0; 400];
@@ -77,9 +77,9 @@ fn every_16_bit_float_rounds_as_the_half_crate_does() {
     }
 }
 
-unsafe fn by_string(to: *mut u8, from: *const u8, bytes: usize, _: Stores) {
+unsafe fn by_rep_movsb(to: *mut u8, from: *const u8, bytes: usize, _: Stores) {
     // SAFETY: the caller promises what `copy` asks, for two different buffers.
-    unsafe { move_string(to, from, bytes) }
+    unsafe { rep_movsb(to, from, bytes) }
 }
 
 #[test]
@@ -89,13 +89,13 @@ fn copies_are_exact_at_any_alignment() {
         Stores::Cached,
         Stores::Streaming,
         #[cfg(feature = "shm")]
-        Stores::Reclaiming,
+        Stores::PrefetchingTarget,
         #[cfg(feature = "shm")]
-        Stores::Fetching,
+        Stores::PrefetchingSource,
     ];
     for (len, stores) in [0, 1, 63, 64, 200, 2048, 5001].into_iter().flat_map(|len| ways.map(|stores| (len, stores))) {
-        // Which of the others `copy` takes depends on the processor.
-        let copies = [copy, by_own_loop, by_string];
+        // `copy` picks its routine by the processor, so the other two routines are also called directly.
+        let copies = [copy, by_own_loop, by_rep_movsb];
         for (to, from, copy) in (0..70).flat_map(|to| copies.map(|copy| (to, to * 7 % 64, copy))) {
             let (mut got, mut expected) = (vec![0; 5200], vec![0; 5200]);
             expected[to..to + len].copy_from_slice(&source[from..from + len]);

@@ -41,7 +41,8 @@ impl Isa for Avx {
     #[inline(always)]
     unsafe fn copy_lines(to: *mut u8, from: *const u8, bytes: usize) {
         for at in (0..bytes).step_by(LINE) {
-            // SAFETY: as above. Volatile only so that the compiler does not turn the loop back into `memcpy`.
+            // SAFETY: both ranges are valid, `to` is aligned, and the caller detected AVX2. The stores are volatile
+            // only so that the compiler does not turn the loop back into `memcpy`.
             unsafe {
                 let halves = [_mm256_loadu_si256(from.add(at).cast()), _mm256_loadu_si256(from.add(at + 32).cast())];
                 to.add(at).cast::<__m256i>().write_volatile(halves[0]);
@@ -51,7 +52,7 @@ impl Isa for Avx {
     }
 }
 
-/// Only the conversions gain by the wider registers.
+/// AVX-512. Of these operations, only the conversions gain by its wider registers.
 pub(in crate::platform::kernels) struct Avx512;
 
 impl Isa for Avx512 {

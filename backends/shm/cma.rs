@@ -1,4 +1,5 @@
-//! Reading a peer's own buffer through the kernel, which saves a copy. Nothing is ever written to one.
+//! Linux's cross-memory attach (CMA), the mechanism of single copy. A rank reads a peer's own buffer through the
+//! kernel, which saves the copy into shared memory. No rank ever writes to a peer's buffer.
 
 use std::io;
 
@@ -10,19 +11,21 @@ use crate::group::context::Context;
 use crate::platform::os::peer_memory;
 use crate::types::error::{ErrorKind, Result, error};
 
-/// Proof that every rank could read every other on its host when they connected.
+/// Access to the other ranks' memory. It exists only if, at connect, every rank could read every other on its host.
 #[derive(Clone)]
-pub(super) struct Lending {
+pub(super) struct Cma {
+    /// The process id of each rank.
     processes: Vec<u32>,
 }
 
-impl Lending {
-    /// Tries it between every pair. It is then used by all ranks or by none.
+impl Cma {
+    /// Tries a read between every pair of ranks on a host, so that single copy is used by all ranks or by none.
     pub fn agree(context: &Context, method: ShmMethod) -> Result<Option<Self>> {
         if !matches!(method, ShmMethod::Auto | ShmMethod::Read) {
             return Ok(None);
         }
-        // The value shows that a process id means the same process here, which across pid namespaces it need not.
+        // Reading back a random value shows that a process id means the same process here, which across pid namespaces
+        // it need not.
         let sample = Box::new(net::nonce()?.to_le_bytes());
         let peers = context.agree(Ok((std::process::id(), sample.as_ptr().expose_provenance() as u64, *sample)))?;
         let read_all = peers
@@ -53,16 +56,16 @@ impl Lending {
         }
     }
 
-    /// Copies from `address` in `peer`, and then makes sure that it was still in its call. Returns false if the kernel
-    /// no longer allows it.
-    pub fn fetch(&self, map: &Map, context: &Context, peer: usize, address: u64, into: &mut [u8]) -> Result<bool> {
+    /// Copies from `address` in `peer`, and then checks that the peer had not abandoned its call. Returns false if the
+    /// kernel no longer allows such reads.
+    pub fn read(&self, map: &Map, context: &Context, peer: usize, address: u64, into: &mut [u8]) -> Result<bool> {
         use io::ErrorKind::{OutOfMemory, PermissionDenied, Unsupported};
-        let read = peer_memory::read(self.processes[peer], address, into);
-        abandon::confirm(map, context, [peer].into_iter())?;
-        match read {
+        let outcome = peer_memory::read(self.processes[peer], address, into);
+        abandon::check_peers(map, context, [peer].into_iter())?;
+        match outcome {
             Ok(()) => Ok(true),
             Err(cause) if matches!(cause.kind(), PermissionDenied | Unsupported | OutOfMemory) => {
-                if map.denials().note() {
+                if map.refused_reads().record() {
                     tracing::info!(
                         "all ranks now copy through shared slots: cannot read rank {peer}'s memory: {cause}"
                     );
