@@ -1,13 +1,20 @@
-//! The loops that touch every byte. The best instruction set is picked at run time, so a default build is fast.
+//! The loops on the host that touch every byte: [`copy()`] and [`Reduction`]. [`Stores`] says how they write their
+//! result.
+//!
+//! The best instruction set is picked at run time, in `isa`, so a default build is fast. The choices that depend on the
+//! processor's family are in `processor`.
 
 mod copy;
 mod isa;
 mod number;
+mod processor;
 mod reduce;
 
 pub(crate) use self::copy::{Stores, copy};
 #[cfg(feature = "shm")]
-pub(crate) use self::isa::{lines_migrate, prefetch_for_write};
+pub(crate) use self::isa::prefetch_for_write;
+#[cfg(feature = "shm")]
+pub(crate) use self::processor::Preferences;
 pub(crate) use self::reduce::{Reduction, Sources, Terms};
 
 #[cfg(test)]
