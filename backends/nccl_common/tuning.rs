@@ -8,7 +8,7 @@ use super::plugin::{self, Plugin, Query};
 use super::state::CommState;
 use crate::backends::sys::nccl::{Code, DataType, RedOp};
 use crate::bootstrap::config::{Config, Tune};
-use crate::coll::tune::{Space, Tuner, Turn};
+use crate::coll::tune::{Space, TunedCall, Tuner};
 use crate::comm::call::Call;
 use crate::comm::communicator::Communicator;
 use crate::comm::group::Group;
@@ -24,7 +24,7 @@ const MAX_POLL_INTERVAL: u32 = 64;
 
 /// A call of the current trial, with the events that were recorded before and after it.
 struct TimedCall {
-    tuned: Turn,
+    tuned: TunedCall,
     events: [Event; 2],
 }
 

@@ -3,7 +3,7 @@
 use super::abandon;
 use super::large::LargeCall;
 use super::method::Method;
-use crate::comm::allocations::Table;
+use crate::comm::allocations::AllocationTable;
 use crate::comm::blocks::Span;
 use crate::comm::call::Call;
 use crate::comm::tuning::{Choice, Kind};
@@ -42,7 +42,7 @@ impl LargeCall<'_> {
     pub(super) fn find_peer_buffers(
         &mut self,
         call: &Call<'_, '_>,
-        table: &Table,
+        table: &AllocationTable,
         peers: &mut PeerBuffers,
     ) -> Result<Option<Kind>> {
         let (rank, ranks, input) = (self.rank, self.ranks, self.input);

@@ -23,7 +23,7 @@ impl ShmState {
         let (map, cma) = (Map::share(group)?, Cma::agree(&group.context, config.shm_method)?);
         let (methods, tuner) = (
             Methods::new(config, cma.is_some(), group.size()),
-            Tuner::new(config.tune, group.tuning_cache()).sensing_latency(),
+            Tuner::new(config.tune, group.tuning_cache()).with_latency_probe(),
         );
         Ok(Self { map, cma, methods, tuner })
     }
@@ -32,6 +32,6 @@ impl ShmState {
     #[cold]
     pub fn disable_single_copy(&mut self) {
         (self.cma, self.methods) = (None, self.methods.without_single_copy());
-        self.tuner.forget_spaces();
+        self.tuner.reset_searches();
     }
 }

@@ -14,7 +14,7 @@ use super::map::{CELL_BYTES, Cell, Fifo, Map};
 use super::method::{Method, SMALL_BELOW};
 use super::state::ShmState;
 use crate::bootstrap::config::MAX_RANKS;
-use crate::coll::tune::Turn;
+use crate::coll::tune::TunedCall;
 use crate::comm::tuning::{Case, Kind};
 use crate::group::context::Context;
 use crate::group::context::Waiter;
@@ -51,7 +51,7 @@ pub(crate) struct ShmWire {
     class: u8,
     /// The tuner's record of the current batch. It is `None` if the batch is too small to tune, or follows another
     /// rank's method.
-    turn: Option<Turn>,
+    turn: Option<TunedCall>,
     /// For each size class, the method that a lower rank used in the last batch. If two ranks that exchange messages
     /// use different methods, one has most of the copying to do. So the lower rank tunes, and the higher follows it.
     methods_to_follow: [Option<Method>; Case::CLASSES],

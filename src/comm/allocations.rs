@@ -46,9 +46,9 @@ impl SharedAllocation {
 
 /// The segments that a group has mapped, by index.
 #[derive(Default)]
-pub(crate) struct Table(Vec<Option<Arc<SharedAllocation>>>);
+pub(crate) struct AllocationTable(Vec<Option<Arc<SharedAllocation>>>);
 
-impl Table {
+impl AllocationTable {
     pub const MAX_LIVE: usize = 1024;
 
     /// The indices, ascending, of the segments whose part this rank has released.
@@ -83,23 +83,23 @@ impl Table {
     }
 }
 
-/// A group's [`Table`], which takes no lock until the group has had a shared buffer.
+/// A group's [`AllocationTable`], which takes no lock until the group has had a shared buffer.
 #[derive(Default)]
 pub(crate) struct Allocations {
     /// Whether the group has ever had a shared buffer. It is the same on all ranks.
     has_any: AtomicBool,
-    table: Mutex<Table>,
+    table: Mutex<AllocationTable>,
 }
 
 impl Allocations {
     /// `None` if the group has never had a shared buffer.
     #[inline]
-    pub fn table(&self) -> Option<MutexGuard<'_, Table>> {
+    pub fn table(&self) -> Option<MutexGuard<'_, AllocationTable>> {
         self.has_any.load(Ordering::Relaxed).then(|| lock(&self.table))
     }
 
     pub fn insert(&self, index: usize, allocation: Arc<SharedAllocation>) {
-        let Table(entries) = &mut *lock(&self.table);
+        let AllocationTable(entries) = &mut *lock(&self.table);
         entries.resize(entries.len().max(index + 1), None);
         entries[index] = Some(allocation);
         self.has_any.store(true, Ordering::Relaxed);

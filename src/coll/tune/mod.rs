@@ -9,4 +9,4 @@ mod space;
 mod tuner;
 
 pub(crate) use self::space::{Method, Space};
-pub(crate) use self::tuner::{Tuner, Turn};
+pub(crate) use self::tuner::{TunedCall, Tuner};

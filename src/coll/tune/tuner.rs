@@ -31,7 +31,7 @@ pub(crate) struct Tuner {
 
 /// The tuner's record of a call that is under way: the choice for it, and its start if it is timed.
 #[derive(Clone, Copy)]
-pub(crate) struct Turn {
+pub(crate) struct TunedCall {
     pub choice: Choice,
     case: Case,
     bytes: usize,
@@ -39,7 +39,7 @@ pub(crate) struct Turn {
     start: Option<Instant>,
 }
 
-impl Turn {
+impl TunedCall {
     pub fn is_timed(self) -> bool {
         self.start.is_some()
     }
@@ -65,13 +65,13 @@ impl Tuner {
     /// Makes the tuner also measure the latency between the ranks, which suits a backend whose rounds are cheap. When
     /// ranks move to other cores, the method in use may take as long as before while another becomes twice as fast. The
     /// latency shows such a move.
-    pub fn sensing_latency(self) -> Self {
+    pub fn with_latency_probe(self) -> Self {
         Self { probes_latency: true, ..self }
     }
 
     /// Drops all searches, for when a method can no longer be used. Each starts again, from its best choice if that is
     /// still allowed.
-    pub fn forget_spaces(&mut self) {
+    pub fn reset_searches(&mut self) {
         self.rows.fill(None);
     }
 
@@ -94,15 +94,15 @@ impl Tuner {
 
     /// Starts a call without waiting for the other ranks. `bytes` is the length of its longest block.
     #[inline]
-    pub fn begin(&mut self, case: Case, bytes: usize, space: impl FnOnce() -> Space) -> Turn {
+    pub fn begin(&mut self, case: Case, bytes: usize, space: impl FnOnce() -> Space) -> TunedCall {
         let (choice, timing) = self.search(case, space).next_call();
-        Turn { choice, case, bytes, timing, start: (timing != Timing::None).then(Instant::now) }
+        TunedCall { choice, case, bytes, timing, start: (timing != Timing::None).then(Instant::now) }
     }
 
     /// Ends a call. If it was the last of a trial, `agree` gets the trial's times, to make them the same on all ranks
     /// that choose together. `agree` returns the latency between the ranks, or 0.
     #[inline]
-    pub fn end(&mut self, tuned: Turn, agree: impl FnOnce(&mut [u64]) -> Result<u64>) -> Result<()> {
+    pub fn end(&mut self, tuned: TunedCall, agree: impl FnOnce(&mut [u64]) -> Result<u64>) -> Result<()> {
         let Some(search) = Self::slot(&mut self.rows, tuned.case) else { return Ok(()) };
         if let Some(times) = search.record(tuned.start.map_or(0, |start| tuned.scale(start.elapsed()))) {
             let latency = agree(times)?;
@@ -147,11 +147,11 @@ impl Tuner {
 
     /// Ends a call whose time is not known yet, and returns whether it was the last of a trial. If so, no call of that
     /// case may [`begin`](Self::begin) until [`conclude`](Self::conclude).
-    pub fn end_untimed(&mut self, tuned: Turn) -> bool {
+    pub fn end_untimed(&mut self, tuned: TunedCall) -> bool {
         Self::slot(&mut self.rows, tuned.case).as_mut().and_then(|search| search.record(0)).is_some()
     }
 
-    /// Ends a trial. `times` has the [scaled](Turn::scale) times of its timed calls, in order, and must be the same on
+    /// Ends a trial. `times` has the [scaled](TunedCall::scale) times of its timed calls, in order, and must be the same on
     /// all ranks.
     pub fn conclude(&mut self, case: Case, times: &[u64]) {
         let Some(search) = Self::slot(&mut self.rows, case) else { return };

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::{fmt, slice};
 
 #[cfg(feature = "shm")]
-use crate::comm::allocations::{SharedAllocation, Table};
+use crate::comm::allocations::{AllocationTable, SharedAllocation};
 use crate::comm::communicator::Communicator;
 use crate::comm::group::Group;
 #[cfg(feature = "shm")]
@@ -114,7 +114,7 @@ fn share(group: &Group, bytes: usize) -> Result<Arc<SharedAllocation>> {
     let all = group.context.agree_in_collective((bytes, released))?;
     let is_released = |index| all.iter().all(|(_, released)| released.binary_search(&index).is_ok());
     let index = allocations.table().map_or(Some(0), |mut table| table.reclaim(is_released));
-    let limit = Table::MAX_LIVE;
+    let limit = AllocationTable::MAX_LIVE;
     let index =
         index.ok_or_else(|| error!(InvalidArgument, "the communicator has {limit} shared buffers; drop some first"))?;
 
