@@ -39,7 +39,6 @@ use crate::comm::call::Call;
 use crate::comm::communicator::Communicator;
 use crate::comm::group::Group;
 use crate::platform::os::resources;
-#[cfg(feature = "cuda")]
 use crate::types::device_kind::DeviceKind;
 use crate::types::error::Result;
 
