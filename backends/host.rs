@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::bootstrap::config::Config;
 use crate::comm::call::Call;
 use crate::comm::channel::Channel;
-use crate::comm::communicator::Communicator;
+use crate::comm::communicator::{Communicator, run_with};
 use crate::comm::group::Group;
 #[cfg(device)]
 use crate::device::staging::{DeviceCall, Staging};
@@ -75,9 +75,6 @@ fn reclaim<'a, W>(mailbox: &'a mut Option<Mailbox<W>>, slot: &MailboxSlot<W>) ->
 }
 
 impl<B: HostBackend, W: Wire> HostCommunicator<B, W> {
-    /// Takes the call by reference, since copying one that has just been written stalls for as long as a small call
-    /// takes.
-    ///
     /// # Safety
     /// As for [`Communicator::execute`].
     #[inline]
@@ -156,6 +153,12 @@ impl<B: HostBackend, W: Wire> Communicator for NotInherited<HostCommunicator<B, 
     unsafe fn execute(&mut self, mut call: Call<'_, '_>) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.dispatch(&mut call) }
+    }
+
+    #[inline(always)]
+    fn run(&mut self, mut call: Call<'_, '_>) -> Result<()> {
+        // SAFETY: `run_with` passes on only a call that it has validated, on a communicator that is not poisoned.
+        run_with(self, &mut call, |this, call| unsafe { this.dispatch(call) })
     }
 
     fn abandon(&mut self, _: &Error) {

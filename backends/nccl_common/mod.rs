@@ -34,7 +34,7 @@ use crate::bootstrap::config::{Config, DeviceSetting};
 use crate::comm::backend::{self, Backend};
 use crate::comm::call::Call;
 use crate::comm::channel::Channel;
-use crate::comm::communicator::{Communicator, admit, guarded};
+use crate::comm::communicator::{Communicator, admit, guarded, run_with};
 use crate::comm::device_calls::DeviceCalls;
 use crate::comm::group::Group;
 use crate::device::runtime::Runtime;
@@ -182,6 +182,24 @@ impl NcclCommunicator {
             .map_or(Ok(()), |(agreement, tuning)| tuning.reach_agreement(agreement, &mut *self.host, state))
     }
 
+    /// # Safety
+    /// As for [`Communicator::execute`].
+    unsafe fn dispatch(&mut self, call: &mut Call<'_, '_>) -> Result<()> {
+        // SAFETY: the call is validated. The host backend shares our group, and so our sequence numbers and failure
+        // state.
+        let outcome = unsafe {
+            match call.operation {
+                Operation::Synchronize => self.wait_for_device(),
+                _ if call.place().is_host() => return self.host.execute(call.reborrow()),
+                operation if Route::of(operation) == Route::Host => {
+                    staged::run(&self.watchdog.state, &self.staging_view, &mut *self.host, call)
+                }
+                _ => self.accept(call, 0).and_then(|()| self.launch(std::slice::from_ref(call))),
+            }
+        };
+        self.reported(outcome)
+    }
+
     /// Carries out `synchronize`: waits until all device calls and graph replays have finished and been verified.
     fn wait_for_device(&self) -> Result<()> {
         let (state, group) = (&self.watchdog.state, self.host.group());
@@ -209,20 +227,15 @@ impl Communicator for NcclCommunicator {
         self.host.group()
     }
 
-    unsafe fn execute(&mut self, call: Call<'_, '_>) -> Result<()> {
-        // SAFETY: the call is validated. The host backend shares our group, and so our sequence numbers and failure
-        // state.
-        let outcome = unsafe {
-            match call.operation {
-                Operation::Synchronize => self.wait_for_device(),
-                _ if call.place().is_host() => return self.host.execute(call),
-                operation if Route::of(operation) == Route::Host => {
-                    staged::run(&self.watchdog.state, &self.staging_view, &mut *self.host, &call)
-                }
-                _ => self.accept(&call, 0).and_then(|()| self.launch(std::slice::from_ref(&call))),
-            }
-        };
-        self.reported(outcome)
+    unsafe fn execute(&mut self, mut call: Call<'_, '_>) -> Result<()> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.dispatch(&mut call) }
+    }
+
+    #[inline(always)]
+    fn run(&mut self, mut call: Call<'_, '_>) -> Result<()> {
+        // SAFETY: `run_with` passes on only a call that it has validated, on a communicator that is not poisoned.
+        run_with(self, &mut call, |this, call| unsafe { this.dispatch(call) })
     }
 
     fn run_together(&mut self, mut calls: Vec<Call<'_, '_>>) -> Result<()> {

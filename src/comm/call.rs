@@ -264,6 +264,12 @@ impl<'a> Call<'a, '_> {
         self.transfers.first().map_or(self.input.place, |transfer| transfer.region.place)
     }
 
+    /// The same call, for a function that takes one by value.
+    #[inline]
+    pub(crate) fn reborrow(&mut self) -> Call<'a, '_> {
+        Call { transfers: self.transfers, ..*self }
+    }
+
     /// Returns the same collective with other buffers and layouts, for staging.
     pub(crate) fn with_buffers<'n>(
         &self,

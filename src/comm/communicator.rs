@@ -46,10 +46,8 @@ pub trait Communicator: Send {
     /// failure, of the kind `Backend`.
     #[inline(always)]
     fn run(&mut self, mut call: Call<'_, '_>) -> Result<()> {
-        admit(self.group(), &mut call)?;
-        // SAFETY: the call was validated just now, and the communicator is not poisoned.
-        let result = guarded(self, |this| unsafe { this.execute(call) });
-        self.group().context.end(result)
+        // SAFETY: `run_with` passes on only a call that it has validated, on a communicator that is not poisoned.
+        run_with(self, &mut call, |this, call| unsafe { this.execute(call.reborrow()) })
     }
 
     /// Makes calls in their order, and stops at the first that fails. None may use another's result.
@@ -350,6 +348,19 @@ impl std::fmt::Debug for dyn Communicator + '_ {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Communicator({:?})", self.group())
     }
+}
+
+/// The body of [`Communicator::run`]. The built-in backends give it an `execute` that takes the call by reference,
+/// because copying a call that has just been written adds a tenth to the time of a small one.
+#[inline(always)]
+pub(crate) fn run_with<C: Communicator + ?Sized>(
+    comm: &mut C,
+    call: &mut Call<'_, '_>,
+    execute: impl FnOnce(&mut C, &mut Call<'_, '_>) -> Result<()>,
+) -> Result<()> {
+    admit(comm.group(), call)?;
+    let result = guarded(comm, |comm| execute(comm, call));
+    comm.group().context.end(result)
 }
 
 /// Runs a backend's code, and turns its panic into an error. Unwinding through a call would leave the other ranks
