@@ -129,7 +129,7 @@ impl LargeCall<'_> {
             let from = layout.receive((&mut self.rounds, self.pair_buffers), peer, self.rank, offset)?;
             let Span { ptr, len } = self.output.get(peer).window(offset, layout.width);
             // SAFETY: the chunk stays until we finish the round, and the window is inside the output.
-            unsafe { kernels::copy(ptr, from, len, self.result_stores.reading_peer(len)) };
+            unsafe { kernels::copy(ptr, from, len, self.result_stores) };
         }
         Ok(())
     }

@@ -11,9 +11,6 @@ pub(crate) enum Stores {
     /// Ordinary stores, with prefetches of the target, which another core still has in its cache.
     #[cfg(feature = "shm")]
     PrefetchingTarget,
-    /// Ordinary stores, with prefetches of the source, which another core has just written.
-    #[cfg(feature = "shm")]
-    PrefetchingSource,
     /// Non-temporal stores, which bypass the cache. They are faster when the result is too large to stay there, or when
     /// its reader shares no cache with us.
     Streaming,
@@ -22,9 +19,6 @@ pub(crate) enum Stores {
 impl Stores {
     /// A result this large would push itself out of a core's share of the cache before anyone reads it.
     const BEYOND_CACHE: usize = 16 << 20;
-    /// The C library makes a shorter copy faster than a loop that prefetches its source.
-    #[cfg(feature = "shm")]
-    const PREFETCH_SOURCE_FROM: usize = 16 << 10;
 
     #[inline]
     pub fn new(is_streaming: bool) -> Self {
@@ -36,20 +30,6 @@ impl Stores {
     #[inline]
     pub fn for_peer() -> Self {
         if Preferences::current().prefetches_what_peer_read { Self::PrefetchingTarget } else { Self::Cached }
-    }
-
-    /// Adapts these stores to a copy of `bytes` bytes that a peer has just written.
-    #[cfg(feature = "shm")]
-    #[inline]
-    pub fn reading_peer(self, bytes: usize) -> Self {
-        if self == Self::Cached
-            && bytes >= Self::PREFETCH_SOURCE_FROM
-            && Preferences::current().prefetches_what_peer_wrote
-        {
-            Self::PrefetchingSource
-        } else {
-            self
-        }
     }
 
     /// Whether a result that both this rank and its peers need is best folded into this rank's output, and then copied
@@ -137,15 +117,6 @@ unsafe fn by_lines<I: Isa>(to: *mut u8, from: *const u8, bytes: usize, stores: S
                             to.add(at + isa::PREFETCH_DISTANCE),
                             to.add(at + isa::PREFETCH_DISTANCE + 1),
                         );
-                    }
-                    I::copy_lines(to.add(at), from.add(at), LINE);
-                }
-            }
-            #[cfg(feature = "shm")]
-            Stores::PrefetchingSource => {
-                for at in (head..tail).step_by(LINE) {
-                    if at + isa::PEER_PREFETCH_DISTANCE < tail {
-                        isa::prefetch_to_l2(from.add(at + isa::PEER_PREFETCH_DISTANCE));
                     }
                     I::copy_lines(to.add(at), from.add(at), LINE);
                 }

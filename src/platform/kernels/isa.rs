@@ -199,22 +199,6 @@ pub(super) fn prefetch(from: *const u8, bytes: usize) {
     }
 }
 
-/// How far ahead of its reads a copy prefetches a source that is in another core's cache.
-#[cfg(feature = "shm")]
-pub(super) const PEER_PREFETCH_DISTANCE: usize = 2048;
-
-/// Prefetches a line into the second-level cache, which can have more lines under way than the first.
-#[cfg(feature = "shm")]
-#[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-pub(super) fn prefetch_to_l2(line: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a hint, which cannot fault and changes no state.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(line.cast())
-    };
-}
-
 /// Hints that the lines from `start` up to `end` are about to be written.
 #[cfg(feature = "shm")]
 #[inline(always)]

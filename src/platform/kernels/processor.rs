@@ -1,6 +1,8 @@
 //! The choices that depend on the processor's family, in one table. They change only speed, never a result.
 //!
-//! Other code reads a field of [`Preferences`], and never asks which processor this is.
+//! Other code reads a field of [`Preferences`], and never asks which processor this is. A choice belongs here only if
+//! its gain comes back in every run. To see that, switch it between batches of calls inside one job with `tune=off`:
+//! two jobs differ by more than most gains. "Far" means that the ranks' cores share no cache.
 
 use std::sync::atomic::{AtomicU8, Ordering};
 
@@ -69,8 +71,6 @@ pub(crate) struct Preferences {
     pub(super) prefetches_far_in_folds: bool,
     /// Whether a copy prefetches its target, if a peer has lately read that memory.
     pub(super) prefetches_what_peer_read: bool,
-    /// Whether a copy prefetches its source, if a peer has just written that memory.
-    pub(super) prefetches_what_peer_wrote: bool,
     /// Whether a result that peers need too is folded into this rank's output and then copied to shared memory.
     /// Otherwise it is folded into shared memory and then copied to the output.
     pub(super) folds_locally_first: bool,
@@ -87,7 +87,6 @@ impl Preferences {
             prefetches_in_streaming_copies: false,
             prefetches_far_in_folds: false,
             prefetches_what_peer_read: false,
-            prefetches_what_peer_wrote: false,
             folds_locally_first: false,
             favours_pair_buffers: false,
         };
@@ -98,8 +97,6 @@ impl Preferences {
                 long_copy: CopyRoutine::Library,
                 // A broadcast of 256 KiB gains 11% on Ice Lake.
                 prefetches_what_peer_read: true,
-                // This gains up to 13% on Emerald Rapids.
-                prefetches_what_peer_wrote: true,
                 // Pair buffers gain 10 to 17% on Ice Lake, from 16 KiB.
                 favours_pair_buffers: true,
                 ..PLAIN
@@ -111,14 +108,13 @@ impl Preferences {
                 ..PLAIN
             },
             Family::Zen5 => Self {
-                // The instruction is up to twice as fast as our loop where another core has read the target, so the
-                // choice is not left to the C library.
+                // A loop of vector stores takes 1.6 to 3 times as long when far, and a C library may choose one.
                 long_copy: CopyRoutine::RepMovsb,
-                // This gains up to 20% between ranks that share no cache.
+                // Without this, a broadcast of 32 MiB takes 7 to 43% longer. Up to 4 MiB it makes no difference.
                 prefetches_in_streaming_copies: true,
-                // This gains up to 35% between ranks that share no cache.
+                // Without this, a reduction of 256 KiB takes 7 to 30% longer when far, and at most 6% less when near.
                 prefetches_far_in_folds: true,
-                // Copying to memory that a peer reads is faster than folding into it, by 5 to 15% of a call.
+                // Without this, a split all_reduce takes 22 to 62% longer when far.
                 folds_locally_first: true,
                 ..PLAIN
             },

@@ -90,8 +90,6 @@ fn copies_are_exact_at_any_alignment() {
         Stores::Streaming,
         #[cfg(feature = "shm")]
         Stores::PrefetchingTarget,
-        #[cfg(feature = "shm")]
-        Stores::PrefetchingSource,
     ];
     for (len, stores) in [0, 1, 63, 64, 200, 2048, 5001].into_iter().flat_map(|len| ways.map(|stores| (len, stores))) {
         // `copy` picks its routine by the processor, so the other two routines are also called directly.
