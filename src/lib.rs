@@ -24,7 +24,7 @@
 #![deny(missing_docs)]
 // Backends share helpers, so only a build with all of them can tell what is unused.
 #![cfg_attr(not(all(all_backends, ucx)), allow(dead_code, unused_imports))]
-// The library is a guest in someone's process.
+// The process belongs to the program, so the library may not end it or write to its output.
 #![deny(clippy::panic, clippy::unwrap_used, clippy::expect_used, clippy::exit)]
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 

@@ -210,7 +210,7 @@ fn recv_any_notices_the_end_of_the_last_sender(#[case] setup: &str) {
     });
 }
 
-/// Rank 2 stalls while it copies its message into rank 0's inbox, on a page fault whose handler sleeps. Rank 1's
+/// Rank 2 stalls while it copies its message into rank 0's FIFO, on a page fault whose handler sleeps. Rank 1's
 /// message is then behind an unfinished one.
 #[cfg(target_os = "linux")]
 #[test]
