@@ -44,10 +44,12 @@ def crate(folder: str) -> Iterator[str]:
         for anchor, header in headers(markup):
             if anchor.startswith("impl-"):
                 is_in_trait_impl = "-for-" in anchor
-                if is_in_trait_impl and not re.search(r"!|Freeze|UnsafeUnpin|UnwindSafe|Structural", header):
+                # The traits that start with `Variant` are strum's, which is no part of the promise.
+                if is_in_trait_impl and not re.search(r"!|Freeze|UnsafeUnpin|UnwindSafe|Structural|impl Variant", header):
                     yield header
             elif not is_in_trait_impl or anchor.startswith("associatedtype"):
-                yield f"{name}: {header}"
+                # Rustdoc shows how a constant is worked out if that is short, which is no part of its declaration.
+                yield f"{name}: {header.split(' = ')[0] if anchor.startswith('associatedconstant') else header}"
         if kind == "trait" and "Sealed" not in declaration:
             # All required methods are one entry, since adding one would break the trait's implementers.
             yield f"{name} requires {', '.join(sorted(re.findall(r'<section id=.tymethod.([a-z_]+)', markup)))}"
