@@ -23,14 +23,15 @@ pub(crate) trait HostBackend: Send + 'static {
     /// Runs a collective on host memory. One call of the program may become several of these, all under its signature.
     unsafe fn collective(&mut self, group: &Group, call: &Call<'_, '_>) -> Result<()>;
 
-    /// Runs a collective on device memory, without staging. `None` if the backend cannot, and then no rank's may.
+    /// Runs a collective on device memory, without staging. Returns `None` if the backend cannot, which must then be
+    /// so on all ranks.
     #[cfg(device)]
     unsafe fn device_collective(&mut self, _on: &DeviceCall<'_>, _call: &Call<'_, '_>) -> Option<Result<()>> {
         None
     }
 
     /// Ends all use of the call's buffers. Called after an error, before the program gets them back.
-    fn abandon(&mut self, _context: &Group) {}
+    fn abandon(&mut self, _group: &Group) {}
 }
 
 struct HostCommunicator<B, W> {

@@ -136,7 +136,7 @@ fn a_misspelt_setting_is_refused_with_the_valid_ones() {
 }
 
 #[rstest]
-#[case::below_a_table("[spool]\ntimeout = 3", "spool.timeout: unknown setting")]
+#[case::below_a_table("[spool]\ntimeout = 3", "spool.timeout: unknown setting; put timeout above the first table")]
 #[case::under_a_heading("[settings]\nbackend = 'spool'", "put backend above the first table")]
 #[case::twice("'spool.sync' = true\n[Spool]\nsync = true", "spool.sync is set twice")]
 #[case::list("[spool]\nfolder = ['a']", "spool.folder has type array")]

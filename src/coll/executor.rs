@@ -106,7 +106,8 @@ impl Executor {
         let space = |runner: &Runner| selector.space(case, runner.schedule(context, call), segments);
         // There is only one waiter, so that the tuner's exchanges share the call's deadline.
         let mut resources = CallResources { transport, compute, waiter: context.waiter() };
-        // The ranks' times could not be exchanged through a device's memory, and one rank has nothing to choose.
+        // Device calls are not tuned, since the tuner exchanges its timings in host memory. One rank has nothing to
+        // choose.
         if !call.place().is_host() || context.size() == 1 {
             let choice = tuner.usual(case, || space(runner));
             // SAFETY: the caller promises a validated collective, and the usual choice is the same on all ranks.

@@ -87,7 +87,8 @@ impl Selector {
                 && (self.tune == Tune::Restless || cost(other) <= *limit)
         });
         let methods = [first].into_iter().chain(others).map(describe).collect();
-        // A result that is about to be sent on has to stay in the cache.
+        // An all_reduce on more than two ranks sends its result on, so that has to stay in the cache. A size of 0 rules
+        // out streaming stores.
         let result = if case.operation == Operation::AllReduce && schedule.ranks > 2 { 0 } else { bytes };
         Space::new(case, methods, SHORTEST_SEGMENT..=longest.ilog2() as u8, segment.ilog2() as u8, result)
     }

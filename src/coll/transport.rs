@@ -12,7 +12,8 @@ use crate::types::signature::Signature;
 /// signature, and the number of elements in the whole block that the piece is a segment of.
 ///
 /// It is padded to a cache line. The kernel copies with `rep movsb`, which on AMD's Zen 3 is ten times slower when the
-/// target is 1 to 31 bytes past the source within a page, as it would be for every large `malloc` after 32 bytes.
+/// target is 1 to 31 bytes past the source within a page. A header of 32 bytes would cause that for every large buffer
+/// from `malloc`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Header(pub [u64; 8]);
 

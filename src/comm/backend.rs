@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::bootstrap::config::Config;
 use crate::comm::communicator::Communicator;
 use crate::comm::group::Group;
+use crate::types::error::panic::{self, backend_panicked};
 use crate::types::error::{Error, ErrorKind, Result, error};
 
 /// A way to move data between ranks. Write one in your own crate and [`register`](crate::register) it.
@@ -45,7 +46,10 @@ pub(crate) fn connect_first(
     let mut outcome = Err(error!(Unavailable, "there is no backend"));
     let mut passed_over = Some(passed_over);
     for backend in candidates {
-        outcome = backend.connect(group(backend.name()), config).map_err(|error| {
+        let group = group(backend.name());
+        let rank = group.rank();
+        let connected = panic::catch(|| backend.connect(group, config));
+        outcome = connected.map_err(|message| backend_panicked(backend.name(), rank, &message))?.map_err(|error| {
             let may_be_a_setting = error.is_refusal() || error.kind() == ErrorKind::Unavailable;
             if may_be_a_setting { config.name_file_for_backend(backend.name(), error) } else { error }
         });

@@ -202,9 +202,32 @@ impl Communicator for Panicking {
 fn a_panic_in_a_backend_fails_the_call_on_every_rank(#[case] setup: &str) {
     let [first, mut second] = crate::support::connect_all(setup, 2).try_into().unwrap();
     let mut first = Panicking(first, false);
-    assert_error(&first.barrier().unwrap_err(), ErrorKind::Backend, &["barrier #1", "panicked: on purpose"]);
+    assert_error(
+        &first.barrier().unwrap_err(),
+        ErrorKind::Backend,
+        &["barrier #1", "has panicked on rank 0: on purpose"],
+    );
     assert!(first.1);
     assert_error(&first.barrier().unwrap_err(), ErrorKind::Backend, &["the communicator has failed"]);
     let error = second.barrier().unwrap_err();
     assert!(error.peer() == Some(0) && error.to_string().contains("on purpose"), "{error:?}");
+}
+
+#[test]
+fn a_panic_in_a_backends_connect_names_its_rank() {
+    struct PanicsOnRank1;
+    impl anyccl::Backend for PanicsOnRank1 {
+        fn name(&self) -> &str {
+            "panics"
+        }
+
+        fn connect(&self, group: anyccl::Group, config: &Config) -> Result<Box<dyn Communicator>> {
+            assert!(group.rank() != 1, "on purpose");
+            outside::Outside.connect(group, config)
+        }
+    }
+    anyccl::register(PanicsOnRank1).unwrap();
+    let error = anyccl::connect_local(&builder("panics").build().unwrap(), 2).unwrap_err();
+    assert_error(&error, ErrorKind::Backend, &["the backend panics has panicked on rank 1: on purpose"]);
+    assert_eq!(error.peer(), Some(1));
 }

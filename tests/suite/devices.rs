@@ -31,6 +31,7 @@ fn device_backends(#[case] setup: &str) {}
 
 mod groups;
 mod mismatches;
+mod scans;
 
 fn is_nccl_or_rccl(comm: &dyn Communicator) -> bool {
     comm.group().backend().ends_with("ccl")
@@ -303,41 +304,6 @@ fn nccl_refuses_what_it_cannot_do() {
         assert_eq!(values.to_vec().unwrap(), [2, 2]);
     });
     gpu::job("nccl", 2).join_all();
-}
-
-#[rstest]
-#[case::nccl("nccl")]
-#[case::rccl("rccl")]
-#[ignore = "needs GPUs or the stand-ins"]
-fn a_staged_scan_keeps_its_place_among_the_vendors_calls(#[case] setup: &str) {
-    in_each_rank(|| {
-        let (mut comm, gpu) = gpu::connect(setup);
-        let [mut bytes, mut other] = [0; 2].map(|_| gpu.buffer(&[1u8; 1000]));
-        gpu.fill_late(&mut bytes, 3);
-        comm.all_reduce(bytes.buf_mut(..).unwrap().into(), Sum).unwrap();
-        let calls =
-            [bytes.buf_mut(..).unwrap(), other.buf_mut(..).unwrap()].map(|buffer| Call::scan(buffer.into(), Sum));
-        comm.run_together(calls.into()).unwrap();
-        comm.all_reduce(bytes.buf_mut(..).unwrap().into(), Sum).unwrap();
-        let mut floats = gpu.buffer(&[1f32]);
-        let refused = comm.run(Call::scan(floats.buf_mut(..).unwrap().into(), Sum).premultiplied(Buf::new(&[2f32])));
-        assert_error(&refused.unwrap_err(), ErrorKind::Unsupported, &["has no scan"]);
-        comm.synchronize().unwrap();
-        assert_eq!(
-            (bytes.to_vec().unwrap(), other.to_vec().unwrap()),
-            (vec![18; 1000], vec![1 + comm.rank() as u8; 1000])
-        );
-        let _ = gpu.capture(|| {
-            let refused = comm.scan(floats.buf_mut(..).unwrap().into(), Sum);
-            assert_error(&refused.unwrap_err(), ErrorKind::Unsupported, &["graph"]);
-        });
-
-        let io = floats.buf_mut(..).unwrap().into();
-        let call = if comm.rank() == 0 { Call::all_reduce(io, Sum) } else { Call::scan(io, Sum) };
-        let error = comm.run(call).and_then(|()| comm.synchronize()).unwrap_err();
-        assert_error(&error, ErrorKind::Mismatch, &["all_reduce", "scan"]);
-    });
-    gpu::job(setup, 2).join_all();
 }
 
 /// Sums until a call fails, and says "ready" after the second sum. Only the buffer waits for the stream, as in a

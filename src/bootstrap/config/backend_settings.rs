@@ -100,6 +100,9 @@ impl BackendSettings {
         for (key, RawValue { origin, .. }) in self.keyed.iter().filter(|(key, _)| !declared.contains(key)) {
             let names = || join(backends.iter().map(|(name, _)| name));
             let reason = match backends.iter().find(|(name, _)| normalize(name) == key.backend) {
+                Some(_) if origin.file().is_some() && Key::named(&key.name).is_ok() => {
+                    format!("put {} above the first table", key.name)
+                }
                 Some((name, keys)) if keys.is_empty() => format!("the backend {name} has no settings of its own"),
                 Some((_, keys)) => format!("expected one of {}", join(keys)),
                 None if origin.file().is_none() => format!("expected one of the backends {} before the dot", names()),

@@ -17,9 +17,10 @@ pub(super) fn read(path: &Path) -> Result<Vec<(String, String)>> {
     let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
     read.map_err(|cause| error!(InvalidArgument, "cannot be read: {cause}"))?;
     require!(bytes.len() as u64 <= MAX_BYTES, "is larger than the limit of 1 MiB");
-    // This follows a byte order mark: Windows editors add one, and PowerShell's `>` writes UTF-16.
+    // `decode` drops a byte order mark, and switches to UTF-16 if that says so, as in files from PowerShell's `>`.
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     require!(!is_malformed, "is not valid Unicode text; save it as UTF-8");
+    require!(!text.contains('\0'), "has zero bytes, as UTF-16 and UTF-32 do; save it as UTF-8");
     let table: Table = text.parse().map_err(|cause| syntax_error(&text, &cause))?;
 
     let mut settings = Vec::new();
@@ -53,8 +54,10 @@ fn syntax_error(text: &str, cause: &toml::de::Error) -> Error {
     let index = text.bytes().take(cause.span().map_or(0, |span| span.start)).filter(|&byte| byte == b'\n').count();
     let error = error!(InvalidArgument, "is not valid TOML: line {}: {}", index + 1, cause.message());
     // A line that is pasted from a web page may look right and still have a no-break space in it.
-    match text.lines().nth(index).unwrap_or_default().chars().find(|c| c.is_whitespace() && !c.is_ascii()) {
+    let line = text.lines().nth(index).unwrap_or_default();
+    match line.chars().find(|c| c.is_whitespace() && !c.is_ascii()) {
         Some(space) => error.noting(format_args!("replace U+{:04X} in that line with a plain space", u32::from(space))),
+        None if line.contains('\\') => error.noting("put a Windows path in single quotes"),
         None => error,
     }
 }

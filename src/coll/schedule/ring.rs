@@ -1,4 +1,4 @@
-//! Rings: each rank sends the least that is possible, to one neighbour, in as many rounds as there are ranks.
+//! Rings: each rank sends only to the next, and one pass takes `ranks - 1` rounds.
 
 use super::Block::{self, Input, Output, Scratch};
 use super::{Schedule, Step};

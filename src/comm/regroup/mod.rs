@@ -14,12 +14,11 @@ use crate::comm::group::Group;
 use crate::comm::tuning;
 use crate::group::control::{Member, Members, Membership, Reservation};
 use crate::platform::os::resources;
-use crate::types::error::panic::catch_panic;
 use crate::types::error::{Result, error};
 
 /// Connects a backend for a group, whose ranks all call this together. A failure reaches all of them.
 pub(crate) fn connect(group: &Group) -> Result<Box<dyn Communicator>> {
-    let connected = resources::require_address_space().and_then(|()| catch_panic(|| group.connector()(group))?);
+    let connected = resources::require_address_space().and_then(|()| group.connector()(group));
     let connected = connected.and_then(|comm| tuning::open(group.tuning_cache(), &comm.group().context).map(|()| comm));
     let communicator = connected.inspect_err(|error| group.context.announce(error))?;
     tracing::debug!("connected as {:?}", communicator.group());

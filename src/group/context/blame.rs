@@ -69,7 +69,8 @@ impl Context {
         if let Some(peer) = only_peer {
             return self.follow_waits(peer, ", or a device is stuck", CallProgress::Unknown);
         }
-        // A rank that is less far behind, or is itself waiting, may only be held up by the others.
+        // Start from the rank that is furthest behind, and prefer one that is not waiting. The others may only be held
+        // up by it.
         let progress = |status: &Status| status.last_collective.map(Signature::sequence);
         let absent = statuses.iter().filter(|(_, status)| progress(status) < self.sequence());
         match absent.min_by_key(|(_, status)| (progress(status), !matches!(status.wait_state, WaitState::NotWaiting))) {
@@ -146,7 +147,8 @@ impl Context {
         let blame_node = |node: usize, finding: String| {
             self.blame_node(node, error!(Timeout, "{what}: {} {finding}", self.name_of(node)))
         };
-        // A rank with a posted transfer need not be held up by it. It stays at fault unless that leads to a failure.
+        // A rank that waits only for a posted transfer may be free to go on, so it is blamed unless following that wait
+        // finds a failure.
         let mut first_with_posted = None;
         // Ranks that wait for each other are in no deadlock while data moves, or if all have made the same collective.
         let (mut is_flowing, mut is_same_call) = (control.is_flowing(self.track), caveat.is_empty());

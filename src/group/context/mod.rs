@@ -305,7 +305,7 @@ impl Context {
     }
 }
 
-/// Fails in a child that was forked after `birth`.
+/// Fails in a process that was forked from `owner_process`.
 #[inline]
 pub(crate) fn check_process(owner_process: OwnerProcess) -> Result<()> {
     require!(

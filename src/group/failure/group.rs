@@ -21,7 +21,7 @@ use crate::types::signature::Signature;
 pub(crate) enum Awaited {
     Any,
     Rank(usize),
-    /// This rank, over a data link. The link will itself tell when the rank has no more to send, which may be well
+    /// The given rank, over a data link. The link will itself tell when the rank has no more to send, which may be well
     /// after it has left.
     Link(usize),
     /// Any rank, while some data link of the kind in [`Link`](Self::Link) is open.
@@ -184,8 +184,8 @@ impl GroupState {
     /// or else the next.
     pub(super) fn fail(&mut self, error: Error, first_missed: u64, peers: &Peers) {
         let is_alike = |other: &Error| (other.kind(), other.job_peer()) == (error.kind(), error.job_peer());
-        // A death is always `fatal`, so an error of either of these kinds goes back to a rank that stopped in good
-        // order.
+        // A death would already have failed the whole group. So an error that repeats an inactive rank's, or names a
+        // rank that has left, comes from an orderly stop.
         let stems_from_leaving = self.inactive.values().any(|(theirs, _)| is_alike(theirs))
             || (error.kind() == ErrorKind::PeerLost && error.peer().is_some_and(|peer| self.has_left(peer)));
         if stems_from_leaving {

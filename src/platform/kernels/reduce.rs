@@ -74,7 +74,7 @@ impl Reduction {
         Self::at_level(dtype, op, IsaLevel::best())
     }
 
-    /// `level` must be at most [`Level::best`].
+    /// `level` must be at most [`IsaLevel::best`].
     pub(super) fn at_level(dtype: DType, op: ReduceOp, level: IsaLevel) -> Self {
         // The numbers of elements in a tile are chosen so that the partial results fill four AVX2 registers.
         macro_rules! by_type {

@@ -15,11 +15,22 @@ use super::{Error, Result, error};
 /// ```
 #[inline(always)]
 pub fn catch_panic<T>(body: impl FnOnce() -> T) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(body)).map_err(describe)
+    catch(body).map_err(|message| error!(Backend, "anyccl has panicked: {message}"))
+}
+
+/// Runs `body`. If that panics, the error is the panic's message.
+#[inline(always)]
+pub(crate) fn catch<T>(body: impl FnOnce() -> T) -> std::result::Result<T, String> {
+    catch_unwind(AssertUnwindSafe(body)).map_err(message_of)
 }
 
 #[cold]
-fn describe(payload: Box<dyn Any + Send>) -> Error {
+pub(crate) fn backend_panicked(backend: &str, rank: usize, message: &str) -> Error {
+    error!(Backend by rank, "the backend {backend} has panicked on rank {rank}: {message}")
+}
+
+#[cold]
+fn message_of(payload: Box<dyn Any + Send>) -> String {
     let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
-    error!(Backend, "anyccl has panicked: {}", text.unwrap_or("no message"))
+    text.unwrap_or("no message").into()
 }

@@ -133,6 +133,8 @@ fn a_bad_value_names_key_value_and_choices(#[case] name: &str, #[case] value: &s
 #[case("\nbackend =\u{a0}'tcp'".as_bytes(), &["line 2", "U+00A0", "plain space"])]
 #[case(b"host_id = '\xe9'", &["UTF-8"])]
 #[case(b"\xff\xfe#\0\n", &["UTF-8"])]
+#[case(b"a\0=\x001\0", &["UTF-16", "save it as UTF-8"])]
+#[case(br#"trace_dir = "C:\Users\x""#, &["line 1", "single quotes"])]
 #[case(&[b' '; (1 << 20) + 1], &["1 MiB"])]
 fn a_bad_file_says_what_is_wrong(#[case] bytes: &[u8], #[case] words: &[&str]) {
     assert_refused(with_file(bytes, Config::builder(), &[]), words);
