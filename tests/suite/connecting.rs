@@ -106,6 +106,13 @@ fn a_held_port_is_a_prompt_error(#[values("silent", "talks", "hangs up")] holder
     assert!(start.elapsed() < Duration::from_secs(15));
 }
 
+#[test]
+fn rank_0_of_a_large_job_may_be_slow_to_answer() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let client = member("auto", 1, 256, silent.local_addr().unwrap().port()).timeout(Duration::from_secs(7));
+    assert_error(&join(client).unwrap_err(), ErrorKind::Timeout, &["rank 0 did not appear"]);
+}
+
 pub fn wait_until(mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {

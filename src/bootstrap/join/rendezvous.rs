@@ -54,7 +54,8 @@ impl<'a> Rendezvous<'a> {
                 Arc::new(TcpServer::start(listeners)?)
             }
             (_, StoreKind::Master) => {
-                let store = TcpClient::new(master(config)?, &config.other_hosts, auth.clone(), deadline);
+                let store =
+                    TcpClient::new(master(config)?, &config.other_hosts, auth.clone(), deadline, config.world_size);
                 store_client.insert(Arc::new(store)).clone()
             }
             (_, StoreKind::Torchrun) => {

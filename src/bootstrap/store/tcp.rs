@@ -15,8 +15,11 @@ use crate::platform::os::{process, socket};
 use crate::platform::sync::lock;
 use crate::types::error::{OrFail, Result, error};
 
-/// How long a listener may accept our requests without answering one before it is taken for another program.
+/// How long one request waits for its answer.
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
+/// A listener that accepts requests and answers none is taken for another program after [`ANSWER_WITHIN`], plus this for
+/// each rank. All ranks ask rank 0 at once, so in a large job on busy hosts it may take many seconds to get to one.
+const PATIENCE_PER_RANK: Duration = Duration::from_millis(100);
 
 /// The time limit for a host on which rank 0 may or may not be, so that one behind a firewall does not hold up the
 /// search.
@@ -32,6 +35,8 @@ pub(crate) struct TcpClient {
     port: u16,
     auth: Authenticator,
     deadline: Instant,
+    /// How long the master's address may ignore requests.
+    patience: Duration,
     search: Mutex<Search>,
 }
 
@@ -134,10 +139,17 @@ fn request(address: SocketAddr, auth: &Authenticator, key: &str, deadline: Insta
 }
 
 impl TcpClient {
-    pub fn new((host, port): (&str, u16), other_hosts: &[String], auth: Authenticator, deadline: Instant) -> Self {
+    pub fn new(
+        (host, port): (&str, u16),
+        other_hosts: &[String],
+        auth: Authenticator,
+        deadline: Instant,
+        ranks: usize,
+    ) -> Self {
         let others = other_hosts.iter().map(|host| (host.clone(), Vec::new())).collect();
         let search = Mutex::new(Search { ignored_since: None, others, answered_at: None });
-        Self { host: host.into(), port, auth, deadline, search }
+        let patience = ANSWER_WITHIN + PATIENCE_PER_RANK * ranks as u32;
+        Self { host: host.into(), port, auth, deadline, patience, search }
     }
 
     /// The address at which rank 0 last answered.
@@ -161,7 +173,7 @@ impl TcpClient {
             match self.ask(address, key, self.deadline)? {
                 Reply::Value(value) => return Ok(Some((address.ip(), value))),
                 // The store of a job that has just formed also hangs up without answering, but only once.
-                Reply::Ignored if since.elapsed() < ANSWER_WITHIN => search.ignored_since = Some(since),
+                Reply::Ignored if since.elapsed() < self.patience => search.ignored_since = Some(since),
                 Reply::Ignored | Reply::Junk => {
                     return Err(error!(
                         Unavailable,
