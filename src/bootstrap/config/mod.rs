@@ -141,7 +141,7 @@ impl Config {
     pub fn backend_setting<T: FromStr<Err: fmt::Display>>(&self, key: &str) -> Result<Option<T>> {
         let key = BackendKey::parse(key)?;
         let Some(value) = self.backend_settings.get(&key) else { return Ok(None) };
-        let invalid = |cause| error!(InvalidArgument, "{}: not a valid value: {cause}", value.origin);
+        let invalid = |cause| error!(InvalidArgument, "{}: not a valid value for {key}: {cause}", value.origin);
         keys::clean(&value.text).parse().map(Some).map_err(invalid)
     }
 
