@@ -28,7 +28,7 @@ enum Command {
         /// Number of ranks
         #[arg(short = 'n', long, value_parser = launch::rank_count())]
         ranks: u16,
-        /// Give each rank a core of its own, if there are enough
+        /// Give each rank a core of its own, if there are enough. On Linux, spread the ranks over the NUMA nodes
         #[arg(long)]
         pin: bool,
         /// The program and its arguments

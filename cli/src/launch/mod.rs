@@ -92,8 +92,11 @@ impl Job {
         let _signals = os::watch_signals(move |signal| _ = signals.send(Event::Signalled(signal)))?;
         let processes = RankProcesses::new(&own_command(["guard"])?)?;
         let mut relay = Relay::new(self.output == Output::Captured);
-        let started =
-            (0..self.ranks).try_for_each(|rank| self.start(rank, (port, &secret), &processes, &mut relay, &events));
+        let placement = if self.pin { os::place_ranks(self.ranks) } else { None };
+        let started = (0..self.ranks).try_for_each(|rank| {
+            let cpus = placement.as_ref().map(|placement| placement[rank].as_slice());
+            self.start(rank, cpus, (port, &secret), &processes, &mut relay, &events)
+        });
         let failure = started.map(|()| self.supervise(&processes, &received));
         drop(processes);
         let captured = relay.finish();
@@ -103,6 +106,7 @@ impl Job {
     fn start(
         &self,
         rank: usize,
+        cpus: Option<&[usize]>,
         (port, secret): (u16, &str),
         processes: &RankProcesses,
         relay: &mut Relay,
@@ -135,7 +139,7 @@ impl Job {
             command.stdout(Stdio::piped()).stderr(Stdio::piped());
         }
 
-        let child = processes.spawn(&mut command, self.pin.then_some((rank, self.ranks)));
+        let child = processes.spawn(&mut command, cpus);
         let mut child = child.with_context(|| format!("cannot start {}", program.display()))?;
         relay.attach(rank, &mut child)?;
         let events = events.clone();

@@ -1,16 +1,20 @@
 //! Everything in the command that differs between operating systems: [`RankProcesses`], which starts and kills the ranks,
-//! signals, exit statuses, and reserving the master port. `unix.rs` and `windows.rs` export the same names.
+//! signals, exit statuses, pinning, and reserving the master port. `unix.rs` and `windows.rs` export the same names.
 
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod system;
+#[cfg(target_os = "linux")]
+mod topology;
 
 use std::io;
 use std::net::SocketAddr;
 
 use socket2::{Domain, Socket, Type};
 
-pub use self::system::{RankProcesses, Signal, describe_failure, describe_signal, guard, memory_bytes, watch_signals};
+pub use self::system::{
+    RankProcesses, Signal, describe_failure, describe_signal, guard, memory_bytes, place_ranks, watch_signals,
+};
 
 /// Finds a port that rank 0 can listen on, and that nobody else is given while the socket lives.
 #[cfg(target_os = "linux")]

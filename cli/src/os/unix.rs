@@ -37,10 +37,9 @@ impl RankProcesses {
         Ok(Self { guard: command.spawn().context("cannot start the guard process")?, killed: Cell::new(false) })
     }
 
-    /// Starts a rank in the process group. If `pin` gives its rank and the number of ranks, and there is a core for each,
-    /// it is pinned to one.
-    pub fn spawn(&self, command: &mut Command, pin: Option<(usize, usize)>) -> io::Result<Child> {
-        pin_and_tie_to_launcher(command.process_group(self.guard.id() as i32), pin).spawn()
+    /// Starts a rank in the process group, pinned to `cpus` if they are given. They come from [`place_ranks`].
+    pub fn spawn(&self, command: &mut Command, cpus: Option<&[usize]>) -> io::Result<Child> {
+        pin_and_tie_to_launcher(command.process_group(self.guard.id() as i32), cpus).spawn()
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -125,28 +124,45 @@ pub fn describe_failure(status: io::Result<ExitStatus>) -> Option<(String, u8)> 
     }
 }
 
-/// Pins the child to its core, and has the kernel kill it when the launcher dies, even if it has left the process group.
+/// Returns the CPUs of each rank, among those that this process may use, or `None` if there are fewer CPUs than ranks.
 #[cfg(target_os = "linux")]
-fn pin_and_tie_to_launcher(command: &mut Command, pin: Option<(usize, usize)>) -> &mut Command {
-    use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-    let core = pin.and_then(|(rank, ranks)| {
-        let allowed = sched_getaffinity(None).ok().filter(|allowed| allowed.count() as usize >= ranks)?;
-        let mut core = CpuSet::new();
-        core.set((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).nth(rank)?);
-        Some(core)
+pub fn place_ranks(ranks: usize) -> Option<Vec<Vec<usize>>> {
+    use rustix::thread::{CpuSet, sched_getaffinity};
+
+    use super::topology;
+    // The kernel leaves offline CPUs out of this set.
+    let allowed = sched_getaffinity(None).ok()?;
+    let allowed = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+    topology::place(&topology::read("/sys/devices/system".as_ref(), allowed), ranks)
+}
+
+/// Returns `None`, because macOS cannot pin a process.
+#[cfg(target_os = "macos")]
+pub fn place_ranks(_: usize) -> Option<Vec<Vec<usize>>> {
+    None
+}
+
+/// Pins the child to its CPUs, and has the kernel kill it when the launcher dies, even if it has left the process group.
+#[cfg(target_os = "linux")]
+fn pin_and_tie_to_launcher<'a>(command: &'a mut Command, cpus: Option<&[usize]>) -> &'a mut Command {
+    use rustix::thread::{CpuSet, sched_setaffinity};
+    let affinity = cpus.map(|cpus| {
+        let mut affinity = CpuSet::new();
+        cpus.iter().for_each(|&cpu| affinity.set(cpu));
+        affinity
     });
     // SAFETY: the closure makes only system calls, which are safe between fork and exec.
     unsafe {
         command.pre_exec(move || {
             process::set_parent_process_death_signal(Some(Signal::KILL))?;
-            Ok(core.as_ref().map_or(Ok(()), |core| sched_setaffinity(None, core))?)
+            Ok(affinity.as_ref().map_or(Ok(()), |affinity| sched_setaffinity(None, affinity))?)
         })
     }
 }
 
 /// Does nothing, because macOS can neither pin a process nor kill it when its parent dies.
 #[cfg(target_os = "macos")]
-fn pin_and_tie_to_launcher(command: &mut Command, _: Option<(usize, usize)>) -> &mut Command {
+fn pin_and_tie_to_launcher<'a>(command: &'a mut Command, _: Option<&[usize]>) -> &'a mut Command {
     command
 }
 

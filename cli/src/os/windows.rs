@@ -75,9 +75,8 @@ impl RankProcesses {
         Ok(Self { job: JobObject::new().context("cannot create a job object")?, killed: Cell::new(false) })
     }
 
-    /// Starts a rank in the job object. If `pin` gives its rank and the number of ranks, and there is a core for each,
-    /// it is pinned to one.
-    pub fn spawn(&self, command: &mut Command, pin: Option<(usize, usize)>) -> io::Result<Child> {
+    /// Starts a rank in the job object, pinned to `cpus` if they are given. They come from [`place_ranks`].
+    pub fn spawn(&self, command: &mut Command, cpus: Option<&[usize]>) -> io::Result<Child> {
         // Setting PATH explicitly makes `spawn` search it before the launcher's own folder, which under pip holds the
         // wrong Python.
         let mut child = command.envs(std::env::var_os("PATH").map(|folders| ("PATH", folders))).spawn()?;
@@ -87,9 +86,10 @@ impl RankProcesses {
         {
             return child.kill().and(Err(cause));
         }
-        if let Some(core) = pin.and_then(|(rank, ranks)| core_for(rank, ranks)) {
+        if let Some(cpus) = cpus {
+            let mask: usize = cpus.iter().map(|&cpu| 1_usize << cpu).sum();
             // SAFETY: the call takes no pointers, and `child` keeps its handle open.
-            unsafe { SetProcessAffinityMask(child.as_raw_handle(), core) };
+            unsafe { SetProcessAffinityMask(child.as_raw_handle(), mask) };
         }
         Ok(child)
     }
@@ -154,14 +154,14 @@ pub fn describe_failure(status: io::Result<ExitStatus>) -> Option<(String, u8)> 
     }
 }
 
-/// Returns the affinity mask of the rank's core, or `None` if there are fewer cores than ranks. Only the cores of this
-/// process's processor group count, of which there are at most 64.
-fn core_for(rank: usize, ranks: usize) -> Option<usize> {
-    let (mut allowed, mut all) = (0, 0);
+/// Returns one CPU for each rank, in order, or `None` if there are fewer CPUs than ranks. Only the CPUs of this process's
+/// processor group count, of which there are at most 64.
+pub fn place_ranks(ranks: usize) -> Option<Vec<Vec<usize>>> {
+    let (mut allowed, mut all) = (0_usize, 0_usize);
     // SAFETY: both pointers are to local integers, which the call fills in.
     check(unsafe { GetProcessAffinityMask(GetCurrentProcess(), &mut allowed, &mut all) }).ok()?;
-    let mut cores = (0..usize::BITS).map(|core| 1 << core).filter(|core| allowed & core != 0);
-    cores.nth(rank).filter(|_| allowed.count_ones() as usize >= ranks)
+    let cpus = (0..usize::BITS as usize).filter(|&cpu| allowed & (1 << cpu) != 0);
+    (allowed.count_ones() as usize >= ranks).then(|| cpus.take(ranks).map(|cpu| vec![cpu]).collect())
 }
 
 /// The size of the machine's physical memory.

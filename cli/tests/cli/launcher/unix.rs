@@ -84,3 +84,28 @@ fn nothing_outlives_a_killed_launcher() {
     drop(running);
     assert_all_end(&pids);
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn pin_gives_ranks_cpus_of_their_own_among_those_allowed() {
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+    // The launcher inherits this thread's affinity.
+    let lists = |arguments: &str, allowed: &[usize]| {
+        let mut affinity = CpuSet::new();
+        allowed.iter().for_each(|&cpu| affinity.set(cpu));
+        sched_setaffinity(None, &affinity).unwrap();
+        let out = succeed(&mut anyccl(&format!("run {arguments} -- grep Cpus_allowed_list /proc/self/status")));
+        let ends = |line: &str| line.split(['\t', ',', '-']).skip(1).map(|cpu| cpu.parse().unwrap()).collect();
+        let mut lists: Vec<Vec<usize>> = out.lines().map(ends).collect();
+        lists.sort();
+        lists
+    };
+    let own = sched_getaffinity(None).unwrap();
+    let allowed: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| own.is_set(cpu)).take(2).collect();
+    let (count, last) = (allowed.len(), &allowed[allowed.len() - 1..]);
+
+    assert_eq!(lists(&format!("-n {count} --pin"), &allowed), Vec::from_iter(allowed.chunks(1)));
+    assert_eq!(lists("-n 1 --pin", last), [last]);
+    assert_eq!(lists(&format!("-n {count}"), &allowed), vec![allowed.clone(); count]);
+    assert_eq!(lists("-n 3 --pin", &allowed), vec![allowed.clone(); 3]);
+}
