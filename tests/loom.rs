@@ -145,6 +145,34 @@ fn a_root_waits_for_all_its_readers() {
     explore(3, |rings: &Rings, rank| rings.broadcasts(rank, 3, &[0, 0, 0]));
 }
 
+/// Rank 2 is a child of rank 1, which is a child of rank 0. Rank 2 first broadcasts, and after the tree's round
+/// it reuses that slot without waiting. Rank 0 reuses the slot with the result only once the others have read it.
+#[test]
+fn a_round_of_the_tree_frees_the_slots_of_earlier_rounds_only() {
+    explore(3, |rings: &Rings, rank| {
+        let mut ring = SlotRing::new(rank, 3);
+        match rank {
+            2 => rings.write(&mut ring, rank, 0, 7).map(|()| ring.publish(rings, 0))?,
+            _ => assert_eq!(rings.read(&mut ring, 2)?, 7),
+        }
+        ring.finish(rings);
+        let below = if rank < 2 { rings.read(&mut ring, rank + 1)? } else { 0 };
+        rings.write(&mut ring, rank, 0, below + 1)?;
+        ring.publish(rings, 0);
+        if rank > 0 {
+            assert_eq!(rings.read(&mut ring, 0)?, 3);
+        }
+        ring.note_all_entered();
+        ring.finish(rings);
+        assert_eq!(ring.blocking_reader(rings, 0), None);
+        rings.write(&mut ring, rank, 0, 8)?;
+        if rank == 0 && ring.blocking_reader(rings, 1).is_none() {
+            rings.write(&mut ring, rank, 1, 9)?;
+        }
+        Some(())
+    });
+}
+
 /// As a split reduction does, each rank writes the next round's slot while it reads this round's.
 #[test]
 fn exchanges_may_write_a_round_ahead() {

@@ -6,7 +6,7 @@ use super::large::LargeCall;
 use super::pair_buffers::PairBuffers;
 use super::ring::SlotRing;
 use super::rounds::Rounds;
-use super::small;
+use super::small::{self, Limits};
 use super::state::ShmState;
 use crate::comm::blocks::OffsetTables;
 use crate::comm::call::Call;
@@ -18,6 +18,7 @@ use crate::types::error::Result;
 /// What a rank keeps between collectives.
 pub(super) struct Collectives {
     ring: SlotRing,
+    small_limits: Limits,
     pair_buffers: PairBuffers,
     offsets: OffsetTables,
     sources: Sources,
@@ -30,6 +31,7 @@ impl Collectives {
     pub fn new(rank: usize, ranks: usize) -> Self {
         Self {
             ring: SlotRing::new(rank, ranks),
+            small_limits: Limits::new(ranks),
             pair_buffers: PairBuffers::new(rank, ranks),
             offsets: OffsetTables::new(ranks),
             sources: Sources::new(ranks),
@@ -47,7 +49,7 @@ impl Collectives {
         let mut rounds = Rounds::new(&mut self.ring, &state.map, context);
         // SAFETY: the caller's promise.
         unsafe {
-            if let Some(block) = small::block_bytes(call, &pattern) {
+            if let Some(block) = small::block_bytes(call, &pattern, &self.small_limits) {
                 return small::run(&mut rounds, &mut self.sources, call, &pattern, block);
             }
             let blocks = self.offsets.cut(call, pattern.ranks);

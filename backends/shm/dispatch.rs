@@ -1,15 +1,18 @@
-//! Runs a large or irregular collective: the ranks agree on its lengths and on a method, and then take that path.
+//! Runs a collective that has a choice of methods: the ranks agree on its lengths and on a method, and then take that
+//! path. These are the large and the irregular collectives, and the small ones that may use the tree.
 
 use super::cma::Cma;
 use super::direct::PeerBuffers;
 use super::large::LargeCall;
 use super::map::SLOT_BYTES;
-use super::method::{Method, Methods, SMALL_BELOW};
+use super::method::{MANY_RANKS, Method, Methods, SMALL_BELOW};
+use super::{small, tree};
 use crate::coll::tune::Tuner;
 use crate::comm::allocations::Allocations;
 use crate::comm::call::Call;
 use crate::comm::tuning::{Case, Choice, Kind};
-use crate::platform::kernels::Stores;
+use crate::platform::kernels::{Reduction, Stores};
+use crate::types::dtype::{DType, ReduceOp};
 use crate::types::error::Result;
 
 /// The most bytes of the other ranks' slots that are faulted in, for each position in the ring. With many ranks, each
@@ -46,9 +49,10 @@ impl LargeCall<'_> {
         let case = Case::new(operation, shared.unwrap_or(Kind::Plain), longest);
         // SAFETY: the caller's promise. All ranks that pass the check of signatures take the same path.
         let execute = |this: &mut Self, choice| unsafe {
-            match shared {
-                Some(_) => this.read_directly(call.root, peers, choice),
-                None => this.run_on_private_buffers(call, longest, cma, choice),
+            match (Method::of(choice), shared) {
+                (method @ (Method::Flat | Method::Tree), _) => this.run_small(call, method, longest),
+                (_, Some(_)) => this.read_directly(call.root, peers, choice),
+                (_, None) => this.run_on_private_buffers(call, longest, cma, choice),
             }
         };
         tuner.run((case, longest), |_| methods.space(case), self, Self::agree_on_max, execute)
@@ -64,6 +68,19 @@ impl LargeCall<'_> {
         let peers = self.others(0..self.ranks).take(MOST_FAULTED_IN / bytes);
         peers.for_each(|peer| self.rounds.map().fault_in(peer, bytes, false));
         Ok(())
+    }
+
+    /// Runs a barrier, or an all_reduce of fewer than [`SMALL_BELOW`] `bytes`.
+    #[inline(never)]
+    unsafe fn run_small(&mut self, call: &Call<'_, '_>, method: Method, bytes: usize) -> Result<()> {
+        let buffers = (call.input.ptr.cast_const(), call.output.ptr);
+        // SAFETY: the caller promises a validated call on host memory, and one this small fits a slot.
+        unsafe {
+            match method {
+                Method::Tree => tree::all_reduce(&mut self.rounds, self.sources, self.reduction, buffers, bytes),
+                _ => small::run(&mut self.rounds, self.sources, call, &self.pattern, bytes),
+            }
+        }
     }
 
     /// Runs a call whose inputs are not all in shared buffers. If single copy cannot finish it, the slots do.
@@ -94,6 +111,12 @@ impl LargeCall<'_> {
 
     /// Takes one round, in which each of `times` becomes its maximum over all ranks. This is also a barrier.
     fn agree_on_max(&mut self, times: &mut [u64]) -> Result<()> {
+        if self.ranks >= MANY_RANKS {
+            let (max, bytes) = (Some(Reduction::new(DType::U64, ReduceOp::Max)), size_of_val(times));
+            let words = times.as_mut_ptr().cast::<u8>();
+            // SAFETY: the words are ours to write, and the few times of a trial fit a slot.
+            return unsafe { tree::all_reduce(&mut self.rounds, self.sources, max, (words, words), bytes) };
+        }
         self.rounds.publish_words(times.iter().copied())?;
         for peer in self.others(0..self.ranks) {
             for (at, time) in times.iter_mut().enumerate() {

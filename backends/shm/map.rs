@@ -156,6 +156,12 @@ impl Map {
         sections.wrapping_add(section_of(owner, other) * self.pair_buffer_bytes)
     }
 
+    /// The rank in whose area `address` lies, if it is in the segment.
+    #[cfg(test)]
+    pub fn owner_of(&self, address: usize) -> Option<usize> {
+        Some(address.checked_sub(self.start)? / size_of::<RankArea>()).filter(|&rank| rank < self.ranks)
+    }
+
     #[inline]
     pub fn refused_reads(&self) -> &RefusedReads {
         &self.of(0).refused_reads.0
@@ -171,18 +177,26 @@ impl Map {
     }
 }
 
+/// Returns `word`. In unit tests, it also records the access.
+#[inline(always)]
+fn noted(word: &AtomicU64) -> &AtomicU64 {
+    #[cfg(test)]
+    crate::platform::kernels::reads::note(word, size_of_val(word));
+    word
+}
+
 impl RingWords for Map {
     const SLOTS: u64 = SLOTS as u64;
     const MAX_AHEAD: u64 = (1 << MAX_DEPTH) - 1;
 
     #[inline]
     fn stamp(&self, rank: usize, slot: usize) -> &AtomicU64 {
-        &self.of(rank).slots[slot].stamp
+        noted(&self.of(rank).slots[slot].stamp)
     }
 
     #[inline]
     fn finished(&self, rank: usize) -> &AtomicU64 {
-        &self.of(rank).finished.0
+        noted(&self.of(rank).finished.0)
     }
 }
 

@@ -16,6 +16,14 @@ use crate::types::operation::{Flow, Operation, Properties};
 
 /// With fewer bytes than this, a call's time is mostly latency, which is lowest with ordinary stores.
 pub(super) const SMALL_BELOW: usize = 4 << 10;
+/// A regular call with fewer bytes than this, on all ranks together, takes the path in `small` or that in `tree`.
+pub(super) const FLAT_BELOW: usize = 2 * SMALL_BELOW;
+/// With fewer ranks than this, reading every other rank's slot cannot take longer than the tree's second hop.
+const TREE_FROM_RANKS: usize = 5;
+/// From this many ranks, the tree is the first choice, and the tuner's own barriers use it.
+pub(super) const MANY_RANKS: usize = 16;
+/// With longer inputs than this, rank 0 reads more lines in the tree than any rank does in a split reduction.
+const TREE_BEATS_SPLIT_UP_TO: usize = 128;
 /// With fewer bytes than this, a system call costs more than the copy that it saves.
 const SINGLE_COPY_FROM: usize = 16 << 10;
 /// A reduction over fewer bytes than this, on all ranks together, is not worth a second round.
@@ -37,6 +45,11 @@ fn one_way_segment(bytes: usize) -> u8 {
         128..=1024 => 15,
         _ => USUAL_SEGMENT,
     }
+}
+
+/// Whether small calls of `operation` may use [`Method::Tree`].
+pub(super) fn has_tree(operation: Operation, ranks: usize) -> bool {
+    matches!(operation, Operation::Barrier | Operation::AllReduce) && ranks >= TREE_FROM_RANKS
 }
 
 /// Tuning profiles store these names, in snake case.
@@ -72,6 +85,10 @@ pub(super) enum Method {
     Whole,
     /// Each rank folds one block of a reduction from the others' shared buffers, and then reads their results.
     Split,
+    /// Each rank reads every other's whole input from its slot, by the path in `small`.
+    Flat,
+    /// The inputs go up a tree to rank 0, which publishes the result.
+    Tree,
 }
 
 impl Method {
@@ -134,6 +151,7 @@ impl Methods {
         let (can_split, total) = (operation.has_one_reduced_result(), bytes.saturating_mul(ranks));
         let (Properties { flow, shape, reduces }, is_batch) = (operation.properties(), operation == Operation::Batch);
         let is_small = bytes < SMALL_BELOW;
+        let has_tree = is_small && has_tree(operation, ranks);
 
         // Where each rank only sends or only receives, the sender runs ahead without being told to pipeline.
         let is_one_way = is_batch || (flow.has_root() && !reduces);
@@ -159,6 +177,7 @@ impl Methods {
         };
         let must_split = can_split && ranks > 2 && total > WHOLE_UP_TO;
         let mut methods = match ranks {
+            _ if has_tree && total < FLAT_BELOW => vec![Flat],
             _ if !can_split => whole.to_vec(),
             _ if must_split => split.to_vec(),
             3.. if total >= SPLIT_FROM => [split, whole].concat(),
@@ -177,8 +196,14 @@ impl Methods {
         {
             methods.push(Read);
         }
+        if has_tree {
+            let is_first = ranks >= MANY_RANKS && (total < SPLIT_FROM || bytes <= TREE_BEATS_SPLIT_UP_TO);
+            methods.insert(if is_first { 0 } else { methods.len() }, Tree);
+        }
 
-        let has_segments = |method: Method| method != Whole && (reduces || !method.is_single_copy(bytes)) && !is_batch;
+        let has_segments = |method: Method| {
+            !matches!(method, Whole | Flat | Tree) && (reduces || !method.is_single_copy(bytes)) && !is_batch
+        };
         let describe = |method: Method| tune::Method {
             caches_result: method.is_single_copy(bytes),
             ..tune::Method::new(method as u8, method.into(), has_segments(method))

@@ -3,7 +3,8 @@
 //!
 //! - `map` lays out the shared segment. `ring`, `pair_buffers` and `fifo` are the lock-free protocols on it.
 //! - [`Collectives`] runs a small collective by the path in `small`. For a large one, `dispatch` picks a path: `slots`,
-//!   `single_copy`, or `direct` for shared buffers.
+//!   `single_copy`, or `direct` for shared buffers. With many ranks, it picks between `small` and `tree` for a barrier
+//!   or a small all_reduce.
 //! - [`ShmWire`] carries transfers for the mailbox.
 //! - `method` lists the ways to move data, among which the tuner chooses.
 
@@ -26,6 +27,7 @@ mod single_copy;
 mod slots;
 mod small;
 mod state;
+mod tree;
 mod wire;
 
 use self::collective::Collectives;
@@ -52,17 +54,21 @@ impl Backend for ShmBackend {
     }
 
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
-        let (rank, ranks) = (group.rank(), group.size());
-        if let Some(far) = (0..ranks).find(|&rank| group.host_of(rank) != Some(0)) {
+        if let Some(far) = (0..group.size()).find(|&rank| group.host_of(rank) != Some(0)) {
             return Err(error!(
                 Unavailable by far,
                 "shm needs all ranks on one host, but rank {far} is not on rank 0's; use auto"
             ));
         }
-        let state = ShmState::connect(&group, config)?;
-        let wire = ShmWire::new(state.clone(), rank, ranks);
-        host::communicator(Shm { state, collectives: Collectives::new(rank, ranks) }, wire, group, config)
+        communicator(ShmState::connect(&group, config)?, group, config)
     }
+}
+
+/// Finishes connecting. All ranks call this together.
+fn communicator(state: ShmState, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
+    let (rank, ranks) = (group.rank(), group.size());
+    let wire = ShmWire::new(state.clone(), rank, ranks);
+    host::communicator(Shm { state, collectives: Collectives::new(rank, ranks) }, wire, group, config)
 }
 
 /// Makes a wire to the ranks on this host, with a segment of its own. All ranks of the group call this together.
@@ -86,3 +92,6 @@ impl HostBackend for Shm {
         abandon::mark(&self.state.map, group.rank());
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -98,6 +98,13 @@ impl SlotRing {
         arrived
     }
 
+    /// Notes that every rank has entered this round, and so has finished the earlier ones. The caller must have learnt
+    /// that through a chain of published slots. It saves reading each rank's count before a slot is written again.
+    #[inline]
+    pub fn note_all_entered(&mut self) {
+        self.known_of_all = self.known_of_all.max(self.round);
+    }
+
     #[inline]
     pub fn finish<W: RingWords>(&mut self, words: &W) {
         self.round += 1;

@@ -138,6 +138,13 @@ impl<'a> Rounds<'a> {
         self.map.of(self.rank).progress.0.notify();
     }
 
+    /// Finishes a round that every rank is known to have entered. See [`SlotRing::note_all_entered`].
+    #[inline]
+    pub fn finish_after_all_entered(&mut self) {
+        self.ring.note_all_entered();
+        self.finish();
+    }
+
     /// Waits until every rank has finished the rounds that we have.
     pub fn wait_for_all(&mut self) -> Result<()> {
         self.wait(|ring, map| ring.straggler(map))

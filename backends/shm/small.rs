@@ -1,29 +1,39 @@
 //! The path for a small, regular collective, where every instruction shows in the latency. A rank puts its whole input
 //! in its slot, and each of the others reads its own part of that.
 
-use super::method::SMALL_BELOW;
+use super::method::{self, FLAT_BELOW};
 use super::rounds::Rounds;
 use crate::comm::call::Call;
 use crate::comm::pattern::Pattern;
 use crate::platform::kernels::{self, Reduction, Sources, Stores};
 use crate::types::error::Result;
-use crate::types::operation::{Lengths, Shape};
+use crate::types::operation::{Lengths, Operation, Shape};
 
-/// The bytes in one block, if the call is for this path. All ranks that agree on the call get the same answer.
+/// For each operation, the bytes in a block below which a call takes this path without asking the tuner.
+pub(super) struct Limits([usize; Operation::ALL.len()]);
+
+impl Limits {
+    pub fn new(ranks: usize) -> Self {
+        let limit = |operation| if method::has_tree(operation, ranks) { 0 } else { FLAT_BELOW.div_ceil(ranks) };
+        Self(std::array::from_fn(|index| limit(Operation::ALL[index])))
+    }
+}
+
+/// The bytes in one block, if the call is within `limits`. All ranks that agree on the call get the same answer.
 #[inline]
-pub(super) fn block_bytes(call: &Call<'_, '_>, pattern: &Pattern) -> Option<usize> {
+pub(super) fn block_bytes(call: &Call<'_, '_>, pattern: &Pattern, limits: &Limits) -> Option<usize> {
     let block = match call.operation.shape() {
         Shape::NoBuffers | Shape::Whole | Shape::Gathers(Lengths::Equal) => call.input.bytes(),
         Shape::Scatters(Lengths::Equal) => call.output.bytes(),
         Shape::Exchanges(Lengths::Equal) => call.input.bytes() / pattern.ranks,
         Shape::Gathers(_) | Shape::Scatters(_) | Shape::Exchanges(_) => return None,
     };
-    (block.saturating_mul(pattern.ranks) < 2 * SMALL_BELOW).then_some(block)
+    (block < limits.0[call.operation as usize]).then_some(block)
 }
 
 /// # Safety
-/// `call` must be validated and in host memory, and `block` must come from [`block_bytes`].
-#[inline]
+/// `call` must be validated and in host memory, its blocks must all have `block` bytes, and its input must fit a slot.
+#[inline(always)]
 pub(super) unsafe fn run(
     rounds: &mut Rounds<'_>,
     sources: &mut Sources,

@@ -26,6 +26,7 @@ mod interrupts;
 mod libraries;
 #[cfg(target_os = "linux")]
 mod listening;
+mod many_ranks;
 mod mismatch;
 #[cfg(all(all_backends, target_os = "linux"))]
 mod nccl_tuner;

@@ -64,6 +64,8 @@ pub(crate) unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize, stores: St
     if bytes == 0 || std::ptr::eq(to, from) {
         return;
     }
+    #[cfg(test)]
+    super::reads::note(from, bytes);
     // The routine is compared twice, since a `match` on it compiles to a table of jumps.
     let routine = || Preferences::current().long_copy;
     // SAFETY: the caller's promise.

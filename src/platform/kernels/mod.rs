@@ -8,6 +8,8 @@ mod copy;
 mod isa;
 mod number;
 mod processor;
+#[cfg(test)]
+pub(crate) mod reads;
 mod reduce;
 
 pub(crate) use self::copy::{Stores, copy};

@@ -117,6 +117,8 @@ impl Reduction {
     /// All ranges must be valid and aligned for the type. Each source must be the same as `to` or disjoint from it.
     #[inline]
     pub unsafe fn fold(self, to: *mut u8, sources: &[*const u8], bytes: usize, divisor: usize, stores: Stores) {
+        #[cfg(test)]
+        sources.iter().for_each(|&source| super::reads::note(source, bytes));
         let count = bytes >> self.element_size.trailing_zeros();
         // SAFETY: the caller's promise, and the kernel's instruction set was detected.
         unsafe { (self.kernel)(&FoldArgs { to, sources, count, divisor: divisor as u32, stores }) }
