@@ -1,4 +1,5 @@
-//! The layout of the shared segment: one [`RankArea`] for each rank, all zero at first.
+//! The layout of the shared segment: one area for each rank, all zero at first. An area starts with a [`RankArea`],
+//! and [`Geometry`] places the rest.
 
 use std::cell::UnsafeCell;
 use std::sync::Arc;
@@ -6,6 +7,7 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
 use super::event_count::EventCount;
 use super::fifo::FifoWords;
+use super::geometry::{FixedParts, Geometry};
 use super::pair_buffers::PAIR_BUFFERS;
 use super::refusals::RefusedReads;
 use super::ring::RingWords;
@@ -85,8 +87,8 @@ pub(super) struct Fifo {
     pub cells: [Cell; CELLS],
 }
 
-/// One rank's part of the shared segment.
-#[repr(C, align(4096))]
+/// The start of one rank's part of the shared segment.
+#[repr(C)]
 pub(super) struct RankArea {
     finished: CachePadded<AtomicU64>,
     /// Notified when the rank publishes a slot or finishes a round.
@@ -97,16 +99,11 @@ pub(super) struct RankArea {
     pub refused_reads: CachePadded<RefusedReads>,
     pub slots: [Slot; SLOTS],
     pub fifo: Fifo,
-    /// Half of the pair buffers that the rank has with each other rank. Each element has a section for every peer.
-    pair_buffers: [CachePadded<UnsafeCell<[u8; SLOT_BYTES]>>; PAIR_BUFFERS / 2],
 }
 
-/// The bytes in each of `count` equal sections of a slot. The result is a whole number of elements of any type.
-#[inline]
-pub(super) fn section_bytes(count: usize) -> usize {
-    let most = SLOT_BYTES / count;
-    most - most % if most < 64 { 8 } else { 64 }
-}
+/// An area has half of the pair buffers that its rank has with each other rank.
+pub(super) const FIXED_PARTS: FixedParts =
+    FixedParts { bytes: size_of::<RankArea>(), slots: SLOTS, slot_bytes: SLOT_BYTES, pair_buffers: PAIR_BUFFERS / 2 };
 
 /// The index of the section for `other`, when `owner` has one for each rank but itself.
 #[inline]
@@ -121,7 +118,7 @@ pub(super) struct Map {
     /// The address of `memory`, kept here so that reading it takes one load and not two.
     start: usize,
     ranks: usize,
-    pair_buffer_bytes: usize,
+    geometry: Geometry,
 }
 
 impl Map {
@@ -129,14 +126,12 @@ impl Map {
     /// the buffers of other hosts' ranks are never touched.
     pub fn share(group: &Group) -> Result<Self> {
         let ranks = group.size();
-        let memory = Arc::new(segments::share(group, ranks * size_of::<RankArea>(), 0..0)?);
+        // Only a group on one host has collectives here, so other hosts' ranks need no sections.
+        let local_ranks = (0..ranks).filter(|&rank| group.host_of(rank) == group.host_of(group.rank())).count();
+        let geometry = Geometry::new(FIXED_PARTS, local_ranks);
+        let memory = Arc::new(segments::share(group, ranks * geometry.area_stride, 0..0)?);
         resources::require_address_space()?;
-        Ok(Self {
-            start: memory.start().expose_provenance(),
-            memory,
-            ranks,
-            pair_buffer_bytes: section_bytes(ranks.max(2) - 1),
-        })
+        Ok(Self { start: memory.start().expose_provenance(), memory, ranks, geometry })
     }
 
     /// Takes the page faults for the first `bytes` of each of a rank's slots now, if the system can.
@@ -147,19 +142,41 @@ impl Map {
         }
     }
 
-    /// The address of pair buffer number `buffer` of two ranks. It is as long as a section of a slot that has one for
-    /// each other rank.
+    /// The most bytes in a pair buffer, or in a section of a slot that has one for each other rank.
+    #[inline]
+    pub fn section_bytes(&self) -> usize {
+        self.geometry.section_bytes
+    }
+
+    /// The address of one of the rows that follow a rank's [`RankArea`].
+    #[inline]
+    fn row(&self, rank: usize, row: usize) -> *mut u8 {
+        let area = std::ptr::from_ref(self.of(rank)).addr();
+        std::ptr::with_exposed_provenance_mut(area + FIXED_PARTS.bytes + row * self.geometry.row_stride)
+    }
+
+    /// The address of `bytes` of data that `rank` publishes with its `slot`. If the slot has no room for them, they are
+    /// in the row that extends it. They must then be at most a section for each other rank.
+    #[inline]
+    pub fn slot_data(&self, rank: usize, slot: &Slot, bytes: usize) -> *mut u8 {
+        if bytes <= SLOT_BYTES {
+            return slot.data(bytes);
+        }
+        let index = (std::ptr::from_ref(slot).addr() - self.of(rank).slots.as_ptr().addr()) / size_of::<Slot>();
+        self.row(rank, FIXED_PARTS.pair_buffers + index)
+    }
+
+    /// The address of pair buffer number `buffer` of two ranks.
     #[inline]
     pub fn pair_buffer(&self, one: usize, other: usize, buffer: usize) -> *mut u8 {
         let (owner, other) = if (one < other) == (buffer < PAIR_BUFFERS / 2) { (one, other) } else { (other, one) };
-        let sections = self.of(owner).pair_buffers[buffer % (PAIR_BUFFERS / 2)].0.get().cast::<u8>();
-        sections.wrapping_add(section_of(owner, other) * self.pair_buffer_bytes)
+        self.row(owner, buffer % (PAIR_BUFFERS / 2)).wrapping_add(section_of(owner, other) * self.section_bytes())
     }
 
     /// The rank in whose area `address` lies, if it is in the segment.
     #[cfg(test)]
     pub fn owner_of(&self, address: usize) -> Option<usize> {
-        Some(address.checked_sub(self.start)? / size_of::<RankArea>()).filter(|&rank| rank < self.ranks)
+        Some(address.checked_sub(self.start)? / self.geometry.area_stride).filter(|&rank| rank < self.ranks)
     }
 
     #[inline]
@@ -169,11 +186,10 @@ impl Map {
 
     #[inline]
     pub fn of(&self, rank: usize) -> &RankArea {
-        // SAFETY: the mapping is page-aligned and holds this many areas. Any bits are a valid area, and all of it is
-        // atomic or in an `UnsafeCell`, so other processes may change it under a shared reference.
-        let areas: &[RankArea] =
-            unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(self.start), self.ranks) };
-        &areas[rank]
+        assert!(rank < self.ranks);
+        // SAFETY: the mapping holds this many areas, and it and their stride are aligned. Any bits are a valid area, and
+        // all of it is atomic or in an `UnsafeCell`, so other processes may change it under a shared reference.
+        unsafe { &*std::ptr::with_exposed_provenance(self.start + rank * self.geometry.area_stride) }
     }
 }
 

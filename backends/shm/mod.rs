@@ -1,7 +1,7 @@
 //! Shared memory, for ranks on one host. Collectives go through each rank's slots and pair buffers, and transfers
 //! through each rank's FIFO, so the memory grows with the number of ranks and not with its square.
 //!
-//! - `map` lays out the shared segment. `ring`, `pair_buffers` and `fifo` are the lock-free protocols on it.
+//! - `map` and `geometry` lay out the shared segment. `ring`, `pair_buffers` and `fifo` are its lock-free protocols.
 //! - [`Collectives`] runs a small collective by the path in `small`. For a large one, `dispatch` picks a path: `slots`,
 //!   `single_copy`, or `direct` for shared buffers. With many ranks, it picks between `small` and `tree` for a barrier
 //!   or a small all_reduce.
@@ -16,6 +16,7 @@ mod direct;
 mod dispatch;
 mod event_count;
 mod fifo;
+mod geometry;
 mod large;
 mod map;
 mod method;
@@ -93,5 +94,7 @@ impl HostBackend for Shm {
     }
 }
 
+#[cfg(test)]
+mod layout_tests;
 #[cfg(test)]
 mod tests;

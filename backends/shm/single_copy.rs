@@ -51,7 +51,8 @@ impl LargeCall<'_> {
         choice: Choice,
         in_place: bool,
     ) -> Result<Option<usize>> {
-        let (rank, ranks, layout) = (self.rank, self.ranks, ChunkLayout::new(self.ranks - 1, longest, choice));
+        let (rank, ranks, map) = (self.rank, self.ranks, self.rounds.map());
+        let layout = ChunkLayout::new(map, ranks - 1, longest, choice);
         let (first_round, terms) = (self.rounds.round(), self.pattern.terms);
         for offset in (0..longest).step_by(layout.width) {
             if self.pattern.sends {
@@ -65,7 +66,7 @@ impl LargeCall<'_> {
             self.sources.list(ranks)[rank] = own.ptr;
             let to = self.output.get(rank).window(offset, layout.width).ptr;
             for (turn, peer) in self.others(0..terms).enumerate() {
-                let ptr = if turn == 0 && !in_place { to } else { layout.locate(slot, rank, peer) };
+                let ptr = if turn == 0 && !in_place { to } else { layout.locate(map, slot, rank, peer) };
                 // SAFETY: the slot is ours until we publish it. The chunk fits its section, and the output's window is
                 // as long.
                 unsafe { self.read_peer(cma, peer, Span { ptr, len: own.len }) }?;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::large::LargeCall;
-use super::map::{self, SLOT_BYTES, Slot};
+use super::map::{self, Map, SLOT_BYTES, Slot};
 use super::method::Method;
 use super::pair_buffers::{self, PairBuffers};
 use super::rounds::Rounds;
@@ -27,11 +27,11 @@ pub(super) struct ChunkLayout {
 
 impl ChunkLayout {
     /// Makes sections as wide as `longest` needs, within the tuner's segment length and the room in a slot. A width is
-    /// a whole number of elements of any type.
+    /// a whole number of elements of any type. `count` is 1, or the number of other ranks.
     #[inline]
-    pub fn new(count: usize, longest: usize, choice: Choice) -> Self {
+    pub fn new(map: &Map, count: usize, longest: usize, choice: Choice) -> Self {
         let width = longest.max(1).next_multiple_of(if longest < 64 { 8 } else { 64 }).min(8.max(1 << choice.segment));
-        let width = if width * count <= SLOT_BYTES { width } else { map::section_bytes(count) };
+        let width = width.min(if count == 1 { SLOT_BYTES } else { map.section_bytes() });
         Self { count, width, first_chunk: None, readers: (0, 0) }
     }
 
@@ -53,15 +53,15 @@ impl ChunkLayout {
         let slot = rounds.receive(writer)?;
         Ok(match self.chunk(offset) {
             Some(chunk) => rounds.map().pair_buffer(writer, reader, pair_buffers.for_receive(writer, chunk)),
-            None => self.locate(slot, writer, reader),
+            None => self.locate(rounds.map(), slot, writer, reader),
         })
     }
 
     /// The section of `writer`'s slot that holds the chunk for `reader`.
     #[inline]
-    pub fn locate(self, slot: &Slot, writer: usize, reader: usize) -> *mut u8 {
+    pub fn locate(self, map: &Map, slot: &Slot, writer: usize, reader: usize) -> *mut u8 {
         let section = if self.count == 1 { 0 } else { map::section_of(writer, reader) };
-        slot.data(self.count * self.width).wrapping_add(section * self.width)
+        map.slot_data(writer, slot, self.count * self.width).wrapping_add(section * self.width)
     }
 }
 
@@ -77,8 +77,8 @@ impl LargeCall<'_> {
         choice: Choice,
     ) -> ChunkLayout {
         let uses_pair_buffers = Method::of(choice).uses_pair_buffers();
-        let layout =
-            ChunkLayout::new(if is_per_reader || uses_pair_buffers { self.ranks - 1 } else { 1 }, longest, choice);
+        let count = if is_per_reader || uses_pair_buffers { self.ranks - 1 } else { 1 };
+        let layout = ChunkLayout::new(self.rounds.map(), count, longest, choice);
         let first_chunk =
             uses_pair_buffers.then(|| self.pair_buffers.begin(longest.max(1).div_ceil(layout.width) as u64));
         ChunkLayout { first_chunk, readers: (readers.start, readers.end), ..layout }
@@ -92,7 +92,7 @@ impl LargeCall<'_> {
             let Span { ptr, len } = self.input.get(reader).window(offset, layout.width);
             let (to, is_cached) = match layout.chunk(offset) {
                 Some(chunk) => self.rounds.claim_pair_buffer(self.pair_buffers, reader, chunk, ahead)?,
-                None => (layout.locate(slot, self.rank, reader), false),
+                None => (layout.locate(self.rounds.map(), slot, self.rank, reader), false),
             };
             // SAFETY: the section or pair buffer has been claimed, and the window is no wider than it.
             unsafe { kernels::copy(to, ptr, len, if is_cached { Stores::Cached } else { stores }) };
@@ -208,7 +208,7 @@ impl LargeCall<'_> {
                     self.fold(reduction, parts, offset, own_output.ptr, self.result_stores)?;
                     self.rounds.finish();
                 } else {
-                    let shared = results.locate(self.rounds.claim(1)?, 0, 0);
+                    let shared = results.locate(self.rounds.map(), self.rounds.claim(1)?, self.rank, 0);
                     let via_output = root.is_none() && stores.folds_locally_first();
                     if via_output {
                         self.fold(reduction, parts, offset, own_output.ptr, Stores::Cached)?;

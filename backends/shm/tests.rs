@@ -14,9 +14,9 @@ use crate::platform::sync::lock;
 use crate::{Communicator, Config, Io, Operation, ReduceOp};
 
 /// A rank of a test's job, with its own mapping of the segment.
-struct Rank {
-    comm: Box<dyn Communicator>,
-    map: Map,
+pub(super) struct Rank {
+    pub comm: Box<dyn Communicator>,
+    pub map: Map,
 }
 
 impl Rank {
@@ -37,7 +37,7 @@ impl Rank {
 }
 
 /// Runs `body` on a thread for each rank.
-fn on_ranks<T: Send>(tune: &str, ranks: usize, body: impl Fn(&mut Rank) -> T + Sync) -> Vec<T> {
+pub(super) fn on_ranks<T: Send>(tune: &str, ranks: usize, body: impl Fn(&mut Rank) -> T + Sync) -> Vec<T> {
     // The control links of 128 ranks in one process need a few thousand descriptors, so one job runs at a time.
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = lock(&TURN);

@@ -170,21 +170,23 @@ pub(super) fn finish_streaming() {
     };
 }
 
-/// The least distance, in bytes, at which a fold prefetches its sources, and the distance at which a copy prefetches
+/// The least distance, in bytes, at which a fold prefetches a few sources, and the distance at which a copy prefetches
 /// its target. A copy within one core is faster left to the processor's own prefetcher.
 pub(super) const PREFETCH_DISTANCE: usize = 1024;
 
 /// The furthest that any kernel prefetches ahead of its reads. Zen 5 can have this many bytes under way.
 pub(super) const FAR_PREFETCH_DISTANCE: usize = 4096;
 
-/// How far ahead a fold of this many sources prefetches. All that is prefetched must fit the first-level cache.
+/// The most bytes that a fold has prefetched and not yet read, from all its sources. That is half of the smallest
+/// first-level cache, so that nothing is evicted before it is read.
+pub(super) const FOLD_PREFETCH_BYTES: usize = 16 << 10;
+
+/// How far ahead a fold of this many sources prefetches, in whole lines.
 #[inline]
 pub(super) fn fold_prefetch_distance(sources: usize) -> usize {
-    if Preferences::current().prefetches_far_in_folds {
-        ((16 << 10) / sources).clamp(PREFETCH_DISTANCE, FAR_PREFETCH_DISTANCE)
-    } else {
-        PREFETCH_DISTANCE
-    }
+    let furthest =
+        if Preferences::current().prefetches_far_in_folds { FAR_PREFETCH_DISTANCE } else { PREFETCH_DISTANCE };
+    if sources * furthest <= FOLD_PREFETCH_BYTES { furthest } else { FOLD_PREFETCH_BYTES / sources / LINE * LINE }
 }
 
 /// Hints that the `bytes` at `from` will soon be read.

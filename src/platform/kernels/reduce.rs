@@ -236,7 +236,7 @@ unsafe fn run<I: Isa, T: Stored, R: Operator<T::Wide>, const N: usize>(args: &Fo
     let (bytes, mut ahead) = (count * size_of::<T>(), isa::PREFETCH_DISTANCE);
     if bytes > ahead {
         ahead = isa::fold_prefetch_distance(sources.len());
-        prefetch(isa::PREFETCH_DISTANCE, ahead.min(bytes) - isa::PREFETCH_DISTANCE);
+        prefetch(isa::PREFETCH_DISTANCE, ahead.min(bytes).saturating_sub(isa::PREFETCH_DISTANCE));
     }
     // SAFETY: every index is below `count`. A tile is read in full before it is written, so `to` may be a source.
     // When streaming, tiles start on a line of `to` and are whole lines long.

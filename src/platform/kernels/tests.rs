@@ -1,7 +1,7 @@
 //! Every instruction set that this machine has must give the same bits, whatever the length, offset and kind of store.
 
 use super::copy::by_own_loop;
-use super::isa::{IsaLevel, rep_movsb};
+use super::isa::{self, IsaLevel, rep_movsb};
 use super::*;
 use crate::types::dtype::{DType, ReduceOp};
 
@@ -38,6 +38,17 @@ fn tiles_agree_with_single_elements() {
                 assert!(got == expected, "{op} of {count} x {dtype} at {start}, {level:?}, {stores:?}");
             }
         }
+    }
+}
+
+#[test]
+fn what_a_fold_prefetches_fits_the_first_level_cache() {
+    for sources in 1..=crate::bootstrap::config::MAX_RANKS {
+        let distance = isa::fold_prefetch_distance(sources);
+        assert!(sources * distance <= 16 << 10, "{sources} sources");
+        assert!(distance >= 1024 || sources > 16, "{sources} sources");
+        // The longest tile has 128 bytes.
+        assert!(distance >= 128 || sources > 128, "{sources} sources");
     }
 }
 
