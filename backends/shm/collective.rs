@@ -3,6 +3,7 @@
 
 use super::direct::PeerBuffers;
 use super::large::LargeCall;
+use super::nodes::Nodes;
 use super::pair_buffers::PairBuffers;
 use super::ring::SlotRing;
 use super::rounds::Rounds;
@@ -23,12 +24,13 @@ pub(super) struct Collectives {
     offsets: OffsetTables,
     sources: Sources,
     peers: PeerBuffers,
+    nodes: Nodes,
     /// The bytes at the start of each slot whose pages have been faulted in.
     faulted: usize,
 }
 
 impl Collectives {
-    pub fn new(rank: usize, ranks: usize) -> Self {
+    pub fn new(rank: usize, ranks: usize, nodes: Nodes) -> Self {
         Self {
             ring: SlotRing::new(rank, ranks),
             small_limits: Limits::new(ranks),
@@ -36,6 +38,7 @@ impl Collectives {
             offsets: OffsetTables::new(ranks),
             sources: Sources::new(ranks),
             peers: PeerBuffers::new(ranks),
+            nodes,
             faulted: 0,
         }
     }
@@ -58,7 +61,7 @@ impl Collectives {
             large_call.run(
                 call,
                 (state.methods, &mut state.tuner),
-                (&state.cma, group.allocations()),
+                (&state.cma, group.allocations(), &self.nodes),
                 (&mut self.peers, &mut self.faulted),
             )?;
             if large_call.was_read_refused {

@@ -6,6 +6,7 @@ use super::direct::PeerBuffers;
 use super::large::LargeCall;
 use super::map::SLOT_BYTES;
 use super::method::{MANY_RANKS, Method, Methods, SMALL_BELOW};
+use super::nodes::Nodes;
 use super::{small, tree};
 use crate::coll::tune::Tuner;
 use crate::comm::allocations::Allocations;
@@ -26,7 +27,7 @@ impl LargeCall<'_> {
         &mut self,
         call: &Call<'_, '_>,
         (methods, tuner): (Methods, &mut Tuner),
-        (cma, allocations): (&Option<Cma>, &Allocations),
+        (cma, allocations, nodes): (&Option<Cma>, &Allocations, &Nodes),
         (peers, faulted): (&mut PeerBuffers, &mut usize),
     ) -> Result<()> {
         let (operation, mut longest) = (call.operation, self.input.longest().max(self.output.longest()));
@@ -51,6 +52,10 @@ impl LargeCall<'_> {
         let execute = |this: &mut Self, choice| unsafe {
             match (Method::of(choice), shared) {
                 (method @ (Method::Flat | Method::Tree), _) => this.run_small(call, method, longest),
+                (Method::Relay, _) => {
+                    this.result_stores = Stores::new(choice.streams_result);
+                    this.relay_broadcast(nodes, longest, choice)
+                }
                 (_, Some(_)) => this.read_directly(call.root, peers, choice),
                 (_, None) => this.run_on_private_buffers(call, longest, cma, choice),
             }

@@ -89,6 +89,8 @@ pub(super) enum Method {
     Flat,
     /// The inputs go up a tree to rank 0, which publishes the result.
     Tree,
+    /// Like `Copy`, but on each NUMA node other than the root's, one rank passes a broadcast on to the others.
+    Relay,
 }
 
 impl Method {
@@ -128,12 +130,17 @@ impl Method {
 pub(super) struct Methods {
     forced: ShmMethod,
     has_single_copy: bool,
+    has_relays: bool,
     ranks: usize,
 }
 
 impl Methods {
     pub fn new(config: &Config, has_single_copy: bool, ranks: usize) -> Self {
-        Self { forced: config.shm_method, has_single_copy, ranks }
+        Self { forced: config.shm_method, has_single_copy, has_relays: false, ranks }
+    }
+
+    pub fn with_relays(self, has_relays: bool) -> Self {
+        Self { has_relays, ..self }
     }
 
     pub fn without_single_copy(self) -> Self {
@@ -146,7 +153,7 @@ impl Methods {
     #[cold]
     pub fn space(self, case: Case) -> Space {
         use Method::*;
-        let (Self { forced, has_single_copy, ranks }, Case { operation, kind, .. }, bytes) =
+        let (Self { forced, has_single_copy, has_relays, ranks }, Case { operation, kind, .. }, bytes) =
             (self, case, case.least_bytes());
         let (can_split, total) = (operation.has_one_reduced_result(), bytes.saturating_mul(ranks));
         let (Properties { flow, shape, reduces }, is_batch) = (operation.properties(), operation == Operation::Batch);
@@ -195,6 +202,9 @@ impl Methods {
             && Read.is_single_copy(bytes)
         {
             methods.push(Read);
+        }
+        if has_relays && operation == Operation::Broadcast && forced == ShmMethod::Auto && !is_small {
+            methods.insert(0, Relay);
         }
         if has_tree {
             let is_first = ranks >= MANY_RANKS && (total < SPLIT_FROM || bytes <= TREE_BEATS_SPLIT_UP_TO);

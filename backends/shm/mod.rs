@@ -6,7 +6,7 @@
 //!   `single_copy`, or `direct` for shared buffers. With many ranks, it picks between `small` and `tree` for a barrier
 //!   or a small all_reduce.
 //! - [`ShmWire`] carries transfers for the mailbox.
-//! - `method` lists the ways to move data, among which the tuner chooses.
+//! - `method` lists the ways to move data, among which the tuner chooses. `nodes` says which ranks relay a broadcast.
 
 mod abandon;
 mod atomic;
@@ -20,6 +20,7 @@ mod geometry;
 mod large;
 mod map;
 mod method;
+mod nodes;
 mod pair_buffers;
 mod refusals;
 mod ring;
@@ -32,6 +33,7 @@ mod tree;
 mod wire;
 
 use self::collective::Collectives;
+use self::nodes::Nodes;
 use self::state::ShmState;
 pub(super) use self::wire::ShmWire;
 use crate::backends::host::{self, HostBackend};
@@ -41,6 +43,7 @@ use crate::comm::call::Call;
 use crate::comm::communicator::Communicator;
 use crate::comm::group::Group;
 use crate::comm::shared::segments;
+use crate::platform::os::numa;
 use crate::types::error::{Result, error};
 
 pub(crate) struct ShmBackend;
@@ -61,15 +64,21 @@ impl Backend for ShmBackend {
                 "shm needs all ranks on one host, but rank {far} is not on rank 0's; use auto"
             ));
         }
-        communicator(ShmState::connect(&group, config)?, group, config)
+        communicator(ShmState::connect(&group, config)?, numa::confining_node(), group, config)
     }
 }
 
-/// Finishes connecting. All ranks call this together.
-fn communicator(state: ShmState, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
-    let (rank, ranks) = (group.rank(), group.size());
+/// Finishes connecting a rank that runs on the NUMA node `node`. All ranks call this together.
+fn communicator(
+    mut state: ShmState,
+    node: Option<u32>,
+    group: Group,
+    config: &Config,
+) -> Result<Box<dyn Communicator>> {
+    let (rank, ranks, nodes) = (group.rank(), group.size(), Nodes::agree(&group.context, node)?);
+    state.methods = state.methods.with_relays(nodes.has_relays());
     let wire = ShmWire::new(state.clone(), rank, ranks);
-    host::communicator(Shm { state, collectives: Collectives::new(rank, ranks) }, wire, group, config)
+    host::communicator(Shm { state, collectives: Collectives::new(rank, ranks, nodes) }, wire, group, config)
 }
 
 /// Makes a wire to the ranks on this host, with a segment of its own. All ranks of the group call this together.
@@ -96,5 +105,7 @@ impl HostBackend for Shm {
 
 #[cfg(test)]
 mod layout_tests;
+#[cfg(test)]
+mod relay_tests;
 #[cfg(test)]
 mod tests;

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::large::LargeCall;
 use super::map::{self, Map, SLOT_BYTES, Slot};
 use super::method::Method;
+use super::nodes::Nodes;
 use super::pair_buffers::{self, PairBuffers};
 use super::rounds::Rounds;
 use crate::comm::blocks::Span;
@@ -181,6 +182,34 @@ impl LargeCall<'_> {
                 return Ok(());
             }
         }
+    }
+
+    /// Runs a broadcast that crosses to each NUMA node once. On every node but the root's, one rank copies each chunk
+    /// to its own slot in the same round, and the others read it from there.
+    #[inline(never)]
+    pub unsafe fn relay_broadcast(&mut self, nodes: &Nodes, bytes: usize, choice: Choice) -> Result<()> {
+        let (rank, root) = (self.rank, self.pattern.sources.start);
+        if !nodes.is_relay(rank, root) {
+            let source = nodes.source(rank, root);
+            self.pattern.sources = source..source + 1;
+            // SAFETY: the caller promises a validated broadcast on host memory, whose one block any rank can supply.
+            return unsafe { self.through_slots(0..bytes, choice) };
+        }
+        let layout = self.chunk_layout(false, 0..0, bytes, choice);
+        for offset in (0..bytes.max(1)).step_by(layout.width) {
+            let Span { ptr, len } = self.output.get(root).window(offset, layout.width);
+            let near = layout.locate(self.rounds.map(), self.rounds.claim(0)?, rank, 0);
+            let far = layout.receive((&mut self.rounds, self.pair_buffers), root, rank, offset)?;
+            // SAFETY: the root's chunk stays until we finish the round, and only we write our slot. The window is inside
+            // the output, and no wider than a chunk.
+            unsafe {
+                kernels::copy(near, far, len, Method::of(choice).stores(bytes));
+                self.rounds.publish(0);
+                kernels::copy(ptr, near, len, self.result_stores);
+            }
+            self.rounds.finish();
+        }
+        Ok(())
     }
 
     /// Runs `all_reduce` or `reduce` as a reduce-scatter and a gather, chunk by chunk: each rank folds one block, and

@@ -21,7 +21,7 @@ pub(super) struct Rank {
 
 impl Rank {
     /// Makes a call, and returns the owner of each line that it read from another rank's area.
-    fn lines_read(&mut self, call: impl FnOnce(&mut dyn Communicator)) -> Vec<usize> {
+    pub fn lines_read(&mut self, call: impl FnOnce(&mut dyn Communicator)) -> Vec<usize> {
         let lines = reads::during(|| call(&mut *self.comm));
         let owners = lines.into_iter().filter_map(|line| self.map.owner_of(line));
         owners.filter(|&owner| owner != self.comm.rank()).collect()
@@ -38,6 +38,11 @@ impl Rank {
 
 /// Runs `body` on a thread for each rank.
 pub(super) fn on_ranks<T: Send>(tune: &str, ranks: usize, body: impl Fn(&mut Rank) -> T + Sync) -> Vec<T> {
+    on_nodes(tune, &vec![None; ranks], body)
+}
+
+/// Runs `body` on a thread for each of `nodes`, whose rank takes itself to be on that NUMA node.
+pub(super) fn on_nodes<T: Send>(tune: &str, nodes: &[Option<u32>], body: impl Fn(&mut Rank) -> T + Sync) -> Vec<T> {
     // The control links of 128 ranks in one process need a few thousand descriptors, so one job runs at a time.
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = lock(&TURN);
@@ -53,10 +58,13 @@ pub(super) fn on_ranks<T: Send>(tune: &str, ranks: usize, body: impl Fn(&mut Ran
     let run = |first: Box<dyn Communicator>| {
         let group = first.group().clone_view();
         let state = ShmState::connect(&group, &config).unwrap();
-        body(&mut Rank { map: state.map.clone(), comm: super::communicator(state, group, &config).unwrap() })
+        body(&mut Rank {
+            map: state.map.clone(),
+            comm: super::communicator(state, nodes[group.rank()], group, &config).unwrap(),
+        })
     };
     thread::scope(|scope| {
-        let comms = crate::connect_local(&config, ranks).unwrap();
+        let comms = crate::connect_local(&config, nodes.len()).unwrap();
         let threads: Vec<_> = comms.into_iter().map(|comm| scope.spawn(|| run(comm))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })

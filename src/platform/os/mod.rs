@@ -12,6 +12,8 @@ mod system;
 
 pub(crate) mod files;
 #[cfg(feature = "shm")]
+pub(crate) mod numa;
+#[cfg(feature = "shm")]
 pub(crate) mod peer_memory;
 pub(crate) mod poll;
 pub(crate) mod resources;
