@@ -4,7 +4,7 @@
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyccl::{BufMut, Call, DType, ErrorKind, Io, Operation, ReduceOp};
 use rstest::rstest;
@@ -12,7 +12,7 @@ use rstest::rstest;
 use crate::support::processes::{Job, Signal, connect, in_each_rank, say, say_error};
 use crate::support::scenario::Placement::Mixed;
 use crate::support::scenario::Scenario;
-use crate::support::{assert_error, on_threads};
+use crate::support::{PATIENCE, assert_error, on_threads};
 
 const RANKS: usize = 19;
 
@@ -47,15 +47,19 @@ fn results_hold_while_the_method_changes_with_every_call(#[values(5, RANKS)] ran
 
 #[rstest]
 fn a_barrier_holds_every_rank_until_the_last(#[values("off", "restless")] tune: &str) {
-    let arrived = AtomicUsize::new(0);
+    let arrived = [const { AtomicUsize::new(0) }; RANKS];
     on_threads(&format!("shm tune={tune}"), RANKS, |comm| {
-        for late in 0..RANKS {
+        for (late, arrived) in arrived.iter().enumerate() {
             if comm.rank() == late {
-                thread::sleep(Duration::from_millis(5));
+                let start = Instant::now();
+                while arrived.load(Ordering::SeqCst) < RANKS - 1 && start.elapsed() < PATIENCE {
+                    thread::sleep(Duration::from_millis(1));
+                }
+                thread::sleep(Duration::from_millis(20));
             }
             arrived.fetch_add(1, Ordering::SeqCst);
             comm.barrier().unwrap();
-            assert!(arrived.load(Ordering::SeqCst) >= (late + 1) * RANKS);
+            assert_eq!(arrived.load(Ordering::SeqCst), RANKS);
         }
     });
 }
