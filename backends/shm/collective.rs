@@ -3,10 +3,11 @@
 
 use super::direct::PeerBuffers;
 use super::large::LargeCall;
+use super::nodes::Nodes;
 use super::pair_buffers::PairBuffers;
 use super::ring::SlotRing;
 use super::rounds::Rounds;
-use super::small;
+use super::small::{self, Limits};
 use super::state::ShmState;
 use crate::comm::blocks::OffsetTables;
 use crate::comm::call::Call;
@@ -18,22 +19,26 @@ use crate::types::error::Result;
 /// What a rank keeps between collectives.
 pub(super) struct Collectives {
     ring: SlotRing,
+    small_limits: Limits,
     pair_buffers: PairBuffers,
     offsets: OffsetTables,
     sources: Sources,
     peers: PeerBuffers,
+    nodes: Nodes,
     /// The bytes at the start of each slot whose pages have been faulted in.
     faulted: usize,
 }
 
 impl Collectives {
-    pub fn new(rank: usize, ranks: usize) -> Self {
+    pub fn new(rank: usize, ranks: usize, nodes: Nodes) -> Self {
         Self {
             ring: SlotRing::new(rank, ranks),
+            small_limits: Limits::new(ranks),
             pair_buffers: PairBuffers::new(rank, ranks),
             offsets: OffsetTables::new(ranks),
             sources: Sources::new(ranks),
             peers: PeerBuffers::new(ranks),
+            nodes,
             faulted: 0,
         }
     }
@@ -47,7 +52,7 @@ impl Collectives {
         let mut rounds = Rounds::new(&mut self.ring, &state.map, context);
         // SAFETY: the caller's promise.
         unsafe {
-            if let Some(block) = small::block_bytes(call, &pattern) {
+            if let Some(block) = small::block_bytes(call, &pattern, &self.small_limits) {
                 return small::run(&mut rounds, &mut self.sources, call, &pattern, block);
             }
             let blocks = self.offsets.cut(call, pattern.ranks);
@@ -56,7 +61,7 @@ impl Collectives {
             large_call.run(
                 call,
                 (state.methods, &mut state.tuner),
-                (&state.cma, group.allocations()),
+                (&state.cma, group.allocations(), &self.nodes),
                 (&mut self.peers, &mut self.faulted),
             )?;
             if large_call.was_read_refused {

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use super::large::LargeCall;
-use super::map::{self, SLOT_BYTES, Slot};
+use super::map::{self, Map, SLOT_BYTES, Slot};
 use super::method::Method;
+use super::nodes::Nodes;
 use super::pair_buffers::{self, PairBuffers};
 use super::rounds::Rounds;
 use crate::comm::blocks::Span;
@@ -27,11 +28,11 @@ pub(super) struct ChunkLayout {
 
 impl ChunkLayout {
     /// Makes sections as wide as `longest` needs, within the tuner's segment length and the room in a slot. A width is
-    /// a whole number of elements of any type.
+    /// a whole number of elements of any type. `count` is 1, or the number of other ranks.
     #[inline]
-    pub fn new(count: usize, longest: usize, choice: Choice) -> Self {
+    pub fn new(map: &Map, count: usize, longest: usize, choice: Choice) -> Self {
         let width = longest.max(1).next_multiple_of(if longest < 64 { 8 } else { 64 }).min(8.max(1 << choice.segment));
-        let width = if width * count <= SLOT_BYTES { width } else { map::section_bytes(count) };
+        let width = width.min(if count == 1 { SLOT_BYTES } else { map.section_bytes() });
         Self { count, width, first_chunk: None, readers: (0, 0) }
     }
 
@@ -53,15 +54,15 @@ impl ChunkLayout {
         let slot = rounds.receive(writer)?;
         Ok(match self.chunk(offset) {
             Some(chunk) => rounds.map().pair_buffer(writer, reader, pair_buffers.for_receive(writer, chunk)),
-            None => self.locate(slot, writer, reader),
+            None => self.locate(rounds.map(), slot, writer, reader),
         })
     }
 
     /// The section of `writer`'s slot that holds the chunk for `reader`.
     #[inline]
-    pub fn locate(self, slot: &Slot, writer: usize, reader: usize) -> *mut u8 {
+    pub fn locate(self, map: &Map, slot: &Slot, writer: usize, reader: usize) -> *mut u8 {
         let section = if self.count == 1 { 0 } else { map::section_of(writer, reader) };
-        slot.data(self.count * self.width).wrapping_add(section * self.width)
+        map.slot_data(writer, slot, self.count * self.width).wrapping_add(section * self.width)
     }
 }
 
@@ -77,8 +78,8 @@ impl LargeCall<'_> {
         choice: Choice,
     ) -> ChunkLayout {
         let uses_pair_buffers = Method::of(choice).uses_pair_buffers();
-        let layout =
-            ChunkLayout::new(if is_per_reader || uses_pair_buffers { self.ranks - 1 } else { 1 }, longest, choice);
+        let count = if is_per_reader || uses_pair_buffers { self.ranks - 1 } else { 1 };
+        let layout = ChunkLayout::new(self.rounds.map(), count, longest, choice);
         let first_chunk =
             uses_pair_buffers.then(|| self.pair_buffers.begin(longest.max(1).div_ceil(layout.width) as u64));
         ChunkLayout { first_chunk, readers: (readers.start, readers.end), ..layout }
@@ -92,7 +93,7 @@ impl LargeCall<'_> {
             let Span { ptr, len } = self.input.get(reader).window(offset, layout.width);
             let (to, is_cached) = match layout.chunk(offset) {
                 Some(chunk) => self.rounds.claim_pair_buffer(self.pair_buffers, reader, chunk, ahead)?,
-                None => (layout.locate(slot, self.rank, reader), false),
+                None => (layout.locate(self.rounds.map(), slot, self.rank, reader), false),
             };
             // SAFETY: the section or pair buffer has been claimed, and the window is no wider than it.
             unsafe { kernels::copy(to, ptr, len, if is_cached { Stores::Cached } else { stores }) };
@@ -183,6 +184,34 @@ impl LargeCall<'_> {
         }
     }
 
+    /// Runs a broadcast that crosses to each NUMA node once. On every node but the root's, one rank copies each chunk
+    /// to its own slot in the same round, and the others read it from there.
+    #[inline(never)]
+    pub unsafe fn relay_broadcast(&mut self, nodes: &Nodes, bytes: usize, choice: Choice) -> Result<()> {
+        let (rank, root) = (self.rank, self.pattern.sources.start);
+        if !nodes.is_relay(rank, root) {
+            let source = nodes.source(rank, root);
+            self.pattern.sources = source..source + 1;
+            // SAFETY: the caller promises a validated broadcast on host memory, whose one block any rank can supply.
+            return unsafe { self.through_slots(0..bytes, choice) };
+        }
+        let layout = self.chunk_layout(false, 0..0, bytes, choice);
+        for offset in (0..bytes.max(1)).step_by(layout.width) {
+            let Span { ptr, len } = self.output.get(root).window(offset, layout.width);
+            let near = layout.locate(self.rounds.map(), self.rounds.claim(0)?, rank, 0);
+            let far = layout.receive((&mut self.rounds, self.pair_buffers), root, rank, offset)?;
+            // SAFETY: the root's chunk stays until we finish the round, and only we write our slot. The window is inside
+            // the output, and no wider than a chunk.
+            unsafe {
+                kernels::copy(near, far, len, Method::of(choice).stores(bytes));
+                self.rounds.publish(0);
+                kernels::copy(ptr, near, len, self.result_stores);
+            }
+            self.rounds.finish();
+        }
+        Ok(())
+    }
+
     /// Runs `all_reduce` or `reduce` as a reduce-scatter and a gather, chunk by chunk: each rank folds one block, and
     /// in the next round sends its result to the ranks that need it.
     pub unsafe fn split_reduction(&mut self, root: Option<usize>, choice: Choice) -> Result<()> {
@@ -208,7 +237,7 @@ impl LargeCall<'_> {
                     self.fold(reduction, parts, offset, own_output.ptr, self.result_stores)?;
                     self.rounds.finish();
                 } else {
-                    let shared = results.locate(self.rounds.claim(1)?, 0, 0);
+                    let shared = results.locate(self.rounds.map(), self.rounds.claim(1)?, self.rank, 0);
                     let via_output = root.is_none() && stores.folds_locally_first();
                     if via_output {
                         self.fold(reduction, parts, offset, own_output.ptr, Stores::Cached)?;

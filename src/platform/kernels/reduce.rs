@@ -117,6 +117,8 @@ impl Reduction {
     /// All ranges must be valid and aligned for the type. Each source must be the same as `to` or disjoint from it.
     #[inline]
     pub unsafe fn fold(self, to: *mut u8, sources: &[*const u8], bytes: usize, divisor: usize, stores: Stores) {
+        #[cfg(test)]
+        sources.iter().for_each(|&source| super::reads::note(source, bytes));
         let count = bytes >> self.element_size.trailing_zeros();
         // SAFETY: the caller's promise, and the kernel's instruction set was detected.
         unsafe { (self.kernel)(&FoldArgs { to, sources, count, divisor: divisor as u32, stores }) }
@@ -234,7 +236,7 @@ unsafe fn run<I: Isa, T: Stored, R: Operator<T::Wide>, const N: usize>(args: &Fo
     let (bytes, mut ahead) = (count * size_of::<T>(), isa::PREFETCH_DISTANCE);
     if bytes > ahead {
         ahead = isa::fold_prefetch_distance(sources.len());
-        prefetch(isa::PREFETCH_DISTANCE, ahead.min(bytes) - isa::PREFETCH_DISTANCE);
+        prefetch(isa::PREFETCH_DISTANCE, ahead.min(bytes).saturating_sub(isa::PREFETCH_DISTANCE));
     }
     // SAFETY: every index is below `count`. A tile is read in full before it is written, so `to` may be a source.
     // When streaming, tiles start on a line of `to` and are whole lines long.
