@@ -11,7 +11,7 @@ use crate::types::layout::Layout;
 use crate::types::logical_type::TypeCode;
 use crate::types::operation::{Lengths, Operation, Shape};
 use crate::types::signature::{self, Signature};
-use crate::types::transfer::{self, Transfer};
+use crate::types::transfer::Transfer;
 
 pub(crate) const MAX_BATCH: usize = 65_536;
 
@@ -303,7 +303,8 @@ pub(crate) fn check_transfer(transfer: &Transfer<'_>, size: usize) -> Result<()>
 fn check_batch(transfers: &mut [Transfer<'_>], rank: usize, size: usize) -> Result<()> {
     require!(transfers.len() <= MAX_BATCH, "there are {} transfers; expected at most {MAX_BATCH}", transfers.len());
     transfers.iter_mut().for_each(|transfer| transfer.source = None);
-    for (index, Transfer { region, peer, is_send, key, .. }) in transfers.iter().enumerate() {
+    let mut names_self = false;
+    for (index, Transfer { region, peer, .. }) in transfers.iter().enumerate() {
         check_transfer(&transfers[index], size)?;
         let place = transfers[0].region.place;
         require!(
@@ -311,22 +312,51 @@ fn check_batch(transfers: &mut [Transfer<'_>], rank: usize, size: usize) -> Resu
             "transfer {index} is in {:?}; expected {place:?}, like the first",
             region.place
         );
-        if *peer == Some(rank) {
-            let (this, other) = if *is_send { ("send to", "receive") } else { ("receive from", "send") };
-            let partner = transfer::partner_on_self(transfers, index).map(|partner| transfers[partner].region);
-            let Some(partner) = partner else {
-                return Err(error!(
-                    InvalidArgument,
-                    "a {this} self with tag {key}; expected its {other} in the same batch"
-                ));
-            };
-            let (ours, theirs) = (region.contents(), partner.contents());
-            let list = |contents: Contents| format!("{} x {}", contents.count(), contents.declared);
-            require!(ours == theirs, "a {this} self has {}; expected {}, like its {other}", list(ours), list(theirs));
-        }
+        names_self |= *peer == Some(rank);
+    }
+    if names_self {
+        check_pairs_on_self(transfers, rank)?;
     }
     require!(!has_overlapping_receive(transfers), "a buffer that is filled overlaps another; expected them apart");
     Ok(())
+}
+
+/// Gives `body` the sorted list of `items`. The list's memory is kept, so that a warm call allocates nothing.
+fn with_sorted<T>(items: impl Iterator<Item = (u64, u64, bool)>, body: impl FnOnce(&[(u64, u64, bool)]) -> T) -> T {
+    thread_local!(static LIST: Cell<Vec<(u64, u64, bool)>> = const { Cell::new(Vec::new()) });
+    // A destructor may make a call after this thread's thread-local variables have been destroyed.
+    let mut list = LIST.try_with(Cell::take).unwrap_or_default();
+    list.clear();
+    list.extend(items);
+    list.sort_unstable();
+    let result = body(&list);
+    let _ = LIST.try_with(|kept| kept.set(list));
+    result
+}
+
+/// Checks that each transfer between this rank and itself has a partner with the same contents. For each tag, the first
+/// send goes with the first receive, and so on.
+fn check_pairs_on_self(transfers: &[Transfer<'_>], rank: usize) -> Result<()> {
+    let on_self = transfers.iter().zip(0..).filter(|(transfer, _)| transfer.peer == Some(rank));
+    let first_fault = with_sorted(on_self.map(|(transfer, index)| (transfer.key, index, transfer.is_send)), |sorted| {
+        let pairs = sorted.chunk_by(|one, other| one.0 == other.0).flat_map(|same_tag| {
+            let side = |sends| same_tag.iter().filter(move |entry| entry.2 == sends).map(|entry| entry.1 as usize);
+            let partners = |sends| side(sends).map(Some).chain(std::iter::repeat(None));
+            side(true).zip(partners(false)).chain(side(false).zip(partners(true)))
+        });
+        let contents = |index: usize| transfers[index].region.contents();
+        pairs.filter(|&(index, partner)| partner.map(contents) != Some(contents(index))).min()
+    });
+    let Some((index, partner)) = first_fault else { return Ok(()) };
+    let Transfer { region, is_send, key, .. } = &transfers[index];
+    let (this, other) = if *is_send { ("send to", "receive") } else { ("receive from", "send") };
+    let list = |contents: Contents| format!("{} x {}", contents.count(), contents.declared);
+    Err(match partner.map(|partner| (list(region.contents()), list(transfers[partner].region.contents()))) {
+        Some((ours, theirs)) => {
+            error!(InvalidArgument, "a {this} self has {ours}; expected {theirs}, like its {other}")
+        }
+        None => error!(InvalidArgument, "a {this} self with tag {key}; expected its {other} in the same batch"),
+    })
 }
 
 /// Whether the buffer of a receive overlaps that of any other transfer. Rust's borrow rules prevent that, but callers
@@ -334,27 +364,20 @@ fn check_batch(transfers: &mut [Transfer<'_>], rank: usize, size: usize) -> Resu
 fn has_overlapping_receive(transfers: &[Transfer<'_>]) -> bool {
     /// Up to this many transfers, comparing every pair is faster than sorting.
     const FEW: usize = 8;
-    // Each entry has a buffer's start and end, and whether it is received into. The list is kept so that a warm call
-    // allocates nothing.
-    thread_local!(static EXTENTS: Cell<Vec<(usize, usize, bool)>> = const { Cell::new(Vec::new()) });
 
     if transfers.len() <= FEW {
         let clash = |a: &Transfer<'_>, b: &Transfer<'_>| !(a.is_send && b.is_send) && a.region.overlaps(&b.region);
         return (1..transfers.len()).any(|at| transfers[..at].iter().any(|other| clash(other, &transfers[at])));
     }
     let extent = |Transfer { region, is_send, .. }: &Transfer<'_>| {
-        (region.ptr.addr(), region.ptr.addr().saturating_add(region.bytes()), !is_send)
+        (region.ptr.addr() as u64, region.ptr.addr().saturating_add(region.bytes()) as u64, !is_send)
     };
-    // A destructor may make a call after this thread's thread-local variables have been destroyed.
-    let mut extents = EXTENTS.try_with(Cell::take).unwrap_or_default();
-    extents.extend(transfers.iter().map(extent).filter(|(start, end, _)| start < end));
-    extents.sort_unstable();
-    let (mut used_to, mut received_to) = (0, 0);
-    let clashes = extents.drain(..).any(|(start, end, is_receive)| {
-        let clashes = start < if is_receive { used_to } else { received_to };
-        (used_to, received_to) = (used_to.max(end), if is_receive { end } else { received_to });
-        clashes
-    });
-    let _ = EXTENTS.try_with(|kept| kept.set(extents));
-    clashes
+    with_sorted(transfers.iter().map(extent).filter(|(start, end, _)| start < end), |extents| {
+        let (mut used_to, mut received_to) = (0, 0);
+        extents.iter().any(|&(start, end, is_receive)| {
+            let clashes = start < if is_receive { used_to } else { received_to };
+            (used_to, received_to) = (used_to.max(end), if is_receive { end } else { received_to });
+            clashes
+        })
+    })
 }

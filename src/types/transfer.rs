@@ -104,15 +104,3 @@ impl Transfer<'_> {
         self.source = Some(rank);
     }
 }
-
-/// Given the `index` of a transfer between this rank and itself, returns the index of the transfer that matches it.
-pub(crate) fn partner_on_self(transfers: &[Transfer<'_>], index: usize) -> Option<usize> {
-    let this = &transfers[index];
-    let alike = |is_send: bool| {
-        (0..transfers.len()).filter(move |&at| {
-            let other = &transfers[at];
-            other.is_send == is_send && other.peer == this.peer && other.key == this.key
-        })
-    };
-    alike(!this.is_send).nth(alike(this.is_send).take_while(|&at| at < index).count())
-}
