@@ -141,13 +141,14 @@ impl<'a> ProgressThread<'a> {
         self.deadlines.insert((pending.deadline(), id));
         *self.needed.entry(peer).or_default() += 1;
         self.pending[id] = Some(pending);
-        self.start(id, transfer);
+        if let Some(transfer) = self.dropped.hold(id, transfer) {
+            self.start(id, transfer);
+        }
     }
 
-    /// Gives a pending transfer to the channel, unless it has to wait for a message to be put back.
+    /// Gives a pending transfer to the channel.
     fn start(&mut self, id: usize, transfer: Transfer<'static>) {
         let (context, peer) = (self.context, transfer.peer);
-        let Some(transfer) = self.dropped.hold(id, transfer) else { return };
         self.watch(id);
         if let Err(failure) = context.check_usable() {
             // The channel may still use the buffers of other transfers, so it is dropped before they are finished.
@@ -262,7 +263,7 @@ impl<'a> ProgressThread<'a> {
             return;
         }
         ended.into_iter().for_each(|take_message| self.put_back(take_message));
-        for (id, transfer) in self.dropped.take_held() {
+        for (id, transfer) in self.dropped.take_released() {
             // Starting an earlier receive may have failed all transfers, and so have freed this one's buffer.
             if self.pending[id].is_some() {
                 self.start(id, transfer);
