@@ -1,5 +1,6 @@
 //! The channel of every host backend. It takes over the communicator's own mailbox, for another thread to drive.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
@@ -24,6 +25,8 @@ pub(crate) struct MailboxChannel<W: Wire> {
     slot: MailboxSlot<W>,
     /// The transfers, indexed by id. The entries of those that have finished are stale.
     transfers: Vec<Transfer<'static>>,
+    /// The finished transfers whose last frame the wire has yet to send, by peer.
+    unsent: BTreeMap<usize, Vec<usize>>,
     has_failed: bool,
     #[cfg(device)]
     pub staging: Option<PostedStaging>,
@@ -58,6 +61,7 @@ impl<W: Wire> MailboxChannel<W> {
             mailbox: Some(mailbox),
             slot,
             transfers: Vec::new(),
+            unsent: BTreeMap::new(),
             has_failed: false,
             #[cfg(device)]
             staging: None,
@@ -121,17 +125,28 @@ unsafe impl<W: Wire> Channel for MailboxChannel<W> {
         // SAFETY: this posts nothing, and the buffers of unfinished transfers are still valid, as `post` requires.
         let mut progressed = unsafe { self.run(waiter, EngineCall::Advance) }?;
         let Some(mailbox) = &mut self.mailbox else { return Ok(false) };
-        for id in std::mem::take(&mut mailbox.done) {
-            let peer = self.transfers[id].source.or(self.transfers[id].peer).unwrap_or_default();
+        let (Mailbox { wire, done: finished, .. }, context) = (&mut *mailbox, waiter.context());
+        let mut has_sent = |wire: &mut W, peer| wire.has_sent(context, peer).inspect_err(|_| self.has_failed = true);
+        let mut report = |id, peer| {
+            progressed = true;
+            done(id, peer);
+        };
+        for (&peer, ids) in &mut self.unsent {
+            if has_sent(wire, peer)? {
+                ids.drain(..).for_each(|id| report(id, peer));
+            }
+        }
+        self.unsent.retain(|_, ids| !ids.is_empty());
+        for id in finished.drain(..) {
+            let transfer = &self.transfers[id];
+            let peer = transfer.source.or(transfer.peer).unwrap_or_default();
             // Nothing drives the wire once the last transfer has been reported. So a transfer that ended by writing a
             // frame is reported only when that frame has been sent.
-            let wrote_last =
-                self.transfers[id].is_send || mailbox.wire.is_zero_copy(peer, self.transfers[id].region.into());
-            if !wrote_last || mailbox.wire.has_sent(waiter.context(), peer).inspect_err(|_| self.has_failed = true)? {
-                progressed = true;
-                done(id, peer);
+            let wrote_last = transfer.is_send || wire.is_zero_copy(peer, transfer.region.into());
+            if !wrote_last || (!self.unsent.contains_key(&peer) && has_sent(wire, peer)?) {
+                report(id, peer);
             } else {
-                mailbox.done.push(id);
+                self.unsent.entry(peer).or_default().push(id);
             }
         }
         mailbox.remove_idle_peers();
@@ -142,7 +157,7 @@ unsafe impl<W: Wire> Channel for MailboxChannel<W> {
         self.mailbox
             .as_mut()
             .zip(self.transfers.get(id))
-            .is_some_and(|(mailbox, transfer)| mailbox.cancel(id, transfer))
+            .is_some_and(|(mailbox, transfer)| mailbox.cancel(id, transfer, self.context.rank()))
     }
 
     fn arrival(&self, id: usize) -> u64 {
@@ -186,7 +201,7 @@ unsafe impl<W: Wire> Channel for MailboxChannel<W> {
 impl<W: Wire> Drop for MailboxChannel<W> {
     fn drop(&mut self) {
         let Some(mut mailbox) = self.mailbox.take() else { return };
-        if self.has_failed || !mailbox.is_idle() || !mailbox.done.is_empty() {
+        if self.has_failed || !mailbox.is_idle() || !mailbox.done.is_empty() || !self.unsent.is_empty() {
             let rank = self.context.rank();
             self.context
                 .announce(&error!(Aborted by rank, "rank {rank} dropped its channel with transfers unfinished"));

@@ -9,7 +9,7 @@ use rstest_reuse::apply;
 
 use crate::support::host_backends;
 use crate::support::processes::{self, Job};
-use crate::support::{assert_error, on_threads};
+use crate::support::{allocations, assert_error, on_threads};
 
 fn message(from: usize, tag: u32, count: usize) -> Vec<u32> {
     (0..count as u32).map(|index| index.wrapping_mul(2_654_435_761) ^ (from as u32) << 8 ^ tag).collect()
@@ -116,6 +116,41 @@ fn tags_match_out_of_order(#[case] setup: &str) {
                 assert!(got == message(0, tag, got.len()));
             }
         }
+    });
+}
+
+/// The receives are in the opposite order to the sends, and the later messages find their sender out of credits.
+#[apply(host_backends)]
+fn a_full_batch_matches_in_reverse(#[case] setup: &str, #[values(1, 2)] ranks: usize) {
+    const TAGS: u32 = 32_768;
+    on_threads(setup, ranks, |comm| {
+        let (peer, sent, mut got) = (ranks - 1 - comm.rank(), message(0, 0, TAGS as usize), vec![0u32; TAGS as usize]);
+        let sends = sent.chunks(1).zip(0..TAGS).map(|(one, tag)| Transfer::send(Buf::new(one), peer).tag(tag << 16));
+        let recvs =
+            got.chunks_mut(1).zip(0..TAGS).map(|(one, tag)| Transfer::recv(BufMut::new(one), peer).tag(tag << 16));
+        comm.batch(&mut sends.chain(recvs.rev()).collect::<Vec<_>>()).unwrap();
+        assert!(got == sent);
+    });
+}
+
+/// Only the second pass has unexpected messages, and only it needs the index.
+#[test]
+fn matching_out_of_order_allocates_nothing() {
+    on_threads("shm", 2, |comm| {
+        let mut pass = |order: fn(u32) -> u32| {
+            for number in 0..2_000 {
+                let (tag, mut got) = (order(number), [0]);
+                match comm.rank() {
+                    0 => comm.batch(&mut [Transfer::send(Buf::new(&[number]), 1).tag(number)]).unwrap(),
+                    _ => comm.batch(&mut [Transfer::recv(BufMut::new(&mut got), 0).tag(tag)]).unwrap(),
+                }
+                assert!(comm.rank() == 0 || got == [tag]);
+            }
+            comm.barrier().unwrap();
+        };
+        pass(|number| number);
+        assert_eq!(allocations::during(|| pass(|number| 1_999 - number)), 0);
+        comm.barrier().unwrap();
     });
 }
 

@@ -1,22 +1,16 @@
 //! The progress engine, which matches a mailbox's transfers and moves them along, frame by frame.
 
-use std::collections::VecDeque;
-
-use super::frame::{Frame, kind};
-use super::peer::{CREDIT_UNIT, Incoming, Outgoing, Peer, credits_for};
+use super::frame::{Frame, kind, malformed};
+use super::peer::{CREDIT_UNIT, Incoming, Outgoing, credits_for};
+use super::queue::Entry;
 use super::requeued::Requeued;
 use super::state::{Mailbox, TransferState, reading};
 use super::{Access, Part, Wire};
 use crate::comm::validate::MAX_BATCH;
 use crate::group::context::Context;
 use crate::group::context::Waiter;
-use crate::types::buffer::Contents;
-use crate::types::error::{Error, Result, error};
+use crate::types::error::Result;
 use crate::types::transfer::Transfer;
-
-fn malformed(peer: usize) -> Error {
-    error!(Backend by peer, "rank {peer} sent a malformed message")
-}
 
 /// Reads from `peer`. A broken link is an error only if `is_needed`, that is, if a transfer waits for that very peer.
 #[inline]
@@ -74,6 +68,7 @@ impl<W: Wire, A: Access> ProgressEngine<'_, '_, '_, W, A> {
         let mailbox = &mut *self.mailbox;
         if mailbox.states.len() <= index {
             mailbox.states.resize(self.transfers.len(), TransferState::default());
+            mailbox.entries.resize(self.transfers.len(), Entry::default());
         }
         (mailbox.serial, mailbox.unfinished) = (mailbox.serial + 1, mailbox.unfinished + 1);
         mailbox.states[index] = TransferState { reply_from: None, serial: mailbox.serial };
@@ -106,12 +101,11 @@ impl<W: Wire, A: Access> ProgressEngine<'_, '_, '_, W, A> {
     }
 
     fn post_on_self(&mut self, index: usize, rank: usize) -> Result<()> {
-        let (this, waiting) = (&self.transfers[index], &mut self.mailbox.posted_on_self);
-        let is_partner = |other: &mut usize| {
-            self.transfers[*other].is_send != this.is_send && self.transfers[*other].key == this.key
-        };
-        let Some(partner) = waiting.extract_if(.., is_partner).next() else {
-            waiting.push(index);
+        let (this, Mailbox { sends_to_self: sends, recvs_from_self: recvs, entries, .. }) =
+            (&self.transfers[index], &mut *self.mailbox);
+        let (alike, partners) = if this.is_send { (sends, recvs) } else { (recvs, sends) };
+        let Some(partner) = partners.take(entries, this.key) else {
+            alike.push(entries, index, this.key);
             return Ok(());
         };
         let (send, recv) = if this.is_send { (index, partner) } else { (partner, index) };
@@ -159,75 +153,33 @@ impl<W: Wire, A: Access> ProgressEngine<'_, '_, '_, W, A> {
     }
 
     fn post_recv(&mut self, index: usize) -> Result<()> {
-        let (Transfer { peer, key, region, .. }, ranks) = (&self.transfers[index], self.mailbox.peers.len());
-        let (peer, key, region) = (*peer, *key, *region);
-        let unexpected_from = |from: usize| Some((from, self.mailbox.peers[from].unexpected.find(key)?));
-        let first = self.mailbox.next_any;
-        let unexpected = peer.map_or_else(|| (first..ranks).chain(0..first).find_map(unexpected_from), unexpected_from);
-        match (unexpected, peer) {
-            (Some((from, (position, frame))), _) => {
-                self.mailbox.next_any = if peer.is_none() { (from + 1) % ranks } else { self.mailbox.next_any };
-                self.check_fit(index, from, &frame)?;
-                let mut to = Part::from(region);
-                self.mailbox.peers[from].unexpected.take(position, |part| {
-                    // SAFETY: `to` is the rest of an unfinished receive, which is as long as the message.
-                    unsafe { self.access.write_all(&mut to, part) }
-                })?;
-                self.deliver(index, from, frame)?;
-            }
-            (None, Some(peer)) => {
-                let state = self.mailbox.activate(peer);
-                state.posted.push_back(index);
-                state.expecting += 1;
-            }
-            (None, None) => self.mailbox.posted_any.push_back(index),
+        let (recv, mailbox) = (&self.transfers[index], &mut *self.mailbox);
+        if let Some((from, frame, body)) = mailbox.unexpected.take(recv.peer, recv.key) {
+            frame.check_fit(recv, from, self.waiter.context())?;
+            // SAFETY: the receive is unfinished, and was checked to be as long as the message.
+            unsafe { self.access.write_all(&mut recv.region.into(), body) }?;
+            return self.deliver(index, from, frame);
         }
+        let queue = match recv.peer {
+            Some(peer) => {
+                mailbox.activate(peer).expecting += 1;
+                &mut mailbox.peers[peer].posted
+            }
+            None => &mut mailbox.posted_any,
+        };
+        queue.push(&mut mailbox.entries, index, recv.key);
         Ok(())
     }
 
     /// Takes the earliest receive that a message from `peer` matches.
     fn claim_recv(&mut self, peer: usize, frame: &Frame) -> Result<Option<usize>> {
-        let Mailbox { peers, posted_any, states, .. } = &mut *self.mailbox;
-        let is_earlier = |one: usize, other: usize| states[one].serial < states[other].serial;
-        let earliest = |queue: &VecDeque<usize>| {
-            queue.iter().copied().enumerate().find(|&(_, index)| self.transfers[index].key == frame.key())
-        };
-        let index = match (earliest(&peers[peer].posted), earliest(posted_any)) {
-            (Some((position, index)), any) if any.is_none_or(|(_, other)| is_earlier(index, other)) => {
-                let posted = &mut peers[peer].posted;
-                if position == 0 {
-                    posted.pop_front()
-                } else {
-                    posted.remove(position)
-                };
-                peers[peer].expecting -= 1;
-                index
-            }
-            (_, Some((position, index))) => {
-                posted_any.remove(position);
-                index
-            }
-            _ => return Ok(None),
-        };
-        self.check_fit(index, peer, frame)?;
-        Ok(Some(index))
+        let recv = self.mailbox.take_recv(peer, frame.key());
+        recv.map_or(Ok(()), |index| self.check_fit(index, peer, frame)).map(|()| recv)
     }
 
-    /// Fails unless the message in `frame` has the length and the type that the receive at `index` expects.
     #[inline(always)]
     fn check_fit(&self, index: usize, peer: usize, frame: &Frame) -> Result<()> {
-        let ours = &self.transfers[index].region;
-        let fits = (frame.bytes, frame.declared()) == (ours.bytes() as u64, ours.declared);
-        if fits { Ok(()) } else { Err(self.mismatch(index, peer, *frame)) }
-    }
-
-    #[cold]
-    fn mismatch(&self, index: usize, peer: usize, frame: Frame) -> Error {
-        let (declared, tag, rank) = (frame.declared(), frame.key(), self.waiter.context().rank());
-        let Some(dtype) = declared.dtype() else { return malformed(peer) };
-        let sent = Contents { declared, elements: frame.bytes / dtype.size() as u64 };
-        let ours = self.transfers[index].region.contents();
-        error!(Mismatch by peer, "ranks disagree: rank {peer} sent ({sent}, tag {tag}), but rank {rank} expected ({ours})")
+        frame.check_fit(&self.transfers[index], peer, self.waiter.context())
     }
 
     /// Acts on a match. An eager message is in the buffer already. For an RTS, this either fetches the bytes and
@@ -286,22 +238,20 @@ impl<W: Wire, A: Access> ProgressEngine<'_, '_, '_, W, A> {
         Ok(progressed)
     }
 
-    /// Takes a short message in one step, if all of it is there and the oldest receive is for it.
+    /// Takes a short message in one step, if all of it is there and a receive names its sender.
     #[inline(always)]
     fn pull_short(&mut self, peer: usize) -> Result<bool> {
-        let Mailbox { wire, peers, posted_any, .. } = &*self.mailbox;
+        let Mailbox { wire, peers, posted_any, entries, .. } = &mut *self.mailbox;
         if peers[peer].incoming.head_read == 0
             && posted_any.is_empty()
-            && let Some(&index) = peers[peer].posted.front()
             && let Some((frame, body)) = Frame::short_message(wire.peek(peer))
-            && self.transfers[index].key == frame.key()
+            && let Some(index) = peers[peer].posted.take(entries, frame.key())
         {
-            self.check_fit(index, peer, &frame)?;
+            frame.check_fit(&self.transfers[index], peer, self.waiter.context())?;
             // SAFETY: the receive is unfinished, and was checked to be as long as the message.
             unsafe { self.access.write_all(&mut self.transfers[index].region.into(), body) }?;
             self.mailbox.wire.skip(peer, Frame::SHORT + frame.body_len());
             let state = &mut self.mailbox.peers[peer];
-            state.posted.pop_front();
             state.expecting -= 1;
             state.regain_credits(&frame, self.mailbox.max_credits);
             self.finish_eager(index, peer, &frame);
@@ -350,11 +300,10 @@ impl<W: Wire, A: Access> ProgressEngine<'_, '_, '_, W, A> {
     /// Checks a frame whose head has arrived, and finds the receive that its body goes to.
     fn open_frame(&mut self, peer: usize, frame: &Frame) -> Result<Option<usize>> {
         let max_credits = self.mailbox.max_credits;
-        let state = &mut self.mailbox.peers[peer];
-        state.regain_credits(frame, max_credits);
+        self.mailbox.peers[peer].regain_credits(frame, max_credits);
         match frame.kind {
             kind::EAGER => {
-                let room = (max_credits * CREDIT_UNIT).saturating_sub(state.unexpected.bytes());
+                let room = (max_credits * CREDIT_UNIT).saturating_sub(self.mailbox.unexpected.bytes_from(peer));
                 if frame.bytes > room as u64 {
                     return Err(malformed(peer));
                 }
@@ -410,11 +359,11 @@ impl<W: Wire, A: Access> ProgressEngine<'_, '_, '_, W, A> {
                     self.deliver(index, peer, frame)?;
                 }
                 None => {
-                    let Peer { unexpected, unexpected_body, .. } = &mut self.mailbox.peers[peer];
-                    if unexpected.messages() >= self.mailbox.max_credits + MAX_BATCH {
+                    let Mailbox { unexpected, peers, max_credits, .. } = &mut *self.mailbox;
+                    if unexpected.messages_from(peer) >= *max_credits + MAX_BATCH {
                         return Err(malformed(peer));
                     }
-                    unexpected.push(frame, &unexpected_body[..frame.body_len()]);
+                    unexpected.push(peer, &frame, &peers[peer].unexpected_body[..frame.body_len()]);
                 }
             },
         }
@@ -436,16 +385,14 @@ impl<W: Wire, A: Access> ProgressEngine<'_, '_, '_, W, A> {
         // SAFETY: the caller's promise.
         let message = unsafe { Requeued::copy_of(self.access, message, from, serial) }?;
         let waiting = if from == rank {
-            let is_for_it = |&mut index: &mut usize| message.matches(&self.transfers[index], rank);
-            self.mailbox.posted_on_self.extract_if(.., is_for_it).next()
+            self.mailbox.recvs_from_self.take(&mut self.mailbox.entries, message.frame.key())
         } else {
             self.claim_recv(from, &message.frame)?
         };
         match waiting {
             Some(index) => self.deliver_requeued(message, index),
             None => {
-                let position = self.mailbox.requeued.partition_point(|other| other.serial < serial);
-                self.mailbox.requeued.insert(position, message);
+                self.mailbox.requeued.insert(message, rank);
                 Ok(())
             }
         }
@@ -456,19 +403,20 @@ impl<W: Wire, A: Access> ProgressEngine<'_, '_, '_, W, A> {
     #[cold]
     fn match_requeued(&mut self, index: usize) -> Result<bool> {
         let (rank, this, mailbox) = (self.waiter.context().rank(), &self.transfers[index], &mut *self.mailbox);
-        if let Some(position) = mailbox.requeued.iter().position(|message| message.matches(this, rank)) {
-            let message = mailbox.requeued.remove(position);
+        if !this.is_send
+            && let Some(message) = mailbox.requeued.take(this.peer, this.key)
+        {
             return self.deliver_requeued(message, index).map(|()| true);
         }
         // A batch has one receive for each send to self. If a requeued message takes that receive, the send must not
         // wait for another.
         let is_behind = this.is_send
             && this.peer == Some(rank)
-            && mailbox.requeued.iter().any(|message| (message.from, message.frame.key()) == (rank, this.key))
-            && mailbox.posted_on_self.iter().all(|&other| self.transfers[other].key != this.key);
+            && mailbox.requeued.contains(rank, this.key)
+            && mailbox.sends_to_self.find(&mut mailbox.entries, this.key).is_none();
         if is_behind {
             // SAFETY: the send is unfinished, so `access` reaches its buffer.
-            mailbox.requeued.push(unsafe { Requeued::copy_of(self.access, this, rank, mailbox.serial) }?);
+            mailbox.requeued.insert(unsafe { Requeued::copy_of(self.access, this, rank, mailbox.serial) }?, rank);
             mailbox.finish(index);
         }
         Ok(is_behind)

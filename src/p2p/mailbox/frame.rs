@@ -2,6 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::group::context::Context;
+use crate::types::buffer::Contents;
+use crate::types::error::{Error, Result, error};
 use crate::types::logical_type::TypeCode;
 use crate::types::transfer::Transfer;
 
@@ -17,6 +20,10 @@ pub(super) mod kind {
     pub const DATA: u8 = 4;
     /// The receiver has matched the RTS and fetched the bytes itself, so the send is finished.
     pub const FIN: u8 = 5;
+}
+
+pub(super) fn malformed(peer: usize) -> Error {
+    error!(Backend by peer, "rank {peer} sent a malformed message")
 }
 
 /// The header of everything that goes over a wire.
@@ -43,12 +50,25 @@ pub(super) struct Frame {
 
 impl Frame {
     pub const SHORT: usize = std::mem::offset_of!(Self, send);
+    pub const UNPADDED: usize = std::mem::offset_of!(Self, padding);
+
+    pub fn unpadded(&self) -> [u8; Self::UNPADDED] {
+        bytemuck::pod_read_unaligned(&bytemuck::bytes_of(self)[..Self::UNPADDED])
+    }
+
+    /// The frame that starts with `head`, and has zeros after that.
+    #[inline]
+    pub fn padded(head: &[u8]) -> Self {
+        let mut frame = Self::default();
+        bytemuck::bytes_of_mut(&mut frame)[..head.len()].copy_from_slice(head);
+        frame
+    }
 
     /// The short eager message that `bytes` starts with, and its body, if all of it is there.
     #[inline]
     pub fn short_message(bytes: &[u8]) -> Option<(Self, &[u8])> {
-        let (mut frame, (head, rest)) = (Self::default(), bytes.split_at_checked(Self::SHORT)?);
-        bytemuck::bytes_of_mut(&mut frame)[..Self::SHORT].copy_from_slice(head);
+        let (head, rest) = bytes.split_at_checked(Self::SHORT)?;
+        let frame = Self::padded(head);
         rest.get(..frame.body_len()).filter(|_| frame.is_short_message()).map(|body| (frame, body))
     }
 
@@ -82,5 +102,21 @@ impl Frame {
     #[inline]
     pub fn declared(&self) -> TypeCode {
         TypeCode(self.dtype % (1 << TypeCode::BITS))
+    }
+
+    /// Fails unless this message from `peer` has the length and the type that `recv` expects.
+    #[inline(always)]
+    pub fn check_fit(&self, recv: &Transfer<'_>, peer: usize, context: &Context) -> Result<()> {
+        let fits = (self.bytes, self.declared()) == (recv.region.bytes() as u64, recv.region.declared);
+        if fits { Ok(()) } else { Err(self.mismatch(recv, peer, context)) }
+    }
+
+    #[cold]
+    fn mismatch(self, recv: &Transfer<'_>, peer: usize, context: &Context) -> Error {
+        let (declared, tag, rank) = (self.declared(), self.key(), context.rank());
+        let Some(dtype) = declared.dtype() else { return malformed(peer) };
+        let sent = Contents { declared, elements: self.bytes / dtype.size() as u64 };
+        let ours = recv.region.contents();
+        error!(Mismatch by peer, "ranks disagree: rank {peer} sent ({sent}, tag {tag}), but rank {rank} expected ({ours})")
     }
 }

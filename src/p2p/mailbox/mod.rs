@@ -15,8 +15,13 @@ mod frame;
 #[cfg(all(test, feature = "tcp"))]
 mod fuzz;
 mod peer;
+mod queue;
 mod requeued;
 mod state;
+#[cfg(test)]
+#[cfg(feature = "tcp")]
+mod tests;
+mod unexpected;
 mod wire;
 
 pub(crate) use self::access::{Access, HostAccess, Part};

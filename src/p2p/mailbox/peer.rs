@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use super::Part;
 use super::frame::{Frame, kind};
+use super::queue::MatchQueue;
 use crate::group::context::CallProgress;
 
 /// One eager credit stands for this many bytes.
@@ -45,7 +46,7 @@ pub(super) struct Peer {
     pub outgoing: VecDeque<Outgoing>,
     pub incoming: Incoming,
     /// Receives from the peer that have no message yet.
-    pub posted: VecDeque<usize>,
+    pub posted: MatchQueue,
     /// The number of transfers that wait for a frame from the peer.
     pub expecting: usize,
     /// Whether the peer is in the mailbox's list of active peers.
@@ -56,27 +57,21 @@ pub(super) struct Peer {
     pub credits_to_return: usize,
     /// The body of the arriving message, if no receive had been posted for it.
     pub unexpected_body: Vec<u8>,
-    pub unexpected: UnexpectedQueue,
 }
 
 impl Peer {
-    /// Whether a message is unexpected is down to timing, so the room for such messages is reserved here. Its pages are
+    /// Whether a message is unexpected is down to timing, so the room for its body is reserved here. Its pages are
     /// touched only if they are used.
     pub fn new(max_credits: usize) -> Self {
-        let bytes = max_credits * CREDIT_UNIT;
         Self {
             outgoing: VecDeque::with_capacity(4),
             incoming: Incoming::default(),
-            posted: VecDeque::with_capacity(4),
+            posted: MatchQueue::EMPTY,
             expecting: 0,
             is_active: false,
             credits: max_credits,
             credits_to_return: 0,
-            unexpected_body: Vec::with_capacity(bytes),
-            unexpected: UnexpectedQueue {
-                frames: VecDeque::with_capacity(max_credits + 1),
-                bodies: VecDeque::with_capacity(bytes),
-            },
+            unexpected_body: Vec::with_capacity(max_credits * CREDIT_UNIT),
         }
     }
 
@@ -114,43 +109,5 @@ impl Peer {
     #[inline]
     pub fn regain_credits(&mut self, frame: &Frame, max_credits: usize) {
         self.credits = max_credits.min(self.credits + usize::from(frame.credits));
-    }
-}
-
-/// The eager messages and RTS frames that arrived before their receive, oldest first, and the eager messages' bodies.
-pub(super) struct UnexpectedQueue {
-    frames: VecDeque<Frame>,
-    bodies: VecDeque<u8>,
-}
-
-impl UnexpectedQueue {
-    pub fn push(&mut self, frame: Frame, body: &[u8]) {
-        self.frames.push_back(frame);
-        self.bodies.extend(body);
-    }
-
-    pub fn messages(&self) -> usize {
-        self.frames.len()
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.bodies.len()
-    }
-
-    #[inline]
-    pub fn find(&self, key: u64) -> Option<(usize, Frame)> {
-        self.frames.iter().copied().enumerate().find(|(_, frame)| frame.key() == key)
-    }
-
-    /// Removes the message at `position`, and hands its body, if it has one, to `write` in two parts.
-    pub fn take<E>(&mut self, position: usize, mut write: impl FnMut(&[u8]) -> Result<(), E>) -> Result<(), E> {
-        let start: usize = self.frames.iter().take(position).map(Frame::body_len).sum();
-        let len = self.frames.remove(position).map_or(0, |frame| frame.body_len());
-        let (front, back) = self.bodies.as_slices();
-        let in_front = front.len().saturating_sub(start).min(len);
-        write(&front[start.min(front.len())..][..in_front])?;
-        write(&back[start.saturating_sub(front.len())..][..len - in_front])?;
-        self.bodies.drain(start..start + len);
-        Ok(())
     }
 }

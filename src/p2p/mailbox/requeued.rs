@@ -1,5 +1,7 @@
 //! Messages whose receive the program dropped after they had matched it. They go to the next receive that matches.
 
+use std::collections::BTreeMap;
+
 use super::frame::{Frame, kind};
 use super::{Access, Part};
 use crate::platform::memory;
@@ -27,11 +29,58 @@ impl Requeued {
         }
         Ok(Self { from, frame: Frame::describing(kind::EAGER, send), serial, body })
     }
+}
 
-    /// Whether `transfer` receives this message. `rank` is our own, whose messages no receive from any rank takes.
-    pub fn matches(&self, transfer: &Transfer<'_>, rank: usize) -> bool {
-        !transfer.is_send
-            && transfer.key == self.frame.key()
-            && transfer.peer.map_or(self.from != rank, |peer| peer == self.from)
+/// A message's place in the order: its serial, and then a count that tells equal serials apart.
+type Order = (u64, u64);
+const FIRST: Order = (0, 0);
+const LAST: Order = (u64::MAX, u64::MAX);
+
+/// The messages that were put back. They come before any other message of their peer and tag.
+#[derive(Default)]
+pub(super) struct RequeuedMessages {
+    /// The messages, by key and sender.
+    messages: BTreeMap<(u64, usize, Order), Requeued>,
+    /// The senders of the messages that a receive from any rank may take, by key.
+    senders: BTreeMap<(u64, Order), usize>,
+    inserted: u64,
+}
+
+impl RequeuedMessages {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.messages.is_empty()
+    }
+
+    /// `rank` is our own, whose messages no receive from any rank takes.
+    pub fn insert(&mut self, message: Requeued, rank: usize) {
+        self.inserted += 1;
+        let (key, order) = (message.frame.key(), (message.serial, self.inserted));
+        if message.from != rank {
+            self.senders.insert((key, order), message.from);
+        }
+        self.messages.insert((key, message.from, order), message);
+    }
+
+    pub fn contains(&self, from: usize, key: u64) -> bool {
+        self.oldest(Some(from), key).is_some()
+    }
+
+    /// Removes the oldest message with `key` from `peer`, or from any other rank if that is `None`.
+    pub fn take(&mut self, peer: Option<usize>, key: u64) -> Option<Requeued> {
+        let (from, order) = self.oldest(peer, key)?;
+        self.senders.remove(&(key, order));
+        self.messages.remove(&(key, from, order))
+    }
+
+    fn oldest(&self, peer: Option<usize>, key: u64) -> Option<(usize, Order)> {
+        match peer {
+            Some(from) => self
+                .messages
+                .range((key, from, FIRST)..=(key, from, LAST))
+                .next()
+                .map(|(&(.., order), _)| (from, order)),
+            None => self.senders.range((key, FIRST)..=(key, LAST)).next().map(|(&(_, order), &from)| (from, order)),
+        }
     }
 }

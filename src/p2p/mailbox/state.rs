@@ -1,9 +1,9 @@
 //! The state of a mailbox: its unfinished transfers and its queues, and how to wait on them.
 
-use std::collections::VecDeque;
-
 use super::peer::{CREDIT_UNIT, Peer};
-use super::requeued::Requeued;
+use super::queue::{Entry, MatchQueue};
+use super::requeued::RequeuedMessages;
+use super::unexpected::Unexpected;
 use super::wire::{Peers, Wire};
 use crate::group::context::{CallProgress, Waiter};
 use crate::types::error::Result;
@@ -31,20 +31,21 @@ pub(crate) struct Mailbox<W> {
     /// The peers that unfinished transfers write to or wait for, and perhaps a few more.
     pub(super) active: Vec<usize>,
     /// Receives from any rank that have no message yet.
-    pub(super) posted_any: VecDeque<usize>,
-    /// Transfers between this rank and itself that have no partner yet.
-    pub(super) posted_on_self: Vec<usize>,
-    /// Messages that were put back, oldest first. They come before any other message of their peer and tag.
-    pub(super) requeued: Vec<Requeued>,
+    pub(super) posted_any: MatchQueue,
+    /// Receives from this rank itself, and sends to it, that have no partner yet.
+    pub(super) recvs_from_self: MatchQueue,
+    pub(super) sends_to_self: MatchQueue,
+    pub(super) unexpected: Unexpected,
+    pub(super) requeued: RequeuedMessages,
     pub(super) states: Vec<TransferState>,
+    /// Each transfer's entry in the queue that it waits in.
+    pub(super) entries: Vec<Entry>,
     pub(super) serial: u64,
     pub(super) unfinished: usize,
     /// The transfers that have finished, for the caller to take.
     pub done: Vec<usize>,
     /// Room for the result of [`Wire::senders`], so that a poll allocates nothing.
     pub(super) senders: Vec<usize>,
-    /// Where a receive from any rank starts to look for an unexpected message, so that no rank is starved.
-    pub(super) next_any: usize,
 }
 
 impl<W: Wire> Mailbox<W> {
@@ -55,15 +56,17 @@ impl<W: Wire> Mailbox<W> {
             peers: (0..ranks).map(|_| Peer::new(max_credits)).collect(),
             max_credits,
             active: Vec::with_capacity(ranks),
-            posted_any: VecDeque::new(),
-            posted_on_self: Vec::new(),
-            requeued: Vec::new(),
+            posted_any: MatchQueue::EMPTY,
+            recvs_from_self: MatchQueue::EMPTY,
+            sends_to_self: MatchQueue::EMPTY,
+            unexpected: Unexpected::new(ranks, max_credits),
+            requeued: RequeuedMessages::default(),
             states: Vec::new(),
+            entries: Vec::new(),
             serial: 0,
             unfinished: 0,
             done: Vec::new(),
             senders: Vec::with_capacity(ranks),
-            next_any: 0,
         }
     }
 
@@ -100,19 +103,37 @@ impl<W: Wire> Mailbox<W> {
         wire.sleep(reading(peers, active, posted_any), writing, limit);
     }
 
-    /// Takes back a receive that has no message yet. Returns whether it did.
-    pub fn cancel(&mut self, index: usize, transfer: &Transfer<'_>) -> bool {
-        let remove = |queue: &mut VecDeque<usize>| {
-            queue.iter().position(|&other| other == index).and_then(|position| queue.remove(position)).is_some()
+    /// Takes back a receive that has no message yet. Returns whether it did. `rank` is our own.
+    pub fn cancel(&mut self, index: usize, transfer: &Transfer<'_>, rank: usize) -> bool {
+        if transfer.is_send || !self.entries.get(index).is_some_and(Entry::is_queued) {
+            return false;
+        }
+        let queue = match transfer.peer {
+            Some(peer) if peer == rank => &mut self.recvs_from_self,
+            Some(peer) => {
+                self.peers[peer].expecting -= 1;
+                &mut self.peers[peer].posted
+            }
+            None => &mut self.posted_any,
         };
-        let is_removed = match transfer.peer {
-            _ if transfer.is_send => false,
-            _ if self.posted_on_self.extract_if(.., |other| *other == index).next().is_some() => true,
-            Some(peer) => remove(&mut self.peers[peer].posted).then(|| self.peers[peer].expecting -= 1).is_some(),
-            None => remove(&mut self.posted_any),
-        };
-        self.unfinished -= usize::from(is_removed);
-        is_removed
+        queue.remove(&mut self.entries, index);
+        self.unfinished -= 1;
+        true
+    }
+
+    /// Removes the earliest receive that a message with `key` from `peer` matches, and returns it.
+    #[inline(always)]
+    pub(super) fn take_recv(&mut self, peer: usize, key: u64) -> Option<usize> {
+        let Self { peers, posted_any, entries, states, .. } = self;
+        let state = &mut peers[peer];
+        match (state.posted.find(entries, key), posted_any.find(entries, key)) {
+            (Some(named), any) if any.is_none_or(|any| states[named].serial < states[any].serial) => {
+                state.posted.remove(entries, named);
+                state.expecting -= 1;
+                Some(named)
+            }
+            (_, any) => any.inspect(|&any| posted_any.remove(entries, any)),
+        }
     }
 
     /// The serial of a finished receive. [`ProgressEngine::put_back`](super::ProgressEngine::put_back) needs it to give
@@ -145,7 +166,7 @@ impl<W: Wire> Mailbox<W> {
 
 /// The peers that something is expected from.
 #[inline]
-pub(super) fn reading(peers: &[Peer], active: &[usize], posted_any: &VecDeque<usize>) -> impl Peers {
+pub(super) fn reading(peers: &[Peer], active: &[usize], posted_any: &MatchQueue) -> impl Peers {
     let (anyone, named) = if posted_any.is_empty() { (0..0, active) } else { (0..peers.len(), &[][..]) };
     anyone.chain(named.iter().copied().filter(|&peer| peers[peer].expecting > 0))
 }
