@@ -2,8 +2,9 @@
 
 use std::cell::UnsafeCell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use super::cell::Cell;
 use super::event_count::EventCount;
 use super::fifo::FifoWords;
 use super::pair_buffers::PAIR_BUFFERS;
@@ -21,8 +22,6 @@ pub(super) const MAX_DEPTH: u8 = 2;
 const CELLS: usize = 16;
 /// The bytes of data that a slot holds, when the data starts on a cache line of its own.
 pub(super) const SLOT_BYTES: usize = 256 << 10;
-/// The most bytes of a message's body that go in one cell.
-pub(super) const CELL_BYTES: usize = 64 << 10;
 
 /// Gives a value two cache lines to itself, since processors fetch lines in pairs.
 #[repr(C, align(128))]
@@ -43,33 +42,6 @@ impl Slot {
     #[inline]
     pub fn data(&self, bytes: usize) -> *mut u8 {
         self.data.get().cast::<u8>().wrapping_add(if bytes <= 96 { 0 } else { 32 })
-    }
-}
-
-/// One element of a FIFO, which holds part of one sender's byte stream.
-#[repr(C, align(128))]
-pub(super) struct Cell {
-    stamp: AtomicU64,
-    pub sender: AtomicU16,
-    /// The size class of the sender's batch, or 0 if that is not tuned, and then the sender's method for it.
-    pub tuning: [AtomicU8; 2],
-    pub len: AtomicU32,
-    data: UnsafeCell<[u8; Cell::CAPACITY]>,
-}
-
-impl Cell {
-    /// A cell has room for a frame's head as well as the body.
-    pub const CAPACITY: usize = 112 + CELL_BYTES;
-
-    #[inline]
-    pub fn data(&self) -> *mut u8 {
-        self.data.get().cast()
-    }
-
-    /// The bytes of data in the cell. Another process wrote the length, so it is capped at the capacity.
-    #[inline]
-    pub fn filled(&self) -> usize {
-        (self.len.load(Ordering::Relaxed) as usize).min(Self::CAPACITY)
     }
 }
 

@@ -9,6 +9,7 @@
 
 mod abandon;
 mod atomic;
+mod cell;
 mod cma;
 mod collective;
 mod direct;

@@ -9,8 +9,9 @@ use std::time::Duration;
 use strum::VariantArray;
 
 use super::abandon;
+use super::cell::{CELL_BYTES, Cell};
 use super::fifo::{RANK_BITS, Reader, Writer};
-use super::map::{CELL_BYTES, Cell, Fifo, Map};
+use super::map::{Fifo, Map};
 use super::method::{Method, SMALL_BELOW};
 use super::state::ShmState;
 use crate::bootstrap::config::MAX_RANKS;

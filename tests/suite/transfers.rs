@@ -272,7 +272,8 @@ fn a_stalled_writer_does_not_lose_the_message_behind_it() {
                 sleep(Duration::from_millis(300));
                 comm.send(Buf::new(&sent), 0).unwrap();
             }
-            // SAFETY: the page is new and larger than the message. The handler makes it readable again at the first read.
+            // SAFETY: the page is new and larger than the message. The handler makes it readable again at the first
+            // read.
             _ => unsafe {
                 let page = libc::mmap(
                     std::ptr::null_mut(),
