@@ -23,6 +23,7 @@ mod pair_buffers;
 mod refusals;
 mod ring;
 mod rounds;
+mod send_tuner;
 mod single_copy;
 mod slots;
 mod small;

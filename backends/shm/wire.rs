@@ -6,24 +6,20 @@ use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
-use strum::VariantArray;
-
 use super::abandon;
-use super::cell::{CELL_BYTES, Cell};
-use super::fifo::{RANK_BITS, Reader, Writer};
+use super::cell::{CELL_BYTES, Cell, HEAD_BYTES};
+use super::fifo::{CellTicket, RANK_BITS, Reader, Writer};
 use super::map::{Fifo, Map};
-use super::method::{Method, SMALL_BELOW};
+use super::method::SMALL_BELOW;
+use super::send_tuner::{SendMode, SendTuner};
 use super::state::ShmState;
 use crate::bootstrap::config::MAX_RANKS;
-use crate::coll::tune::TunedCall;
-use crate::comm::tuning::{Case, Kind};
 use crate::group::context::Context;
 use crate::group::context::Waiter;
 use crate::group::control::Awaited;
 use crate::p2p::mailbox::{Part, Peers, Wire};
 use crate::platform::kernels::{self, Stores};
 use crate::types::error::Result;
-use crate::types::operation::Operation;
 use crate::types::transfer::Transfer;
 
 const _: () = assert!(MAX_RANKS <= 1 << RANK_BITS);
@@ -46,16 +42,7 @@ impl Wake for FifoWaker {
 /// Byte streams to and from the ranks on this host. Sending writes to the peer's FIFO, and receiving reads our own.
 pub(crate) struct ShmWire {
     state: ShmState,
-    /// How the current batch is sent.
-    method: Method,
-    /// The size class of the current batch, or 0 if it is too small to tune.
-    class: u8,
-    /// The tuner's record of the current batch. It is `None` if the batch is too small to tune, or follows another
-    /// rank's method.
-    turn: Option<TunedCall>,
-    /// For each size class, the method that a lower rank used in the last batch. If two ranks that exchange messages
-    /// use different methods, one has most of the copying to do. So the lower rank tunes, and the higher follows it.
-    methods_to_follow: [Option<Method>; Case::CLASSES],
+    tuner: SendTuner,
     rank: usize,
     writers: Vec<Writer>,
     reader: Reader,
@@ -68,19 +55,7 @@ impl ShmWire {
     pub(super) fn new(state: ShmState, rank: usize, ranks: usize) -> Self {
         let waker = Arc::new(FifoWaker { map: state.map.clone(), rank, is_set: AtomicBool::new(false) });
         let writers = vec![Writer::default(); ranks];
-        let (reader, methods_to_follow) = (Reader::default(), [None; _]);
-        Self {
-            state,
-            method: Method::Copy,
-            class: 0,
-            turn: None,
-            methods_to_follow,
-            rank,
-            writers,
-            reader,
-            consumed: 0,
-            waker,
-        }
+        Self { state, tuner: SendTuner::new(), rank, writers, reader: Reader::default(), consumed: 0, waker }
     }
 
     #[inline]
@@ -95,14 +70,71 @@ impl ShmWire {
         Some(((cell.sender.load(Ordering::Relaxed) as usize).min(self.writers.len() - 1), cell))
     }
 
-    /// The unread bytes of the oldest cell, if that cell is from `peer`.
+    /// The oldest cell, if it is from `peer`, and the rest of its inline bytes or else of its long body.
     #[inline]
-    fn unread(&self, peer: usize) -> Option<&[u8]> {
+    fn unread(&self, peer: usize) -> Option<(&Cell, &[u8])> {
         let (_, cell) = self.front().filter(|(sender, _)| *sender == peer)?;
-        // SAFETY: the range is inside the cell, which no rank writes until it is released, and that takes `&mut self`.
-        let filled = unsafe { std::slice::from_raw_parts(cell.data(), cell.filled()) };
-        Some(filled.get(self.consumed..).unwrap_or_default())
+        let (inline, body) = cell.lengths();
+        let (start, len, consumed) = match self.consumed.checked_sub(inline) {
+            None => (cell.inline(), inline, self.consumed),
+            Some(consumed) => (cell.body(), body, consumed),
+        };
+        // SAFETY: the range fits its room, which no rank writes until the cell is released, and that takes `&mut self`.
+        let filled = unsafe { std::slice::from_raw_parts(start, len) };
+        Some((cell, filled.get(consumed..).unwrap_or_default()))
     }
+
+    /// Writes `head` and the whole of `body`, which is short, inline in one cell.
+    #[inline(always)]
+    fn write_short(&mut self, peer: usize, head: &[u8], body: &[u8]) -> usize {
+        let fifo = &self.state.map.of(peer).fifo;
+        let Some(ticket) = self.writers[peer].claim(fifo, self.rank) else { return 0 };
+        let (cell, len) = (&fifo.cells[ticket.cell::<Fifo>()], head.len() + body.len());
+        // SAFETY: the ticket makes the cell ours, and the two parts fit it. The head shares a line with the stamp that
+        // the reader is polling, so it goes last.
+        unsafe {
+            kernels::copy(cell.inline().add(head.len()), body.as_ptr(), body.len(), Stores::Cached);
+            kernels::copy(cell.inline(), head.as_ptr(), head.len(), Stores::Cached);
+        }
+        self.post(fifo, ticket, len, 0);
+        len
+    }
+
+    /// Writes `head` and the start of `body`, which is the rest of a message of `whole` bytes, to one cell.
+    fn write_long(&mut self, peer: usize, head: &[u8], body: &[u8], whole: usize) -> usize {
+        let (fifo, mode) = (&self.state.map.of(peer).fifo, self.tuner.mode);
+        let Some(ticket) = self.writers[peer].claim(fifo, self.rank) else { return 0 };
+        let cell = &fifo.cells[ticket.cell::<Fifo>()];
+        let len = body.len().min(CELL_BYTES);
+        let (to, stores) = (cell.body(), mode.method().stores(whole));
+        // SAFETY: the ticket makes the cell ours, and each part fits its room.
+        unsafe {
+            kernels::copy(to, body.as_ptr(), len, stores);
+            kernels::copy(cell.inline(), head.as_ptr(), head.len(), Stores::Cached);
+        }
+        self.post(fifo, ticket, head.len(), len);
+        head.len() + len
+    }
+
+    /// Fills in a claimed cell's header, and hands the cell to its reader.
+    #[inline(always)]
+    fn post(&self, fifo: &Fifo, ticket: CellTicket, inline: usize, body: usize) {
+        let cell = &fifo.cells[ticket.cell::<Fifo>()];
+        cell.sender.store(self.rank as u16, Ordering::Relaxed);
+        cell.mode.store(self.tuner.mode.0, Ordering::Relaxed);
+        cell.set_lengths(inline, body);
+        Writer::post(fifo, ticket);
+        fifo.filled.0.notify();
+        // The next message is likely to be as long as this one. The reader is polling the very next cell, so this
+        // prefetches the one after.
+        let later = &fifo.cells[(ticket.cell::<Fifo>() + 2) % fifo.cells.len()];
+        kernels::prefetch_for_write(std::ptr::from_ref(later).cast(), later.inline().wrapping_add(inline));
+    }
+}
+
+#[inline]
+fn mode_of(cell: &Cell) -> SendMode {
+    SendMode(cell.mode.load(Ordering::Relaxed))
 }
 
 impl Wire for ShmWire {
@@ -111,33 +143,14 @@ impl Wire for ShmWire {
 
     #[inline(always)]
     fn write(&mut self, _: &Context, peer: usize, head: &[u8], body: &[u8], whole: usize) -> Result<usize> {
-        let fifo = &self.state.map.of(peer).fifo;
-        let Some(ticket) = self.writers[peer].claim(fifo, self.rank) else { return Ok(0) };
-        let cell = &fifo.cells[ticket.cell::<Fifo>()];
-        let body = &body[..body.len().min(CELL_BYTES).min(Cell::CAPACITY - head.len())];
-        let stores = self.method.stores(whole);
-        // SAFETY: the ticket makes the cell ours, and the two parts fit it. The head shares a line with the stamp that
-        // the reader is polling, so it goes last.
-        unsafe {
-            kernels::copy(cell.data().add(head.len()), body.as_ptr(), body.len(), stores);
-            kernels::copy(cell.data(), head.as_ptr(), head.len(), Stores::Cached);
+        // No frame has so long a head, but the copies below rely on that.
+        if head.len() > HEAD_BYTES {
+            return Ok(self.write_short(peer, &head[..HEAD_BYTES], &[]));
         }
-        cell.sender.store(self.rank as u16, Ordering::Relaxed);
-        cell.tuning[0].store(self.class, Ordering::Relaxed);
-        cell.tuning[1].store(self.method as u8, Ordering::Relaxed);
-        cell.len.store((head.len() + body.len()) as u32, Ordering::Relaxed);
-        Writer::post(fifo, ticket);
-        fifo.filled.0.notify();
-        if whole < SMALL_BELOW {
-            // The next message is likely to be as long as this one. The reader is polling the very next cell, so this
-            // prefetches the one after.
-            let later = &fifo.cells[(ticket.cell::<Fifo>() + 2) % fifo.cells.len()];
-            kernels::prefetch_for_write(
-                std::ptr::from_ref(later).cast(),
-                later.data().wrapping_add(head.len() + whole),
-            );
-        }
-        Ok(head.len() + body.len())
+        Ok(match body.len() {
+            ..SMALL_BELOW => self.write_short(peer, head, body),
+            _ => self.write_long(peer, head, body, whole),
+        })
     }
 
     #[inline]
@@ -148,7 +161,7 @@ impl Wire for ShmWire {
 
     #[inline]
     fn read(&mut self, peer: usize, into: &mut [u8], whole: usize) -> io::Result<usize> {
-        let Some(unread) = self.unread(peer) else { return Ok(0) };
+        let Some((_, unread)) = self.unread(peer) else { return Ok(0) };
         let count = unread.len().min(into.len());
         // SAFETY: two slices that are at least as long, one of them exclusive.
         unsafe { kernels::copy(into.as_mut_ptr(), unread.as_ptr(), count, Stores::for_result(whole)) };
@@ -158,19 +171,19 @@ impl Wire for ShmWire {
 
     #[inline]
     fn peek(&self, peer: usize) -> &[u8] {
-        self.unread(peer).unwrap_or_default()
+        self.unread(peer).map_or(&[], |(_, unread)| unread)
     }
 
     #[inline]
     fn skip(&mut self, peer: usize, count: usize) {
         let fifo = &self.state.map.of(self.rank).fifo;
         let cell = &fifo.cells[self.reader.next().cell::<Fifo>()];
-        let [class, method] = cell.tuning.each_ref().map(|byte| byte.load(Ordering::Relaxed));
-        if peer < self.rank && class == self.class && class != 0 {
-            self.methods_to_follow[usize::from(class)] = Method::VARIANTS.get(usize::from(method)).copied();
-        }
+        let (inline, body) = cell.lengths();
         self.consumed += count;
-        if self.consumed >= cell.filled() {
+        if self.consumed >= inline + body {
+            if peer < self.rank {
+                self.tuner.follow(mode_of(cell));
+            }
             self.consumed = 0;
             self.reader.release(fifo);
             fifo.emptied.0.notify();
@@ -204,26 +217,12 @@ impl Wire for ShmWire {
 
     #[inline]
     fn begin(&mut self, transfers: &[Transfer<'_>]) {
-        let longest = transfers.iter().filter(|transfer| transfer.is_send).map(|send| send.region.bytes()).max();
-        let Some(bytes) = longest.filter(|&bytes| bytes >= SMALL_BELOW) else {
-            (self.class, self.turn, self.method) = (0, None, Method::Copy);
-            return;
-        };
-        if self.state.cma.is_some() && self.state.map.refused_reads().has_any() {
-            self.state.disable_single_copy();
-        }
-        let ShmState { methods, tuner, .. } = &mut self.state;
-        let case = Case::new(Operation::Batch, Kind::Plain, bytes);
-        let followed = self.methods_to_follow[usize::from(case.class)].take();
-        (self.class, self.turn) =
-            (case.class, followed.is_none().then(|| tuner.begin(case, bytes, || methods.space(case))));
-        self.method = followed.or(self.turn.map(|turn| Method::of(turn.choice))).unwrap_or(Method::Copy);
+        self.tuner.begin(&mut self.state, transfers);
     }
 
     #[inline]
     fn finish(&mut self, _: &Context) -> Result<()> {
-        // Each message says how it is sent, so a sender can choose alone.
-        self.turn.map_or(Ok(()), |turn| self.state.tuner.end(turn, |_| Ok(0)))
+        self.tuner.finish(&mut self.state.tuner)
     }
 
     fn abandon(&mut self) {
@@ -232,7 +231,7 @@ impl Wire for ShmWire {
 
     #[inline]
     fn is_zero_copy(&self, _: usize, body: Part) -> bool {
-        body.is_host && self.method.is_single_copy(body.span.len)
+        body.is_host && self.tuner.mode.method().is_single_copy(body.span.len)
     }
 
     unsafe fn fetch(&mut self, waiter: &mut Waiter<'_>, peer: usize, address: u64, into: Part) -> Result<bool> {

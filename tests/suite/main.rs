@@ -36,6 +36,7 @@ mod resources;
 #[cfg(target_os = "linux")]
 mod sandboxes;
 mod security;
+mod send_methods;
 mod shared_buffers;
 mod shrink;
 #[cfg(all(all_backends, target_os = "linux"))]

@@ -25,6 +25,7 @@ pub fn receive_one(comm: &mut dyn Communicator, from: usize) -> i32 {
 #[case::shm_copy("shm shm_method=copy")]
 #[case::shm_stream("shm shm_method=stream")]
 #[case::shm_swap("shm shm_method=swap")]
+#[case::shm_restless("shm tune=restless")]
 #[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 #[case::shm_read("shm shm_method=read")]
 #[case::outside("outside")]

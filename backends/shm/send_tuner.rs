@@ -1,0 +1,109 @@
+//! Chooses how each batch of transfers is sent. Every cell tells its reader the choice, so a sender can choose alone.
+
+use strum::VariantArray;
+
+use super::method::{Method, Methods, SMALL_BELOW};
+use super::state::ShmState;
+use crate::coll::tune::{Space, TunedCall, Tuner};
+use crate::comm::tuning::{Case, Choice, Kind};
+use crate::types::error::Result;
+use crate::types::operation::Operation;
+use crate::types::transfer::Transfer;
+
+/// A batch's size class and the tuner's choice for it, packed for a cell's header. Any bits are valid, and 0 is the
+/// mode of a batch that is too small to tune.
+#[derive(Clone, Copy, Default)]
+pub(super) struct SendMode(pub u16);
+
+/// A field of a [`SendMode`]: its lowest bit, and its number of bits.
+type Field = (u32, u32);
+const CLASS: Field = (0, 6);
+const METHOD: Field = (6, 4);
+
+const _: () = assert!(Case::CLASSES <= 1 << CLASS.1 && Method::VARIANTS.len() <= 1 << METHOD.1);
+const _: () = assert!(Method::Copy as u8 == 0);
+
+impl SendMode {
+    #[inline]
+    fn new(case: Case, choice: Choice) -> Self {
+        let mode = Self::default().with(CLASS, case.class);
+        mode.with(METHOD, choice.method)
+    }
+
+    #[inline]
+    fn with(self, (lowest, bits): Field, value: u8) -> Self {
+        Self(self.0 | (u16::from(value) % (1 << bits)) << lowest)
+    }
+
+    #[inline]
+    fn get(self, (lowest, bits): Field) -> usize {
+        usize::from(self.0 >> lowest) % (1 << bits)
+    }
+
+    #[inline]
+    pub fn method(self) -> Method {
+        Method::VARIANTS.get(self.get(METHOD)).copied().unwrap_or(Method::Copy)
+    }
+}
+
+pub(super) struct SendTuner {
+    /// How the current batch is sent.
+    pub mode: SendMode,
+    /// The tuner's record of the current batch. It is `None` if the batch is too small to tune, or follows another
+    /// rank's mode.
+    turn: Option<TunedCall>,
+    /// For each size class, the mode that a lower rank used in the last batch. If two ranks that exchange messages use
+    /// different methods, one has most of the copying to do. So the lower rank tunes, and the higher follows it.
+    modes_to_follow: [Option<SendMode>; Case::CLASSES],
+}
+
+impl SendTuner {
+    pub fn new() -> Self {
+        Self { mode: SendMode::default(), turn: None, modes_to_follow: [None; _] }
+    }
+
+    /// Chooses the mode for a batch, by its longest send.
+    #[inline]
+    pub fn begin(&mut self, state: &mut ShmState, transfers: &[Transfer<'_>]) {
+        let longest = transfers.iter().filter(|transfer| transfer.is_send).map(|send| send.region.bytes()).max();
+        match longest.filter(|&bytes| bytes >= SMALL_BELOW) {
+            Some(bytes) => self.choose(state, bytes),
+            None => (self.mode, self.turn) = (SendMode::default(), None),
+        }
+    }
+
+    fn choose(&mut self, state: &mut ShmState, bytes: usize) {
+        if state.cma.is_some() && state.map.refused_reads().has_any() {
+            state.disable_single_copy();
+        }
+        let case = Case::new(Operation::Batch, Kind::Plain, bytes);
+        (self.mode, self.turn) = match self.modes_to_follow[usize::from(case.class)].take() {
+            Some(mode) => (mode, None),
+            None => {
+                let turn = state.tuner.begin(case, bytes, || space(state.methods, case));
+                (SendMode::new(case, turn.choice), Some(turn))
+            }
+        };
+    }
+
+    /// Notes the mode of a cell from a lower rank.
+    #[inline]
+    pub fn follow(&mut self, theirs: SendMode) {
+        let class = self.mode.get(CLASS);
+        if class != 0 && theirs.get(CLASS) == class {
+            self.modes_to_follow[class] = Some(theirs);
+        }
+    }
+
+    /// Gives the tuner the time since [`begin`](Self::begin). Any further call for the same batch does nothing.
+    #[inline]
+    pub fn finish(&mut self, tuner: &mut Tuner) -> Result<()> {
+        self.turn.take().map_or(Ok(()), |turn| tuner.end(turn, |_| Ok(0)))
+    }
+}
+
+/// The choices that the tuner may try for a batch.
+#[cold]
+fn space(methods: Methods, case: Case) -> Space {
+    methods.space(case)
+}
