@@ -10,6 +10,7 @@ use super::fifo::FifoWords;
 use super::pair_buffers::PAIR_BUFFERS;
 use super::refusals::RefusedReads;
 use super::ring::RingWords;
+use super::swap_buffers::SwapArea;
 use crate::comm::group::Group;
 use crate::comm::shared::segments;
 use crate::platform::os::mapping::Mapping;
@@ -55,6 +56,7 @@ pub(super) struct Fifo {
     /// Notified when the owner releases a cell.
     pub emptied: CachePadded<EventCount>,
     pub cells: [Cell; CELLS],
+    pub swap: SwapArea<CELLS>,
 }
 
 /// One rank's part of the shared segment.

@@ -60,7 +60,7 @@ pub(super) enum Method {
     Stream,
     /// Reads the sender's own buffer through the kernel, which is a single copy.
     Read,
-    /// Copies through pair buffers.
+    /// Copies through pair buffers, or for transfers, through swap buffers.
     Swap,
     /// Like `Copy`, but each rank folds one block of a reduction, and a second round distributes the results.
     SplitCopy,
@@ -146,7 +146,6 @@ impl Methods {
             (_, ShmMethod::Stream) => [&[Stream], &[SplitStream]],
             (_, ShmMethod::Read) => [&[Read], &[SplitCopy]],
             (_, ShmMethod::Copy) => [&[Copy], &[SplitCopy]],
-            (_, ShmMethod::Swap) if is_batch => [&[Copy], &[]],
             (_, ShmMethod::Swap) => [&[Swap], &[SplitSwap]],
             _ if is_small => [&[Copy], &[SplitCopy]],
             // A pair buffer returns to the sender's cache only if data also flows the other way.
@@ -167,7 +166,7 @@ impl Methods {
         };
         // A block with many readers would have to be written to a pair buffer for each of them.
         let has_many_readers = ranks > 2 && flow != Flow::ToRoot && !shape.has_blocks().0;
-        if forced == ShmMethod::Auto && (has_many_readers || is_batch) {
+        if forced == ShmMethod::Auto && has_many_readers && !is_batch {
             methods.retain(|&method| method != Swap);
         }
         if (kind, forced) == (Kind::Plain, ShmMethod::Auto)

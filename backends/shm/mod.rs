@@ -28,6 +28,7 @@ mod single_copy;
 mod slots;
 mod small;
 mod state;
+mod swap_buffers;
 mod wire;
 
 use self::collective::Collectives;
