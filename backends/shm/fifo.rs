@@ -72,6 +72,12 @@ impl Writer {
         ticket.number() < self.released + W::CELLS
     }
 
+    /// The number of tickets that this writer has seen released. It has also seen all that the owner wrote before that.
+    #[inline]
+    pub fn released(&self) -> u64 {
+        self.released
+    }
+
     pub fn has_room<W: FifoWords>(&mut self, words: &W) -> bool {
         self.has_room_for(words, CellTicket(words.claimed().load(Ordering::Relaxed)))
     }

@@ -8,11 +8,12 @@ use std::time::Duration;
 
 use super::abandon;
 use super::cell::{CELL_BYTES, Cell, HEAD_BYTES};
-use super::fifo::{CellTicket, RANK_BITS, Reader, Writer};
+use super::fifo::{CellTicket, FifoWords, RANK_BITS, Reader, Writer};
 use super::map::{Fifo, Map};
-use super::method::SMALL_BELOW;
+use super::method::{Method, SMALL_BELOW};
 use super::send_tuner::{SendMode, SendTuner};
 use super::state::ShmState;
+use super::swap_buffers::{BufferId, SwapArea, SwapBuffers};
 use crate::bootstrap::config::MAX_RANKS;
 use crate::group::context::Context;
 use crate::group::context::Waiter;
@@ -46,6 +47,7 @@ pub(crate) struct ShmWire {
     rank: usize,
     writers: Vec<Writer>,
     reader: Reader,
+    swap_buffers: SwapBuffers<{ Fifo::CELLS as usize }>,
     /// Bytes of the front cell that have been read.
     consumed: usize,
     waker: Arc<FifoWaker>,
@@ -55,7 +57,16 @@ impl ShmWire {
     pub(super) fn new(state: ShmState, rank: usize, ranks: usize) -> Self {
         let waker = Arc::new(FifoWaker { map: state.map.clone(), rank, is_set: AtomicBool::new(false) });
         let writers = vec![Writer::default(); ranks];
-        Self { state, tuner: SendTuner::new(), rank, writers, reader: Reader::default(), consumed: 0, waker }
+        Self {
+            state,
+            tuner: SendTuner::new(),
+            rank,
+            writers,
+            reader: Reader::default(),
+            swap_buffers: SwapBuffers::new(rank, ranks),
+            consumed: 0,
+            waker,
+        }
     }
 
     #[inline]
@@ -76,12 +87,17 @@ impl ShmWire {
         let (_, cell) = self.front().filter(|(sender, _)| *sender == peer)?;
         let (inline, body) = cell.lengths();
         let (start, len, consumed) = match self.consumed.checked_sub(inline) {
-            None => (cell.inline(), inline, self.consumed),
-            Some(consumed) => (cell.body(), body, consumed),
+            None => (cell.inline(body), inline, self.consumed),
+            Some(consumed) => (swap_buffer_of(cell).map_or(cell.body(), |id| self.locate(id)), body, consumed),
         };
         // SAFETY: the range fits its room, which no rank writes until the cell is released, and that takes `&mut self`.
         let filled = unsafe { std::slice::from_raw_parts(start, len) };
         Some((cell, filled.get(consumed..).unwrap_or_default()))
+    }
+
+    #[inline]
+    fn locate(&self, buffer: BufferId) -> *mut u8 {
+        SwapArea::locate(buffer, |rank| &self.state.map.of(rank.min(self.writers.len() - 1)).fifo.swap)
     }
 
     /// Writes `head` and the whole of `body`, which is short, inline in one cell.
@@ -93,8 +109,8 @@ impl ShmWire {
         // SAFETY: the ticket makes the cell ours, and the two parts fit it. The head shares a line with the stamp that
         // the reader is polling, so it goes last.
         unsafe {
-            kernels::copy(cell.inline().add(head.len()), body.as_ptr(), body.len(), Stores::Cached);
-            kernels::copy(cell.inline(), head.as_ptr(), head.len(), Stores::Cached);
+            kernels::copy(cell.inline(0).add(head.len()), body.as_ptr(), body.len(), Stores::Cached);
+            kernels::copy(cell.inline(0), head.as_ptr(), head.len(), Stores::Cached);
         }
         self.post(fifo, ticket, len, 0);
         len
@@ -106,11 +122,19 @@ impl ShmWire {
         let Some(ticket) = self.writers[peer].claim(fifo, self.rank) else { return 0 };
         let cell = &fifo.cells[ticket.cell::<Fifo>()];
         let len = body.len().min(CELL_BYTES);
-        let (to, stores) = (cell.body(), mode.method().stores(whole));
-        // SAFETY: the ticket makes the cell ours, and each part fits its room.
+        let buffer = (mode.method() == Method::Swap).then(|| {
+            self.swap_buffers.for_send(peer, &fifo.swap, ticket.cell::<Fifo>(), self.writers[peer].released())
+        });
+        let (to, stores) = match buffer {
+            Some((id, true)) => (self.locate(id), Stores::Cached),
+            Some((id, false)) => (self.locate(id), Stores::for_peer()),
+            None => (cell.body(), mode.method().stores(whole)),
+        };
+        // SAFETY: the ticket makes the cell ours, the swap buffer was ours, and each part fits its room.
         unsafe {
             kernels::copy(to, body.as_ptr(), len, stores);
-            kernels::copy(cell.inline(), head.as_ptr(), head.len(), Stores::Cached);
+            cell.buffer_id().write(buffer.map_or(0, |(id, _)| id));
+            kernels::copy(cell.inline(len), head.as_ptr(), head.len(), Stores::Cached);
         }
         self.post(fifo, ticket, head.len(), len);
         head.len() + len
@@ -128,13 +152,20 @@ impl ShmWire {
         // The next message is likely to be as long as this one. The reader is polling the very next cell, so this
         // prefetches the one after.
         let later = &fifo.cells[(ticket.cell::<Fifo>() + 2) % fifo.cells.len()];
-        kernels::prefetch_for_write(std::ptr::from_ref(later).cast(), later.inline().wrapping_add(inline));
+        kernels::prefetch_for_write(std::ptr::from_ref(later).cast(), later.inline(body).wrapping_add(inline));
     }
 }
 
 #[inline]
 fn mode_of(cell: &Cell) -> SendMode {
     SendMode(cell.mode.load(Ordering::Relaxed))
+}
+
+/// The swap buffer that has the long body of a posted cell, if one has.
+#[inline]
+fn swap_buffer_of(cell: &Cell) -> Option<BufferId> {
+    // SAFETY: the id is inside the cell and aligned, and no rank writes a posted cell.
+    (cell.lengths().1 > 0 && mode_of(cell).method() == Method::Swap).then(|| unsafe { cell.buffer_id().read() })
 }
 
 impl Wire for ShmWire {
@@ -183,6 +214,9 @@ impl Wire for ShmWire {
         if self.consumed >= inline + body {
             if peer < self.rank {
                 self.tuner.follow(mode_of(cell));
+            }
+            if let Some(buffer) = swap_buffer_of(cell) {
+                self.swap_buffers.keep(&fifo.swap, self.reader.next().cell::<Fifo>(), buffer);
             }
             self.consumed = 0;
             self.reader.release(fifo);

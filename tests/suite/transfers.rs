@@ -213,6 +213,7 @@ fn a_small_message_may_cross_a_collective(#[case] setup: &str) {
 }
 
 #[apply(host_backends)]
+#[case::shm_swap("shm shm_method=swap")]
 fn a_send_outlives_its_sender(#[case] setup: &str, #[values("drop", "exit", "kill")] end: &str) {
     processes::in_each_rank(|| {
         let mut comm = processes::connect();
