@@ -4,7 +4,7 @@ use strum::VariantArray;
 
 use super::method::{Method, Methods, SMALL_BELOW};
 use super::state::ShmState;
-use crate::coll::tune::{Space, TunedCall, Tuner};
+use crate::coll::tune::{self, Space, TunedCall, Tuner};
 use crate::comm::tuning::{Case, Choice, Kind};
 use crate::types::error::Result;
 use crate::types::operation::Operation;
@@ -19,6 +19,13 @@ pub(super) struct SendMode(pub u16);
 type Field = (u32, u32);
 const CLASS: Field = (0, 6);
 const METHOD: Field = (6, 4);
+const PREFETCHES: Field = (10, 1);
+
+/// The methods that are also tried with a reader that prefetches, and the names under which profiles store those.
+const PREFETCHING: [(Method, &str); 3] =
+    [(Method::Copy, "copy_prefetch"), (Method::Stream, "stream_prefetch"), (Method::Swap, "swap_prefetch")];
+/// Longer batches are too few to pay for trying more methods.
+const PREFETCHING_BELOW: usize = 2 << 20;
 
 const _: () = assert!(Case::CLASSES <= 1 << CLASS.1 && Method::VARIANTS.len() <= 1 << METHOD.1);
 const _: () = assert!(Method::Copy as u8 == 0);
@@ -27,6 +34,7 @@ impl SendMode {
     #[inline]
     fn new(case: Case, choice: Choice) -> Self {
         let mode = Self::default().with(CLASS, case.class);
+        let mode = mode.with(PREFETCHES, choice.method >> METHOD.1);
         mode.with(METHOD, choice.method)
     }
 
@@ -38,6 +46,12 @@ impl SendMode {
     #[inline]
     fn get(self, (lowest, bits): Field) -> usize {
         usize::from(self.0 >> lowest) % (1 << bits)
+    }
+
+    /// Whether the reader prefetches a long body ahead of its copy.
+    #[inline]
+    pub fn prefetches(self) -> bool {
+        self.get(PREFETCHES) != 0
     }
 
     #[inline]
@@ -105,5 +119,11 @@ impl SendTuner {
 /// The choices that the tuner may try for a batch.
 #[cold]
 fn space(methods: Methods, case: Case) -> Space {
-    methods.space(case)
+    let mut space = methods.space(case);
+    // A single method is one that the settings have fixed.
+    if space.methods.len() > 1 && case.least_bytes() < PREFETCHING_BELOW {
+        let variant = |(method, name)| tune::Method::new(method as u8 | 1 << METHOD.1, name, false);
+        space.methods.extend(PREFETCHING.map(variant));
+    }
+    space
 }

@@ -19,7 +19,8 @@ use crate::group::context::Context;
 use crate::group::context::Waiter;
 use crate::group::control::Awaited;
 use crate::p2p::mailbox::{Part, Peers, Wire};
-use crate::platform::kernels::{self, Stores};
+use crate::platform::kernels::{self, Reduction, Stores};
+use crate::types::dtype::{DType, ReduceOp};
 use crate::types::error::Result;
 use crate::types::transfer::Transfer;
 
@@ -168,6 +169,27 @@ fn swap_buffer_of(cell: &Cell) -> Option<BufferId> {
     (cell.lengths().1 > 0 && mode_of(cell).method() == Method::Swap).then(|| unsafe { cell.buffer_id().read() })
 }
 
+/// Copies a long body that was sent by `method`, with more of its cache lines under way than a plain copy has.
+fn copy_prefetching(into: &mut [u8], from: &[u8], method: Method, stores: Stores) {
+    /// A swap buffer is prefetched one tile ahead of the copy.
+    const TILE: usize = 4 << 10;
+    let (to, len) = (into.as_mut_ptr(), into.len().min(from.len()));
+    if method != Method::Swap {
+        // SAFETY: both slices are this long, and one is exclusive. A fold of one source is a copy that prefetches.
+        return unsafe { Reduction::new(DType::U8, ReduceOp::BitOr).fold(to, &[from.as_ptr()], len, 1, stores) };
+    }
+    // We will be the next to write a swap buffer. A plain read may leave the sender with a copy of each line, which
+    // that write would have to take away in a second trip between the cores.
+    let prefetch = |tile: &[u8]| kernels::prefetch_for_write(tile.as_ptr_range().start, tile.as_ptr_range().end);
+    let mut ahead = from[..len].chunks(TILE);
+    prefetch(ahead.next().unwrap_or_default());
+    for (into, from) in into.chunks_mut(TILE).zip(from[..len].chunks(TILE)) {
+        prefetch(ahead.next().unwrap_or_default());
+        // SAFETY: `into` is exclusive, and at least as long as `from`.
+        unsafe { kernels::copy(into.as_mut_ptr(), from.as_ptr(), from.len(), stores) };
+    }
+}
+
 impl Wire for ShmWire {
     const EAGER_LIMIT: usize = 4 * CELL_BYTES;
     const POLL_COST: u32 = 1;
@@ -192,10 +214,16 @@ impl Wire for ShmWire {
 
     #[inline]
     fn read(&mut self, peer: usize, into: &mut [u8], whole: usize) -> io::Result<usize> {
-        let Some((_, unread)) = self.unread(peer) else { return Ok(0) };
+        let Some((cell, unread)) = self.unread(peer) else { return Ok(0) };
         let count = unread.len().min(into.len());
-        // SAFETY: two slices that are at least as long, one of them exclusive.
-        unsafe { kernels::copy(into.as_mut_ptr(), unread.as_ptr(), count, Stores::for_result(whole)) };
+        let (into, from, mode) = (&mut into[..count], &unread[..count], mode_of(cell));
+        let stores = Stores::for_result(whole);
+        if count >= SMALL_BELOW && mode.prefetches() {
+            copy_prefetching(into, from, mode.method(), stores);
+        } else {
+            // SAFETY: two slices of this length, one of them exclusive.
+            unsafe { kernels::copy(into.as_mut_ptr(), from.as_ptr(), count, stores) };
+        }
         self.skip(peer, count);
         Ok(count)
     }
