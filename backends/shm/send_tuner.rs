@@ -2,10 +2,12 @@
 
 use strum::VariantArray;
 
+use super::cell::CELL_BYTES;
 use super::method::{Method, Methods, SMALL_BELOW};
 use super::state::ShmState;
 use crate::coll::tune::{self, Space, TunedCall, Tuner};
 use crate::comm::tuning::{Case, Choice, Kind};
+use crate::platform::kernels::Stores;
 use crate::types::error::Result;
 use crate::types::operation::Operation;
 use crate::types::transfer::Transfer;
@@ -20,6 +22,13 @@ type Field = (u32, u32);
 const CLASS: Field = (0, 6);
 const METHOD: Field = (6, 4);
 const PREFETCHES: Field = (10, 1);
+/// How many times a whole cell is halved to give a chunk.
+const HALVINGS: Field = (11, 2);
+const STREAMS_RESULT: Field = (13, 1);
+
+/// The tuner's segment is the base-2 logarithm of the bytes in a chunk. A message that is too short for single copy
+/// always fits one chunk, so whether its send has to wait never depends on the tuner.
+const SEGMENTS: std::ops::RangeInclusive<u8> = 14..=CELL_BYTES.ilog2() as u8;
 
 /// The methods that are also tried with a reader that prefetches, and the names under which profiles store those.
 const PREFETCHING: [(Method, &str); 3] =
@@ -35,6 +44,8 @@ impl SendMode {
     fn new(case: Case, choice: Choice) -> Self {
         let mode = Self::default().with(CLASS, case.class);
         let mode = mode.with(PREFETCHES, choice.method >> METHOD.1);
+        let mode = mode.with(HALVINGS, SEGMENTS.end().saturating_sub(choice.segment));
+        let mode = mode.with(STREAMS_RESULT, choice.streams_result.into());
         mode.with(METHOD, choice.method)
     }
 
@@ -46,6 +57,24 @@ impl SendMode {
     #[inline]
     fn get(self, (lowest, bits): Field) -> usize {
         usize::from(self.0 >> lowest) % (1 << bits)
+    }
+
+    /// Whether a message of `bytes` is in the size class that the choice was made for.
+    #[inline]
+    fn is_for(self, bytes: usize) -> bool {
+        usize::from(Case::new(Operation::Batch, Kind::Plain, bytes).class) == self.get(CLASS)
+    }
+
+    /// The most bytes of a message of `whole` bytes that go in one cell.
+    #[inline]
+    pub fn chunk_bytes(self, whole: usize) -> usize {
+        if self.is_for(whole) { CELL_BYTES >> self.get(HALVINGS) } else { CELL_BYTES }
+    }
+
+    /// How the reader writes a message of `whole` bytes to its own buffer.
+    #[inline]
+    pub fn result_stores(self, whole: usize) -> Stores {
+        if self.get(STREAMS_RESULT) != 0 && self.is_for(whole) { Stores::Streaming } else { Stores::for_result(whole) }
     }
 
     /// Whether the reader prefetches a long body ahead of its copy.
@@ -124,6 +153,13 @@ fn space(methods: Methods, case: Case) -> Space {
     if space.methods.len() > 1 && case.least_bytes() < PREFETCHING_BELOW {
         let variant = |(method, name)| tune::Method::new(method as u8 | 1 << METHOD.1, name, false);
         space.methods.extend(PREFETCHING.map(variant));
+    }
+    // A result that is beyond the cache is always streamed, and such batches are too few to tune anything but the
+    // method.
+    if Stores::for_result(case.least_bytes()) == Stores::Cached {
+        // Of the methods for a batch, only a single copy caches its result, and only it has no chunks.
+        space.methods.iter_mut().for_each(|method| method.has_segments = !method.caches_result);
+        space = Space::new(case, space.methods, SEGMENTS, *SEGMENTS.end(), case.least_bytes());
     }
     space
 }

@@ -122,7 +122,7 @@ impl ShmWire {
         let (fifo, mode) = (&self.state.map.of(peer).fifo, self.tuner.mode);
         let Some(ticket) = self.writers[peer].claim(fifo, self.rank) else { return 0 };
         let cell = &fifo.cells[ticket.cell::<Fifo>()];
-        let len = body.len().min(CELL_BYTES);
+        let len = body.len().min(mode.chunk_bytes(whole));
         let buffer = (mode.method() == Method::Swap).then(|| {
             self.swap_buffers.for_send(peer, &fifo.swap, ticket.cell::<Fifo>(), self.writers[peer].released())
         });
@@ -217,7 +217,7 @@ impl Wire for ShmWire {
         let Some((cell, unread)) = self.unread(peer) else { return Ok(0) };
         let count = unread.len().min(into.len());
         let (into, from, mode) = (&mut into[..count], &unread[..count], mode_of(cell));
-        let stores = Stores::for_result(whole);
+        let stores = mode.result_stores(whole);
         if count >= SMALL_BELOW && mode.prefetches() {
             copy_prefetching(into, from, mode.method(), stores);
         } else {
