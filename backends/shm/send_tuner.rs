@@ -3,6 +3,7 @@
 use strum::VariantArray;
 
 use super::cell::CELL_BYTES;
+use super::map::MAX_DEPTH;
 use super::method::{Method, Methods, SMALL_BELOW};
 use super::state::ShmState;
 use crate::coll::tune::{self, Space, TunedCall, Tuner};
@@ -25,10 +26,14 @@ const PREFETCHES: Field = (10, 1);
 /// How many times a whole cell is halved to give a chunk.
 const HALVINGS: Field = (11, 2);
 const STREAMS_RESULT: Field = (13, 1);
+const DEPTH: Field = (14, 2);
 
 /// The tuner's segment is the base-2 logarithm of the bytes in a chunk. A message that is too short for single copy
 /// always fits one chunk, so whether its send has to wait never depends on the tuner.
 const SEGMENTS: std::ops::RangeInclusive<u8> = 14..=CELL_BYTES.ilog2() as u8;
+/// The tuner's depth is the base-2 logarithm of [`SendMode::max_ahead`]. With two chunks, the peer has one to read
+/// while the next is written.
+const USUAL_DEPTH: u8 = 1;
 
 /// The methods that are also tried with a reader that prefetches, and the names under which profiles store those.
 const PREFETCHING: [(Method, &str); 3] =
@@ -46,6 +51,7 @@ impl SendMode {
         let mode = mode.with(PREFETCHES, choice.method >> METHOD.1);
         let mode = mode.with(HALVINGS, SEGMENTS.end().saturating_sub(choice.segment));
         let mode = mode.with(STREAMS_RESULT, choice.streams_result.into());
+        let mode = mode.with(DEPTH, choice.depth);
         mode.with(METHOD, choice.method)
     }
 
@@ -69,6 +75,12 @@ impl SendMode {
     #[inline]
     pub fn chunk_bytes(self, whole: usize) -> usize {
         if self.is_for(whole) { CELL_BYTES >> self.get(HALVINGS) } else { CELL_BYTES }
+    }
+
+    /// How many more chunks a rank may write than it reads, while there is something to read.
+    #[inline]
+    pub fn max_ahead(self) -> usize {
+        1 << self.get(DEPTH)
     }
 
     /// How the reader writes a message of `whole` bytes to its own buffer.
@@ -160,6 +172,8 @@ fn space(methods: Methods, case: Case) -> Space {
         // Of the methods for a batch, only a single copy caches its result, and only it has no chunks.
         space.methods.iter_mut().for_each(|method| method.has_segments = !method.caches_result);
         space = Space::new(case, space.methods, SEGMENTS, *SEGMENTS.end(), case.least_bytes());
+        space.depths = if case.least_bytes() > CELL_BYTES { 0..=MAX_DEPTH } else { USUAL_DEPTH..=USUAL_DEPTH };
     }
+    space.usual.depth = USUAL_DEPTH;
     space
 }

@@ -51,6 +51,8 @@ pub(crate) struct ShmWire {
     swap_buffers: SwapBuffers<{ Fifo::CELLS as usize }>,
     /// Bytes of the front cell that have been read.
     consumed: usize,
+    /// How many more long cells the current batch has written than it has read cells, up to a whole FIFO.
+    ahead: usize,
     waker: Arc<FifoWaker>,
 }
 
@@ -66,6 +68,7 @@ impl ShmWire {
             reader: Reader::default(),
             swap_buffers: SwapBuffers::new(rank, ranks),
             consumed: 0,
+            ahead: 0,
             waker,
         }
     }
@@ -120,7 +123,13 @@ impl ShmWire {
     /// Writes `head` and the start of `body`, which is the rest of a message of `whole` bytes, to one cell.
     fn write_long(&mut self, peer: usize, head: &[u8], body: &[u8], whole: usize) -> usize {
         let (fifo, mode) = (&self.state.map.of(peer).fifo, self.tuner.mode);
+        // Ranks that exchange long messages take turns to write and to read. If each first filled the other's FIFO, the
+        // chunks would have left the cache before they were read.
+        if self.ahead >= mode.max_ahead() && self.front().is_some() {
+            return 0;
+        }
         let Some(ticket) = self.writers[peer].claim(fifo, self.rank) else { return 0 };
+        self.ahead = fifo.cells.len().min(self.ahead + 1);
         let cell = &fifo.cells[ticket.cell::<Fifo>()];
         let len = body.len().min(mode.chunk_bytes(whole));
         let buffer = (mode.method() == Method::Swap).then(|| {
@@ -246,7 +255,7 @@ impl Wire for ShmWire {
             if let Some(buffer) = swap_buffer_of(cell) {
                 self.swap_buffers.keep(&fifo.swap, self.reader.next().cell::<Fifo>(), buffer);
             }
-            self.consumed = 0;
+            (self.consumed, self.ahead) = (0, self.ahead.saturating_sub(1));
             self.reader.release(fifo);
             fifo.emptied.0.notify();
         }
@@ -279,6 +288,7 @@ impl Wire for ShmWire {
 
     #[inline]
     fn begin(&mut self, transfers: &[Transfer<'_>]) {
+        self.ahead = 0;
         self.tuner.begin(&mut self.state, transfers);
     }
 
