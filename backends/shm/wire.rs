@@ -243,6 +243,17 @@ impl Wire for ShmWire {
     }
 
     #[inline]
+    fn spin_for_bytes(&self, waiter: &mut Waiter<'_>) -> bool {
+        let fifo = self.own();
+        while self.reader.front(fifo).is_none() {
+            if !waiter.spin(Self::POLL_COST) {
+                return false;
+            }
+        }
+        true
+    }
+
+    #[inline]
     fn skip(&mut self, peer: usize, count: usize) {
         let fifo = &self.state.map.of(self.rank).fifo;
         let cell = &fifo.cells[self.reader.next().cell::<Fifo>()];

@@ -134,6 +134,27 @@ fn a_full_batch_matches_in_reverse(#[case] setup: &str, #[values(1, 2)] ranks: u
     });
 }
 
+/// All messages are in the FIFO before the first receive. The one with tag 0 that is left there comes after one that
+/// has been set aside as unexpected.
+#[test]
+fn a_short_message_does_not_overtake_an_unexpected_one() {
+    on_threads("shm", 2, |comm| {
+        if comm.rank() == 0 {
+            for (value, tag) in [(10, 0), (11, 1), (12, 0), (13, 0)] {
+                comm.batch(&mut [Transfer::send(Buf::new(&[value]), 1).tag(tag)]).unwrap();
+            }
+            return comm.barrier().unwrap();
+        }
+        comm.barrier().unwrap();
+        for (value, tag) in [(11, 1), (10, 0), (12, 0), (13, 0)] {
+            let mut got = [0];
+            let mut batch = [Transfer::recv(BufMut::new(&mut got), 0).tag(tag)];
+            comm.batch(&mut batch).unwrap();
+            assert_eq!((batch[0].source(), got), (Some(0), [value]));
+        }
+    });
+}
+
 /// Only the second pass has unexpected messages, and only it needs the index.
 #[test]
 fn matching_out_of_order_allocates_nothing() {

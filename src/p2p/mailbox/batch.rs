@@ -39,11 +39,16 @@ impl<W: Wire> Mailbox<W> {
         let (count, waiter) = (transfers.len(), &mut context.waiter());
         let mut engine = ProgressEngine { mailbox: self, access, waiter, transfers };
         // Sends are posted first, so that they are on their way while unexpected messages are copied.
+        let last_recv = engine.transfers.iter().rposition(|transfer| !transfer.is_send);
         for sends in [true, false] {
             for index in 0..count {
-                if engine.transfers[index].is_send == sends {
-                    // SAFETY: the caller's promise.
-                    unsafe { engine.post(index) }?;
+                // SAFETY: the caller's promise.
+                unsafe {
+                    if engine.transfers[index].is_send == sends
+                        && !(Some(index) == last_recv && engine.receive_unposted(index)?)
+                    {
+                        engine.post(index)?;
+                    }
                 }
             }
         }

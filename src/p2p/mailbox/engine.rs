@@ -2,7 +2,7 @@
 
 use super::frame::{Frame, kind, malformed};
 use super::peer::{CREDIT_UNIT, Incoming, Outgoing, credits_for};
-use super::queue::Entry;
+use super::queue::{Entry, MatchQueue};
 use super::requeued::Requeued;
 use super::state::{Mailbox, TransferState, reading};
 use super::{Access, Part, Wire};
@@ -186,7 +186,8 @@ impl<W: Wire, A: Access> ProgressEngine<'_, '_, '_, W, A> {
     /// answers with a FIN, or answers with a CTS.
     fn deliver(&mut self, index: usize, peer: usize, mut frame: Frame) -> Result<()> {
         if frame.kind == kind::EAGER {
-            self.finish_eager(index, peer, &frame);
+            self.mailbox.peers[peer].credits_to_return += credits_for(frame.body_len());
+            self.finish_recv(index, peer);
             return Ok(());
         }
         frame.recv = index as u32;
@@ -205,12 +206,6 @@ impl<W: Wire, A: Access> ProgressEngine<'_, '_, '_, W, A> {
         }
         self.mailbox.activate(peer).queue(index, frame, Part::EMPTY);
         self.push(peer).map(drop)
-    }
-
-    #[inline(always)]
-    fn finish_eager(&mut self, index: usize, from: usize, frame: &Frame) {
-        self.mailbox.peers[from].credits_to_return += credits_for(frame.body_len());
-        self.finish_recv(index, from);
     }
 
     #[inline]
@@ -238,26 +233,62 @@ impl<W: Wire, A: Access> ProgressEngine<'_, '_, '_, W, A> {
         Ok(progressed)
     }
 
+    /// Waits briefly for the message of the receive at `index`, and takes it without posting the receive. This is done
+    /// only for a short message that nothing else can match or be held up by. Returns whether the receive is done.
+    ///
+    /// # Safety
+    /// As for [`post`](Self::post).
+    #[inline(always)]
+    pub unsafe fn receive_unposted(&mut self, index: usize) -> Result<bool> {
+        let (Transfer { peer, key, region, .. }, mailbox) = (&self.transfers[index], &*self.mailbox);
+        let (Some(peer), wanted) = (*peer, *key) else { return Ok(false) };
+        let has_arrived = mailbox.is_idle()
+            && region.bytes() <= Frame::LONGEST_SHORT_BODY
+            && peer != self.waiter.context().rank()
+            && mailbox.requeued.is_empty()
+            && mailbox.unexpected.messages_from(peer) == 0
+            && mailbox.wire.spin_for_bytes(self.waiter);
+        Ok(has_arrived && self.take_short(peer, |_, _, key| (key == wanted).then_some(index))?.is_some())
+    }
+
     /// Takes a short message in one step, if all of it is there and a receive names its sender.
     #[inline(always)]
     fn pull_short(&mut self, peer: usize) -> Result<bool> {
-        let Mailbox { wire, peers, posted_any, entries, .. } = &mut *self.mailbox;
-        if peers[peer].incoming.head_read == 0
-            && posted_any.is_empty()
-            && let Some((frame, body)) = Frame::short_message(wire.peek(peer))
-            && let Some(index) = peers[peer].posted.take(entries, frame.key())
+        if self.mailbox.posted_any.is_empty()
+            && let Some(index) = self.take_short(peer, MatchQueue::take)?
         {
-            frame.check_fit(&self.transfers[index], peer, self.waiter.context())?;
-            // SAFETY: the receive is unfinished, and was checked to be as long as the message.
-            unsafe { self.access.write_all(&mut self.transfers[index].region.into(), body) }?;
-            self.mailbox.wire.skip(peer, Frame::SHORT + frame.body_len());
-            let state = &mut self.mailbox.peers[peer];
-            state.expecting -= 1;
-            state.regain_credits(&frame, self.mailbox.max_credits);
-            self.finish_eager(index, peer, &frame);
+            self.mailbox.peers[peer].expecting -= 1;
+            self.mailbox.finish(index);
             return Ok(true);
         }
         Ok(false)
+    }
+
+    /// If all of a short message from `peer` is there, fills the receive that `recv_for` gives for its key, and returns
+    /// that. `recv_for` also gets the peer's posted receives.
+    #[inline(always)]
+    fn take_short(
+        &mut self,
+        peer: usize,
+        recv_for: impl FnOnce(&mut MatchQueue, &mut [Entry], u64) -> Option<usize>,
+    ) -> Result<Option<usize>> {
+        let Mailbox { wire, peers, entries, max_credits, .. } = &mut *self.mailbox;
+        let state = &mut peers[peer];
+        if state.incoming.head_read == 0
+            && let Some((frame, body)) = Frame::short_message(wire.peek(peer))
+            && let Some(index) = recv_for(&mut state.posted, entries, frame.key())
+        {
+            let recv = &mut self.transfers[index];
+            frame.check_fit(recv, peer, self.waiter.context())?;
+            // SAFETY: the receive is unfinished, and was checked to be as long as the message.
+            unsafe { self.access.write_all(&mut recv.region.into(), body) }?;
+            wire.skip(peer, Frame::SHORT + frame.body_len());
+            state.regain_credits(&frame, *max_credits);
+            state.credits_to_return += credits_for(frame.body_len());
+            recv.source = Some(peer);
+            return Ok(Some(index));
+        }
+        Ok(None)
     }
 
     /// Reads more of the frame that is arriving, at most to its end. Returns whether there was anything to read.

@@ -50,6 +50,7 @@ pub(super) struct Frame {
 
 impl Frame {
     pub const SHORT: usize = std::mem::offset_of!(Self, send);
+    pub const LONGEST_SHORT_BODY: usize = 2048;
     pub const UNPADDED: usize = std::mem::offset_of!(Self, padding);
 
     pub fn unpadded(&self) -> [u8; Self::UNPADDED] {
@@ -86,7 +87,11 @@ impl Frame {
     /// The frame's length on the wire. Until `bytes` has arrived, the result may be too small, but never too large.
     #[inline]
     pub fn len(&self) -> usize {
-        if self.kind <= kind::EAGER && self.bytes <= 2048 { Self::SHORT } else { size_of::<Self>() }
+        if self.kind <= kind::EAGER && self.bytes <= Self::LONGEST_SHORT_BODY as u64 {
+            Self::SHORT
+        } else {
+            size_of::<Self>()
+        }
     }
 
     #[inline]

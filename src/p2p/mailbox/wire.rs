@@ -40,6 +40,12 @@ pub(crate) trait Wire: Send + 'static {
         &[]
     }
 
+    /// Spins briefly until some rank's bytes have arrived, if the wire can see that without being driven. Returns
+    /// whether any have.
+    fn spin_for_bytes(&self, _waiter: &mut Waiter<'_>) -> bool {
+        false
+    }
+
     /// Drops `count` bytes of what `peek` has just shown.
     fn skip(&mut self, _peer: usize, _count: usize) {}
 
