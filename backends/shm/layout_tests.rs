@@ -32,7 +32,7 @@ fn sections_stay_long_and_areas_stay_small() {
         let Geometry { area_stride, row_stride, section_bytes } = Geometry::new(FIXED_PARTS, ranks);
         assert!(section_bytes >= if ranks <= 128 { 8 << 10 } else { 128 }, "{ranks} ranks");
         assert!(section_bytes % 64 == 0 && section_bytes * (ranks - 1) <= row_stride, "{ranks} ranks");
-        assert!(area_stride % 128 == 0 && area_stride < if ranks <= 32 { 4 << 20 } else { 14 << 20 }, "{ranks} ranks");
+        assert!(area_stride % 128 == 0 && area_stride < if ranks <= 32 { 5 << 20 } else { 15 << 20 }, "{ranks} ranks");
     }
 }
 

@@ -10,6 +10,7 @@
 
 mod abandon;
 mod atomic;
+mod cell;
 mod cma;
 mod collective;
 mod direct;
@@ -25,10 +26,12 @@ mod pair_buffers;
 mod refusals;
 mod ring;
 mod rounds;
+mod send_tuner;
 mod single_copy;
 mod slots;
 mod small;
 mod state;
+mod swap_buffers;
 mod tree;
 mod wire;
 

@@ -9,7 +9,7 @@ use rstest_reuse::apply;
 
 use crate::support::host_backends;
 use crate::support::processes::{self, Job};
-use crate::support::{assert_error, on_threads};
+use crate::support::{allocations, assert_error, on_threads};
 
 fn message(from: usize, tag: u32, count: usize) -> Vec<u32> {
     (0..count as u32).map(|index| index.wrapping_mul(2_654_435_761) ^ (from as u32) << 8 ^ tag).collect()
@@ -25,6 +25,7 @@ pub fn receive_one(comm: &mut dyn Communicator, from: usize) -> i32 {
 #[case::shm_copy("shm shm_method=copy")]
 #[case::shm_stream("shm shm_method=stream")]
 #[case::shm_swap("shm shm_method=swap")]
+#[case::shm_restless("shm tune=restless")]
 #[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
 #[case::shm_read("shm shm_method=read")]
 #[case::outside("outside")]
@@ -119,6 +120,62 @@ fn tags_match_out_of_order(#[case] setup: &str) {
     });
 }
 
+/// The receives are in the opposite order to the sends, and the later messages find their sender out of credits.
+#[apply(host_backends)]
+fn a_full_batch_matches_in_reverse(#[case] setup: &str, #[values(1, 2)] ranks: usize) {
+    const TAGS: u32 = 32_768;
+    on_threads(setup, ranks, |comm| {
+        let (peer, sent, mut got) = (ranks - 1 - comm.rank(), message(0, 0, TAGS as usize), vec![0u32; TAGS as usize]);
+        let sends = sent.chunks(1).zip(0..TAGS).map(|(one, tag)| Transfer::send(Buf::new(one), peer).tag(tag << 16));
+        let recvs =
+            got.chunks_mut(1).zip(0..TAGS).map(|(one, tag)| Transfer::recv(BufMut::new(one), peer).tag(tag << 16));
+        comm.batch(&mut sends.chain(recvs.rev()).collect::<Vec<_>>()).unwrap();
+        assert!(got == sent);
+    });
+}
+
+/// All messages are in the FIFO before the first receive. The one with tag 0 that is left there comes after one that
+/// has been set aside as unexpected.
+#[test]
+fn a_short_message_does_not_overtake_an_unexpected_one() {
+    on_threads("shm", 2, |comm| {
+        if comm.rank() == 0 {
+            for (value, tag) in [(10, 0), (11, 1), (12, 0), (13, 0)] {
+                comm.batch(&mut [Transfer::send(Buf::new(&[value]), 1).tag(tag)]).unwrap();
+            }
+            return comm.barrier().unwrap();
+        }
+        comm.barrier().unwrap();
+        for (value, tag) in [(11, 1), (10, 0), (12, 0), (13, 0)] {
+            let mut got = [0];
+            let mut batch = [Transfer::recv(BufMut::new(&mut got), 0).tag(tag)];
+            comm.batch(&mut batch).unwrap();
+            assert_eq!((batch[0].source(), got), (Some(0), [value]));
+        }
+    });
+}
+
+/// Only the second pass has unexpected messages, and only it needs the index.
+#[test]
+fn matching_out_of_order_allocates_nothing() {
+    on_threads("shm", 2, |comm| {
+        let mut pass = |order: fn(u32) -> u32| {
+            for number in 0..2_000 {
+                let (tag, mut got) = (order(number), [0]);
+                match comm.rank() {
+                    0 => comm.batch(&mut [Transfer::send(Buf::new(&[number]), 1).tag(number)]).unwrap(),
+                    _ => comm.batch(&mut [Transfer::recv(BufMut::new(&mut got), 0).tag(tag)]).unwrap(),
+                }
+                assert!(comm.rank() == 0 || got == [tag]);
+            }
+            comm.barrier().unwrap();
+        };
+        pass(|number| number);
+        assert_eq!(allocations::during(|| pass(|number| 1_999 - number)), 0);
+        comm.barrier().unwrap();
+    });
+}
+
 #[apply(host_backends)]
 #[case::outside("outside")]
 fn recv_any_tells_its_source(#[case] setup: &str, #[values(1, 200_000)] count: usize) {
@@ -177,6 +234,7 @@ fn a_small_message_may_cross_a_collective(#[case] setup: &str) {
 }
 
 #[apply(host_backends)]
+#[case::shm_swap("shm shm_method=swap")]
 fn a_send_outlives_its_sender(#[case] setup: &str, #[values("drop", "exit", "kill")] end: &str) {
     processes::in_each_rank(|| {
         let mut comm = processes::connect();
@@ -237,7 +295,8 @@ fn a_stalled_writer_does_not_lose_the_message_behind_it() {
                 sleep(Duration::from_millis(300));
                 comm.send(Buf::new(&sent), 0).unwrap();
             }
-            // SAFETY: the page is new and larger than the message. The handler makes it readable again at the first read.
+            // SAFETY: the page is new and larger than the message. The handler makes it readable again at the first
+            // read.
             _ => unsafe {
                 let page = libc::mmap(
                     std::ptr::null_mut(),
