@@ -12,6 +12,8 @@ dist = torch.distributed
 HAS_PYTHON_BACKENDS = torch.__version__ >= (2, 16)
 SHORT_TIMEOUT = timedelta(milliseconds=200)
 
+GLOO_GROUPS = []
+
 
 def needs_torch(*release):
     return pytest.mark.skipif(torch.__version__ < release, reason=f"needs torch {release[0]}.{release[1]}")
@@ -31,6 +33,9 @@ def in_group(ranks, body, backend="anyccl", victim=None):
         join(rank, ranks, folder, backend)
         result = body(rank)
         if dist.is_initialized():
+            # Gloo's destructor waits for its threads while it holds the GIL, and one of them may need that to free a
+            # tensor. So its groups are kept until the process ends.
+            GLOO_GROUPS.extend(group for group in dist.distributed_c10d._world.pg_map if dist.get_backend(group) == "gloo")
             dist.destroy_process_group()
         return result
 
