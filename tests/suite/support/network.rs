@@ -10,7 +10,13 @@ pub struct Network(Child);
 
 impl Network {
     pub fn new(hosts: usize) -> Self {
+        Self::with_round_trip(hosts, None)
+    }
+
+    /// With a round trip, in milliseconds, the hosts have only IPv4, and the switch has no ports.
+    pub fn with_round_trip(hosts: usize, millis: Option<u32>) -> Self {
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/hosts.sh"));
+        command.env("ROUND_TRIP_MS", millis.map(|millis| millis.to_string()).unwrap_or_default());
         command.args([&hosts.to_string(), "any", "sh", "-c", "echo up && exec cat"]);
         let mut holder = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         assert_eq!(BufReader::new(holder.stdout.take().unwrap()).lines().next().unwrap().unwrap(), "up");

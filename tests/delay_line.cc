@@ -1,4 +1,4 @@
-// A switch that delays packets, for far_hosts. It stands in for netem, which not every kernel has.
+// A switch that delays packets, for hosts.sh. It stands in for netem, which not every kernel has.
 // usage: delay_line HOSTS ROUND_TRIP_MS
 // Makes the tun devices line0, line1, ..., and passes each IPv4 packet for x.x.x.N to line(N-1) after half the round trip.
 #include <fcntl.h>
