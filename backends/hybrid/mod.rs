@@ -64,9 +64,14 @@ fn assemble(
     let hybrid = Hybrid {
         rounds: HybridRounds::new(for_rounds, rounds, is_local.clone()),
         executor,
-        compute: HostCompute::new(group.size()),
+        compute: HostCompute::new(&group.context),
     };
-    host::communicator(hybrid, HybridWire { local: for_transfers, remote: streams, is_local }, group, config)
+    host::communicator(
+        hybrid,
+        HybridWire { local: for_transfers, remote: streams, is_local, is_local_batch: false },
+        group,
+        config,
+    )
 }
 
 struct Hybrid<F> {

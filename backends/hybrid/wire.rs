@@ -18,6 +18,8 @@ pub(super) struct HybridWire<W> {
     pub local: ShmWire,
     pub remote: W,
     pub is_local: Vec<bool>,
+    /// Whether all peers of the current batch are on this host.
+    pub is_local_batch: bool,
 }
 
 /// Calls the same method on whichever side has the peer.
@@ -83,11 +85,15 @@ impl<W: Wire> Wire for HybridWire<W> {
     }
 
     fn begin(&mut self, transfers: &[Transfer<'_>]) {
+        self.is_local_batch = transfers.iter().all(|transfer| transfer.peer.is_some_and(|peer| self.is_local[peer]));
         self.local.begin(transfers);
     }
 
-    // The local side is not finished, since its tuner would then take the network's timings for its own.
     fn finish(&mut self, context: &Context) -> Result<()> {
+        // The local side's tuner would take the network's timings for its own, so it gets only local batches.
+        if self.is_local_batch {
+            self.local.finish(context)?;
+        }
         self.remote.finish(context)
     }
 

@@ -169,8 +169,7 @@ pub(super) fn drain(checker: &mut HealthChecker<'_>) -> Result<bool> {
 
 /// Destroys the NCCL communicator if `outcome` says that all data was delivered, and otherwise aborts it.
 pub(super) fn destroy_or_abort(state: &CommState, context: Context, lifecycle: &Lifecycle, outcome: Result<bool>) {
-    let spans_hosts =
-        context.control().hosts.iter().any(|&host| host != 0) || std::env::var_os("NCCL_HOSTID").is_some();
+    let spans_hosts = context.spans_hosts() || std::env::var_os("NCCL_HOSTID").is_some();
     if let Err(error) = &outcome {
         context.announce(error);
         // An aborted kernel feeds its peers garbage, so they have to know of the failure before their streams drain.

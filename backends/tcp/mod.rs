@@ -1,12 +1,14 @@
-//! TCP, polled on the caller's thread. Each pair of ranks has a connection for collectives and one for transfers,
+//! TCP, polled on the caller's thread. Each pair of ranks has a stream for collectives and one for transfers,
 //! opened when first used, so that neither kind of message can stand in the other's way.
 //!
-//! A [`Lane`] is one such connection to every peer. [`Rounds`] carries collectives over one lane, and [`Streams`] sends
-//! and receives over the other.
+//! A [`Lane`] is one such stream to every peer. [`Rounds`] carries collectives over one lane, and [`Streams`] sends
+//! and receives over the other. A stream is one connection, or on a long path several; see [`peer`] and [`stripes`].
 
 mod lane;
+mod peer;
 mod rounds;
 mod streams;
+mod stripes;
 
 use self::lane::Lane;
 use self::rounds::Rounds;
@@ -43,7 +45,7 @@ impl Backend for TcpBackend {
     }
 
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
-        let (compute, (rounds, streams)) = (HostCompute::new(group.size()), links(&group));
+        let (compute, (rounds, streams)) = (HostCompute::new(&group.context), links(&group));
         host::communicator(Tcp { compute, executor: Executor::new(config, &group), rounds }, streams, group, config)
     }
 }

@@ -46,8 +46,8 @@ struct Steps<'a> {
 }
 
 impl Compute for Steps<'_> {
-    fn scratch(&mut self) -> *mut u8 {
-        self.gpu.scratch.ptr()
+    fn scratch(&mut self) -> Span {
+        Span { ptr: self.gpu.scratch.ptr(), len: SCRATCH_BYTES }
     }
 
     unsafe fn copy(&mut self, to: Span, from: *const u8, _: Stores) -> Result<()> {

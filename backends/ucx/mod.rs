@@ -62,7 +62,7 @@ impl Backend for UcxBackend {
             gpu: if moves_cuda { gpu::Gpu::agree(&group.context, config)? } else { None },
             rounds,
             executor: Executor::new(config, &group),
-            compute: HostCompute::new(group.size()),
+            compute: HostCompute::new(&group.context),
         };
         host::communicator(ucx, streams, group, config)
     }

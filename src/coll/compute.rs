@@ -1,7 +1,8 @@
 //! The executor's local steps, which are copies and reductions, and their implementation for host memory.
 
-use crate::coll::schedule::SCRATCH_BYTES;
+use crate::coll::schedule::{CACHE_LINE, SCRATCH_BYTES, WINDOW_SCRATCH_BYTES};
 use crate::comm::blocks::Span;
+use crate::group::context::Context;
 use crate::platform::kernels::{self, Reduction, Sources, Stores, Terms};
 use crate::types::dtype::{DType, ReduceOp};
 use crate::types::error::Result;
@@ -11,8 +12,9 @@ use crate::types::error::Result;
 /// The unsafe methods require of their ranges what [`Reduction::fold`] does. The ranges must be in this kind of memory,
 /// and stay valid until the next `synchronize`.
 pub(crate) trait Compute {
-    /// Returns [`SCRATCH_BYTES`] bytes of scratch memory, aligned to a cache line.
-    fn scratch(&mut self) -> *mut u8;
+    /// Returns the scratch memory, which is aligned to a cache line. It has at least [`SCRATCH_BYTES`] bytes, and as many
+    /// on every rank.
+    fn scratch(&mut self) -> Span;
 
     unsafe fn copy(&mut self, to: Span, from: *const u8, stores: Stores) -> Result<()>;
 
@@ -38,16 +40,17 @@ pub(crate) struct HostCompute {
 }
 
 impl HostCompute {
-    pub fn new(ranks: usize) -> Self {
-        Self { scratch: vec![0; (SCRATCH_BYTES + 64) / size_of::<u64>()], sources: Sources::new(ranks.max(2)) }
+    pub fn new(context: &Context) -> Self {
+        let bytes = CACHE_LINE + if context.spans_hosts() { WINDOW_SCRATCH_BYTES } else { SCRATCH_BYTES };
+        Self { scratch: vec![0; bytes / size_of::<u64>()], sources: Sources::new(context.size().max(2)) }
     }
 }
 
 impl Compute for HostCompute {
     #[inline]
-    fn scratch(&mut self) -> *mut u8 {
-        let start = self.scratch.as_mut_ptr().cast::<u8>();
-        start.wrapping_add(start.addr().wrapping_neg() % 64)
+    fn scratch(&mut self) -> Span {
+        let (len, start) = (size_of_val(&*self.scratch) - CACHE_LINE, self.scratch.as_mut_ptr().cast::<u8>());
+        Span { ptr: start.wrapping_add(start.addr().wrapping_neg() % CACHE_LINE), len }
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use crate::bootstrap::config::Config;
 use crate::coll::compute::HostCompute;
-use crate::coll::{Executor, Header, Piece, Transport};
+use crate::coll::{Executor, Header, Piece, Round, Transport, Window};
 use crate::comm::blocks::Span;
 use crate::comm::call::Call;
 use crate::comm::group::Group;
@@ -32,7 +32,7 @@ impl Fallback {
     pub fn new(group: &Group, config: &Config) -> Self {
         Self {
             executor: Executor::new(config, group),
-            compute: HostCompute::new(group.size()),
+            compute: HostCompute::new(&group.context),
             lists: BatchLists::default(),
         }
     }
@@ -100,9 +100,11 @@ impl<F: FnMut(&mut [Transfer<'_>], &mut Waiter<'_>) -> Result<()>> Batches<'_, F
 
 impl<F: FnMut(&mut [Transfer<'_>], &mut Waiter<'_>) -> Result<()>> Transport for Batches<'_, F> {
     const SEGMENT: usize = 1 << 20;
+    const ROUND_TRIPS: u32 = 0;
 
     // Headers go in a batch of their own, so that the backend is never handed a pair of unequal lengths.
-    unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()> {
+    unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, window: Window<'_>) -> Result<()> {
+        let Round { sends, recvs } = &window.rounds[window.oldest];
         let header_span = |header: *const Header| Span { ptr: header.cast_mut().cast(), len: size_of::<Header>() };
         self.lists.headers.resize(recvs.len(), Header::default());
         let received_headers = self.lists.headers.as_mut_ptr();

@@ -6,12 +6,13 @@ use crate::coll::schedule::{LinkModel, Schedule};
 use crate::coll::tune::{Method, Space};
 use crate::comm::call::Call;
 use crate::comm::tuning::{Case, Kind};
-use crate::group::context::Context;
 use crate::types::dtype::ReduceOp;
 use crate::types::operation::{Flow, Operation};
 
 /// An algorithm that the model finds this many times slower than its pick is not worth a trial.
 const MAX_COST_RATIO: f64 = 4.0;
+/// The same, where a slow link limits the call. The model is then close, and a trial of a slower algorithm is costly.
+const MAX_COST_RATIO_ON_SLOW_LINK: f64 = 1.25;
 /// With more ranks than this, the tuner tries no algorithm that opens a link to every rank.
 const MAX_PEERS: usize = 32;
 /// The base-2 logarithm of the bytes in the shortest segment that the tuner tries.
@@ -22,17 +23,14 @@ pub(super) struct Selector {
     forced: Algorithm,
     exact_order: bool,
     tune: Tune,
-    links: LinkModel,
+    /// The links that are assumed wherever the algorithm changes a result's bits. Measured links would make results
+    /// differ from run to run.
+    assumed: LinkModel,
 }
 
 impl Selector {
-    pub fn new(config: &Config, context: &Context) -> Self {
-        let links = if context.control().hosts.iter().all(|&host| host == 0) {
-            LinkModel::LOOPBACK
-        } else {
-            LinkModel::NETWORK
-        };
-        Self { forced: config.algorithm, exact_order: config.exact_order, tune: config.tune, links }
+    pub fn new(config: &Config, assumed: LinkModel) -> Self {
+        Self { forced: config.algorithm, exact_order: config.exact_order, tune: config.tune, assumed }
     }
 
     /// Classifies a call for the tuner. `block` is the bytes in its longest block, or in the buffer if the operation
@@ -56,37 +54,55 @@ impl Selector {
     }
 
     /// The search space for a case. `segment` and `longest` are the bytes in the transport's usual and longest
-    /// segments.
+    /// segments, and `links` are those that the ranks have measured, if they have.
     #[cold]
-    pub fn space(self, case: Case, schedule: Schedule<'_>, (segment, longest): (usize, usize)) -> Space {
+    pub fn space(
+        self,
+        case: Case,
+        schedule: Schedule<'_>,
+        (segment, longest): (usize, usize),
+        links: LinkModel,
+    ) -> Space {
         let (bytes, schedule) =
             (case.least_bytes(), Schedule { algorithm: self.forced, root: 0, in_place: false, ..schedule });
-        let first = cheapest(schedule, case.kind == Kind::Exact, bytes, segment, self.links);
+        let reference = cheapest(schedule, case.kind == Kind::Exact, bytes, segment, self.assumed);
         let describe = |algorithm: Algorithm| Method::new(algorithm as u8, algorithm.into(), true);
         if case.operation.is_irregular() {
-            return Space::fixed(describe(first), segment.ilog2() as u8);
+            return Space::fixed(describe(reference), segment.ilog2() as u8);
         }
         let keeps_bits = |algorithm: Algorithm| match case.kind {
             Kind::Exact => algorithm.keeps_rank_order(),
-            Kind::Rounding if self.tune != Tune::Full => algorithm.keeps_rank_order() && first.keeps_rank_order(),
+            Kind::Rounding if self.tune != Tune::Full => algorithm.keeps_rank_order() && reference.keeps_rank_order(),
             _ => true,
         };
-        let cost = |algorithm| Schedule { algorithm, ..schedule }.cost(bytes, segment, self.links);
-        let limit = std::cell::LazyCell::new(|| MAX_COST_RATIO * cost(first));
         // Between two ranks, every algorithm comes to one exchange or to something worse.
-        let may_search = first != self.forced && schedule.ranks > 2 && self.tune != Tune::Off;
+        let may_choose =
+            reference != self.forced && schedule.ranks > 2 && (self.tune != Tune::Off || links != self.assumed);
         let is_affordable = |other| {
             schedule.ranks <= MAX_PEERS
                 || !matches!(other, Algorithm::Direct | Algorithm::TwoStep | Algorithm::Pairwise)
         };
-        let others = Algorithm::of(case.operation).iter().copied().filter(|&other| {
-            may_search
-                && other != first
-                && is_affordable(other)
-                && keeps_bits(other)
-                && (self.tune == Tune::Restless || cost(other) <= *limit)
-        });
-        let methods = [first].into_iter().chain(others).map(describe).collect();
+        let others = Algorithm::of(case.operation).iter().copied();
+        let others =
+            others.filter(|&other| may_choose && other != reference && is_affordable(other) && keeps_bits(other));
+        let mut allowed: Vec<_> = [reference].into_iter().chain(others).map(|algorithm| (algorithm, 0.0)).collect();
+        if allowed.len() > 1 {
+            for (algorithm, cost) in &mut allowed {
+                *cost = Schedule { algorithm: *algorithm, ..schedule }.cost(bytes, segment, links);
+            }
+        }
+        if links != self.assumed {
+            allowed.sort_by(|one, other| one.1.total_cmp(&other.1));
+        }
+        let (first, least_cost) = allowed[0];
+        // On a long link, a trial costs round trips for which the link stands still, and finds little that the model
+        // does not.
+        if links.is_long() && self.tune == Tune::Safe {
+            return Space::fixed(describe(first), segment.ilog2() as u8);
+        }
+        let ratio = if links.is_slow_for(bytes) { MAX_COST_RATIO_ON_SLOW_LINK } else { MAX_COST_RATIO };
+        allowed.retain(|&(_, cost)| self.tune == Tune::Restless || cost <= ratio * least_cost);
+        let methods = allowed.into_iter().map(|(algorithm, _)| describe(algorithm)).collect();
         // An all_reduce on more than two ranks sends its result on, so that has to stay in the cache. A size of 0 rules
         // out streaming stores.
         let result = if case.operation == Operation::AllReduce && schedule.ranks > 2 { 0 } else { bytes };
@@ -120,6 +136,36 @@ fn cheapest(schedule: Schedule<'_>, exact: bool, block: usize, segment: usize, l
 mod tests {
     use super::*;
     use crate::coll::schedule::Hosts;
+
+    /// The algorithms that a search on 32 hosts may use for blocks of 1 KiB, on a link of 1 Gbit/s with `latency`.
+    fn offered(operation: Operation, kind: Kind, tune: Tune, latency: Option<u64>) -> Vec<&'static str> {
+        let (algorithm, assumed) = (Algorithm::Auto, LinkModel::NETWORK);
+        let schedule =
+            Schedule { operation, algorithm, rank: 1, ranks: 32, root: 0, in_place: false, radix: 4, hosts: None };
+        let links = latency.map_or(assumed, |latency| LinkModel::measured(latency, 125_000_000, 2));
+        let selector = Selector { forced: algorithm, exact_order: false, tune, assumed };
+        let space = selector.space(Case::new(operation, kind, 1 << 10), schedule, (512 << 10, 4 << 20), links);
+        space.methods.iter().map(|method| method.name).collect()
+    }
+
+    #[rstest::rstest]
+    fn measured_links_choose_the_algorithm_unless_that_changes_bits(
+        #[values(Tune::Off, Tune::Safe, Tune::Full)] tune: Tune,
+    ) {
+        let first = |kind, latency| offered(Operation::AllReduce, kind, tune, latency)[0];
+        let far = Some(50_000_000);
+        let near = first(Kind::Rounding, None);
+        assert!(!["direct", "two_step"].contains(&near) && first(Kind::Plain, None) == near, "{near}");
+        assert_eq!(first(Kind::Plain, far), "direct");
+        assert_eq!(first(Kind::Rounding, far), if tune == Tune::Full { "direct" } else { near });
+    }
+
+    #[test]
+    fn only_full_tuning_searches_on_a_long_link() {
+        let count = |tune, latency| offered(Operation::AllGather, Kind::Plain, tune, Some(latency)).len();
+        assert!(count(Tune::Safe, 100_000) > 1 && count(Tune::Full, 10_000_000) > 1);
+        assert_eq!(count(Tune::Safe, 10_000_000), 1);
+    }
 
     /// With `--nocapture`, this prints the model's figures.
     #[rstest::rstest]

@@ -1,5 +1,6 @@
-//! What the executor needs from a network: the exchange of one round's messages.
+//! What the executor needs from a network: the exchange of the messages of a window of rounds.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use crate::comm::blocks::Span;
@@ -45,37 +46,70 @@ pub(crate) struct Piece {
     pub span: Span,
 }
 
-/// Moves the messages of a schedule between ranks, one round at a time.
+/// Messages that progress together. Those for one peer are next to each other.
+#[derive(Default)]
+pub(crate) struct Round {
+    pub sends: Vec<Piece>,
+    pub recvs: Vec<Piece>,
+}
+
+impl Round {
+    #[inline]
+    pub fn clear(&mut self) {
+        self.sends.clear();
+        self.recvs.clear();
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.sends.is_empty() && self.recvs.is_empty()
+    }
+}
+
+/// The rounds that are under way, one in each slot. They are ever newer from the slot `oldest` on, round the list.
+#[derive(Clone)]
+pub(crate) struct Window<'a> {
+    pub rounds: &'a [Round],
+    /// The slots whose rounds the transport has not seen before.
+    pub new: Range<usize>,
+    pub oldest: usize,
+}
+
+/// Moves the messages of a schedule between ranks.
 pub(crate) trait Transport {
     /// The most bytes in one piece, until the tuner finds a better number. Larger blocks are cut into segments, and the
     /// schedule runs once for each. It is a power of two.
     const SEGMENT: usize;
     /// The longest segment that the tuner may try. It is a power of two.
     const LONGEST_SEGMENT: usize = Self::SEGMENT;
+    /// The window is to hold what the link carries in this many round trips. That should be several times what one
+    /// piece needs to arrive, since a measured rate may be low. It is 0 if only the oldest round makes progress.
+    const ROUND_TRIPS: u32;
 
-    /// Progresses all of the pieces together until each is done, and checks every header that it receives. Pieces
-    /// for one peer are next to each other, and keep their order.
+    /// Starts the new rounds, and progresses all until the oldest is done. Between two ranks, pieces keep their order
+    /// within a round and from round to round. It checks every header that it receives. A transport may leave a piece
+    /// alone until its round is the oldest.
     ///
     /// # Safety
-    /// The spans must be valid, and those of `recvs` must overlap no other. None is touched once this has succeeded, or
-    /// the backend has been abandoned.
-    unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, sends: &[Piece], recvs: &[Piece]) -> Result<()>;
+    /// The spans must be valid, and those that receive must overlap no other. Each round that is not empty must come as
+    /// new once, and then stay as it is until it has been the oldest. Its spans are not touched once that call has
+    /// succeeded, or the backend has been abandoned.
+    unsafe fn exchange(&mut self, waiter: &mut Waiter<'_>, window: Window<'_>) -> Result<()>;
 }
 
-/// A transport's round as non-blocking steps, so that two transports can make progress together.
+/// [`Transport::exchange`] as non-blocking steps, so that two transports can make progress together.
 ///
-/// The unsafe methods require what [`Transport::exchange`] does, and must be given the same pieces until the round is
-/// done or abandoned.
-pub(crate) trait Stepwise {
+/// The unsafe methods require what `exchange` does, and must be given the same window until its oldest round is done.
+pub(crate) trait Stepwise: Transport {
     /// The cost of one `advance`, in the units of [`Waiter::pause`].
     const POLL_COST: u32;
 
-    unsafe fn start(&mut self, context: &Context, sends: &[Piece], recvs: &[Piece]) -> Result<()>;
+    unsafe fn start(&mut self, context: &Context, window: &Window<'_>) -> Result<()>;
 
     /// Moves what can be moved without waiting, and returns whether there was any progress.
-    unsafe fn advance(&mut self, context: &Context, sends: &[Piece], recvs: &[Piece]) -> Result<bool>;
+    unsafe fn advance(&mut self, context: &Context, window: &Window<'_>) -> Result<bool>;
 
-    /// What the round was waiting for at the last `advance`, or `None` if the round is done.
+    /// What the oldest round was waiting for at the last `advance`, or `None` if it is done.
     fn awaited(&self) -> Option<Awaited>;
 
     fn sleep(&mut self, limit: Duration) -> Result<()>;

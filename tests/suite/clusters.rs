@@ -1,5 +1,6 @@
 //! Jobs on several hosts, which are network namespaces.
 
+mod distant;
 mod forming;
 mod outages;
 mod partitions;

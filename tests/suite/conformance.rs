@@ -120,6 +120,37 @@ fn every_algorithm(
     });
 }
 
+/// Between hosts, at least two segments are under way at once. Blocks have five, so that the last slots get fewer.
+#[rstest]
+#[case::tcp("tcp hosts=abc")]
+#[case::hybrid("hybrid hosts=aba")]
+#[ignore = "needs UCX"]
+#[case::ucx("ucx hosts=abc")]
+fn every_algorithm_with_several_segments_under_way(#[case] backend: &str) {
+    use Operation::*;
+    let algorithms: [(_, &[_]); _] = [
+        ("direct", &[AllReduce, ReduceScatterV, AllGather, GatherV, ScatterV, ExclusiveScan]),
+        ("two_step", &[Reduce]),
+        ("recursive_doubling", &[AllReduce, ExclusiveScan]),
+        ("halving_doubling", &[AllReduce]),
+        ("ring", &[AllReduce, ReduceScatter, AllGatherV]),
+        ("chunked_ring", &[AllReduce]),
+        ("tree", &[Broadcast, Reduce, Gather, Scatter]),
+        ("chain", &[Broadcast, Reduce, Scan]),
+        ("bruck", &[ReduceScatter, AllGather, AllToAll]),
+        ("pairwise", &[AllToAll, AllToAllV]),
+    ];
+    for (algorithm, operations) in algorithms {
+        let blocks = if matches!(algorithm, "two_step" | "halving_doubling" | "chunked_ring") { 3 } else { 1 };
+        on_threads(&format!("{backend} algorithm={algorithm}"), 3, |comm| {
+            for &operation in operations {
+                Scenario { dtype: DType::U64, ..Scenario::new(operation, blocks * 280_001, Mixed, 4) }
+                    .check(comm, false);
+            }
+        });
+    }
+}
+
 #[apply(host_backends)]
 #[case::tcp_exact_order("tcp exact_order=true")]
 #[case::outside("outside")]

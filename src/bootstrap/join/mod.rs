@@ -34,7 +34,7 @@ use crate::types::signature::checksum;
 /// How often a waiting rank reads the store again, in case another root has published a handle.
 const REREAD_EVERY: Duration = Duration::from_millis(250);
 /// Raise this with every change to what ranks send each other, over any backend.
-const PROTOCOL_VERSION: u32 = 2;
+const PROTOCOL_VERSION: u32 = 3;
 
 /// The job's ranks and their addresses. Every rank has the same roster.
 #[derive(Clone, Serialize, Deserialize)]

@@ -1,26 +1,59 @@
 //! Estimates a schedule's time by running its root's rounds against a model of the links.
 
-use super::{Block, Schedule, Step};
+use std::fmt;
+
+use super::{Block, Schedule, Step, WINDOW_SCRATCH_BYTES};
 use crate::bootstrap::config::Algorithm;
 use crate::types::operation::Operation;
 
 /// The costs of one kind of link, in nanoseconds.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct LinkModel {
     /// This is paid once by each round that receives something.
     latency: f64,
     /// This is paid for each peer of a round.
     per_peer: f64,
     per_byte: f64,
+    /// The bytes that a host has to keep under way to fill the link. It is 0 for a link that has not been measured.
+    pub(super) bytes_in_flight: usize,
 }
 
 impl LinkModel {
-    const SHARED_MEMORY: Self = Self { latency: 500.0, per_peer: 200.0, per_byte: 0.15 };
-    pub const LOOPBACK: Self = Self { latency: 4000.0, per_peer: 3000.0, per_byte: 0.3 };
-    /// These are the costs of 10 Gbit/s Ethernet.
-    pub const NETWORK: Self = Self { latency: 25_000.0, per_peer: 3000.0, per_byte: 0.85 };
+    const SHARED_MEMORY: Self = Self { latency: 500.0, per_peer: 200.0, per_byte: 0.15, bytes_in_flight: 0 };
+    pub const LOOPBACK: Self = Self { latency: 4000.0, per_peer: 3000.0, per_byte: 0.3, bytes_in_flight: 0 };
+    /// These are the costs of 10 Gbit/s Ethernet. They decide the order in which floats are added, so a change to them
+    /// changes programs' results.
+    pub const NETWORK: Self = Self { latency: 25_000.0, per_peer: 3000.0, per_byte: 0.85, bytes_in_flight: 0 };
+    /// The bytes per second of [`NETWORK`](Self::NETWORK), which are assumed until a rate has been measured.
+    pub const USUAL_RATE: u64 = (1e9 / Self::NETWORK.per_byte) as u64;
+
+    /// A link that takes `latency` nanoseconds one way and carries `rate` bytes per second, which is to be kept busy for
+    /// `round_trips` round trips.
+    pub fn measured(latency: u64, rate: u64, round_trips: u32) -> Self {
+        let (latency, per_byte) = (latency as f64, 1e9 / rate as f64);
+        let bytes_in_flight = (f64::from(2 * round_trips) * latency / per_byte) as usize;
+        Self { latency, per_byte, bytes_in_flight, ..Self::NETWORK }
+    }
+
+    /// Whether the link is so long that its latency and rate decide a call's time, and not the hosts' caches and cores.
+    pub fn is_long(self) -> bool {
+        self.latency >= LONG_LATENCY
+    }
+
+    /// Whether blocks of `bytes` take so long on the link that the bytes which an algorithm sends decide its time.
+    pub fn is_slow_for(self, bytes: usize) -> bool {
+        self.per_byte > 2.0 * Self::NETWORK.per_byte && bytes as f64 * self.per_byte > 10.0 * self.latency.max(1e5)
+    }
 }
 
+impl fmt::Display for LinkModel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a round trip of {:.3} ms and a rate of {:.0} Mbit/s", self.latency / 5e5, 8000.0 / self.per_byte)
+    }
+}
+
+/// A link counts as long from a round trip of 4 ms.
+const LONG_LATENCY: f64 = 2e6;
 const FOLD_NANOS_PER_BYTE: f64 = 0.1;
 const HEADER_BYTES: f64 = 64.0;
 /// Streams that share a link slow it by this much for each doubling of their number.
@@ -56,10 +89,10 @@ impl Schedule<'_> {
     /// the same bits.
     pub fn cost(&self, block: usize, segment: usize, inter_host: LinkModel) -> f64 {
         let block = block.div_ceil(self.block_count().unwrap_or(1));
-        let passes = block.div_ceil(self.segment_limit(segment)).max(1) as f64;
+        let limit = self.segment_limit(segment);
+        let passes = block.div_ceil(limit).max(1) as f64;
         let (at_root, piece) = (Self { rank: self.root, ..*self }, block as f64 / passes);
-        // A host's ranks share its link, unless only a leader uses that.
-        let sharers = self.hosts.filter(|_| !self.has_leaders()).map_or(1, |hosts| hosts.largest()) as f64;
+        let (window, sharers) = (self.window(limit, inter_host, WINDOW_SCRATCH_BYTES) as f64, self.sharers() as f64);
         let is_local = |peer| self.two_levels().is_some_and(|hosts| hosts.of(peer) == hosts.of(at_root.rank));
 
         let (mut steps, mut is_peer, mut round, mut pass) = (Vec::new(), vec![false; self.ranks], 0, 0.0);
@@ -86,7 +119,9 @@ impl Schedule<'_> {
                 is_peer[peer] |= !is_local(peer);
             }
             let time = |[sent, received]: [Traffic; 2], links: LinkModel, sharers| {
-                links.latency * received.peers.min(1.0) + sent.time(links, sharers).max(received.time(links, sharers))
+                let transfer = sent.time(links, sharers).max(received.time(links, sharers));
+                // The segments of a window wait out the latency together.
+                ((links.latency * received.peers.min(1.0) + transfer) / window.min(passes)).max(transfer)
             };
             pass += time(traffic[0], inter_host, sharers).max(time(traffic[1], LinkModel::SHARED_MEMORY, 1.0))
                 + folded * FOLD_NANOS_PER_BYTE;

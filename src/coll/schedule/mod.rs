@@ -4,7 +4,10 @@
 //! file, whose functions append the steps of a round and return false when the round is past the last.
 //!
 //! In a round, all sends and receives progress together; then its local steps run, in order. Rounds are each rank's own
-//! and need not line up with its peers'. Between two ranks, messages arrive in the order they were listed.
+//! and need not have the same numbers as its peers'. Between two ranks, messages arrive in the order they were listed.
+//!
+//! Rounds that are connected by messages must be able to run at the same time: none may have to wait for another's end.
+//! That lets the executor interleave the rounds of several segments, and the symbolic test proves it.
 
 mod bcube;
 mod bruck;
@@ -27,8 +30,12 @@ use self::tree::Tree;
 use crate::bootstrap::config::Algorithm;
 use crate::types::operation::{Operation, Shape};
 
-/// The size of all the scratch memory that a rank's schedules may use.
+/// The scratch memory that one slot of the window may use.
 pub(crate) const SCRATCH_BYTES: usize = 8 << 20;
+/// The scratch memory for all slots together, in a group that spans hosts.
+pub(crate) const WINDOW_SCRATCH_BYTES: usize = 32 << 20;
+/// The most slots in a window.
+const MAX_WINDOW: usize = 128;
 pub(crate) const CACHE_LINE: usize = 64;
 
 /// A block of one of the call's buffers. A buffer that is not cut into blocks is the same for every index.
@@ -154,8 +161,8 @@ impl<'a> Schedule<'a> {
         self.hosts.filter(|_| self.has_leaders() || self.period().is_some())
     }
 
-    /// If the schedule lets segments overlap, the rounds from the start of one segment to the start of the next. No
-    /// more than two segments are then under way, and a round need not list the steps for one peer next to each other.
+    /// If the schedule lets segments overlap, the rounds from the start of one segment to the start of the next. A slot
+    /// of the window then has up to two under way, and a round need not list the steps for one peer next to each other.
     #[inline]
     pub fn period(&self) -> Option<usize> {
         let hops = self.hosts?.count() - 1;
@@ -169,8 +176,27 @@ impl<'a> Schedule<'a> {
     /// The longest segment of a block that fits the scratch memory and has no more than `most` bytes.
     #[inline]
     pub fn segment_limit(&self, most: usize) -> usize {
-        let slots = self.scratch_slots() * if self.period().is_some() { 2 } else { 1 };
-        most.min(SCRATCH_BYTES / slots / CACHE_LINE * CACHE_LINE)
+        most.min(SCRATCH_BYTES / self.scratch_under_way() / CACHE_LINE * CACHE_LINE)
+    }
+
+    /// How many segments of `len` bytes have to be under way to keep the links busy, as far as `scratch` bytes of scratch
+    /// memory allow. `len` has to be within [`segment_limit`](Self::segment_limit).
+    pub fn window(&self, len: usize, links: LinkModel, scratch: usize) -> usize {
+        // One more segment is being folded while the others travel.
+        let wanted = 1 + (links.bytes_in_flight / self.sharers()).div_ceil(len);
+        wanted.min(scratch / (self.scratch_under_way() * len)).min(MAX_WINDOW)
+    }
+
+    /// How many ranks share a host's link. They all do, unless only a leader uses it.
+    #[inline]
+    pub fn sharers(&self) -> usize {
+        self.hosts.filter(|_| !self.has_leaders()).map_or(1, |hosts| hosts.largest())
+    }
+
+    /// The number of scratch slots for the one or two segments that a slot of the window has under way.
+    #[inline]
+    fn scratch_under_way(&self) -> usize {
+        self.scratch_slots() * if self.period().is_some() { 2 } else { 1 }
     }
 
     /// The number of scratch slots needed. It is the same on every rank, since the segment size follows from it.

@@ -1,6 +1,6 @@
 //! Runs every schedule on symbols, with no buffering between ranks. That shows that sends match receives, that nothing
-//! deadlocks, that no round overwrites what it still needs, that each contribution is counted once, and that all ranks
-//! add in the same tree.
+//! deadlocks, that no round overwrites what it still needs, that each contribution is counted once, that all ranks
+//! add in the same tree, and that the rounds of several segments can be interleaved.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 
@@ -174,7 +174,42 @@ impl<'a> Rank<'a> {
     }
 }
 
+/// A rank, and one of its rounds.
+type RoundOf = (usize, usize);
+
+/// Whether the rounds can be given times, such that each rank's times increase and the two rounds of each message have
+/// the same. Ranks that interleave several segments round by round then list their messages in one order, and cannot
+/// deadlock. The time of a round is at least its number, and rises until those rules hold or it is clear that they
+/// cannot.
+fn can_run_in_step(rounds: &[usize], messages: &[[RoundOf; 2]]) -> bool {
+    let mut times: Vec<Vec<usize>> = rounds.iter().map(|&count| (0..count).collect()).collect();
+    let (latest, mut has_changed) = (rounds.iter().sum(), true);
+    while std::mem::take(&mut has_changed) {
+        for ends in messages {
+            let time = ends.map(|(rank, round)| times[rank][round]).into_iter().max().unwrap();
+            if time > latest {
+                return false;
+            }
+            for &(rank, round) in ends {
+                for (own, least) in
+                    times[rank][round..].iter_mut().zip(time..).take_while(|(own, least)| **own < *least)
+                {
+                    (*own, has_changed) = (least, true);
+                }
+            }
+        }
+    }
+    true
+}
+
+#[test]
+fn a_round_that_spans_two_of_a_peer_cannot_run_in_step() {
+    assert!(can_run_in_step(&[2, 3], &[[(0, 0), (1, 1)], [(1, 2), (0, 1)]]));
+    assert!(!can_run_in_step(&[1, 2], &[[(0, 0), (1, 0)], [(1, 1), (0, 0)]]));
+}
+
 fn simulate(job: &mut [Rank<'_>]) {
+    let mut messages = Vec::new();
     while job.iter().any(|rank| !rank.done) {
         let mut progressed = false;
         for from in 0..job.len() {
@@ -183,6 +218,9 @@ fn simulate(job: &mut [Rank<'_>]) {
                 let Some(mut targets) = job[to].recvs.remove(&from) else { return true };
                 let lines_up = job[from].schedule.period().is_none() || job[from].round == job[to].round;
                 assert!(lines_up, "rounds do not line up in {:?}", job[from].schedule);
+                // Rounds that line up are in step already.
+                let ends = [(from, job[from].round - 1), (to, job[to].round - 1)];
+                messages.extend(job[from].schedule.period().is_none().then_some(ends));
                 let count = sources.len().min(targets.len());
                 for (source, target) in sources.drain(..count).zip(targets.drain(..count)) {
                     let value = job[from].read(source);
@@ -200,6 +238,8 @@ fn simulate(job: &mut [Rank<'_>]) {
         }
         assert!(progressed, "deadlock in {:?}", job[0].schedule);
     }
+    let rounds: Vec<_> = job.iter().map(|rank| rank.round).collect();
+    assert!(can_run_in_step(&rounds, &messages), "segments cannot be interleaved in {:?}", job[0].schedule);
 }
 
 fn check_results(job: &[Rank<'_>]) {

@@ -115,6 +115,10 @@ impl Context {
         self.control.hosts.get(rank).copied()
     }
 
+    pub(crate) fn spans_hosts(&self) -> bool {
+        self.control().hosts.iter().any(|&host| host != 0)
+    }
+
     pub(crate) fn job_rank(&self, rank: usize) -> Option<usize> {
         self.control.membership.members.by_rank.get(rank).map(|member| member.node)
     }

@@ -102,7 +102,7 @@ proptest! {
     #[test]
     fn fuzz_no_thread_of_a_job_panics(
         bodies in prop::collection::vec(damaged(frames()), 1..8),
-        lane in (0..2u64, 0..2u64, 0..3u8),
+        lane in (0..2u64, 0..2u64, 0..3u8, 0..10u8),
     ) {
         let settings = Config::builder().ignore_launcher().set("backend", "tcp").set("secret", SECRET);
         let config = settings.set("timeout", "300ms").build().unwrap();
@@ -111,7 +111,7 @@ proptest! {
         // The serial number outdates the real rank's link.
         let (mut link, answer) = dial(&node, 0, Purpose::Control(LinkHeader { serial: 1000, packets: 0 }));
         prop_assert!(answer == Some(HelloReply::Accepted));
-        let _lane = dial(&node, 0, Purpose::Lane { from_context_id: lane.0, to_context_id: lane.1, id: lane.2 });
+        let _lane = dial(&node, 0, Purpose::Lane { from_context_id: lane.0, to_context_id: lane.1, id: super::LinkId { lane: lane.2, index: lane.3 } });
         for frame in bodies.iter().filter_map(|body| net::decode::<Frame>(body)) {
             // Only the packet with the next number is taken, and the real rank has used up some.
             let numbered = |number| match frame.clone() {

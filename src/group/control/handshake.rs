@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::lane_table::LinkId;
 use crate::group::failure::LinkHeader;
 
 /// The dialling side's first frame. `from` and `to` are ranks of the job.
@@ -20,7 +21,7 @@ pub(super) enum Purpose {
     Lane {
         from_context_id: u64,
         to_context_id: u64,
-        id: u8,
+        id: LinkId,
     },
 }
 
@@ -33,6 +34,7 @@ pub(super) enum HelloReply {
     /// The group of a data link has not been joined yet, or the accepting side is dialling the same link and has
     /// precedence.
     Later,
-    /// The group of a data link has been left, or the link has been opened before and cannot be opened again.
+    /// The group of a data link has been left, or the link has been opened before and cannot be opened again. A
+    /// link that is optional also gets this reply from a rank that is short of descriptors.
     Never,
 }

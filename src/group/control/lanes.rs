@@ -7,6 +7,7 @@ use super::dialler::Dialler;
 use super::group::Control;
 use super::group_table::Lookup;
 use super::handshake::{HelloReply, Purpose};
+use super::lane_table::LinkId;
 use super::node::Node;
 use crate::bootstrap::net::{Closer, FramedStream};
 use crate::group::failure::{DIAL_TIMEOUT, Member};
@@ -27,7 +28,7 @@ fn after_pause(since: Instant) -> Instant {
 struct Opening {
     control: Arc<Control>,
     peer: usize,
-    id: u8,
+    id: LinkId,
     since: Instant,
     /// The connection of the current attempt, and its position in the poll set.
     attempt: Option<(FramedStream, usize)>,
@@ -51,7 +52,7 @@ pub(super) struct Lanes {
 }
 
 impl Lanes {
-    pub fn open(&mut self, control: Arc<Control>, peer: usize, id: u8) {
+    pub fn open(&mut self, control: Arc<Control>, peer: usize, id: LinkId) {
         let now = Instant::now();
         self.opening.push(Opening { control, peer, id, since: now, attempt: None, due: now });
     }
@@ -129,7 +130,7 @@ impl Opening {
         *due = now + DIAL_TIMEOUT;
         if attempt.as_ref().is_none_or(|(framed, _)| !socket::is_connected(framed.stream())) {
             *attempt = None;
-            if control.health.has_left(*peer) {
+            if control.health.has_left(*peer) || !id.is_affordable() {
                 control.lanes.settle(*peer, *id, None);
                 return false;
             }
@@ -144,8 +145,8 @@ impl Opening {
     }
 }
 
-/// Replies to a member that has dialled a data link in the lane `id` of the group with `context_id`.
-pub(super) fn accept(node: &Node<Control>, from: Member, context_id: u64, id: u8, mut framed: FramedStream) {
+/// Replies to a member that has dialled the data link `id` of the group with `context_id`.
+pub(super) fn accept(node: &Node<Control>, from: Member, context_id: u64, id: LinkId, mut framed: FramedStream) {
     // The reservation is checked first, since a context id stops being reserved only after its group is in the table.
     let is_reserved = node.monitor.read(|machine| machine.is_reserved(context_id));
     let Lookup::Live(control) = node.groups.get(context_id) else {
@@ -154,6 +155,9 @@ pub(super) fn accept(node: &Node<Control>, from: Member, context_id: u64, id: u8
     let Some(peer) = control.rank_of(from).filter(|&peer| !control.lanes.has_settled(peer, id)) else {
         return framed.send(&HelloReply::Never);
     };
+    if !id.is_affordable() {
+        return framed.send(&HelloReply::Never);
+    }
     // When both sides dial at once, the lower rank's connection is kept.
     if control.lanes.is_dialling(peer, id) && node.rank < from.node {
         return framed.send(&HelloReply::Later);

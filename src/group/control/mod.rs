@@ -38,6 +38,8 @@ mod waits;
 pub(crate) use self::group::Control;
 pub(crate) use self::guard::{GroupGuard, NodeGuard, Reservation};
 pub(crate) use self::history::mismatch;
+#[cfg(feature = "tcp")]
+pub(crate) use self::lane_table::{LINKS_PER_LANE, LinkId};
 pub(crate) use self::membership::Membership;
 #[cfg(nccl_common)]
 pub(crate) use self::protocol::Protocol;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::command::Command;
 use super::group::Control;
+use super::lane_table::LinkId;
 use super::protocol::Protocol;
 use crate::bootstrap::net::Connection;
 use crate::group::failure::{Member, Payload, Status};
@@ -67,13 +68,13 @@ impl Control {
     }
 
     /// Starts to open a link, unless it is open or on its way. It will come out of [`take_lanes`](Self::take_lanes).
-    pub fn open_lane(self: &Arc<Self>, peer: usize, lane: u8) {
-        self.lanes.open(peer, lane, || self.node.command(Command::OpenLane(Arc::clone(self), peer, lane)));
+    pub fn open_lane(self: &Arc<Self>, peer: usize, id: LinkId) {
+        self.lanes.open(peer, id, || self.node.command(Command::OpenLane(Arc::clone(self), peer, id)));
     }
 
     /// Hands over the links in `lane` that have opened since the last time, whichever side asked for them, and `None`
-    /// for those that never will.
-    pub fn take_lanes(&self, lane: u8, adopt: impl FnMut(usize, Option<Connection>)) {
+    /// for those that never will. `adopt` gets each link's peer and index.
+    pub fn take_lanes(&self, lane: u8, adopt: impl FnMut(usize, u8, Option<Connection>)) {
         self.lanes.take(lane, adopt);
     }
 }

@@ -88,7 +88,7 @@ impl Thread<'_> {
                 control.inbox.note_exchange_sent();
             }
             Command::RequestStatus(control, peer) => self.router.request_status(&control, peer),
-            Command::OpenLane(control, peer, lane) => self.lanes.open(control, peer, lane),
+            Command::OpenLane(control, peer, id) => self.lanes.open(control, peer, id),
             Command::StepProtocol(control) => self.router.step_protocol(&control, None),
             Command::Leave(control) => {
                 control.health.leave();

@@ -4,8 +4,8 @@ use super::poll::Waker;
 use super::process;
 use crate::types::error::{OrFail, Result, error};
 
-/// A group reserves up to 60 MiB, and the C library takes 64 MiB for a thread's heap at a moment of its own choosing.
-const SPARE_ADDRESS_SPACE: u64 = 128 << 20;
+/// A group reserves up to 110 MiB, and the C library takes 64 MiB for a thread's heap at a moment of its own choosing.
+const SPARE_ADDRESS_SPACE: u64 = 176 << 20;
 
 /// Fails if little address space is left. A failed allocation aborts the process, so this is called before a group
 /// allocates, and again after each large mapping.
@@ -32,6 +32,19 @@ pub(crate) fn require_descriptors(count: usize) -> Result<()> {
 pub(crate) fn require_for_control(ranks: usize) -> Result<()> {
     require_descriptors(1 + (ranks - 1).min(2 * ranks.next_power_of_two().ilog2() as usize))?;
     process::check_room_for_thread((1 << 20) + ranks * 1024).or_fail("start the control thread")
+}
+
+/// Whether less than half of the descriptors that this process may have are open.
+#[cfg(target_os = "linux")]
+pub(crate) fn has_spare_descriptors() -> bool {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
+    std::fs::read_dir("/proc/self/fd").is_ok_and(|open| (open.count() as u64) < limit / 2)
+}
+
+/// Only on Linux are the open descriptors counted.
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn has_spare_descriptors() -> bool {
+    false
 }
 
 pub(crate) fn is_out_of_descriptors(cause: &std::io::Error) -> bool {

@@ -131,6 +131,61 @@ pub(crate) fn tune_for_data(stream: &TcpStream) {
     }
 }
 
+/// What the kernel knows about the sending side of a connection.
+#[cfg(feature = "tcp")]
+#[derive(Clone, Copy, Default)]
+pub(crate) struct SendState {
+    /// The path's round trip, without the time spent in queues.
+    pub round_trip: Duration,
+    /// The bytes per second that the peer has lately acknowledged.
+    pub rate: u64,
+    /// The bytes that congestion control and the receiver allow to be under way.
+    pub window: usize,
+    /// About how many bytes have been written and not yet acknowledged.
+    pub queued: usize,
+}
+
+#[cfg(all(feature = "tcp", target_os = "linux"))]
+pub(crate) fn send_state(stream: &TcpStream) -> SendState {
+    use std::os::fd::AsRawFd;
+    // SAFETY: the structure holds only integers.
+    let (mut info, mut length) = (unsafe { std::mem::zeroed::<libc::tcp_info>() }, size_of::<libc::tcp_info>() as _);
+    // SAFETY: the call writes at most `length` bytes. What it fails to fill in stays zero.
+    unsafe {
+        libc::getsockopt(stream.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut length)
+    };
+    let bytes = |packets: u32| packets as usize * info.tcpi_snd_mss as usize;
+    SendState {
+        round_trip: Duration::from_micros(info.tcpi_min_rtt.min(info.tcpi_rtt).into()),
+        rate: info.tcpi_delivery_rate,
+        window: bytes(info.tcpi_snd_cwnd).min(info.tcpi_snd_wnd as usize),
+        queued: bytes(info.tcpi_unacked) + info.tcpi_notsent_bytes as usize,
+    }
+}
+
+/// Only Linux tells the state, so elsewhere every path seems short.
+#[cfg(all(feature = "tcp", not(target_os = "linux")))]
+pub(crate) fn send_state(_: &TcpStream) -> SendState {
+    SendState::default()
+}
+
+/// Lets the receive buffer hold `bytes` at once, as far as the system's limit allows, and still grow by itself.
+/// `SO_RCVBUF` would stop that growth, and has a far lower limit. But Linux enlarges the buffer to hold a socket's
+/// low-water mark, and does not shrink it when the mark is lowered again.
+#[cfg(all(feature = "tcp", target_os = "linux"))]
+pub(crate) fn widen_receive_buffer(stream: &TcpStream, bytes: usize) {
+    use std::os::fd::AsRawFd;
+    for mark in [bytes as libc::c_int, 1] {
+        // SAFETY: the call reads four bytes, which is the size of `mark`.
+        unsafe {
+            libc::setsockopt(stream.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, (&raw const mark).cast(), 4)
+        };
+    }
+}
+
+#[cfg(all(feature = "tcp", not(target_os = "linux")))]
+pub(crate) fn widen_receive_buffer(_: &TcpStream, _: usize) {}
+
 /// Reads and drops what has arrived, up to a bound, so that closing sends a FIN and not a reset. Returns whether more
 /// may come.
 pub(crate) fn discard_input(mut stream: &TcpStream) -> bool {
