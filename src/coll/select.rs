@@ -162,7 +162,7 @@ mod tests {
 
     #[test]
     fn only_full_tuning_searches_on_a_long_link() {
-        let count = |tune, latency| offered(Operation::AllGather, Kind::Plain, tune, Some(latency)).len();
+        let count = |tune, latency| offered(Operation::Broadcast, Kind::Plain, tune, Some(latency)).len();
         assert!(count(Tune::Safe, 100_000) > 1 && count(Tune::Full, 10_000_000) > 1);
         assert_eq!(count(Tune::Safe, 10_000_000), 1);
     }

@@ -38,7 +38,12 @@ fn a_rank_of_another_protocol_version_is_told_and_so_is_rank_0() {
     };
     for error in [told, root.join().unwrap()] {
         assert_eq!(error.kind(), ErrorKind::Mismatch);
-        assert!(error.to_string().contains("protocol version is 2 on rank 0, but 77 on rank 1"), "{error}");
+        assert!(
+            error
+                .to_string()
+                .contains(&format!("protocol version is {} on rank 0, but 77 on rank 1", super::PROTOCOL_VERSION)),
+            "{error}"
+        );
     }
 }
 

@@ -178,8 +178,9 @@ impl<'g> Waiter<'g> {
                 return Err(error);
             }
             // An obstacle does not fail the call at once: the caller has to poll once more, for what the peer sent
-            // before it went.
+            // before it went. On a busy host, the control thread may need longer than the grace to hand that over.
             if let Some(error) = control.health.obstacle(awaited, context.sequence())
+                && !control.health.has_undelivered()
                 && now - *stall.obstacle_since.get_or_insert(now) >= GRACE
             {
                 return Err(error);

@@ -58,6 +58,11 @@ impl Health {
         self.read(|group| group.obstacle(awaited, collective, compare))
     }
 
+    /// See [`Monitor::has_undelivered`].
+    pub fn has_undelivered(&self) -> bool {
+        self.monitor.has_undelivered()
+    }
+
     pub fn first_present(&self) -> Option<usize> {
         self.read(GroupState::first_present)
     }

@@ -1,6 +1,7 @@
 //! Runs the failure machine by the real clock, for any thread.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::group::failure::{Action, Machine};
@@ -13,14 +14,26 @@ use crate::platform::sync::lock;
 pub(super) struct Monitor {
     machine: Mutex<Machine>,
     epoch: Instant,
+    /// Whether the actions that the control thread is carrying out include the delivery of a message.
+    is_delivering: AtomicBool,
     pub owner_process: OwnerProcess,
     /// Wakes the control thread, which a job of one rank does not have.
     pub waker: Option<Waker>,
 }
 
+fn has_delivery(actions: &[Action]) -> bool {
+    actions.iter().any(|action| matches!(action, Action::Deliver { .. }))
+}
+
 impl Monitor {
     pub fn new(machine: Machine, waker: Option<Waker>) -> Self {
-        Self { machine: Mutex::new(machine), epoch: Instant::now(), owner_process: OwnerProcess::current(), waker }
+        Self {
+            machine: Mutex::new(machine),
+            epoch: Instant::now(),
+            is_delivering: AtomicBool::new(false),
+            owner_process: OwnerProcess::current(),
+            waker,
+        }
     }
 
     pub fn read<T>(&self, read: impl FnOnce(&Machine) -> T) -> T {
@@ -47,9 +60,17 @@ impl Monitor {
         result
     }
 
-    /// Exchanges an empty list for the machine's actions.
+    /// Exchanges an empty list for the machine's actions. The caller has to carry them out, and call this again.
     pub fn take_actions(&self, actions: &mut Vec<Action>) {
-        std::mem::swap(actions, &mut lock(&self.machine).actions);
+        let mut machine = lock(&self.machine);
+        std::mem::swap(actions, &mut machine.actions);
+        self.is_delivering.store(has_delivery(actions), Ordering::SeqCst);
+    }
+
+    /// Whether messages have arrived that their groups cannot see yet. The machine knows of a rank's departure at once,
+    /// while what that rank sent just before may still be among these.
+    pub fn has_undelivered(&self) -> bool {
+        self.read(|machine| has_delivery(&machine.actions) || self.is_delivering.load(Ordering::SeqCst))
     }
 
     /// Converts a time to a number that fits an atomic: the microseconds since the monitor was created.
@@ -60,5 +81,23 @@ impl Monitor {
     /// How soon the machine has to be run even if nothing happens.
     pub fn due_in(&self) -> Option<Duration> {
         self.read(Machine::due).map(|due| due.saturating_sub(self.epoch.elapsed()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::group::failure::{Member, Payload};
+
+    #[test]
+    fn a_message_is_undelivered_until_its_action_has_been_carried_out() {
+        let monitor = Monitor::new(Machine::new(0, 2, Duration::MAX), None);
+        let (from, payload) = (Member { node: 1, context_id: 0 }, Payload::Exchange { serial: 0, items: Vec::new() });
+        monitor.run(|machine| machine.actions.push(Action::Deliver { from, context_id: 0, payload }));
+        let after_taking = || {
+            monitor.take_actions(&mut Vec::new());
+            monitor.has_undelivered()
+        };
+        assert_eq!([monitor.has_undelivered(), after_taking(), after_taking()], [true, true, false]);
     }
 }
