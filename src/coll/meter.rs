@@ -16,6 +16,8 @@ const GAP_GROWTH: u32 = 16;
 const LONGEST_GAP: u32 = 256;
 /// The model follows the measurements only when they have moved by this factor, since the searches then start again.
 const SIGNIFICANT_CHANGE: f64 = 1.5;
+/// Below this many nanoseconds, a latency changes more with the hosts' load than with the link.
+const NOISY_LATENCY: u64 = 250_000;
 
 /// What is to be measured along with a call.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -106,7 +108,8 @@ impl LinkMeter {
     fn changed_model(&mut self) -> Option<LinkModel> {
         let (latency, rate) = (self.latency(), self.rate());
         let is_near = |one: u64, other: u64| (one.max(other) as f64) < SIGNIFICANT_CHANGE * one.min(other) as f64;
-        if self.adopted.is_some_and(|adopted| is_near(adopted.0, latency) && is_near(adopted.1, rate)) {
+        let has_latency = |adopted: u64| is_near(adopted.max(NOISY_LATENCY), latency.max(NOISY_LATENCY));
+        if self.adopted.is_some_and(|adopted| has_latency(adopted.0) && is_near(adopted.1, rate)) {
             return None;
         }
         self.adopted = Some((latency, rate));
@@ -151,6 +154,14 @@ mod tests {
         assert!(meter.record_latency(900_000_000).is_none() && meter.record_rate(GIGABIT / 20).is_none());
         assert_eq!(measure(&mut meter, 1, GIGABIT / 20), [1]);
         assert_eq!(meter.adopted, Some((10_000_000, GIGABIT / 20)));
+    }
+
+    #[test]
+    fn the_jitter_of_a_short_latency_changes_nothing() {
+        let mut meter = LinkMeter::new(2);
+        let changes =
+            [90_000, 20_000, 200_000, 200_000, 900_000, 900_000].map(|nanos| meter.record_latency(nanos).is_some());
+        assert_eq!(changes, [true, false, false, false, false, true]);
     }
 
     #[test]

@@ -137,22 +137,21 @@ mod tests {
     use super::*;
     use crate::coll::schedule::Hosts;
 
-    /// The algorithms that a search on 32 hosts may use for blocks of 1 KiB, on a link of 1 Gbit/s with `latency`.
-    fn offered(operation: Operation, kind: Kind, tune: Tune, latency: Option<u64>) -> Vec<&'static str> {
-        let (algorithm, assumed) = (Algorithm::Auto, LinkModel::NETWORK);
+    /// The choices for an all_reduce of `bytes` on 32 hosts, whose links have `latency` and carry 1 Gbit/s.
+    fn offered(bytes: usize, kind: Kind, tune: Tune, latency: Option<u64>) -> Space {
+        let (operation, algorithm, assumed) = (Operation::AllReduce, Algorithm::Auto, LinkModel::NETWORK);
         let schedule =
             Schedule { operation, algorithm, rank: 1, ranks: 32, root: 0, in_place: false, radix: 4, hosts: None };
         let links = latency.map_or(assumed, |latency| LinkModel::measured(latency, 125_000_000, 2));
         let selector = Selector { forced: algorithm, exact_order: false, tune, assumed };
-        let space = selector.space(Case::new(operation, kind, 1 << 10), schedule, (512 << 10, 4 << 20), links);
-        space.methods.iter().map(|method| method.name).collect()
+        selector.space(Case::new(operation, kind, bytes), schedule, (512 << 10, 4 << 20), links)
     }
 
     #[rstest::rstest]
     fn measured_links_choose_the_algorithm_unless_that_changes_bits(
         #[values(Tune::Off, Tune::Safe, Tune::Full)] tune: Tune,
     ) {
-        let first = |kind, latency| offered(Operation::AllReduce, kind, tune, latency)[0];
+        let first = |kind, latency| offered(1 << 10, kind, tune, latency).methods[0].name;
         let far = Some(50_000_000);
         let near = first(Kind::Rounding, None);
         assert!(!["direct", "two_step"].contains(&near) && first(Kind::Plain, None) == near, "{near}");
@@ -162,9 +161,9 @@ mod tests {
 
     #[test]
     fn only_full_tuning_searches_on_a_long_link() {
-        let count = |tune, latency| offered(Operation::Broadcast, Kind::Plain, tune, Some(latency)).len();
-        assert!(count(Tune::Safe, 100_000) > 1 && count(Tune::Full, 10_000_000) > 1);
-        assert_eq!(count(Tune::Safe, 10_000_000), 1);
+        let searches = |tune, latency| offered(1 << 20, Kind::Plain, tune, Some(latency)).has_alternatives();
+        assert!(searches(Tune::Safe, 100_000) && searches(Tune::Full, 10_000_000));
+        assert!(!searches(Tune::Safe, 10_000_000));
     }
 
     /// With `--nocapture`, this prints the model's figures.

@@ -39,7 +39,9 @@ fn every_operation(comm: &mut dyn Communicator, input: &[f32], output: &mut [f32
 fn a_warm_call_allocates_nothing(#[case] setup: &str, #[values(2, 5)] ranks: usize) {
     // An algorithm's first call opens its links. With `tune=restless`, ten calls use every algorithm.
     // On the other backends, timing decides which call first fills a new algorithm's queues.
+    // Between hosts, timing also decides when the window first widens, until the link has been measured a third time.
     let (mode, warm_up) = match ranks {
+        _ if setup.contains("hosts=") => ("off", 12),
         2 => ("safe", 2),
         _ if setup.starts_with("shm") || setup.starts_with("tcp") => ("restless", 10),
         _ => ("off", 2),
