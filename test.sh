@@ -72,7 +72,7 @@ one_host() {
   cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
   "$tools/ruff" check --quiet --no-cache
   "$tools/mypy" --strict --cache-dir target/mypy --scripts-are-modules benches/peers/{compare,plot} tests/{api,selections}.py
-  "$tools/shellcheck" --external-sources ./*.sh .ci/run tests/{,stand_ins/}*.sh benches/peers/{far_hosts,hosts,on_host,run}
+  "$tools/shellcheck" --external-sources ./*.sh .ci/run tests/{,stand_ins/}*.sh benches/peers/{break_even,far_hosts,hosts,on_host,run}
 
   step "docs"
   RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --package anyccl --package anyccl-cudarc --all-features

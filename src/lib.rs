@@ -72,9 +72,11 @@ pub use crate::group::context::{AbortHandle, Waiter};
 #[cfg(feature = "logs")]
 pub use crate::platform::logs::log_to_stderr;
 pub use crate::types::buffer::{Buf, BufMut, Io, Place};
+pub use crate::types::compression::Compression;
 pub use crate::types::dtype::{DType, Element, ReduceOp};
 pub use crate::types::error::panic::catch_panic;
 pub use crate::types::error::{Error, ErrorKind, Result};
+pub use crate::types::float8::{F8E4M3, F8E5M2};
 pub use crate::types::layout::Layout;
 pub use crate::types::logical_type::LogicalType;
 pub use crate::types::operation::Operation;

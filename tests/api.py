@@ -100,10 +100,16 @@ def python() -> Iterator[str]:
             elif isinstance(node, ast.AnnAssign) and not re.match(hidden, ast.unparse(node.target)):
                 yield f"{owner}{ast.unparse(node.target)}: {ast.unparse(node.annotation)}"
 
-    modules = [ast.parse(file.read_text()).body for file in sorted((ROOT / "bindings/python/anyccl").glob("*.py"))]
-    exported = next(ast.literal_eval(node.value) for node in modules[0] if isinstance(node, ast.Assign))
-    for body in modules:
-        yield from members(body, "", f"(?!({'|'.join([*exported, '__version__'])})$)")
+    def unexported(body: list[ast.stmt]) -> str:
+        """A pattern for the names that a module's `__all__` leaves out."""
+        exported = next(ast.literal_eval(node.value) for node in body if isinstance(node, ast.Assign))
+        return f"(?!({'|'.join([*exported, '__version__'])})$)"
+
+    modules = {file.stem: ast.parse(file.read_text()).body for file in (ROOT / "bindings/python/anyccl").glob("*.py")}
+    torch = modules.pop("torch")
+    yield from (f"torch: {entry}" for entry in members(torch, "", unexported(torch)))
+    for body in modules.values():
+        yield from members(body, "", unexported(modules["__init__"]))
 
 
 def go() -> Iterator[str]:
@@ -113,7 +119,9 @@ def go() -> Iterator[str]:
     yield from re.findall(r"^(func (?:\(\w+ \*?[A-Z]\w*\) )?[A-Z].*?) \{(?: .*\})?$", code, re.MULTILINE)
     yield from re.findall(r"^((?:type|const) [A-Z].*?)(?: \{)?$", code, re.MULTILINE)
     for owner, block in re.findall(r"^(const|type [A-Z]\w*) (?:\(|\w+ \{)$(.*?)^[)}]", code, re.MULTILINE | re.DOTALL):
-        yield from (f"{owner}: {squeeze(line)}" for line in re.findall(r"^\t([A-Z].*|.* \| .*)", block, re.MULTILINE))
+        # Each line of a union of types is an entry, since adding a line breaks no program.
+        lines = re.findall(r"^\t([A-Z].*|.* \| .*)", block, re.MULTILINE)
+        yield from (f"{owner}: {squeeze(line.removesuffix(' |').strip())}" for line in lines)
 
 
 def command() -> Iterator[str]:

@@ -89,6 +89,7 @@ else
   [[ $vendor == rocm ]] || patterns+=(
     'device::kernels::*' 'overhead::*'
     'devices::conformance::*_shm_cuda::ranks_2*'
+    'devices::compression::*_hybrid_cuda'
     'devices::calls_are_ordered_with_the_stream::*_nccl'
     'devices::mismatches::*::case_1_nccl::*_type_*'
     'devices::dropping_nccl_waits*_true'

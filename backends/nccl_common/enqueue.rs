@@ -60,6 +60,8 @@ fn data_type(dtype: DType, version: (i32, i32)) -> Option<DataType> {
         DType::F16 => DataType::F16,
         DType::F32 => DataType::F32,
         DType::F64 => DataType::F64,
+        DType::F8E4M3 => DataType::F8E4M3,
+        DType::F8E5M2 => DataType::F8E5M2,
         DType::BF16 if version >= (2, 10) => DataType::BF16,
         DType::BF16 | DType::I16 | DType::U16 => return None,
     })
@@ -125,11 +127,23 @@ impl<'a> Grouped<'a> {
 pub(super) struct Enqueuer {
     offsets: OffsetTables,
     exact_order: bool,
+    /// Whether NCCL can reduce 8-bit floats on every rank.
+    has_float8: bool,
 }
 
 impl Enqueuer {
-    pub fn new(ranks: usize, config: &Config) -> Self {
-        Self { offsets: OffsetTables::new(ranks), exact_order: config.exact_order }
+    pub fn new(ranks: usize, config: &Config, has_float8: bool) -> Self {
+        Self { offsets: OffsetTables::new(ranks), exact_order: config.exact_order, has_float8 }
+    }
+
+    /// Whether NCCL has no function for the call, so that it goes through the host.
+    #[inline]
+    pub fn is_staged(&self, call: &Call<'_, '_>) -> bool {
+        // For an average NCCL multiplies by the reciprocal of the number of ranks, rounded to the elements' type. In 8
+        // bits that is off by up to an eighth, and for many ranks it is zero.
+        let lacks = |op| !self.has_float8 || op == ReduceOp::Avg;
+        let is_float8 = matches!(call.input.dtype, DType::F8E4M3 | DType::F8E5M2);
+        Route::of(call.operation) == Route::Host || is_float8 && call.op.is_some_and(lacks)
     }
 
     #[inline]

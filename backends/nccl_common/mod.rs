@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 use self::closing::CleanupGuard;
 use self::compare::{Describer, LaunchOptions};
-use self::enqueue::{Enqueuer, Route};
+use self::enqueue::Enqueuer;
 use self::lazy_connect::LazyConnections;
 use self::library::NcclLibrary;
 use self::state::CommState;
@@ -71,7 +71,7 @@ impl Backend for NcclBackend {
     }
 
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
-        let (library, device) = setup::prepare(self.vendor, &group, config)?;
+        let (library, device, has_float8) = setup::prepare(self.vendor, &group, config)?;
         let on_host = Config { device: DeviceSetting::NONE, ..config.clone() };
         let host = backend::connect_first(&self.hosts, &on_host, |_| group.clone_view(), |_| ())?;
         let watchdog = Watchdog::start(CommState::new(library, device, &group)?, &group.context)?;
@@ -84,7 +84,7 @@ impl Backend for NcclBackend {
         Ok(Box::new(NcclCommunicator {
             _cleanup: NotInherited::new(watchdog.cleanup_guard()),
             watchdog: NotInherited::new(watchdog),
-            enqueuer: Enqueuer::new(group.size(), config),
+            enqueuer: Enqueuer::new(group.size(), config, has_float8),
             describer: Describer::new(group.size()),
             connections: LazyConnections::new(group.size(), config.compare_calls),
             tuning: NotInherited::new(tuning),
@@ -191,7 +191,7 @@ impl NcclCommunicator {
             match call.operation {
                 Operation::Synchronize => self.wait_for_device(),
                 _ if call.place().is_host() => return self.host.execute(call.reborrow()),
-                operation if Route::of(operation) == Route::Host => {
+                _ if self.enqueuer.is_staged(call) => {
                     staged::run(&self.watchdog.state, &self.staging_view, &mut *self.host, call)
                 }
                 _ => self.accept(call, 0).and_then(|()| self.launch(std::slice::from_ref(call))),
@@ -241,8 +241,8 @@ impl Communicator for NcclCommunicator {
     fn run_together(&mut self, mut calls: Vec<Call<'_, '_>>) -> Result<()> {
         let place = calls.first().map(Call::place).filter(|place| !place.is_host());
         let is_launched_by_nccl =
-            |operation: Operation| operation.is_collective() && Route::of(operation) != Route::Host;
-        if !calls.iter().all(|call| is_launched_by_nccl(call.operation) && Some(call.place()) == place) {
+            |call: &Call<'_, '_>| call.operation.is_collective() && !self.enqueuer.is_staged(call);
+        if !calls.iter().all(|call| is_launched_by_nccl(call) && Some(call.place()) == place) {
             return calls.into_iter().try_for_each(|call| self.run(call));
         }
         // As if they were made one by one, the calls before one that is refused are still carried out.

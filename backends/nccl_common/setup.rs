@@ -16,8 +16,8 @@ use crate::platform::os::process;
 use crate::types::error::{OrFail, Result, error};
 
 /// Finds the library and the device, and checks that the ranks' releases and devices go together. It is `Unavailable`
-/// on all ranks if it is on any.
-pub(super) fn prepare(vendor: &Vendor, group: &Group, config: &Config) -> Result<(NcclLibrary, Arc<Device>)> {
+/// on all ranks if it is on any. It also returns whether the library can reduce 8-bit floats on every rank.
+pub(super) fn prepare(vendor: &Vendor, group: &Group, config: &Config) -> Result<(NcclLibrary, Arc<Device>, bool)> {
     let found = NcclLibrary::find(vendor, config).and_then(|library| Ok((library, Device::open(config)?)));
     let (library, device) = group.context.agree_on(found)?;
 
@@ -28,10 +28,15 @@ pub(super) fn prepare(vendor: &Vendor, group: &Group, config: &Config) -> Result
     let may_share =
         knows_partitions && std::env::var("NCCL_MULTI_RANK_GPU_ENABLE").is_ok_and(|value| value.trim() == "1");
     let id = if knows_partitions { device.uuid() } else { device.bus_id() };
-    let ranks = group.context.agree(id.map(|id| (library.release.clone(), (host, id), may_share)))?;
+    let own = id.and_then(|id| {
+        // RCCL's 8-bit floats have other encodings on some of AMD's devices, so they are never used.
+        let has_float8 = library.version >= (2, 24) && device.compute_capability()? >= Some([9, 0]);
+        Ok((library.release.clone(), (host, id), may_share, has_float8))
+    });
+    let ranks = group.context.agree(own)?;
 
     let (title, mut users) = (library.title, HashMap::new());
-    for (rank, (release, place, may_share)) in ranks.iter().enumerate() {
+    for (rank, (release, place, may_share, _)) in ranks.iter().enumerate() {
         // NCCL's wire protocol changes from one release to the next, and from 2.23 it checks the releases itself.
         if *release != ranks[0].0 {
             let first = &ranks[0].0;
@@ -45,7 +50,7 @@ pub(super) fn prepare(vendor: &Vendor, group: &Group, config: &Config) -> Result
             );
         }
     }
-    Ok((library, device))
+    Ok((library, device, ranks.iter().all(|rank| rank.3)))
 }
 
 /// Gives the handle its NCCL communicator: the one that a `split` has made, or else a new one.

@@ -26,7 +26,7 @@ pub(super) unsafe fn run(
     if call.factor.is_some() || unsafe { device.enter()?.is_capturing(stream) }? {
         return Err(error!(
             Unsupported,
-            "{} has no {operation}, so it goes through the host, and can have no factor and be in no graph",
+            "{} has no {operation} like this one, so it goes through the host, and can have no factor and be in no graph",
             context.backend()
         ));
     }

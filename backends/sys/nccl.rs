@@ -22,6 +22,8 @@ codes!(DataType(c_int) {
     F32 = 7, ["ncclFloat32"];
     F64 = 8, ["ncclFloat64"];
     BF16 = 9, ["ncclBfloat16"];
+    F8E4M3 = 10, ["ncclFloat8e4m3"];
+    F8E5M2 = 11, ["ncclFloat8e5m2"];
 });
 codes!(RedOp(c_int) {
     SUM = 0, ["ncclSum"];

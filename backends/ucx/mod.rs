@@ -111,7 +111,8 @@ impl HostBackend for Ucx {
         on: &crate::device::staging::DeviceCall<'_>,
         call: &Call<'_, '_>,
     ) -> Option<Result<()>> {
-        let mut compute = self.gpu.as_ref()?.on(on);
+        // Only the host compresses, so a call that is to be compressed is staged.
+        let mut compute = self.gpu.as_ref().filter(|_| self.executor.codec(on.context, call).is_none())?.on(on);
         self.rounds.is_host = false;
         // SAFETY: the caller's promise. After an error, `abandon` ends all use of the buffers.
         Some(unsafe { self.executor.run(&mut self.rounds, &mut compute, on.context, call) })

@@ -88,6 +88,36 @@ func TestEveryOperationFromAnotherThreadEachTime(t *testing.T) {
 	}
 }
 
+func TestCompressionBetweenHosts(t *testing.T) {
+	inProcesses(t, 2, NoRank, Settings{"host_id": os.Getenv("RANK")}, func(c *Communicator) {
+		const count = 10000
+		own, residual := make([]float32, count), make([]float32, count)
+		for index := range own {
+			own[index] = 1 + 1.0/1024
+		}
+		last := func(count int, call func(output Buffer) error) float32 {
+			output := make([]float32, count)
+			must(t, call(Host(output)))
+			return output[count-1]
+		}
+		// A bfloat16 is too short for the fraction.
+		in, how, none := Host(own), CompressBF16, Buffer{}
+		equal(t, []float32{
+			last(count, func(out Buffer) error { return c.AllReduceCompressed(in, out, Sum, how, Host(residual)) }),
+			last(count, func(out Buffer) error { return c.ReduceCompressed(in, out, Avg, 1, how, none) }),
+			last(count/2, func(out Buffer) error { return c.ReduceScatterCompressed(in, out, Sum, how, none) }),
+			last(2*count, func(out Buffer) error { return c.AllGatherCompressed(in, out, how, none) }),
+			residual[0],
+		}, []float32{2, float32(c.Rank()), 1 + own[0], 1, 1.0 / 1024})
+		fails(t, c.AllReduceCompressed(in, in, Max, CompressInt8, none), ErrInvalidArgument, "cannot be compressed")
+
+		// These bits are 1, and their sum is 2.
+		e4m3, e5m2 := []Float8E4M3{0x38}, []Float8E5M2{0x3c}
+		must(t, errors.Join(c.AllReduce(Host(e4m3), Host(e4m3), Sum), c.AllReduce(Host(e5m2), Host(e5m2), Sum)))
+		equal(t, []any{e4m3[0], e5m2[0]}, []any{Float8E4M3(0x40), Float8E5M2(0x40)})
+	})
+}
+
 func everyOperation(t *testing.T, c *Communicator, backend string) {
 	r := int32(c.Rank())
 	equal(t, []any{c.Size(), c.Backend()}, []any{3, backend})

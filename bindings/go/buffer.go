@@ -17,9 +17,16 @@ type Float16 uint16
 // BFloat16 holds the bits of a bfloat16 number.
 type BFloat16 uint16
 
+// Float8E4M3 holds the bits of an 8-bit float with 3 bits of mantissa and no infinity.
+type Float8E4M3 uint8
+
+// Float8E5M2 holds the bits of an 8-bit float with 2 bits of mantissa.
+type Float8E5M2 uint8
+
 // Element is a type that buffers can hold.
 type Element interface {
-	int8 | uint8 | int16 | uint16 | int32 | uint32 | int64 | uint64 | Float16 | BFloat16 | float32 | float64
+	int8 | uint8 | int16 | uint16 | int32 | uint32 | int64 | uint64 | Float16 | BFloat16 | float32 | float64 |
+		Float8E4M3 | Float8E5M2
 }
 
 // Buffer is a run of elements in memory. Pass the zero Buffer for one that this rank does not need.
@@ -69,6 +76,10 @@ func dtypeOf[T Element]() C.anyccl_dtype {
 		return C.ANYCCL_I64
 	case uint64:
 		return C.ANYCCL_U64
+	case Float8E4M3:
+		return C.ANYCCL_F8E4M3
+	case Float8E5M2:
+		return C.ANYCCL_F8E5M2
 	case Float16:
 		return C.ANYCCL_F16
 	case BFloat16:

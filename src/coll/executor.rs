@@ -15,6 +15,7 @@ use crate::comm::call::Call;
 use crate::comm::group::Group;
 use crate::comm::tuning::Choice;
 use crate::group::context::Context;
+use crate::platform::kernels::Codec;
 use crate::types::buffer::Io;
 use crate::types::dtype::ReduceOp;
 use crate::types::error::Result;
@@ -47,6 +48,12 @@ impl Executor {
         self
     }
 
+    /// The codec that a call is compressed with when it is in host memory, if any.
+    #[inline]
+    pub fn codec(&self, context: &Context, call: &Call<'_, '_>) -> Option<Codec> {
+        self.selector.codec(call, context.size()).filter(|_| self.spans_hosts)
+    }
+
     /// # Safety
     /// `call` must be a validated collective, in the kind of memory that `compute` and `transport` work on. After an
     /// error, the transport may hold the buffers until it is abandoned.
@@ -72,6 +79,7 @@ impl Executor {
             self.measure_latency(&mut resources)?;
         }
 
+        let codec = self.codec(context, call);
         let Self { selector, tuner, runner, meter, .. } = self;
         let (case, segments) = (selector.case(call, block), (T::SEGMENT, T::LONGEST_SEGMENT));
         let space = |runner: &Runner| selector.space(case, runner.schedule(context, call), segments, runner.links);
@@ -79,20 +87,24 @@ impl Executor {
         if !call.place().is_host() || context.size() == 1 {
             let choice = tuner.usual(case, || space(runner));
             // SAFETY: the caller promises a validated collective, and the usual choice is the same on all ranks.
-            return unsafe { runner.run(&mut resources, call, choice) }.map(drop);
+            return unsafe { runner.run(&mut resources, call, choice, None) }.map(drop);
         }
         let (mut parts, mut rate) = ((runner, resources), [0]);
-        let run_call = |(runner, resources): &mut (&mut Runner, CallResources<'_, T, C>), choice| {
+        let mut run_call = |(runner, resources): &mut (&mut Runner, CallResources<'_, T, C>), choice| {
             let start = (due == Due::LatencyAndRate).then(Instant::now);
             // SAFETY: the caller promises a validated collective, and the tuner gives all ranks the same choice.
-            let received: Received = unsafe { runner.run(resources, call, choice) }?;
+            let received: Received = unsafe { runner.run(resources, call, choice, codec) }?;
             start.zip(meter.as_ref()).inspect(|(start, meter)| rate[0] = meter.rate_of(received, start.elapsed()));
             Ok(())
         };
         let agree = |(runner, resources): &mut (&mut Runner, CallResources<'_, T, C>), numbers: &mut [u64]| {
             max_over_ranks(runner, resources, numbers)
         };
-        tuner.run((case, block), |parts| space(parts.0), &mut parts, agree, run_call)?;
+        match codec {
+            // A compressed call has one schedule, so there is nothing to tune.
+            Some(_) => run_call(&mut parts, untuned::<T>(Algorithm::Auto))?,
+            None => tuner.run((case, block), |parts| space(parts.0), &mut parts, agree, run_call)?,
+        }
         if due == Due::LatencyAndRate {
             agree(&mut parts, &mut rate)?;
             self.record(|meter| meter.record_rate(rate[0]));
@@ -127,14 +139,19 @@ impl Executor {
     }
 }
 
+/// An algorithm with the transport's usual segment.
+fn untuned<T: Transport>(algorithm: Algorithm) -> Choice {
+    Choice { method: algorithm as u8, segment: T::SEGMENT.ilog2() as u8, ..Choice::default() }
+}
+
 /// Replaces each number by its maximum over the ranks, and so waits for them all.
 fn max_over_ranks<T: Transport>(
     runner: &mut Runner,
     resources: &mut CallResources<'_, T, impl Compute>,
     numbers: &mut [u64],
 ) -> Result<()> {
-    let method = Algorithm::RecursiveDoubling as u8;
-    let choice = Choice { method, segment: T::SEGMENT.ilog2() as u8, ..Choice::default() };
+    let (call, choice) =
+        (Call::all_reduce(Io::in_place(numbers), ReduceOp::Max), untuned::<T>(Algorithm::RecursiveDoubling));
     // SAFETY: a call on a whole slice of host memory needs no validating, and all ranks make this choice.
-    unsafe { runner.run(resources, &Call::all_reduce(Io::in_place(numbers), ReduceOp::Max), choice) }.map(drop)
+    unsafe { runner.run(resources, &call, choice, None) }.map(drop)
 }

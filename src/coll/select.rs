@@ -6,6 +6,7 @@ use crate::coll::schedule::{LinkModel, Schedule};
 use crate::coll::tune::{Method, Space};
 use crate::comm::call::Call;
 use crate::comm::tuning::{Case, Kind};
+use crate::platform::kernels::Codec;
 use crate::types::dtype::ReduceOp;
 use crate::types::operation::{Flow, Operation};
 
@@ -17,6 +18,12 @@ const MAX_COST_RATIO_ON_SLOW_LINK: f64 = 1.25;
 const MAX_PEERS: usize = 32;
 /// The base-2 logarithm of the bytes in the shortest segment that the tuner tries.
 const SHORTEST_SEGMENT: u8 = 15;
+/// A call is compressed only if its larger buffer has this many bytes, and this many for each rank. The time of a shorter
+/// one goes into latency and messages, and compression adds to both.
+const LEAST_COMPRESSED_BYTES: usize = 16 << 10;
+const LEAST_COMPRESSED_BYTES_PER_RANK: usize = 2 << 10;
+/// In a compressed call every host sends to every other, which a larger group cannot afford.
+const MAX_COMPRESSED_RANKS: usize = 512;
 
 #[derive(Clone, Copy)]
 pub(super) struct Selector {
@@ -33,6 +40,16 @@ impl Selector {
         Self { forced: config.algorithm, exact_order: config.exact_order, tune: config.tune, assumed }
     }
 
+    /// The codec for a call between hosts, if it is to be compressed. That changes the result, so the rule uses nothing
+    /// that is measured.
+    #[inline]
+    pub fn codec(self, call: &Call<'_, '_>, ranks: usize) -> Option<Codec> {
+        let (compression, bytes) = (call.compression?, call.input.bytes().max(call.output.bytes()));
+        let is_long = bytes >= LEAST_COMPRESSED_BYTES.max(ranks * LEAST_COMPRESSED_BYTES_PER_RANK);
+        Codec::new(call.input.dtype, compression)
+            .filter(|_| is_long && ranks <= MAX_COMPRESSED_RANKS && !self.exact_order)
+    }
+
     /// Classifies a call for the tuner. `block` is the bytes in its longest block, or in the buffer if the operation
     /// has no blocks.
     #[inline]
@@ -42,6 +59,10 @@ impl Selector {
             Some(_) if self.exact_order => Kind::Exact,
             // A partial sum of integers or of 16-bit floats may not fit their type, so all ranks are folded in one step.
             Some(ReduceOp::Avg) if !dtype.is_float() || dtype.size() == 2 => Kind::Exact,
+            // An 8-bit float has too few bits to be rounded more than once.
+            Some(ReduceOp::Sum | ReduceOp::Prod | ReduceOp::Avg) if dtype.is_float() && dtype.size() == 1 => {
+                Kind::Exact
+            }
             // In a scan each rank divides by another count, so none may pass its result on.
             Some(ReduceOp::Avg) if matches!(call.operation.flow(), Flow::InclusivePrefix | Flow::ExclusivePrefix) => {
                 Kind::Exact
@@ -140,8 +161,17 @@ mod tests {
     /// The choices for an all_reduce of `bytes` on 32 hosts, whose links have `latency` and carry 1 Gbit/s.
     fn offered(bytes: usize, kind: Kind, tune: Tune, latency: Option<u64>) -> Space {
         let (operation, algorithm, assumed) = (Operation::AllReduce, Algorithm::Auto, LinkModel::NETWORK);
-        let schedule =
-            Schedule { operation, algorithm, rank: 1, ranks: 32, root: 0, in_place: false, radix: 4, hosts: None };
+        let schedule = Schedule {
+            operation,
+            algorithm,
+            rank: 1,
+            ranks: 32,
+            root: 0,
+            in_place: false,
+            radix: 4,
+            hosts: None,
+            compression: None,
+        };
         let links = latency.map_or(assumed, |latency| LinkModel::measured(latency, 125_000_000, 2));
         let selector = Selector { forced: algorithm, exact_order: false, tune, assumed };
         selector.space(Case::new(operation, kind, bytes), schedule, (512 << 10, 4 << 20), links)
@@ -193,7 +223,17 @@ mod tests {
     ) {
         let hosts = Hosts::new(&(0..ranks).map(|rank| rank - rank % per_host).collect::<Vec<_>>());
         let (algorithm, hosts) = (Algorithm::Auto, hosts.as_ref());
-        let schedule = Schedule { operation, algorithm, rank: 1, ranks, root: 0, in_place: false, radix: 4, hosts };
+        let schedule = Schedule {
+            operation,
+            algorithm,
+            rank: 1,
+            ranks,
+            root: 0,
+            in_place: false,
+            radix: 4,
+            hosts,
+            compression: None,
+        };
         let algorithm = cheapest(schedule, false, block, 512 << 10, LinkModel::NETWORK);
         let millis = Schedule { algorithm, ..schedule }.cost(block, 512 << 10, LinkModel::NETWORK) / 1e6;
 

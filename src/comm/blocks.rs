@@ -82,6 +82,11 @@ impl<'a> Blocks<'a> {
         Self { partition: Partition::Even { count: self.len / ranks, longer: self.len % ranks }, ..self }
     }
 
+    /// The same blocks, in another buffer of the same length.
+    pub fn at(self, base: *mut u8) -> Self {
+        Self { base, ..self }
+    }
+
     #[inline]
     pub fn get(&self, index: usize) -> Span {
         let (start, count) = match self.partition {

@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::time::Duration;
 
 use crate::types::buffer::{Buf, BufMut, Io, Place, Region};
+use crate::types::compression::Compression;
 use crate::types::dtype::ReduceOp;
 use crate::types::layout::Layout;
 use crate::types::operation::Operation;
@@ -37,6 +38,9 @@ pub struct Call<'a, 'b> {
     pub(crate) coalesced_checksum: u32,
     /// The factor given to [`premultiplied`](Self::premultiplied).
     pub(crate) factor: Option<Region>,
+    pub(crate) compression: Option<Compression>,
+    /// The buffer given to [`error_feedback`](Self::error_feedback).
+    pub(crate) residual: Option<Region>,
     pub(crate) transfers: &'b mut [Transfer<'a>],
     pub(crate) timeout: Option<Duration>,
     borrow: PhantomData<&'a mut [u8]>,
@@ -57,6 +61,8 @@ impl<'a, 'b> Call<'a, 'b> {
             output_layout: None,
             coalesced_checksum: 0,
             factor: None,
+            compression: None,
+            residual: None,
             transfers: &mut [],
             timeout: None,
             borrow: PhantomData,
@@ -197,6 +203,34 @@ impl<'a, 'b> Call<'a, 'b> {
         Self { factor: Some(factor.region), ..self }
     }
 
+    /// Allows the call to send its floats between hosts in a shorter form, which loses precision. All ranks must allow
+    /// the same, and they still get the same bits. `docs/compression.md` has the error, and says where it applies.
+    ///
+    /// This is for `all_gather`, and for a sum or an average in `all_reduce`, `reduce` or `reduce_scatter`, of floats of
+    /// 16 bits or more. Any other call is refused with `InvalidArgument`.
+    ///
+    /// ```
+    /// # use anyccl::{Call, Compression, Config, Io, ReduceOp};
+    /// # let mut comm = anyccl::connect(&Config::default())?;
+    /// let mut gradients = vec![0.5f32; 1 << 20];
+    /// comm.run(Call::all_reduce(Io::in_place(&mut gradients), ReduceOp::Avg).compress(Compression::Int8))?;
+    /// # Ok::<(), anyccl::Error>(())
+    /// ```
+    #[inline]
+    pub fn compress(self, compression: Compression) -> Self {
+        Self { compression: Some(compression), ..self }
+    }
+
+    /// Keeps what [`compress`](Self::compress) loses on this rank in `residual`, and sends it with the next call that is
+    /// given the same buffer. Errors then cancel out over a series of calls, where they would otherwise add up.
+    ///
+    /// `residual` starts as zeros. It has the type and the length of this rank's input, but is always in host memory.
+    /// Keep one for each series of calls with the same arguments.
+    #[inline]
+    pub fn error_feedback(self, residual: BufMut<'a>) -> Self {
+        Self { residual: Some(residual.region), ..self }
+    }
+
     /// Replaces the communicator's timeout for this call.
     #[inline]
     pub fn timeout(self, timeout: Duration) -> Self {
@@ -238,6 +272,11 @@ impl<'a> Call<'a, '_> {
         self.op
     }
 
+    /// The compression that the call allows. A backend may ignore it.
+    pub fn compression(&self) -> Option<Compression> {
+        self.compression
+    }
+
     /// The root of a rooted collective.
     pub fn root(&self) -> Option<usize> {
         self.root
@@ -273,11 +312,12 @@ impl<'a> Call<'a, '_> {
     /// Returns the same collective with other buffers and layouts, for staging.
     pub(crate) fn with_buffers<'n>(
         &self,
-        (input, output): (Region, Region),
+        (input, output, residual): (Region, Region, Option<Region>),
         (input_layout, output_layout): (Option<Layout<'n>>, Option<Layout<'n>>),
     ) -> Call<'n, 'n> {
         let (op, root, in_place) = (self.op, self.root, input.overlaps(&output));
-        Call { input, output, in_place, op, root, input_layout, output_layout, ..Call::bare(self.operation) }
+        let bare = Call { compression: self.compression, residual, ..Call::bare(self.operation) };
+        Call { input, output, in_place, op, root, input_layout, output_layout, ..bare }
     }
 
     /// The name of this call in messages. A batch of one is a `send` or a `recv`.

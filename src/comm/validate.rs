@@ -36,6 +36,9 @@ pub(crate) fn validate(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Res
         check_coalesced(call.operation)?;
     }
     call.factor.as_ref().map_or(Ok(()), |factor| check_factor(call, factor))?;
+    if call.compression.is_some() || call.residual.is_some() {
+        check_compression(call)?;
+    }
     match call.operation {
         Operation::Synchronize => Ok(None),
         Operation::Batch => check_batch(call.transfers, rank, size).map(|()| None),
@@ -60,8 +63,8 @@ fn check_coalesced(operation: Operation) -> Result<()> {
 fn check_factor(call: &Call<'_, '_>, factor: &Region) -> Result<()> {
     let Region { dtype, declared, place, .. } = call.input;
     require!(
-        call.op == Some(ReduceOp::Sum) && dtype.is_float(),
-        "the call has a factor; expected that only of a sum of floats"
+        call.op == Some(ReduceOp::Sum) && dtype.is_float() && dtype.size() > 1,
+        "the call has a factor; expected that only of a sum of floats of 16 bits or more"
     );
     let (len, kind) = (factor.len, factor.declared);
     require!(
@@ -74,6 +77,40 @@ fn check_factor(call: &Call<'_, '_>, factor: &Region) -> Result<()> {
         factor.place
     );
     check_region(factor, "the factor")
+}
+
+#[cold]
+fn check_compression(call: &Call<'_, '_>) -> Result<()> {
+    use Operation::*;
+    let compression = call.compression.ok_or_else(|| {
+        error!(InvalidArgument, "the call has a residual; expected that only of a call that allows compression")
+    })?;
+    let Region { dtype, declared, .. } = call.input;
+    require!(
+        matches!(call.operation, AllReduce | Reduce | ReduceScatter | AllGather),
+        "the call allows compression; expected that only of all_reduce, reduce, reduce_scatter or all_gather"
+    );
+    if let Some(op) = call.op {
+        require!(matches!(op, ReduceOp::Sum | ReduceOp::Avg), "{op} cannot be compressed; expected sum or avg");
+    }
+    require!(
+        compression.accepts(dtype) && declared.logical().is_none(),
+        "{declared} cannot be compressed; expected f16, bf16, f32 or f64"
+    );
+    Ok(())
+}
+
+/// Checks a residual against the input and the output of a call that has been normalised.
+#[cold]
+fn check_residual(residual: &Region, input: &Region, output: &Region) -> Result<()> {
+    let (ours, expected) = (residual.contents(), input.contents());
+    require!(ours == expected, "the residual is {ours}; expected {expected}, like this rank's input");
+    require!(residual.place.is_host(), "the residual is in {:?}; expected host memory", residual.place);
+    require!(
+        !residual.overlaps(input) && !residual.overlaps(output),
+        "the residual overlaps the input or the output; expected them apart"
+    );
+    check_region(residual, "the residual")
 }
 
 fn check_collective(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result<Signature> {
@@ -132,7 +169,10 @@ fn check_collective(call: &mut Call<'_, '_>, rank: usize, size: usize) -> Result
         Some(Layout { counts, .. }) => (count, signature::checksum(counts.iter().map(|&count| count as u64))),
         None => (count, call.root.map_or(call.coalesced_checksum, |root| root as u32)),
     };
-    Ok(Signature::new(*operation, declared, call.op, count, detail).on_device(!place.is_host()))
+    let signature = Signature::new(*operation, declared, call.op, count, detail).on_device(!place.is_host());
+    let Some(compression) = call.compression else { return Ok(signature) };
+    call.residual.as_ref().map_or(Ok(()), |residual| check_residual(residual, input, output))?;
+    Ok(signature.compressed(compression))
 }
 
 #[inline(always)]

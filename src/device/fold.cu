@@ -103,6 +103,35 @@ struct BF16 : F32 {
   }
 };
 
+// An 8-bit float, as in float8.rs. `Largest` has the bits of its largest finite value.
+template <unsigned Mantissa, unsigned Bias, unsigned Largest, bool HasInfinity>
+struct F8 : F32 {
+  typedef unsigned char Stored;
+  static const unsigned dropped = 23 - Mantissa, bias_gap = (127 - Bias) << Mantissa;
+  // The value of the last bit of a subnormal, multiplied by 2 to the power `shift`.
+  static __device__ float step(unsigned shift) { return same_bits<float>((128 + shift - Bias - Mantissa) << 23); }
+  static __device__ float load(Stored bits, Op) {
+    const unsigned magnitude = bits & 0x7f;
+    unsigned wide = (magnitude + bias_gap) << dropped;
+    if (magnitude >> Mantissa == 0) wide = same_bits<unsigned>((float)magnitude * step(0));
+    if (magnitude > Largest) wide = HasInfinity && magnitude == Largest + 1 ? 0x7f800000u : 0x7fc00000u;
+    return same_bits<float>(wide | (bits & 0x80u) << 24);
+  }
+  static __device__ Stored store(float total, Op op, unsigned divisor) {
+    total = F32::store(total, op, divisor);
+    if (total != total) return 0x7f;
+    const unsigned bits = same_bits<unsigned>(total), magnitude = bits & 0x7fffffffu, limit = Largest + HasInfinity;
+    unsigned rounded = ((magnitude + (1u << (dropped - 1)) - 1 + (magnitude >> dropped & 1)) >> dropped) - bias_gap;
+    // The last bit of `step(23)` is worth one step, so the addition does the rounding.
+    if (same_bits<float>(magnitude) < step(Mantissa))
+      rounded = same_bits<unsigned>(same_bits<float>(magnitude) + step(23)) - same_bits<unsigned>(step(23));
+    return (Stored)((rounded < limit ? rounded : limit) | (bits >> 24 & 0x80));
+  }
+};
+
+typedef F8<3, 7, 0x7e, false> F8E4M3;
+typedef F8<2, 15, 0x7b, true> F8E5M2;
+
 __device__ u64 first_element() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
 __device__ u64 threads_in_grid() { return (u64)gridDim.x * blockDim.x; }
 
@@ -165,3 +194,5 @@ KERNEL(f16, fold<F16>)
 KERNEL(bf16, fold<BF16>)
 KERNEL(f32, fold<F32>)
 KERNEL(f64, fold<F64>)
+KERNEL(f8e4m3, fold<F8E4M3>)
+KERNEL(f8e5m2, fold<F8E5M2>)

@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::{Arc, Mutex};
 
 use super::runtime::VendorApi;
-use super::sys::{Attribute, CudaOnly, Function, Module};
+use super::sys::{CudaOnly, Function, Module};
 use super::{Current, Device, StreamHandle, nvrtc};
 use crate::bootstrap::config::Config;
 use crate::comm::blocks::Span;
@@ -81,17 +81,12 @@ fn machine_code(config: &Config, architecture: String) -> Result<Vec<u8>> {
 
 impl Kernels {
     pub fn load(device: &Arc<Device>, config: &Config) -> Result<Self> {
-        let &VendorApi::Cuda(api) = &device.runtime.vendor_api else {
+        let (&VendorApi::Cuda(api), Some([major, minor])) = (&device.runtime.vendor_api, device.compute_capability()?)
+        else {
             return Err(error!(Unavailable, "the kernels are for CUDA only"));
         };
-        let (current, mut version, mut module) = (device.enter()?, [0; 2], Module::default());
-        for (part, attribute) in version.iter_mut().zip([Attribute::MAJOR, Attribute::MINOR]) {
-            // SAFETY: the call writes one integer.
-            current.call("get the device's architecture", |_| unsafe {
-                (api.attribute)(part, attribute, device.handle)
-            })?;
-        }
-        let code = machine_code(config, format!("sm_{}{}", version[0], version[1]))?;
+        let (current, mut module) = (device.enter()?, Module::default());
+        let code = machine_code(config, format!("sm_{major}{minor}"))?;
         // SAFETY: the image is whole, and is copied by the call.
         current.call("load the kernels", |_| unsafe { (api.load_module)(&mut module, code.as_ptr().cast()) })?;
         let mut kernels =

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int};
 use std::sync::Arc;
 
-use super::sys::{Context, CudaOnly, Driver, HipOnly, Status, Uuid};
+use super::sys::{Attribute, Context, CudaOnly, Driver, HipOnly, Status, Uuid};
 use crate::bootstrap::config::Config;
 use crate::platform::library::{self, Library, LibrarySpec};
 use crate::types::device_kind::DeviceKind;
@@ -143,6 +143,17 @@ impl Device {
             .check(status, "open the device")
             .map_err(|error| Error::new(ErrorKind::Unavailable, error.to_string()))?;
         Ok(Arc::new(Self { runtime, index, handle, context }))
+    }
+
+    /// CUDA's compute capability, as its major and minor number. A device of another vendor has none.
+    pub fn compute_capability(&self) -> Result<Option<[c_int; 2]>> {
+        let (VendorApi::Cuda(api), mut version) = (&self.runtime.vendor_api, [0; 2]) else { return Ok(None) };
+        for (part, attribute) in version.iter_mut().zip([Attribute::MAJOR, Attribute::MINOR]) {
+            // SAFETY: the call writes one integer.
+            let status = unsafe { (api.attribute)(part, attribute, self.handle) };
+            self.runtime.check(status, "get the device's architecture")?;
+        }
+        Ok(Some(version))
     }
 
     /// Tells this device from all others, even from another partition of its card. A driver that is too old for

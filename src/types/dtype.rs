@@ -2,6 +2,7 @@
 
 use half::{bf16, f16};
 
+use crate::types::float8::{F8E4M3, F8E5M2};
 use crate::types::names::publish_names;
 
 /// The type of a buffer's elements.
@@ -33,6 +34,10 @@ pub enum DType {
     F32,
     /// `f64`
     F64,
+    /// An 8-bit float with 3 bits of mantissa, [`F8E4M3`]
+    F8E4M3,
+    /// An 8-bit float with 2 bits of mantissa, [`F8E5M2`]
+    F8E5M2,
 }
 
 publish_names!(DType);
@@ -53,6 +58,7 @@ impl DType {
             Self::I16 | Self::U16 => (2, INTEGER),
             Self::I32 | Self::U32 => (4, INTEGER),
             Self::I64 | Self::U64 => (8, INTEGER),
+            Self::F8E4M3 | Self::F8E5M2 => (1, FLOAT),
             Self::F16 | Self::BF16 => (2, FLOAT),
             Self::F32 => (4, FLOAT),
             Self::F64 => (8, FLOAT),
@@ -131,5 +137,5 @@ macro_rules! elements {
 
 elements!(
     i8 => I8, u8 => U8, i16 => I16, u16 => U16, i32 => I32, u32 => U32, i64 => I64, u64 => U64,
-    f16 => F16, bf16 => BF16, f32 => F32, f64 => F64
+    f16 => F16, bf16 => BF16, f32 => F32, f64 => F64, F8E4M3 => F8E4M3, F8E5M2 => F8E5M2
 );

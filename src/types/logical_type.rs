@@ -9,7 +9,8 @@ use crate::types::names::publish_names;
 /// What a buffer's elements stand for, when no [`DType`] says it. See
 /// [`Buf::with_logical_type`](crate::Buf::with_logical_type).
 ///
-/// The 8-bit floats have DLPack's names, and can be moved but not reduced.
+/// The 8-bit floats here have DLPack's names, and can be moved but not reduced. Its `float8_e4m3fn` and `float8_e5m2` are
+/// [`DType::F8E4M3`] and [`DType::F8E5M2`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::VariantArray, strum::VariantNames)]
 #[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
@@ -28,21 +29,15 @@ pub enum LogicalType {
     /// `float8_e3m4`
     #[strum(serialize = "float8_e3m4")]
     F8E3M4,
-    /// `float8_e4m3`
+    /// `float8_e4m3`, which has infinities
     #[strum(serialize = "float8_e4m3")]
-    F8E4M3,
+    F8E4M3Ieee,
     /// `float8_e4m3b11fnuz`
     #[strum(serialize = "float8_e4m3b11fnuz")]
     F8E4M3B11Fnuz,
-    /// `float8_e4m3fn`
-    #[strum(serialize = "float8_e4m3fn")]
-    F8E4M3Fn,
     /// `float8_e4m3fnuz`
     #[strum(serialize = "float8_e4m3fnuz")]
     F8E4M3Fnuz,
-    /// `float8_e5m2`
-    #[strum(serialize = "float8_e5m2")]
-    F8E5M2,
     /// `float8_e5m2fnuz`
     #[strum(serialize = "float8_e5m2fnuz")]
     F8E5M2Fnuz,
@@ -69,11 +64,9 @@ impl LogicalType {
             Self::ComplexF32 => Family::Complex(DType::F32),
             Self::ComplexF64 => Family::Complex(DType::F64),
             Self::F8E3M4
-            | Self::F8E4M3
+            | Self::F8E4M3Ieee
             | Self::F8E4M3B11Fnuz
-            | Self::F8E4M3Fn
             | Self::F8E4M3Fnuz
-            | Self::F8E5M2
             | Self::F8E5M2Fnuz
             | Self::F8E8M0Fnu => Family::Float8,
         }
@@ -106,7 +99,7 @@ impl LogicalType {
             (Family::Bool, Avg) => cannot("bools; expected numbers"),
             (Family::Complex(_), Sum | Avg) => Ok(op),
             (Family::Complex(_), _) => cannot("complex numbers; expected sum or avg"),
-            (Family::Float8, _) => cannot("8-bit floats; expected a wider type"),
+            (Family::Float8, _) => cannot("this kind of 8-bit float; expected float8_e4m3fn or float8_e5m2"),
         }
     }
 }

@@ -4,9 +4,11 @@
 //! what each kind of call does, and a [`Signature`](signature::Signature) is what ranks compare to find a mismatch.
 
 pub(crate) mod buffer;
+pub(crate) mod compression;
 pub(crate) mod device_kind;
 pub(crate) mod dtype;
 pub(crate) mod error;
+pub(crate) mod float8;
 pub(crate) mod layout;
 pub(crate) mod logical_type;
 pub(crate) mod names;

@@ -4,12 +4,13 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::types::compression::Compression;
 use crate::types::dtype::ReduceOp;
 use crate::types::logical_type::TypeCode;
 use crate::types::operation::{Lengths, Operation, Shape};
 
 /// One collective call, in three words. The first has the sequence number, the operation, the type and the reduce op.
-/// The second is the count. The third has the root, or a checksum in its place, and the lineage.
+/// The second has the count and the compression. The third has the root, or a checksum in its place, and the lineage.
 ///
 /// The lineage is a running hash of all earlier signatures. It exposes a mismatch in which every rank only sent, such
 /// as two roots of one broadcast, at the next call.
@@ -22,10 +23,14 @@ const OP_SHIFT: u32 = TYPE_SHIFT + TypeCode::BITS;
 const OP_BITS: u32 = 4;
 const REFUSED: u64 = 1 << 63;
 const ON_DEVICE: u64 = 1 << 62;
+/// No address space is large enough for a count to reach these bits.
+const COMPRESSION_SHIFT: u32 = 62;
 
-// A value that outgrew its field would make two different calls compare equal. Reduce ops count from 1.
+// A value that outgrew its field would make two different calls compare equal. Reduce ops and compressions count
+// from 1.
 const _: () = assert!(Operation::ALL.len() <= 1 << TYPE_SHIFT && ReduceOp::ALL.len() < 1 << OP_BITS);
 const _: () = assert!(SEQUENCE_BITS + OP_SHIFT + OP_BITS <= ON_DEVICE.ilog2());
+const _: () = assert!(Compression::ALL.len() < 1 << (u64::BITS - COMPRESSION_SHIFT));
 
 impl Signature {
     /// Makes a signature with no sequence number yet. `detail` is the root if there is one. Otherwise it is a checksum
@@ -48,6 +53,11 @@ impl Signature {
     #[inline]
     pub fn on_device(self, is_on_device: bool) -> Self {
         Self([self.0[0] | if is_on_device { ON_DEVICE } else { 0 }, self.0[1], self.0[2]])
+    }
+
+    /// Records the compression that the call allows.
+    pub fn compressed(self, compression: Compression) -> Self {
+        Self([self.0[0], self.0[1] | (compression as u64 + 1) << COMPRESSION_SHIFT, self.0[2]])
     }
 
     /// Returns the signature that replaces this one once its call has been refused. It keeps only the sequence number
@@ -90,12 +100,15 @@ impl Signature {
     pub fn arguments(self) -> Option<String> {
         let operation = self.operation().filter(|operation| operation.shape() != Shape::NoBuffers)?;
         let dtype = TypeCode(self.field(TYPE_SHIFT, TypeCode::BITS) as u8);
-        let (count, detail) = (dtype.values_in(self.0[1]), self.0[2] as u32);
+        let (count, detail) = (dtype.values_in(self.0[1] % (1 << COMPRESSION_SHIFT)), self.0[2] as u32);
         let op = self.field(OP_SHIFT, OP_BITS).checked_sub(1).and_then(|index| ReduceOp::ALL.get(index));
+        let compression = (self.0[1] >> COMPRESSION_SHIFT).checked_sub(1);
+        let compression = compression.and_then(|index| Compression::ALL.get(index as usize));
         let parts = [
             Some(format!("{dtype}{}", if self.0[0] & ON_DEVICE == 0 { "" } else { " on a device" })),
             (!operation.is_irregular()).then(|| format!("count {count}")),
             op.map(ReduceOp::to_string),
+            compression.map(|compression| format!("compress {compression}")),
             match operation.shape().lengths() {
                 _ if operation.flow().has_root() => Some(format!("root {detail}")),
                 Some(Lengths::Common) => Some(format!("counts with checksum {detail:08x}")),

@@ -464,7 +464,7 @@ Status cuDevicePrimaryCtxRelease(int device) {
 }
 
 Status cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, int) {
-  return *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0, OK;
+  return *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? gpu::major_capability() : 0, OK;
 }
 
 // The image has to be machine code, but what runs is the host's build of the same source.
@@ -490,7 +490,8 @@ Status cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
 #define ENTRY(type, bytes) {"fold_" #type, {fold_##type, bytes}}
   static std::map<std::string, CUfunc_st> kernels = {ENTRY(i8, 1),  ENTRY(u8, 1),   ENTRY(i16, 2), ENTRY(u16, 2),
                                                      ENTRY(i32, 4), ENTRY(u32, 4),  ENTRY(i64, 8), ENTRY(u64, 8),
-                                                     ENTRY(f16, 2), ENTRY(bf16, 2), ENTRY(f32, 4), ENTRY(f64, 8)};
+                                                     ENTRY(f16, 2), ENTRY(bf16, 2), ENTRY(f32, 4), ENTRY(f64, 8),
+                                                     ENTRY(f8e4m3, 1), ENTRY(f8e5m2, 1)};
   return kernels.count(name) ? (*function = &kernels.at(name), OK) : CUDA_ERROR_NOT_FOUND;
 }
 

@@ -1,6 +1,7 @@
 // What the stand-in GPU runtime offers to the other stand-ins.
 #pragma once
 #include <cstddef>
+#include <cstdlib>
 #include <functional>
 
 namespace gpu {
@@ -8,6 +9,8 @@ namespace gpu {
 int current();
 // The card that a device is, or is a partition of.
 int card_of(int device);
+// The major compute capability of every device. It is 9 unless STAND_IN_CAPABILITY is set.
+inline int major_capability() { return getenv("STAND_IN_CAPABILITY") ? atoi(getenv("STAND_IN_CAPABILITY")) : 9; }
 // The host memory behind a device address, or null unless the whole range is in one live allocation.
 char* backing(const void* address, size_t bytes);
 // Whether the stream exists and is on that device.

@@ -136,7 +136,11 @@ ncclResult_t launch() {
   });
 }
 
-size_t size_of(ncclDataType_t type) { return type >= 0 && type <= (RELEASE >= 21000 ? ncclBfloat16 : ncclFloat64) ? BY_TYPE[type].size : 0; }
+// NCCL lets the 8-bit floats be moved on older devices too, but anyccl moves only bytes.
+size_t size_of(ncclDataType_t type) {
+  auto last = RELEASE >= 22400 && gpu::major_capability() >= 9 ? ncclFloat8e5m2 : RELEASE >= 21000 ? ncclBfloat16 : ncclFloat64;
+  return type >= 0 && type <= last ? BY_TYPE[type].size : 0;
+}
 
 ncclResult_t hiding_progress(bool hides, ncclResult_t result) { return hides && result == ncclInProgress ? ncclSuccess : result; }
 

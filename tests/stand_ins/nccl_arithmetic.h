@@ -2,6 +2,7 @@
 #pragma once
 #include <nccl.h>
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -17,6 +18,29 @@ struct Bf16 {
     unsigned wide = unsigned(bits) << 16;
     float value;
     return memcpy(&value, &wide, 4), value;
+  }
+};
+
+// As with CUDA's own types, a value that is too large becomes the largest finite one, even if it is an infinity.
+template <int Mantissa, int Bias, int Largest>
+struct Fp8 {
+  unsigned char bits = 0;
+  static float magnitude(int code) {
+    int exponent = code >> Mantissa, fraction = code % (1 << Mantissa);
+    return std::ldexp(float(exponent ? fraction + (1 << Mantissa) : fraction), (exponent ? exponent : 1) - Bias - Mantissa);
+  }
+  Fp8(float value = 0) {
+    auto rounds_higher = [&] {
+      float middle = (magnitude(bits) + magnitude(bits + 1)) / 2;
+      return std::fabs(value) > middle || (std::fabs(value) == middle && bits % 2);
+    };
+    while (bits < Largest && rounds_higher()) bits++;
+    bits = std::isnan(value) ? 0x7f : bits | std::signbit(value) << 7;
+  }
+  operator float() const {
+    int code = bits & 0x7f;
+    float value = code <= Largest ? magnitude(code) : Mantissa == 2 && code == Largest + 1 ? INFINITY : NAN;
+    return bits >> 7 ? -value : value;
   }
 };
 
@@ -62,4 +86,5 @@ constexpr Arithmetic arithmetic{sizeof(T), reduce<T, Wide>, scale<T, Wide>, reci
 constexpr Arithmetic BY_TYPE[] = {arithmetic<int8_t, uint64_t>,   arithmetic<uint8_t, uint64_t>, arithmetic<int32_t, uint64_t>,
                                   arithmetic<uint32_t, uint64_t>, arithmetic<int64_t, uint64_t>, arithmetic<uint64_t, uint64_t>,
                                   arithmetic<_Float16, float>,    arithmetic<float, float>,      arithmetic<double, double>,
-                                  arithmetic<Bf16, float>};
+                                  arithmetic<Bf16, float>,        arithmetic<Fp8<3, 7, 0x7e>, float>,
+                                  arithmetic<Fp8<2, 15, 0x7b>, float>};

@@ -1,6 +1,6 @@
 //! What reductions promise about their bits: NaN and signed zeros, rounding, averages, and the order of the ranks.
 
-use anyccl::{Communicator, Element, Io, ReduceOp, bf16, f16};
+use anyccl::{Communicator, Element, F8E4M3, F8E5M2, Io, ReduceOp, bf16, f16};
 use rstest::rstest;
 use rstest_reuse::apply;
 
@@ -64,6 +64,24 @@ fn bf16_rounds_once(#[case] setup: &str) {
         for (big, count) in (0..8).flat_map(|big| [(big, 1), (big, 40_000)]) {
             let values = vec![bf16::from_f32(if comm.rank() == big { 256.0 } else { 1.0 }); count];
             assert!(reduced(comm, values, ReduceOp::Sum).iter().all(|sum| sum.to_f32() == 264.0));
+        }
+    });
+}
+
+#[apply(host_backends)]
+#[case::tcp_ring("tcp algorithm=chunked_ring")]
+#[case::outside("outside")]
+fn an_8_bit_float_rounds_once(#[case] setup: &str) {
+    on_threads(setup, 5, |comm| {
+        for (big, count) in (0..5).flat_map(|big| [(big, 1), (big, 200_000)]) {
+            // Adding the ones one at a time would leave 16 as it is.
+            let own = if comm.rank() == big { 16.0 } else { 1.0 };
+            assert!(
+                reduced(comm, vec![F8E4M3::from_f32(own); count], ReduceOp::Sum).iter().all(|sum| sum.to_f32() == 20.0)
+            );
+            let mut values = vec![F8E5M2::from_f32(own); count];
+            comm.scan(Io::in_place(&mut values), ReduceOp::Sum).unwrap();
+            assert!(comm.rank() < 4 || values.iter().all(|sum| sum.to_f32() == 20.0));
         }
     });
 }

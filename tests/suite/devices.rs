@@ -29,6 +29,7 @@ use crate::support::{PATIENCE, allocations, assert_error, is_exact};
 #[ignore = "needs GPUs or the stand-ins"]
 fn device_backends(#[case] setup: &str) {}
 
+mod compression;
 mod groups;
 mod mismatches;
 mod scans;

@@ -9,6 +9,7 @@ mod chaos;
 mod closing;
 #[cfg(target_os = "linux")]
 mod clusters;
+mod compression;
 mod conformance;
 mod connecting;
 #[cfg(all_backends)]

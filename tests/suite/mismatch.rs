@@ -115,7 +115,7 @@ fn a_send_and_a_recv_that_differ(#[case] setup: &str, #[values(3, 400_000)] coun
 fn logical_types_in_the_same_bytes(#[case] setup: &str, #[values(false, true)] is_transfer: bool) {
     use LogicalType::*;
     for (types, words) in [
-        ([Some(F8E4M3Fn), Some(F8E5M2)], ["(float8_e4m3fn, count 8", "(float8_e5m2, count 8"]),
+        ([Some(F8E4M3Fnuz), Some(F8E3M4)], ["(float8_e4m3fnuz, count 8", "(float8_e3m4, count 8"]),
         ([Some(F8E8M0Fnu), None], ["(float8_e8m0fnu, count 8", "(u8, count 8"]),
         ([None, Some(Bool)], ["(u8, count 8", "(bool, count 8"]),
         ([Some(ComplexF32), None], ["(complex f32, count 4", "(f32, count 8"]),
@@ -163,7 +163,7 @@ fn a_logical_type_or_a_list_that_does_not_fit_is_refused() {
     );
     let mut byte = [0u8];
     refusal(
-        Call::all_reduce(BufMut::new(&mut byte).with_logical_type(LogicalType::F8E5M2).into(), ReduceOp::Sum),
+        Call::all_reduce(BufMut::new(&mut byte).with_logical_type(LogicalType::F8E3M4).into(), ReduceOp::Sum),
         "8-bit floats",
     );
     refusal(Call::broadcast(BufMut::new(&mut odd), 0).coalesced(&[1, 2]), "coalesced");

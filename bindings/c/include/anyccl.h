@@ -37,9 +37,6 @@ typedef struct anyccl_shared_buffer anyccl_shared_buffer;
 // later calls fail too, except anyccl_shrink. Later releases may add codes.
 typedef int32_t anyccl_status;
 
-// Copies rank 0's `length` bytes at `data` to all other ranks, as MPI_Bcast does. Returns 0 on success.
-typedef int (*anyccl_broadcast_fn)(void *context, void *data, size_t length);
-
 // The type of a buffer's elements.
 typedef int32_t anyccl_dtype;
 
@@ -66,6 +63,12 @@ typedef struct anyccl_buffer {
 
 // How a reduction combines the ranks' elements. Sums and products of integers wrap.
 typedef int32_t anyccl_reduce_op;
+
+// How a call may shorten the floats that it sends between hosts.
+typedef int32_t anyccl_compression;
+
+// Copies rank 0's `length` bytes at `data` to all other ranks, as MPI_Bcast does. Returns 0 on success.
+typedef int (*anyccl_broadcast_fn)(void *context, void *data, size_t length);
 
 // How a buffer divides into one block for each rank, in elements.
 typedef struct anyccl_layout {
@@ -161,6 +164,12 @@ typedef struct anyccl_transfer {
 // double
 #define ANYCCL_F64 12
 
+// An 8-bit float with 3 bits of mantissa and no infinity, like CUDA's __nv_fp8_e4m3
+#define ANYCCL_F8E4M3 13
+
+// An 8-bit float with 2 bits of mantissa, like CUDA's __nv_fp8_e5m2
+#define ANYCCL_F8E5M2 14
+
 // The sum.
 #define ANYCCL_SUM 101
 
@@ -184,6 +193,12 @@ typedef struct anyccl_transfer {
 
 // Bitwise exclusive or, for integers.
 #define ANYCCL_BIT_XOR 108
+
+// Each value is rounded to the 8 significant bits of a bfloat16.
+#define ANYCCL_COMPRESS_BF16 201
+
+// Each value becomes one byte, and each 128 values share a scale.
+#define ANYCCL_COMPRESS_INT8 202
 
 // Ordinary memory.
 #define ANYCCL_HOST 0
@@ -249,6 +264,42 @@ anyccl_status anyccl_abort(const struct anyccl_comm *comm);
 // Leaves the job and frees the communicator, once what this rank has sent is delivered. It does nothing for NULL. No
 // other thread may be using the communicator.
 void anyccl_close(struct anyccl_comm *comm);
+
+// As anyccl_all_reduce, but the floats may be compressed between hosts, which loses precision. `op` is ANYCCL_SUM or
+// ANYCCL_AVG. All ranks give the same compression, and still get the same bits.
+//
+// `residual` may be NULL. Otherwise it keeps what this rank's compression loses, which the next call with it then sends.
+// It starts as zeros, has the type and the count of the input, and is always in host memory.
+anyccl_status anyccl_all_reduce_compressed(struct anyccl_comm *comm,
+                                           const struct anyccl_buffer *input,
+                                           const struct anyccl_buffer *output,
+                                           anyccl_reduce_op op,
+                                           anyccl_compression compression,
+                                           const struct anyccl_buffer *residual);
+
+// As anyccl_reduce, with the compression of anyccl_all_reduce_compressed.
+anyccl_status anyccl_reduce_compressed(struct anyccl_comm *comm,
+                                       const struct anyccl_buffer *input,
+                                       const struct anyccl_buffer *output,
+                                       anyccl_reduce_op op,
+                                       int root,
+                                       anyccl_compression compression,
+                                       const struct anyccl_buffer *residual);
+
+// As anyccl_reduce_scatter, with the compression of anyccl_all_reduce_compressed.
+anyccl_status anyccl_reduce_scatter_compressed(struct anyccl_comm *comm,
+                                               const struct anyccl_buffer *input,
+                                               const struct anyccl_buffer *output,
+                                               anyccl_reduce_op op,
+                                               anyccl_compression compression,
+                                               const struct anyccl_buffer *residual);
+
+// As anyccl_all_gather, with the compression of anyccl_all_reduce_compressed.
+anyccl_status anyccl_all_gather_compressed(struct anyccl_comm *comm,
+                                           const struct anyccl_buffer *input,
+                                           const struct anyccl_buffer *output,
+                                           anyccl_compression compression,
+                                           const struct anyccl_buffer *residual);
 
 // Makes a config with no settings.
 anyccl_status anyccl_config_new(struct anyccl_config **config);

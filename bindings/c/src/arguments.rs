@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::slice;
 
-use anyccl::{Buf, BufMut, DType, Io, Layout, Place, ReduceOp, Result};
+use anyccl::{Buf, BufMut, Compression, DType, Io, Layout, Place, ReduceOp, Result};
 
 use crate::status::invalid;
 use crate::types::*;
@@ -77,6 +77,16 @@ pub(crate) fn reduce_op(op: anyccl_reduce_op) -> Result<ReduceOp> {
     })
 }
 
+pub(crate) fn compression(compression: anyccl_compression) -> Result<Compression> {
+    match compression {
+        ANYCCL_COMPRESS_BF16 => Ok(Compression::Bf16),
+        ANYCCL_COMPRESS_INT8 => Ok(Compression::Int8),
+        _ => {
+            Err(invalid(format!("compression is {compression}; expected ANYCCL_COMPRESS_BF16 or ANYCCL_COMPRESS_INT8")))
+        }
+    }
+}
+
 pub(crate) fn dtype(name: &str, dtype: anyccl_dtype) -> Result<DType> {
     Ok(match dtype {
         ANYCCL_I8 => DType::I8,
@@ -91,6 +101,8 @@ pub(crate) fn dtype(name: &str, dtype: anyccl_dtype) -> Result<DType> {
         ANYCCL_BF16 => DType::BF16,
         ANYCCL_F32 => DType::F32,
         ANYCCL_F64 => DType::F64,
+        ANYCCL_F8E4M3 => DType::F8E4M3,
+        ANYCCL_F8E5M2 => DType::F8E5M2,
         _ => return Err(invalid(format!("{name} has the dtype {dtype}; expected one such as ANYCCL_F32"))),
     })
 }

@@ -15,6 +15,7 @@ mod arguments;
 
 mod communicator;
 
+mod compressed;
 mod connect;
 
 mod collectives;
@@ -42,7 +43,7 @@ fn the_header_is_up_to_date() {
 #[cfg(test)]
 #[test]
 fn the_header_has_every_operation_type_and_reduction() {
-    use anyccl::{DType, Operation, ReduceOp};
+    use anyccl::{Compression, DType, Operation, ReduceOp};
 
     let header = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/include/anyccl.h")).unwrap();
     let constant = |name: &str| {
@@ -56,6 +57,9 @@ fn the_header_has_every_operation_type_and_reduction() {
     }
     for &dtype in DType::ALL {
         assert_eq!(arguments::dtype("the buffer", constant(dtype.name())).unwrap(), dtype);
+    }
+    for &compression in Compression::ALL {
+        assert_eq!(arguments::compression(constant(&format!("compress_{compression}"))).unwrap(), compression);
     }
     for &op in ReduceOp::ALL {
         assert_eq!(arguments::reduce_op(constant(op.name())).unwrap(), op);

@@ -35,6 +35,10 @@ pub const ANYCCL_BF16: anyccl_dtype = 10;
 pub const ANYCCL_F32: anyccl_dtype = 11;
 /// double
 pub const ANYCCL_F64: anyccl_dtype = 12;
+/// An 8-bit float with 3 bits of mantissa and no infinity, like CUDA's __nv_fp8_e4m3
+pub const ANYCCL_F8E4M3: anyccl_dtype = 13;
+/// An 8-bit float with 2 bits of mantissa, like CUDA's __nv_fp8_e5m2
+pub const ANYCCL_F8E5M2: anyccl_dtype = 14;
 
 /// How a reduction combines the ranks' elements. Sums and products of integers wrap.
 pub type anyccl_reduce_op = i32;
@@ -54,6 +58,13 @@ pub const ANYCCL_BIT_AND: anyccl_reduce_op = 106;
 pub const ANYCCL_BIT_OR: anyccl_reduce_op = 107;
 /// Bitwise exclusive or, for integers.
 pub const ANYCCL_BIT_XOR: anyccl_reduce_op = 108;
+
+/// How a call may shorten the floats that it sends between hosts.
+pub type anyccl_compression = i32;
+/// Each value is rounded to the 8 significant bits of a bfloat16.
+pub const ANYCCL_COMPRESS_BF16: anyccl_compression = 201;
+/// Each value becomes one byte, and each 128 values share a scale.
+pub const ANYCCL_COMPRESS_INT8: anyccl_compression = 202;
 
 /// Where a buffer is: ANYCCL_HOST, ANYCCL_CUDA or ANYCCL_ROCM.
 pub type anyccl_memory = i32;

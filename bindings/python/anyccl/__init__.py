@@ -9,7 +9,7 @@ Importing this package also makes `dist.init_process_group("anyccl")` work.
 import os
 
 from . import _native, _torch
-from ._communicator import Array, Communicator, ReduceOp, Store, Transfer, connect, connect_local
+from ._communicator import Array, Communicator, Compression, ReduceOp, Store, Transfer, connect, connect_local
 from ._errors import Aborted, Backend, Error, InvalidArgument, Mismatch, PeerLost, Timeout, Unavailable, Unsupported
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Array",
     "Backend",
     "Communicator",
+    "Compression",
     "Error",
     "InvalidArgument",
     "Mismatch",

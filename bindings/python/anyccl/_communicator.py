@@ -14,6 +14,8 @@ Array: TypeAlias = Any
 
 ReduceOp: TypeAlias = Literal["sum", "prod", "min", "max", "avg", "bit_and", "bit_or", "bit_xor"]
 
+Compression: TypeAlias = Literal["bf16", "int8"]
+
 _NO_LAYOUT = (None, None)
 
 
@@ -55,6 +57,10 @@ class Communicator:
 
     A call on device arrays is ordered on `stream`, a `cudaStream_t` or `hipStream_t` as a number, or else on the default
     stream. Keep the arrays until it has run. `timeout`, in seconds, replaces the communicator's for one call.
+
+    `compress` allows a call to send its floats between hosts in a shorter form, which loses precision. A `residual` then
+    keeps what this rank has lost, and the next call with it sends that too. It is an array like the input, in host memory,
+    that starts as zeros.
     """
 
     def __init__(self, handle: _native.Handle) -> None:
@@ -112,11 +118,14 @@ class Communicator:
         output: Array | None = None,
         *,
         op: ReduceOp = "sum",
+        compress: Compression | None = None,
+        residual: Array | None = None,
         stream: int | None = None,
         timeout: float | None = None,
     ) -> None:
         """Combines all ranks' inputs, and gives every rank the same result. With no `output`, in place."""
-        self._handle.run("all_reduce", input, input if output is None else output, op, 0, None, stream, timeout)
+        output = input if output is None else output
+        self._handle.run("all_reduce", input, output, op, 0, None, stream, timeout, (compress, residual))
 
     def reduce(
         self,
@@ -125,12 +134,14 @@ class Communicator:
         *,
         root: int,
         op: ReduceOp = "sum",
+        compress: Compression | None = None,
+        residual: Array | None = None,
         stream: int | None = None,
         timeout: float | None = None,
     ) -> None:
         """As `all_reduce`, but only the root gets the result."""
         output = input if output is None and root == self.rank else output
-        self._handle.run("reduce", input, output, op, root, None, stream, timeout)
+        self._handle.run("reduce", input, output, op, root, None, stream, timeout, (compress, residual))
 
     def scan(
         self,
@@ -163,11 +174,13 @@ class Communicator:
         output: Array,
         *,
         op: ReduceOp = "sum",
+        compress: Compression | None = None,
+        residual: Array | None = None,
         stream: int | None = None,
         timeout: float | None = None,
     ) -> None:
         """Combines all ranks' inputs and gives rank `r` block `r` of the result."""
-        self._handle.run("reduce_scatter", input, output, op, 0, None, stream, timeout)
+        self._handle.run("reduce_scatter", input, output, op, 0, None, stream, timeout, (compress, residual))
 
     def reduce_scatter_v(
         self,
@@ -184,10 +197,17 @@ class Communicator:
         self._handle.run("reduce_scatter_v", input, output, op, 0, ((counts, offsets), _NO_LAYOUT), stream, timeout)
 
     def all_gather(
-        self, input: Array, output: Array, *, stream: int | None = None, timeout: float | None = None
+        self,
+        input: Array,
+        output: Array,
+        *,
+        compress: Compression | None = None,
+        residual: Array | None = None,
+        stream: int | None = None,
+        timeout: float | None = None,
     ) -> None:
         """Puts rank `r`'s input in block `r` of every rank's output."""
-        self._handle.run("all_gather", input, output, None, 0, None, stream, timeout)
+        self._handle.run("all_gather", input, output, None, 0, None, stream, timeout, (compress, residual))
 
     def all_gather_v(
         self,

@@ -9,8 +9,10 @@ from ._errors import Error
 
 _Layout: TypeAlias = tuple[Sequence[int] | None, Sequence[int] | None]
 _Transfer: TypeAlias = tuple[bool, Array, int | None, int]
-# A call is its operation, input, output, op, root, layouts and factor.
-_Call: TypeAlias = tuple[str, object, object, str | None, int, tuple[_Layout, _Layout] | None, object]
+# The name of a compression, and a residual.
+_Compression: TypeAlias = tuple[str | None, object]
+# A call is its operation, input, output, op, root, layouts, factor and compression.
+_Call: TypeAlias = tuple[str, object, object, str | None, int, tuple[_Layout, _Layout] | None, object, _Compression]
 _Step: TypeAlias = Callable[[], None]
 
 __all__ = [
@@ -62,6 +64,7 @@ class Handle:
         layouts: tuple[_Layout, _Layout] | None,
         stream: int | None,
         timeout: float | None,
+        compression: _Compression | None = None,
     ) -> None: ...
     def batch(self, transfers: Sequence[_Transfer], stream: int | None, timeout: float | None) -> list[int | None]: ...
     def post(self, transfer: _Transfer) -> Posted: ...

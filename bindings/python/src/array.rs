@@ -139,6 +139,8 @@ fn ml_dtypes_element(object: &Bound<'_, PyAny>) -> Option<Element> {
     let name: String = object.getattr("dtype").ok()?.getattr("name").ok()?.extract().ok()?;
     match name.as_str() {
         "bfloat16" => Some(Element::Number(DType::BF16)),
+        "float8_e4m3fn" => Some(Element::Number(DType::F8E4M3)),
+        "float8_e5m2" => Some(Element::Number(DType::F8E5M2)),
         _ if name.starts_with("float8_") => name.parse().ok().map(Element::Logical),
         _ => None,
     }

@@ -22,9 +22,19 @@ const CUDA_MANAGED: i32 = 13;
 const LEGACY_STREAM: usize = 1;
 const PER_THREAD_STREAM: usize = 2;
 /// DLPack's type codes 7 to 14.
-const FLOAT8_BY_CODE: [LogicalType; 8] = {
+const FLOAT8_BY_CODE: [Element; 8] = {
+    use Element::{Logical, Number};
     use LogicalType::*;
-    [F8E3M4, F8E4M3, F8E4M3B11Fnuz, F8E4M3Fn, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0Fnu]
+    [
+        Logical(F8E3M4),
+        Logical(F8E4M3Ieee),
+        Logical(F8E4M3B11Fnuz),
+        Number(DType::F8E4M3),
+        Logical(F8E4M3Fnuz),
+        Number(DType::F8E5M2),
+        Logical(F8E5M2Fnuz),
+        Logical(F8E8M0Fnu),
+    ]
 };
 
 /// DLPack's `DLTensor`.
@@ -178,7 +188,7 @@ fn element(code: u8, bits: usize) -> Option<Element> {
         (4, 2) => Some(Element::Number(DType::BF16)),
         (5, _) => Element::complex(bytes),
         (6, 1) => Some(Element::Logical(LogicalType::Bool)),
-        (7..=14, 1) => Some(Element::Logical(FLOAT8_BY_CODE[usize::from(code - 7)])),
+        (7..=14, 1) => Some(FLOAT8_BY_CODE[usize::from(code - 7)]),
         _ => None,
     }
 }

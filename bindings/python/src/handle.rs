@@ -124,6 +124,7 @@ impl Handle {
 #[pymethods]
 impl Handle {
     #[expect(clippy::too_many_arguments, reason = "positional arguments are the fastest way in from Python")]
+    #[pyo3(signature = (operation, input, output, op, root, layouts, stream, timeout, compression = None))]
     fn run<'py>(
         &self,
         operation: &str,
@@ -134,11 +135,15 @@ impl Handle {
         layouts: &Bound<'py, PyAny>,
         stream: &Bound<'py, PyAny>,
         timeout: &Bound<'py, PyAny>,
+        compression: Option<(Bound<'py, PyAny>, Bound<'py, PyAny>)>,
     ) -> PyResult<()> {
         let (py, device) = (input.py(), self.device);
         let operation = operation_named(py, operation)?;
         let given = |timeout| CallArguments { input, output, op, root, layouts, device, stream, timeout };
-        let collective = seconds(timeout).and_then(|timeout| Collective::new(operation, given(timeout)));
+        let mut collective = seconds(timeout).and_then(|timeout| Collective::new(operation, given(timeout)));
+        if let Some((name, residual)) = compression {
+            collective = collective.and_then(|collective| collective.with_compression(&name, &residual));
+        }
         self.call(py, (operation, collective), Collective::run)
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyccl::{Call, Communicator, Io, Layout, Operation, OwnedBuffer, ReduceOp, Transfer};
+use anyccl::{Call, Communicator, Compression, Io, Layout, Operation, OwnedBuffer, ReduceOp, Transfer};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 
@@ -67,13 +67,17 @@ pub struct Collective {
     blocks: [OwnedLayout; 2],
     /// What the input is multiplied by before a sum, for torch's `PREMUL_SUM`.
     factor: Option<Array>,
+    compression: Option<Compression>,
+    residual: Option<Array>,
     timeout: Option<Duration>,
 }
 
 impl Collective {
     pub fn new(operation: Operation, given: CallArguments<'_, '_>) -> Result<Self, ArgumentError> {
         let (timeout, blocks) = (given.timeout, Default::default());
-        let bare = Self { operation, arrays: None, op: ReduceOp::Sum, root: 0, blocks, factor: None, timeout };
+        let (arrays, factor, compression, residual) = (None, None, None, None);
+        let bare =
+            Self { operation, arrays, op: ReduceOp::Sum, root: 0, blocks, factor, compression, residual, timeout };
         if matches!(operation, Operation::Barrier | Operation::Synchronize) {
             return Ok(bare);
         }
@@ -119,6 +123,16 @@ impl Collective {
         Ok(Self { factor: (!factor.is_none()).then(find).transpose()?, ..self })
     }
 
+    /// Either of `name` and `residual` may be `None`.
+    pub fn with_compression(self, name: Object<'_, '_>, residual: Object<'_, '_>) -> Result<Self, ArgumentError> {
+        let parse = |name: PyBackedStr| {
+            name.parse().map_err(|expected| ArgumentError::Invalid(format!("compress is {:?}; {expected}", &*name)))
+        };
+        let compression = argument::<Option<_>>("compress", name)?.map(parse).transpose()?;
+        let find = || Array::new("the residual", residual, Access::Write, Target::default());
+        Ok(Self { compression, residual: (!residual.is_none()).then(find).transpose()?, ..self })
+    }
+
     pub fn call(&mut self) -> Result<Call<'_, '_>, &'static str> {
         use Operation::*;
         let (op, root, [of_input, of_output]) = (self.op, self.root, self.blocks.each_ref().map(OwnedLayout::layout));
@@ -148,6 +162,8 @@ impl Collective {
                 }
             }
         };
+        let call = self.compression.into_iter().fold(call, Call::compress);
+        let call = self.residual.iter_mut().map(Array::as_buf_mut).fold(call, Call::error_feedback);
         Ok(with_timeout(self.factor.iter().map(Array::as_buf).fold(call, Call::premultiplied), self.timeout))
     }
 

@@ -177,10 +177,41 @@ def test_numpys_8_bit_floats_keep_their_type(name):
         comm.all_gather(np.array([2 << comm.rank], gathered.dtype), gathered)
         assert gathered.astype(float).tolist() == [2, 4]
         other = gathered.view(np.uint8) if comm.rank else gathered
-        with pytest.raises(anyccl.Mismatch, match=name):
+        with pytest.raises(anyccl.Mismatch, match={"float8_e4m3fn": "f8e4m3", "float8_e5m2": "f8e5m2"}.get(name, name)):
             comm.all_gather(other[:1].copy(), other)
 
     on_threads(2, body)
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2"])
+def test_numpys_8_bit_floats_are_reduced(name):
+    def body(comm):
+        comm.all_reduce(values := np.array([comm.rank + 0.5, -3], getattr(ml_dtypes, name)))
+        return values.astype(float).tolist()
+
+    assert on_threads(2, body) == [[2, -6]] * 2
+
+
+@pytest.mark.parametrize(("compress", "bound"), [("int8", 1 / 124), ("bf16", 1 / 127)])
+def test_compression(compress, bound):
+    inputs = np.random.default_rng(0).uniform(-1, 1, (2, 10_000)).astype(np.float32)
+
+    def body(rank, folder):
+        with anyccl.connect(rank=rank, world_size=2, rendezvous=f"file://{folder}", host_id=rank, interface="lo") as comm:
+            own, total, residual = inputs[rank], inputs.sum(0), np.zeros(10_000, np.float32)
+            comm.all_reduce(own, everywhere := np.empty_like(own), compress=compress, residual=residual)
+            comm.reduce(on_root := own.copy(), root=1, compress=compress)
+            comm.reduce_scatter(own, half := np.empty(5_000, np.float32), compress=compress)
+            comm.all_gather(own, gathered := np.empty_like(inputs), compress=compress)
+            pairs = [(everywhere, total), (half, total.reshape(2, -1)[rank]), (gathered, inputs)]
+            for got, exact in pairs + [(on_root, total)] * rank:
+                assert bound / 20 < abs(got - exact).max() < 2 * bound
+            assert residual.any()
+            for wrong, words in ({"compress": "zip"}, "one of bf16, int8"), ({"residual": residual}, "allows compression"):
+                with pytest.raises(anyccl.InvalidArgument, match=words):
+                    comm.all_reduce(everywhere, **wrong)
+
+    in_processes(2, body)
 
 
 def test_other_objects():

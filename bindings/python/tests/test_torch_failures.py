@@ -126,7 +126,7 @@ SAME_BYTES = {
 @pytest.mark.parametrize(
     ("way", "types", "names"),
     [
-        pytest.param("broadcast", "float8_e5m2 float8_e4m3fn", "float8_e5m2|float8_e4m3fn", marks=needs_torch(2, 13)),
+        pytest.param("broadcast", "float8_e5m2 float8_e4m3fn", "f8e5m2|f8e4m3", marks=needs_torch(2, 13)),
         pytest.param("transfer", "float8_e4m3fnuz uint8", "float8_e4m3fnuz|u8", marks=needs_torch(2, 13)),
         ("gather", "complex64 float32", "complex f32, count 1|f32, count 2"),
         ("async", "uint8 bool", "u8|bool"),

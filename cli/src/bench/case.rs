@@ -1,10 +1,13 @@
 //! One operation at one size and type: its buffers, its call, and the check of its result.
 
-use anyccl::{Buf, BufMut, Communicator, DType, DeviceBuffer, Io, Layout, ReduceOp, Stream, Transfer, bf16, f16};
+use anyccl::{
+    Buf, BufMut, Call, Communicator, Compression, DType, DeviceBuffer, F8E4M3, F8E5M2, Io, Layout, ReduceOp, Stream,
+    Transfer, bf16, f16,
+};
 use anyhow::{Context, Result, bail};
 
 use super::operation::Op;
-use super::pattern::{self, Number, Pattern};
+use super::pattern::{self, Accuracy, Number, Pattern};
 
 /// What one row of results measures.
 #[derive(Clone, Copy, PartialEq)]
@@ -15,6 +18,7 @@ pub struct Spec {
     /// The number of elements in the larger buffer.
     pub count: usize,
     pub in_place: bool,
+    pub compression: Option<Compression>,
 }
 
 impl Spec {
@@ -22,7 +26,7 @@ impl Spec {
         let multiple = if op.has_blocks() == (false, false) { 1 } else { ranks };
         let count = if op == Op::Barrier { 0 } else { bytes / dtype.size() / multiple * multiple };
         let in_place = (in_place && op != Op::SendRecv) || op == Op::Broadcast;
-        Self { op, dtype, reduction: op.reduces().then_some(reduce_op), count, in_place }
+        Self { op, dtype, reduction: op.reduces().then_some(reduce_op), count, in_place, compression: None }
     }
 }
 
@@ -33,8 +37,8 @@ pub trait Case {
     /// Waits for the calls so far, if they are on a device.
     fn finish(&mut self, comm: &mut dyn Communicator) -> anyccl::Result<()>;
     fn call(&mut self, comm: &mut dyn Communicator, root: usize) -> anyccl::Result<()>;
-    /// Makes one call on fresh data, and counts this rank's wrong elements. The data and root vary by `round`.
-    fn check(&mut self, comm: &mut dyn Communicator, round: usize) -> Result<u64>;
+    /// Makes one call on fresh data, and compares this rank's result. The data and root vary by `round`.
+    fn check(&mut self, comm: &mut dyn Communicator, round: usize) -> Result<Accuracy>;
 }
 
 pub fn new(spec: Spec, comm: &dyn Communicator, stream: Option<&Stream>) -> Result<Box<dyn Case>> {
@@ -48,7 +52,7 @@ pub fn new(spec: Spec, comm: &dyn Communicator, stream: Option<&Stream>) -> Resu
     }
     by_type!(
         I8 => i8, U8 => u8, I16 => i16, U16 => u16, I32 => i32, U32 => u32, I64 => i64, U64 => u64,
-        F16 => f16, BF16 => bf16, F32 => f32, F64 => f64
+        F16 => f16, BF16 => bf16, F32 => f32, F64 => f64, F8E4M3 => F8E4M3, F8E5M2 => F8E5M2
     )
 }
 
@@ -133,11 +137,12 @@ impl<T: Number> Case for Buffers<T> {
         }
         let io = if spec.in_place { output.into() } else { Io::from_bufs(input, output) };
         let (op, layout) = (spec.reduction.unwrap_or(ReduceOp::Sum), Layout::counts(counts));
+        let compressed = |call| spec.compression.into_iter().fold(call, Call::compress);
         match spec.op {
-            Op::AllReduce => comm.all_reduce(io, op),
-            Op::Reduce => comm.reduce(io, op, root),
-            Op::AllGather => comm.all_gather(io),
-            Op::ReduceScatter => comm.reduce_scatter(io, op),
+            Op::AllReduce => comm.run(compressed(Call::all_reduce(io, op))),
+            Op::Reduce => comm.run(compressed(Call::reduce(io, op, root))),
+            Op::AllGather => comm.run(compressed(Call::all_gather(io))),
+            Op::ReduceScatter => comm.run(compressed(Call::reduce_scatter(io, op))),
             Op::Gather => comm.gather(io, root),
             Op::Scatter => comm.scatter(io, root),
             Op::AllToAll => comm.all_to_all(io),
@@ -153,9 +158,10 @@ impl<T: Number> Case for Buffers<T> {
         }
     }
 
-    fn check(&mut self, comm: &mut dyn Communicator, round: usize) -> Result<u64> {
+    fn check(&mut self, comm: &mut dyn Communicator, round: usize) -> Result<Accuracy> {
         let Self { spec, rank, ranks, .. } = *self;
-        let (data, root) = (Pattern { ranks, reduction: spec.reduction, salt: round }, round % ranks);
+        let data = Pattern { ranks, reduction: spec.reduction, salt: round, is_lossy: spec.compression.is_some() };
+        let root = round % ranks;
         self.period = data.input(rank);
         self.output.fill(T::from_f64(pattern::POISON));
         self.rewrite()?;
@@ -171,27 +177,22 @@ impl<T: Number> Case for Buffers<T> {
         if spec.op == Op::ExclusiveScan && rank == 0 {
             // Rank 0 has no result, and its output has to be as it was before the call.
             let before = if spec.in_place { data.input(rank) } else { vec![T::from_f64(pattern::POISON)] };
-            return Ok(pattern::count_wrong(&self.output, before, 0));
+            return Ok(Accuracy::exact(&self.output, before, 0));
         }
         if sources.is_empty() {
-            return Ok(0);
+            return Ok(Accuracy::default());
         }
         if gathers {
-            let wrong = |peer| pattern::count_wrong(&self.output[self.block(peer)], data.input(peer), start);
-            return Ok(sources.map(wrong).sum());
+            return Ok(sources.map(|peer| data.compare(&self.output[self.block(peer)], peer..peer + 1, start)).sum());
         }
-        let expected = match spec.reduction {
-            Some(reduction) => data.reduced(reduction, sources),
-            None => data.input(sources.start),
-        };
         let result = if scatters && spec.in_place { &self.output[own] } else { &self.output };
-        Ok(pattern::count_wrong(result, expected, start))
+        Ok(data.compare(result, sources, start))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use anyccl::{Call, Config, Group};
+    use anyccl::{Config, Group};
     use clap::ValueEnum;
 
     use super::*;
@@ -216,10 +217,13 @@ mod tests {
             for in_place in [false, true] {
                 let spec = Spec::new(op, DType::BF16, ReduceOp::Sum, 4000, 2, in_place);
                 let wrong: u64 =
-                    comms.iter_mut().map(|comm| new(spec, comm, None).unwrap().check(comm, 0).unwrap()).sum();
+                    comms.iter_mut().map(|comm| new(spec, comm, None).unwrap().check(comm, 0).unwrap().wrong).sum();
                 assert!(wrong > 900, "{op:?} has {wrong} wrong elements");
             }
         }
+        let spec = Spec::new(Op::AllReduce, DType::F32, ReduceOp::Sum, 4000, 2, true);
+        let mut case = new(Spec { compression: Some(Compression::Int8), ..spec }, &comms[0], None).unwrap();
+        assert!(case.check(&mut comms[0], 0).unwrap().wrong > 900);
     }
 
     #[test]
@@ -228,7 +232,11 @@ mod tests {
         for &dtype in DType::ALL {
             for &reduce_op in ReduceOp::ALL.iter().filter(|reduce_op| reduce_op.accepts(dtype)) {
                 let spec = Spec::new(Op::AllReduce, dtype, reduce_op, 64, 1, false);
-                assert_eq!(new(spec, &*comm, None).unwrap().check(&mut *comm, 0).unwrap(), 0, "{reduce_op} of {dtype}");
+                assert_eq!(
+                    new(spec, &*comm, None).unwrap().check(&mut *comm, 0).unwrap().wrong,
+                    0,
+                    "{reduce_op} of {dtype}"
+                );
             }
         }
     }

@@ -2,12 +2,13 @@
 
 use std::time::Instant;
 
-use anyccl::{Communicator, Io, ReduceOp, Stream};
+use anyccl::{Communicator, Compression, Io, ReduceOp, Stream};
 use anyhow::Result;
 use serde::Serialize;
 
 use super::case::{self, Case, Spec};
 use super::options::Options;
+use super::pattern::Accuracy;
 
 /// How long the timed calls at one size should take together, unless `--iters` is given.
 const TARGET_MICROS: f64 = 40_000.0;
@@ -33,6 +34,11 @@ pub struct Row {
     pub p50_us: f64,
     pub p99_us: f64,
     pub max_us: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compress: Option<&'static str>,
+    /// With compression, the norm of all ranks' errors divided by that of the exact results.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<f64>,
 }
 
 fn micros_since(start: Instant) -> f64 {
@@ -74,7 +80,7 @@ fn each_time(comm: &mut dyn Communicator, case: &mut dyn Case, calls: usize, rew
 
 pub fn measure(comm: &mut dyn Communicator, stream: Option<&Stream>, spec: Spec, options: &Options) -> Result<Row> {
     let (mut case, ranks) = (case::new(spec, comm, stream)?, comm.size());
-    let mut wrong = [case.check(comm, 0)?];
+    let before = case.check(comm, 0)?;
     let iters = match options.iters {
         Some(iters) => iters as usize,
         None => ((TARGET_MICROS / mean_time(comm, &mut *case, 2)?) as usize).clamp(6, 100_000),
@@ -83,8 +89,9 @@ pub fn measure(comm: &mut dyn Communicator, stream: Option<&Stream>, spec: Spec,
     let (times, mean) = each_time(comm, &mut *case, iters, options.rewrite)?;
     let time_us = if options.rewrite { mean } else { mean_time(comm, &mut *case, iters)? };
     // The result is checked again, since the tuner may have settled on another method during the timing.
-    wrong[0] += case.check(comm, 1)?;
-    comm.all_reduce(Io::in_place(&mut wrong), ReduceOp::Sum)?;
+    let Accuracy { wrong, squares } = [before, case.check(comm, 1)?].into_iter().sum();
+    let mut totals = [wrong as f64, squares[0], squares[1]];
+    comm.all_reduce(Io::in_place(&mut totals), ReduceOp::Sum)?;
 
     let (bytes, rounded) = (spec.count * spec.dtype.size(), |value: f64| (value * 1e4).round() / 1e4);
     let algbw = bytes as f64 / time_us.max(1e-3) / 1e3;
@@ -103,11 +110,13 @@ pub fn measure(comm: &mut dyn Communicator, stream: Option<&Stream>, spec: Spec,
         time_us: rounded(time_us),
         algbw_gbs: rounded(algbw),
         busbw_gbs: rounded(algbw * spec.op.bus_factor(ranks)),
-        wrong: wrong[0],
+        wrong: totals[0] as u64,
         min_us: percentile(0),
         p50_us: percentile(50),
         p99_us: percentile(99),
         max_us: percentile(100),
+        compress: spec.compression.map(Compression::name),
+        error: spec.compression.map(|_| (totals[1] / totals[2].max(f64::MIN_POSITIVE)).sqrt()),
     })
 }
 
@@ -115,6 +124,7 @@ impl Row {
     /// What the rows of one table, or one line of the plot, have in common.
     pub fn series(&self) -> String {
         let reduction = self.reduce_op.map(|op| format!(" {op}")).unwrap_or_default();
-        format!("{} {}{reduction} on {}", self.op, self.dtype, self.backend)
+        let compression = self.compress.map(|name| format!(" as {name}")).unwrap_or_default();
+        format!("{} {}{reduction}{compression} on {}", self.op, self.dtype, self.backend)
     }
 }

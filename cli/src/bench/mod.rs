@@ -109,7 +109,7 @@ pub fn check_every_operation(comm: &mut dyn Communicator, config: &Config) -> Re
         Op::value_variants().iter().filter(|&&op| op != Op::All).flat_map(|op| [(op, 64), (op, 1 << 20)])
     {
         let spec = Spec::new(op, DType::F32, ReduceOp::Sum, bytes, comm.size(), false);
-        wrong += case::new(spec, comm, stream.as_ref())?.check(comm, 0)?;
+        wrong += case::new(spec, comm, stream.as_ref())?.check(comm, 0)?.wrong;
     }
     Ok(wrong)
 }

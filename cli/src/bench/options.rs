@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyccl::{Config, ConfigBuilder, DType, ReduceOp};
+use anyccl::{Compression, Config, ConfigBuilder, DType, ReduceOp};
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 
@@ -34,12 +34,15 @@ pub struct Options {
     /// Factor from one size to the next
     #[arg(short = 'f', long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(2..))]
     factor: u32,
-    /// Element types: i8 u8 i16 u16 i32 u32 i64 u64 f16 bf16 f32 f64
+    /// Element types: i8 u8 i16 u16 i32 u32 i64 u64 f8e4m3 f8e5m2 f16 bf16 f32 f64
     #[arg(short = 'd', long = "dtype", value_delimiter = ',', default_value = "f32")]
     dtypes: Vec<DType>,
     /// Reductions: sum prod min max avg bit_and bit_or bit_xor
     #[arg(short = 'o', long = "reduce-op", value_delimiter = ',', default_value = "sum")]
     reduce_ops: Vec<ReduceOp>,
+    /// Allow compression between hosts, and show the error on normally distributed data: bf16 int8
+    #[arg(long)]
+    compress: Option<Compression>,
     /// Backends, one after another [default: the configured one]
     #[arg(long = "backend", value_delimiter = ',')]
     backends: Vec<String>,
@@ -99,6 +102,19 @@ impl Options {
         for (op, dtype) in self.reduce_ops.iter().flat_map(|op| self.dtypes.iter().map(move |dtype| (op, dtype))) {
             ensure!(op.accepts(*dtype), "{op} cannot reduce {dtype}; expected an integer type after -d");
         }
+        if let Some(compression) = self.compress {
+            let is_compressed = |op| matches!(op, Op::AllReduce | Op::Reduce | Op::ReduceScatter | Op::AllGather);
+            ensure!(
+                self.ops.iter().copied().all(is_compressed),
+                "--compress is for all_reduce, reduce, reduce_scatter and all_gather; expected only those after --op"
+            );
+            for op in &self.reduce_ops {
+                ensure!(matches!(op, ReduceOp::Sum | ReduceOp::Avg), "{op} cannot be compressed; expected sum or avg");
+            }
+            for &dtype in &self.dtypes {
+                ensure!(compression.accepts(dtype), "{dtype} cannot be compressed; expected f16, bf16, f32 or f64");
+            }
+        }
         // A path that cannot be written is reported before the measurements, rather than after them.
         if let Some(plot) = &self.plot {
             let folder = plot.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
@@ -122,7 +138,8 @@ impl Options {
         let mut specs = Vec::new();
         for (&op, &dtype) in ops.iter().flat_map(|op| self.dtypes.iter().map(move |dtype| (op, dtype))) {
             for &reduce_op in &self.reduce_ops[..if op.reduces() { self.reduce_ops.len() } else { 1 }] {
-                specs.extend(sizes.clone().map(|size| Spec::new(op, dtype, reduce_op, size, ranks, self.in_place)));
+                let plain = sizes.clone().map(|size| Spec::new(op, dtype, reduce_op, size, ranks, self.in_place));
+                specs.extend(plain.map(|spec| Spec { compression: self.compress, ..spec }));
             }
         }
         // Small sizes may round down to the same count.

@@ -67,10 +67,15 @@ fn table_lines(row: &Row, previous: Option<&Row>) -> String {
         let memory = if row.on_device { ", device memory" } else { "" };
         let placement = if row.in_place { "in place" } else { "out of place" };
         text = format!("#\n# {}, {} ranks, {placement}{memory}\n", row.series(), row.ranks);
-        text += "#       size       count       time    algbw    busbw  #wrong        min        p50        p99        max\n";
-        text += "#        (B)  (elements)       (us)   (GB/s)   (GB/s)               (us)       (us)       (us)       (us)\n";
+        text +=
+            "#       size       count       time    algbw    busbw  #wrong        min        p50        p99        max";
+        text += if row.error.is_some() { "    error\n" } else { "\n" };
+        text +=
+            "#        (B)  (elements)       (us)   (GB/s)   (GB/s)               (us)       (us)       (us)       (us)";
+        text += if row.error.is_some() { "      (%)\n" } else { "\n" };
     }
     let Row { bytes, count, time_us, algbw_gbs, busbw_gbs, wrong, min_us, p50_us, p99_us, max_us, .. } = row;
+    let error = row.error.map(|error| format!("{:9.3}", 100.0 * error)).unwrap_or_default();
     text + &format!("{bytes:12}{count:12}{time_us:11.2}{algbw_gbs:9.2}{busbw_gbs:9.2}{wrong:8}")
-        + &format!("{min_us:11.2}{p50_us:11.2}{p99_us:11.2}{max_us:11.2}\n")
+        + &format!("{min_us:11.2}{p50_us:11.2}{p99_us:11.2}{max_us:11.2}{error}\n")
 }

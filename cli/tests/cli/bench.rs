@@ -4,7 +4,7 @@ use std::fs;
 
 use rstest::rstest;
 
-use crate::{ANYCCL, anyccl, succeed};
+use crate::{ANYCCL, anyccl, finish, start, succeed};
 
 #[test]
 fn prints_a_table() {
@@ -41,7 +41,7 @@ fn checks_every_operation(#[values("", "--in-place --rewrite")] mode: &str) {
 }
 
 #[rstest]
-#[case("i8,u8,i16,u16,i32,u32,i64,u64,f16,bf16,f32,f64", "sum,prod,min,max,avg", 60)]
+#[case("i8,u8,i16,u16,i32,u32,i64,u64,f8e4m3,f8e5m2,f16,bf16,f32,f64", "sum,prod,min,max,avg", 70)]
 #[case("i8,u64", "bit_and,bit_or,bit_xor", 6)]
 fn checks_every_type_and_reduction(#[case] types: &str, #[case] reductions: &str, #[case] count: usize) {
     let rows = json_rows(&format!("-n 7 --backend tcp -d {types} -o {reductions} -b 16K -e 16K --iters 1"));
@@ -67,4 +67,26 @@ fn writes_csv_and_a_plot() {
 fn joins_the_job_of_a_launcher() {
     let output = succeed(anyccl("run -n 3 --").arg(ANYCCL).args("bench -e 8 --iters 2 --format csv".split(' ')));
     assert!(output.lines().count() == 2 && output.contains("[0] shm,all_reduce,f32,sum,3,"), "{output}");
+}
+
+#[rstest]
+#[case("int8", 0.4..1.0)]
+#[case("bf16", 0.1..0.3)]
+fn shows_the_error_of_compression_between_hosts(#[case] compression: &str, #[case] percent: std::ops::Range<f64>) {
+    let folder = tempfile::tempdir().unwrap();
+    let operations = "all_reduce,reduce,reduce_scatter,all_gather";
+    let ranks = ["0", "1"].map(|rank| {
+        let mut command = anyccl(&format!("bench --compress {compression} --op {operations} -b 64K -e 64K --iters 2"));
+        command.env("ANYCCL_RENDEZVOUS", format!("file://{}", folder.path().display()));
+        start(command.envs([
+            ("RANK", rank),
+            ("WORLD_SIZE", "2"),
+            ("ANYCCL_HOST_ID", rank),
+            ("ANYCCL_INTERFACE", "127.0.0.0/8"),
+        ]))
+    });
+    let [table, _] = ranks.map(finish).map(|rank| if rank.code == Some(0) { rank.out } else { panic!("{}", rank.err) });
+    let errors = table.lines().filter(|line| !line.starts_with('#')).flat_map(|line| line.split_whitespace().nth(10));
+    assert_eq!(errors.filter(|error| percent.contains(&error.parse().unwrap())).count(), 4, "{table}");
+    assert!(table.contains(&format!("all_reduce f32 sum as {compression} on tcp")), "{table}");
 }

@@ -89,6 +89,10 @@ fn four_jobs_at_once_get_four_ports() {
 #[case("bench --op allreduce", "all_reduce")]
 #[case("bench -d f8", "f16, bf16, f32")]
 #[case("bench -o bit_or", "bit_or cannot reduce f32")]
+#[case("bench --compress zip", "bf16, int8")]
+#[case("bench --compress int8 --op scan", "expected only those after --op")]
+#[case("bench --compress int8 -o max", "max cannot be compressed")]
+#[case("bench --compress bf16 -d i32", "i32 cannot be compressed")]
 #[case("bench --backend mpi", "auto, shm, hybrid, tcp")]
 #[case("bench --plot no/such/folder.svg", "cannot write the plot")]
 fn bad_arguments_are_refused_with_the_reason(#[case] arguments: &str, #[case] reason: &str) {

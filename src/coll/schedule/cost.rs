@@ -108,7 +108,8 @@ impl Schedule<'_> {
                         folded += piece;
                         continue;
                     }
-                    Step::Copy { .. } => continue,
+                    // A compressed call has only one schedule, so its cost is never asked for.
+                    Step::Copy { .. } | Step::AddUp { .. } | Step::Decompress { .. } => continue,
                     Step::Reduce { .. } | Step::FoldRanks { .. } => {
                         folded +=
                             piece * if matches!(step, Step::Reduce { .. }) { 1.0 } else { (self.ranks - 1) as f64 };

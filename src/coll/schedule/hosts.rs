@@ -13,6 +13,11 @@ impl Hosts {
     /// `lowest` has, for each rank, the lowest rank on its host. Returns `None` if there is only one host, or only one
     /// rank on each.
     pub fn new(lowest: &[usize]) -> Option<Self> {
+        Some(Self::of_any_shape(lowest)).filter(|hosts| hosts.count() > 1 && hosts.largest > 1)
+    }
+
+    /// As [`new`](Self::new), but for any placement of the ranks.
+    pub fn of_any_shape(lowest: &[usize]) -> Self {
         let (mut members, mut locations) = (Vec::<Vec<usize>>::new(), Vec::<(usize, usize)>::new());
         for (rank, &first) in lowest.iter().enumerate() {
             let host = locations.get(first).map_or(members.len(), |location| location.0);
@@ -20,8 +25,8 @@ impl Hosts {
             locations.push((host, members[host].len()));
             members[host].push(rank);
         }
-        let largest = members.iter().map(Vec::len).max()?;
-        (members.len() > 1 && largest > 1).then_some(Self { members, locations, largest })
+        let largest = members.iter().map(Vec::len).max().unwrap_or(0);
+        Self { members, locations, largest }
     }
 
     pub fn count(&self) -> usize {

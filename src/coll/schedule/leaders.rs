@@ -54,6 +54,7 @@ impl Leaders<'_> {
             Output(_) => buffers.1,
             // Slot 0 carries a host's result from one level to the other.
             Scratch { slot, like } => Scratch { slot: slot + 1, like },
+            Block::Packed { .. } => block,
         };
         for step in &mut steps[first..] {
             *step = match *step {

@@ -11,6 +11,7 @@
 
 mod bcube;
 mod bruck;
+mod compressed;
 mod cost;
 mod direct;
 mod doubling;
@@ -23,11 +24,13 @@ mod tree;
 
 use std::ops::Range;
 
+use self::compressed::Compressed;
 pub(crate) use self::cost::LinkModel;
 pub(crate) use self::hosts::Hosts;
 use self::leaders::Leaders;
 use self::tree::Tree;
 use crate::bootstrap::config::Algorithm;
+use crate::types::compression::TileBytes;
 use crate::types::operation::{Operation, Shape};
 
 /// The scratch memory that one slot of the window may use.
@@ -36,6 +39,8 @@ pub(crate) const SCRATCH_BYTES: usize = 8 << 20;
 pub(crate) const WINDOW_SCRATCH_BYTES: usize = 32 << 20;
 /// The most slots in a window.
 const MAX_WINDOW: usize = 128;
+/// The most segments that one slot of the window has under way.
+pub(crate) const MAX_OVERLAP: usize = 3;
 pub(crate) const CACHE_LINE: usize = 64;
 
 /// A block of one of the call's buffers. A buffer that is not cut into blocks is the same for every index.
@@ -48,6 +53,22 @@ pub(crate) enum Block {
         slot: usize,
         like: usize,
     },
+    /// A slot of scratch memory, as long as the block with index `like` is once it has been compressed.
+    Packed {
+        slot: usize,
+        like: usize,
+    },
+}
+
+/// Neighbouring slots of scratch memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Slots {
+    pub first: usize,
+    pub count: usize,
+}
+
+impl Slots {
+    const NONE: Self = Self { first: 0, count: 0 };
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -78,6 +99,19 @@ pub(crate) enum Step {
         to: Block,
         index: usize,
     },
+    /// Adds up block `index` of the input, the `plain` scratch slots and the `packed` ones. The sum is compressed if
+    /// `to` is a packed slot. `last` is as in `Reduce`.
+    AddUp {
+        to: Block,
+        index: usize,
+        plain: Slots,
+        packed: Slots,
+        last: bool,
+    },
+    Decompress {
+        to: Block,
+        from: Block,
+    },
 }
 
 /// One rank's part in one collective.
@@ -92,8 +126,10 @@ pub(crate) struct Schedule<'a> {
     pub in_place: bool,
     /// The number of parts into which `bcube` divides at each stage.
     pub radix: usize,
-    /// Which ranks share a host. It is given only if the transport is faster inside a host.
+    /// Which ranks share a host. It is given only if the transport is faster inside a host, or the call is compressed.
     pub hosts: Option<&'a Hosts>,
+    /// The sizes of a tile, if the call is compressed. `algorithm` then has no effect.
+    pub compression: Option<TileBytes>,
 }
 
 impl Algorithm {
@@ -133,6 +169,9 @@ impl<'a> Schedule<'a> {
     /// How many blocks the buffers of an `all_reduce` or `reduce` are cut into, if they are.
     #[inline]
     pub fn block_count(&self) -> Option<usize> {
+        if let Some(hosts) = self.compressed_between() {
+            return compressed::block_count(self, hosts);
+        }
         match self.algorithm {
             Algorithm::ChunkedRing | Algorithm::TwoStep => Some(self.ranks),
             Algorithm::HalvingDoubling | Algorithm::Bcube => {
@@ -140,6 +179,12 @@ impl<'a> Schedule<'a> {
             }
             _ => None,
         }
+    }
+
+    /// The hosts, if the call is compressed.
+    #[inline]
+    fn compressed_between(&self) -> Option<&'a Hosts> {
+        self.compression.and(self.hosts)
     }
 
     fn effective_radix(&self) -> usize {
@@ -152,7 +197,7 @@ impl<'a> Schedule<'a> {
         let is_rooted = self.operation.flow().has_root() && self.operation.shape() == Shape::Whole;
         let is_tree = is_rooted && matches!(self.algorithm, Algorithm::Tree | Algorithm::Chain);
         let is_doubling = self.operation == Operation::AllReduce && self.algorithm == Algorithm::RecursiveDoubling;
-        self.hosts.is_some() && (is_tree || is_doubling)
+        self.hosts.is_some() && self.compression.is_none() && (is_tree || is_doubling)
     }
 
     /// The hosts, if the algorithm has a form with two levels.
@@ -162,29 +207,51 @@ impl<'a> Schedule<'a> {
     }
 
     /// If the schedule lets segments overlap, the rounds from the start of one segment to the start of the next. A slot
-    /// of the window then has up to two under way, and a round need not list the steps for one peer next to each other.
+    /// of the window then has several under way, and a round need not list the steps for one peer next to each other.
     #[inline]
     pub fn period(&self) -> Option<usize> {
         let hops = self.hosts?.count() - 1;
         match self.algorithm {
+            _ if self.compression.is_some() => Some(compressed::overlap(self.operation).0),
             Algorithm::ChunkedRing => Some(2 * hops),
             Algorithm::Ring if self.operation != Operation::AllReduce => Some(hops),
             _ => None,
         }
     }
 
+    /// The most segments that one slot of the window has under way.
+    #[inline]
+    pub fn overlap(&self) -> usize {
+        match self.compression {
+            Some(_) => compressed::overlap(self.operation).1,
+            None => 1 + usize::from(self.period().is_some()),
+        }
+    }
+
+    /// The length of every segment but the last is a multiple of this, which is a power of two. Tiles then start at the
+    /// same elements whatever that length is.
+    #[inline]
+    pub fn granule(&self) -> usize {
+        self.compression.map_or(CACHE_LINE, |tile| tile.plain)
+    }
+
     /// The longest segment of a block that fits the scratch memory and has no more than `most` bytes.
     #[inline]
     pub fn segment_limit(&self, most: usize) -> usize {
-        most.min(SCRATCH_BYTES / self.scratch_under_way() / CACHE_LINE * CACHE_LINE)
+        let granule = self.granule();
+        most.max(granule).min(SCRATCH_BYTES / (self.overlap() * self.scratch_bytes(granule)) * granule)
     }
 
     /// How many segments of `len` bytes have to be under way to keep the links busy, as far as `scratch` bytes of scratch
     /// memory allow. `len` has to be within [`segment_limit`](Self::segment_limit).
     pub fn window(&self, len: usize, links: LinkModel, scratch: usize) -> usize {
+        let sent_in_round = match self.compression.zip(self.hosts) {
+            Some((tile, hosts)) => tile.packed_len(len) * (hosts.count() - 1),
+            None => len,
+        };
         // One more segment is being folded while the others travel.
-        let wanted = 1 + (links.bytes_in_flight / self.sharers()).div_ceil(len);
-        wanted.min(scratch / (self.scratch_under_way() * len)).min(MAX_WINDOW)
+        let wanted = 1 + (links.bytes_in_flight / self.sharers()).div_ceil(sent_in_round);
+        wanted.min(scratch / (self.overlap() * self.scratch_bytes(len))).min(MAX_WINDOW)
     }
 
     /// How many ranks share a host's link. They all do, unless only a leader uses it.
@@ -193,15 +260,22 @@ impl<'a> Schedule<'a> {
         self.hosts.filter(|_| !self.has_leaders()).map_or(1, |hosts| hosts.largest())
     }
 
-    /// The number of scratch slots for the one or two segments that a slot of the window has under way.
+    /// The scratch memory that a segment of `len` bytes needs. The packed slots come after the plain ones.
     #[inline]
-    fn scratch_under_way(&self) -> usize {
-        self.scratch_slots() * if self.period().is_some() { 2 } else { 1 }
+    pub fn scratch_bytes(&self, len: usize) -> usize {
+        self.scratch_slots() * len + self.compression.map_or(0, |tile| self.packed_slots() * tile.packed_len(len))
     }
 
-    /// The number of scratch slots needed. It is the same on every rank, since the segment size follows from it.
+    fn packed_slots(&self) -> usize {
+        self.compressed_between().map_or(0, |hosts| compressed::packed_slots(self, hosts))
+    }
+
+    /// The number of plain scratch slots needed. It is the same on every rank, since the segment size follows from it.
     pub fn scratch_slots(&self) -> usize {
         use Operation::*;
+        if let Some(hosts) = self.compressed_between() {
+            return compressed::scratch_slots(self, hosts);
+        }
         let reduces = self.operation.reduces();
         match (self.algorithm, self.operation) {
             (Algorithm::Direct | Algorithm::TwoStep, _) if reduces => self.ranks,
@@ -225,6 +299,9 @@ impl<'a> Schedule<'a> {
                     .then_some(Step::Copy { to: Block::Output(0), from: Block::Input(0) }),
             );
             return round == 0;
+        }
+        if let Some(hosts) = self.compressed_between() {
+            return Compressed { schedule: self, hosts }.round(round, steps);
         }
         let hosts = self.two_levels();
         match (self.operation, self.algorithm, hosts) {

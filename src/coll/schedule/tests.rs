@@ -25,6 +25,8 @@ struct Value {
     run_end: Option<u16>,
     /// How often an average would have divided the value.
     divisions: u8,
+    /// How often the most compressed of its terms has been compressed.
+    compressions: u8,
 }
 
 /// A number for a rank, such that a sum identifies its terms. Up to 64 ranks, the weights of `n` ranks add up to that
@@ -41,7 +43,12 @@ fn contribution(rank: usize, index: usize) -> Value {
         tree: rank as u32,
         run_end: Some(rank as u16),
         divisions: 0,
+        compressions: 0,
     }
+}
+
+fn is_packed(block: Block) -> bool {
+    matches!(block, Block::Packed { .. })
 }
 
 struct Rank<'a> {
@@ -51,6 +58,7 @@ struct Rank<'a> {
     /// The output blocks that have been written.
     output: Vec<Option<Value>>,
     scratch: Vec<Option<Value>>,
+    packed: Vec<Option<Value>>,
     round: usize,
     steps: Vec<Step>,
     sends: BTreeMap<usize, VecDeque<Block>>,
@@ -62,8 +70,8 @@ impl<'a> Rank<'a> {
     fn new(schedule: Schedule<'a>) -> Self {
         let (scatters, gathers) = schedule.operation.shape().has_blocks();
         let cuts = (scatters || schedule.block_count().is_some(), gathers || schedule.block_count().is_some());
-        let (output, scratch, steps, sends, recvs) = Default::default();
-        let mut rank = Self { schedule, cuts, output, scratch, round: 0, steps, sends, recvs, done: false };
+        let (output, scratch, packed, steps, sends, recvs) = Default::default();
+        let mut rank = Self { schedule, cuts, output, scratch, packed, round: 0, steps, sends, recvs, done: false };
         rank.start_round();
         rank
     }
@@ -76,6 +84,10 @@ impl<'a> Rank<'a> {
             Block::Scratch { slot, .. } => {
                 assert!(slot < schedule.scratch_slots(), "slot {slot} in {schedule:?}");
                 Block::Scratch { slot, like: 0 }
+            }
+            Block::Packed { slot, .. } => {
+                assert!(slot < schedule.packed_slots(), "packed slot {slot} in {schedule:?}");
+                Block::Packed { slot, like: 0 }
             }
             Block::Output(index) => Block::Output(if cut_output { index } else { own }),
             Block::Input(index) if schedule.in_place => Block::Output(if cut_input { index } else { own }),
@@ -94,6 +106,7 @@ impl<'a> Rank<'a> {
             Block::Input(index) => given(index),
             Block::Output(index) => self.output.get(index).copied().flatten().or_else(|| given(index)),
             Block::Scratch { slot, .. } => self.scratch.get(slot).copied().flatten(),
+            Block::Packed { slot, .. } => self.packed.get(slot).copied().flatten(),
         };
         value.unwrap_or_else(|| panic!("{block:?} is read unset in {schedule:?}"))
     }
@@ -103,11 +116,11 @@ impl<'a> Rank<'a> {
         let takes = !schedule.sources().is_empty();
         let (memory, index) = match (block, self.canonical(block)) {
             (Block::Output(_), Block::Output(index)) if takes => (&mut self.output, index),
-            (Block::Scratch { slot, like }, _) => {
+            (Block::Scratch { slot, like } | Block::Packed { slot, like }, _) => {
                 // Where blocks differ in length, scratch has to be as long as what it holds.
                 let is_uneven = schedule.block_count().is_some() || schedule.operation == ReduceScatterV;
                 assert!(!is_uneven || like == usize::from(value.index), "{block:?} in {schedule:?}");
-                (&mut self.scratch, slot)
+                (if is_packed(block) { &mut self.packed } else { &mut self.scratch }, slot)
             }
             _ => panic!("{block:?} is written in {schedule:?}"),
         };
@@ -150,22 +163,31 @@ impl<'a> Rank<'a> {
             assert_eq!((a.index, a.divisions, b.divisions), (b.index, 0, 0));
             let tree = checksum([a.tree.min(b.tree), a.tree.max(b.tree)].map(u64::from));
             let run_end = b.run_end.filter(|&end| b.count == 1 && a.run_end == Some(end.wrapping_sub(1)));
-            Value { weight: a.weight.wrapping_add(b.weight), count: a.count + b.count, tree, run_end, ..a }
+            let (weight, compressions) = (a.weight.wrapping_add(b.weight), a.compressions.max(b.compressions));
+            Value { weight, count: a.count + b.count, tree, run_end, compressions, ..a }
         };
         let sum = sources.map(|block| self.read(block)).reduce(add).unwrap();
-        self.write(to, Value { divisions: last.into(), ..sum });
+        self.write(
+            to,
+            Value { divisions: last.into(), compressions: sum.compressions + u8::from(is_packed(to)), ..sum },
+        );
     }
 
     fn finish_round(&mut self) {
         let Schedule { rank, ranks, .. } = self.schedule;
         for step in std::mem::take(&mut self.steps) {
             match step {
-                Step::Copy { to, from } => self.write(to, self.read(from)),
+                Step::Copy { to, from } | Step::Decompress { to, from } => self.write(to, self.read(from)),
                 Step::Reduce { to, left, right, last } => self.fold(to, [left, right].into_iter(), last),
                 Step::FoldRanks { to, index } => {
                     let of =
                         |slot| if slot == rank { Block::Input(index) } else { Block::Scratch { slot, like: index } };
                     self.fold(to, (0..self.schedule.operation.flow().terms(rank, ranks)).map(of), true);
+                }
+                Step::AddUp { to, index, plain, packed, last } => {
+                    let plain = (plain.first..).take(plain.count).map(|slot| Block::Scratch { slot, like: index });
+                    let packed = (packed.first..).take(packed.count).map(|slot| Block::Packed { slot, like: index });
+                    self.fold(to, [Block::Input(index)].into_iter().chain(plain).chain(packed), last);
                 }
                 Step::Send { .. } | Step::Recv { .. } => {}
             }
@@ -223,7 +245,9 @@ fn simulate(job: &mut [Rank<'_>]) {
                 messages.extend(job[from].schedule.period().is_none().then_some(ends));
                 let count = sources.len().min(targets.len());
                 for (source, target) in sources.drain(..count).zip(targets.drain(..count)) {
-                    let value = job[from].read(source);
+                    let (value, schedule) = (job[from].read(source), job[from].schedule);
+                    let leaves_host = schedule.compressed_between().is_some_and(|hosts| hosts.of(from) != hosts.of(to));
+                    assert!(is_packed(source) == is_packed(target) && is_packed(source) >= leaves_host, "{schedule:?}");
                     job[to].write(target, value);
                 }
                 job[to].recvs.extend((!targets.is_empty()).then_some((from, targets)));
@@ -239,6 +263,9 @@ fn simulate(job: &mut [Rank<'_>]) {
         assert!(progressed, "deadlock in {:?}", job[0].schedule);
     }
     let rounds: Vec<_> = job.iter().map(|rank| rank.round).collect();
+    // The count includes the round past the last.
+    let most = job[0].schedule.period().map(|period| period * job[0].schedule.overlap());
+    assert!(most.is_none_or(|most| rounds[0] - 1 <= most), "too many segments overlap in {:?}", job[0].schedule);
     assert!(can_run_in_step(&rounds, &messages), "segments cannot be interleaved in {:?}", job[0].schedule);
 }
 
@@ -251,6 +278,7 @@ fn check_results(job: &[Rank<'_>]) {
         for block in 0..blocks.unwrap_or(if cut_output { ranks } else { 1 }) {
             let (schedule, got) = (&rank.schedule, rank.read(Block::Output(block)));
             let index = if blocks.is_some() { block } else { schedule.rank * usize::from(cut_input) };
+            let compressions = schedule.compression.map_or(0, |_| 1 + u8::from(blocks.is_some()));
             let expected = match operation {
                 _ if operation.reduces() => Value {
                     weight: all,
@@ -259,9 +287,10 @@ fn check_results(job: &[Rank<'_>]) {
                     run_end: if algorithm.keeps_rank_order() { Some(terms - 1) } else { got.run_end },
                     divisions: (ranks > 1 && (!is_scan || algorithm.keeps_rank_order())).into(),
                     index: index as u16,
+                    compressions,
                 },
                 _ if operation.flow() == Flow::FromRoot => contribution(root, index),
-                _ => contribution(block, index),
+                _ => Value { compressions, divisions: compressions, ..contribution(block, index) },
             };
             assert_eq!(got, expected, "block {block} in {schedule:?}");
         }
@@ -294,7 +323,8 @@ fn check_all(ranks: usize, forms: &[(usize, bool)], radices: &[usize]) {
         algorithms.flat_map(|pair| forms.iter().map(move |form| (pair, form)))
     {
         let in_place = in_place || operation == Broadcast;
-        let flat = Schedule { operation, algorithm, rank: 0, ranks, root, in_place, radix: 2, hosts: None };
+        let flat =
+            Schedule { operation, algorithm, rank: 0, ranks, root, in_place, radix: 2, hosts: None, compression: None };
         let by_radix =
             radices.iter().map(|&radix| Schedule { radix, ..flat }).filter(|_| algorithm == Algorithm::Bcube);
         let by_host = placements
@@ -315,6 +345,49 @@ fn check_all(ranks: usize, forms: &[(usize, bool)], radices: &[usize]) {
 fn every_schedule_is_right_for_every_size_to_64(#[values(1, 2)] first: usize) {
     for ranks in (first..=64).step_by(2) {
         check_all(ranks, &[(0, false), (ranks - 1, true), (ranks / 2, false)], &[3, 4, 7, 64]);
+    }
+}
+
+#[test]
+fn a_compressed_call_is_right_and_compresses_each_value_at_most_twice() {
+    let compression = Some(TileBytes { plain: 512, packed: 132 });
+    for (ranks, lowest) in (2..=40).chain([97]).flat_map(|ranks| {
+        PLACEMENTS.into_iter().chain([(|rank| rank) as fn(_) -> _]).map(move |lowest| (ranks, lowest))
+    }) {
+        let hosts = Hosts::of_any_shape(&(0..ranks).map(lowest).collect::<Vec<_>>());
+        let forms = [AllReduce, Reduce, ReduceScatter, AllGather]
+            .into_iter()
+            .flat_map(|operation| [(operation, 0, false), (operation, ranks - 1, true)]);
+        for (operation, root, in_place) in forms.filter(|_| hosts.count() > 1) {
+            let (algorithm, hosts) = (Algorithm::Auto, Some(&hosts));
+            let schedule =
+                Schedule { operation, algorithm, rank: 0, ranks, root, in_place, radix: 2, hosts, compression };
+            let mut job: Vec<_> = (0..ranks).map(|rank| Rank::new(Schedule { rank, ..schedule })).collect();
+            simulate(&mut job);
+            check_results(&job);
+        }
+    }
+}
+
+#[test]
+fn a_compressed_call_of_the_largest_group_fits_the_scratch_memory() {
+    let compression = Some(TileBytes { plain: 1024, packed: 264 });
+    for (largest, operation) in (1..512).flat_map(|largest| [(largest, AllReduce), (largest, AllGather)]) {
+        let hosts =
+            Hosts::of_any_shape(&(0..512).map(|rank| if rank < largest { 0 } else { rank }).collect::<Vec<_>>());
+        let (algorithm, hosts) = (Algorithm::Auto, Some(&hosts));
+        let schedule = Schedule {
+            operation,
+            algorithm,
+            rank: 0,
+            ranks: 512,
+            root: 0,
+            in_place: false,
+            radix: 2,
+            hosts,
+            compression,
+        };
+        assert!(schedule.segment_limit(1 << 20) >= 1024, "{largest} ranks on one host");
     }
 }
 

@@ -82,6 +82,7 @@ impl Pipeline {
         };
 
         download(0)?;
+        let mut staged_elements = 0;
         for step in 0..steps {
             download(step + 1)?;
             // This event also comes after the upload of the step before last, whose half is about to be written.
@@ -94,12 +95,15 @@ impl Pipeline {
                 Region::new(ptr, counts.iter().sum(), dtype, Place::host())
             };
             let (from, to) = (on_host(input, from_device, input_counts), on_host(output, to_device, output_counts));
-            let regions = broadcast_root.map_or((from, to), |is_root| if is_root { (from, from) } else { (to, to) });
+            // A residual is in host memory already, and only the library reads it, so it is kept in the order of the chunks.
+            let residual = call.residual.map(|residual| residual.part(staged_elements..staged_elements + from.len));
+            staged_elements += from.len;
+            let (from, to) = broadcast_root.map_or((from, to), |is_root| if is_root { (from, from) } else { (to, to) });
             let layouts = (
                 call.input_layout.map(|_| Layout::counts(input_counts)),
                 call.output_layout.map(|_| Layout::counts(output_counts)),
             );
-            run_on_host(call.with_buffers(regions, layouts))?;
+            run_on_host(call.with_buffers((from, to, residual), layouts))?;
             if broadcast_root != Some(true) {
                 // SAFETY: the upload reads what the call on the host has just written.
                 each(output, to_device, step, &mut |span, at| unsafe { on.current.upload(span, at, on.stream) })?;

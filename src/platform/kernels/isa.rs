@@ -45,6 +45,31 @@ impl IsaLevel {
     }
 }
 
+/// Returns the unsafe function `$run`, compiled for the instruction set `$level`. Its first generic parameter is the
+/// [`Isa`]. The first brackets declare the others, and the second name them.
+macro_rules! compiled_for {
+    ($level:expr, $run:ident [$($declared:tt)+] [$($named:tt)+] ($arguments:ty)) => {
+        match $level {
+            IsaLevel::Baseline => compiled_for!(@ Baseline, $run [$($declared)+] [$($named)+] ($arguments)),
+            #[cfg(target_arch = "x86_64")]
+            IsaLevel::Avx2 => compiled_for!(@ Avx "avx2,f16c", $run [$($declared)+] [$($named)+] ($arguments)),
+            #[cfg(target_arch = "x86_64")]
+            IsaLevel::Avx512 => compiled_for!(
+                @ Avx512 "avx2,f16c,avx512bw,avx512dq,avx512vl", $run [$($declared)+] [$($named)+] ($arguments)
+            ),
+        }
+    };
+    (@ $isa:ident $($features:literal)?, $run:ident [$($declared:tt)+] [$($named:tt)+] ($arguments:ty)) => {{
+        $(#[target_feature(enable = $features)])?
+        unsafe fn compiled<$($declared)+>(arguments: $arguments) {
+            // SAFETY: the caller promises what `$run` requires, and this instruction set was detected.
+            unsafe { $run::<$crate::platform::kernels::isa::$isa, $($named)+>(arguments) }
+        }
+        compiled::<$($named)+> as unsafe fn($arguments)
+    }};
+}
+pub(super) use compiled_for;
+
 /// The operations of one instruction set. Every method is unsafe because the caller has to have detected that set.
 pub(super) trait Isa {
     unsafe fn widen<const N: usize>(halves: [f16; N]) -> [f32; N];

@@ -3,6 +3,7 @@
 use half::{bf16, f16};
 
 use super::isa::Isa;
+use crate::types::float8::{F8E4M3, F8E5M2};
 
 /// A type that partial results are kept in.
 pub(super) trait Accumulator: Copy {
@@ -215,3 +216,24 @@ impl Stored for bf16 {
         narrow
     }
 }
+
+macro_rules! eight_bit_floats {
+    ($($type:ty),+) => {$(
+        impl Stored for $type {
+            type Wide = f32;
+
+            #[inline(always)]
+            unsafe fn widen<I: Isa, const N: usize>(values: [Self; N]) -> [f32; N] {
+                each(values, Self::to_f32)
+            }
+
+            #[inline(always)]
+            unsafe fn narrow<I: Isa, const N: usize>(values: [f32; N]) -> [Self; N] {
+                // SAFETY: the caller's promise.
+                each(unsafe { f32::narrow::<I, N>(values) }, Self::from_f32)
+            }
+        }
+    )+};
+}
+
+eight_bit_floats!(F8E4M3, F8E5M2);

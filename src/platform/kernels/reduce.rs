@@ -3,9 +3,10 @@
 use half::{bf16, f16};
 
 use super::copy::Stores;
-use super::isa::{self, Isa, IsaLevel, LINE};
+use super::isa::{self, Isa, IsaLevel, LINE, compiled_for};
 use super::number::{Accumulator, Dividend, Stored, Widened, each};
 use crate::types::dtype::{DType, ReduceOp};
+use crate::types::float8::{F8E4M3, F8E5M2};
 
 /// The kernel for one type and operation.
 #[derive(Clone, Copy)]
@@ -76,7 +77,8 @@ impl Reduction {
 
     /// `level` must be at most [`IsaLevel::best`].
     pub(super) fn at_level(dtype: DType, op: ReduceOp, level: IsaLevel) -> Self {
-        // The numbers of elements in a tile are chosen so that the partial results fill four AVX2 registers.
+        // The numbers of elements in a tile are chosen so that the partial results fill four AVX2 registers, except
+        // that a tile is at least a cache line.
         macro_rules! by_type {
             ($operator:ty, $i8:ty, $i16:ty, $i32:ty, $i64:ty) => {
                 match dtype {
@@ -92,6 +94,8 @@ impl Reduction {
                     DType::BF16 => kernel::<bf16, $operator, 32>(level),
                     DType::F32 => kernel::<f32, $operator, 32>(level),
                     DType::F64 => kernel::<f64, $operator, 16>(level),
+                    DType::F8E4M3 => kernel::<F8E4M3, $operator, 64>(level),
+                    DType::F8E5M2 => kernel::<F8E5M2, $operator, 64>(level),
                 }
             };
         }
@@ -191,28 +195,14 @@ fn average(dtype: DType, level: IsaLevel) -> Kernel {
         DType::BF16 => kernel::<bf16, Average, 32>(level),
         DType::F32 => kernel::<f32, Average, 32>(level),
         DType::F64 => kernel::<f64, Average, 16>(level),
+        DType::F8E4M3 => kernel::<F8E4M3, Average, 64>(level),
+        DType::F8E5M2 => kernel::<F8E5M2, Average, 64>(level),
     }
 }
 
 /// The kernel that folds tiles of `N` elements, compiled for the instruction set `level`.
 fn kernel<T: Stored, R: Operator<T::Wide>, const N: usize>(level: IsaLevel) -> Kernel {
-    macro_rules! compiled_for {
-        ($isa:ty $(, $features:literal)?) => {{
-            $(#[target_feature(enable = $features)])?
-            unsafe fn compiled<T: Stored, R: Operator<T::Wide>, const N: usize>(args: &FoldArgs<'_>) {
-                // SAFETY: the caller of `Reduction::fold` promises valid ranges, and this instruction set was detected.
-                unsafe { run::<$isa, T, R, N>(args) }
-            }
-            compiled::<T, R, N>
-        }};
-    }
-    match level {
-        IsaLevel::Baseline => compiled_for!(isa::Baseline),
-        #[cfg(target_arch = "x86_64")]
-        IsaLevel::Avx2 => compiled_for!(isa::Avx, "avx2,f16c"),
-        #[cfg(target_arch = "x86_64")]
-        IsaLevel::Avx512 => compiled_for!(isa::Avx512, "avx2,f16c,avx512bw,avx512dq,avx512vl"),
-    }
+    compiled_for!(level, run[T: Stored, R: Operator<T::Wide>, const N: usize][T, R, N](&FoldArgs<'_>))
 }
 
 const SHORT_TILE: usize = 8;

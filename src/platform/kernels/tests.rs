@@ -3,6 +3,7 @@
 use super::copy::by_own_loop;
 use super::isa::{self, IsaLevel, rep_movsb};
 use super::*;
+use crate::types::compression::Compression;
 use crate::types::dtype::{DType, ReduceOp};
 
 fn levels() -> impl Iterator<Item = IsaLevel> {
@@ -38,6 +39,39 @@ fn tiles_agree_with_single_elements() {
                 assert!(got == expected, "{op} of {count} x {dtype} at {start}, {level:?}, {stores:?}");
             }
         }
+    }
+}
+
+#[test]
+fn a_codec_gives_the_same_bits_on_every_instruction_set() {
+    let kinds =
+        DType::ALL.iter().flat_map(|&dtype| Compression::ALL.iter().map(move |&compression| (dtype, compression)));
+    let kinds: Vec<_> = kinds.filter(|&(dtype, compression)| Codec::new(dtype, compression).is_some()).collect();
+    assert_eq!(kinds.len(), 6);
+    for (dtype, compression) in kinds {
+        let results = |level| {
+            let (codec, bytes) = (Codec::at_level(dtype, compression, level).unwrap(), 391 * dtype.size());
+            let [own, other, mut residual, mut first, mut second, mut result] =
+                [1, 2, 3, 4, 5, 6].map(|seed| noise(seed, 400));
+            let (first_ptr, second_ptr) = (first.as_mut_ptr().cast(), second.as_mut_ptr().cast());
+            let one = |first, count| Strided { first, stride: 0, count };
+            let to = Target::Packed { to: first_ptr, residual: Some(residual.as_mut_ptr().cast()) };
+            let (own, plain, packed) = (Some(own.as_ptr().cast()), one(other.as_ptr().cast(), 1), one(first_ptr, 0));
+            let partial = Sum { to, own, plain, packed, bytes, divisor: Some(3), is_final: false };
+            let to = Target::Packed { to: second_ptr, residual: None };
+            let total = Sum { to, packed: one(first_ptr, 1), is_final: true, ..partial };
+            for sum in [partial, total, Sum::decompressing(second_ptr, result.as_mut_ptr().cast(), bytes)] {
+                // SAFETY: at most 391 elements of at most 8 bytes, or their four tiles, in separate buffers of 400 words.
+                unsafe { codec.add_up(&sum) };
+            }
+            let is_untouched = |words: &[u64], seed, from| {
+                bytemuck::cast_slice::<_, u8>(words)[from..] == bytemuck::cast_slice::<_, u8>(&noise(seed, 400))[from..]
+            };
+            assert!(is_untouched(&residual, 3, bytes) && is_untouched(&result, 6, bytes));
+            assert!(is_untouched(&first, 4, codec.tile.packed_len(bytes)));
+            [residual, second, result]
+        };
+        assert!(levels().all(|level| results(level) == results(IsaLevel::Baseline)), "{dtype} as {compression}");
     }
 }
 

@@ -3,10 +3,11 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyccl::{Buf, BufMut, Communicator, DType, Io, Operation, ReduceOp};
+use anyccl::{Buf, BufMut, Communicator, Compression, DType, Io, Operation, ReduceOp};
 use rstest::rstest;
 
 use super::job;
+use crate::compression::Trial;
 use crate::support::network::Network;
 use crate::support::process_state::{Resources, kib, limit_descriptors};
 use crate::support::processes::{self, Signal, connect, in_each_rank, say, say_error};
@@ -43,6 +44,10 @@ fn every_collective_is_right(#[case] setup: &str, #[case] hosts: &[usize]) {
         }
         // This has more segments than the window holds.
         Scenario::new(Operation::AllReduce, 10_000_001, Placement::Mixed, 3).check(&mut *comm, false);
+        for operation in [Operation::AllReduce, Operation::AllGather] {
+            let (op, dtype, compression) = (ReduceOp::Sum, DType::F64, Compression::Bf16);
+            Trial { operation, op, dtype, compression, block: 300_001, in_place: true, seed: 4 }.check(&mut *comm);
+        }
     });
     let (network, mut job) = (distant_hosts(3), job(setup, 3, "10.77.0.1"));
     network.start_all(&mut job, hosts);

@@ -3,7 +3,7 @@
 use std::sync::mpsc;
 use std::thread::sleep;
 
-use anyccl::{Buf, Communicator, DeviceBuffer, Io, Worker};
+use anyccl::{Buf, Communicator, DeviceBuffer, F8E4M3, Io, Worker};
 
 use super::*;
 use crate::support::processes::Signal;
@@ -131,4 +131,32 @@ fn a_monitor_hears_of_a_failure_before_the_stream_goes_on() {
     job.expect(0..2, &["ready"]);
     job.signal(1, Signal::KILL);
     job.expect([0; 3], &["PeerLost by Some(1)"]);
+}
+
+#[rstest]
+#[case::nvidia("nccl", None, true)]
+#[case::older_devices("nccl", Some(("STAND_IN_CAPABILITY", "8".into())), false)]
+#[case::older_release("nccl", Some(("ANYCCL_NCCL_LIBRARY", gpu::in_repository("target/stand_ins/nccl-22304").display().to_string())), false)]
+#[case::amd("rccl", None, false)]
+#[ignore = "needs the stand-ins"]
+fn eight_bit_floats_are_reduced_by_the_vendor_where_it_can(
+    #[case] setup: &str,
+    #[case] variable: Option<(&str, String)>,
+    #[case] is_the_vendors: bool,
+) {
+    in_each_rank(|| {
+        let (mut comm, gpu) = gpu::connect(setup);
+        let mut reduce = |op| {
+            let mut values = gpu.buffer(&[F8E4M3::from_f32([16.0, 1.0, 1.0][comm.rank()])]);
+            comm.all_reduce(values.buf_mut(..).unwrap().into(), op).and_then(|()| comm.synchronize()).unwrap();
+            values.to_vec().unwrap()[0].to_f32()
+        };
+        assert_eq!([reduce(Sum), reduce(anyccl::ReduceOp::Avg)], [18.0, 6.0]);
+        assert_eq!(gpu.count(Count::Launches), i32::from(is_the_vendors));
+    });
+    let mut job = crate::support::processes::Job::new(setup, 3);
+    if let Some((name, value)) = variable {
+        job.set(name, value);
+    }
+    gpu::start(job, setup, 3).join_all();
 }

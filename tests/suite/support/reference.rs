@@ -10,8 +10,28 @@ pub fn mix(seed: u64, index: u64) -> u64 {
     x ^ x >> 31
 }
 
+/// The magnitude that the low seven bits of an 8-bit float stand for, as if none were an infinity or a NaN.
+fn float8_magnitude(dtype: DType, bits: u64) -> f64 {
+    let (steps, bias) = if dtype == DType::F8E4M3 { (8, 7) } else { (4, 15) };
+    let (exponent, fraction) = ((bits / steps) as i32, (bits % steps) as f64 / steps as f64);
+    (f64::from(exponent > 0) + fraction) * 2f64.powi(exponent.max(1) - bias)
+}
+
+/// Searches for the nearest 8-bit float, in a tie the even one. The last that it tries is 448, or the infinity.
+fn float8_bits(dtype: DType, value: f64) -> u64 {
+    let (mut low, mut high) = (0, if dtype == DType::F8E4M3 { 0x7e } else { 0x7c });
+    while low < high {
+        let bits = (low + high) / 2;
+        let middle = (float8_magnitude(dtype, bits) + float8_magnitude(dtype, bits + 1)) / 2.0;
+        let is_above = value.abs() > middle || value.abs() == middle && bits % 2 == 1;
+        (low, high) = if is_above { (bits + 1, high) } else { (low, bits) };
+    }
+    low | u64::from(value.is_sign_negative()) << 7
+}
+
 fn float_bits(dtype: DType, value: f64) -> u64 {
     match dtype {
+        DType::F8E4M3 | DType::F8E5M2 => float8_bits(dtype, (value as f32).into()),
         DType::F16 => f16::from_f32(value as f32).to_bits().into(),
         DType::BF16 => bf16::from_f32(value as f32).to_bits().into(),
         DType::F32 => (value as f32).to_bits().into(),
@@ -21,6 +41,9 @@ fn float_bits(dtype: DType, value: f64) -> u64 {
 
 fn float_value(dtype: DType, bits: u64) -> f64 {
     match dtype {
+        DType::F8E4M3 | DType::F8E5M2 => {
+            float8_magnitude(dtype, bits & 0x7f) * if bits & 0x80 == 0 { 1.0 } else { -1.0 }
+        }
         DType::F16 => f16::from_bits(bits as u16).to_f64(),
         DType::BF16 => bf16::from_bits(bits as u16).to_f64(),
         DType::F32 => f32::from_bits(bits as u32).into(),

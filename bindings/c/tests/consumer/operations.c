@@ -142,6 +142,30 @@ static void groups(void) {
   anyccl_close(pair);
 }
 
+// All ranks are on one host, where compression is skipped, so the results are exact.
+static void compressed(void) {
+  float own[3] = {rank, 2 * rank, 3 * rank}, got[3] = {0}, lost[3] = {0};
+  anyccl_buffer input = anyccl_host(own, 3, ANYCCL_F32), output = anyccl_host(got, 3, ANYCCL_F32);
+  anyccl_buffer residual = anyccl_host(lost, 3, ANYCCL_F32), one = anyccl_host(own, 1, ANYCCL_F32);
+  OK(anyccl_all_reduce_compressed(comm, &input, &output, ANYCCL_SUM, ANYCCL_COMPRESS_INT8, &residual));
+  CHECK(got[2] == 9);
+  OK(anyccl_reduce_compressed(comm, &input, &output, ANYCCL_AVG, 1, ANYCCL_COMPRESS_BF16, NULL));
+  CHECK(got[2] == (rank == 1 ? 3 : 9));
+  OK(anyccl_reduce_scatter_compressed(comm, &output, &one, ANYCCL_SUM, ANYCCL_COMPRESS_INT8, NULL));
+  OK(anyccl_all_gather_compressed(comm, &one, &output, ANYCCL_COMPRESS_INT8, NULL));
+  CHECK(got[0] == 7 && got[1] == 14 && got[2] == 21);
+  REFUSED(anyccl_all_reduce_compressed(comm, &input, &output, ANYCCL_MAX, ANYCCL_COMPRESS_INT8, NULL), "cannot be compressed");
+  REFUSED(anyccl_all_reduce_compressed(comm, &input, &output, ANYCCL_SUM, 0, NULL), "ANYCCL_COMPRESS_INT8");
+  REFUSED(anyccl_all_gather_compressed(comm, &one, &output, ANYCCL_COMPRESS_INT8, &residual), "the residual");
+
+  // These bits are 1, and their sum is 3.
+  uint8_t e4m3 = 0x38, e5m2 = 0x3c;
+  anyccl_buffer first = anyccl_host(&e4m3, 1, ANYCCL_F8E4M3), second = anyccl_host(&e5m2, 1, ANYCCL_F8E5M2);
+  OK(anyccl_all_reduce(comm, &first, &first, ANYCCL_SUM));
+  OK(anyccl_all_reduce(comm, &second, &second, ANYCCL_SUM));
+  CHECK(e4m3 == 0x44 && e5m2 == 0x42);
+}
+
 static void shared_memory(void) {
   anyccl_shared_buffer *shared;
   OK(anyccl_shared_buffer_new(comm, 5000 * sizeof(int32_t), &shared));
@@ -159,6 +183,7 @@ int main(void) {
   rank = anyccl_rank(comm);
   CHECK(anyccl_size(comm) == 3 && !strcmp(anyccl_backend(comm), getenv("ANYCCL_BACKEND")));
   regular(), scans(), irregular(), types_and_ops(), transfers(), overlapping_batches(), groups(), shared_memory();
+  compressed();
   anyccl_close(comm);
   return 0;
 }

@@ -34,10 +34,13 @@ def options_from(positional: Sequence[Any], named: dict[str, Any]) -> Any:
     return options
 
 
-def op_of(options: Any) -> Reduction:
-    """Returns the options' reduction. An op that the library does not have passes here, and is refused when it is called."""
-    op = options.reduceOp
+def reduction_of(op: Any) -> Reduction:
+    """An op that the library does not have passes here, and is refused when it is called."""
     return PLAIN_OPS.get(hash(op)) or Reduction("sum", op.__getstate__()[1])
+
+
+def op_of(options: Any) -> Reduction:
+    return reduction_of(options.reduceOp)
 
 
 def first(tensors: Sequence[Tensor]) -> Tensor | None:

@@ -1,22 +1,33 @@
 """A function for each of torch's collectives, which fills in its `Plan`. A `ValueError` means a wrong argument."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from .._errors import Mismatch
 from .plan import Plan, Reduction
-from .tensors import copy_into, counts_of, readable
+from .tensors import copy_into, counts_of, readable, to_dlpack
 
 _NO_LAYOUT = (None, None)
+
+Compression: TypeAlias = tuple[str | None, Tensor | None]
+"""The name of a compression, and the residual for its error feedback."""
 
 
 def _coalesced(tensors: Sequence[Tensor]) -> tuple[tuple[list[int], None], tuple[None, None]]:
     """The layouts of a call whose input is these tensors, packed. The ranks then compare the lengths too."""
     return (counts_of(tensors), None), _NO_LAYOUT
+
+
+def compressed(plan: Plan, compression: Compression, make_plan: Callable[..., None], *arguments: Any) -> None:
+    """Lets `make_plan`, which is another of these functions, fill in the plan with a call that may be compressed."""
+    name, residual = compression
+    plan.compression = name, None if residual is None else to_dlpack(residual)
+    make_plan(plan, *arguments)
 
 
 def barrier(plan: Plan) -> None:

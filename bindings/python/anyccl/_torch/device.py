@@ -81,7 +81,7 @@ class DeviceLink:
         return launch
 
     def synchronize(self) -> None:
-        self.queue.run([("synchronize", None, None, None, 0, None, None)], None, None)
+        self.queue.run([("synchronize", None, None, None, 0, None, None, (None, None))], None, None)
 
     def abort_after(self, seconds: float) -> None:
         """Aborts the communicator unless its pending calls finish within `seconds`."""

@@ -141,6 +141,13 @@ class Methods:
         if tensor.is_cpu and self._finalizer.alive:
             _native.bind_operator(group, self._links.host)
 
+    def start_compressed(
+        self, name: str, is_async: bool, result: Tensor, compression: collectives.Compression, *more: Any
+    ) -> Any:
+        """Starts a collective that may be compressed. `more` is a function from `collectives`, and its arguments."""
+        options = SimpleNamespace(asyncOp=is_async)
+        return self._start(name, options, [result], result, collectives.compressed, compression, *more)
+
     def allreduce_coalesced(self, tensors: Any, *more: Any, **named: Any) -> Any:
         own, options, plan = list(tensors), options_from(more, named), collectives.all_reduce_coalesced
         return self._start("all_reduce", options, own, first(own), plan, own, op_of(options))

@@ -32,7 +32,19 @@ def _run_all(steps: list[Step]) -> None:
 class Plan:
     """The steps of one collective: the copies in `before`, the library's `calls`, and the copies in `after`."""
 
-    __slots__ = ("after", "before", "calls", "factor", "has_more_calls", "link", "queue", "rank", "size", "timeout")
+    __slots__ = (
+        "after",
+        "before",
+        "calls",
+        "compression",
+        "factor",
+        "has_more_calls",
+        "link",
+        "queue",
+        "rank",
+        "size",
+        "timeout",
+    )
 
     def __init__(self, queue: CallQueue, link: DeviceLink | None, timeout: float | None) -> None:
         """`link` is `None` on the host."""
@@ -45,6 +57,8 @@ class Plan:
         self.has_more_calls = False
         # The PREMUL_SUM factor of the next call, if the library is to apply it.
         self.factor: Tensor | None = None
+        # The name of the compression that the calls allow, and the DLPack capsule of their residual.
+        self.compression: tuple[str | None, object] = None, None
 
     @property
     def uses_vendor(self) -> bool:
@@ -108,7 +122,7 @@ class Plan:
         source = None if input is None else to_dlpack(input)
         target = source if output is input else None if output is None else to_dlpack(output)
         factor, self.factor = None if self.factor is None else to_dlpack(self.factor), None
-        self.calls.append((operation, source, target, op, root, layouts, factor))
+        self.calls.append((operation, source, target, op, root, layouts, factor, self.compression))
 
     def call_into(self, operation: str, input: Tensor | None, output: Tensor, *more: Any) -> None:
         """Like `call`, but adds the copies that are needed for tensors which are not direct, or which overlap."""

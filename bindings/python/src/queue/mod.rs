@@ -90,7 +90,16 @@ impl CallQueue {
         let (py, handle) = (calls.py(), self.scheduler.handle.get());
         let (mut operation, mut prepared) = (Operation::Barrier, Vec::with_capacity(calls.len()));
         for call in calls {
-            let (name, input, output, op, root, layouts, factor): (PyBackedStr, _, _, _, _, _, _) = call.extract()?;
+            let (name, input, output, op, root, layouts, factor, (compress, residual)): (
+                PyBackedStr,
+                _,
+                _,
+                _,
+                _,
+                _,
+                _,
+                (_, _),
+            ) = call.extract()?;
             operation = operation_named(py, &name)?;
             if operation != Operation::Synchronize {
                 self.check_devices(py, operation)?;
@@ -99,7 +108,8 @@ impl CallQueue {
                 let [input, output, op, root, layouts]: [&Object<'_>; 5] = [&input, &output, &op, &root, &layouts];
                 let (device, timeout) = (handle.device, Some(own.unwrap_or_else(|| self.default_timeout())));
                 let given = CallArguments { input, output, op, root, layouts, device, stream, timeout };
-                let mut collective = Collective::new(operation, given)?.with_factor(&factor, device, stream)?;
+                let collective = Collective::new(operation, given)?.with_factor(&factor, device, stream)?;
+                let mut collective = collective.with_compression(&compress, &residual)?;
                 collective.check(handle.rank, handle.size).map(|()| collective)
             });
             prepared.push(checked.map_err(|error| self.reject(py, operation, error))?);
