@@ -116,10 +116,17 @@ def all_gather_into_tensor(
     return _start("all_gather", group, async_op, output, (compress, residual), *plan)
 
 
+def _uses_vendor(group: dist.ProcessGroup | None, tensor: Tensor) -> bool:
+    """NCCL and RCCL compress nothing, and looking for an overflow would make the host wait for the GPU."""
+    backend: Any = (group or dist.distributed_c10d._get_default_group())._get_backend(tensor.device)
+    return tensor.is_cuda and isinstance(backend, Methods) and backend._links.on_device(tensor.device).uses_vendor
+
+
 class CompressionState:
     """The settings of a compression of gradients, and its residuals.
 
-    With `error_feedback`, what a step's compression loses is sent in the next step. `process_group` has to be DDP's.
+    With `error_feedback`, what a step's compression loses is sent in the next step, unless the step's gradients have an
+    infinity or a NaN. `process_group` has to be DDP's.
     """
 
     def __init__(
@@ -133,15 +140,39 @@ class CompressionState:
             raise InvalidArgument(f"compress is {compress!r}; expected one of {', '.join(get_args(Compression))}")
         self.compress, self.process_group, self.error_feedback = compress, process_group, error_feedback
         self._residuals: dict[Hashable, tuple[object, Tensor]] = {}
+        # The series that have had a call in this step, each with the group that has to be told of an overflow, if any.
+        self._step: dict[Hashable, dist.ProcessGroup | None] = {}
+        self._has_overflowed = False
 
     def reset(self) -> None:
-        """Forgets what the steps so far have lost, as is right after a step was skipped or a checkpoint loaded."""
+        """Forgets what the steps so far have lost, as is right after a checkpoint was loaded."""
         self._residuals.clear()
 
-    def _residual(self, key: Hashable, gradients: Tensor, layout: object = None) -> Tensor | None:
-        """The residual for the series of calls `key`. It starts afresh when `layout` or the gradients' form changes."""
-        if not self.error_feedback or gradients.is_sparse or gradients.numel() == 0:
+    def _note(self, gradients: Tensor) -> None:
+        if not all(bound.isfinite() for bound in gradients.aminmax()):
+            self._has_overflowed = True
+
+    def _end_step(self, device: torch.device) -> None:
+        """A loss scaler skips a step that has overflowed. Its finite values are far too large too, and so are their errors."""
+        has_overflowed = torch.tensor([float(self._has_overflowed)], device=device)
+        for group in dict.fromkeys(group for group in self._step.values() if group is not None):
+            dist.all_reduce(has_overflowed, group=group)
+        if has_overflowed:
+            self.reset()
+        self._step, self._has_overflowed = {}, False
+
+    def _residual(
+        self, key: Hashable, gradients: Tensor, group: dist.ProcessGroup | None, *, layout: object = None, tells: bool
+    ) -> Tensor | None:
+        """The residual for the series of calls `key`. It starts afresh when `layout` or the gradients' form changes.
+
+        With `tells`, the group's other ranks may not see this one's overflow, and so are told of it after the step.
+        """
+        if not self.error_feedback or gradients.is_sparse or gradients.numel() == 0 or _uses_vendor(group, gradients):
             return None
+        if key in self._step:
+            self._end_step(gradients.device)
+        self._step[key] = group if tells else None
         form = layout, gradients.dtype, gradients.numel()
         if key not in self._residuals or self._residuals[key][0] != form:
             # These zeros take no memory until they are written, which they never are where compression is skipped.
@@ -150,16 +181,25 @@ class CompressionState:
         return self._residuals[key][1]
 
 
-def compression_hook(state: CompressionState, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def compression_hook(
+    state: CompressionState,
+    bucket: dist.GradBucket,  # type: ignore[name-defined]
+) -> torch.futures.Future[Tensor]:
     """A communication hook for DDP, which averages the gradients with compression."""
-    gradients = bucket.buffer()
+    gradients, group = bucket.buffer(), state.process_group
     # DDP makes new buckets after its first step, and a residual must not go to another parameter.
-    residual = state._residual(bucket.index(), gradients, [id(parameter) for parameter in bucket.parameters()])
-    work: Any = all_reduce(
-        gradients, dist.ReduceOp.AVG, state.process_group, True, compress=state.compress, residual=residual
-    )
-    averaged: torch.futures.Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
-    return averaged
+    layout = [id(parameter) for parameter in bucket.parameters()]
+    residual = state._residual(bucket.index(), gradients, group, layout=layout, tells=False)
+    work: Any = all_reduce(gradients, dist.ReduceOp.AVG, group, True, compress=state.compress, residual=residual)
+
+    def finish(done: torch.futures.Future[list[Tensor]]) -> Tensor:
+        [averaged] = done.value()
+        if residual is not None:
+            state._note(averaged)
+        return averaged
+
+    future: torch.futures.Future[Tensor] = work.get_future().then(finish)
+    return future
 
 
 class _Reduction:
@@ -171,21 +211,24 @@ class _Reduction:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
-    def _compression(self, gradients: Tensor) -> dict[str, Any]:
-        return {"compress": self._state.compress, "residual": self._state._residual(self, gradients)}
+    def _compression(self, gradients: Tensor, group: dist.ProcessGroup) -> dict[str, Any]:
+        residual = self._state._residual(self, gradients, group, tells=True)
+        if residual is not None:
+            self._state._note(gradients)
+        return {"compress": self._state.compress, "residual": residual}
 
 
 class _ReduceScatter(_Reduction):
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
     ) -> dist.Work | None:
-        compression = self._compression(input_tensor)
+        compression = self._compression(input_tensor, group)
         return reduce_scatter_tensor(output_tensor, input_tensor, op, group, async_op, **compression)
 
 
 class _AllReduce(_Reduction):
     def __call__(self, tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False) -> dist.Work | None:
-        return all_reduce(tensor, op, group, async_op, **self._compression(tensor))
+        return all_reduce(tensor, op, group, async_op, **self._compression(tensor, group))
 
 
 def compress_gradients(

@@ -141,6 +141,12 @@ def test_error_feedback_cancels_the_error_and_an_infinity_arrives(parallelise):
         assert (~got.isfinite()).nonzero().tolist() == [[1, 7], [2, 19_999]] and got[1, 7] == torch.inf
         assert mean_gradients(with_feedback, inputs, 1).isfinite().all()
 
+        # A loss scaler skips such a step, so the error of its finite values must not reach the next one.
+        huge = inputs * 1e6
+        huge[2, 0] = torch.inf if rank else 0
+        mean_gradients(with_feedback, huge, 1)
+        assert error(mean_gradients(with_feedback, inputs, 1) / scales, exact) < 0.02
+
     on_hosts(2, body)
 
 
