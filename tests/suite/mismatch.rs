@@ -164,7 +164,7 @@ fn a_logical_type_or_a_list_that_does_not_fit_is_refused() {
     let mut byte = [0u8];
     refusal(
         Call::all_reduce(BufMut::new(&mut byte).with_logical_type(LogicalType::F8E3M4).into(), ReduceOp::Sum),
-        "8-bit floats",
+        "this kind of 8-bit float",
     );
     refusal(Call::broadcast(BufMut::new(&mut odd), 0).coalesced(&[1, 2]), "coalesced");
 }
