@@ -1,5 +1,6 @@
 //! Kills one of 8 ranks, 20 times, and reports how long the last survivor took to name it and to shrink. Some ranks
-//! are in a loop of all_reduce with the victim, and the rest in receives from one another.
+//! are in a loop of all_reduce with the victim, and the rest in receives from one another. A newcomer then takes the
+//! victim's place, and reports how long it took from its `connect` until the job's first barrier.
 
 use std::error::Error;
 use std::io::{BufRead, BufReader};
@@ -17,7 +18,12 @@ fn now() -> Result<u64, Box<dyn Error>> {
 }
 
 fn survive() -> Result<(), Box<dyn Error>> {
-    let mut comm = anyccl::connect(&Config::from_env()?)?;
+    let (start, mut comm) = (now()?, anyccl::connect(&Config::from_env()?)?);
+    if comm.group().former_rank(comm.rank()).is_none() {
+        comm.barrier()?;
+        println!("{}", now()? - start);
+        return Ok(());
+    }
     let (rank, mut half) = (comm.rank(), comm.split((comm.rank() < RANKS / 2).then_some(0), 0)?);
     println!("ready");
     let error = match &mut half {
@@ -27,20 +33,25 @@ fn survive() -> Result<(), Box<dyn Error>> {
     let named = now()?;
     assert_eq!(error.err().and_then(|error| error.job_peer()), Some(0));
     drop(half);
-    comm.shrink(&[])?.barrier()?;
+    comm = comm.shrink(&[])?;
+    comm.barrier()?;
     println!("{named} {}", now()?);
-    Ok(())
+    Ok(comm.grow(Duration::from_secs(30))?.ok_or("nobody came")?.barrier()?)
 }
 
-/// Starts a job and kills rank 0. Returns the times from the kill to the last error, and to the end of the last shrink.
-fn round() -> Result<[Duration; 2], Box<dyn Error>> {
+/// Starts a job and kills rank 0. Returns the times from the kill to the last error, and to the end of the last shrink,
+/// and then the newcomer's time.
+fn round() -> Result<[Duration; 3], Box<dyn Error>> {
     let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
     let (mut children, mut outputs) = (Vec::new(), Vec::new());
-    for rank in 0..RANKS {
+    let command = |rank| -> std::io::Result<_> {
         let variables = [("RANK", rank), ("WORLD_SIZE", RANKS), ("MASTER_PORT", port.into()), ("ANYCCL_TIMEOUT", 30)];
         let mut command = Command::new(env::current_exe()?);
-        let mut child =
-            command.envs(variables.map(|(name, value)| (name, value.to_string()))).stdout(Stdio::piped()).spawn()?;
+        command.envs(variables.map(|(name, value)| (name, value.to_string()))).stdout(Stdio::piped());
+        Ok(command)
+    };
+    for rank in 0..RANKS {
+        let mut child = command(rank)?.spawn()?;
         outputs.extend(child.stdout.take().map(|output| BufReader::new(output).lines()));
         children.push(child);
     }
@@ -53,8 +64,9 @@ fn round() -> Result<[Duration; 2], Box<dyn Error>> {
             *latest = time.parse::<u64>()?.max(*latest);
         }
     }
+    let rejoined = String::from_utf8(command(0)?.env("ANYCCL_JOIN", "1").output()?.stdout)?.trim().parse()?;
     children.iter_mut().try_for_each(|child| child.wait().map(drop))?;
-    Ok(latest.map(|time| Duration::from_micros(time - killed)))
+    Ok([latest[0] - killed, latest[1] - killed, rejoined].map(Duration::from_micros))
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -62,7 +74,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         return survive();
     }
     let mut rounds = (0..ROUNDS).map(|_| round()).collect::<Result<Vec<_>, _>>()?;
-    for (column, what) in ["named", "shrunk"].into_iter().enumerate() {
+    for (column, what) in ["named", "shrunk", "whole again"].into_iter().enumerate() {
         rounds.sort_by_key(|round| round[column]);
         println!(
             "{what} after {:.0?} (median), {:.0?} (worst)",

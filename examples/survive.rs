@@ -1,9 +1,7 @@
-//! Training that goes on when ranks are killed, and reaches the same result as if none had been.
-//!
-//! `anyccl run` ends a job when one rank dies, so start the ranks by hand, and kill any of them:
+//! Training that goes on when ranks are killed, takes them back, and reaches the same result as if none had been.
 //!
 //! ```sh
-//! for rank in 0 1 2 3; do RANK=$rank WORLD_SIZE=4 MASTER_PORT=29500 target/release/examples/survive 5000 & done
+//! anyccl run -n 4 --restart 3 -- target/release/examples/survive 5000    # and then kill any rank
 //! ```
 
 use std::time::Duration;
@@ -19,8 +17,9 @@ struct Model {
     step: u64,
 }
 
-fn train(comm: &mut dyn Communicator, model: &mut Model, steps: u64) -> anyccl::Result<()> {
-    // A failed step may have finished on some ranks only, so all ranks resume from rank 0's state.
+/// Trains until the last step, or until the job has grown, in which case it returns the new communicator.
+fn train(comm: &mut dyn Communicator, model: &mut Model, steps: u64) -> anyccl::Result<Option<Box<dyn Communicator>>> {
+    // A failed step may have finished on some ranks only, and a newcomer knows nothing. So all take rank 0's state.
     let (mut weights, mut step) = (model.weights, [model.step]);
     comm.broadcast(BufMut::new(&mut weights), 0)?;
     comm.broadcast(BufMut::new(&mut step), 0)?;
@@ -41,19 +40,25 @@ fn train(comm: &mut dyn Communicator, model: &mut Model, steps: u64) -> anyccl::
         if comm.rank() == 0 && model.step.is_multiple_of(50) {
             println!("step {} on {} ranks: weights {:.6?}", model.step, comm.size(), model.weights);
         }
+        if let Some(grown) = comm.grow(Duration::ZERO)? {
+            return Ok(Some(grown));
+        }
     }
-    Ok(())
+    Ok(None)
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let steps = std::env::args().nth(1).map_or(Ok(100), |steps| steps.parse())?;
     let (mut comm, mut model) = (anyccl::connect(&Config::from_env()?)?, Model::default());
-    while let Err(error) = train(&mut *comm, &mut model, steps) {
-        if !matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Timeout) {
-            return Err(error.into());
-        }
-        eprintln!("going on after: {error}");
-        comm = comm.shrink(&[])?;
+    loop {
+        comm = match train(&mut *comm, &mut model, steps) {
+            Ok(None) => return Ok(()),
+            Ok(Some(grown)) => grown,
+            Err(error) if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Timeout) => {
+                eprintln!("going on after: {error}");
+                comm.shrink(&[])?
+            }
+            Err(error) => return Err(error.into()),
+        };
     }
-    Ok(())
 }

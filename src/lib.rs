@@ -84,3 +84,10 @@ pub use crate::types::transfer::Transfer;
 #[cfg(feature = "async")]
 pub use crate::worker::AsyncCommunicator;
 pub use crate::worker::{Failed, OwnedBuffer, Request, Worker};
+
+/// For the `anyccl` command, which is built from the same source. It has no stable API.
+#[doc(hidden)]
+pub mod status {
+    pub use crate::group::inspector::{Answer, Inspector, JobAnswers, Survey};
+    pub use crate::group::status::{CallReport, GroupReport, RankReport, Waiting, waiting_processes};
+}

@@ -99,6 +99,8 @@ def python() -> Iterator[str]:
                 yield from signature(node, owner)
             elif isinstance(node, ast.AnnAssign) and not re.match(hidden, ast.unparse(node.target)):
                 yield f"{owner}{ast.unparse(node.target)}: {ast.unparse(node.annotation)}"
+            elif isinstance(node, ast.Assign) and owner and not re.match(hidden, name := ast.unparse(node.targets[0])):
+                yield f"{owner}{name}"
 
     def unexported(body: list[ast.stmt]) -> str:
         """A pattern for the names that a module's `__all__` leaves out."""
@@ -107,7 +109,8 @@ def python() -> Iterator[str]:
 
     modules = {file.stem: ast.parse(file.read_text()).body for file in (ROOT / "bindings/python/anyccl").glob("*.py")}
     torch = modules.pop("torch")
-    yield from (f"torch: {entry}" for entry in members(torch, "", unexported(torch)))
+    recovery = ast.parse((ROOT / "bindings/python/anyccl/_torch/recovery.py").read_text()).body
+    yield from (f"torch: {entry}" for entry in members(torch + recovery, "", unexported(torch)))
     for body in modules.values():
         yield from members(body, "", unexported(modules["__init__"]))
 

@@ -83,7 +83,7 @@ else
     "devices::a_warm_call_allocates_nothing::*_$library"
     "devices::a_killed_or_stopped_rank_is_named::*_$library::*_true"
     "devices::a_rank_that_aborts_or_leaves_ends_the_call::*_$library::*_true"
-    "devices::groups::survivors_shrink_and_go_on_with_their_devices::*_$library"
+    "devices::groups::survivors_shrink_grow_and_go_on_with_their_devices::*_$library"
   )
   [[ $vendor == cuda ]] || patterns+=('devices::conformance::*_tcp_rocm::ranks_2*')
   [[ $vendor == rocm ]] || patterns+=(

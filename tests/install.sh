@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs what parts of `./test.sh` need, from Debian, conda-forge and PyPI, and skips what is there. All but `python` and
-# `frameworks` need root or micromamba. usage: tests/install.sh PART...
+# Installs what parts of `./test.sh` need, from Debian, conda-forge and PyPI, and skips what is there. All but `python`
+# need root or micromamba. usage: tests/install.sh PART...
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -36,7 +36,7 @@ pip() { target/tools/bin/pip --quiet --disable-pip-version-check "$@"; }
 # This torch has no fixed version, because the newest is what a new user gets.
 newest_torch() {
   [[ -d third_party/python ]] || python3 -m venv --without-pip third_party/python
-  pip --python third_party/python install --no-compile --upgrade --constraint tests/constraints.txt torch ml_dtypes mypy numpy
+  pip --python third_party/python install --no-compile --upgrade --constraint tests/constraints.txt torch cloudpickle ml_dtypes mypy numpy
 }
 
 for part; do
@@ -49,12 +49,14 @@ for part; do
     older-torch) older_torch; conda oldest-torch pytorch-cpu=2.7 'libblas=*=*openblas' ;;
     torch-suite) older_torch; newest_torch ;;
     frameworks)
+      debian iproute2
       newest_torch
       [[ -d third_party/tensorflow ]] || pip install --no-compile --target third_party/tensorflow 'tensorflow-cpu==2.22.*'
       # The frameworks can import the newest torch through this file, so pip fetches no second copy.
       [[ -d third_party/frameworks ]] || python3 -m venv --without-pip third_party/frameworks
       echo "$PWD"/third_party/python/lib/python*/site-packages >"$(echo third_party/frameworks/lib/python*/site-packages)/torch.pth"
-      pip --python third_party/frameworks install --no-compile --upgrade accelerate lightning transformers
+      # torchft 0.2 cannot be imported with a later OpenTelemetry.
+      pip --python third_party/frameworks install --no-compile --upgrade accelerate lightning torchft 'opentelemetry-sdk<1.46' transformers
       ;;
     windows)
       # Without the preloader, a process now and then fails to start.

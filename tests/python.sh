@@ -11,6 +11,7 @@ export PIP_CONSTRAINT=$source/tests/constraints.txt PIP_DISABLE_PIP_VERSION_CHEC
 # Keeping the bytecode of torch's modules saves seconds at each import. The cache of torch.compile starts empty, since an
 # old one would hide a change to the operator.
 export PYTHONPYCACHEPREFIX=$source/target/pycache TORCHINDUCTOR_CACHE_DIR=$scratch/inductor
+unset PYTHONDONTWRITEBYTECODE
 step() { printf '\n== %s\n' "$*"; }
 
 "$tools/maturin" build --quiet --locked --profile dev --out "$scratch/wheel"
@@ -48,7 +49,7 @@ for part in "${@:-newest}"; do
       for name in torch oldest-torch; do
         environment $name "third_party/$name/bin/python"
         torch_step $name "the PyTorch tests"
-        run $name "${pytest[@]}" "$tests" --ignore="$tests"/test_{arrays,failures,frameworks,package}.py
+        run $name "${pytest[@]}" "$tests" --ignore="$tests"/test_{arrays,failures,frameworks,objects,package,requests,spawn}.py
       done
       ;;
     torch-suite)
@@ -62,13 +63,15 @@ for part in "${@:-newest}"; do
       done
       ;;
     frameworks)
-      step "TensorFlow, Accelerate, Transformers and Lightning"
+      step "TensorFlow, Accelerate, Transformers, Lightning and torchft"
       # pytest fails if no test has this name.
       tensorflow_test=test_the_tensorflow_example
       environment tensorflow "$tools/python" "$source/third_party/tensorflow"
       run tensorflow "${pytest[@]}" "$tests/test_frameworks.py::$tensorflow_test"
       environment frameworks "$newest" "$source"/third_party/frameworks/lib/python*/site-packages
-      run frameworks "${pytest[@]}" "$tests/test_frameworks.py" -k "not $tensorflow_test"
+      # torchft listens on all addresses, so these tests get a network that has only loopback.
+      (cd "$scratch" && unshare --net sh -c 'ip link set lo up && exec "$@"' - \
+        timeout 1200 frameworks/bin/python "${pytest[@]}" "$tests/test_frameworks.py" -k "not $tensorflow_test")
       ;;
     *) sed -n '3s/^# //p' "$0" >&2; exit 2 ;;
   esac

@@ -65,7 +65,7 @@ jobs:
           manylinux: "2_28"
       - name: Install it, and use it
         run: |
-          pip install --no-index --find-links dist anyccl
+          pip install dist/*.whl
           anyccl doctor
           anyccl run -n 2 -- python bindings/python/tests/exit_early.py | grep "rank 1 has left"
       - name: Train with PyTorch

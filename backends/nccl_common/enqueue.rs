@@ -34,7 +34,7 @@ impl Route {
         match operation {
             Broadcast | AllReduce | Reduce | ReduceScatter | ReduceScatterV | AllGather => Self::Collectives,
             Batch | AllGatherV | Gather | GatherV | Scatter | ScatterV | AllToAll | AllToAllV => Self::Transfers,
-            Scan | ExclusiveScan | Barrier | Synchronize | Split | SharedBuffer => Self::Host,
+            Scan | ExclusiveScan | Barrier | Synchronize | Split | SharedBuffer | Grow => Self::Host,
         }
     }
 }
@@ -168,6 +168,9 @@ impl Enqueuer {
             _ if call.transfers.iter().any(|transfer| transfer.key != 0 || transfer.peer.is_none()) => {
                 cannot(format_args!("match tags or receive from any rank"))
             }
+            _ if call.transfers.iter().any(|transfer| transfer.capacity.is_some()) => {
+                cannot(format_args!("receive a message of unknown length"))
+            }
             _ if call.factor.is_some() && library.api.create_premultiplied_sum.is_none() => {
                 cannot(format_args!("multiply by a factor"))
             }
@@ -282,7 +285,7 @@ impl Enqueuer {
                         });
                     }
                 }),
-                (Scan | ExclusiveScan | Barrier | Synchronize | Split | SharedBuffer, ..) => {
+                (Scan | ExclusiveScan | Barrier | Synchronize | Split | SharedBuffer | Grow, ..) => {
                     unreachable!("it takes the host's route")
                 }
                 (AllGatherV | Gather | GatherV | Scatter | ScatterV | AllToAll | AllToAllV, ..) => {

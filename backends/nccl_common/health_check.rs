@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::pending::WatchedCall;
 use super::state::CommState;
 use crate::device::Current;
-use crate::group::context::Context;
+use crate::group::context::{Context, WARN_AFTER};
 use crate::group::control::{Awaited, Track};
 use crate::types::error::{Error, Result};
 
@@ -31,12 +31,23 @@ pub(super) struct HealthChecker<'a> {
     peer_gone_since: Option<Instant>,
     status_requested: Instant,
     reported: Instant,
+    /// The number of the last call whose long wait has been logged.
+    warned_of: Option<u64>,
 }
 
 impl<'a> HealthChecker<'a> {
     pub fn new(state: &'a CommState, context: &'a Context, current: Current<'a>) -> Self {
         let now = Instant::now();
-        Self { state, context, current, oldest: (0, now), peer_gone_since: None, status_requested: now, reported: now }
+        Self {
+            state,
+            context,
+            current,
+            oldest: (0, now),
+            peer_gone_since: None,
+            status_requested: now,
+            reported: now,
+            warned_of: None,
+        }
     }
 
     /// Checks the job, the NCCL communicator and the oldest call. Returns whether any call is unfinished or
@@ -53,6 +64,7 @@ impl<'a> HealthChecker<'a> {
         let is_masked_by_capture = state.pending().is_masked_by_capture(&self.current);
         let Some(WatchedCall { number, call, peer }) = state.oldest() else {
             control.set_awaited(Track::Stream, None, false);
+            control.recorder.note_device_call(None);
             return Ok(false);
         };
         if self.oldest.0 != number || is_masked_by_capture {
@@ -60,11 +72,15 @@ impl<'a> HealthChecker<'a> {
         }
         let waited = self.oldest.1.elapsed();
         control.set_awaited(Track::Stream, Some(peer.map_or(Awaited::Device, Awaited::Rank)), waited >= CHECK_EVERY);
+        control.recorder.note_device_call(Some((call.collective(), self.oldest.1)));
 
         context.restore(call);
         obstacle(context, call.sequence()).or_else(|| self.departed_peer_error(peer?)).map_or(Ok(()), Err)?;
         if waited >= call.timeout() {
             return Err(context.blame_device_timeout(peer));
+        }
+        if waited >= WARN_AFTER && self.warned_of.replace(number) != Some(number) {
+            context.warn_of_long_wait(|context| context.blame_device_timeout(peer));
         }
         if waited >= REQUEST_STATUS_EVERY
             && self.status_requested.elapsed() >= REQUEST_STATUS_EVERY

@@ -174,6 +174,31 @@ func everyOperation(t *testing.T, c *Communicator, backend string) {
 	must(t, errors.Join(c.Synchronize(), c.Barrier()))
 }
 
+func TestANewcomerSendsAMessageOfUnknownLength(t *testing.T) {
+	connect := func(join string) (*Communicator, error) {
+		return Connect(Settings{"rendezvous": "file://" + filepath.Dir(t.TempDir()), "interface": "lo", "timeout": "60s", "join": join})
+	}
+	c, err := connect("false")
+	must(t, err)
+	defer c.Close()
+	sent := make(chan error, 1)
+	go func() {
+		newcomer, err := connect("true")
+		if err == nil {
+			defer newcomer.Close()
+			err = newcomer.Send(Host([]int32{5, 6}), 0, 0)
+		}
+		sent <- err
+	}()
+	grown, err := c.Grow(time.Minute)
+	must(t, err)
+	defer grown.Close()
+	room := make([]int32, 3)
+	source, count, err := grown.RecvUpTo(Host(room), AnyRank, 0)
+	must(t, errors.Join(err, <-sent))
+	equal(t, []any{source, count, room, grown.FormerRank(1)}, []any{1, 2, []int32{5, 6, 0}, NoRank})
+}
+
 func onGoroutines(t *testing.T, ranks int, body func(*Communicator)) {
 	communicators, err := ConnectLocal(Settings{"timeout": "60s"}, ranks)
 	must(t, err)

@@ -110,7 +110,7 @@ func (c *Communicator) Size() int { return len(c.formerRanks) }
 // Backend is the name of the backend in use.
 func (c *Communicator) Backend() string { return c.backend }
 
-// FormerRank is what rank was in the communicator that this one was split or shrunk from, or NoRank.
+// FormerRank is what rank was in the communicator that this one was split, shrunk or grown from, or NoRank.
 func (c *Communicator) FormerRank(rank int) int {
 	if rank < 0 || rank >= c.Size() {
 		return NoRank
@@ -119,7 +119,7 @@ func (c *Communicator) FormerRank(rank int) int {
 }
 
 // SetTimeout sets the timeout of later collectives and transfers. The timeout in the settings still holds
-// for Split and Shrink, and for the communicators that they make.
+// for Split, Shrink and Grow, and for the communicators that they make.
 func (c *Communicator) SetTimeout(timeout time.Duration) error {
 	return c.call(func(*arena) C.anyccl_status { return C.anyccl_set_timeout(c.handle, C.double(timeout.Seconds())) })
 }
@@ -149,6 +149,15 @@ func (c *Communicator) Shrink(exclude ...int) (*Communicator, error) {
 		return C.anyccl_shrink(c.handle, unsafe.SliceData(ranks), C.size_t(len(ranks)), &survivors)
 	})
 	return wrap(survivors), err
+}
+
+// Grow makes a communicator of these ranks and of the processes that are waiting in Connect with the setting join. If
+// none is, it waits up to wait for one, and then gives nil. All ranks call it. They keep their numbers, and the
+// newcomers come last. This communicator stays usable, and must still be closed.
+func (c *Communicator) Grow(wait time.Duration) (*Communicator, error) {
+	var grown *C.anyccl_comm
+	err := c.call(func(*arena) C.anyccl_status { return C.anyccl_grow(c.handle, C.double(wait.Seconds()), &grown) })
+	return wrap(grown), err
 }
 
 // Abort fails the blocked call, if any, and all later ones with ErrAborted, on the other ranks too. It returns at once.

@@ -64,3 +64,12 @@ func (c *Communicator) Recv(buffer Buffer, from int, tag uint32) (int, error) {
 	}
 	return sources[0], nil
 }
+
+// RecvUpTo is Recv for a message that may be shorter than the buffer. It also returns the number of elements.
+func (c *Communicator) RecvUpTo(buffer Buffer, from int, tag uint32) (source, count int, err error) {
+	sender, elements := C.int(NoRank), C.size_t(0)
+	err = c.call(func(a *arena) C.anyccl_status {
+		return C.anyccl_recv_up_to(c.handle, a.buffer(buffer), cRank(from), C.uint32_t(tag), &sender, &elements)
+	})
+	return int(sender), int(elements), err
+}

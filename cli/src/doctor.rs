@@ -8,7 +8,7 @@ use anyccl::{Config, ErrorKind};
 use anyhow::{Result, ensure};
 
 use crate::bench;
-use crate::launch::{self, Job, Output};
+use crate::launch::{self, Job, OnFailure, Output};
 
 /// The self-test's exit code where a backend works, but this machine cannot give it two ranks.
 const NEEDS_TWO_DEVICES: u8 = 77;
@@ -58,6 +58,7 @@ pub fn main() -> Result<ExitCode> {
             settings,
             pin: false,
             output: Output::Captured,
+            on_failure: OnFailure::EndJob,
         }
         .run()?;
         match outcome.failure {

@@ -4,6 +4,8 @@ mod bench;
 mod doctor;
 mod launch;
 mod os;
+mod rank_list;
+mod status;
 mod trace;
 
 use std::ffi::OsString;
@@ -11,7 +13,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::launch::{Job, Output};
+use crate::launch::{Job, OnFailure, Output};
 
 /// Launches, benchmarks and checks anyccl jobs.
 #[derive(Parser)]
@@ -31,10 +33,18 @@ enum Command {
         /// Give each rank a core of its own, if there are enough. On Linux, spread the ranks over the NUMA nodes
         #[arg(long)]
         pin: bool,
+        /// When a rank fails, let the others run on
+        #[arg(long)]
+        keep_going: bool,
+        /// As --keep-going, and start a failed rank again with ANYCCL_JOIN=1, up to N times in all
+        #[arg(long, value_name = "N")]
+        restart: Option<u32>,
         /// The program and its arguments
         #[arg(required = true, trailing_var_arg = true)]
         program: Vec<OsString>,
     },
+    /// Show what the ranks of this user's running jobs are doing, and who waits for whom
+    Status(status::Options),
     /// Time collectives and check their results
     Bench(bench::Options),
     /// Search for the fastest methods ahead of time, and save them for later jobs
@@ -60,11 +70,15 @@ pub fn main(arguments: &[OsString], own_command: Option<Vec<OsString>>) -> ExitC
     anyccl::log_to_stderr();
 
     let outcome = match command {
-        Command::Run { ranks, pin, program } => {
-            Job { ranks: ranks.into(), command: program, settings: Vec::new(), pin, output: Output::Labelled }
+        Command::Run { ranks, pin, keep_going, restart, program } => {
+            let restarts = restart.or(keep_going.then_some(0));
+            let on_failure = restarts.map_or(OnFailure::EndJob, |restarts| OnFailure::KeepGoing { restarts });
+            let (ranks, output) = (ranks.into(), Output::Labelled);
+            Job { ranks, command: program, settings: Vec::new(), pin, output, on_failure }
                 .run()
                 .map(launch::Outcome::report)
         }
+        Command::Status(options) => status::main(&options),
         Command::Bench(options) => bench::main(&options, &arguments[1..]),
         Command::Tune(options) => bench::tune::main(&options, &arguments[1..]),
         Command::Doctor => doctor::main(),

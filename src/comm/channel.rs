@@ -41,6 +41,12 @@ pub unsafe trait Channel: Send {
         0
     }
 
+    /// The [`count`](Transfer::count) of a receive that the last poll has reported, if the channel may have
+    /// [cut](Transfer::fit_to) it.
+    fn count(&self, _id: usize) -> Option<usize> {
+        None
+    }
+
     /// Keeps a copy of a message whose receive the program has dropped, for the next receive that matches it. That may
     /// be one that is posted already, or one in a batch after the channel has been dropped. The message keeps its
     /// [`arrival`](Self::arrival), and comes before those with a later one.

@@ -1,5 +1,7 @@
 //! The [`Communicator`] trait, and the steps that every call goes through before and after its backend.
 
+use std::time::Duration;
+
 use crate::comm::call::Call;
 use crate::comm::channel::Channel;
 use crate::comm::group::Group;
@@ -96,6 +98,12 @@ pub trait Communicator: Send {
     /// Fills `buf` from rank `from`, which must send just as many elements of the same type.
     fn recv(&mut self, buf: BufMut<'_>, from: usize) -> Result<()> {
         self.batch(&mut [Transfer::recv(buf, from)])
+    }
+
+    /// As [`recv`](Self::recv), but the message may be shorter than `buf`. Returns its number of elements.
+    fn recv_up_to(&mut self, buf: BufMut<'_>, from: usize) -> Result<usize> {
+        let mut transfers = [Transfer::recv(buf, from).or_shorter()];
+        self.batch(&mut transfers).map(|()| transfers[0].count())
     }
 
     /// Makes up to 65,536 sends and receives progress together, so their order cannot cause a deadlock.
@@ -337,6 +345,27 @@ pub trait Communicator: Send {
         regroup::shrink(self, exclude)
     }
 
+    /// Makes a communicator of these ranks and of the processes that are waiting in [`connect`](crate::connect) with the
+    /// setting `join`. If none is, it waits up to `wait` for one, and then gives `None`. All ranks call it, as they would a
+    /// collective.
+    ///
+    /// The ranks keep their numbers, and the newcomers come last. Either all get the new communicator, or none does. This
+    /// one stays usable, also when a newcomer is turned away or dies.
+    ///
+    /// ```
+    /// # use anyccl::*;
+    /// # use std::time::Duration;
+    /// # let mut comm = connect_local(&Config::default(), 1)?.remove(0);
+    /// if let Some(grown) = comm.grow(Duration::ZERO)? {
+    ///     comm = grown;
+    /// }
+    /// # assert_eq!(comm.size(), 1);
+    /// # Ok::<(), Error>(())
+    /// ```
+    fn grow(&mut self, wait: Duration) -> Result<Option<Box<dyn Communicator>>> {
+        self.group().connector().grow(self.group(), wait)
+    }
+
     /// For backends: hands out the channel through which a [`Worker`](crate::Worker) posts transfers. Until the channel
     /// is dropped, the communicator may refuse batches.
     fn channel(&mut self) -> Result<Box<dyn Channel>> {
@@ -420,7 +449,7 @@ fn begin(group: &Group, call: &Call<'_, '_>, name: &'static str, collective: Opt
     let (subject, bytes) = match (group.context.begin(name, collective, call.timeout), call.operation) {
         (Some(signature), _) => (signature.into(), call.input.bytes().max(call.output.bytes())),
         (_, Operation::Synchronize) => (CallSummary::SYNCHRONIZE, 0),
-        _ => (CallSummary::of(call.transfers), call.transfers.first().map_or(0, |first| first.region.bytes())),
+        _ => (CallSummary::of(call.transfers), call.transfers.iter().map(|transfer| transfer.region.bytes()).sum()),
     };
     group.context.control().recorder.begin(subject, bytes);
 }

@@ -1,8 +1,10 @@
 //! The ranks of a communicator, and what its calls share.
 
 use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 #[cfg(feature = "shm")]
 use super::allocations::Allocations;
@@ -13,8 +15,17 @@ use crate::bootstrap::config::Key;
 use crate::group::context::{Context, Waiter};
 use crate::types::error::{Result, error};
 
-/// Connects a backend for a group, whose ranks all call it together. Every group of a job uses the same connector.
-pub(crate) type Connector = dyn Fn(&Group) -> Result<Box<dyn Communicator>> + Send + Sync;
+/// What a group needs from the layer that knows the settings and the backends. Every group of a job has the same one.
+pub(crate) trait Connector: Send + Sync {
+    /// Connects a backend for a group, whose ranks all call this together.
+    fn connect(&self, group: &Group) -> Result<Box<dyn Communicator>>;
+
+    /// See [`Communicator::grow`].
+    fn grow(&self, group: &Group, wait: Duration) -> Result<Option<Box<dyn Communicator>>>;
+
+    /// Stops taking the requests of newcomers, if this rank has been doing that.
+    fn close_wait_list(&self);
+}
 
 /// The ranks of a communicator. A backend gets one at connect, and keeps it for as long as it lives.
 pub struct Group {
@@ -24,7 +35,7 @@ pub struct Group {
 
 /// The state that all views of one group share, whichever threads and backends hold them.
 struct Shared {
-    connector: Arc<Connector>,
+    connector: Arc<dyn Connector>,
     tuning_cache: Arc<TuningCache>,
     #[cfg(feature = "shm")]
     allocations: Allocations,
@@ -54,13 +65,21 @@ impl Group {
         self.context.host_of(rank)
     }
 
-    /// The number that `rank` had in the communicator that this one was split or shrunk from, or `None` if there is no
-    /// such rank.
+    /// The address at which the other ranks reach the host of `rank`, or `None` if there is no such rank. It is loopback in
+    /// a job on one host.
+    pub fn address_of(&self, rank: usize) -> Option<IpAddr> {
+        let listed = self.context.control().node.roster.addresses.get(self.job_rank(rank)?);
+        Some(listed.map_or(Ipv4Addr::LOCALHOST.into(), SocketAddr::ip))
+    }
+
+    /// The number that `rank` had in the communicator that this one was split, shrunk or grown from. It is `None` for a
+    /// newcomer, or if there is no such rank.
     pub fn former_rank(&self, rank: usize) -> Option<usize> {
         self.context.control().membership.former_ranks.get(rank).copied()
     }
 
-    /// The number that `rank` had at [`connect`](crate::connect), or `None` if there is no such rank.
+    /// The number that `rank` had at [`connect`](crate::connect) or after the last [`grow`](Communicator::grow), or
+    /// `None` if there is no such rank.
     pub fn job_rank(&self, rank: usize) -> Option<usize> {
         self.context.job_rank(rank)
     }
@@ -101,7 +120,7 @@ impl Group {
 
 impl Group {
     /// Makes a group that has yet to connect a backend.
-    pub(crate) fn new(context: Context, connector: Arc<Connector>) -> Self {
+    pub(crate) fn new(context: Context, connector: Arc<dyn Connector>) -> Self {
         let shared = Shared {
             connector,
             tuning_cache: Arc::default(),
@@ -126,7 +145,7 @@ impl Group {
         self.with_context(self.context.for_backend(name))
     }
 
-    pub(crate) fn connector(&self) -> &Arc<Connector> {
+    pub(crate) fn connector(&self) -> &Arc<dyn Connector> {
         &self.shared.connector
     }
 

@@ -342,7 +342,10 @@ pub(crate) fn check_transfer(transfer: &Transfer<'_>, size: usize) -> Result<()>
 
 fn check_batch(transfers: &mut [Transfer<'_>], rank: usize, size: usize) -> Result<()> {
     require!(transfers.len() <= MAX_BATCH, "there are {} transfers; expected at most {MAX_BATCH}", transfers.len());
-    transfers.iter_mut().for_each(|transfer| transfer.source = None);
+    // A transfer may be used again.
+    for transfer in transfers.iter_mut() {
+        (transfer.source, transfer.region.len) = (None, transfer.capacity.unwrap_or(transfer.region.len));
+    }
     let mut names_self = false;
     for (index, Transfer { region, peer, .. }) in transfers.iter().enumerate() {
         check_transfer(&transfers[index], size)?;
@@ -385,7 +388,12 @@ fn check_pairs_on_self(transfers: &[Transfer<'_>], rank: usize) -> Result<()> {
             side(true).zip(partners(false)).chain(side(false).zip(partners(true)))
         });
         let contents = |index: usize| transfers[index].region.contents();
-        pairs.filter(|&(index, partner)| partner.map(contents) != Some(contents(index))).min()
+        let takes = |recv: usize, send: usize| {
+            let (room, message) = (contents(recv), contents(send));
+            transfers[recv].capacity.is_some() && room.declared == message.declared && message.elements <= room.elements
+        };
+        let fits = |one, other| contents(one) == contents(other) || takes(one, other) || takes(other, one);
+        pairs.filter(|&(index, partner)| !partner.is_some_and(|partner| fits(index, partner))).min()
     });
     let Some((index, partner)) = first_fault else { return Ok(()) };
     let Transfer { region, is_send, key, .. } = &transfers[index];

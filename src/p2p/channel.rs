@@ -160,6 +160,10 @@ unsafe impl<W: Wire> Channel for MailboxChannel<W> {
             .is_some_and(|(mailbox, transfer)| mailbox.cancel(id, transfer, self.context.rank()))
     }
 
+    fn count(&self, id: usize) -> Option<usize> {
+        self.transfers.get(id).map(Transfer::count)
+    }
+
     fn arrival(&self, id: usize) -> u64 {
         self.mailbox.as_ref().map_or(0, |mailbox| mailbox.serial_of(id))
     }

@@ -49,6 +49,8 @@ pub enum Operation {
     Scan,
     /// [`exclusive_scan`](crate::Communicator::exclusive_scan).
     ExclusiveScan,
+    /// [`grow`](crate::Communicator::grow). The library carries it out itself, so no backend sees it.
+    Grow,
 }
 
 publish_names!(Operation);
@@ -114,7 +116,7 @@ impl Operation {
         const REDUCES: bool = true;
         let (flow, shape, reduces) = match self {
             Self::Batch | Self::Synchronize => (Alone, NoBuffers, COPIES),
-            Self::Barrier | Self::Split | Self::SharedBuffer => (All, NoBuffers, COPIES),
+            Self::Barrier | Self::Split | Self::SharedBuffer | Self::Grow => (All, NoBuffers, COPIES),
             Self::Broadcast => (FromRoot, Whole, COPIES),
             Self::AllReduce => (All, Whole, REDUCES),
             Self::Reduce => (ToRoot, Whole, REDUCES),

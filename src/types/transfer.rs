@@ -6,7 +6,8 @@ use crate::types::buffer::{Buf, BufMut, Region};
 
 /// One send or receive in a [`batch`](crate::Communicator::batch).
 ///
-/// A receive matches the earliest message from its peer that has the same tag. Their lengths and types must be equal.
+/// A receive matches the earliest message from its peer that has the same tag. Their types must be equal, and so must
+/// their lengths, except with [`or_shorter`](Self::or_shorter).
 #[derive(Debug)]
 pub struct Transfer<'a> {
     pub(crate) region: Region,
@@ -14,6 +15,8 @@ pub struct Transfer<'a> {
     pub(crate) peer: Option<usize>,
     pub(crate) key: u64,
     pub(crate) source: Option<usize>,
+    /// The length of the whole buffer, if the message may be shorter. `region` is then cut to the message when that comes.
+    pub(crate) capacity: Option<usize>,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -23,7 +26,7 @@ impl<'a> Transfer<'a> {
 
     #[inline]
     fn new(region: Region, is_send: bool, peer: Option<usize>) -> Self {
-        Self { region, is_send, peer, key: 0, source: None, borrow: PhantomData }
+        Self { region, is_send, peer, key: 0, source: None, capacity: None, borrow: PhantomData }
     }
 
     /// Copies the transfer without its lifetime, for handing it to another thread.
@@ -31,7 +34,7 @@ impl<'a> Transfer<'a> {
     /// # Safety
     /// The copy must be out of use before the borrow of the buffer ends.
     pub(crate) unsafe fn detached(&self) -> Transfer<'static> {
-        Transfer { key: self.key, ..Transfer::new(self.region, self.is_send, self.peer) }
+        Transfer { key: self.key, capacity: self.capacity, ..Transfer::new(self.region, self.is_send, self.peer) }
     }
 
     /// Makes a transfer that carries `len` bytes of a collective.
@@ -68,6 +71,18 @@ impl<'a> Transfer<'a> {
         Self { key: tag.into(), ..self }
     }
 
+    /// Lets a receive take a message that is shorter than its buffer, whose rest is left as it is.
+    /// [`count`](Self::count) then tells the length. NCCL and RCCL cannot do that for device memory.
+    #[must_use]
+    pub fn or_shorter(self) -> Self {
+        Self { capacity: self.capacity.or((!self.is_send).then_some(self.region.len)), ..self }
+    }
+
+    /// The number of elements in the buffer, or in the message once a receive is complete.
+    pub fn count(&self) -> usize {
+        self.region.len
+    }
+
     /// The rank that a completed receive came from.
     pub fn source(&self) -> Option<usize> {
         self.source
@@ -97,6 +112,14 @@ impl Transfer<'_> {
     pub fn incoming(&mut self) -> Option<BufMut<'_>> {
         // SAFETY: the region came from a `BufMut` that outlives `self`, which is borrowed exclusively.
         (!self.is_send).then(|| unsafe { BufMut::from_region(self.region) })
+    }
+
+    /// Cuts a receive to a message of `count` elements, if it allows a [shorter](Self::or_shorter) one. Call it before
+    /// comparing the lengths.
+    pub fn fit_to(&mut self, count: usize) {
+        if self.capacity.is_some() {
+            self.region.len = self.region.len.min(count);
+        }
     }
 
     /// Records which rank a receive came from.

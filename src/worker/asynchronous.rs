@@ -2,6 +2,7 @@
 
 use std::future::Future;
 use std::pin::Pin;
+use std::time::Duration;
 
 use async_trait::async_trait;
 
@@ -51,6 +52,8 @@ macro_rules! async_communicator {
             async fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Box<dyn AsyncCommunicator<B>>>>;
             /// See [`Worker::shrink`].
             async fn shrink(&self, exclude: Vec<usize>) -> Result<Box<dyn AsyncCommunicator<B>>>;
+            /// See [`Worker::grow`].
+            async fn grow(&self, wait: Duration) -> Result<Option<Box<dyn AsyncCommunicator<B>>>>;
             /// See [`Worker::into_inner`].
             async fn into_inner(self: Box<Self>) -> Result<Box<dyn Communicator>>;
         }
@@ -95,6 +98,14 @@ macro_rules! async_communicator {
             {
                 let request = Worker::shrink(self, &exclude);
                 Box::pin(async { Ok(Box::new(request.await?) as _) })
+            }
+
+            fn grow<'s: 'f, 'f>(&'s self, wait: Duration) -> Boxed<'f, Result<Option<Box<dyn AsyncCommunicator<B>>>>>
+            where
+                Self: 'f,
+            {
+                let request = Worker::grow(self, wait);
+                Box::pin(async { Ok(request.await?.map(|grown| Box::new(grown) as _)) })
             }
 
             fn into_inner<'f>(self: Box<Self>) -> Boxed<'f, Result<Box<dyn Communicator>>>

@@ -17,6 +17,8 @@ pub(super) struct Completion {
     pub tag: u32,
     /// See [`Channel::arrival`](crate::Channel::arrival).
     pub arrival: u64,
+    /// The number of elements, if the channel tells.
+    pub count: Option<usize>,
 }
 
 pub(super) type PutBack<'a> = dyn FnMut(Buf<'_>, Completion) -> Result<()> + 'a;

@@ -1,5 +1,7 @@
 //! The methods of a worker that queue a collective.
 
+use std::time::Duration;
+
 use super::{OwnedBuffer, Request, Worker};
 use crate::types::buffer::Io;
 use crate::types::dtype::ReduceOp;
@@ -69,5 +71,10 @@ impl Worker {
     pub fn shrink(&self, exclude: &[usize]) -> Request<Self, ()> {
         let exclude = exclude.to_vec();
         self.queue((), move |comm, ()| Self::new(comm.shrink(&exclude)?), |(), child| child)
+    }
+
+    /// Queues [`Communicator::grow`](crate::Communicator::grow), and puts the new communicator on a worker of its own.
+    pub fn grow(&self, wait: Duration) -> Request<Option<Self>, ()> {
+        self.queue((), move |comm, ()| comm.grow(wait)?.map(Self::new).transpose(), |(), child| child)
     }
 }

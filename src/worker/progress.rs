@@ -207,6 +207,7 @@ impl<'a> ProgressThread<'a> {
             };
         }
         let (control, mut peers) = (self.context.control(), self.needed.keys().copied());
+        self.pending[id].as_ref().inspect(|first| control.recorder.time_posted(first.record, first.start));
         let is_absent =
             |peer: &Option<usize>| control.health.obstacle(peer.map_or(Awaited::Any, Awaited::Rank), None).is_some();
         let absent = control.health.is_troubled().then(|| peers.find(is_absent)).flatten();
@@ -249,7 +250,7 @@ impl<'a> ProgressThread<'a> {
         self.watched = None;
         self.context.begin("a dropped recv", None, None);
         self.waiter.renew();
-        take_message(&mut |message, Completion { peer, tag, arrival }| {
+        take_message(&mut |message, Completion { peer, tag, arrival, .. }| {
             channel.put_back(&mut self.waiter, message, peer, tag, arrival)
         })
         .unwrap_or_else(|error| self.fail(error));
@@ -294,8 +295,9 @@ impl<'a> ProgressThread<'a> {
         }
         self.context.control().recorder.end_posted(pending.record, outcome.is_ok());
         self.commands.queue.finish();
-        let arrival = self.channel.as_ref().filter(|_| outcome.is_ok()).map_or(0, |channel| channel.arrival(id));
+        let channel = self.channel.as_ref().filter(|_| outcome.is_ok());
+        let (arrival, count) = channel.map_or((0, None), |channel| (channel.arrival(id), channel.count(id)));
         self.dropped.note_end(id, arrival);
-        (pending.finish)(outcome.map(|peer| Completion { peer, tag: pending.key as u32, arrival }));
+        (pending.finish)(outcome.map(|peer| Completion { peer, tag: pending.key as u32, arrival, count }));
     }
 }

@@ -56,7 +56,10 @@ impl Communicator for Proxy<'_> {
         drop(sender);
         outcomes.into_iter().collect::<Vec<_>>().into_iter().try_for_each(|(index, outcome)| {
             let transfer = &mut call.transfers[index];
-            outcome.map(|Completion { peer, .. }| transfer.source = Some(peer).filter(|_| !transfer.is_send))
+            outcome.map(|Completion { peer, count, .. }| {
+                transfer.source = Some(peer).filter(|_| !transfer.is_send);
+                transfer.fit_to(count.unwrap_or(usize::MAX));
+            })
         })
     }
 }

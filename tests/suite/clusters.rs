@@ -2,6 +2,7 @@
 
 mod distant;
 mod forming;
+mod growing;
 mod outages;
 mod partitions;
 mod slow_links;

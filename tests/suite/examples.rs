@@ -55,20 +55,22 @@ fn data_parallel_training_matches_one_process(#[case] setup: &str, #[values(2, 5
 }
 
 #[apply(host_backends)]
-fn training_survives_killed_ranks_and_ends_as_it_would_have(#[case] setup: &str) {
-    let weights = |line: &str| line.split_once("weights").unwrap().1.to_owned();
-    let mut alone = Job::new(setup, 1);
-    alone.start_command(0, Command::new(built("survive")).arg("600"));
-    let mut job = Job::new(setup, 4);
-    (0..4).for_each(|rank| job.start_command(rank, Command::new(built("survive")).arg("600")));
+fn training_loses_ranks_gets_one_back_and_ends_as_it_would_have(#[case] setup: &str) {
+    let survive = |job: &mut Job, rank| job.start_command(rank, Command::new(built("survive")).arg("1500"));
+    let (mut alone, mut job) = (Job::new(setup, 1), Job::new(setup, 4));
+    survive(&mut alone, 0);
+    (0..4).for_each(|rank| survive(&mut job, rank));
     // Rank 1 reports once rank 0 is gone.
     for (reporter, ranks, victim) in [(0, 4, 0), (1, 3, 2)] {
         assert!(job.next_line(reporter).contains(&format!("on {ranks} ranks")));
         job.signal(victim, crate::support::processes::Signal::KILL);
     }
-    let last = job.join(1).pop().unwrap();
-    assert!(last.starts_with("step 600 on 2 ranks"), "{last}");
-    assert_eq!(weights(&last), weights(&alone.join(0).pop().unwrap()));
+    while !job.next_line(1).contains("on 2 ranks") {}
+    job.set("ANYCCL_JOIN", 1);
+    survive(&mut job, 0);
+    let (last, undisturbed) = (job.join(1).pop().unwrap(), alone.join(0).pop().unwrap());
+    assert_eq!(last, undisturbed.replace("on 1 ranks", "on 3 ranks"));
+    job.join(0);
 }
 
 #[cfg(all_backends)]

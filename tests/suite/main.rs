@@ -21,12 +21,14 @@ mod footprint;
 #[cfg(unix)]
 mod forking;
 mod groups;
+mod grow;
 mod identity;
 mod interrupts;
 #[cfg(all(all_backends, target_os = "linux"))]
 mod libraries;
 #[cfg(target_os = "linux")]
 mod listening;
+mod long_waits;
 mod many_ranks;
 mod mismatch;
 #[cfg(all(all_backends, target_os = "linux"))]
@@ -48,4 +50,5 @@ mod transfers;
 mod tuning;
 #[cfg(all(all_backends, target_os = "linux"))]
 mod ucx;
+mod unknown_lengths;
 mod worker;

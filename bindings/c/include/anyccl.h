@@ -240,11 +240,12 @@ int anyccl_size(const struct anyccl_comm *comm);
 // The name of the backend in use, or "" for NULL. It lasts as long as the communicator.
 const char *anyccl_backend(const struct anyccl_comm *comm);
 
-// What `rank` was in the communicator that this one was split or shrunk from, or ANYCCL_NO_RANK if it is out of range.
+// What `rank` was in the communicator that this one was split, shrunk or grown from. It is ANYCCL_NO_RANK for a
+// newcomer, or if it is out of range.
 int anyccl_former_rank(const struct anyccl_comm *comm, int rank);
 
 // Sets the timeout of this communicator's later collectives and transfers. The timeout in its settings still
-// holds for anyccl_split and anyccl_shrink, and for the communicators that they make.
+// holds for anyccl_split, anyccl_shrink and anyccl_grow, and for the communicators that they make.
 anyccl_status anyccl_set_timeout(struct anyccl_comm *comm, double seconds);
 
 // Makes a new communicator for each `color`, from 0 to UINT32_MAX, of the ranks that give it, ordered by `key` and
@@ -256,6 +257,11 @@ anyccl_status anyccl_split(struct anyccl_comm *comm, int64_t color, int64_t key,
 // `exclude`, which may be NULL if there are none. All survivors call it. `comm` is then of no more use, but must still
 // be closed.
 anyccl_status anyccl_shrink(struct anyccl_comm *comm, const int *exclude, size_t count, struct anyccl_comm **survivors);
+
+// Makes a communicator of these ranks and of the processes that are waiting in anyccl_connect with the setting `join`.
+// If none is, it waits up to `wait` seconds for one, and then gives NULL. All ranks call it. They keep their numbers,
+// and the newcomers come last. `comm` stays usable, and must still be closed.
+anyccl_status anyccl_grow(struct anyccl_comm *comm, double wait, struct anyccl_comm **grown);
 
 // Fails the blocked call, if any, and all later ones with ANYCCL_ERR_ABORTED, on the other ranks too. Any thread may
 // call it at any time before anyccl_close, but no signal handler. It returns at once.
@@ -445,6 +451,14 @@ anyccl_status anyccl_recv(struct anyccl_comm *comm,
                           int from,
                           uint32_t tag,
                           int *source);
+
+// As anyccl_recv, but the message may be shorter than the buffer. On success `count` gets its number of elements.
+anyccl_status anyccl_recv_up_to(struct anyccl_comm *comm,
+                                const struct anyccl_buffer *buffer,
+                                int from,
+                                uint32_t tag,
+                                int *source,
+                                size_t *count);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -1,4 +1,4 @@
-//! The communicator's handle, and the functions that query, split, shrink, abort and close it.
+//! The communicator's handle, and the functions that query, split, shrink, grow, abort and close it.
 
 use std::ffi::{CString, c_char, c_int};
 use std::ptr;
@@ -16,6 +16,7 @@ pub struct anyccl_comm {
     state: Mutex<State>,
     abort: AbortHandle,
     rank: usize,
+    size: usize,
     backend: CString,
     former_ranks: Vec<usize>,
 }
@@ -43,6 +44,7 @@ pub(crate) fn into_handle(communicator: Box<dyn Communicator>) -> *mut anyccl_co
     Box::into_raw(Box::new(anyccl_comm {
         abort: communicator.abort_handle(),
         rank: group.rank(),
+        size: group.size(),
         backend: CString::new(group.backend()).unwrap_or_default(),
         former_ranks: (0..).map_while(|rank| group.former_rank(rank)).collect(),
         state: Mutex::new(State { communicator, timeout: None }),
@@ -117,7 +119,7 @@ pub unsafe extern "C" fn anyccl_rank(comm: *const anyccl_comm) -> c_int {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyccl_size(comm: *const anyccl_comm) -> c_int {
     // SAFETY: the C caller promises that each pointer is null or valid.
-    unsafe { query(comm, |comm| Ok(comm.former_ranks.len() as c_int)) }.unwrap_or(0)
+    unsafe { query(comm, |comm| Ok(comm.size as c_int)) }.unwrap_or(0)
 }
 
 /// The name of the backend in use, or "" for NULL. It lasts as long as the communicator.
@@ -127,7 +129,8 @@ pub unsafe extern "C" fn anyccl_backend(comm: *const anyccl_comm) -> *const c_ch
     unsafe { query(comm, |comm| Ok(comm.backend.as_ptr())) }.unwrap_or(c"".as_ptr())
 }
 
-/// What `rank` was in the communicator that this one was split or shrunk from, or ANYCCL_NO_RANK if it is out of range.
+/// What `rank` was in the communicator that this one was split, shrunk or grown from. It is ANYCCL_NO_RANK for a
+/// newcomer, or if it is out of range.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyccl_former_rank(comm: *const anyccl_comm, rank: c_int) -> c_int {
     let former = |comm: &anyccl_comm| Ok(comm.former_ranks.get(rank as usize).map(|&former| former as c_int));
@@ -136,7 +139,7 @@ pub unsafe extern "C" fn anyccl_former_rank(comm: *const anyccl_comm, rank: c_in
 }
 
 /// Sets the timeout of this communicator's later collectives and transfers. The timeout in its settings still
-/// holds for anyccl_split and anyccl_shrink, and for the communicators that they make.
+/// holds for anyccl_split, anyccl_shrink and anyccl_grow, and for the communicators that they make.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anyccl_set_timeout(comm: *mut anyccl_comm, seconds: f64) -> anyccl_status {
     let set = |state: &mut State| {
@@ -189,6 +192,23 @@ pub unsafe extern "C" fn anyccl_shrink(
             state.communicator.shrink(&exclude).map(|made| *survivors = into_handle(made))
         })
     }
+}
+
+/// Makes a communicator of these ranks and of the processes that are waiting in anyccl_connect with the setting `join`.
+/// If none is, it waits up to `wait` seconds for one, and then gives NULL. All ranks call it. They keep their numbers,
+/// and the newcomers come last. `comm` stays usable, and must still be closed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anyccl_grow(comm: *mut anyccl_comm, wait: f64, grown: *mut *mut anyccl_comm) -> anyccl_status {
+    // SAFETY: the C caller promises that each pointer is null or valid.
+    let grown = unsafe { out_pointer("the place for the grown communicator", grown) };
+    let limit = (wait >= 0.0).then(|| Duration::try_from_secs_f64(wait).unwrap_or(Duration::MAX));
+    let limit = limit.ok_or_else(|| invalid(format!("the wait is {wait}; expected seconds from zero")));
+    let grow = |State { communicator, .. }: &mut State| match (grown, limit) {
+        (Ok(grown), Ok(limit)) => communicator.grow(limit).map(|made| *grown = made.map_or(*grown, into_handle)),
+        (Err(error), _) | (_, Err(error)) => Err(communicator.refuse(Operation::Grow, &error.to_string())),
+    };
+    // SAFETY: the C caller promises that each pointer is null or valid.
+    unsafe { with_state(comm, grow) }
 }
 
 /// Fails the blocked call, if any, and all later ones with ANYCCL_ERR_ABORTED, on the other ranks too. Any thread may

@@ -115,3 +115,31 @@ pub unsafe extern "C" fn anyccl_recv(
         status
     }
 }
+
+/// As anyccl_recv, but the message may be shorter than the buffer. On success `count` gets its number of elements.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anyccl_recv_up_to(
+    comm: *mut anyccl_comm,
+    buffer: *const anyccl_buffer,
+    from: c_int,
+    tag: u32,
+    source: *mut c_int,
+    count: *mut usize,
+) -> anyccl_status {
+    // SAFETY: the C caller promises that each pointer is null or valid.
+    unsafe {
+        with_state(comm, |state| {
+            let given = single_transfer(buffer, ANYCCL_RECV, from, tag);
+            let mut batch = match pointer("the place for the count", count).and_then(|_| transfer(&given)) {
+                Ok(transfer) => [transfer.or_shorter()],
+                Err(error) => return state.run(Operation::Batch, Err(error)),
+            };
+            state.run(Operation::Batch, Ok(Call::batch(&mut batch)))?;
+            count.write_unaligned(batch[0].count());
+            if !source.is_null() {
+                source.write_unaligned(batch[0].source().map_or(ANYCCL_NO_RANK, |rank| rank as c_int));
+            }
+            Ok(())
+        })
+    }
+}

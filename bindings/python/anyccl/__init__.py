@@ -10,7 +10,20 @@ import os
 
 from . import _native, _torch
 from ._communicator import Array, Communicator, Compression, ReduceOp, Store, Transfer, connect, connect_local
-from ._errors import Aborted, Backend, Error, InvalidArgument, Mismatch, PeerLost, Timeout, Unavailable, Unsupported
+from ._errors import (
+    Aborted,
+    Backend,
+    Error,
+    InvalidArgument,
+    Mismatch,
+    PeerLost,
+    RankFailed,
+    Timeout,
+    Unavailable,
+    Unsupported,
+)
+from ._requests import Request
+from ._spawn import spawn
 
 __all__ = [
     "NCCL_TUNER_PLUGIN",
@@ -23,7 +36,9 @@ __all__ = [
     "InvalidArgument",
     "Mismatch",
     "PeerLost",
+    "RankFailed",
     "ReduceOp",
+    "Request",
     "Store",
     "Timeout",
     "Transfer",
@@ -31,6 +46,7 @@ __all__ = [
     "Unsupported",
     "connect",
     "connect_local",
+    "spawn",
 ]
 __version__: str = _native.VERSION
 NCCL_TUNER_PLUGIN: str = _native.__file__

@@ -1,12 +1,17 @@
 """Connecting, and the operations on arrays."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Literal, Protocol, Self, TypeAlias
+from functools import wraps
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, Self, TypeAlias, cast
 
-from . import _native
+from . import _native, _objects
 from ._errors import InvalidArgument
 from ._exit import close_when_child_ends
+from ._requests import Background, Request
 
 # The buffer protocol has no type before Python 3.12, and a capsule none before 3.13.
 Array: TypeAlias = Any
@@ -17,6 +22,7 @@ ReduceOp: TypeAlias = Literal["sum", "prod", "min", "max", "avg", "bit_and", "bi
 Compression: TypeAlias = Literal["bf16", "int8"]
 
 _NO_LAYOUT = (None, None)
+_Arguments = ParamSpec("_Arguments")
 
 
 class Store(Protocol):
@@ -46,6 +52,22 @@ class Transfer:
     def recv(cls, array: Array, peer: int | None, *, tag: int = 0) -> Self:
         """Fills `array` from rank `peer`, or with `None` from whichever other rank sends first."""
         return cls((False, array, peer, tag))
+
+
+def _non_blocking(
+    blocking: Callable[Concatenate["Communicator", _Arguments], None],
+) -> Callable[Concatenate["Communicator", _Arguments], Request[None]]:
+    @wraps(blocking)
+    def start(self: "Communicator", /, *positional: _Arguments.args, **named: _Arguments.kwargs) -> Request[None]:
+        # The blocking method works out the call's arguments, and gives them to a handle that only notes them.
+        calls: list[tuple[object, ...]] = []
+        noting = SimpleNamespace(rank=self.rank, _handle=SimpleNamespace(run=lambda *call: calls.append(call)))
+        blocking(cast("Communicator", noting), *positional, **named)
+        return self._background().submit(*calls[0])
+
+    start.__name__ = start.__qualname__ = f"i{blocking.__name__}"
+    start.__doc__ = f"Starts `{blocking.__name__}`, and returns a `Request`."
+    return start
 
 
 class Communicator:
@@ -83,8 +105,9 @@ class Communicator:
         return self._handle.backend
 
     def former_rank(self, rank: int) -> int | None:
-        """What `rank` was in the communicator that this one was split or shrunk from, or `None` if out of range."""
-        return self._handle.former_ranks[rank] if 0 <= rank < self.size else None
+        """What `rank` was in the communicator that this one was split, shrunk or grown from. A newcomer has `None`."""
+        former = self._handle.former_ranks
+        return former[rank] if 0 <= rank < len(former) else None
 
     def send(
         self, array: Array, peer: int, *, tag: int = 0, stream: int | None = None, timeout: float | None = None
@@ -97,6 +120,12 @@ class Communicator:
     ) -> int:
         """Fills `array` from rank `peer`, or with `None` from any other. Returns the rank that it came from."""
         return self._handle.batch([(False, array, peer, tag)], stream, timeout)[0] or 0
+
+    def recv_up_to(
+        self, array: Array, peer: int | None, *, tag: int = 0, stream: int | None = None, timeout: float | None = None
+    ) -> tuple[int, int]:
+        """As `recv`, but the message may be shorter than `array`. Returns its source and its number of elements."""
+        return self._handle.recv_up_to([(False, array, peer, tag)], stream, timeout)
 
     def batch(
         self, transfers: Iterable[Transfer], *, stream: int | None = None, timeout: float | None = None
@@ -288,6 +317,67 @@ class Communicator:
         """Returns once every rank has called it."""
         self._handle.run("barrier", None, None, None, 0, None, None, timeout)
 
+    ibroadcast = _non_blocking(broadcast)
+    iall_reduce = _non_blocking(all_reduce)
+    ireduce = _non_blocking(reduce)
+    iscan = _non_blocking(scan)
+    iexclusive_scan = _non_blocking(exclusive_scan)
+    ireduce_scatter = _non_blocking(reduce_scatter)
+    ireduce_scatter_v = _non_blocking(reduce_scatter_v)
+    iall_gather = _non_blocking(all_gather)
+    iall_gather_v = _non_blocking(all_gather_v)
+    igather = _non_blocking(gather)
+    igather_v = _non_blocking(gather_v)
+    iscatter = _non_blocking(scatter)
+    iscatter_v = _non_blocking(scatter_v)
+    iall_to_all = _non_blocking(all_to_all)
+    iall_to_all_v = _non_blocking(all_to_all_v)
+    ibarrier = _non_blocking(barrier)
+
+    def isend(
+        self, array: Array, peer: int, *, tag: int = 0, stream: int | None = None, timeout: float | None = None
+    ) -> Request[None]:
+        """Starts `send`, and returns a `Request`."""
+        return self._background().post((True, array, peer, tag), stream, timeout)
+
+    def irecv(
+        self, array: Array, peer: int | None, *, tag: int = 0, stream: int | None = None, timeout: float | None = None
+    ) -> Request[int]:
+        """Starts `recv`, and returns a `Request` whose result is the source."""
+        return self._background().post((False, array, peer, tag), stream, timeout)
+
+    def _background(self) -> Background:
+        handle: _native.Handle | Background = self._handle
+        if not isinstance(handle, Background):
+            handle = Background(handle)
+            self._handle = cast(_native.Handle, handle)
+            weakref.finalize(self, handle.finish, is_at_exit=True)
+        return handle
+
+    def send_object(self, value: object, peer: int, *, tag: int = 0, timeout: float | None = None) -> None:
+        """Sends anything that can be pickled to rank `peer`."""
+        _objects.send(self._handle, value, peer, tag, timeout)
+
+    def recv_object(self, peer: int | None, *, tag: int = 0, timeout: float | None = None) -> tuple[Any, int]:
+        """Returns an object from rank `peer`, or with `None` from any other, and the rank that it came from."""
+        return _objects.recv(self._handle, peer, tag, timeout)
+
+    def broadcast_object(self, value: object = None, *, root: int, timeout: float | None = None) -> Any:
+        """Returns the root's object on every rank."""
+        return _objects.broadcast(self._handle, value, root, timeout)
+
+    def gather_object(self, value: object, *, root: int, timeout: float | None = None) -> list[Any] | None:
+        """Returns all ranks' objects on the root, in rank order, and `None` elsewhere."""
+        return _objects.gather(self._handle, value, root, timeout)
+
+    def all_gather_object(self, value: object, *, timeout: float | None = None) -> list[Any]:
+        """Returns all ranks' objects, in rank order."""
+        return _objects.gather(self._handle, value, None, timeout) or []
+
+    def all_reduce_number(self, value: complex, *, op: ReduceOp = "sum", timeout: float | None = None) -> Any:
+        """Combines one number from each rank by Python's own arithmetic, and returns the result."""
+        return _objects.reduce_number(self._handle, value, op, timeout)
+
     def synchronize(self, *, timeout: float | None = None) -> None:
         """Waits for this communicator's device work. The result of a call on device arrays counts only after this."""
         self._handle.run("synchronize", None, None, None, 0, None, None, timeout)
@@ -303,6 +393,18 @@ class Communicator:
         This communicator is then of no more use.
         """
         return Communicator(self._handle.shrink(list(exclude)))
+
+    def grow(self, wait: float = 0) -> "Communicator | None":
+        """Makes a communicator of these ranks and the processes that wait in `connect(join=True)`. All ranks call it.
+
+        If none is there, it waits up to `wait` seconds for one, and then returns `None`. Newcomers get the last ranks.
+        """
+        handle = self._handle.grow(wait)
+        return None if handle is None else Communicator(handle)
+
+    def write_trace(self) -> Path:
+        """Writes this rank's last calls to the folder that the setting `trace_dir` names, and returns the file."""
+        return self._handle.write_trace()
 
     def shared_buffer(self, nbytes: int) -> memoryview:
         """Allocates zeroed bytes that the host's other ranks can read without a copy. All ranks call it.

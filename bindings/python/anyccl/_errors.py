@@ -7,7 +7,7 @@ class Error(RuntimeError):
     peer: int | None
     """The rank at fault, in the communicator whose call failed. For a mismatch, a rank on the other side of it."""
     job_peer: int | None
-    """The rank at fault, as it was numbered when the job formed."""
+    """The rank at fault, as it was numbered when the job formed or last grew."""
 
     def __init__(self, message: str, peer: int | None = None, job_peer: int | None = None) -> None:
         super().__init__(message)
@@ -51,3 +51,7 @@ class Aborted(Error):
 
 class Backend(Error):
     """The operating system, a store, a vendor's library or anyccl itself failed."""
+
+
+class RankFailed(Error):
+    """A process of `spawn` failed. The message has its traceback, and `__cause__` its exception."""

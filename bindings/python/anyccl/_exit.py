@@ -1,6 +1,6 @@
-"""Closes communicators when a `multiprocessing` child ends.
+"""What closing a communicator needs to know about how the process ends.
 
-Such a process ends by `_exit`, which runs no exit hooks, so the other ranks would see it as having died.
+A `multiprocessing` child ends by `_exit`, which runs no exit hooks, so the other ranks would see it as having died.
 """
 
 import os
@@ -34,3 +34,11 @@ def close_when_child_ends(closable: _Closable) -> None:
         _open[os.getpid()] = weakref.WeakSet()
         util.Finalize(None, _close_all, exitpriority=-sys.maxsize)
     _open[os.getpid()].add(closable)
+
+
+def is_failing(*, is_at_exit: bool) -> bool:
+    """Whether an exception is propagating, or has just ended the program."""
+    if is_at_exit and hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+        return True
+    error = sys.exception()
+    return bool(error.code) if isinstance(error, SystemExit) else isinstance(error, Exception | KeyboardInterrupt)

@@ -1,4 +1,4 @@
-"""Compressed collectives for `torch.distributed`, and their use in DDP and FSDP2. See docs/compression.md.
+"""What anyccl adds to `torch.distributed`: compression (docs/compression.md) and recovery (docs/pytorch.md).
 
     model.register_comm_hook(anyccl.torch.CompressionState("int8"), anyccl.torch.compression_hook)    # DDP
     anyccl.torch.compress_gradients(model, "int8")                                                    # FSDP2
@@ -20,6 +20,7 @@ from ._errors import InvalidArgument, Unsupported
 from ._torch import collectives
 from ._torch.arguments import reduction_of
 from ._torch.methods import Methods
+from ._torch.recovery import failure, init_process_group, new_process_group
 
 __all__ = [
     "CompressionState",
@@ -27,6 +28,9 @@ __all__ = [
     "all_reduce",
     "compress_gradients",
     "compression_hook",
+    "failure",
+    "init_process_group",
+    "new_process_group",
     "reduce",
     "reduce_scatter_tensor",
 ]

@@ -1,21 +1,23 @@
-//! The memory of a Python object, through the buffer protocol or DLPack, with no copy.
+//! The memory of a Python object, through the buffer protocol or DLPack. Only an array in Fortran order is copied.
 
 use anyccl::{Buf, BufMut, DType, OwnedBuffer};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
 use crate::buffer::Export;
+use crate::column_major::RowMajorCopy;
 use crate::dlpack;
 use crate::errors::ArgumentError;
 use crate::view::{Element, View};
 
 /// The object that keeps an array's memory alive and at its address.
-#[expect(dead_code, reason = "they are held, not read")]
 enum Owner {
     None,
     Buffer(Export),
     Capsule(Py<PyCapsule>),
-    Copy(Vec<u64>),
+    Copy(#[expect(dead_code, reason = "it is held, not read")] Vec<u64>),
+    /// A copy, and the owner of its original. The flag says whether a result has to go back there.
+    Reordered(Box<(RowMajorCopy, Owner)>, bool),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -29,12 +31,14 @@ pub enum Access {
 pub struct Target {
     pub device: Option<usize>,
     pub stream: usize,
+    /// Whether the call treats all elements alike. Only then is it clear what an array in Fortran order means.
+    pub is_elementwise: bool,
 }
 
 /// A contiguous array that the library can use for as long as this lives.
 pub struct Array {
     view: View,
-    _owner: Owner,
+    owner: Owner,
 }
 
 // SAFETY: the address is of plain numbers, which the owner keeps alive on any thread.
@@ -46,28 +50,54 @@ impl Array {
         let found = Self::find(object, target.stream)
             .map_err(|raised| ArgumentError::from_python(object.py(), name, raised))?;
         let array = found.map_err(|reason| refuse(&reason))?;
-        if !array.view.is_contiguous {
-            return Err(refuse("is strided, or not in row-major order; expected a contiguous array, such as a copy"));
-        }
         if let Some((device, own)) = array.view.device.zip(target.device).filter(|(device, own)| device != own) {
             return Err(refuse(&format!("is on device {device}; expected the communicator's, {own}")));
         }
         if access == Access::Write && !array.view.is_writable {
             return Err(refuse("is read-only; expected an array that can be written"));
         }
-        Ok(array)
+        if array.view.is_contiguous {
+            return Ok(array);
+        }
+        let shape = match &array.owner {
+            Owner::Buffer(export) => export.column_major_shape(),
+            Owner::Capsule(capsule) => dlpack::column_major_shape(capsule.bind(object.py())),
+            _ => None,
+        };
+        match shape {
+            Some(shape) if target.is_elementwise && array.view.place.is_host() => Ok(array.reordered(shape, access)),
+            Some(_) => Err(refuse("is in Fortran order, which this call cannot take; expected row-major order")),
+            None => Err(refuse("is strided; expected a contiguous array, such as a copy")),
+        }
+    }
+
+    fn reordered(self, shape: Vec<usize>, access: Access) -> Self {
+        let Self { view, owner } = self;
+        // SAFETY: the exporter has described the array, and the copy is kept beside its owner.
+        let mut copy = unsafe { RowMajorCopy::new(view.address.cast(), shape, view.element.bytes()) };
+        let view = View { address: copy.words.as_mut_ptr().cast(), is_contiguous: true, is_writable: true, ..view };
+        Self { view, owner: Owner::Reordered(Box::new((copy, owner)), access == Access::Write) }
+    }
+
+    /// Must follow every call that has succeeded, since the call may have written to a copy.
+    #[inline]
+    pub fn finish(&mut self) {
+        if let Owner::Reordered(copy, true) = &mut self.owner {
+            // SAFETY: `new` has checked that an array which is to be written is writable.
+            unsafe { copy.0.write_back() };
+        }
     }
 
     /// Gets the object's memory by whichever protocol it has. The inner error says why the object is no usable array.
     fn find(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<Result<Self, String>> {
         let held = |capsule: Bound<'_, PyCapsule>| {
-            dlpack::view(&capsule, stream).map(|view| Self { view, _owner: Owner::Capsule(capsule.unbind()) })
+            dlpack::view(&capsule, stream).map(|view| Self { view, owner: Owner::Capsule(capsule.unbind()) })
         };
         if let Ok(capsule) = object.cast::<PyCapsule>() {
             return Ok(held(capsule.clone()));
         }
         let of_buffer =
-            |export: Export| export.view(object.py()).map(|view| Self { view, _owner: Owner::Buffer(export) });
+            |export: Export| export.view(object.py()).map(|view| Self { view, owner: Owner::Buffer(export) });
         let export = Export::new(object);
         // NumPy exports the types of ml_dtypes by neither protocol, so they are viewed as unsigned integers.
         if let Some(Err(_)) = export
@@ -100,11 +130,11 @@ impl Array {
         // SAFETY: the words are new, and cover the bytes.
         unsafe { words.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         let view = View { address: words.as_mut_ptr().cast(), is_writable: true, ..self.view };
-        Ok(Self { view, _owner: Owner::Copy(words) })
+        Ok(Self { view, owner: Owner::Copy(words) })
     }
 
     pub fn empty_like(&self) -> Self {
-        Self { view: View { count: 0, is_writable: true, ..self.view }, _owner: Owner::None }
+        Self { view: View { count: 0, is_writable: true, ..self.view }, owner: Owner::None }
     }
 
     pub fn element(&self) -> Element {

@@ -47,6 +47,16 @@ impl Export {
             is_writable: readonly == 0,
         })
     }
+
+    /// The shape, if the buffer is contiguous in Fortran order.
+    pub fn column_major_shape(&self) -> Option<Vec<usize>> {
+        let ffi::Py_buffer { shape, ndim, .. } = *self.0;
+        // SAFETY: the exporter has filled the buffer, whose shape is null or has a number for each dimension.
+        unsafe {
+            let is_column_major = !shape.is_null() && ffi::PyBuffer_IsContiguous(&*self.0, b'F' as c_char) != 0;
+            is_column_major.then(|| std::slice::from_raw_parts(shape.cast::<usize>(), ndim as usize).to_vec())
+        }
+    }
 }
 
 impl Drop for Export {

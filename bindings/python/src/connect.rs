@@ -81,21 +81,19 @@ fn connect_interruptibly<T: Send + 'static>(
     waited?.map_err(|error| exception(py, &error))
 }
 
-fn connect_handle(config: &Config, posts: bool) -> Result<Handle> {
-    Handle::new(anyccl::connect(config)?, config.device_index(config.local_rank()), posts)
+fn connect_handle(config: &Config) -> Result<Handle> {
+    Ok(Handle::new(anyccl::connect(config)?, config.device_index(config.local_rank()), config.timeout().as_secs_f64()))
 }
 
 #[pyfunction]
 pub fn connect(py: Python<'_>, settings: Vec<(String, String)>, store: Option<Py<PyAny>>) -> PyResult<Handle> {
-    connect_interruptibly(py, Config::builder(), settings, store, |config| connect_handle(config, false))
+    connect_interruptibly(py, Config::builder(), settings, store, connect_handle)
 }
 
-/// Connects a process group, whose rank, size and store come from torch. Also returns the timeout, in seconds.
+/// Connects a process group, whose rank, size and store come from torch.
 #[pyfunction]
-pub fn connect_group(py: Python<'_>, settings: Vec<(String, String)>, store: Py<PyAny>) -> PyResult<(Handle, f64)> {
-    connect_interruptibly(py, Config::builder().ignore_launcher(), settings, Some(store), |config| {
-        Ok((connect_handle(config, !config.has_device())?, config.timeout().as_secs_f64()))
-    })
+pub fn connect_group(py: Python<'_>, settings: Vec<(String, String)>, store: Py<PyAny>) -> PyResult<Handle> {
+    connect_interruptibly(py, Config::builder().ignore_launcher(), settings, Some(store), connect_handle)
 }
 
 /// What the user has set for `key` in an `ANYCCL_` variable or the config file, and where.
@@ -107,7 +105,8 @@ pub fn user_setting(py: Python<'_>, key: &str) -> PyResult<Option<(String, Strin
 #[pyfunction]
 pub fn connect_local(py: Python<'_>, settings: Vec<(String, String)>, ranks: usize) -> PyResult<Vec<Handle>> {
     connect_interruptibly(py, Config::builder(), settings, None, move |config| {
-        let handle = |(rank, communicator)| Handle::new(communicator, config.device_index(rank), false);
-        anyccl::connect_local(config, ranks)?.into_iter().enumerate().map(handle).collect()
+        let handle =
+            |(rank, communicator)| Handle::new(communicator, config.device_index(rank), config.timeout().as_secs_f64());
+        Ok(anyccl::connect_local(config, ranks)?.into_iter().enumerate().map(handle).collect())
     })
 }

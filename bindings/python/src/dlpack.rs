@@ -135,11 +135,25 @@ pub fn export<'py>(object: &Bound<'py, PyAny>, stream: usize) -> PyResult<Bound<
 }
 
 pub fn view(capsule: &Bound<'_, PyCapsule>, stream: usize) -> Result<View, String> {
+    tensor_in(capsule).and_then(|(tensor, flags)| view_of(tensor, flags, stream))
+}
+
+/// The shape, if the capsule's array is contiguous in Fortran order.
+pub fn column_major_shape(capsule: &Bound<'_, PyCapsule>) -> Option<Vec<usize>> {
+    let (shape, strides) = axes(tensor_in(capsule).ok()?.0);
+    let count = shape.iter().zip(strides).try_fold(1i64, |count, (&extent, &stride)| {
+        count.checked_mul(extent).filter(|_| extent == 1 || stride == count)
+    });
+    count.filter(|_| strides.len() == shape.len()).and_then(|_| shape.iter().map(|&it| it.try_into().ok()).collect())
+}
+
+/// Returns the tensor and its flags.
+fn tensor_in<'a>(capsule: &'a Bound<'_, PyCapsule>) -> Result<(&'a Tensor, u64), String> {
     let pointer =
         |name| capsule.is_valid_checked(Some(name)).then(|| capsule.pointer_checked(Some(name)).ok()).flatten();
     // SAFETY: by the protocol, a live capsule of either name points to the matching struct. Every version starts with
     // its number, and the older struct starts with its tensor.
-    let (tensor, flags) = unsafe {
+    Ok(unsafe {
         match (pointer(c"dltensor"), pointer(c"dltensor_versioned")) {
             (Some(plain), _) => (plain.cast::<Tensor>().as_ref(), 0),
             (_, Some(versioned)) if versioned.cast::<u32>().read() == 1 => {
@@ -148,17 +162,21 @@ pub fn view(capsule: &Bound<'_, PyCapsule>, stream: usize) -> Result<View, Strin
             }
             _ => return Err("is a capsule of another kind or version, or a used one; expected DLPack 1".into()),
         }
-    };
-    view_of(tensor, flags, stream)
+    })
 }
 
-fn view_of(tensor: &Tensor, flags: u64, stream: usize) -> Result<View, String> {
+/// Returns the shape, and the strides if there are any.
+fn axes(tensor: &Tensor) -> (&[i64], &[i64]) {
     let numbers = |first: *const i64| match usize::try_from(tensor.dimensions) {
         // SAFETY: the shape, and the strides if there are any, have a number for each dimension.
         Ok(count @ 1..) if !first.is_null() => unsafe { slice::from_raw_parts(first, count) },
         _ => &[],
     };
-    let (shape, strides) = (numbers(tensor.shape), numbers(tensor.strides));
+    (numbers(tensor.shape), numbers(tensor.strides))
+}
+
+fn view_of(tensor: &Tensor, flags: u64, stream: usize) -> Result<View, String> {
+    let (shape, strides) = axes(tensor);
     let (mut count, mut is_contiguous) = (1usize, true);
     for (axis, &extent) in shape.iter().enumerate().rev() {
         is_contiguous &= extent == 1 || strides.get(axis).is_none_or(|&stride| stride == count as i64);

@@ -63,3 +63,11 @@ pub fn seconds(value: &Bound<'_, PyAny>) -> Result<Option<Duration>, ArgumentErr
         Some(seconds) => Err(ArgumentError::Invalid(format!("the timeout is {seconds}; expected seconds above zero"))),
     }
 }
+
+/// Converts how long `grow` may wait.
+pub fn wait_seconds(value: &Bound<'_, PyAny>) -> Result<Duration, ArgumentError> {
+    match argument::<f64>("wait", value)? {
+        seconds if seconds >= 0.0 => Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)),
+        seconds => Err(ArgumentError::Invalid(format!("wait is {seconds}; expected seconds from zero"))),
+    }
+}

@@ -2,6 +2,7 @@
 
 mod array;
 mod buffer;
+mod column_major;
 mod connect;
 mod dlpack;
 mod errors;

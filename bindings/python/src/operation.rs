@@ -13,8 +13,8 @@ const NO_SUCH_CALL: &str = "it is no collective on arrays";
 
 type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 
-fn target(device: Option<usize>, stream: Object<'_, '_>) -> Result<Target, ArgumentError> {
-    Ok(Target { device, stream: argument::<Option<usize>>("the stream", stream)?.unwrap_or_default() })
+pub fn target(device: Option<usize>, stream: Object<'_, '_>, is_elementwise: bool) -> Result<Target, ArgumentError> {
+    Ok(Target { device, stream: argument::<Option<usize>>("the stream", stream)?.unwrap_or_default(), is_elementwise })
 }
 
 fn with_timeout<'a, 'b>(call: Call<'a, 'b>, timeout: Option<Duration>) -> Call<'a, 'b> {
@@ -81,7 +81,18 @@ impl Collective {
         if matches!(operation, Operation::Barrier | Operation::Synchronize) {
             return Ok(bare);
         }
-        let target = target(given.device, given.stream)?;
+        let target = target(
+            given.device,
+            given.stream,
+            matches!(
+                operation,
+                Operation::Broadcast
+                    | Operation::AllReduce
+                    | Operation::Reduce
+                    | Operation::Scan
+                    | Operation::ExclusiveScan
+            ),
+        )?;
         let find = |name, object: Object<'_, '_>, access| {
             (!object.is_none()).then(|| Array::new(name, object, access, target)).transpose()
         };
@@ -119,7 +130,7 @@ impl Collective {
         device: Option<usize>,
         stream: Object<'_, '_>,
     ) -> Result<Self, ArgumentError> {
-        let find = || Array::new("the factor", factor, Access::Read, target(device, stream)?);
+        let find = || Array::new("the factor", factor, Access::Read, target(device, stream, false)?);
         Ok(Self { factor: (!factor.is_none()).then(find).transpose()?, ..self })
     }
 
@@ -173,10 +184,14 @@ impl Collective {
         call.check(rank, size).map_err(|refusal| ArgumentError::Invalid(refusal.to_string()))
     }
 
+    pub fn finish(&mut self) {
+        self.arrays.iter_mut().for_each(|(_, output)| output.finish());
+    }
+
     pub fn run(&mut self, communicator: &mut dyn Communicator) -> anyccl::Result<()> {
         let operation = self.operation;
         match self.call() {
-            Ok(call) => communicator.run(call),
+            Ok(call) => communicator.run(call).map(|()| self.finish()),
             Err(reason) => Err(communicator.refuse(operation, reason)),
         }
     }
@@ -233,9 +248,10 @@ impl Batch {
         transfers: Object<'_, '_>,
         (device, stream): (Option<usize>, Object<'_, '_>),
         timeout: Object<'_, '_>,
+        may_be_shorter: bool,
     ) -> Result<Self, ArgumentError> {
         let (transfers, target) =
-            (argument::<Vec<Bound<'_, PyAny>>>("the transfers", transfers)?, target(device, stream)?);
+            (argument::<Vec<Bound<'_, PyAny>>>("the transfers", transfers)?, target(device, stream, !may_be_shorter)?);
         let messages = transfers.iter().map(|transfer| Message::new(transfer, target));
         Ok(Self(messages.collect::<Result<_, _>>()?, seconds(timeout)?))
     }
@@ -244,6 +260,16 @@ impl Batch {
     pub fn run(&mut self, communicator: &mut dyn Communicator) -> anyccl::Result<Vec<Option<usize>>> {
         let mut transfers: Vec<_> = self.0.iter_mut().map(Message::transfer).collect();
         communicator.run(with_timeout(Call::batch(&mut transfers), self.1))?;
-        Ok(transfers.iter().map(Transfer::source).collect())
+        let sources = transfers.iter().map(Transfer::source).collect();
+        self.0.iter_mut().for_each(|message| message.array.finish());
+        Ok(sources)
+    }
+
+    /// Runs a batch of one receive whose message may be shorter. Returns its source and its number of elements.
+    pub fn run_up_to(&mut self, communicator: &mut dyn Communicator) -> anyccl::Result<(Option<usize>, usize)> {
+        let [message] = &mut self.0[..] else { return Err(invalid("expected one receive")) };
+        let (width, mut transfers) = (message.array.element().width(), [message.transfer().or_shorter()]);
+        communicator.run(with_timeout(Call::batch(&mut transfers), self.1))?;
+        Ok((transfers[0].source(), transfers[0].count() / width))
     }
 }

@@ -44,6 +44,10 @@ impl Element {
         if let Self::Logical(logical) = self { Some(logical) } else { None }
     }
 
+    pub fn bytes(self) -> usize {
+        self.width() * self.dtype().size()
+    }
+
     /// How many of the library's elements make one of these.
     pub fn width(self) -> usize {
         self.logical().map_or(1, LogicalType::width)

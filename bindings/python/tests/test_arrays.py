@@ -231,7 +231,7 @@ def test_other_objects():
 
 
 @both_protocols
-@pytest.mark.parametrize("view", [lambda a: a[:, 0], lambda a: a.T, lambda a: a[::-1], lambda a: a[0, ::-1]])
+@pytest.mark.parametrize("view", [lambda a: a[:, 0], lambda a: a.T[::2], lambda a: a[::-1], lambda a: a[0, ::-1]])
 def test_a_strided_array_is_refused_and_untouched(view, wrap):
     def body(comm):
         whole = np.arange(12.0).reshape(3, 4)

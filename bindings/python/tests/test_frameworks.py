@@ -30,3 +30,18 @@ def test_an_unedited_script_gets_gloos_losses(framework, tmp_path):
         assert (gloos["backends"], ours["backends"]) == (["gloo"], ["anyccl"])
         assert ours["calls"] >= len(ours["losses"]) == 4
         assert ours["losses"] == pytest.approx(gloos["losses"], rel=1e-4)
+
+
+def test_torchft_heals_a_killed_replica():
+    from torchft.coordination import LighthouseServer
+
+    lighthouse = LighthouseServer(bind="127.0.0.1:0", min_replicas=2, heartbeat_timeout_ms=1000)
+    address = f"http://127.0.0.1:{lighthouse.address().rsplit(':')[-1]}"
+    variables = {"TORCHFT_LIGHTHOUSE": address, "TORCHFT_USE_OTEL": "false", "ANYCCL_INTERFACE": "lo"}
+    command = "run", "-n", "2", "--restart", "1", "--", sys.executable, SCRIPT.with_name("train_with_torchft.py")
+    try:
+        output = run(program("anyccl"), *command, env=os.environ | OFFLINE | variables)
+    finally:
+        lighthouse.shutdown()
+    weights = [line.split("weights")[1] for line in output.splitlines() if "] weights" in line]
+    assert "starting it again" in output and len(weights) == 2 and weights[0] == weights[1], output

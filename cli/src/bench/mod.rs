@@ -23,7 +23,7 @@ use self::case::Spec;
 use self::operation::Op;
 pub use self::options::Options;
 use self::report::Report;
-use crate::launch::{self, Job, Output};
+use crate::launch::{self, Job, OnFailure, Output};
 use crate::os;
 
 pub fn main(options: &Options, arguments: &[OsString]) -> Result<ExitCode> {
@@ -70,7 +70,16 @@ impl Launch<'_> {
             anyccl::connect(config)?;
         }
         let command = launch::own_command(self.arguments)?;
-        Ok(Job { ranks, command, settings: Vec::new(), pin: self.pin, output: Output::RankZeroPlain }.run()?.report())
+        Ok(Job {
+            ranks,
+            command,
+            settings: Vec::new(),
+            pin: self.pin,
+            output: Output::RankZeroPlain,
+            on_failure: OnFailure::EndJob,
+        }
+        .run()?
+        .report())
     }
 }
 

@@ -92,5 +92,5 @@ impl Op {
 fn every_operation_of_the_library_is_timed_or_left_out_on_purpose() {
     let timed: Vec<_> = Op::expand(&[Op::All]).iter().map(|op| op.operation().unwrap()).collect();
     let left_out: Vec<_> = Operation::ALL.iter().copied().filter(|operation| !timed.contains(operation)).collect();
-    assert_eq!(left_out, [Operation::Synchronize, Operation::Split, Operation::SharedBuffer]);
+    assert_eq!(left_out, [Operation::Synchronize, Operation::Split, Operation::SharedBuffer, Operation::Grow]);
 }

@@ -1,28 +1,26 @@
 //! Starts the ranks of a job on this machine, and makes sure that none outlives the launcher.
 //!
-//! A [`Job`] says what to run, and running it gives an [`Outcome`]. `relay` forwards the ranks' output.
+//! A [`Job`] says what to run, and running it gives an [`Outcome`]. The `supervisor` waits for the ranks, and `relay`
+//! forwards their output, which `lines` labels.
 
+mod lines;
 mod relay;
+mod supervisor;
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
-use std::process::{Command, ExitCode, ExitStatus, Stdio};
+use std::process::{Command, ExitCode, Stdio};
 use std::sync::OnceLock;
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::{Duration, Instant};
+use std::sync::mpsc::{self, Sender};
 use std::{env, thread};
 
 use anyhow::{Context, Result};
 use clap::builder::RangedI64ValueParser;
 
 use self::relay::Relay;
-use crate::os::{self, RankProcesses, Signal};
-
-/// After a failure, the other ranks get this long to report it themselves.
-const TIME_TO_REPORT: Duration = Duration::from_millis(500);
-/// After a signal, ranks get this long to end before they are killed.
-const TIME_TO_END: Duration = Duration::from_secs(3);
+pub use self::supervisor::OnFailure;
+use self::supervisor::{Event, Failure, Supervisor};
+use crate::os::{self, RankProcesses};
 
 /// The parser for the option `-n`, the number of ranks.
 pub fn rank_count() -> RangedI64ValueParser<u16> {
@@ -47,11 +45,11 @@ pub struct Job {
     pub settings: Vec<(&'static str, String)>,
     pub pin: bool,
     pub output: Output,
+    pub on_failure: OnFailure,
 }
 
 pub struct Outcome {
-    /// What went wrong first, and the exit code that stands for it.
-    pub failure: Option<(String, u8)>,
+    pub failure: Option<Failure>,
     pub captured: String,
 }
 
@@ -61,11 +59,6 @@ impl Outcome {
         eprintln!("anyccl: {what}");
         code.into()
     }
-}
-
-enum Event {
-    Exited(usize, io::Result<ExitStatus>),
-    Signalled(Signal),
 }
 
 /// The command line that starts this program, if that is more than the path of the running executable.
@@ -93,11 +86,13 @@ impl Job {
         let processes = RankProcesses::new(&own_command(["guard"])?)?;
         let mut relay = Relay::new(self.output == Output::Captured);
         let placement = if self.pin { os::place_ranks(self.ranks) } else { None };
-        let started = (0..self.ranks).try_for_each(|rank| {
+        let mut start = |rank: usize, joins| {
             let cpus = placement.as_ref().map(|placement| placement[rank].as_slice());
-            self.start(rank, cpus, (port, &secret), &processes, &mut relay, &events)
-        });
-        let failure = started.map(|()| self.supervise(&processes, &received));
+            self.start(rank, cpus, (port, &secret, joins), &processes, &mut relay, &events)
+        };
+        let started = (0..self.ranks).try_for_each(|rank| start(rank, false));
+        let supervisor = Supervisor::new(&processes, self.ranks, self.on_failure, port);
+        let failure = started.map(|()| supervisor.run(&received, |rank| start(rank, true)));
         drop(processes);
         let captured = relay.finish();
         Ok(Outcome { failure: failure?, captured })
@@ -107,7 +102,7 @@ impl Job {
         &self,
         rank: usize,
         cpus: Option<&[usize]>,
-        (port, secret): (u16, &str),
+        (port, secret, joins): (u16, &str, bool),
         processes: &RankProcesses,
         relay: &mut Relay,
         events: &Sender<Event>,
@@ -128,6 +123,7 @@ impl Job {
         }
         // This job must not use the rendezvous of an outer launcher.
         command.env("ANYCCL_SECRET", secret).env_remove("TORCHELASTIC_USE_AGENT_STORE").env_remove("ANYCCL_RENDEZVOUS");
+        command.env_remove("ANYCCL_JOIN").envs(joins.then_some(("ANYCCL_JOIN", "1")));
         if env::var_os("PYTHONUNBUFFERED").is_none() {
             command.env("PYTHONUNBUFFERED", "1");
         }
@@ -145,42 +141,5 @@ impl Job {
         let events = events.clone();
         thread::Builder::new().spawn(move || events.send(Event::Exited(rank, child.wait())).is_ok())?;
         Ok(())
-    }
-
-    /// Waits until all ranks have ended. After the first failure or signal, it signals the rest and finally kills them.
-    /// Returns that first failure, with its exit code.
-    fn supervise(&self, processes: &RankProcesses, received: &Receiver<Event>) -> Option<(String, u8)> {
-        let mut running: BTreeSet<_> = (0..self.ranks).collect();
-        let (mut failure, mut next_step): (_, Option<(Instant, Signal)>) = (None, None);
-        while !running.is_empty() {
-            let wait = next_step.map_or(Duration::MAX, |(due, _)| due.saturating_duration_since(Instant::now()));
-            let signal = match received.recv_timeout(wait) {
-                Ok(Event::Exited(rank, status)) => {
-                    running.remove(&rank);
-                    if failure.is_none()
-                        && let Some((how, code)) = os::describe_failure(status)
-                    {
-                        failure = Some((format!("rank {rank} {how}"), code));
-                        next_step = Some((Instant::now() + TIME_TO_REPORT, Signal::TERM));
-                    }
-                    continue;
-                }
-                // A second signal means that the user will not wait.
-                Ok(Event::Signalled(_)) if failure.is_some() => Signal::KILL,
-                Ok(Event::Signalled(signal)) => {
-                    let (name, code) = os::describe_signal(signal);
-                    failure = Some((format!("ended by {name}"), code));
-                    signal
-                }
-                Err(_) => next_step.map_or(Signal::KILL, |(_, signal)| signal),
-            };
-            if next_step.is_some_and(|(_, last)| last == Signal::KILL) && processes.was_killed() {
-                // Only a rank that moved to a process group of its own is left, and it dies with us.
-                break;
-            }
-            processes.signal(signal);
-            next_step = Some((Instant::now() + TIME_TO_END, Signal::KILL));
-        }
-        failure
     }
 }

@@ -1,58 +1,69 @@
-//! Forwards the ranks' output a line at a time, prefixing each line with its rank.
+//! Forwards the ranks' output, with a thread for each stream.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, Read, Write};
 use std::process::Child;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-/// A longer line is broken here, so that a rank cannot make the launcher buffer without limit.
-const MAX_LINE_BYTES: u64 = 1 << 20;
+use super::lines::{Labeller, OpenLine};
+
 /// A process that escaped the job may keep a pipe open for ever. The wait for it ends after this long with no output.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// What the threads share. It is locked during a write, which may take long if whoever reads the launcher's output is
+/// slow.
+#[derive(Default)]
+struct Merged {
+    captured: Option<Vec<u8>>,
+    /// The unfinished lines of standard output and standard error.
+    open: [OpenLine; 2],
+    /// How many reads have been dealt with.
+    reads: u64,
+}
+
 pub(super) struct Relay {
-    captured: Option<Arc<Mutex<Vec<u8>>>>,
-    /// Counts the lines forwarded. It is locked while a line is being written, which may take long if whoever reads the
-    /// launcher's output is slow.
-    writing: Arc<Mutex<u64>>,
+    merged: Arc<Mutex<Merged>>,
     /// Nothing is ever sent: the channel closes when the last thread ends.
     alive: (Sender<()>, Receiver<()>),
 }
 
 impl Relay {
     pub fn new(capture: bool) -> Self {
-        Self { captured: capture.then(Arc::default), writing: Arc::default(), alive: mpsc::channel() }
+        let merged = Merged { captured: capture.then(Vec::new), ..Merged::default() };
+        Self { merged: Arc::new(Mutex::new(merged)), alive: mpsc::channel() }
     }
 
     pub fn attach(&mut self, rank: usize, child: &mut Child) -> io::Result<()> {
-        child.stdout.take().map_or(Ok(()), |pipe| self.relay(rank, pipe, io::stdout()))?;
-        child.stderr.take().map_or(Ok(()), |pipe| self.relay(rank, pipe, io::stderr()))
+        child.stdout.take().map_or(Ok(()), |pipe| self.relay(rank, pipe, (0, io::stdout())))?;
+        child.stderr.take().map_or(Ok(()), |pipe| self.relay(rank, pipe, (1, io::stderr())))
     }
 
     fn relay(
         &self,
         rank: usize,
-        from: impl Read + Send + 'static,
-        mut to: impl Write + Send + 'static,
+        mut from: impl Read + Send + 'static,
+        (stream, mut to): (usize, impl Write + Send + 'static),
     ) -> io::Result<()> {
-        let (captured, writing, alive) = (self.captured.clone(), self.writing.clone(), self.alive.0.clone());
+        let (merged, alive) = (self.merged.clone(), self.alive.0.clone());
         let body = move || {
-            let (_alive, mut from) = (alive, BufReader::new(from));
+            let (_alive, mut labeller, mut input) = (alive, Labeller::new(rank), [0; 8192]);
             loop {
-                let mut line = format!("[{rank}] ").into_bytes();
-                if !matches!(from.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line), Ok(1..)) {
+                let length = match from.read(&mut input) {
+                    Err(cause) if cause.kind() == io::ErrorKind::Interrupted => continue,
+                    read => read.unwrap_or(0),
+                };
+                let Ok(mut merged) = merged.lock() else { return };
+                let labelled = labeller.push(&input[..length], &mut merged.open[stream]);
+                merged.reads += 1;
+                let written = match &mut merged.captured {
+                    Some(captured) => captured.write_all(&labelled),
+                    None => to.write_all(&labelled).and_then(|()| to.flush()),
+                };
+                // If nobody reads our output any more, closing the rank's pipe passes the broken pipe on to it.
+                if length == 0 || written.is_err() {
                     return;
-                }
-                line.extend((!line.ends_with(b"\n")).then_some(b'\n'));
-                let Ok(mut lines) = writing.lock() else { return };
-                *lines += 1;
-                match captured.as_ref().and_then(|captured| captured.lock().ok()) {
-                    Some(mut captured) => captured.extend(line),
-                    // If nobody reads our output any more, closing the rank's pipe passes the broken pipe on to it.
-                    None if to.write_all(&line).is_err() => return,
-                    None => {}
                 }
             }
         };
@@ -61,16 +72,16 @@ impl Relay {
 
     /// Waits for the last of the output, and returns what was captured.
     pub fn finish(self) -> String {
-        let Self { captured, writing, alive: (own, others) } = self;
+        let Self { merged, alive: (own, others) } = self;
         drop(own);
-        let lines = || writing.lock().map_or(0, |lines| *lines);
-        let mut seen = lines();
+        let reads = || merged.lock().map_or(0, |merged| merged.reads);
+        let mut seen = reads();
         while others.recv_timeout(IDLE_TIMEOUT) == Err(mpsc::RecvTimeoutError::Timeout) {
-            if std::mem::replace(&mut seen, lines()) == seen {
+            if std::mem::replace(&mut seen, reads()) == seen {
                 break;
             }
         }
-        let bytes = captured.and_then(|captured| Some(captured.lock().ok()?.clone()));
+        let bytes = merged.lock().ok().and_then(|mut merged| merged.captured.take());
         String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned()
     }
 }

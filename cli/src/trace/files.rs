@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::bounded::{self, Item, List};
-use super::rank_list::name_ranks;
+use crate::rank_list::name_ranks;
 
 const VERSION: u32 = 1;
 const MAX_BYTES: u64 = 256 << 20;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::files::{Call, Ranks, Trace};
-use super::rank_list::name_ranks;
+use crate::rank_list::name_ranks;
 
 /// A shorter wait is the ordinary cost of a call.
 const LONG_WAIT_NS: u64 = 1_000_000;

@@ -6,7 +6,6 @@
 mod bounded;
 mod files;
 mod findings;
-mod rank_list;
 mod timeline;
 
 use std::io::Write;

@@ -5,6 +5,7 @@ mod doctor;
 #[cfg_attr(unix, path = "launcher/unix.rs")]
 #[cfg_attr(windows, path = "launcher/windows.rs")]
 mod launcher;
+mod status;
 mod trace;
 
 use std::io::Read;
@@ -82,6 +83,7 @@ fn four_jobs_at_once_get_four_ports() {
 #[rstest]
 #[case("run -n 2 -- no-such-program", "cannot start no-such-program")]
 #[case("run -n 0 -- true", "1..=1024")]
+#[case("status --watch 0", "0.1 to 86400")]
 #[case("bench -b 1M -e 1K", "expected at most -e")]
 #[case("bench -e 12X", "such as 8, 64K or 1G")]
 #[case("bench -e 1024G", "lower -e or -n")]

@@ -101,7 +101,7 @@ impl ConfigBuilder {
     /// A thread that is waiting, which may be one of the library's, calls `is_wanted` several times a second. If that
     /// returns true or panics, the call fails with `Aborted`, on the other ranks too. It must not use a communicator.
     pub fn interrupt(self, is_wanted: impl Fn() -> bool + Send + Sync + 'static) -> Self {
-        Self { interrupt: Interrupt(Some(Arc::new(is_wanted))), ..self }
+        Self { interrupt: Interrupt::new(is_wanted), ..self }
     }
 
     /// Takes no setting from a launcher's variables, such as `RANK` and `MASTER_PORT`. This is for a framework that has
@@ -191,7 +191,9 @@ impl ConfigBuilder {
         if let Some(conflict) = launch.conflict.take() {
             return Err(conflict);
         }
-        if let Some(missing) = launch.missing_size.take().filter(|_| !given.contains_key(&Key::WorldSize)) {
+        if let Some(missing) =
+            launch.missing_size.take().filter(|_| !given.contains_key(&Key::WorldSize) && !config.join)
+        {
             return Err(missing);
         }
         let is_from =
@@ -257,6 +259,8 @@ fn check_combinations(config: &Config, is_rank_given: bool) -> Result<()> {
             let (given, needed, backend) = (config.device.name(), needed.properties().name, &config.backend);
             (&[Key::Backend, Key::Device], format!("device is {given}; expected {needed} with backend {backend}"))
         }
+        // A newcomer is given its rank by the job.
+        _ if config.join => return Ok(()),
         _ if rank >= world_size => (
             &[Key::Rank, Key::WorldSize],
             format!("RANK is {rank}; expected a number below WORLD_SIZE, which is {world_size}"),

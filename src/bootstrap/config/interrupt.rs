@@ -9,11 +9,15 @@ use crate::types::error::{Result, error};
 
 /// The program's callback, if it has set one, which a waiting thread calls to learn whether to give up.
 #[derive(Clone, Default)]
-pub(crate) struct Interrupt(pub(super) Option<Arc<dyn Fn() -> bool + Send + Sync>>);
+pub(crate) struct Interrupt(Option<Arc<dyn Fn() -> bool + Send + Sync>>);
 
 impl Interrupt {
     /// How often a waiting thread calls the callback.
     pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+    pub fn new(is_wanted: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        Self(Some(Arc::new(is_wanted)))
+    }
 
     /// Fails with `Aborted` if the callback returns true or panics.
     pub fn check(&self, rank: usize) -> Result<()> {

@@ -44,6 +44,8 @@ pub struct Config {
     pub(crate) rank: usize,
     pub(crate) world_size: usize,
     pub(crate) local_rank: Option<usize>,
+    /// Whether this process asks a running job to admit it.
+    pub(crate) join: bool,
     pub(crate) master_addr: Option<String>,
     pub(crate) master_port: Option<u16>,
     pub(crate) backend: String,
@@ -91,7 +93,7 @@ impl Config {
         ConfigBuilder::default()
     }
 
-    /// This process's rank in the job.
+    /// This process's rank in the job. With the setting `join`, only the communicator knows it, and the size.
     pub fn rank(&self) -> usize {
         self.rank
     }
@@ -156,10 +158,14 @@ impl Config {
         self.tls[0].is_some()
     }
 
+    /// The files of the certificate, the key and the authority.
+    pub(crate) fn tls_files(&self) -> Option<[&Path; 3]> {
+        if let [Some(cert), Some(key), Some(ca)] = &self.tls { Some([cert, key, ca]) } else { None }
+    }
+
     /// Loads the credentials that the `secret` and TLS settings give.
     pub(crate) fn auth(&self) -> Result<Authenticator> {
-        let tls = if let [Some(cert), Some(key), Some(ca)] = &self.tls { Some([&**cert, key, ca]) } else { None };
-        Authenticator::new(self.secret.as_ref().map(|secret| secret.0.as_str()), tls)
+        Authenticator::new(self.secret.as_ref().map(|secret| secret.0.as_str()), self.tls_files())
             .map_err(|error| self.origins.name_file(&Key::TLS, error))
     }
 
@@ -187,6 +193,7 @@ impl Default for Config {
             rank: 0,
             world_size: 1,
             local_rank: None,
+            join: false,
             master_addr: None,
             master_port: None,
             backend: "auto".into(),

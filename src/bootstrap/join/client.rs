@@ -19,7 +19,7 @@ const RESULT_WITHIN: Duration = Duration::from_secs(1);
 /// host that has come up sooner.
 const REDIAL_AFTER: Duration = Duration::from_secs(20);
 /// A stale handle may lead to another job's listener, so a client gives up only after being refused for this long.
-const REFUSED_FOR: Duration = Duration::from_secs(3);
+pub(super) const REFUSED_FOR: Duration = Duration::from_secs(3);
 
 /// How an attempt to join through one handle has ended.
 enum Outcome {
@@ -36,7 +36,7 @@ pub(super) fn run(rendezvous: &Rendezvous<'_>) -> Result<(Roster, Vec<Listener>)
         (Duration::from_millis(1), None, WaitWarning::after(Duration::ZERO));
     loop {
         rendezvous.check_interrupt()?;
-        let handle = rendezvous.fetch()?;
+        let handle = rendezvous.entry.fetch()?;
         let outcome =
             handle.as_ref().map_or(Ok(Outcome::NoRoot), |handle| try_handle(rendezvous, handle, &mut warning))?;
         let left = rendezvous.deadline.saturating_duration_since(Instant::now());
@@ -67,12 +67,33 @@ pub(super) fn run(rendezvous: &Rendezvous<'_>) -> Result<(Roster, Vec<Listener>)
     }
 }
 
-fn try_handle(rendezvous: &Rendezvous<'_>, handle: &BootstrapHandle, warning: &mut WaitWarning) -> Result<Outcome> {
-    let (auth, refusal_reason) = match handle.secret.recover(rendezvous.config, &rendezvous.auth, handle.id) {
+/// Joins through a handle whose root was listening before this rank learnt of it.
+pub(super) fn run_with(rendezvous: &Rendezvous<'_>, handle: &BootstrapHandle) -> Result<(Roster, Vec<Listener>)> {
+    // A root that many ranks call at once hangs up on some of them.
+    for pause in (0..8).map(|attempt| Duration::from_millis(1 << attempt)) {
+        match try_handle(rendezvous, handle, &mut WaitWarning(None))? {
+            Outcome::Joined(roster, listeners) => return Ok((roster, listeners)),
+            Outcome::Refused(error) => return Err(error),
+            Outcome::NoRoot => thread::sleep(pause),
+        }
+    }
+    Err(error!(PeerLost by 0, "rank 0 has given up, or cannot be reached at {}", handle.address))
+}
+
+/// The credentials for calling the root of `handle`, and why it will refuse them, if that is known in advance.
+pub(super) fn credentials(
+    rendezvous: &Rendezvous<'_>,
+    handle: &BootstrapHandle,
+) -> Result<(Authenticator, Option<String>)> {
+    Ok(match handle.secret.recover(rendezvous.config, &rendezvous.auth, handle.id) {
         Ok(auth) => (auth, None),
         // Connecting with a wrong secret shows whether the handle is stale, and lets the root report this rank.
         Err(refusal_reason) => (rendezvous.auth.with_secret(&net::nonce()?.to_le_bytes()), Some(refusal_reason)),
-    };
+    })
+}
+
+fn try_handle(rendezvous: &Rendezvous<'_>, handle: &BootstrapHandle, warning: &mut WaitWarning) -> Result<Outcome> {
+    let (auth, refusal_reason) = credentials(rendezvous, handle)?;
     for address in addresses_of_rank_0(rendezvous, handle) {
         match (Attempt { rendezvous, handle, address, auth: &auth, refusal_reason: refusal_reason.as_deref() })
             .run(warning)?
@@ -85,7 +106,7 @@ fn try_handle(rendezvous: &Rendezvous<'_>, handle: &BootstrapHandle, warning: &m
 }
 
 /// The addresses at which the root may be listening, the likeliest first.
-fn addresses_of_rank_0(rendezvous: &Rendezvous<'_>, handle: &BootstrapHandle) -> Vec<SocketAddr> {
+pub(super) fn addresses_of_rank_0(rendezvous: &Rendezvous<'_>, handle: &BootstrapHandle) -> Vec<SocketAddr> {
     match handle.wildcard {
         None => vec![handle.address],
         Some((host, local)) if host == host_hash() => vec![local],
@@ -174,7 +195,7 @@ impl Attempt<'_> {
                     );
                 }
                 Ok(None) if accepted => {}
-                Ok(None) if rendezvous.fetch()?.is_some_and(|newer| newer != *self.handle) => {
+                Ok(None) if rendezvous.entry.fetch()?.is_some_and(|newer| newer != *self.handle) => {
                     return Ok(Outcome::NoRoot);
                 }
                 Ok(None) => warning.warn_if_due(silence),

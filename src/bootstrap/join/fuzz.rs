@@ -16,12 +16,14 @@ use crate::types::error::error;
 
 fn messages() -> Vec<Vec<u8>> {
     let address = ([127, 0, 0, 1], 9).into();
-    let request =
-        super::Rendezvous::open(&Config { rank: 1, master_port: Some(9), ..Config::default() }, Instant::now()).map(
-            |rendezvous| {
-                net::encode(&LocalEndpoints::new(&rendezvous, 5, &rendezvous.auth, Ok([127, 0, 0, 1].into())).request)
-            },
-        );
+    let request = super::Rendezvous::open(
+        &Config { rank: 1, master_port: Some(9), ..Config::default() },
+        super::Entry::Root,
+        Instant::now(),
+    )
+    .map(|rendezvous| {
+        net::encode(&LocalEndpoints::new(&rendezvous, 5, &rendezvous.auth, Ok([127, 0, 0, 1].into())).request)
+    });
     let roster = Roster { job: 5, addresses: vec![address; 2], hosts: vec![0, 0] };
     let replies = [
         JoinReply::Accepted,

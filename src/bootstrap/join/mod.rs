@@ -2,18 +2,23 @@
 //! reads it, sends the root a join [`request`], and gets the [`Roster`] back.
 //!
 //! Each handle has a fresh id and admits ranks only while its job forms, so a stale entry in a store does no harm.
+//!
+//! A running job publishes the handle of its [`wait_list`] in the same way, for a [`newcomer`] to find.
 
 mod address;
 mod client;
 #[cfg(test)]
 mod fuzz;
 mod key_files;
+mod newcomer;
+mod regrouping;
 mod rendezvous;
 mod request;
 mod root;
 mod secret;
 #[cfg(test)]
 mod tests;
+mod wait_list;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -21,8 +26,11 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use self::rendezvous::Rendezvous;
+pub(crate) use self::newcomer::await_admission;
+pub(crate) use self::regrouping::{NewRoot, join_new_root};
+use self::rendezvous::{Entry, Rendezvous};
 use self::secret::PublishedSecret;
+pub(crate) use self::wait_list::{Admission, Applicant, WaitList};
 use crate::bootstrap::config::{Config, Key, StoreKind};
 use crate::bootstrap::net::Listener;
 use crate::bootstrap::store::BroadcastStore;
@@ -34,7 +42,7 @@ use crate::types::signature::checksum;
 /// How often a waiting rank reads the store again, in case another root has published a handle.
 const REREAD_EVERY: Duration = Duration::from_millis(250);
 /// Raise this with every change to what ranks send each other, over any backend.
-const PROTOCOL_VERSION: u32 = 3;
+pub(crate) const PROTOCOL_VERSION: u32 = 4;
 
 /// The job's ranks and their addresses. Every rank has the same roster.
 #[derive(Clone, Serialize, Deserialize)]
@@ -62,8 +70,8 @@ fn or_default<'de, T: Deserialize<'de> + Default, D: Deserializer<'de>>(input: D
 }
 
 /// What the root publishes in the store so that clients can reach it, like NCCL's unique id.
-#[derive(Serialize, Deserialize, PartialEq)]
-struct BootstrapHandle {
+#[derive(Clone, Serialize, Deserialize, PartialEq)]
+pub(crate) struct BootstrapHandle {
     id: u128,
     address: SocketAddr,
     #[serde(deserialize_with = "or_default")]
@@ -141,8 +149,12 @@ fn suspect_settings(config: &Config, error: &Error) -> Vec<Key> {
 }
 
 fn try_join(config: &Config, start: Instant) -> Result<(Roster, Listener)> {
-    let rendezvous = Rendezvous::open(config, sync::deadline(start, config.timeout))?;
-    let (roster, listeners) = if config.rank == 0 { root::run(&rendezvous) } else { client::run(&rendezvous) }?;
+    let rendezvous = Rendezvous::open(config, Entry::Root, sync::deadline(start, config.timeout))?;
+    into_listed(config, if config.rank == 0 { root::run(&rendezvous) } else { client::run(&rendezvous) }?)
+}
+
+/// Keeps the one of this rank's listeners that the roster names, and makes it admit only the job's ranks.
+fn into_listed(config: &Config, (roster, listeners): (Roster, Vec<Listener>)) -> Result<(Roster, Listener)> {
     let listed = listeners.into_iter().find(|listener| roster.addresses.get(config.rank) == Some(&listener.address()));
     match listed {
         Some(mut listener)
@@ -158,7 +170,9 @@ fn try_join(config: &Config, start: Instant) -> Result<(Roster, Listener)> {
 /// Does what a rank must still do if it fails before joining: it takes part in the program's broadcast, where the other
 /// ranks would otherwise wait with no timeout.
 pub(crate) fn abandon(config: &Config) {
-    if let (StoreKind::Broadcast(broadcast), 2..) = (&config.store_kind, config.world_size) {
+    if let (StoreKind::Broadcast(broadcast), 2..) = (&config.store_kind, config.world_size)
+        && !config.join
+    {
         drop(BroadcastStore::new(Arc::clone(broadcast)));
     }
 }

@@ -7,10 +7,41 @@ use std::time::Instant;
 use super::{BootstrapHandle, address};
 use crate::bootstrap::config::{Config, StoreKind};
 use crate::bootstrap::net::{self, Authenticator};
-use crate::bootstrap::store::{self, BroadcastStore, FileStore, Store, TcpClient, TcpServer, TorchStore};
+use crate::bootstrap::store::{self, BroadcastStore, FileStore, MemoryStore, Store, TcpClient, TcpServer, TorchStore};
 use crate::platform::os::files;
 use crate::platform::os::resources;
 use crate::types::error::{Result, error};
+
+/// The handles that a job may have in its store.
+#[derive(Clone, Copy)]
+pub(super) enum Entry {
+    Root,
+    WaitList,
+}
+
+/// The place of one handle in a store.
+pub(super) struct StoreEntry {
+    store: Arc<dyn Store>,
+    key: String,
+}
+
+impl StoreEntry {
+    pub fn fetch(&self) -> Result<Option<BootstrapHandle>> {
+        Ok(self.store.get(&self.key)?.and_then(|bytes| net::decode(&bytes)))
+    }
+
+    pub fn publish(&self, handle: &BootstrapHandle) -> Result<()> {
+        self.store.set(&self.key, &net::encode(handle))
+    }
+
+    /// Empties the store's entry, unless another root has replaced it. A failure is harmless, since a stale handle
+    /// admits nobody.
+    pub fn withdraw(&self, handle: &BootstrapHandle) {
+        if self.fetch().is_ok_and(|published| published.as_ref() == Some(handle)) {
+            let _ = self.store.set(&self.key, &[]);
+        }
+    }
+}
 
 /// One rank's access to the store while the job forms.
 pub(super) struct Rendezvous<'a> {
@@ -18,25 +49,24 @@ pub(super) struct Rendezvous<'a> {
     /// Authenticates connections with the `secret` setting, if there is one.
     pub auth: Authenticator,
     pub deadline: Instant,
-    store: Arc<dyn Store>,
-    /// The key under which the handle is stored.
-    key: String,
+    pub entry: StoreEntry,
     /// The address on which the built-in store listens, if this rank serves it.
     pub served_at: Option<IpAddr>,
-    /// The same object as `store`, if this rank is a client of the built-in store.
+    /// The store of `entry`, if this rank is a client of the built-in store.
     store_client: Option<Arc<TcpClient>>,
 }
 
 fn master(config: &Config) -> Result<(&str, u16)> {
-    let ranks = config.world_size;
     let port = config.master_port.ok_or_else(|| {
-        error!(InvalidArgument, "WORLD_SIZE is {ranks}, but MASTER_PORT is not set; set it, or start with `anyccl run`")
+        let because =
+            if config.world_size > 1 { format!("WORLD_SIZE is {}, but ", config.world_size) } else { "".into() };
+        error!(InvalidArgument, "{because}MASTER_PORT is not set; set it, or start with `anyccl run`")
     })?;
     Ok((config.master_addr.as_deref().unwrap_or("127.0.0.1"), port))
 }
 
 impl<'a> Rendezvous<'a> {
-    pub fn open(config: &'a Config, deadline: Instant) -> Result<Self> {
+    pub fn open(config: &'a Config, entry: Entry, deadline: Instant) -> Result<Self> {
         // This comes first, so that this rank takes part in the broadcast whatever else fails.
         let own: Option<Arc<dyn Store>> = match &config.store_kind {
             StoreKind::Store(store) => Some(Arc::clone(store)),
@@ -87,24 +117,18 @@ impl<'a> Rendezvous<'a> {
         // the mix-up. Keys are spelt the same in every release, so that a difference in version can be reported.
         let name = config.job.as_key();
         let has_name = !name.is_empty() && !matches!(config.store_kind, StoreKind::Master);
-        let key = if has_name { format!("anyccl/{name}/invitation") } else { "anyccl/invitation".into() };
-        Ok(Self { config, auth, deadline, store, key, served_at, store_client })
+        let last = match entry {
+            Entry::Root => "invitation",
+            Entry::WaitList => "wait-list",
+        };
+        let key = if has_name { format!("anyccl/{name}/{last}") } else { format!("anyccl/{last}") };
+        Ok(Self { config, auth, deadline, entry: StoreEntry { store, key }, served_at, store_client })
     }
 
-    pub fn fetch(&self) -> Result<Option<BootstrapHandle>> {
-        Ok(self.store.get(&self.key)?.and_then(|bytes| net::decode(&bytes)))
-    }
-
-    pub fn publish(&self, handle: &BootstrapHandle) -> Result<()> {
-        self.store.set(&self.key, &net::encode(handle))
-    }
-
-    /// Empties the store's entry, unless another root has replaced it. A failure is harmless, since a stale handle
-    /// admits nobody.
-    pub fn withdraw(&self, handle: &BootstrapHandle) {
-        if self.fetch().is_ok_and(|published| published.as_ref() == Some(handle)) {
-            let _ = self.store.set(&self.key, &[]);
-        }
+    /// For ranks that get the root's handle from each other.
+    pub fn without_store(config: &'a Config, deadline: Instant) -> Result<Self> {
+        let entry = StoreEntry { store: Arc::new(MemoryStore::default()), key: String::new() };
+        Ok(Self { config, auth: config.auth()?, deadline, entry, served_at: None, store_client: None })
     }
 
     pub fn check_interrupt(&self) -> Result<()> {

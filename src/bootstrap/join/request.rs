@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::{PROTOCOL_VERSION, Rendezvous, address, or_default};
-use crate::bootstrap::config::{JobIdentity, Key};
+use crate::bootstrap::config::{Config, JobIdentity, Key};
 use crate::bootstrap::net::{Authenticator, FramedStream, Listener};
 use crate::platform::os::machine;
 use crate::platform::os::resources;
@@ -35,6 +35,11 @@ pub(super) struct JoinRequest {
     pub failure: Option<Sent>,
 }
 
+/// The protocol version and the settings that must be equal on all ranks.
+pub(super) fn compared_settings(config: &Config) -> Vec<(String, String)> {
+    [vec![("protocol version".into(), PROTOCOL_VERSION.to_string())], config.shared_settings()].concat()
+}
+
 /// This rank's listeners, and the join request that has their addresses.
 pub(super) struct LocalEndpoints {
     pub request: JoinRequest,
@@ -47,13 +52,11 @@ impl LocalEndpoints {
     /// loopback; the unused one is closed later. A failure is recorded in the request, so that all ranks learn of it.
     pub fn new(rendezvous: &Rendezvous<'_>, handle_id: u128, auth: &Authenticator, ip: Result<IpAddr>) -> Self {
         let &Rendezvous { config, deadline, .. } = rendezvous;
-        let mut settings = vec![("protocol version".into(), PROTOCOL_VERSION.to_string())];
-        settings.extend(config.shared_settings());
         let time_left = deadline.saturating_duration_since(Instant::now());
         let request = JoinRequest {
             handle_id,
             rank: config.rank,
-            settings,
+            settings: compared_settings(config),
             time_left,
             fingerprint: machine::fingerprint(),
             host_id: config.host_id.clone(),

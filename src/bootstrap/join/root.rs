@@ -1,7 +1,7 @@
 //! Joins a job as its root, rank 0, which checks the clients' requests and sends all of them the same result.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use super::request::{JoinRequest, LocalEndpoints};
@@ -18,8 +18,14 @@ const LINGER: Duration = Duration::from_secs(2);
 
 /// Publishes a handle, waits for all clients, and sends them the roster or the reason why there is none.
 pub(super) fn run(rendezvous: &Rendezvous<'_>) -> Result<(Roster, Vec<Listener>)> {
-    let &Rendezvous { config, deadline, .. } = rendezvous;
-    let (id, ip) = (net::nonce()?, address::of_rank_0(config, rendezvous.served_at, deadline)?);
+    let &Rendezvous { config, deadline, served_at, .. } = rendezvous;
+    let (handle, listener) = listen(rendezvous, address::of_rank_0(config, served_at, deadline)?)?;
+    form_job(rendezvous, &handle, listener)
+}
+
+/// Listens on `ip`, which may be the wildcard, and makes the handle by which others find and trust the listener.
+pub(super) fn listen(rendezvous: &Rendezvous<'_>, ip: IpAddr) -> Result<(BootstrapHandle, Listener)> {
+    let (config, id) = (rendezvous.config, net::nonce()?);
     let (secret, auth) = PublishedSecret::generate(config, &rendezvous.auth, id)?;
     let listener = address::open_listener(config, ip, &auth)?;
     let local = net::callable(listener.address());
@@ -27,25 +33,33 @@ pub(super) fn run(rendezvous: &Rendezvous<'_>) -> Result<(Roster, Vec<Listener>)
         true => (SocketAddr::new(net::outward_address()?, local.port()), Some((host_hash(), local))),
         false => (local, None),
     };
-    let (handle, own) =
-        (BootstrapHandle { id, address, secret, wildcard }, LocalEndpoints::new(rendezvous, id, &auth, Ok(local.ip())));
-    rendezvous.publish(&handle)?;
+    Ok((BootstrapHandle { id, address, secret, wildcard }, listener))
+}
+
+/// Does all of [`run`] that follows [`listen`].
+pub(super) fn form_job(
+    rendezvous: &Rendezvous<'_>,
+    handle: &BootstrapHandle,
+    listener: Listener,
+) -> Result<(Roster, Vec<Listener>)> {
+    let own = LocalEndpoints::new(rendezvous, handle.id, &listener.auth, Ok(net::callable(listener.address()).ip()));
+    rendezvous.entry.publish(handle)?;
 
     let mut root = Root {
         rendezvous,
-        handle: &handle,
+        handle,
         listener,
         warning: WaitWarning::after(Duration::ZERO),
         own,
         clients: BTreeMap::new(),
         arrivals: 1,
         rebinding: BTreeSet::new(),
-        deadline,
+        deadline: rendezvous.deadline,
         failure: None,
         refusal: None,
     };
     let result = root.form_job();
-    rendezvous.withdraw(&handle);
+    rendezvous.entry.withdraw(handle);
     root.announce(&result.clone().map_or_else(JoinReply::Failed, JoinReply::Complete));
     Ok((result?, root.own.listeners))
 }
@@ -129,7 +143,7 @@ impl Root<'_> {
     fn run_periodic_checks(&mut self) -> Result<()> {
         self.rendezvous.check_interrupt()?;
         // If another root has replaced the handle, the missing ranks can no longer find this one.
-        if self.rendezvous.fetch()?.is_some_and(|published| published.id != self.handle.id) {
+        if self.rendezvous.entry.fetch()?.is_some_and(|published| published.id != self.handle.id) {
             let advice = "if they are of two jobs, give each its own ?job= in the rendezvous";
             self.fail(error!(Mismatch by 0, "connect: two processes claim to be rank 0; {advice}"));
         }

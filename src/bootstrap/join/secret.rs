@@ -13,7 +13,7 @@ pub(super) const REMEDIES: &str = "give all ranks the same `secret` (ANYCCL_SECR
                                 network, set `trust_network` (ANYCCL_TRUST_NETWORK=1) on all";
 
 /// The secret that admits a rank, in the form that the root puts in its handle.
-#[derive(Default, Serialize, Deserialize, PartialEq)]
+#[derive(Clone, Default, Serialize, Deserialize, PartialEq)]
 pub(super) enum PublishedSecret {
     /// The user has set a secret, so the handle has none.
     #[default]

@@ -13,7 +13,7 @@ fn two_ranks(store_kind: StoreKind) -> Config {
 }
 
 fn await_handle(rendezvous: &Rendezvous<'_>) -> BootstrapHandle {
-    let reads = std::iter::repeat_with(|| rendezvous.fetch().unwrap());
+    let reads = std::iter::repeat_with(|| rendezvous.entry.fetch().unwrap());
     reads.take_while(|_| Instant::now() < rendezvous.deadline).flatten().next().unwrap()
 }
 
@@ -24,7 +24,7 @@ fn a_rank_of_another_protocol_version_is_told_and_so_is_rank_0() {
     let (client, deadline) = (Config { rank: 1, ..config.clone() }, start + config.timeout);
     let root = thread::spawn(move || join(&config, start).map(drop).unwrap_err());
 
-    let rendezvous = Rendezvous::open(&client, deadline).unwrap();
+    let rendezvous = Rendezvous::open(&client, Entry::Root, deadline).unwrap();
     let BootstrapHandle { id, address, secret, .. } = await_handle(&rendezvous);
     let auth = secret.recover(&client, &rendezvous.auth, id).unwrap();
     let (mut request, mut stream) = (
@@ -53,10 +53,10 @@ fn the_secret_from_the_store_opens_nothing_once_the_job_has_formed() {
     let config = two_ranks(store_kind);
     let (client, deadline) = (Config { rank: 1, ..config.clone() }, start + config.timeout);
     let root = thread::spawn(move || join(&config, start).unwrap());
-    let rendezvous = Rendezvous::open(&client, deadline).unwrap();
+    let rendezvous = Rendezvous::open(&client, Entry::Root, deadline).unwrap();
     let BootstrapHandle { id, secret, .. } = await_handle(&rendezvous);
     let ((_, own_listener), (_, mut listener)) = (join(&client, start).unwrap(), root.join().unwrap());
-    assert!(rendezvous.fetch().unwrap().is_none());
+    assert!(rendezvous.entry.fetch().unwrap().is_none());
 
     let mut is_admitted = |auth| {
         let mut stream = FramedStream::dial(listener.address(), auth).unwrap();

@@ -70,7 +70,17 @@ impl Authenticator {
     /// A copy for the connections of a job that has formed. Its secret also depends on `job`, which only the job's
     /// ranks know, so the secret that admitted them is no longer enough.
     pub fn for_job(&self, job: u128) -> Self {
-        self.with_secret(&derive_key(self.secret.as_ref().map_or(&[], |secret| &secret.bytes), "anyccl job", job))
+        self.with_secret(&derive_key(self.secret(), "anyccl job", job))
+    }
+
+    /// The secret, which is empty if there is none.
+    pub fn secret(&self) -> &[u8] {
+        self.secret.as_ref().map_or(&[], |secret| &secret.bytes)
+    }
+
+    /// A number that only those who have the secret can work out from `nonce`.
+    pub fn derive(&self, purpose: &str, nonce: u128) -> u128 {
+        u128::from_le(bytemuck::cast::<_, [u128; 2]>(derive_key(self.secret(), purpose, nonce))[0])
     }
 
     /// Whether any connection has been refused for a wrong proof.

@@ -28,7 +28,7 @@ const MAX_VALUE: u64 = 4096;
 /// A key-value store that all ranks of a job can reach. Implement it to rendezvous through a service that you already
 /// have.
 ///
-/// It is used only while connecting. Rank 0 sets one small value and the others poll for it. A value left by an
+/// It is used while connecting, and by a job that [grows](crate::Communicator::grow). Rank 0 sets one small value and the others poll for it. A value left by an
 /// earlier job does no harm, but two jobs that connect at the same time need separate stores or key prefixes.
 ///
 /// Unless the setting `secret` is given, whoever can read the value while the job forms can join the job. Rank 0 then

@@ -155,7 +155,7 @@ impl Algorithm {
             GatherV | ScatterV => &[Self::Direct],
             AllToAll => &[Self::Bruck, Self::Pairwise],
             AllToAllV => &[Self::Pairwise],
-            Batch | Synchronize | Split | SharedBuffer => &[],
+            Batch | Synchronize | Split | SharedBuffer | Grow => &[],
         }
     }
 
@@ -335,7 +335,7 @@ impl<'a> Schedule<'a> {
             (Scan | ExclusiveScan, ..) => scan::doubling(self, round, steps),
             (AllToAll, Algorithm::Bruck, _) => bruck::all_to_all(self, round, steps),
             (AllToAll | AllToAllV, ..) => direct::all_to_all_pairwise(self, round, steps),
-            (Batch | Synchronize | Split | SharedBuffer, ..) => false,
+            (Batch | Synchronize | Split | SharedBuffer | Grow, ..) => false,
         }
     }
 

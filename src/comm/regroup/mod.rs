@@ -3,11 +3,13 @@
 
 mod shrink;
 mod split;
+mod vote;
 
 use std::sync::Arc;
 
 pub(crate) use self::shrink::shrink;
 pub(crate) use self::split::split;
+pub(crate) use self::vote::confirm_growth;
 use crate::comm::communicator::Communicator;
 use crate::comm::device_calls::Inherited;
 use crate::comm::group::Group;
@@ -18,9 +20,10 @@ use crate::types::error::{Result, error};
 
 /// Connects a backend for a group, whose ranks all call this together. A failure reaches all of them.
 pub(crate) fn connect(group: &Group) -> Result<Box<dyn Communicator>> {
-    let connected = resources::require_address_space().and_then(|()| group.connector()(group));
+    let connected = resources::require_address_space().and_then(|()| group.connector().connect(group));
     let connected = connected.and_then(|comm| tuning::open(group.tuning_cache(), &comm.group().context).map(|()| comm));
     let communicator = connected.inspect_err(|error| group.context.announce(error))?;
+    group.context.control().backend.get_or_init(|| communicator.group().backend().into());
     tracing::debug!("connected as {:?}", communicator.group());
     Ok(communicator)
 }
@@ -45,6 +48,7 @@ fn connect_child(
         members: Arc::new(Members::new(members.iter().map(in_child).collect())),
         former_ranks: members.iter().map(|member| member.0).collect(),
         generation,
+        first_vote: 0,
     };
     let aborts = control.aborts();
     let child = Group::new(parent.context.child(reservation, membership, rank), Arc::clone(parent.connector()));

@@ -4,13 +4,16 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::wait::GRACE;
-use super::{CallProgress, Context};
+use super::{CallProgress, Context, WARN_AFTER};
 use crate::group::control::{self, Awaited, Member, Status, WaitState};
 use crate::types::error::{Error, ErrorKind, Result, error};
 use crate::types::signature::Signature;
 
 /// How long a failure in a vendor's library waits for news of a death that would explain it.
 const WAIT_FOR_CAUSE: Duration = Duration::from_millis(100);
+
+/// Ranks are asked for their status in batches of this size, since each answer needs a connection.
+const ASKED_AT_ONCE: usize = 64;
 
 /// What an error message says of a rank that does not reply to a status request.
 const SILENT: &str = "does not answer; it is stopped, or its host cannot be reached";
@@ -34,16 +37,37 @@ fn describe_absence(status: &Status) -> String {
 
 impl Context {
     fn describe_timeout(&self) -> String {
-        format!("{} timed out on rank {} after {:?}", self.describe_call(), self.rank, self.call.get().timeout)
+        let (call, rank) = (self.describe_call(), self.rank);
+        match self.only_warns {
+            true => format!("{call} is still waiting on rank {rank} after {WARN_AFTER:?}"),
+            false => format!("{call} timed out on rank {rank} after {:?}", self.call.get().timeout),
+        }
+    }
+
+    /// Logs what the current call's timeout would say if it came now, which `blame` finds out. A call that has no timeout
+    /// may well be meant to wait.
+    #[cold]
+    pub(crate) fn warn_of_long_wait(&self, blame: impl FnOnce(&Self) -> Error) {
+        let timeout = self.call.get().timeout;
+        let finding = (timeout != Duration::MAX).then(|| blame(&Self { only_warns: true, ..self.clone_view() }));
+        // In a large group, a finding with no rank at fault may only mean that this rank has not asked that one.
+        let is_sound = |finding: &Error| finding.job_peer().is_some() || self.size <= ASKED_AT_ONCE + 1;
+        if let Some(finding) = finding.filter(|finding| finding.kind() == ErrorKind::Timeout && is_sound(finding)) {
+            tracing::warn!("{}; it goes on waiting for up to {timeout:?} in all", self.control().export(finding));
+        }
     }
 
     /// Returns the status of every other rank that replies. Fails if a rank is silent, since that can hold up any
     /// device: one rank's kernel may finish a call that another's is stuck in.
     fn query_all_statuses(&self) -> Result<Vec<(usize, Status)>> {
         let (control, mut statuses) = (self.control(), Vec::new());
-        let peers: Vec<_> = (0..self.size).filter(|&peer| peer != self.rank).collect();
-        // The ranks are asked in batches, since each answer needs a connection.
-        for some in peers.chunks(64) {
+        let mut peers: Vec<_> = (0..self.size).filter(|&peer| peer != self.rank).collect();
+        if self.only_warns {
+            // The job goes on, and must not be left with a connection between every two ranks.
+            peers.rotate_left(self.rank);
+            peers.truncate(ASKED_AT_ONCE);
+        }
+        for some in peers.chunks(ASKED_AT_ONCE) {
             some.iter().for_each(|&peer| control.request_status(control.member(peer)));
             let start = Instant::now();
             for &peer in some {

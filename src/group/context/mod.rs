@@ -24,6 +24,9 @@ use crate::platform::os::fork::OwnerProcess;
 use crate::types::error::{Error, ErrorKind, Result, require};
 use crate::types::signature::Signature;
 
+/// A call that has made no progress for this long logs a warning.
+pub(crate) const WARN_AFTER: Duration = Duration::from_secs(60);
+
 /// A rank's place in one group, and the call that one of its threads is making there.
 pub(crate) struct Context {
     guard: Arc<GroupGuard>,
@@ -38,7 +41,8 @@ pub(crate) struct Context {
     call: Cell<CurrentCall>,
     last_collective: Cell<Signature>,
     backoff: Cell<Backoff>,
-    is_shrinking: Cell<bool>,
+    /// Whether this view describes a call that is still waiting, and not one that has timed out.
+    only_warns: bool,
 }
 
 /// The call in progress.
@@ -65,7 +69,11 @@ impl Snapshot {
 
     /// Returns the call's sequence number, if it is a collective.
     pub fn sequence(&self) -> Option<u64> {
-        self.call.is_collective.then(|| self.signature.sequence())
+        self.collective().map(Signature::sequence)
+    }
+
+    pub fn collective(&self) -> Option<Signature> {
+        self.call.is_collective.then_some(self.signature)
     }
 
     pub fn with_timeout(self, timeout: Duration) -> Self {
@@ -88,7 +96,7 @@ impl Context {
             call: Cell::new(CurrentCall { name: "connect", is_collective: false, timeout, start: Some(start) }),
             last_collective: Cell::default(),
             backoff: Cell::new(Backoff::measure()),
-            is_shrinking: Cell::new(false),
+            only_warns: false,
         }
     }
 
@@ -136,7 +144,6 @@ impl Context {
             call: self.call.clone(),
             last_collective: self.last_collective.clone(),
             backoff: self.backoff.clone(),
-            is_shrinking: self.is_shrinking.clone(),
             ..*self
         }
     }
@@ -157,11 +164,6 @@ impl Context {
     /// Joins a new group of some of the same ranks, and returns its context. The new group has yet to connect.
     pub(crate) fn child(&self, reservation: Reservation, membership: Membership, rank: usize) -> Self {
         Self::new(GroupGuard::new(reservation, membership, rank), self.timeout, Instant::now())
-    }
-
-    /// Notes that `shrink` has been called, and returns whether this is the first time.
-    pub(crate) fn begin_shrinking(&self) -> bool {
-        !self.is_shrinking.replace(true)
     }
 
     pub(crate) fn timeout(&self) -> Duration {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 use std::{hint, thread};
 
 use super::backoff::Step;
-use super::{CallProgress, Context};
+use super::{CallProgress, Context, WARN_AFTER};
 use crate::bootstrap::config::Interrupt;
 use crate::group::control::{Awaited, Track};
 use crate::platform::sync;
@@ -48,6 +48,8 @@ pub struct Waiter<'g> {
     stall: Option<Stall>,
     /// Whether a stall has ended since the deadline was set.
     has_resumed: bool,
+    /// Whether this call's long wait needs no more warning of.
+    has_warned: bool,
     /// How far the call has got, for the message if it times out. The transport keeps it up to date.
     pub(crate) progress: CallProgress,
 }
@@ -62,6 +64,7 @@ impl<'g> Waiter<'g> {
             next_interrupt_check: None,
             stall: None,
             has_resumed: false,
+            has_warned: false,
             progress: CallProgress::Unknown,
         }
     }
@@ -91,6 +94,7 @@ impl<'g> Waiter<'g> {
     /// Resets the deadline and the progress, for a waiter that serves one transfer after another.
     pub(crate) fn renew(&mut self) {
         (self.deadline, self.has_resumed, self.progress) = (None, false, CallProgress::Unknown);
+        self.has_warned = false;
     }
 
     /// Calls `is_done` until it says so, for work on this rank's own device or in a vendor's library.
@@ -100,7 +104,7 @@ impl<'g> Waiter<'g> {
 
     /// As `until_device`, with no deadline, for a call that a watchdog is timing.
     pub(crate) fn until_watched(&mut self, is_done: impl FnMut() -> Result<bool>) -> Result<()> {
-        self.deadline = Some(sync::deadline(Instant::now(), Duration::MAX));
+        (self.deadline, self.has_warned) = (Some(sync::deadline(Instant::now(), Duration::MAX)), true);
         self.until_device(is_done)
     }
 
@@ -188,6 +192,15 @@ impl<'g> Waiter<'g> {
         }
         if now >= deadline {
             return Err(context.blame_timeout(awaited, self.progress));
+        }
+        // A watchdog warns for a device, and a posted transfer's clock may have started later than the stall.
+        if stalled >= WARN_AFTER
+            && (awaited != Awaited::Device || !control.recorder.has_device_call())
+            && call.start.is_none_or(|start| now >= start + WARN_AFTER)
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            context.warn_of_long_wait(|context| context.blame_timeout(awaited, self.progress));
+            return Ok(None);
         }
         // Data may flow although the control links are cut, so the call too has to have stood still for that long.
         if stalled >= control.node.host_timeout

@@ -6,27 +6,26 @@ use std::sync::Arc;
 use super::group::Control;
 use super::handshake::{Hello, Purpose};
 use super::node::Node;
-use crate::bootstrap::net::{Authenticator, FramedStream};
+use crate::bootstrap::net::FramedStream;
 use crate::group::failure::link_timeout;
 use crate::platform::os::socket::{self, Keepalive};
 use crate::types::error::error;
 
 pub(super) struct Dialler<'a> {
     node: &'a Node<Control>,
-    guard: Authenticator,
 }
 
 impl<'a> Dialler<'a> {
-    pub fn new(node: &'a Node<Control>, guard: Authenticator) -> Self {
-        Self { node, guard }
+    pub fn new(node: &'a Node<Control>) -> Self {
+        Self { node }
     }
 
     /// Starts to connect to `node`, and queues the [`Hello`]. If this process is short of descriptors or memory, that
     /// fails the groups which it shares with `node`.
     pub fn dial(&self, node: usize, purpose: Purpose) -> io::Result<FramedStream> {
         let (roster, watch) = (&self.node.roster, watch_for(self.node, purpose));
-        let mut framed =
-            FramedStream::dial_with_keepalive(roster.addresses[node], &self.guard, watch).inspect_err(|cause| {
+        let mut framed = FramedStream::dial_with_keepalive(roster.addresses[node], &self.node.auth, watch)
+            .inspect_err(|cause| {
                 let groups = if socket::is_exhaustion(cause) { self.node.groups.live() } else { Vec::new() };
                 let member =
                     |control: &Arc<Control>| control.rank_of_node(node).filter(|&peer| !control.health.has_left(peer));
@@ -43,7 +42,7 @@ impl<'a> Dialler<'a> {
 /// Returns how the kernel should watch a link for a silent host. Both ends of the link use the same.
 pub(super) fn watch_for(node: &Node<Control>, purpose: Purpose) -> Keepalive {
     match purpose {
-        Purpose::Control(_) => Keepalive::Control(link_timeout(node.host_timeout)),
+        Purpose::Control(_) | Purpose::Report { .. } => Keepalive::Control(link_timeout(node.host_timeout)),
         Purpose::Lane { .. } => Keepalive::Data(node.host_timeout),
     }
 }

@@ -15,7 +15,7 @@ use super::waits::Waits;
 use crate::group::failure::Member;
 use crate::group::trace::Recorder;
 use crate::platform::sync::lock;
-use crate::types::error::{Error, error};
+use crate::types::error::{Error, Result, error};
 
 /// The state of one group that the program's threads and the control thread share.
 pub(crate) struct Control {
@@ -32,7 +32,11 @@ pub(crate) struct Control {
     /// This rank's latest failure in another group, and how many calls it had made in this group by then.
     failure_cause: Mutex<Option<(Error, u64)>>,
     aborts: AtomicUsize,
-    /// The group that a `split` or `shrink` of this one is connecting. An abort is passed on to it.
+    /// Why a `shrink` is refused, if it is.
+    shrink_refusal: OnceLock<Error>,
+    /// The name of the backend, once it has connected.
+    pub backend: OnceLock<String>,
+    /// The group that a `split`, `shrink` or `grow` of this one is connecting. An abort is passed on to it.
     connecting_child: Mutex<Weak<Control>>,
 }
 
@@ -52,6 +56,8 @@ impl Control {
             protocol: OnceLock::new(),
             failure_cause: Mutex::default(),
             aborts: AtomicUsize::new(0),
+            shrink_refusal: OnceLock::new(),
+            backend: OnceLock::new(),
             connecting_child: Mutex::default(),
         }
     }
@@ -106,6 +112,19 @@ impl Control {
         }
     }
 
+    /// Fails unless this is the first `shrink`, and the rank may still vote.
+    pub fn begin_shrinking(&self) -> Result<()> {
+        let again = error!(InvalidArgument, "shrink: it has been called before; expected it once a communicator");
+        self.shrink_refusal.set(again).or_else(|_| self.shrink_refusal.get().cloned().map_or(Ok(()), Err))
+    }
+
+    /// Fails this rank and leaves the group for good, so that it cannot go on by `shrink` either.
+    pub fn renounce(self: &Arc<Self>, cause: &Error) {
+        self.shrink_refusal.get_or_init(|| cause.clone().during("shrink: the others may have grown without this rank"));
+        self.health.withdraw(cause.clone());
+        self.leave();
+    }
+
     /// Poisons this rank and tells the others.
     pub fn fail(&self, error: Error, collective: Option<u64>) {
         if self.health.own_failure().is_none() {
@@ -150,7 +169,11 @@ impl Control {
             self.fail(reason.clone(), None);
             self.node.command(Command::WriteTrace);
             let child = lock(&self.connecting_child).upgrade();
-            child.inspect(|child| child.fail(child.import(self.export(reason)), None));
+            // A grown group is a job of its own, in which the members have the ranks that they have here.
+            child.inspect(|child| match Arc::ptr_eq(&child.node, &self.node) {
+                true => child.fail(child.import(self.export(reason)), None),
+                false => child.fail(reason, None),
+            });
         }
     }
 

@@ -10,8 +10,9 @@ use super::node::Node;
 use super::thread;
 use crate::bootstrap::config::Config;
 use crate::bootstrap::join::Roster;
-use crate::bootstrap::net::Listener;
+use crate::bootstrap::net::{Authenticator, Listener};
 use crate::group::failure::Machine;
+use crate::group::status::Notice;
 use crate::platform::os::{poll::Waker, process};
 use crate::platform::sync::lock;
 use crate::types::error::{OrFail, Result};
@@ -47,11 +48,15 @@ impl NodeGuard {
     /// which is 0 on every rank.
     pub fn start(config: &Config, roster: Roster, listener: Option<Listener>) -> Result<Reservation> {
         let waker = listener.as_ref().map(|_| Waker::new()).transpose().or_fail("start the control thread")?;
-        let node = Arc::new(Node::new(config, roster, waker));
+        let auth = listener.as_ref().map_or_else(|| Authenticator::default().for_job(roster.job), |it| it.auth.clone());
+        let node = Arc::new(Node::new(config, roster, auth, waker));
         let first = Arc::new(Self(Arc::clone(&node))).reserve();
         if let Some(listener) = listener {
-            let shared = Arc::clone(&node);
-            let thread = process::spawn_without_signals("anyccl-control", move || thread::run(&shared, listener));
+            let (shared, notice) = (Arc::clone(&node), Notice::of_rank(config, &node.roster, &node.auth).publish());
+            let thread = process::spawn_without_signals("anyccl-control", move || {
+                thread::run(&shared, listener);
+                drop(notice);
+            });
             *lock(&node.thread) = Some(thread.or_fail("start the control thread")?);
 
             static HOOK: Once = Once::new();

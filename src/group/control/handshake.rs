@@ -7,7 +7,7 @@ use crate::group::failure::LinkHeader;
 
 /// The dialling side's first frame. `from` and `to` are ranks of the job.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Hello {
+pub(crate) struct Hello {
     pub job: u128,
     pub from: usize,
     pub to: usize,
@@ -15,13 +15,17 @@ pub(super) struct Hello {
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) enum Purpose {
+pub(crate) enum Purpose {
     Control(LinkHeader),
     /// A data link, which is handed to its backend once it is accepted.
     Lane {
         from_context_id: u64,
         to_context_id: u64,
         id: LinkId,
+    },
+    /// `anyccl status` asks for the rank's report, which is sent in place of a [`HelloReply`].
+    Report {
+        with_trace: bool,
     },
 }
 

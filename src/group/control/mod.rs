@@ -28,6 +28,7 @@ mod monitor;
 mod node;
 mod protocol;
 mod report;
+mod reporter;
 mod requests;
 mod router;
 mod status;
@@ -37,6 +38,7 @@ mod waits;
 
 pub(crate) use self::group::Control;
 pub(crate) use self::guard::{GroupGuard, NodeGuard, Reservation};
+pub(crate) use self::handshake::{Hello, Purpose};
 pub(crate) use self::history::mismatch;
 #[cfg(feature = "tcp")]
 pub(crate) use self::lane_table::{LINKS_PER_LANE, LinkId};

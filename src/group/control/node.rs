@@ -8,6 +8,7 @@ use super::group_table::GroupTable;
 use super::monitor::Monitor;
 use crate::bootstrap::config::{Config, Interrupt, Origins};
 use crate::bootstrap::join::Roster;
+use crate::bootstrap::net::Authenticator;
 use crate::group::failure::Machine;
 use crate::group::trace::TraceFolder;
 use crate::platform::os::fork::OwnerProcess;
@@ -21,6 +22,8 @@ pub(crate) struct Node<G> {
     /// The rank in the job.
     pub rank: usize,
     pub roster: Roster,
+    /// The credentials of the job's connections.
+    pub auth: Authenticator,
     pub owner_process: OwnerProcess,
     pub interrupt: Interrupt,
     /// How long leaving may wait for what has been sent to arrive.
@@ -39,12 +42,13 @@ pub(crate) struct Node<G> {
 
 impl<G> Node<G> {
     /// `waker` wakes the control thread, if there will be one.
-    pub(super) fn new(config: &Config, roster: Roster, waker: Option<Waker>) -> Self {
+    pub(super) fn new(config: &Config, roster: Roster, auth: Authenticator, waker: Option<Waker>) -> Self {
         let machine = Machine::new(config.rank, roster.hosts.len(), config.host_timeout);
         Self {
             rank: config.rank,
-            traces: config.trace_dir.as_deref().map(|folder| TraceFolder::new(folder, roster.job, config.rank)),
+            traces: config.trace_dir.as_deref().map(TraceFolder::new),
             roster,
+            auth,
             owner_process: OwnerProcess::current(),
             interrupt: config.interrupt.clone(),
             timeout: config.timeout,

@@ -43,6 +43,14 @@ impl Control {
         wait.filter(|_| self.health.own_failure().is_none()).unwrap_or(WaitState::NotWaiting)
     }
 
+    /// The rank of the job that a long wait is for, if it is for a particular one.
+    pub(super) fn awaited_node(&self) -> Option<usize> {
+        match self.long_wait() {
+            WaitState::WaitingFor(member) | WaitState::WaitingForPosted(member) => Some(member.node),
+            _ => None,
+        }
+    }
+
     pub(super) fn status(&self) -> Status {
         let failure = self.health.own_failure().map(|error| self.export(error));
         let wait_state = (failure.map(WaitState::GaveUp))

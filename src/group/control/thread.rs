@@ -12,6 +12,7 @@ use super::handshake::{Hello, HelloReply, Purpose};
 use super::lanes::{self, Lanes};
 use super::links::{Event, Links, classify_failure};
 use super::node::Node;
+use super::reporter::Reporter;
 use super::router::Router;
 use super::stopping::Stopping;
 use crate::bootstrap::net::{FramedStream, Listener};
@@ -27,6 +28,7 @@ struct Thread<'a> {
     router: Router<'a>,
     links: Links,
     lanes: Lanes,
+    reporter: Reporter,
     /// The nodes that are out of reach, by the address of their host, so that each host gets only one warning.
     silent: HashMap<IpAddr, HashSet<usize>>,
     /// An empty list to exchange for the machine's actions. It is kept to save allocating one each time.
@@ -38,13 +40,14 @@ struct Thread<'a> {
 /// Runs the control thread until it has been told to stop and has said goodbye.
 pub(super) fn run(node: &Node<Control>, mut listener: Listener) {
     let Some(waker) = &node.monitor.waker else { return };
-    let (links, lanes, silent, actions, is_trace_due, stopping) = Default::default();
-    let (dialler, router) = (Dialler::new(node, listener.auth.clone()), Router::new(node));
-    let mut thread = Thread { node, dialler, router, links, lanes, silent, actions, is_trace_due, stopping };
+    let (links, lanes, reporter, silent, actions, is_trace_due, stopping) = Default::default();
+    let (dialler, router) = (Dialler::new(node), Router::new(node));
+    let mut thread = Thread { node, dialler, router, links, lanes, reporter, silent, actions, is_trace_due, stopping };
     let (mut poll, mut commands) = (PollSet::default(), Vec::with_capacity(64));
     loop {
         poll.clear();
         thread.links.watch(&mut poll);
+        thread.reporter.flush_and_watch(&mut poll);
         waker.watch(&mut poll);
         let lanes_due = thread.lanes.watch(&mut poll).map(|due| due.saturating_duration_since(Instant::now()));
         let stopping_due = thread.stopping.as_ref().map(Stopping::due_in);
@@ -212,6 +215,7 @@ impl Thread<'_> {
             Purpose::Lane { from_context_id, to_context_id, id } => {
                 lanes::accept(self.node, Member { node, context_id: from_context_id }, to_context_id, id, framed);
             }
+            Purpose::Report { with_trace } => self.reporter.answer(self.node, with_trace, framed),
         }
     }
 }

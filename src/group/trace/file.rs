@@ -4,7 +4,6 @@
 //! most useful ones.
 
 use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Instant, SystemTime};
@@ -88,50 +87,52 @@ impl CallLine {
     }
 }
 
-fn lines<T: Serialize>(items: impl Iterator<Item = T>) -> io::Result<String> {
-    Ok(items.map(|item| serde_json::to_string(&item)).collect::<serde_json::Result<Vec<_>>>()?.join(",\n"))
+fn lines<T: Serialize>(items: impl Iterator<Item = T>) -> String {
+    // Only a map whose keys are not text fails to serialise, and a trace has none.
+    items.flat_map(|item| serde_json::to_string(&item)).collect::<Vec<_>>().join(",\n")
+}
+
+/// A hash of the job's id. The id itself is never shown, since knowing it is what admits a connection.
+pub(crate) fn job_label(job: u128) -> String {
+    format!("{:08x}", checksum([job as u64, (job >> 64) as u64]))
+}
+
+/// Returns the name and the contents of a rank's trace file.
+pub(crate) fn render(job: u128, (rank, ranks): (usize, usize), groups: &[GroupTrace]) -> (String, String) {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+    let (epoch, job) = (now.saturating_sub(stamp(Instant::now())), job_label(job));
+    let longest = groups.iter().map(|group| group.calls.len()).max().unwrap_or(0);
+    let of_age = |age| {
+        let calls = groups.iter().enumerate().filter_map(move |(index, group)| Some((index, group.calls.get(age)?)));
+        calls.map(move |(index, record)| CallLine::new(index, record, epoch))
+    };
+    let (calls, groups) = (lines((0..longest).flat_map(of_age)), lines(groups.iter()));
+    let text = format!(
+        "{{\"format\":\"anyccl-trace\",\"version\":{VERSION},\"job\":\"{job}\",\"rank\":{rank},\"ranks\":{ranks},\
+         \"written_ns\":{now},\"groups\":[\n{groups}\n],\"calls\":[\n{calls}\n]}}\n"
+    );
+    (format!("anyccl-{job}-rank{rank}.json"), text)
 }
 
 /// The folder that this rank writes its trace file to.
 pub(crate) struct TraceFolder {
     folder: PathBuf,
-    /// A hash of the job's id. The id itself is kept out of the file, since knowing it is what admits a connection.
-    job: String,
-    rank: usize,
     /// This lock is held from gathering the calls until the file is renamed, so that an older trace never replaces a
     /// newer one.
     writing: Mutex<()>,
 }
 
 impl TraceFolder {
-    pub fn new(folder: &Path, job: u128, rank: usize) -> Self {
-        let job = format!("{:08x}", checksum([job as u64, (job >> 64) as u64]));
+    pub fn new(folder: &Path) -> Self {
         // The program may change its directory later.
-        let folder = std::path::absolute(folder).unwrap_or_else(|_| folder.into());
-        Self { folder, job, rank, writing: Mutex::new(()) }
+        Self { folder: std::path::absolute(folder).unwrap_or_else(|_| folder.into()), writing: Mutex::new(()) }
     }
 
-    /// Replaces this rank's file atomically, and returns its path.
-    pub fn write(&self, ranks: usize, groups: impl FnOnce() -> Vec<GroupTrace>) -> Result<PathBuf> {
-        let _writing = lock(&self.writing);
-        let path = self.folder.join(format!("anyccl-{}-rank{}.json", self.job, self.rank));
-        let written = files::replace_with(&path, |draft| fs::write(draft, self.render(ranks, &groups())?));
+    /// Replaces this rank's file atomically with what `render` gives, and returns its path.
+    pub fn write(&self, render: impl FnOnce() -> (String, String)) -> Result<PathBuf> {
+        let (_writing, (name, text)) = (lock(&self.writing), render());
+        let path = self.folder.join(name);
+        let written = files::replace_with(&path, |draft| fs::write(draft, text));
         written.or_fail(format_args!("write the trace {}", path.display())).map(|()| path)
-    }
-
-    fn render(&self, ranks: usize, groups: &[GroupTrace]) -> io::Result<String> {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-        let (epoch, Self { job, rank, .. }) = (now.saturating_sub(stamp(Instant::now())), self);
-        let longest = groups.iter().map(|group| group.calls.len()).max().unwrap_or(0);
-        let of_age = |age| {
-            let calls =
-                groups.iter().enumerate().filter_map(move |(index, group)| Some((index, group.calls.get(age)?)));
-            calls.map(move |(index, record)| CallLine::new(index, record, epoch))
-        };
-        let (calls, groups) = (lines((0..longest).flat_map(of_age))?, lines(groups.iter())?);
-        Ok(format!(
-            "{{\"format\":\"anyccl-trace\",\"version\":{VERSION},\"job\":\"{job}\",\"rank\":{rank},\"ranks\":{ranks},\
-             \"written_ns\":{now},\"groups\":[\n{groups}\n],\"calls\":[\n{calls}\n]}}\n"
-        ))
     }
 }

@@ -6,5 +6,5 @@
 mod file;
 mod recorder;
 
-pub(crate) use self::file::{Failure, GroupTrace, TraceFolder};
+pub(crate) use self::file::{Failure, GroupTrace, TraceFolder, job_label, render};
 pub(crate) use self::recorder::{CallSummary, Recorder};

@@ -3,11 +3,13 @@
 //! Reading the clock twice would cost a small call a third of its time, so small calls are timed only now and then. A
 //! call that is large, or that has to wait, is always timed.
 
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
+use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
+use crate::group::status::CallReport;
+use crate::platform::sync::lock;
 use crate::types::buffer::Contents;
 use crate::types::logical_type::TypeCode;
 use crate::types::operation::Operation;
@@ -118,11 +120,17 @@ pub(crate) struct Record {
 struct Ring {
     entries: Box<[Entry; LENGTH as usize]>,
     begun: AtomicU64,
+    /// The bytes of all calls so far.
+    bytes: AtomicU64,
 }
 
 impl Default for Ring {
     fn default() -> Self {
-        Self { entries: Box::new(std::array::from_fn(|_| Entry::default())), begun: AtomicU64::new(0) }
+        Self {
+            entries: Box::new(std::array::from_fn(|_| Entry::default())),
+            begun: AtomicU64::new(0),
+            bytes: AtomicU64::new(0),
+        }
     }
 }
 
@@ -142,6 +150,12 @@ impl Ring {
         entry.waited.store(0, Relaxed);
         entry.version.store(4 * number + RUNNING, Release);
         self.begun.store(number, Relaxed);
+    }
+
+    /// Only one thread writes, so this needs no atomic addition.
+    #[inline]
+    fn count(&self, bytes: usize) {
+        self.bytes.store(self.bytes.load(Relaxed).wrapping_add(bytes as u64), Relaxed);
     }
 
     /// Returns the call's duration, if it was timed.
@@ -188,6 +202,8 @@ pub(crate) struct Recorder {
     /// The number of the next call to be timed, whatever its size.
     next_timed: AtomicU64,
     posted: OnceLock<Ring>,
+    /// The oldest call that has returned and that the device has yet to finish, and since when it has been the oldest.
+    on_device: Mutex<Option<(CallSummary, Instant)>>,
 }
 
 impl Recorder {
@@ -201,6 +217,7 @@ impl Recorder {
         let number = self.calls() + 1;
         let is_timed = number >= self.next_timed.load(Relaxed) || bytes >= ALWAYS_TIMED_FROM;
         self.calls.begin(number, subject, if is_timed { now() } else { 0 });
+        self.calls.count(bytes);
     }
 
     /// Ends the latest call, if it is still running.
@@ -239,11 +256,56 @@ impl Recorder {
         let number = ring.begun.load(Relaxed) + 1;
         let is_timed = number % LONGEST_STRIDE == 1 || transfer.region.bytes() >= ALWAYS_TIMED_FROM;
         ring.begin(number, CallSummary::of(std::slice::from_ref(transfer)), if is_timed { now() } else { 0 });
+        ring.count(transfer.region.bytes());
         number
     }
 
     pub fn end_posted(&self, number: u64, is_ok: bool) {
         self.posted.get().and_then(|ring| ring.end(number, is_ok));
+    }
+
+    /// Notes which call the device is working on, and since when. `None` in the pair stands for a batch.
+    pub fn note_device_call(&self, call: Option<(Option<Signature>, Instant)>) {
+        *lock(&self.on_device) = call.map(|(call, since)| (call.map_or(CallSummary([0; 3]), Into::into), since));
+    }
+
+    pub fn has_device_call(&self) -> bool {
+        lock(&self.on_device).is_some()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.posted.get().into_iter().chain([&self.calls]).map(|ring| ring.bytes.load(Relaxed)).sum()
+    }
+
+    /// The call that the device is working on, or else the running call, or else the oldest running posted transfer.
+    pub fn unfinished(&self) -> Option<CallReport> {
+        let report = |subject: CallSummary, start: Option<u64>, is_posted, is_on_device| {
+            let ((operation, arguments), sequence) =
+                (subject.describe(), subject.collective().map(Signature::sequence));
+            let seconds = start.map_or(0.0, |start| Duration::from_nanos(now().saturating_sub(start)).as_secs_f64());
+            CallReport {
+                operation: operation.into(),
+                sequence,
+                arguments,
+                is_posted,
+                is_on_device,
+                seconds,
+                waiting_for: None,
+            }
+        };
+        let is_running = |record: &Record| record.state == "running";
+        let posted = || self.posted.get()?.recent(true).filter(is_running).last();
+        let running = self.calls.read(self.calls(), false).filter(is_running).or_else(posted);
+        let on_device = lock(&self.on_device).map(|(subject, since)| report(subject, Some(stamp(since)), false, true));
+        on_device.or(running.map(|record| report(record.subject, record.start, record.is_posted, false)))
+    }
+
+    /// Notes that a posted transfer has been waiting since `start`, in case it has not been timed.
+    pub fn time_posted(&self, number: u64, start: Instant) {
+        let Some(entry) = self.posted.get().map(|ring| ring.entry(number)) else { return };
+        if entry.version.load(Relaxed) == 4 * number + RUNNING && entry.start.load(Relaxed) == 0 {
+            entry.start.store(stamp(start), Relaxed);
+        }
     }
 
     /// Returns the calls and then the posted transfers, each newest first.

@@ -153,7 +153,7 @@ impl<W: Wire, A: Access> ProgressEngine<'_, '_, '_, W, A> {
     }
 
     fn post_recv(&mut self, index: usize) -> Result<()> {
-        let (recv, mailbox) = (&self.transfers[index], &mut *self.mailbox);
+        let (recv, mailbox) = (&mut self.transfers[index], &mut *self.mailbox);
         if let Some((from, frame, body)) = mailbox.unexpected.take(recv.peer, recv.key) {
             frame.check_fit(recv, from, self.waiter.context())?;
             // SAFETY: the receive is unfinished, and was checked to be as long as the message.
@@ -178,8 +178,8 @@ impl<W: Wire, A: Access> ProgressEngine<'_, '_, '_, W, A> {
     }
 
     #[inline(always)]
-    fn check_fit(&self, index: usize, peer: usize, frame: &Frame) -> Result<()> {
-        frame.check_fit(&self.transfers[index], peer, self.waiter.context())
+    fn check_fit(&mut self, index: usize, peer: usize, frame: &Frame) -> Result<()> {
+        frame.check_fit(&mut self.transfers[index], peer, self.waiter.context())
     }
 
     /// Acts on a match. An eager message is in the buffer already. For an RTS, this either fetches the bytes and

@@ -109,19 +109,26 @@ impl Frame {
         TypeCode(self.dtype % (1 << TypeCode::BITS))
     }
 
-    /// Fails unless this message from `peer` has the length and the type that `recv` expects.
+    /// Fails unless this message from `peer` has the length and the type that `recv` expects. A receive that allows a
+    /// shorter message is cut to its length.
     #[inline(always)]
-    pub fn check_fit(&self, recv: &Transfer<'_>, peer: usize, context: &Context) -> Result<()> {
+    pub fn check_fit(&self, recv: &mut Transfer<'_>, peer: usize, context: &Context) -> Result<()> {
         let fits = (self.bytes, self.declared()) == (recv.region.bytes() as u64, recv.region.declared);
-        if fits { Ok(()) } else { Err(self.mismatch(recv, peer, context)) }
+        if fits { Ok(()) } else { self.fit_or_mismatch(recv, peer, context) }
     }
 
     #[cold]
-    fn mismatch(self, recv: &Transfer<'_>, peer: usize, context: &Context) -> Error {
+    fn fit_or_mismatch(self, recv: &mut Transfer<'_>, peer: usize, context: &Context) -> Result<()> {
         let (declared, tag, rank) = (self.declared(), self.key(), context.rank());
-        let Some(dtype) = declared.dtype() else { return malformed(peer) };
-        let sent = Contents { declared, elements: self.bytes / dtype.size() as u64 };
-        let ours = recv.region.contents();
-        error!(Mismatch by peer, "ranks disagree: rank {peer} sent ({sent}, tag {tag}), but rank {rank} expected ({ours})")
+        let size = declared.dtype().ok_or_else(|| malformed(peer))?.size() as u64;
+        let (sent, ours) = (Contents { declared, elements: self.bytes / size }, recv.region.contents());
+        recv.fit_to(sent.elements as usize);
+        if recv.region.contents() == sent && self.bytes.is_multiple_of(size) {
+            return Ok(());
+        }
+        let expected = if recv.capacity.is_some() { "expected at most" } else { "expected" };
+        Err(
+            error!(Mismatch by peer, "ranks disagree: rank {peer} sent ({sent}, tag {tag}), but rank {rank} {expected} ({ours})"),
+        )
     }
 }

@@ -16,6 +16,9 @@ pub(crate) mod numa;
 #[cfg(feature = "shm")]
 pub(crate) mod peer_memory;
 pub(crate) mod poll;
+#[cfg(not(target_os = "linux"))]
+#[path = "file_record.rs"]
+pub(crate) mod record;
 pub(crate) mod resources;
 #[cfg(all(feature = "shm", not(target_os = "linux")))]
 #[path = "named_segment.rs"]
@@ -24,6 +27,8 @@ pub(crate) mod socket;
 
 #[cfg(loads_libraries)]
 pub(crate) use self::system::dynamic;
+#[cfg(target_os = "linux")]
+pub(crate) use self::system::record;
 #[cfg(all(feature = "shm", target_os = "linux"))]
 pub(crate) use self::system::segment;
 pub(crate) use self::system::{fork, machine, process};

@@ -92,8 +92,8 @@ impl Error {
         self.0.peer
     }
 
-    /// The rank at fault, as it was numbered at [`connect`](crate::connect). This can also name a rank outside the
-    /// communicator, whose failure held up a member; [`peer`](Self::peer) is then `None`.
+    /// The rank at fault, as it was numbered at [`connect`](crate::connect) or by the last `grow`. This can also name a
+    /// rank outside the communicator, whose failure held up a member; [`peer`](Self::peer) is then `None`.
     pub fn job_peer(&self) -> Option<usize> {
         self.0.job_peer.or(self.0.peer)
     }

@@ -3,6 +3,7 @@
 
 #[cfg(target_os = "linux")]
 mod clusters;
+mod joins;
 mod plan;
 mod rank;
 

@@ -56,15 +56,15 @@ pub struct Plan {
 }
 
 /// A generator of random numbers: a seed, and how many numbers have been drawn.
-struct Random(u64, u64);
+pub struct Random(pub u64, pub u64);
 
 impl Random {
-    fn below(&mut self, limit: usize) -> usize {
+    pub fn below(&mut self, limit: usize) -> usize {
         self.1 += 1;
         (mix(self.0, self.1) % limit as u64) as usize
     }
 
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.below(choices.len())]
     }
 

@@ -88,3 +88,33 @@ fn a_killed_rank_is_left_out_at_once_in_a_job_of_two(#[values(0, 1)] victim: usi
     job.expect([1 - victim], &[&format!("goes on with [{}]", 1 - victim)]);
     assert!(start.elapsed() < crate::support::PATIENCE / 4);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn the_status_reaches_other_hosts_and_says_which_rank_is_cut_off() {
+    use anyccl::status::{Answer, Inspector};
+    in_each_rank(|| {
+        let comm = connect();
+        say("ready");
+        let state = |(_, answer): &(_, Answer)| match answer {
+            Answer::Report(_) => "answers",
+            Answer::Unreachable => "cut off",
+            _ => "other",
+        };
+        while comm.rank() == 0 {
+            let (start, survey) = (std::time::Instant::now(), Inspector::default().survey(false));
+            let states: Vec<_> = survey.jobs[0].ranks.iter().flatten().map(state).collect();
+            say(format_args!("{} job: {states:?}", survey.jobs.len()));
+            assert!(start.elapsed().as_secs() < 10);
+            std::thread::sleep(std::time::Duration::from_millis(100));
+        }
+        crate::support::processes::wait_to_be_killed();
+    });
+    let (network, mut job) = (Network::new(3), job("auto", 3, "10.77.0.1"));
+    network.start_all(&mut job, &[0, 1, 2]);
+    job.expect(0..3, &["ready"]);
+    let mut hears = |line: &str| assert!((0..100).any(|_| job.hear(0) == line), "{line}");
+    hears(r#"1 job: ["answers", "answers", "answers"]"#);
+    network.cut_off(1, Direction::Both, Verdict::Drop);
+    hears(r#"1 job: ["answers", "cut off", "answers"]"#);
+}

@@ -82,7 +82,7 @@ fn a_dropped_receive_on_a_device_loses_no_message_unnoticed(#[case] setup: &str)
 }
 
 #[apply(device_backends)]
-fn survivors_shrink_and_go_on_with_their_devices(#[case] setup: &str) {
+fn survivors_shrink_grow_and_go_on_with_their_devices(#[case] setup: &str) {
     in_each_rank(|| {
         let (mut comm, gpu) = gpu::connect(setup);
         let sum = |comm: &mut dyn Communicator| {
@@ -91,18 +91,25 @@ fn survivors_shrink_and_go_on_with_their_devices(#[case] setup: &str) {
             comm.synchronize().and_then(|()| data.to_vec()).map(|sums| assert_eq!(sums, [comm.size() as u32; 5000]))
         };
         sum(&mut *comm).unwrap();
+        if crate::grow::is_newcomer(&*comm) {
+            return;
+        }
         say("ready");
         say_error(&std::iter::repeat_with(|| sum(&mut *comm)).find_map(Result::err).unwrap());
         let mut shrunk = comm.shrink(&[]).unwrap();
         drop(comm);
         sum(&mut *shrunk).unwrap();
         say(format_args!("{} ranks", shrunk.size()));
+        sum(&mut *crate::grow::grow_to(shrunk, 3)).unwrap();
     });
     let mut job = gpu::job(setup, 3);
     job.expect(0..3, &["ready"]);
     job.signal(0, Signal::KILL);
     job.expect(1..3, &["PeerLost by Some(0)"]);
     job.expect(1..3, &["2 ranks"]);
+    job.set("ANYCCL_JOIN", 1);
+    gpu::start_rank(&mut job, setup, (0, 3));
+    job.join_all();
 }
 
 #[cfg(unix)]

@@ -16,16 +16,18 @@ pub fn in_repository(path: &str) -> std::path::PathBuf {
 /// Starts the ranks, and sets the device of each. Its index differs from the rank, to catch code that confuses the two.
 /// Ranks share devices if there are too few.
 pub fn start(mut job: Job, setup: &str, ranks: usize) -> Job {
-    let gpus = env::var("SUITE_GPUS").map_or(16, |count| count.parse().unwrap());
-    for rank in 0..ranks {
-        let vendor = if is_cuda(setup) { "cuda" } else { "rocm" };
-        job.set("ANYCCL_DEVICE", format!("{vendor}:{}", (rank + 1) % gpus));
-        if ranks > gpus {
-            job.set("NCCL_HOSTID", format!("rank-{rank}"));
-        }
-        job.start_rank(rank);
-    }
+    (0..ranks).for_each(|rank| start_rank(&mut job, setup, (rank, ranks)));
     job
+}
+
+pub fn start_rank(job: &mut Job, setup: &str, (rank, ranks): (usize, usize)) {
+    let gpus = env::var("SUITE_GPUS").map_or(16, |count| count.parse().unwrap());
+    let vendor = if is_cuda(setup) { "cuda" } else { "rocm" };
+    job.set("ANYCCL_DEVICE", format!("{vendor}:{}", (rank + 1) % gpus));
+    if ranks > gpus {
+        job.set("NCCL_HOSTID", format!("rank-{rank}"));
+    }
+    job.start_rank(rank);
 }
 
 pub fn job(setup: &str, ranks: usize) -> Job {

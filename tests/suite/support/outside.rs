@@ -63,10 +63,14 @@ fn batch(queues: &Queues, group: &Group, transfers: &mut [Transfer<'_>], waiter:
     }
     for transfer in transfers {
         let (peer, key) = (transfer.peer(), transfer.key());
-        let Some(buf) = transfer.incoming() else { continue };
+        if transfer.outgoing().is_some() {
+            continue;
+        }
         let take = |from| Some((from, queues.lock().unwrap().get_mut(&(from, group.rank(), key))?.pop_front()?));
         let senders = (0..group.size()).filter(|&from| peer.map_or(from != group.rank(), |peer| from == peer));
         let (from, (dtype, bytes)) = waiter.until(peer, || senders.clone().find_map(take))?;
+        transfer.fit_to(bytes.len() / dtype.size());
+        let buf = transfer.incoming().unwrap();
         let (sent, expected) = ((dtype, bytes.len() / dtype.size()), (buf.dtype(), buf.len()));
         if sent != expected {
             let message = format!("sent {}, count {}; expected {}, count {}", sent.0, sent.1, expected.0, expected.1);

@@ -142,6 +142,38 @@ static void groups(void) {
   anyccl_close(pair);
 }
 
+static void unknown_length(void) {
+  int32_t values[4] = {rank, rank, 0, 0};
+  size_t count = 0;
+  int source = ANYCCL_NO_RANK;
+  if (rank == 2) OK(anyccl_send(comm, ints(values, 2), 0, 9));
+  if (rank != 0) return;
+  REFUSED(anyccl_recv_up_to(comm, ints(values, 4), 2, 9, NULL, NULL), "null");
+  OK(anyccl_recv_up_to(comm, ints(values, 4), ANYCCL_ANY_RANK, 9, &source, &count));
+  CHECK(source == 2 && count == 2);
+  HOLDS(values, 2, 2, 0, 0);
+}
+
+// Rank 2 connects a second time, as a newcomer to the other two.
+static void growing(void) {
+  anyccl_comm *pair, *grown;
+  REFUSED(anyccl_grow(comm, -1, &grown), "seconds from zero");
+  OK(anyccl_split(comm, rank == 2 ? ANYCCL_NO_COLOR : 0, 0, &pair));
+  if (pair) {
+    OK(anyccl_grow(pair, 60, &grown));
+    anyccl_close(pair);
+  } else {
+    anyccl_config *config;
+    OK(anyccl_config_new(&config));
+    OK(anyccl_config_set(config, "join", "true"));
+    OK(anyccl_connect(config, &grown));
+    anyccl_config_free(config);
+  }
+  CHECK(anyccl_size(grown) == 3 && anyccl_rank(grown) == rank && anyccl_former_rank(grown, 2) == ANYCCL_NO_RANK);
+  OK(anyccl_barrier(grown));
+  anyccl_close(grown);
+}
+
 // All ranks are on one host, where compression is skipped, so the results are exact.
 static void compressed(void) {
   float own[3] = {rank, 2 * rank, 3 * rank}, got[3] = {0}, lost[3] = {0};
@@ -183,7 +215,7 @@ int main(void) {
   rank = anyccl_rank(comm);
   CHECK(anyccl_size(comm) == 3 && !strcmp(anyccl_backend(comm), getenv("ANYCCL_BACKEND")));
   regular(), scans(), irregular(), types_and_ops(), transfers(), overlapping_batches(), groups(), shared_memory();
-  compressed();
+  compressed(), unknown_length(), growing();
   anyccl_close(comm);
   return 0;
 }

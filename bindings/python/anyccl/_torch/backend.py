@@ -53,6 +53,9 @@ class Backend(Methods, _c10d.Backend):  # type: ignore[misc]
         attach_to_child(child._links)
         return child
 
+    def _of_same_class(self, options: SimpleNamespace) -> "Backend":
+        return Backend(options)
+
     def eager_connect_single_device(self, device: Any) -> None:
         """Torch calls this for a group with a `device_id`. The group's splits then need not connect the GPUs again."""
         if device.type == "cuda":

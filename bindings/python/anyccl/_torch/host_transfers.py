@@ -21,7 +21,7 @@ def name_of(is_send: bool, peer: int | None) -> str:
 def post_array(links: Links, is_send: bool, array: Any, peer: int | None, tag: int) -> Posted:
     make: Callable[..., Transfer] = Transfer.send if is_send else Transfer.recv
     try:
-        return links.host.handle.post(make(array, peer, tag=tag)._parts)
+        return links.host.handle.post(make(array, peer, tag=tag)._parts, None, None)
     except Error as error:
         links.explain(error)
         raise

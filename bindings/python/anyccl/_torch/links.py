@@ -1,7 +1,6 @@
 """A process group's communicators: one for the host, and those for a GPU, which connect when first needed."""
 
 import os
-import sys
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -10,10 +9,9 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import Store
 
-from .. import _native
+from .. import _exit, _native
 from .._communicator import as_text
 from .._errors import Error, InvalidArgument, Timeout, Unsupported
-from .._exit import close_when_child_ends
 from . import settings
 from .device import DeviceLink
 from .notifier import Notifier
@@ -38,9 +36,8 @@ class _Store:
         return self._store.get(key) if self._store.check([key]) else None
 
 
-def _explain(global_ranks: list[int], has_raised: list[bool], error: BaseException) -> None:
-    """Adds global ranks and the timeout's origin to an error, and notes in `has_raised` if it has failed the group."""
-    has_raised[0] |= not isinstance(error, InvalidArgument | Unsupported)
+def _explain(global_ranks: list[int], failures: list[Error], error: BaseException) -> None:
+    """Adds global ranks and the timeout's origin to an error, and puts the group's first failure in `failures`."""
     notes = []
     if global_ranks and isinstance(error, Error) and error.peer is not None:
         error.job_peer = global_ranks[error.peer]
@@ -49,49 +46,51 @@ def _explain(global_ranks: list[int], has_raised: list[bool], error: BaseExcepti
         notes.append("the timeout is that of init_process_group or new_group, unless the call has its own")
     if notes:
         error.args = (f"{error} ({'; '.join(notes)})",)
-
-
-def _is_failing(*, is_at_exit: bool) -> bool:
-    """Whether an exception is propagating, or has just ended the program."""
-    if is_at_exit and hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
-        return True
-    error = sys.exception()
-    return bool(error.code) if isinstance(error, SystemExit) else isinstance(error, Exception | KeyboardInterrupt)
+    if not failures and not isinstance(error, InvalidArgument | Unsupported):
+        # This is a copy, since the traceback of the original would keep the program's frames alive.
+        failures.append(type(error)(str(error), error.peer, error.job_peer) if isinstance(error, Error) else Error(repr(error)))
 
 
 class Links:
-    def __init__(self, store: Store, rank: int, size: int, global_ranks: list[int], timeout: timedelta) -> None:
-        """`global_ranks` is empty for the default group."""
-        self._global_ranks, self._has_raised = global_ranks, [False]
-        self.explain = partial(_explain, global_ranks, self._has_raised)
-        self._store, self._process, self._is_closing, self._is_closed = store, os.getpid(), False, False
+    def __init__(
+        self, store: Store, rank: int, size: int, global_ranks: list[int], timeout: timedelta, host: _native.Handle | None
+    ) -> None:
+        """`global_ranks` is empty for the default group. `host` is the host's communicator, if that has connected."""
+        self._global_ranks, self.failures = global_ranks, list[Error]()
+        self.explain = partial(_explain, global_ranks, self.failures)
+        self.store, self._process, self._is_closing, self._is_closed = store, os.getpid(), False, False
         job_size = torch.distributed.get_world_size() if global_ranks else size
         self._settings = {"rank": rank, "world_size": size, **settings.for_group(store, job_size, timeout)}
-        self.host = _native.CallQueue(*self._connect("host/", settings.for_host(), self.explain), self.explain)
+        seconds = timeout.total_seconds()
+        if host is None:
+            host = self._connect("host/", settings.for_host(), self.explain)
+            seconds = host.timeout
+        host.start_posting()
+        self.host = _native.CallQueue(host, seconds, self.explain)
         self.device: DeviceLink | None = None
         # All GPU communicators: the group's own, which is `self.device`, and those of pairs of ranks.
         self._device_links: list[DeviceLink] = []
         self.notifier = Notifier(self.host)
         # An orderly close first calls these, which wait for unfinished work.
         self.before_close: list[Callable[[], None]] = []
-        close_when_child_ends(self)
+        _exit.close_when_child_ends(self)
 
     def _connect(
         self, prefix: str, own_settings: dict[str, object], explain: Callable[[BaseException], None]
-    ) -> tuple[_native.Handle, float]:
+    ) -> _native.Handle:
         try:
-            return _native.connect_group(as_text(self._settings | own_settings), _Store(self._store, prefix))
+            return _native.connect_group(as_text(self._settings | own_settings), _Store(self.store, prefix))
         except Error as error:
             explain(error)
             raise
 
     def _connect_device(self, prefix: str, device: torch.device, global_ranks: list[int], **place: int) -> DeviceLink:
         own = {"device": f"{'rocm' if torch.version.hip else 'cuda'}:{device.index}", "timeout": self.host.timeout}
-        handle, _ = self._connect(prefix, {**own, **place}, partial(_explain, global_ranks, self._has_raised))
+        handle = self._connect(prefix, {**own, **place}, partial(_explain, global_ranks, self.failures))
         return self._link(handle, device, global_ranks)
 
     def _link(self, handle: _native.Handle, device: torch.device, global_ranks: list[int]) -> DeviceLink:
-        queue = _native.CallQueue(handle, self.host.timeout, partial(_explain, global_ranks, self._has_raised))
+        queue = _native.CallQueue(handle, self.host.timeout, partial(_explain, global_ranks, self.failures))
         link = DeviceLink(queue, device, global_ranks)
         self._device_links.append(link)
         if self._is_closed:
@@ -138,6 +137,20 @@ class Links:
         first.close()
         return []
 
+    def shrink(self, exclude: list[int], *, aborts: bool) -> tuple[_native.Handle, list[int]]:
+        """Shrinks the host's communicator. Also returns the survivors' global ranks, unless this is the default group."""
+        if aborts:
+            self.abort()
+        self.host.drain(None)
+        try:
+            handle = self.host.handle.shrink(exclude)
+        except Error as error:
+            self.explain(error)
+            raise
+        # Closing must not wait for a GPU that waits for a lost rank.
+        self.failures.append(Error("the group has been shrunk"))
+        return handle, self._global_ranks and [self._global_ranks[rank] for rank in handle.former_ranks]
+
     def _queues(self) -> list[_native.CallQueue]:
         return [self.host, *(link.queue for link in self._device_links)]
 
@@ -149,16 +162,16 @@ class Links:
         for queue in self._queues():
             queue.handle.abort()
 
-    def close(self, *, is_at_exit: bool = False) -> None:
+    def close(self, *, is_at_exit: bool = False, is_failing: bool = False) -> None:
         """Lets the calls that were made finish, unless the program is failing."""
         if os.getpid() != self._process or self._is_closing:
             return
-        self._is_closing, is_failing = True, _is_failing(is_at_exit=is_at_exit)
+        self._is_closing, is_failing = True, is_failing or _exit.is_failing(is_at_exit=is_at_exit)
         _native.unbind_operator(self.host)
         try:
             self.host.drain(_GRACE_SECONDS if is_failing else None)
             # A program that has been told of a failure is cleaning up after it.
-            if not (is_failing or self._has_raised[0]):
+            if not (is_failing or self.failures):
                 for finish in self.before_close:
                     finish()
                 for link in self._device_links:

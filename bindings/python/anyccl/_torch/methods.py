@@ -3,17 +3,19 @@
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore
 from torch.autograd import profiler
 
 from .. import _native
 from .._errors import Error
-from . import collectives, ddp, float8, settings
+from . import collectives, ddp, float8, settings, shrinking
 from .arguments import PLAIN_OPS, first, one, op_of, options_from, several
 from .coalescing import Coalescing
 from .device_transfers import DeviceTransfers, Message
@@ -26,7 +28,10 @@ from .plan import Plan, Reduction
 from .tensors import detach_all
 from .work import NO_LIMIT, Coalesced, Finished, Queued, Transferring, seconds
 
+# The communicator that the next group takes for its host's, in place of connecting one.
+CONNECTED: ContextVar[_native.Handle | None] = ContextVar("connected", default=None)
 _BLOCKING = SimpleNamespace(asyncOp=False)
+_SHRINK_ABORT = 1
 
 
 def _profiled(name: str, start: Callable[..., Any], *arguments: Any) -> Any:
@@ -45,12 +50,14 @@ class Methods:
 
     # Every blocking call returns this work. Torch only waits for it, and lets a backend give none at all.
     _done: Any = Finished([])
+    supports_shrinking = True
     _calls_made = 0
     _coalescing: Coalescing | None = None
 
     def _connect(self, options: Any) -> None:
         self._rank, self._global_ranks = options.group_rank, list(options.global_ranks_in_group)
-        self._links = Links(options.store, self._rank, options.group_size, self._global_ranks, options.timeout)
+        size, host = options.group_size, getattr(options, "host", CONNECTED.get())
+        self._links = Links(options.store, self._rank, size, self._global_ranks, options.timeout, host)
         self._transfers, self._may_use_vendor = DeviceTransfers(self._links), settings.may_use_vendor()
         self._finalizer = weakref.finalize(self, self._links.close, is_at_exit=True)
         ops = [(key, op.name) for key, op in PLAIN_OPS.items()]
@@ -267,6 +274,16 @@ class Methods:
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._links.set_timeout(timeout)
+
+    def _of_same_class(self, options: SimpleNamespace) -> Any:
+        raise NotImplementedError
+
+    def shrink(self, ranks_to_exclude: list[int], shrink_flags: int = 0, _options: object = None) -> Any:
+        shrinking.adapt_shrink_group()
+        host, global_ranks = self._links.shrink(ranks_to_exclude, aborts=bool(shrink_flags & _SHRINK_ABORT))
+        store = PrefixStore("shrunk", self._links.store)
+        place = {"group_rank": host.rank, "group_size": host.size, "global_ranks_in_group": global_ranks}
+        return self._of_same_class(SimpleNamespace(store=store, timeout=self._timeout(), host=host, group_id="", **place))
 
     def abort(self) -> None:
         self._links.abort()

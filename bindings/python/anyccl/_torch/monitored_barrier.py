@@ -18,7 +18,7 @@ _MIN_WAIT_SECONDS = 1e-3
 
 
 def _post(handle: Handle, make: Callable[..., Transfer], peer: int) -> Callable[[float], int]:
-    return handle.post(make(bytearray(1), peer, tag=_TAG)._parts).wait
+    return handle.post(make(bytearray(1), peer, tag=_TAG)._parts, None, None).wait
 
 
 def _monitor(handle: Handle, limit: float, is_waiting_for_all: bool) -> None:

@@ -88,6 +88,9 @@ class ProcessGroup(Methods, _Base):  # type: ignore[misc]
             self._register_backend(torch.device(device_types[0]), kind, self._placeholder)
             self._set_default_backend(kind)
 
+    def _of_same_class(self, options: Any) -> "ProcessGroup":
+        return ProcessGroup(options, self._devices)
+
     # These methods do what the dispatcher would do before it called a backend.
 
     def _needs_no_call(self, tensor: Tensor | None) -> bool:

@@ -34,6 +34,12 @@ def _create_backend(options: Any, _backend_options: object) -> object:
         is_ours = name == "anyccl" or (name == "gloo" and replaces_gloo())
         if not is_ours and registry.backend_type_map.get(name) == registry.backend_type_map["anyccl"]:
             raise Unsupported(f'torch cannot put two custom backends in one group, as in "{asked}"; use a new_group')
+    if options.enable_reconfigure:
+        from .reconfigurable import Reconfigurable
+
+        if len(set(asked.device_backend_map.values())) > 1:
+            raise Unsupported(f'a group with several backends cannot be reconfigured, as in "{asked}"')
+        return Reconfigurable(options, list(asked.device_backend_map))
     return Backend(options)
 
 

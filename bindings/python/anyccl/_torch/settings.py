@@ -52,6 +52,8 @@ def for_group(store: Any, job_size: int, timeout: timedelta) -> dict[str, object
     if given_timeout and not is_default:
         _warn_once(given_timeout[1], "the script gives the group a timeout of its own")
     return {
+        # Only a communicator of anyccl's own can admit a newcomer.
+        "join": False,
         "timeout": None if given_timeout and is_default else timeout,
         "interface": None if user_setting("interface") else _interface(job_size),
         "master_addr": None if user_setting("master_addr") else _master_address(store),

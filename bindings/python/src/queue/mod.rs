@@ -179,7 +179,8 @@ impl CallQueue {
     fn batch(&self, transfers: &Object<'_>, stream: &Object<'_>) -> PyResult<()> {
         let (py, device) = (transfers.py(), self.scheduler.handle.get().device);
         let timeout = self.get_timeout().into_pyobject(py)?.into_any();
-        let mut batch = Batch::new(transfers, (device, stream), &timeout).map_err(|error| error.into_exception(py))?;
+        let mut batch =
+            Batch::new(transfers, (device, stream), &timeout, false).map_err(|error| error.into_exception(py))?;
         self.block(py, || self.scheduler.run_now(|communicator| batch.run(communicator).map(drop)))
     }
 

@@ -43,7 +43,11 @@ pub fn run_all(calls: &mut [Collective], communicator: &mut dyn Communicator) ->
     match calls {
         [call] => call.run(communicator),
         // The collectives were checked when they were prepared, so `flat_map` drops none.
-        _ => communicator.run_together(calls.iter_mut().flat_map(Collective::call).collect()),
+        _ => {
+            communicator.run_together(calls.iter_mut().flat_map(Collective::call).collect())?;
+            calls.iter_mut().for_each(Collective::finish);
+            Ok(())
+        }
     }
 }
 

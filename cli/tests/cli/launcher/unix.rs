@@ -69,6 +69,52 @@ fn run_names_the_failed_rank_and_ends_the_rest(#[case] failure: &str, #[case] me
     assert_all_end(&pids);
 }
 
+/// Rank 1 fails `failures` times. Rank 0 runs until rank 1 has been started `starts` times, and a while longer.
+#[rstest]
+#[case::keep_going("--keep-going", 1, 1, Some(7), "the others go on")]
+#[case::made_good("--restart 2", 2, 3, Some(0), "starting it again to join")]
+#[case::too_few_restarts("--restart 1", 2, 2, Some(7), "the others go on")]
+fn survivors_may_run_on_and_a_failed_rank_start_again(
+    #[case] option: &str,
+    #[case] failures: usize,
+    #[case] starts: usize,
+    #[case] code: Option<i32>,
+    #[case] words: &str,
+) {
+    let (folder, count) = (tempfile::tempdir().unwrap(), "$(cat starts | wc -l)");
+    let script = format!(
+        "if [ $RANK = 1 ]; then echo join=$ANYCCL_JOIN >>starts; [ {count} -gt {failures} ] || exit 7; \
+         else until [ {count} -ge {starts} ]; do sleep 0.05; done; sleep 1.5; echo survived; fi"
+    );
+    std::fs::write(folder.path().join("starts"), "").unwrap();
+    let finished =
+        run(anyccl(&format!("run -n 2 {option} -- sh -c")).arg(script).current_dir(&folder).env("ANYCCL_JOIN", "1"));
+    assert_eq!((finished.code, &*finished.out), (code, "[0] survived\n"), "{}", finished.err);
+    assert!(finished.err.contains(&format!("rank 1 exited with code 7; {words}")), "{}", finished.err);
+    let expected = format!("join=\n{}", "join=1\n".repeat(starts - 1));
+    assert_eq!(std::fs::read_to_string(folder.path().join("starts")).unwrap(), expected);
+}
+
+#[test]
+fn a_restarted_rank_does_not_wait_for_a_job_that_has_ended() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = format!(
+        "[ $ANYCCL_JOIN ] && touch again && exec {} self-test; [ $RANK = 1 ] && exit 7; until [ -e again ]; do sleep 0.05; done",
+        crate::ANYCCL
+    );
+    let Finished { code, err, .. } = run(anyccl("run -n 2 --restart 1 -- sh -c").arg(script).current_dir(&folder));
+    assert!(code == Some(7) && err.contains("the job ended without admitting it again"), "{err}");
+}
+
+#[test]
+fn a_progress_bar_is_shown_before_its_line_ends() {
+    let (mut running, mut shown) = (start(&mut shell(1, "printf '\\r1%%\\r2%%'; sleep 600")), [0; 13]);
+    let mut output = running.0.stdout.take().unwrap();
+    let reader = std::thread::spawn(move || output.read_exact(&mut shown).map(|()| shown));
+    wait_until(|| reader.is_finished());
+    assert_eq!(&reader.join().unwrap().unwrap(), b"[0] 1%\r[0] 2%");
+}
+
 #[test]
 fn run_forwards_ctrl_c() {
     let (running, pids) = sleepers(2, "trap 'echo saved; exit' INT;", "");

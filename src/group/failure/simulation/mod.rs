@@ -1,4 +1,4 @@
-//! Runs the failure machines of a whole job, with `shrink`, through faults that a seed chooses.
+//! Runs the failure machines of a whole job, with `grow` and `shrink`, through faults that a seed chooses.
 //! `ANYCCL_SIMULATE=FIRST..LAST` sets the seeds.
 //!
 //! A [`Run`] steps a [`Rank`] for each process over a simulated [`Network`], and then checks what they decided.
@@ -138,6 +138,15 @@ impl Run {
         Self { mix, network, ranks, processes, events, history, absent, cut, is_exit_planned }
     }
 
+    /// The same run in a job that has just grown, with the first faults moved into its linking up and its vote.
+    fn grown(seed: u64) -> Self {
+        let mut run = Self::new(seed);
+        let earlier = START - run.network.rng.delay(START / 4);
+        run.events.iter_mut().for_each(|event| event.0 -= earlier);
+        run.ranks.iter_mut().for_each(Rank::grow_first);
+        run
+    }
+
     fn apply(&mut self, event: Event) {
         self.history.push((self.network.now, event.clone()));
         match event {
@@ -191,6 +200,7 @@ impl Run {
             for rank in self.running() {
                 if !self.network.inputs[rank].is_empty() || self.ranks[rank].due.is_some_and(|due| due <= now) {
                     self.ranks[rank].run(&mut self.network, false);
+                    self.absent.extend((self.ranks[rank].ending == Some(Ending::NotGrown)).then_some(rank));
                     self.plan_exit(rank);
                 }
             }
@@ -220,6 +230,9 @@ impl Run {
     }
 
     fn check(&self) {
+        let has_grown: BTreeSet<_> = self.ranks.iter().filter_map(|rank| rank.has_grown).collect();
+        assert!(has_grown.len() < 2, "only some ranks have kept the grown job");
+
         let jobs: Vec<_> = self
             .ranks
             .iter()
@@ -252,13 +265,15 @@ impl Run {
     }
 }
 
-#[test]
-fn never_two_jobs_and_no_rank_is_evicted_that_a_majority_can_reach() {
+#[rstest::rstest]
+#[case::connected(Run::new)]
+#[case::grown(Run::grown)]
+fn never_two_jobs_and_no_rank_is_evicted_that_a_majority_can_reach(#[case] plan: fn(u64) -> Run) {
     let seeds = std::env::var("ANYCCL_SIMULATE").unwrap_or("0..1000".into());
     let (first, last) = seeds.split_once("..").expect("ANYCCL_SIMULATE is FIRST..LAST");
     let (mut failed, mut survived, mut runs) = (Vec::new(), 0, 0);
     for seed in first.parse().unwrap()..last.parse().unwrap() {
-        let mut run = Run::new(seed);
+        let mut run = plan(seed);
         let played = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             run.play();
             run.check();

@@ -1,4 +1,5 @@
-//! One process: its machine, what its control thread does, and a program that shrinks once.
+//! One process: its machine, what its control thread does, and a program that shrinks once. In a job that has
+//! grown, the program first links up and votes on keeping the job.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -17,9 +18,16 @@ pub enum Ending {
     GoesOn(u32, Vec<usize>),
     LeftOut,
     GaveUp(Option<Outcome>),
+    /// The rank has not kept the grown job, and so has nothing to shrink.
+    NotGrown,
 }
 
 enum Step {
+    /// The grown job connects, until `deadline`.
+    Linking {
+        deadline: Duration,
+    },
+    Confirming,
     /// The program is in a call that waits for `peer` until `deadline`.
     Calling {
         peer: usize,
@@ -49,6 +57,11 @@ pub struct Rank {
     exchanged: BTreeSet<(u64, usize)>,
     step: Step,
     attempts: Attempts,
+    first_vote: u32,
+    /// The call that the program makes once it has kept a grown job.
+    first_call: Option<Step>,
+    /// Whether the rank has kept the grown job. It is `None` if the rank cannot tell what the others did.
+    pub has_grown: Option<bool>,
     /// The context id of the group that the last decision made, and whether that has connected.
     child: Option<(u64, bool)>,
     /// The candidates of each vote, and what was decided.
@@ -68,11 +81,37 @@ impl Rank {
         machine.join(Arc::new(Members::new(members)), rank, Arc::default());
         let (incoming, exchanged, child, decisions, ending, has_called) = Default::default();
         let (step, attempts, due) = (Step::Idle, Attempts::new(rank, size), Some(Duration::ZERO));
-        Self { rank, machine, incoming, exchanged, step, attempts, child, decisions, ending, has_called, due }
+        let (first_vote, first_call, has_grown) = Default::default();
+        Self {
+            rank,
+            machine,
+            incoming,
+            exchanged,
+            step,
+            attempts,
+            first_vote,
+            first_call,
+            has_grown,
+            child,
+            decisions,
+            ending,
+            has_called,
+            due,
+        }
     }
 
     pub fn call(&mut self, peer: usize, deadline: Duration) {
         (self.step, self.has_called) = (Step::Calling { peer, deadline, has_asked: false }, true);
+    }
+
+    /// Makes the job one that has just been formed by `grow`.
+    pub fn grow_first(&mut self) {
+        for node in self.attempts.candidates.clone().into_iter().filter(|&node| node != self.rank) {
+            let exchange = Payload::Exchange { serial: 0, items: Vec::new() };
+            self.machine.write(JOB, Member { node, context_id: JOB }, Message::Payload(exchange));
+        }
+        self.first_call = Some(std::mem::replace(&mut self.step, Step::Linking { deadline: TIMEOUT }));
+        self.first_vote = 1;
     }
 
     /// Drops all its communicators and says goodbye, in its next run.
@@ -123,18 +162,38 @@ impl Rank {
         }
         let own_due = match self.step {
             Step::Calling { deadline, has_asked: false, .. } => Some(deadline.saturating_sub(TIMEOUT / 2)),
-            Step::Calling { deadline, .. } | Step::Connecting { deadline, .. } | Step::Done { drop_at: deadline } => {
-                Some(deadline)
-            }
-            Step::Voting { .. } | Step::Idle => None,
+            Step::Calling { deadline, .. }
+            | Step::Linking { deadline }
+            | Step::Connecting { deadline, .. }
+            | Step::Done { drop_at: deadline } => Some(deadline),
+            Step::Confirming | Step::Voting { .. } | Step::Idle => None,
         };
         self.due = self.machine.due().into_iter().chain(own_due).min();
     }
 
     /// Returns whether the program has done anything.
     fn take_step(&mut self, network: &mut Network) -> bool {
-        let (now, rank) = (network.now, self.rank);
+        let now = network.now;
         match self.step {
+            Step::Linking { deadline } => match self.first_missing(JOB) {
+                None => {
+                    let input = ShrinkInput { is_ready: true, ..ShrinkInput::default() };
+                    self.machine.begin_vote(JOB, 0, self.attempts.candidates.clone(), input, TIMEOUT);
+                    self.step = Step::Confirming;
+                }
+                Some(peer) => {
+                    let Some(error) = self.failure(JOB, (peer, peer), now >= deadline) else { return false };
+                    self.machine.fail(JOB, error, 1);
+                    self.end_growth(Some(false), now);
+                }
+            },
+            Step::Confirming => match self.machine.outcome(JOB, 0) {
+                None => return false,
+                Some(Outcome::Decided(decision)) if !decision.members.is_empty() => {
+                    self.end_growth(Some(decision.is_settled), now)
+                }
+                Some(_) => self.end_growth(None, now),
+            },
             Step::Calling { peer, deadline, has_asked: false } if now + TIMEOUT / 2 >= deadline => {
                 self.machine.ping(peer);
                 self.step = Step::Calling { peer, deadline, has_asked: true };
@@ -145,14 +204,14 @@ impl Rank {
                 self.vote(error.peer());
             }
             Step::Voting { context_id } => {
-                let Some(outcome) = self.machine.outcome(JOB, self.attempts.number) else { return false };
+                let Some(outcome) = self.machine.outcome(JOB, self.first_vote + self.attempts.number) else {
+                    return false;
+                };
                 self.conclude(outcome, context_id, network);
             }
             Step::Connecting { context_id, deadline } => {
                 let members = &self.attempts.candidates;
-                let missing =
-                    members.iter().position(|&node| node != rank && !self.exchanged.contains(&(context_id, node)));
-                let Some(peer) = missing.or_else(|| self.machine.first_unlinked(context_id)) else {
+                let Some(peer) = self.first_missing(context_id) else {
                     self.child = Some((context_id, true));
                     self.vote(None);
                     return true;
@@ -175,6 +234,23 @@ impl Rank {
         true
     }
 
+    /// A rank of a group that is connecting, from which this one has not heard or to which it has no link.
+    fn first_missing(&self, context_id: u64) -> Option<usize> {
+        let is_missing = |&node: &usize| node != self.rank && !self.exchanged.contains(&(context_id, node));
+        self.attempts.candidates.iter().position(is_missing).or_else(|| self.machine.first_unlinked(context_id))
+    }
+
+    fn end_growth(&mut self, has_grown: Option<bool>, now: Duration) {
+        self.has_grown = has_grown;
+        match self.first_call.take().filter(|_| has_grown == Some(true)) {
+            Some(call) => self.step = call,
+            None => {
+                self.exit(now);
+                self.ending = Some(Ending::NotGrown);
+            }
+        }
+    }
+
     fn failure(&self, context_id: u64, (peer, node): (usize, usize), is_late: bool) -> Option<Error> {
         let obstacle = self.machine.group(context_id)?.obstacle(Awaited::Rank(peer), Some(1), |_, _| None);
         obstacle.or_else(|| is_late.then(|| error!(Timeout by peer, "node {node} does not answer")))
@@ -183,7 +259,13 @@ impl Rank {
     fn vote(&mut self, blamed: Option<usize>) {
         let (context_id, is_ready) = (self.machine.reserve(), self.child.is_some_and(|child| child.1));
         let input = ShrinkInput { exclude: Vec::new(), blamed: blamed.into_iter().collect(), context_id, is_ready };
-        self.machine.begin_vote(JOB, self.attempts.number, self.attempts.candidates.clone(), input, TIMEOUT);
+        self.machine.begin_vote(
+            JOB,
+            self.first_vote + self.attempts.number,
+            self.attempts.candidates.clone(),
+            input,
+            TIMEOUT,
+        );
         self.step = Step::Voting { context_id };
     }
 

@@ -16,5 +16,7 @@ pub(crate) mod process;
 pub(super) mod socket;
 
 pub(crate) use self::kernel::machine;
+#[cfg(target_os = "linux")]
+pub(crate) use self::kernel::record;
 #[cfg(feature = "shm")]
 pub(crate) use self::kernel::{futex, segment};

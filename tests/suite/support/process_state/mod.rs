@@ -17,6 +17,7 @@ pub fn cpu_while_idle() -> Duration {
 }
 
 #[cfg(not(target_os = "linux"))]
+#[derive(Debug)]
 pub struct Resources;
 
 #[cfg(not(target_os = "linux"))]

@@ -8,6 +8,7 @@ pub(crate) mod futex;
 #[cfg(feature = "shm")]
 pub(super) mod inheritance;
 pub(crate) mod machine;
+pub(crate) mod record;
 #[cfg(feature = "shm")]
 pub(crate) mod segment;
 
