@@ -57,7 +57,14 @@ fn large_counts(#[case] setup: &str, #[values(2, 3)] ranks: usize) {
 #[test]
 fn every_operation_with_buffers_has_a_scenario() {
     let others = Operation::ALL.iter().filter(|operation| !COLLECTIVES.contains(operation));
-    assert!(others.map(|operation| operation.name()).eq(["batch", "barrier", "synchronize", "split", "shared_buffer"]));
+    assert!(others.map(|operation| operation.name()).eq([
+        "batch",
+        "barrier",
+        "synchronize",
+        "split",
+        "shared_buffer",
+        "grow"
+    ]));
     assert!(COLLECTIVES.iter().all(|operation| operation.reduces() == REDUCTIONS.contains(operation)));
 }
 
