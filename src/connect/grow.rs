@@ -126,7 +126,7 @@ pub(super) fn join_running(
 ) -> Result<Box<dyn Communicator>> {
     let mut tries = 1..TRIES;
     loop {
-        let notice = Notice::of_newcomer(config).publish();
+        let notice = Notice::of_waiting_process(config).publish();
         let (admission, keeper) = join::await_admission(config, sync::deadline(start, config.timeout))?;
         drop(notice);
         let attempt = Attempt { config, parent: None, applicants: Arc::new(Mutex::new(vec![keeper])) };

@@ -18,6 +18,7 @@ use crate::bootstrap::join::{self, Roster};
 use crate::bootstrap::store::MemoryStore;
 use crate::comm::communicator::Communicator;
 use crate::group::control::Membership;
+use crate::group::status::Notice;
 use crate::types::error::{Error, OrFail, Result, error, require};
 
 /// Joins the job that `config` describes. Returns once all its ranks have, or fails at the timeout.
@@ -28,7 +29,10 @@ pub fn connect(config: &Config) -> Result<Box<dyn Communicator>> {
     let formed = match config.world_size {
         _ if config.join => return grow::join_running(config, &candidates, start),
         1 => (Roster::alone()?, None),
-        _ => join::join(config, start).map(|(roster, listener)| (roster, Some(listener)))?,
+        _ => {
+            let _notice = Notice::of_waiting_process(config).publish();
+            join::join(config, start).map(|(roster, listener)| (roster, Some(listener)))?
+        }
     };
     let job = Job::new(config.clone(), candidates, None);
     job.connect_whole(&job.start(formed, Membership::whole_job(config.world_size), start)?, config.timeout)

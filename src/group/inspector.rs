@@ -34,6 +34,8 @@ pub struct JobAnswers {
     pub label: String,
     /// Each rank's host and answer. The error says why none could be asked.
     pub ranks: Result<Vec<(IpAddr, Answer)>>,
+    /// The process of each rank on this host. It is known even if the rank does not answer.
+    pub local_pids: HashMap<usize, u32>,
 }
 
 pub struct Survey {
@@ -64,10 +66,11 @@ impl Inspector {
     /// Finds the jobs that have a rank on this host, and asks all their ranks at once. It takes at most 1.5 s.
     pub fn survey(&mut self, with_traces: bool) -> Survey {
         let (deadline, (notices, foreign_ranks)) = (Instant::now() + ANSWER_WITHIN, Notice::list());
-        let (mut jobs, mut waiting) = (BTreeMap::new(), Vec::new());
+        let (mut jobs, mut pids, mut waiting) = (BTreeMap::new(), HashMap::<_, HashMap<_, _>>::new(), Vec::new());
         for notice in notices {
             match notice {
-                Notice::Rank(RankNotice { job, addresses, secret, tls }) => {
+                Notice::Rank(RankNotice { job, rank, pid, addresses, secret, tls }) => {
+                    pids.entry(job).or_default().insert(rank, pid);
                     let tls = tls.as_ref().map(|files| files.each_ref().map(|file| &**file));
                     let auth = || Authenticator::new(None, tls).map(|auth| (auth.with_secret(&secret), addresses));
                     jobs.entry(job).or_insert_with(auth);
@@ -83,6 +86,7 @@ impl Inspector {
         let mut answer = |key, address: SocketAddr| (address.ip(), answers.remove(&key).unwrap_or(Answer::NotAsked));
         let jobs = jobs.into_iter().map(|(job, found)| JobAnswers {
             label: job_label(job),
+            local_pids: pids.remove(&job).unwrap_or_default(),
             ranks: found.map(|(_, addresses)| (0..).zip(addresses).map(|(rank, at)| answer((job, rank), at)).collect()),
         });
         Survey { jobs: jobs.collect(), waiting, foreign_ranks }

@@ -39,6 +39,7 @@ fn broken_control_links_end_no_call_and_hide_no_death(#[values(LinkFault::Reset,
 #[case::tcp_reset("tcp", LinkFault::Reset)]
 #[case::tcp_close("tcp", LinkFault::Close)]
 #[case::hybrid_reset("hybrid hosts=aab", LinkFault::Reset)]
+#[case::hybrid_reset_of_no_leader("hybrid hosts=aab algorithm=tree", LinkFault::Reset)]
 #[case::hybrid_silence("hybrid hosts=abb timeout=5", LinkFault::DropPackets)]
 #[case::tcp_silence("tcp timeout=5", LinkFault::DropPackets)]
 #[ignore = "needs UCX"]
@@ -50,6 +51,12 @@ fn every_pending_call_ends_in_an_error(#[case] setup: &str, #[case] fault: LinkF
         let (before, worker) = (Resources::now(), Worker::new(connect()).unwrap());
         let (rank, bucket) = (worker.rank(), || vec![1u8; 1 << 20]);
         let listening: Vec<_> = (0..3).map(|peer| worker.recv(bucket(), peer, 0)).collect();
+        // On `hybrid` an all_reduce may use only the first rank of each host, and rank 1 needs a link that can break.
+        match rank {
+            1 => drop(worker.recv(vec![0u8], 2, 1).wait().unwrap()),
+            2 => worker.send(vec![0u8], 1, 1).wait().map(drop).unwrap_or(()),
+            _ => {}
+        }
         worker.all_reduce(bucket(), ReduceOp::Max).wait().map(drop).unwrap_or(());
         let hold = (rank == 1).then(|| hold_up(&worker));
         let endless = worker.submit(bucket(), |comm, data| {

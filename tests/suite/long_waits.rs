@@ -33,7 +33,7 @@ fn it_names_the_rank_at_fault_once_and_the_job_goes_on() {
         });
     });
     let mut job = Job::start("tcp timeout=200", 3);
-    job.expect(0..2, &["1 warnings", "recv is still waiting on rank", "after 60s: rank 2 has not made"]);
+    job.expect(0..2, &["1 warnings", "of the job has waited 60s in", "recv: rank 2 has not made"]);
     job.expect([2], &["0 warnings"]);
     job.join_all();
 }
@@ -64,6 +64,6 @@ fn a_call_on_a_device_is_warned_of_and_shows_in_the_status() {
         });
     });
     let mut job = gpu::job("nccl timeout=200", 2);
-    job.expect([0], &["1 warnings", "still waiting on rank 0 after 60s: rank 1 has not made"]);
+    job.expect([0], &["1 warnings", "rank 0 of the job has waited 60s", ": rank 1 has not made"]);
     job.expect([1], &["0 warnings"]);
 }

@@ -1,5 +1,6 @@
 """Connecting, and the operations on arrays."""
 
+import inspect
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
@@ -67,6 +68,7 @@ def _non_blocking(
 
     start.__name__ = start.__qualname__ = f"i{blocking.__name__}"
     start.__doc__ = f"Starts `{blocking.__name__}`, and returns a `Request`."
+    vars(start)["__signature__"] = inspect.signature(blocking).replace(return_annotation=Request[None])
     return start
 
 
@@ -368,11 +370,11 @@ class Communicator:
 
     def gather_object(self, value: object, *, root: int, timeout: float | None = None) -> list[Any] | None:
         """Returns all ranks' objects on the root, in rank order, and `None` elsewhere."""
-        return _objects.gather(self._handle, value, root, timeout)
+        return _objects.gather(self._handle, "gather_object", value, root, timeout)
 
     def all_gather_object(self, value: object, *, timeout: float | None = None) -> list[Any]:
         """Returns all ranks' objects, in rank order."""
-        return _objects.gather(self._handle, value, None, timeout) or []
+        return _objects.gather(self._handle, "all_gather_object", value, None, timeout) or []
 
     def all_reduce_number(self, value: complex, *, op: ReduceOp = "sum", timeout: float | None = None) -> Any:
         """Combines one number from each rank by Python's own arithmetic, and returns the result."""

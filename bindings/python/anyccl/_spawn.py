@@ -7,13 +7,14 @@ and their results come back, as files in a private folder.
 import os
 import pickle
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, TextIO, TypeVar
@@ -45,6 +46,7 @@ def _launch(ranks: str, folder: str) -> None:
 
     def end_with_caller(pipe: int) -> None:
         os.read(pipe, 1)
+        shutil.rmtree(folder, ignore_errors=True)
         os._exit(1)
 
     threading.Thread(target=end_with_caller, args=(os.dup(0),), daemon=True).start()
@@ -65,7 +67,11 @@ def _run_rank(folder: str) -> None:
     try:
         function, arguments, settings = pickle.loads(Path(folder, "call").read_bytes())
         comm = connect(**settings)
-        _save(Path(folder, f"{rank}.result"), _pickled(function(comm, *arguments)))
+        if isinstance(result := function(comm, *arguments), Coroutine):
+            import asyncio
+
+            result = asyncio.run(result)
+        _save(Path(folder, f"{rank}.result"), _pickled(result))
     except BaseException as error:  # noqa: BLE001 (the caller raises it)
         cause = b""
         with suppress(Exception):

@@ -43,9 +43,18 @@ def test_an_object_that_cannot_be_pickled_fails_the_call_on_all_ranks():
 
 def test_an_array_is_not_taken_for_an_object():
     sender, receiver = anyccl.connect_local(2)
-    sender.send(np.array([1, 2], np.int64), 1)
-    with pytest.raises(anyccl.Mismatch, match="sent an array"):
+    sender.send(np.ones(29, np.uint8), 1)
+    with pytest.raises(anyccl.Mismatch, match="a call on arrays; expected send_object"):
         receiver.recv_object(0)
+
+
+@pytest.mark.parametrize("other", [lambda comm: comm.all_reduce_number(5), lambda comm: comm.all_gather(np.ones(1, int), np.ones(2, int))])
+def test_another_collective_is_not_taken_for_one_on_objects(other):
+    def body(comm):
+        with pytest.raises(anyccl.Mismatch):
+            other(comm) if comm.rank else comm.all_gather_object(7)
+
+    on_threads(2, body)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +66,7 @@ def test_an_array_is_not_taken_for_an_object():
         ("prod", [1j, 1j, 2], -2),
         ("min", [3, -1, 2], -1),
         ("max", [1, math.nan, 2], math.nan),
-        ("bit_and", [True, True, False], False),
+        ("bit_and", [True, np.True_, np.array(False)], False),
     ],
 )
 def test_numbers(op, values, expected):

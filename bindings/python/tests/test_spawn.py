@@ -31,6 +31,14 @@ def test_it_returns_the_results_and_shows_the_output(capsys):
     assert sorted(capsys.readouterr().out.splitlines()) == [f"[{rank}] hello" for rank in range(3)]
 
 
+def test_the_function_may_be_a_coroutine():
+    async def body(comm):
+        await comm.ibarrier()
+        return comm.rank
+
+    assert anyccl.spawn(body, 2) == [0, 1]
+
+
 def test_a_program_with_no_file_needs_no_guard():
     assert run(sys.executable, "-c", "import anyccl\ndef f(comm): return comm.rank\nprint(anyccl.spawn(f, 2))") == "[0, 1]\n"
 
@@ -54,11 +62,13 @@ def test_a_failure_comes_back_and_leaves_no_process(failure, words, cause, tmp_p
     assert_all_end(tmp_path, 3)
 
 
-def test_no_process_outlives_a_killed_caller(tmp_path):
+def test_nothing_outlives_a_killed_caller(tmp_path, tmp_path_factory):
     body = f"def f(comm): open(f'{tmp_path}/{{os.getpid()}}', 'w'); comm.barrier(); os.kill(caller, 9); time.sleep(600)"
     script = f"import anyccl, os, time\ncaller = os.getpid()\n{body}\nanyccl.spawn(f, 2)"
-    run(sys.executable, "-c", script, status=-9, env=os.environ | {"TMPDIR": str(tmp_path.parent)})
+    temporary = tmp_path_factory.mktemp("temporary")
+    run(sys.executable, "-c", script, status=-9, env=os.environ | {"TMPDIR": str(temporary)})
     assert_all_end(tmp_path, 2)
+    assert not list(temporary.iterdir())
 
 
 def test_ctrl_c_ends_it():

@@ -90,14 +90,15 @@ impl Job {
             let cpus = placement.as_ref().map(|placement| placement[rank].as_slice());
             self.start(rank, cpus, (port, &secret, joins), &processes, &mut relay, &events)
         };
-        let started = (0..self.ranks).try_for_each(|rank| start(rank, false));
-        let supervisor = Supervisor::new(&processes, self.ranks, self.on_failure, port);
-        let failure = started.map(|()| supervisor.run(&received, |rank| start(rank, true)));
+        let started = (0..self.ranks).map(|rank| start(rank, false)).collect::<Result<_>>();
+        let supervisor = started.map(|pids| Supervisor::new(&processes, pids, self.on_failure, port));
+        let failure = supervisor.map(|supervisor| supervisor.run(&received, |rank| start(rank, true)));
         drop(processes);
         let captured = relay.finish();
         Ok(Outcome { failure: failure?, captured })
     }
 
+    /// Returns the id of the rank's process.
     fn start(
         &self,
         rank: usize,
@@ -106,7 +107,7 @@ impl Job {
         processes: &RankProcesses,
         relay: &mut Relay,
         events: &Sender<Event>,
-    ) -> Result<()> {
+    ) -> Result<u32> {
         let (program, arguments) = self.command.split_first().context("there is no program to run")?;
         let mut command = Command::new(program);
         command.args(arguments).envs(self.settings.iter().cloned());
@@ -138,8 +139,8 @@ impl Job {
         let child = processes.spawn(&mut command, cpus);
         let mut child = child.with_context(|| format!("cannot start {}", program.display()))?;
         relay.attach(rank, &mut child)?;
-        let events = events.clone();
+        let (events, pid) = (events.clone(), child.id());
         thread::Builder::new().spawn(move || events.send(Event::Exited(rank, child.wait())).is_ok())?;
-        Ok(())
+        Ok(pid)
     }
 }

@@ -23,6 +23,17 @@ struct Merged {
     reads: u64,
 }
 
+impl Merged {
+    fn write(&mut self, stream: usize, bytes: &[u8]) -> io::Result<()> {
+        let to: &mut dyn Write = match &mut self.captured {
+            Some(captured) => captured,
+            None if stream == 0 => &mut io::stdout(),
+            None => &mut io::stderr(),
+        };
+        to.write_all(bytes).and_then(|()| to.flush())
+    }
+}
+
 pub(super) struct Relay {
     merged: Arc<Mutex<Merged>>,
     /// Nothing is ever sent: the channel closes when the last thread ends.
@@ -36,16 +47,11 @@ impl Relay {
     }
 
     pub fn attach(&mut self, rank: usize, child: &mut Child) -> io::Result<()> {
-        child.stdout.take().map_or(Ok(()), |pipe| self.relay(rank, pipe, (0, io::stdout())))?;
-        child.stderr.take().map_or(Ok(()), |pipe| self.relay(rank, pipe, (1, io::stderr())))
+        child.stdout.take().map_or(Ok(()), |pipe| self.relay(rank, pipe, 0))?;
+        child.stderr.take().map_or(Ok(()), |pipe| self.relay(rank, pipe, 1))
     }
 
-    fn relay(
-        &self,
-        rank: usize,
-        mut from: impl Read + Send + 'static,
-        (stream, mut to): (usize, impl Write + Send + 'static),
-    ) -> io::Result<()> {
+    fn relay(&self, rank: usize, mut from: impl Read + Send + 'static, stream: usize) -> io::Result<()> {
         let (merged, alive) = (self.merged.clone(), self.alive.0.clone());
         let body = move || {
             let (_alive, mut labeller, mut input) = (alive, Labeller::new(rank), [0; 8192]);
@@ -57,10 +63,11 @@ impl Relay {
                 let Ok(mut merged) = merged.lock() else { return };
                 let labelled = labeller.push(&input[..length], &mut merged.open[stream]);
                 merged.reads += 1;
-                let written = match &mut merged.captured {
-                    Some(captured) => captured.write_all(&labelled),
-                    None => to.write_all(&labelled).and_then(|()| to.flush()),
-                };
+                // The two streams usually share a terminal, where this text would run on from a progress bar.
+                if !labelled.is_empty() && merged.open[1 - stream].take().is_some() {
+                    let _ = merged.write(1 - stream, b"\n");
+                }
+                let written = merged.write(stream, &labelled);
                 // If nobody reads our output any more, closing the rank's pipe passes the broken pipe on to it.
                 if length == 0 || written.is_err() {
                     return;

@@ -14,7 +14,8 @@ use crate::os::{self, RankProcesses, Signal};
 const TIME_TO_REPORT: Duration = Duration::from_millis(500);
 /// After a signal, ranks get this long to end before they are killed.
 const TIME_TO_END: Duration = Duration::from_secs(3);
-/// While only restarted ranks are running, this is how often the launcher asks whether any of them is in a job.
+/// After a rank has ended, the launcher first looks this often whether the others can still get anywhere. It looks ever
+/// more rarely, since that means a search through all of the user's processes.
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 
 /// What has gone wrong, and the exit code that stands for it.
@@ -39,8 +40,13 @@ pub(super) struct Supervisor<'a> {
     processes: &'a RankProcesses,
     on_failure: OnFailure,
     master_port: u16,
-    running: BTreeSet<usize>,
-    restarted: BTreeSet<usize>,
+    ranks: usize,
+    /// The process of each rank that has not ended.
+    running: BTreeMap<usize, u32>,
+    /// When a rank last ended.
+    last_exit: Instant,
+    /// The ranks that were stopped then. The others have done without them, which is not so for one that is stopped later.
+    stopped: BTreeSet<usize>,
     /// The ranks that have failed and have not since run to a good end, each with the number of its failure.
     failed: BTreeMap<usize, (usize, Failure)>,
     failures: usize,
@@ -51,15 +57,27 @@ pub(super) struct Supervisor<'a> {
 }
 
 impl<'a> Supervisor<'a> {
-    pub fn new(processes: &'a RankProcesses, ranks: usize, on_failure: OnFailure, master_port: u16) -> Self {
-        let (running, (restarted, failed, failures, ending, next_step)) = ((0..ranks).collect(), Default::default());
-        Self { processes, on_failure, master_port, running, restarted, failed, failures, ending, next_step }
+    pub fn new(processes: &'a RankProcesses, pids: Vec<u32>, on_failure: OnFailure, master_port: u16) -> Self {
+        Self {
+            processes,
+            on_failure,
+            master_port,
+            ranks: pids.len(),
+            running: (0..).zip(pids).collect(),
+            last_exit: Instant::now(),
+            stopped: BTreeSet::new(),
+            failed: BTreeMap::new(),
+            failures: 0,
+            ending: None,
+            next_step: None,
+        }
     }
 
     /// Returns once all ranks have ended, with the first failure that no restart has made good.
-    pub fn run(mut self, events: &Receiver<Event>, mut restart: impl FnMut(usize) -> Result<()>) -> Option<Failure> {
+    pub fn run(mut self, events: &Receiver<Event>, mut restart: impl FnMut(usize) -> Result<u32>) -> Option<Failure> {
         while !self.running.is_empty() {
-            let idle = if self.running.is_subset(&self.restarted) { CHECK_EVERY } else { Duration::MAX };
+            let is_whole = self.failed.is_empty() && self.stopped.is_empty();
+            let idle = if is_whole { Duration::MAX } else { CHECK_EVERY.max(self.last_exit.elapsed() / 4) };
             let wait = self.next_step.map_or(idle, |(due, _)| due.saturating_duration_since(Instant::now()));
             let signal = match (events.recv_timeout(wait), self.next_step) {
                 (Ok(Event::Exited(rank, status)), _) => {
@@ -74,13 +92,11 @@ impl<'a> Supervisor<'a> {
                     signal
                 }
                 (Err(_), Some((_, signal))) => signal,
-                (Err(_), None) if self.are_all_waiting() => {
-                    let note = |(what, code)| (format!("{what}, and the job ended without admitting it again"), code);
-                    let waiting = self.running.iter().filter_map(|rank| self.failed.get(rank));
-                    self.ending = waiting.min().map(|(_, failure)| note(failure.clone()));
+                (Err(_), None) => {
+                    let Some(reason) = self.why_none_can_go_on() else { continue };
+                    self.ending = Some(reason);
                     Signal::TERM
                 }
-                (Err(_), None) => continue,
             };
             if self.next_step.is_some_and(|(_, last)| last == Signal::KILL) && self.processes.was_killed() {
                 // Only a rank that moved to a process group of its own is left, and it dies with us.
@@ -92,15 +108,34 @@ impl<'a> Supervisor<'a> {
         self.ending.or(self.failed.into_values().min().map(|(_, failure)| failure))
     }
 
-    /// Whether every running rank waits to join, which leaves none to admit them.
-    fn are_all_waiting(&self) -> bool {
+    /// Finds out whether the ranks that are left would only wait, for their timeout or for ever.
+    fn why_none_can_go_on(&mut self) -> Option<Failure> {
+        self.stopped.retain(|rank| self.running.get(rank).is_some_and(|&pid| os::is_stopped(pid)));
         let waiting = anyccl::status::waiting_processes();
-        waiting.iter().filter(|process| process.master_port == Some(self.master_port)).count() >= self.running.len()
+        let count = |size| {
+            waiting.iter().filter(|it| (it.master_port, it.world_size) == (Some(self.master_port), size)).count()
+        };
+        let (newcomers, is_forming) = (count(None), count(Some(self.ranks)) > 0);
+        let first_failure = |is_running: bool, note: &str| {
+            let failed = self.failed.iter().filter(|(rank, _)| self.running.contains_key(rank) == is_running);
+            failed.map(|(_, failure)| failure).min().map(|(_, (what, code))| (format!("{what}{note}"), *code))
+        };
+        if is_forming {
+            // A restarted rank that does not ask to join may be taking its old place.
+            let note = " before the job had formed";
+            return first_failure(false, note).or(first_failure(true, note).filter(|_| newcomers > 0));
+        }
+        let stopped =
+            self.stopped.first().map(|rank| (format!("rank {rank} was stopped, and the others ended without it"), 1));
+        let reason = stopped.or(first_failure(true, ", and the job ended without admitting it again"));
+        reason.filter(|_| newcomers + self.stopped.len() >= self.running.len())
     }
 
-    fn note_exit(&mut self, rank: usize, status: io::Result<ExitStatus>, restart: impl FnOnce(usize) -> Result<()>) {
+    fn note_exit(&mut self, rank: usize, status: io::Result<ExitStatus>, restart: impl FnOnce(usize) -> Result<u32>) {
         self.running.remove(&rank);
         self.failed.remove(&rank);
+        self.last_exit = Instant::now();
+        self.stopped = self.running.iter().filter(|&(_, &pid)| os::is_stopped(pid)).map(|(&rank, _)| rank).collect();
         let Some((how, code)) = os::describe_failure(status).filter(|_| self.ending.is_none()) else { return };
         let what = format!("rank {rank} {how}");
         self.failures += 1;
@@ -116,7 +151,7 @@ impl<'a> Supervisor<'a> {
                 *restarts -= 1;
                 eprintln!("anyccl: {what}; starting it again to join");
                 match restart(rank) {
-                    Ok(()) => _ = (self.running.insert(rank), self.restarted.insert(rank)),
+                    Ok(pid) => _ = self.running.insert(rank, pid),
                     Err(error) => eprintln!("anyccl: {error:#}"),
                 }
             }

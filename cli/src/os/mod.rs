@@ -13,7 +13,8 @@ use std::net::SocketAddr;
 use socket2::{Domain, Socket, Type};
 
 pub use self::system::{
-    RankProcesses, Signal, describe_failure, describe_signal, guard, memory_bytes, place_ranks, watch_signals,
+    RankProcesses, Signal, describe_failure, describe_signal, guard, is_stopped, memory_bytes, place_ranks,
+    watch_signals,
 };
 
 /// Finds a port that rank 0 can listen on, and that nobody else is given while the socket lives.

@@ -8,7 +8,7 @@ use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
 
 use anyhow::{Context, Result};
 pub use rustix::process::Signal;
-use rustix::process::{self, Pid};
+use rustix::process::{self, Pid, WaitId, WaitIdOptions};
 use signal_hook::iterator::{Handle, Signals};
 
 const FORWARDED: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
@@ -112,6 +112,13 @@ fn name(signal: i32) -> String {
 /// The exit code with which a shell reports a signal.
 fn code(signal: i32) -> u8 {
     (128 + signal) as u8
+}
+
+/// Whether a signal has stopped this child of the launcher.
+pub fn is_stopped(child: u32) -> bool {
+    let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    let status = Pid::from_raw(child as i32).and_then(|pid| process::waitid(WaitId::Pid(pid), options).ok()?);
+    status.is_some_and(|status| status.stopped())
 }
 
 /// Returns how a rank failed and the exit code that stands for that, or `None` if the rank succeeded.

@@ -143,6 +143,11 @@ pub fn describe_signal(_: Signal) -> (String, u8) {
     ("Ctrl-C".into(), 130)
 }
 
+/// Windows has no signal that stops a process.
+pub fn is_stopped(_child: u32) -> bool {
+    false
+}
+
 /// Returns how a rank failed and the exit code that stands for that, or `None` if the rank succeeded.
 pub fn describe_failure(status: io::Result<ExitStatus>) -> Option<(String, u8)> {
     match status.map(|status| status.code().unwrap_or(1)) {

@@ -1,5 +1,7 @@
 //! The text form of `anyccl status`.
 
+use std::collections::HashSet;
+
 use indicatif::HumanBytes;
 
 use super::verdict::name_call;
@@ -17,7 +19,7 @@ fn row(job: &JobView<'_>, member: &MemberView<'_>) -> String {
             format!("{}{arguments} for {:.1} s{peer}", name_call(call), call.seconds)
         }
         (_, Some(_)) => "no call".into(),
-        _ if rank.pid.is_some() => "has left".into(),
+        _ if rank.state == "running" => "has left".into(),
         _ => rank.state.into(),
     };
     let [pid, collectives, bytes] = [
@@ -54,14 +56,15 @@ pub fn render(view: &View<'_>) -> String {
             None => format!("job {}, {} ranks", job.id, job.ranks.len()),
         });
         lines.extend(job.groups.iter().flat_map(|group| group_lines(job, group)));
-        if job.groups.is_empty() {
-            lines.extend(
-                job.ranks.iter().take(MOST_ROWS).map(|it| format!("  rank {} on {}: {}", it.rank, it.host, it.state)),
-            );
-        }
+        let members: HashSet<_> = job.groups.iter().flat_map(|group| &group.members).map(|it| it.rank).collect();
+        let outside = job.ranks.iter().filter(|it| !members.contains(&it.rank)).take(MOST_ROWS);
+        lines.extend(outside.map(|it| format!("  rank {} on {}: {}", it.rank, it.host, it.state)));
     }
     lines.extend(view.jobs.is_empty().then(|| "no job of this user has a rank on this host".into()));
-    lines.extend(view.waiting_to_join.iter().map(|process| format!("process {} waits to join a job", process.pid)));
+    lines.extend(view.waiting.iter().map(|process| match process.world_size {
+        Some(size) => format!("process {} waits for a job of {size} ranks to form", process.pid),
+        None => format!("process {} waits to join a job", process.pid),
+    }));
     let others = view.ranks_of_other_releases;
     lines.extend((others > 0).then(|| format!("{others} ranks run another release of anyccl; use its own command")));
     // A rank must not be able to send escape sequences to the terminal.

@@ -38,7 +38,8 @@ fn describe(rank: usize, members: &[Member<'_>], answers: &[&Answer]) -> [String
     match calls.min_by_key(|(group, call)| (call.is_posted, group.name != here.name)) {
         Some((group, call)) if !call.is_posted && group.name == here.name => is(&format!("in {}", name_call(call))),
         Some((group, call)) if !call.is_posted => is(&format!("in {} of the group {}", name_call(call), group.name)),
-        _ => is("in no call"),
+        Some((_, call)) => is(&format!("in no call but {}", name_call(call))),
+        None => is("in no call"),
     }
 }
 

@@ -10,7 +10,7 @@ use super::verdict::verdict;
 #[derive(Serialize)]
 pub struct View<'a> {
     pub jobs: Vec<JobView<'a>>,
-    pub waiting_to_join: &'a [Waiting],
+    pub waiting: &'a [Waiting],
     pub ranks_of_other_releases: usize,
 }
 
@@ -52,7 +52,7 @@ pub struct MemberView<'a> {
 impl<'a> View<'a> {
     pub fn new(survey: &'a Survey) -> Self {
         let jobs = survey.jobs.iter().map(JobView::new).collect();
-        Self { jobs, waiting_to_join: &survey.waiting, ranks_of_other_releases: survey.foreign_ranks }
+        Self { jobs, waiting: &survey.waiting, ranks_of_other_releases: survey.foreign_ranks }
     }
 }
 
@@ -62,7 +62,7 @@ impl<'a> JobView<'a> {
         let ranks = job.ranks.iter().flatten().enumerate().map(|(rank, &(host, ref answer))| {
             let (state, pid) = match answer {
                 Answer::Report(report) => ("running", Some(report.pid)),
-                Answer::Stopped => ("stopped", None),
+                Answer::Stopped => ("stopped", job.local_pids.get(&rank).copied()),
                 Answer::Unreachable => ("unreachable", None),
                 Answer::Gone => ("gone", None),
                 Answer::NotAsked => ("not asked", None),

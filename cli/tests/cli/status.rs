@@ -129,10 +129,8 @@ fn a_stopped_rank_is_named_and_the_job_is_not_disturbed() {
     });
     let (id, pid) = (id.unwrap(), Pid::from_raw(pid).unwrap());
     kill_process(pid, Signal::STOP).unwrap();
-    assert_eq!(
-        await_verdict(&id, 0, ["rank 0 has waited ", "for rank 1, which is stopped"])["ranks"][1]["state"],
-        "stopped"
-    );
+    let stopped = &await_verdict(&id, 0, ["rank 0 has waited ", "for rank 1, which is stopped"])["ranks"][1];
+    assert_eq!((&stopped["state"], &stopped["pid"]), (&json!("stopped"), &json!(pid.as_raw_nonzero().get())));
     kill_process(pid, Signal::CONT).unwrap();
     await_verdict(&id, 0, ["no call has waited long", ""]);
 }

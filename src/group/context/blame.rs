@@ -39,7 +39,7 @@ impl Context {
     fn describe_timeout(&self) -> String {
         let (call, rank) = (self.describe_call(), self.rank);
         match self.only_warns {
-            true => format!("{call} is still waiting on rank {rank} after {WARN_AFTER:?}"),
+            true => format!("rank {} of the job has waited {WARN_AFTER:?} in {call}", self.control().node.rank),
             false => format!("{call} timed out on rank {rank} after {:?}", self.call.get().timeout),
         }
     }

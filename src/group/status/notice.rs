@@ -15,17 +15,21 @@ use crate::platform::os::record::Record;
 #[derive(Serialize, Deserialize)]
 pub(crate) struct RankNotice {
     pub job: u128,
+    pub rank: usize,
+    pub pid: u32,
     pub addresses: Vec<SocketAddr>,
     /// The secret of the job's connections. It admits no newcomer, and is of no use once the job has ended.
     pub secret: Vec<u8>,
     pub tls: Option<[PathBuf; 3]>,
 }
 
-/// A process that has the setting `join`, and has not been admitted yet.
+/// A process that waits for its job to form, or for a running job to admit it.
 #[derive(Serialize, Deserialize)]
 pub struct Waiting {
     pub pid: u32,
     pub master_port: Option<u16>,
+    /// `None` for a newcomer.
+    pub world_size: Option<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -42,14 +46,17 @@ impl Notice {
         let tls = config.tls_files().map(|files| files.map(|file| path::absolute(file).unwrap_or_default()));
         Self::Rank(RankNotice {
             job: roster.job,
+            rank: config.rank,
+            pid: std::process::id(),
             addresses: roster.addresses.clone(),
             secret: auth.secret().into(),
             tls,
         })
     }
 
-    pub fn of_newcomer(config: &Config) -> Self {
-        Self::Waiting(Waiting { pid: std::process::id(), master_port: config.master_port })
+    pub fn of_waiting_process(config: &Config) -> Self {
+        let world_size = (!config.join).then_some(config.world_size);
+        Self::Waiting(Waiting { pid: std::process::id(), master_port: config.master_port, world_size })
     }
 
     /// A failure is only logged, since the job runs just as well unseen.
@@ -69,7 +76,7 @@ impl Notice {
     }
 }
 
-/// This user's processes on this host that wait to join a job.
+/// This user's processes on this host that wait to become ranks.
 pub fn waiting_processes() -> Vec<Waiting> {
     let waiting = |notice| if let Notice::Waiting(waiting) = notice { Some(waiting) } else { None };
     Notice::list().0.into_iter().filter_map(waiting).collect()

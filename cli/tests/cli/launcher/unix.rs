@@ -106,6 +106,31 @@ fn a_restarted_rank_does_not_wait_for_a_job_that_has_ended() {
     assert!(code == Some(7) && err.contains("the job ended without admitting it again"), "{err}");
 }
 
+#[rstest]
+fn a_job_that_cannot_form_is_ended(#[values("--keep-going", "--restart 1")] option: &str, #[values(0, 1)] victim: u8) {
+    let script = format!("[ $RANK$ANYCCL_JOIN = {victim} ] && exit 7; exec {} self-test", crate::ANYCCL);
+    let Finished { code, err, .. } = run(anyccl(&format!("run -n 3 {option} -- sh -c")).arg(script));
+    let words = format!("rank {victim} exited with code 7 before the job had formed");
+    assert!(code == Some(7) && err.contains(&words), "{err}");
+}
+
+#[test]
+fn a_stopped_rank_that_the_others_have_done_without_is_ended() {
+    let (folder, await_stop) =
+        (tempfile::tempdir().unwrap(), "until ps -o stat= -p $(cat pid) | grep -q T; do sleep 0.05; done");
+    let script = format!("if [ $RANK = 1 ]; then echo $$ >pid; kill -STOP $$; else {await_stop}; fi");
+    let Finished { code, err, .. } = run(shell(2, &script).current_dir(&folder));
+    assert!(code == Some(1) && err.contains("rank 1 was stopped, and the others ended without it"), "{err}");
+}
+
+#[test]
+fn other_output_ends_a_progress_bars_line() {
+    let folder = tempfile::tempdir().unwrap();
+    let rank = "printf \"\\r1%%\" >&2; until grep -q % log; do sleep 0.05; done; echo line";
+    let script = format!("{} run -n 1 -- sh -c '{rank}' >log 2>&1; cat log", crate::ANYCCL);
+    assert_eq!(succeed(Command::new("sh").args(["-c", &script]).current_dir(&folder)), "[0] 1%\n[0] line\n");
+}
+
 #[test]
 fn a_progress_bar_is_shown_before_its_line_ends() {
     let (mut running, mut shown) = (start(&mut shell(1, "printf '\\r1%%\\r2%%'; sleep 600")), [0; 13]);
