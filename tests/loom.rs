@@ -264,18 +264,18 @@ impl Pair {
 }
 
 #[test]
-fn a_tray_is_filled_again_only_after_its_reader() {
+fn a_pair_buffer_is_filled_again_only_after_its_reader() {
     explore(2, |pair: &Pair, rank| pair.swap(rank, &[(BOTH, 1), (&[1], 1), (&[1], 2)]).map(drop));
 }
 
 #[test]
 #[ignore = "slow"]
-fn slowest_a_tray_is_filled_again_only_after_its_reader_in_a_long_call() {
+fn slowest_a_pair_buffer_is_filled_again_only_after_its_reader_in_a_long_call() {
     explore(2, |pair: &Pair, rank| pair.swap(rank, &[(&[0], 5), (BOTH, 1)]).map(drop));
 }
 
 #[test]
-fn exchanges_and_replies_fill_the_trays_that_they_emptied() {
+fn exchanges_and_replies_fill_the_pair_buffers_that_they_emptied() {
     explore(2, |pair: &Pair, rank| pair.swap(rank, &[(BOTH, 1), (BOTH, 3)]).map(|refills| assert_eq!(refills, 0)));
     explore(2, |pair: &Pair, rank| {
         pair.swap(rank, &[(&[0], 1), (&[1], 1), (&[0], 1), (&[1], 1), (&[0], 1)]).map(|refills| assert_eq!(refills, 0))
