@@ -160,7 +160,7 @@ impl Run {
                 }
                 self.network.close_all(rank);
                 self.processes[rank] = Process::Ended;
-                self.absent.extend(self.ranks[rank].ending.is_none().then_some(rank));
+                self.absent.extend(matches!(self.ranks[rank].ending, None | Some(Ending::NotGrown)).then_some(rank));
             }
             Event::Restart(rank) => self.network.ports[rank] = Port::Foreign,
             Event::Stop(rank) => {
