@@ -23,13 +23,13 @@ def _new_store(comm: Communicator) -> Any:
     """Starts a store on rank 0, for the groups and GPU communicators that torch connects later."""
     host, store = comm._handle.address_of(0) or "", None
     if comm.rank == 0:
-        # Left to itself, torch would listen on all addresses.
+        # Left to itself, torch would listen on all addresses. In older releases only the store without libuv takes a socket.
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         port = listener.getsockname()[1]
-        store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=False)
     port = comm.broadcast_object(None if store is None else store.port, root=0)
     try:
-        return TCPStore(host, port, timeout=_CONNECT_WITHIN) if store is None else store
+        return TCPStore(host, port, timeout=_CONNECT_WITHIN, use_libuv=False) if store is None else store
     except RuntimeError as cause:
         comm.abort()
         raise PeerLost(f"the store of rank 0 cannot be reached at {host} port {port}", 0) from cause
@@ -61,7 +61,9 @@ def new_process_group(store: Store, rank: int, size: int, timeout: timedelta) ->
 
 def failure(group: dist.ProcessGroup | None = None) -> Error | None:
     """The error that has failed the group, or `None`. Its `peer` is the rank at fault, which DDP's own error lacks."""
-    backend: Any = (group or dist.distributed_c10d._get_default_group())._get_backend(torch.device("cpu"))
+    if (group := group or dist.group.WORLD) is None:
+        return None
+    backend: Any = group._get_backend(torch.device("cpu"))
     if not hasattr(backend, "_links"):
         raise InvalidArgument(f"the group's backend is {backend.name()}; expected anyccl")
     return next(iter(backend._links.failures), None)
