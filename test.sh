@@ -12,6 +12,9 @@ for word; do [[ $* == --all || " ${parts[*]} " == *" $word "* ]] || { sed -n '2,
 
 # Many tests spend their time waiting for a timeout.
 threads=$((2 * $(nproc)))
+# Cargo starts each test program through this command, so that a test that hangs fails the run.
+host=$(rustc --print host-tuple | tr a-z- A-Z_)
+export "CARGO_TARGET_${host}_RUNNER=timeout --verbose --foreground --kill-after 10 1200"
 step() { printf '\n== %s (after %d s)\n' "$*" $SECONDS; }
 
 # usage: in_background NAME COMMAND

@@ -139,42 +139,59 @@ mod tests {
 
     use super::*;
 
+    /// Passes a stream through connections that take and give as few bytes at a time as `limits` says.
+    fn check_stream(stripes: &[(u8, u32)], limits: &[usize], cut: usize) {
+        let sent: Vec<_> = (0..5000).map(|index| (index % 251) as u8).collect();
+        let mut connections = vec![VecDeque::new(); LINKS_PER_LANE.into()];
+        let mut stripes = stripes.iter().copied().cycle();
+        // Each side goes through the limits by itself, so that each regularly gets one that is not zero.
+        let mut write_limits = limits.iter().copied().chain([MARKER]).cycle();
+        let mut read_limits = write_limits.clone();
+        let short = || Position { stripe: Stripe { connection: 0, len: 100 }, ..Position::default() };
+        let (mut writer, mut reader, mut received) = (short(), short(), vec![0; sent.len()]);
+        let (mut written, mut read) = (0, 0);
+        // At worst, each side needs one pass through the limits for each byte, and one for the marker after it.
+        let mut rounds = 0..4 * sent.len() * (limits.len() + 1);
+        while read < sent.len() {
+            assert!(rounds.next().is_some(), "stuck with {written} bytes written and {read} read");
+            if written < sent.len() {
+                if writer.needs_stripe() {
+                    let (connection, len) = stripes.next().unwrap();
+                    writer.choose(Stripe { connection, len });
+                }
+                let (head, body) = sent[written..].split_at(cut.min(sent.len() - written));
+                let take = |connection: usize, pieces: &[IoSlice<'_>]| {
+                    let mut taken = vec![0; write_limits.next().unwrap()];
+                    let count = (&mut taken[..]).write_vectored(pieces)?;
+                    connections[connection].extend(&taken[..count]);
+                    Ok(count)
+                };
+                written += writer.write(&[IoSlice::new(head), IoSlice::new(body)], take).unwrap();
+            }
+            let (head, body) = received[read..].split_at_mut(cut.min(sent.len() - read));
+            let give = |connection: usize, pieces: &mut [IoSliceMut<'_>]| {
+                let arrived = connections[connection].make_contiguous();
+                let count = (&arrived[..arrived.len().min(read_limits.next().unwrap())]).read_vectored(pieces)?;
+                Ok(connections[connection].drain(..count).len())
+            };
+            read += reader.read(&mut [IoSliceMut::new(head), IoSliceMut::new(body)], give).unwrap();
+        }
+        assert_eq!(received, sent);
+    }
+
+    #[test]
+    fn a_stream_goes_on_when_every_other_call_moves_nothing() {
+        check_stream(&[(1, 1)], &[0], 0);
+    }
+
     proptest! {
-        /// The connections take and give as few bytes at a time as `limits` says, and sometimes none.
         #[test]
         fn the_reader_gets_the_bytes_in_order(
             stripes in prop::collection::vec((0..LINKS_PER_LANE, 1..300u32), 1..20),
             limits in prop::collection::vec(0..200usize, 1..20),
             cut in 0..100usize,
         ) {
-            let sent: Vec<_> = (0..5000).map(|index| (index % 251) as u8).collect();
-            let mut connections = vec![VecDeque::new(); LINKS_PER_LANE.into()];
-            let (mut stripes, mut limits) = (stripes.into_iter().cycle(), limits.into_iter().chain([70]).cycle());
-            let short = || Position { stripe: Stripe { connection: 0, len: 100 }, ..Position::default() };
-            let (mut writer, mut reader, mut received) = (short(), short(), vec![0; sent.len()]);
-            let (mut written, mut read) = (0, 0);
-            while read < sent.len() {
-                if written < sent.len() {
-                    if writer.needs_stripe() {
-                        let (connection, len) = stripes.next().unwrap();
-                        writer.choose(Stripe { connection, len });
-                    }
-                    let (head, body) = sent[written..].split_at(cut.min(sent.len() - written));
-                    written += writer.write(&[IoSlice::new(head), IoSlice::new(body)], |connection, pieces| {
-                        let mut taken = vec![0; limits.next().unwrap()];
-                        let count = (&mut taken[..]).write_vectored(pieces)?;
-                        connections[connection].extend(&taken[..count]);
-                        Ok(count)
-                    })?;
-                }
-                let (head, body) = received[read..].split_at_mut(cut.min(sent.len() - read));
-                read += reader.read(&mut [IoSliceMut::new(head), IoSliceMut::new(body)], |connection, pieces| {
-                    let arrived = connections[connection].make_contiguous();
-                    let count = (&arrived[..arrived.len().min(limits.next().unwrap())]).read_vectored(pieces)?;
-                    Ok(connections[connection].drain(..count).len())
-                })?;
-            }
-            prop_assert_eq!(received, sent);
+            check_stream(&stripes, &limits, cut);
         }
     }
 
