@@ -32,6 +32,13 @@ impl Backend for HybridBackend {
         shm::ShmBackend.probe(config).and(tcp::TcpBackend.probe(config)).map(|_| format!("shm and {}", config.network))
     }
 
+    #[cfg(ucx)]
+    fn preload(&self, config: &Config) {
+        if config.network == Network::Ucx {
+            super::ucx::UcxBackend.preload(config);
+        }
+    }
+
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
         let hosts = Hosts::new(&group.context.control().hosts);
         if hosts.is_none() && config.backend != self.name() && config.network == Network::Tcp {

@@ -70,6 +70,10 @@ impl Backend for NcclBackend {
         Ok(format!("{library}; {}; devices: {}", runtime.description, runtime.devices))
     }
 
+    fn preload(&self, config: &Config) {
+        let _ = self.probe(config);
+    }
+
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
         let (library, device, has_float8) = setup::prepare(self.vendor, &group, config)?;
         let on_host = Config { device: DeviceSetting::NONE, ..config.clone() };

@@ -54,6 +54,11 @@ impl Backend for UcxBackend {
         Ok(format!("{}, {} CUDA memory", shared.description, if shared.moves_cuda { "with" } else { "without" }))
     }
 
+    fn preload(&self, config: &Config) {
+        // UCX 1.22 takes 0.4 s to load, since it patches the C library's memory functions.
+        let _ = library::load(config);
+    }
+
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>> {
         #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
         let (rounds, streams, moves_cuda) = connect(&group, config)?;

@@ -31,6 +31,11 @@ pub trait Backend: Send + Sync {
         Ok(String::new())
     }
 
+    /// Does slow set-up that needs no other rank, such as loading a library. A newcomer calls it before it asks to join,
+    /// so that the running job does not wait for that work. [`connect`](Self::connect) has to work without it, and is
+    /// the one to report an error.
+    fn preload(&self, _config: &Config) {}
+
     /// Makes this rank's communicator. All ranks call it together, and can swap addresses with [`Group::exchange`].
     fn connect(&self, group: Group, config: &Config) -> Result<Box<dyn Communicator>>;
 }

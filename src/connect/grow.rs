@@ -21,6 +21,7 @@ use crate::comm::regroup;
 use crate::group::control::{Control, Membership};
 use crate::group::status::Notice;
 use crate::platform::sync::{self, lock};
+use crate::types::error::panic::{self, backend_panicked};
 use crate::types::error::wire::Sent;
 use crate::types::error::{Error, ErrorKind, Result, error};
 use crate::types::operation::Operation;
@@ -125,6 +126,10 @@ pub(super) fn join_running(
     start: Instant,
 ) -> Result<Box<dyn Communicator>> {
     let mut tries = 1..TRIES;
+    for backend in candidates {
+        panic::catch(|| backend.preload(config))
+            .map_err(|message| backend_panicked(backend.name(), config.rank, &message))?;
+    }
     loop {
         let notice = Notice::of_waiting_process(config).publish();
         let (admission, keeper) = join::await_admission(config, sync::deadline(start, config.timeout))?;

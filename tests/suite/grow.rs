@@ -140,6 +140,27 @@ fn a_newcomer_says_why_nobody_has_admitted_it() {
     assert_error(&ask(builder("auto join=true")), ErrorKind::InvalidArgument, &["MASTER_PORT is not set"]);
 }
 
+/// Loading takes long, and the whole job would wait for a newcomer that left it until it is admitted.
+#[cfg(target_os = "linux")]
+#[rstest]
+#[ignore = "needs UCX"]
+#[case::ucx("ucx", "/libucp")]
+#[ignore = "needs UCX"]
+#[case::hybrid_ucx("hybrid network=ucx", "/libucp")]
+#[ignore = "needs the stand-ins"]
+#[case::nccl("nccl", "/libnccl")]
+fn a_newcomer_loads_its_library_before_it_has_found_the_job(#[case] setup: &str, #[case] file: &str) {
+    in_each_rank(|| {
+        let is_loaded = || std::fs::read_to_string("/proc/self/maps").unwrap().contains(file);
+        let was_loaded = is_loaded();
+        say_error(&anyccl::connect(&processes::config()).unwrap_err());
+        say(format_args!("before: {was_loaded}, after: {}", is_loaded()));
+    });
+    let mut newcomer = Job::start(&format!("{setup} join=true timeout=1"), 1);
+    newcomer.expect([0], &["there is no job to join"]);
+    newcomer.expect([0], &["before: false, after: true"]);
+}
+
 #[test]
 fn a_job_with_no_rendezvous_refuses_to_grow() {
     let through_a_broadcast = builder("auto").broadcast(|_| Ok(()));
