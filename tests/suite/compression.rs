@@ -352,7 +352,7 @@ fn a_warm_call_allocates_nothing() {
             comm.run(call.error_feedback(BufMut::new(&mut residual))).unwrap();
         };
         call();
-        assert_eq!(allocations::during(|| (0..5).for_each(|_| call())), 0);
+        allocations::assert_none(|| (0..5).for_each(|_| call()));
     });
 }
 

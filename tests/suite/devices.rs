@@ -205,7 +205,7 @@ fn a_warm_call_allocates_nothing(#[case] setup: &str) {
             comm.synchronize().unwrap();
         };
         calls(3);
-        assert_eq!(allocations::during(|| calls(200)), 0);
+        allocations::assert_none(|| calls(200));
         comm.barrier().unwrap();
         assert_eq!(output.to_vec().unwrap(), [2.0; 64]);
     });

@@ -51,10 +51,15 @@ fn a_warm_call_allocates_nothing(#[case] setup: &str, #[values(2, 5)] ranks: usi
             let (input, mut output, counts) = (vec![1.0; block * ranks], vec![0.0; block * ranks], vec![block; ranks]);
             let mut calls = |times| (0..times).for_each(|_| every_operation(comm, &input, &mut output, &counts));
             calls(warm_up);
-            assert_eq!(allocations::during(|| calls(32 - warm_up)), 0, "with blocks of {block}");
+            allocations::assert_none(|| calls(32 - warm_up));
         }
         // A rank that has left makes the others prepare an error, in case they still need it.
         comm.barrier().unwrap();
-        assert_eq!(allocations::during(|| drop(std::hint::black_box(vec![0u8; 1]))), 1, "the counter has to count");
     });
+}
+
+#[test]
+#[should_panic(expected = "this allocated")]
+fn the_check_for_allocations_sees_one() {
+    allocations::assert_none(|| drop(std::hint::black_box(vec![0u8; 1])));
 }

@@ -155,6 +155,25 @@ fn a_short_message_does_not_overtake_an_unexpected_one() {
     });
 }
 
+/// The first message is there before its receive, which is then never posted. The second has to be waited for.
+#[test]
+fn a_warm_receive_allocates_nothing_when_it_first_has_to_wait() {
+    on_threads("shm", 2, |comm| {
+        let mut value = [7];
+        if comm.rank() == 0 {
+            comm.send(Buf::new(&value), 1).unwrap();
+            comm.barrier().unwrap();
+            sleep(Duration::from_millis(100));
+            comm.send(Buf::new(&value), 1).unwrap();
+        } else {
+            comm.barrier().unwrap();
+            comm.recv(BufMut::new(&mut value), 0).unwrap();
+            allocations::assert_none(|| comm.recv(BufMut::new(&mut value), 0).unwrap());
+        }
+        comm.barrier().unwrap();
+    });
+}
+
 /// Only the second pass has unexpected messages, and only it needs the index.
 #[test]
 fn matching_out_of_order_allocates_nothing() {
@@ -171,7 +190,7 @@ fn matching_out_of_order_allocates_nothing() {
             comm.barrier().unwrap();
         };
         pass(|number| number);
-        assert_eq!(allocations::during(|| pass(|number| 1_999 - number)), 0);
+        allocations::assert_none(|| pass(|number| 1_999 - number));
         comm.barrier().unwrap();
     });
 }

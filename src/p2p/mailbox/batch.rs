@@ -37,6 +37,8 @@ impl<W: Wire> Mailbox<W> {
         transfers: &mut [Transfer<'_>],
     ) -> Result<()> {
         let (count, waiter) = (transfers.len(), &mut context.waiter());
+        // Timing decides whether a receive is posted at all, and must not decide which call allocates.
+        self.reserve(count);
         let mut engine = ProgressEngine { mailbox: self, access, waiter, transfers };
         // Sends are posted first, so that they are on their way while unexpected messages are copied.
         let last_recv = engine.transfers.iter().rposition(|transfer| !transfer.is_send);

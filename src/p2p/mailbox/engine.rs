@@ -66,10 +66,7 @@ impl<W: Wire, A: Access> ProgressEngine<'_, '_, '_, W, A> {
     #[inline(always)]
     pub unsafe fn post(&mut self, index: usize) -> Result<()> {
         let mailbox = &mut *self.mailbox;
-        if mailbox.states.len() <= index {
-            mailbox.states.resize(self.transfers.len(), TransferState::default());
-            mailbox.entries.resize(self.transfers.len(), Entry::default());
-        }
+        mailbox.reserve(self.transfers.len());
         (mailbox.serial, mailbox.unfinished) = (mailbox.serial + 1, mailbox.unfinished + 1);
         mailbox.states[index] = TransferState { reply_from: None, serial: mailbox.serial };
         if !mailbox.requeued.is_empty() && self.match_requeued(index)? {

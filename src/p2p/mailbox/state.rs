@@ -70,6 +70,16 @@ impl<W: Wire> Mailbox<W> {
         }
     }
 
+    /// Makes room for a list of `transfers` transfers.
+    #[inline]
+    pub(super) fn reserve(&mut self, transfers: usize) {
+        if self.states.len() < transfers {
+            self.states.resize(transfers, TransferState::default());
+            self.entries.resize(transfers, Entry::default());
+            self.done.reserve(transfers);
+        }
+    }
+
     #[inline]
     pub fn is_idle(&self) -> bool {
         self.unfinished == 0
