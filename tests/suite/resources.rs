@@ -65,6 +65,7 @@ fn out_of_address_space(#[case] setup: &str, #[values("connect", "split")] when:
 #[rstest]
 #[case::shm("shm", "connect", &[7, 8, 9, 10, 11, 12, 64])]
 #[case::shm_split("shm", "split", &[0, 1, 2, 3, 64])]
+#[case::tcp("tcp", "split", &[0, 1, 2, 64])]
 #[case::hybrid("hybrid hosts=aab", "split", &[0, 1, 2, 3, 4, 64])]
 #[ignore = "needs UCX"]
 #[case::ucx("ucx", "connect", &[8, 12, 16, 19, 20, 21, 24, 28, 32, 36, 38, 40, 42, 128])]

@@ -21,12 +21,12 @@ impl<'a> Dialler<'a> {
     }
 
     /// Starts to connect to `node`, and queues the [`Hello`]. If this process is short of descriptors or memory, that
-    /// fails the groups which it shares with `node`.
+    /// fails the stalled groups which it shares with `node`.
     pub fn dial(&self, node: usize, purpose: Purpose) -> io::Result<FramedStream> {
         let (roster, watch) = (&self.node.roster, watch_for(self.node, purpose));
         let mut framed = FramedStream::dial_with_keepalive(roster.addresses[node], &self.node.auth, watch)
             .inspect_err(|cause| {
-                let groups = if socket::is_exhaustion(cause) { self.node.groups.live() } else { Vec::new() };
+                let groups = if socket::is_exhaustion(cause) { stalled_groups(self.node) } else { Vec::new() };
                 let member =
                     |control: &Arc<Control>| control.rank_of_node(node).filter(|&peer| !control.health.has_left(peer));
                 for (control, peer) in groups.iter().filter_map(|control| Some((control, member(control)?))) {
@@ -37,6 +37,12 @@ impl<'a> Dialler<'a> {
         framed.send(&Hello { job: roster.job, from: self.node.rank, to: node, purpose });
         Ok(framed)
     }
+}
+
+/// The groups that are in a long wait, and so may be waiting for a connection. Only these fail when this process cannot
+/// open or accept one, so that a program may use up its descriptors between calls.
+pub(super) fn stalled_groups(node: &Node<Control>) -> Vec<Arc<Control>> {
+    node.groups.live().into_iter().filter(|control| control.waits.has_long_wait()).collect()
 }
 
 /// Returns how the kernel should watch a link for a silent host. Both ends of the link use the same.

@@ -1,11 +1,12 @@
 //! The control thread's event loop. It never blocks on any one peer.
 
 use std::collections::{HashMap, HashSet};
+use std::io;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use super::command::Command;
-use super::dialler::{Dialler, watch_for};
+use super::dialler::{Dialler, stalled_groups, watch_for};
 use super::group::Control;
 use super::group_table::Lookup;
 use super::handshake::{Hello, HelloReply, Purpose};
@@ -31,6 +32,8 @@ struct Thread<'a> {
     reporter: Reporter,
     /// The nodes that are out of reach, by the address of their host, so that each host gets only one warning.
     silent: HashMap<IpAddr, HashSet<usize>>,
+    /// What this process ran out of, if that made its last dial of a control link fail.
+    shortage: Option<io::Error>,
     /// An empty list to exchange for the machine's actions. It is kept to save allocating one each time.
     actions: Vec<Action>,
     is_trace_due: bool,
@@ -40,9 +43,10 @@ struct Thread<'a> {
 /// Runs the control thread until it has been told to stop and has said goodbye.
 pub(super) fn run(node: &Node<Control>, mut listener: Listener) {
     let Some(waker) = &node.monitor.waker else { return };
-    let (links, lanes, reporter, silent, actions, is_trace_due, stopping) = Default::default();
+    let (links, lanes, reporter, silent, shortage, actions, is_trace_due, stopping) = Default::default();
     let (dialler, router) = (Dialler::new(node), Router::new(node));
-    let mut thread = Thread { node, dialler, router, links, lanes, reporter, silent, actions, is_trace_due, stopping };
+    let mut thread =
+        Thread { node, dialler, router, links, lanes, reporter, silent, shortage, actions, is_trace_due, stopping };
     let (mut poll, mut commands) = (PollSet::default(), Vec::with_capacity(64));
     loop {
         poll.clear();
@@ -62,7 +66,7 @@ pub(super) fn run(node: &Node<Control>, mut listener: Listener) {
         match listener.admit() {
             Ok(incoming) => incoming.into_iter().for_each(|(hello, framed)| thread.accept(&hello, framed)),
             Err(cause) => {
-                for control in node.groups.live() {
+                for control in stalled_groups(node) {
                     control.health.raise(error!(Backend by control.health.rank, "cannot accept a connection: {cause}"));
                 }
                 // The connection is still waiting to be accepted, so without a pause this loop would spin.
@@ -176,10 +180,14 @@ impl Thread<'_> {
         let (rank, host, limit) = (self.node.rank, self.node.roster.addresses[node].ip(), self.node.host_timeout);
         let nodes = self.silent.entry(host).or_default();
         if nodes.insert(node) && nodes.len() == 1 {
-            let symptom = if is_refusing { "refuses connections" } else { "does not answer" };
+            let reason = match &self.shortage {
+                Some(cause) => cause.to_string(),
+                None if is_refusing => format!("its host {host} refuses connections"),
+                None => format!("its host {host} does not answer"),
+            };
             tracing::warn!(
-                "rank {rank} cannot reach rank {node}: its host {host} {symptom}. It is tried again and again, and \
-                 calls wait for it for {limit:?} (host_timeout)"
+                "rank {rank} cannot reach rank {node}: {reason}. It is tried again and again, and calls wait for it \
+                 for {limit:?} (host_timeout)"
             );
         }
     }
@@ -194,9 +202,13 @@ impl Thread<'_> {
     fn open_link(&mut self, node: usize, header: LinkHeader) {
         self.links.reset_outgoing(node);
         let serial = header.serial;
+        self.shortage = None;
         match self.dialler.dial(node, Purpose::Control(header)) {
             Ok(framed) => self.links.add_outgoing(node, serial, framed),
-            Err(cause) => self.links.events.push((node, Event::Update { serial, update: classify_failure(&cause) })),
+            Err(cause) => {
+                self.links.events.push((node, Event::Update { serial, update: classify_failure(&cause) }));
+                self.shortage = Some(cause).filter(socket::is_exhaustion);
+            }
         }
     }
 

@@ -39,6 +39,11 @@ impl Waits {
         now < self.flowing_until[track as usize].load(Ordering::Relaxed)
     }
 
+    /// Whether any track is in a long wait.
+    pub fn has_long_wait(&self) -> bool {
+        self.awaited.iter().any(|word| !word.load(Ordering::Relaxed).is_multiple_of(2))
+    }
+
     /// Returns what `track` is waiting for, if it has a wait that is worth reporting.
     pub fn get(&self, track: Track, must_be_long: bool, members: &Members) -> Option<WaitState> {
         let word = self.awaited[track as usize].load(Ordering::Relaxed);

@@ -110,19 +110,23 @@ fn writing_to_a_dead_peer_raises_no_sigpipe() {
     Job::start("tcp", 2).join_all();
 }
 
-#[test]
-fn a_program_at_its_descriptor_limit_keeps_its_job() {
+/// Some of the ranks that ask what rank 0 is doing have no link with it yet. With a spare descriptor it accepts one of
+/// them, and then has none left for the link that carries its answer.
+#[rstest]
+fn a_program_at_its_descriptor_limit_keeps_its_job(#[values(0, 1, 2, 3)] spare: usize) {
     in_each_rank(|| {
         let mut comm = connect();
         if comm.rank() == 0 {
             limit_descriptors(64);
-            let _all: Vec<_> = std::iter::from_fn(|| fs::File::open("/dev/null").ok()).collect();
-            // This is long enough for rank 1 to ask what this rank is doing.
+            let mut all: Vec<_> = std::iter::from_fn(|| fs::File::open("/dev/null").ok()).collect();
+            all.truncate(all.len() - spare);
+            // This is long enough for the others to ask.
             thread::sleep(Duration::from_millis(500));
         }
+        comm.broadcast(BufMut::new(&mut [0]), 0).unwrap();
         comm.barrier().unwrap();
     });
-    Job::start("shm", 2).join_all();
+    Job::start("shm", 12).join_all();
 }
 
 #[test]
